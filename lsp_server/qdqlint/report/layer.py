@@ -1,0 +1,134 @@
+"""One layer's figures, and the evidence that explains them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from qdqlint.report.figures import Error, QParams
+from qdqlint.report.location import Location
+
+Role = Literal["input", "weight", "output"]
+Obstacle = Literal["random", "data-dependent shape", "stateful", "control flow", "opaque"]
+
+FLOAT = "float"
+"""The key of the candidate that leaves a layer unquantized."""
+
+
+@dataclass(frozen=True, slots=True)
+class Evidence:
+    """The float values of one quantized tensor of a layer. Mask constants are left out of every figure."""
+
+    role: Role
+    qparams: QParams
+    local_share: float = 0.0
+    """Its estimated part in the layer's local error."""
+    impact_share: float = 0.0
+    """Its estimated part in the output error that is charged to the layer."""
+    low: float = 0.0
+    high: float = 0.0
+    bulk: float = 0.0
+    """99% of the values that are not zero are no larger than this."""
+    channel_ratio: float = 1.0
+    """The largest channel against the median one: by peak for a weight, by mean magnitude otherwise."""
+    largest_channel: int = 0
+    channels: int = 1
+    clipped: float = 0.0
+    """The fraction of values outside the quantized range."""
+    clipping_share: float = 0.0
+    """The part of this tensor's error that those values make."""
+    mask: float | None = None
+    """A mask constant or an infinity among the values."""
+    producer: str | None = None
+    """The layer that made this input."""
+    shared_with: tuple[str, ...] = ()
+    """Other layers whose outputs feed the same observer."""
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    """Another qconfig for a layer, run as a shadow beside the float layer."""
+
+    key: str
+    """Stable across layers and runs; the fix dialects spell it."""
+    name: str
+    local_sqnr_db: float
+    output_sqnr_db: float | None = None
+    """An estimate, from gradient probes."""
+    weight: QParams | None = None
+    activation: QParams | None = None
+    changes_activations: bool = False
+    weight_bytes: int = 0
+    loss: float | None = None
+    """The user's loss function, averaged over the batches."""
+
+
+@dataclass(frozen=True, slots=True)
+class WipedSlices:
+    """A part of a model output that is lost although the total looks good."""
+
+    output: str
+    dim: int | None
+    """None where the whole of this output is lost."""
+    indices: tuple[int, ...]
+    sqnr_db: float
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    fqn: str
+    """The name of the module that owns the weight, or `module.op` for a functional op. Unique in a run."""
+    op: str
+    quantized: bool
+    module: str = ""
+    """The innermost module in which the op runs."""
+    functional: bool = False
+    """Whether the op is only one of the things that its module does."""
+    fused: tuple[str, ...] = ()
+    definition: Location | None = None
+    library_definition: Location | None = None
+    calls: tuple[Location, ...] = ()
+
+    input_qparams: tuple[QParams, ...] = ()
+    weight_qparams: QParams | None = None
+    output_qparams: QParams | None = None
+    weight_bytes: int = 0
+    macs: int = 0
+    """Multiply-accumulates over the compared batches."""
+
+    local: Error | None = None
+    propagated: Error | None = None
+    weight: Error | None = None
+    impact: float | None = None
+    alone_sqnr_db: float | None = None
+    """The model's output with nothing quantized but what is charged to this layer."""
+    alone_is_exact: bool = False
+    wipes: tuple[WipedSlices, ...] = ()
+    evidence: tuple[Evidence, ...] = ()
+    input_peaks: tuple[float, ...] = ()
+    """The largest magnitude of each input, where there are several."""
+    candidates: tuple[Candidate, ...] = ()
+
+    readers: tuple[str, ...] = ()
+    """Layers that would go on quantizing this one's output if it stopped doing so itself."""
+    override: int | None = None
+    """The index, in the run, of the rule that this layer's config comes from or would come from."""
+    left_in_float: str | None = None
+    """Why a quantizable layer that the user did not exclude is not quantized."""
+    obstacle: Obstacle | None = None
+    """What keeps the op from being compared in isolation."""
+
+    @property
+    def local_sqnr_db(self) -> float | None:
+        return self.local.sqnr_db if self.local else None
+
+    @property
+    def propagated_sqnr_db(self) -> float | None:
+        return self.propagated.sqnr_db if self.propagated else None
+
+    @property
+    def weight_sqnr_db(self) -> float | None:
+        return self.weight.sqnr_db if self.weight else None
+
+    def candidate(self, key: str) -> Candidate | None:
+        return next((candidate for candidate in self.candidates if candidate.key == key), None)

@@ -1,0 +1,131 @@
+"""One conversion, and the report of a whole script."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import PurePath
+from typing import Literal
+
+from qdqlint.report.figures import Error
+from qdqlint.report.layer import Layer, WipedSlices
+from qdqlint.report.location import Location
+
+Flow = Literal["pt2e", "fx", "eager", "torchao"]
+Scope = Literal["global", "name", "regex", "type", "operator", "filter"]
+
+
+@dataclass(frozen=True, slots=True)
+class Override:
+    """A rule of the user's config, and what it really did."""
+
+    scope: Scope
+    pattern: str
+    location: Location | None
+    dialect: str = ""
+    """The quantizer or mapping that holds the rule."""
+    excludes: bool = False
+    covered: tuple[str, ...] = ()
+    """The quantizable layers that the pattern selects."""
+    taken: tuple[str, ...] = ()
+    """Those that got this rule's config."""
+    beaten_by: int | None = None
+    """The index of the rule that won instead."""
+    failure: str | None = None
+    """Why the library ignored the rule, where that is known."""
+
+
+@dataclass(frozen=True, slots=True)
+class ConfigSource:
+    """Where the user's config object is made, completed and handed over."""
+
+    dialect: str
+    built: Location | None = None
+    completed: Location | None = None
+    used: Location | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Calibration:
+    batches: int = 0
+    samples: int = 0
+    observers: int = 0
+    fault: Literal["no data", "constant", "not finite"] | None = None
+    affected: tuple[str, ...] = ()
+    """The layers whose observers have the fault."""
+    noise: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Inputs:
+    """The batches that the models were compared on."""
+
+    origin: Literal["script", "example", "setting", "argument", "none"] = "none"
+    calibrated: int = 0
+    held_out: int = 0
+    sampled: bool = False
+    """Whether the script had more."""
+
+    @property
+    def batches(self) -> int:
+        return self.calibrated + self.held_out
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    total: Error | None = None
+    parts: dict[str, Error] = field(default_factory=dict)
+    wiped: tuple[WipedSlices, ...] = ()
+    top1_agreement: float | None = None
+    float_metric: float | None = None
+    quantized_metric: float | None = None
+
+    @property
+    def sqnr_db(self) -> float | None:
+        return self.total.sqnr_db if self.total else None
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    flow: Flow
+    location: Location | None
+    """The convert call."""
+    occurrence: int = 1
+    model: str = ""
+    output: Output = field(default_factory=Output)
+    layers: tuple[Layer, ...] = ()
+    modules: tuple[str, ...] = ()
+    overrides: tuple[Override, ...] = ()
+    config: ConfigSource | None = None
+    calibration: Calibration | None = None
+    inputs: Inputs = field(default_factory=Inputs)
+    notes: tuple[str, ...] = ()
+    """What could not be measured, and why."""
+
+    @property
+    def name(self) -> str:
+        where = f" at {PurePath(self.location.path).name}:{self.location.line}" if self.location else ""
+        return f"{self.model or 'model'}{where}" + (f" #{self.occurrence}" if self.occurrence > 1 else "")
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(layer.weight_bytes for layer in self.layers)
+
+    def layers_by_name(self) -> dict[str, Layer]:
+        return {layer.fqn: layer for layer in self.layers}
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    kind: Literal["raised", "crashed", "timed out", "no quantization", "environment", "internal"]
+    message: str
+    location: Location | None = None
+    traceback: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    script: str
+    runs: tuple[Run, ...] = ()
+    failure: Failure | None = None
+    sources: dict[str, str] = field(default_factory=dict)
+    """The text of each user file as it ran. Every location refers to this text."""

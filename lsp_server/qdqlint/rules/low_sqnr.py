@@ -1,0 +1,87 @@
+"""Quantization hurts this layer, or the model through it.
+
+A layer is reported if its local SQNR is under `sqnr-threshold-db`, if it alone takes the model's output under
+that threshold, or if it wipes out a channel or slice of the output. Error that a layer only inherits never
+counts. With a share of the output error under `negligible-impact`, a low local SQNR is a hint.
+
+The message names a cause, from these:
+
+| `cause_kind` | evidence |
+|---|---|
+| `weight-range` | One scale serves weight channels of which one is at least 4× the median. |
+| `activation-channels` | One activation channel is at least 8× the median, by mean magnitude. |
+| `activation-outliers` | The range is at least 8× what 99% of the values need. |
+| `clipping` | Values outside the calibrated range make at least half of the tensor's error. |
+| `mixed-ranges` | The inputs of a `cat` or `add` differ at least 8× in range. |
+| `mask-constant` | The tensor holds an infinity, or a constant of −9,000 or less far below its other values. |
+| `shared-observer` | Another layer on the same observer makes the range at least 4× too wide. |
+| `unknown` | None of these holds for a tensor that makes a fifth of the error. |
+
+Fixes give the layer another qconfig. Each is measured by quantizing with the edited text.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from qdqlint.report import Layer, Report, WipedSlices
+from qdqlint.rules.causes import cause_of
+from qdqlint.rules.finding import Finding, place_of
+from qdqlint.rules.wording import decibels, index_ranges, percent
+from qdqlint.settings import Settings
+
+CODE = "low-sqnr"
+
+
+def check(report: Report, settings: Settings) -> Iterator[Finding]:
+    threshold = settings.sqnr_threshold_db
+    for index, run in enumerate(report.runs):
+        if run.calibration and run.calibration.fault:
+            continue
+        layers = run.layers_by_name()
+        for layer in run.layers:
+            own_db = layer.local_sqnr_db if run.inputs.batches else layer.weight_sqnr_db
+            breaks_output = layer.alone_sqnr_db is not None and layer.alone_sqnr_db < threshold
+            is_low = own_db is not None and own_db < threshold and not _only_passes_on(layer)
+            if not (is_low or breaks_output or layer.wipes):
+                continue
+            negligible = layer.impact is not None and layer.impact < settings.negligible_impact
+            matters = bool(breaks_output or layer.wipes or not negligible)
+            yield Finding(
+                CODE,
+                "warning" if matters else "hint",
+                place_of(layer, run),
+                _message(layer, is_low, breaks_output),
+                cause_of(layer, layers, matters),
+                index,
+                layer.fqn,
+                harm=(layer.impact or 0.0) + len(layer.wipes),
+            )
+
+
+def _only_passes_on(layer: Layer) -> bool:
+    return layer.impact == 0 and not layer.weight_qparams and all(each.producer for each in layer.evidence)
+
+
+def _message(layer: Layer, is_low: bool, breaks_output: bool) -> str:
+    if layer.wipes:
+        return f"{layer.fqn}: wipes out {' and '.join(map(_slices, layer.wipes))}"
+    parts = [decibels(layer.local_sqnr_db)] if layer.local else []
+    if not layer.local and is_low:
+        parts.append(f"{decibels(layer.weight_sqnr_db)} in its weight")
+    if layer.impact is not None:
+        parts.append(f"{percent(layer.impact)} of the output error")
+    if breaks_output and not is_low:
+        figure = decibels(layer.alone_sqnr_db)
+        parts.append(
+            f"and alone takes the output to {figure if layer.alone_is_exact else f'an estimated {figure}'}"
+        )
+    return f"{layer.fqn}: {', '.join(parts)}"
+
+
+def _slices(wiped: WipedSlices) -> str:
+    where = "the output" if wiped.output == "output" else wiped.output
+    if wiped.dim is not None:
+        noun = ("channel" if wiped.dim == 1 else "column") + "s" * (len(wiped.indices) > 1)
+        where = f"{noun} {index_ranges(wiped.indices)} of {where}"
+    return f"{where} ({decibels(wiped.sqnr_db)} there)"

@@ -1,0 +1,20 @@
+"""The script raised, crashed, passed a limit, or made no quantization call that qdqlint knows.
+
+It sits on the deepest line of the user's code, else on the script's first line. Whatever was measured before
+the failure is still reported. For hand-made quantization, call `qdqlint.compare` in the script.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from qdqlint.report import Report
+from qdqlint.rules.finding import Finding
+from qdqlint.settings import Settings
+
+CODE = "script-error"
+
+
+def check(report: Report, settings: Settings) -> Iterator[Finding]:
+    if report.failure:
+        yield Finding(CODE, "error", report.failure.location, report.failure.message)

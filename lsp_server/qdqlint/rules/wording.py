@@ -1,0 +1,61 @@
+"""How figures and lists read in messages."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+
+def decibels(value: float | None) -> str:
+    return "–" if value is None else f"{value:.1f} dB".replace("-0.0", "0.0")
+
+
+def percent(share: float | None) -> str:
+    if share is None:
+        return "–"
+    return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e7 else f"{value:.3g}"
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:.1f}×" if ratio < 10 else f"{number(round(ratio))}×"
+
+
+def size(count: float, signed: bool = False) -> str:
+    unit, name = (
+        (1 << 30, "GB")
+        if abs(count) >= 1 << 30
+        else (1 << 20, "MB")
+        if abs(count) >= 1 << 20
+        else (1024, "KB")
+    )
+    return f"{count / unit:{'+' * signed}.1f} {name}".replace("-0.0", "+0.0")
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def listed(names: Sequence[str], most: int = 3) -> str:
+    if len(names) > most:
+        return f"{', '.join(names[:most])} and {len(names) - most} more"
+    return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else "".join(names)
+
+
+def index_ranges(indices: Sequence[int]) -> str:
+    runs: list[list[int]] = []
+    for index in indices:
+        if runs and runs[-1][-1] == index - 1:
+            runs[-1][1:] = [index]
+        else:
+            runs.append([index])
+    return listed(["–".join(map(str, run)) for run in runs])
+
+
+def age(seconds: float) -> str:
+    for unit, name in ((86400, "day"), (3600, "hour"), (60, "minute")):
+        if seconds >= unit:
+            return f"{counted(int(seconds // unit), name)} ago"
+    return "just now"

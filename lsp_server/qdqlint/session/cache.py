@@ -1,0 +1,85 @@
+"""Records on disk, as msgpack. Whatever cannot be read is a miss."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import msgpack
+import platformdirs
+
+from qdqlint.report.plain import from_plain, to_plain
+from qdqlint.report.stamps import digest
+from qdqlint.session.record import Record
+from qdqlint.session.target import Target
+from qdqlint.source.files import write_atomically
+
+_FORMAT = 1
+_MOST_BYTES = 512 << 20
+
+log = logging.getLogger(__name__)
+
+
+class Cache:
+    def __init__(self, folder: Path | None = None, most_bytes: int = _MOST_BYTES) -> None:
+        self.folder = folder or Path(
+            os.environ.get("QDQLINT_CACHE_DIR") or platformdirs.user_cache_dir("qdqlint")
+        )
+        self._most_bytes = most_bytes
+
+    def load(self, target: Target, args: Sequence[str]) -> Record | None:
+        try:
+            return from_plain(Record, self._read(self._entry(target, args)))
+        except ValueError:
+            return None
+
+    def store(self, target: Target, args: Sequence[str], record: Record) -> None:
+        try:
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._write(self._entry(target, args), to_plain(record))
+            for path in record.report.sources:
+                if not target.module and target.script not in (scripts := self.scripts_using(path)):
+                    self._write(self._index(path), [*scripts, target.script])
+            self._evict()
+        except OSError as error:
+            log.warning("The results could not be cached in %s: %s", self.folder, error.strerror)
+
+    def scripts_using(self, path: str) -> list[str]:
+        scripts = self._read(self._index(path))
+        return [each for each in scripts if isinstance(each, str)] if isinstance(scripts, list) else []
+
+    def _entry(self, target: Target, args: Sequence[str]) -> Path:
+        return self.folder / f"{digest(repr((target.script, target.module, tuple(args))))}.record"
+
+    def _index(self, path: str) -> Path:
+        return self.folder / f"{digest(path)}.index"
+
+    def _read(self, file: Path) -> Any:
+        try:
+            version, checksum, body = msgpack.unpackb(file.read_bytes())
+            intact = version == _FORMAT and checksum == zlib.crc32(body)
+            return msgpack.unpackb(body, unicode_errors="surrogateescape") if intact else None
+        except (OSError, ValueError, TypeError, msgpack.UnpackException):
+            return None
+
+    def _write(self, file: Path, data: Any) -> None:
+        body = msgpack.packb(data, unicode_errors="surrogateescape")
+        write_atomically(file, msgpack.packb([_FORMAT, zlib.crc32(body), body]))
+
+    def _evict(self) -> None:
+        entries = []
+        for file in self.folder.iterdir():
+            if file.suffix in (".record", ".index") or ".record." in file.name:
+                with contextlib.suppress(FileNotFoundError):  # Another process may be evicting too.
+                    status = file.stat()
+                    entries.append((status.st_mtime, status.st_size, file))
+        total = 0
+        for position, (_, size, file) in enumerate(sorted(entries, reverse=True)):
+            total += size
+            if total > self._most_bytes and position > 0:
+                file.unlink(missing_ok=True)

@@ -1,0 +1,180 @@
+"""One script with one list of arguments."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import os
+import secrets
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from qdqlint.report import Report
+from qdqlint.report.messages import Depth, Request, Results, Until
+from qdqlint.report.stamps import digest
+from qdqlint.session.cache import Cache
+from qdqlint.session.record import Conditions, Record
+from qdqlint.session.target import Target, environment, interpreter
+from qdqlint.session.workers import Observer, Workers
+from qdqlint.settings import Settings, project_root
+from qdqlint.source.files import read_source
+from qdqlint.source.text import Source, parsed
+
+_QUICK_S = 60
+
+
+def on_disk(path: str) -> Source | None:
+    text = read_source(path)
+    return None if text is None else parsed(text)
+
+
+class Session:
+    def __init__(self, target: Target, settings: Settings, workers: Workers, cache: Cache) -> None:
+        self.target = target
+        self.settings = settings
+        self._workers = workers
+        self._cache = cache
+        self.record: Record | None = cache.load(target, settings.args)
+        """The last results. They outlast a run that fails."""
+        self.failed: Report | None = None
+        """The last run, if it gave no results."""
+        self.interruption: str | None = None
+
+    @property
+    def cwd(self) -> str:
+        """Unless it is set, the one in which the script last worked."""
+        remembered = self.record.conditions.cwd if self.record else ""
+        return self.settings.cwd or (
+            remembered if os.path.isdir(remembered) else os.path.dirname(self.target.script)
+        )
+
+    def staleness(self) -> str | None:
+        """Why the results may not be what the files on disk would give."""
+        if not self.record:
+            return "the script has not run"
+        return self.record.changed_text(on_disk) or self.record.changed_surroundings(self.settings, self.cwd)
+
+    def is_answered(self, until: Until) -> bool:
+        record = self.record
+        return bool(record and record.until == until and not record.report.failure and not self.staleness())
+
+    def obstacle_to_rerun(self) -> str | None:
+        """Why we may not run the script without being asked."""
+        milestone = self.record and self.record.milestone
+        if not milestone:
+            return "it has not yet run at your request"
+        if self.settings.run_on_save != "auto":
+            return None if self.settings.run_on_save == "always" else '`run-on-save` is "never"'
+        opt_in = '; set `run-on-save = "always"` to run it anyway'
+        if milestone.written:
+            return f"it writes {os.path.basename(milestone.written)} before it is done quantizing{opt_in}"
+        return f"it takes {milestone.elapsed_s:.0f} s{opt_in}" if milestone.elapsed_s >= _QUICK_S else None
+
+    def analyze(
+        self, observer: Observer, until: Until = "end", changed: Callable[[], None] = lambda: None
+    ) -> None:
+        """A run that the user asked for. `changed` is called whenever there are new results."""
+        self._run(
+            dataclasses.replace(self._request(), until=until, seed=secrets.randbits(31)), observer, changed
+        )
+
+    def refresh(self, observer: Observer, changed: Callable[[], None] = lambda: None) -> None:
+        """A run that we start. It ends where the last one that the user asked for had given us all we need."""
+        assert self.record
+        self._run(dataclasses.replace(self._request(), stop_at=self.record.milestone), observer, changed)
+
+    def _run(self, request: Request, observer: Observer, changed: Callable[[], None]) -> None:
+        conditions = Conditions.of(self.settings, request.cwd)
+
+        def take(results: Results, over: bool) -> None:
+            report, blocked = _with_failing_source(results.report), results.receipt.blocked_write
+            self.interruption = (
+                blocked and f"the run stopped where it would write {os.path.basename(blocked)}"
+            )
+            if report.runs and not blocked:
+                until = "milestone" if request.stop_at else request.until
+                milestone = request.stop_at or results.receipt.milestone
+                state = until if over else "unfinished"
+                self.record = Record(
+                    report, results.receipt, conditions, time.time(), request.seed, state, milestone
+                )
+            self.failed = None if report.runs or blocked else report
+            if over and report.runs and self.record:
+                self._cache.store(self.target, self.settings.args, self.record)
+            changed()
+
+        def early(results: Results) -> None:
+            if results.report.runs and not results.final:
+                take(results, over=False)
+
+        take(self._execute(request, dataclasses.replace(observer, results=early)), over=True)
+
+    def known_trial(self, overlay: Mapping[str, str]) -> Report | None:
+        return self.record.trials.get(_key(overlay)) if self.record else None
+
+    def trial(self, overlay: Mapping[str, str], observer: Observer, depth: Depth = "output") -> Report:
+        """What the script gives with `overlay` in place of some files. Nothing is written."""
+        record = self.record
+        assert record
+        if depth == "output" and (known := self.known_trial(overlay)):
+            return known
+        request = dataclasses.replace(
+            self._request(), overlay=dict(overlay), depth=depth, stop_at=record.milestone
+        )
+        report = self._execute(request, observer).report
+        if depth == "output":
+            record.trials[_key(overlay)] = dataclasses.replace(report, sources={})
+            self._cache.store(self.target, self.settings.args, record)
+        return report
+
+    def _request(self) -> Request:
+        settings = self.settings
+        return Request(
+            self.target.script,
+            self.cwd,
+            str(project_root(Path(self.target.script))),
+            self.target.module,
+            settings.args,
+            settings.measuring,
+            seed=self.record.seed if self.record else 0,
+            timeout_s=settings.timeout_s,
+            memory_limit_mb=settings.memory_limit_mb,
+            preload=_leading_imports(self.target.script)
+            + (self.record.receipt.libraries if self.record else ()),
+        )
+
+    def _execute(self, request: Request, observer: Observer) -> Results:
+        return self._workers.run(request, interpreter(self.settings), environment(self.settings), observer)
+
+
+def _key(overlay: Mapping[str, str]) -> str:
+    return digest(repr(sorted((path, parsed(text).meaning) for path, text in overlay.items())))
+
+
+def _with_failing_source(report: Report) -> Report:
+    """A worker that died could not send the text that its failure refers to."""
+    paths = [
+        report.script,
+        *([report.failure.location.path] if report.failure and report.failure.location else []),
+    ]
+    missing = {
+        path: text for path in paths if path not in report.sources and (text := read_source(path)) is not None
+    }
+    return dataclasses.replace(report, sources=report.sources | missing)
+
+
+def _leading_imports(script: str) -> tuple[str, ...]:
+    source = on_disk(script)
+    names: list[str] = []
+    for statement in source.tree.body if source and source.tree else ():
+        match statement:
+            case ast.Import(aliases):
+                names += [alias.name for alias in aliases]
+            case ast.ImportFrom(str(module), _, 0):
+                names.append(module)
+            case ast.Expr(ast.Constant()) | ast.ImportFrom():
+                pass
+            case _:
+                break
+    return tuple(names)

@@ -1,0 +1,146 @@
+"""`[tool.qdqlint]` in `pyproject.toml`, with the editor's settings and the flags laid over it."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import os
+import sys
+import typing
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from qdqlint.report.messages import Measuring
+from qdqlint.report.plain import MalformedError, from_plain
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+CODES = (
+    "low-sqnr",
+    "missing-qconfig",
+    "unshadowable-op",
+    "unused-override",
+    "bad-calibration",
+    "weak-calibration",
+    "script-error",
+)
+_FUNCTIONS = ("inputs", "metric", "candidates", "loss")
+
+
+class SettingsError(Exception):
+    """A setting is unknown or has an impossible value."""
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    sqnr_threshold_db: float = 20.0
+    negligible_impact: float = 0.05
+    ignore: tuple[str, ...] = ()
+
+    python: str | None = None
+    cwd: str | None = None
+    args: tuple[str, ...] = ()
+    env: dict[str, str] = field(default_factory=dict)
+    timeout_s: float = 3600.0
+    memory_limit_mb: int | None = None
+    run_on_save: Literal["auto", "always", "never"] = "auto"
+
+    batches: int = 8
+    inputs: str | None = None
+    metric: str | None = None
+    metric_goal: Literal["max", "min"] = "max"
+    candidates: str | None = None
+    loss: str | None = None
+
+    @property
+    def measuring(self) -> Measuring:
+        return Measuring(self.batches, self.inputs, self.metric, self.candidates, self.loss)
+
+    def overridden(self, table: Mapping[str, Any], origin: str, base: Path) -> Settings:
+        """These settings with `table` over them. Its relative paths start at `base`."""
+        changes = {}
+        for key, value in table.items():
+            name = key.replace("-", "_")
+            if name not in _HINTS:
+                known = [known.replace("_", "-") for known in _HINTS]
+                raise SettingsError(f"{origin}: unknown setting `{key}`{_suggestion(key, known)}")
+            try:
+                changes[name] = _parsed(name, value, base)
+            except ValueError as error:
+                raise SettingsError(f"{origin}: `{key}` {error}") from None
+        return dataclasses.replace(self, **changes)
+
+
+_HINTS = typing.get_type_hints(Settings)
+
+
+def load(script: Path) -> Settings:
+    """The settings of the nearest `pyproject.toml` above `script` that has any."""
+    for folder in script.parents:
+        file = folder / "pyproject.toml"
+        if not file.is_file():
+            continue
+        try:
+            table = tomllib.loads(file.read_text(encoding="utf-8-sig")).get("tool", {}).get("qdqlint")
+        except (OSError, ValueError, AttributeError) as error:
+            raise SettingsError(f"{file}: {error}") from None
+        if isinstance(table, dict):
+            return Settings().overridden(table, str(file), folder)
+        if table is not None:
+            raise SettingsError(f"{file}: `tool.qdqlint` must be a table")
+    return Settings()
+
+
+def project_root(script: Path) -> Path:
+    marked = (f for f in script.parents if (f / "pyproject.toml").is_file() or (f / ".git").exists())
+    return next(marked, script.parent)
+
+
+def _parsed(name: str, value: Any, base: Path) -> Any:
+    hint = _HINTS[name]
+    try:
+        parsed = getattr(from_plain(Settings, {name: value}), name)
+    except MalformedError:
+        raise ValueError(f"must be {_expected(hint)}, not {value!r}") from None
+    if isinstance(value, bool) != (hint is bool):
+        raise ValueError(f"must be {_expected(hint)}, not {value!r}")
+    if parsed is None:
+        return None
+    if name in ("batches", "timeout_s", "memory_limit_mb") and not parsed > 0:
+        raise ValueError(f"must be above 0, not {value!r}")
+    if name == "negligible_impact" and not 0 <= parsed <= 1:
+        raise ValueError(f"must lie between 0 and 1, not {value!r}")
+    if name == "ignore" and (unknown := [code for code in parsed if code not in CODES]):
+        raise ValueError(f"names the unknown code `{unknown[0]}`{_suggestion(unknown[0], CODES)}")
+    if name in _FUNCTIONS:
+        file, _, function = parsed.rpartition(":")
+        if not file.endswith(".py") or not function.isidentifier():
+            raise ValueError(f'must look like "file.py:function", not {value!r}')
+        return f"{_absolute(file, base)}:{function}"
+    if name == "cwd" or (name == "python" and os.path.dirname(parsed)):
+        return _absolute(parsed, base)
+    return parsed
+
+
+def _absolute(path: str, base: Path) -> str:
+    # Links stay unresolved: a virtual environment's python is one.
+    return os.path.abspath(base / os.path.expanduser(path))
+
+
+def _expected(hint: Any) -> str:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Literal:
+        return " or ".join(f'"{choice}"' for choice in arguments)
+    kinds = {float: "a number", int: "a whole number", str: "a string", bool: "true or false"}
+    containers = {tuple: "a list of strings", dict: "a table of strings"}
+    return containers.get(origin) or kinds[arguments[0] if arguments else hint]
+
+
+def _suggestion(word: str, choices: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=0.4)
+    return f"; did you mean `{nearest[0]}`?" if nearest else ""

@@ -1,0 +1,1 @@
+"""The user's text: its ranges, how it moved since a run, and minimal edits of it."""

@@ -1,0 +1,54 @@
+"""The piece of a line that a location stands for."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Collection
+
+from qdqlint.report import Location
+from qdqlint.source.text import Source, Span
+
+
+def callee(call: ast.Call) -> str:
+    """`c` for `a.b.c(...)`."""
+    return call.func.attr if isinstance(call.func, ast.Attribute) else getattr(call.func, "id", "")
+
+
+def call_at(source: Source, location: Location, names: Collection[str] = ()) -> ast.Call | None:
+    """`names` help where only the line is known."""
+    if location.call_end and (call := source.calls_by_end.get(location.call_end)):
+        return call
+    calls = [
+        call for call in source.calls_by_end.values() if location.line in (call.lineno, call.func.end_lineno)
+    ]
+    return next((call for call in calls if callee(call) in names), calls[0] if calls else None)
+
+
+def span_of(source: Source, location: Location, quoted: str | None = None) -> Span:
+    """What to underline: the string `quoted`, the attribute that a module is assigned to, or the callee."""
+    node = _telling_node(source, location, quoted)
+    if node is None:
+        return source.line_span(location.line)
+    span = source.span(node)
+    if span.start.line != location.line:
+        return source.line_span(location.line)
+    return span if span.end.line == location.line else Span(span.start, source.line_span(location.line).end)
+
+
+def _telling_node(source: Source, location: Location, quoted: str | None) -> ast.expr | ast.stmt | None:
+    on_line = source.nodes_on(location.line)
+    if strings := [
+        node for node in on_line if isinstance(node, ast.Constant) and quoted and node.value == quoted
+    ]:
+        return strings[0]
+    call = source.calls_by_end.get(location.call_end) if location.call_end else None
+    statement = source.parent(call) if call else next(iter(on_line), None)
+    match statement:
+        case ast.Assign([ast.Attribute() as target]) | ast.AnnAssign(ast.Attribute() as target):
+            if target.lineno == location.line:
+                return target
+        case ast.Assign(value=value) | ast.Return(value) | ast.Expr(value) if not call:
+            return value
+        case ast.AugAssign() if not call:
+            return statement
+    return call.func if call else None

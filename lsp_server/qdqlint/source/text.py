@@ -1,0 +1,159 @@
+"""A Python file's text, with its lines and its syntax tree."""
+
+from __future__ import annotations
+
+import ast
+import bisect
+import io
+import re
+import tokenize
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+_LINE_END = re.compile(r"\r\n|\r|\n")
+"""Unlike `str.splitlines`, Python and LSP do not end a line at a form feed."""
+_IGNORE = re.compile(r"#\s*qdqlint:\s*ignore(?:\[([^\]]*)\]|(?![\w\[]))")
+
+
+@dataclass(frozen=True, order=True, slots=True)
+class Position:
+    line: int
+    """Counts from 1."""
+    column: int
+    """Counts code points from 0."""
+
+
+@dataclass(frozen=True, order=True, slots=True)
+class Span:
+    start: Position
+    end: Position
+
+
+class Source:
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.lines = _LINE_END.split(text)
+        self._starts = [0, *(match.end() for match in _LINE_END.finditer(text))]
+
+    @property
+    def newline(self) -> str:
+        match = _LINE_END.search(self.text)
+        return match.group() if match else "\n"
+
+    def line(self, number: int) -> str:
+        return self.lines[number - 1] if 1 <= number <= len(self.lines) else ""
+
+    def indent(self, number: int) -> str:
+        line = self.line(number)
+        return line[: len(line) - len(line.lstrip(" \t"))]
+
+    def offset(self, position: Position) -> int:
+        if position.line > len(self.lines):
+            return len(self.text)
+        return self._starts[position.line - 1] + min(position.column, len(self.line(position.line)))
+
+    def position(self, offset: int) -> Position:
+        line = bisect.bisect_right(self._starts, offset)
+        return Position(line, offset - self._starts[line - 1])
+
+    @cached_property
+    def tree(self) -> ast.Module | None:
+        """None while the text does not parse."""
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                return ast.parse(self.text)
+        except (SyntaxError, ValueError, RecursionError, MemoryError):
+            return None
+
+    @cached_property
+    def meaning(self) -> str | None:
+        """Equal for texts that differ in comments and formatting only."""
+        try:
+            return self.tree and ast.dump(self.tree)
+        except RecursionError:
+            return None
+
+    @cached_property
+    def nodes(self) -> list[ast.expr | ast.stmt]:
+        """Outermost first, in an order that formatting does not change."""
+        return (
+            [node for node in ast.walk(self.tree) if isinstance(node, ast.expr | ast.stmt)]
+            if self.tree
+            else []
+        )
+
+    @cached_property
+    def _nodes_by_line(self) -> dict[int, list[ast.expr | ast.stmt]]:
+        found = defaultdict(list)
+        for node in self.nodes:
+            found[node.lineno].append(node)
+        return found
+
+    def nodes_on(self, line: int) -> list[ast.expr | ast.stmt]:
+        return self._nodes_by_line.get(line, [])
+
+    @cached_property
+    def calls_by_end(self) -> dict[tuple[int | None, int | None], ast.Call]:
+        return {
+            (node.end_lineno, node.end_col_offset): node for node in self.nodes if isinstance(node, ast.Call)
+        }
+
+    @cached_property
+    def _parents(self) -> dict[ast.AST, ast.AST]:
+        nodes = ast.walk(self.tree) if self.tree else ()
+        return {child: parent for parent in nodes for child in ast.iter_child_nodes(parent)}
+
+    def parent(self, node: ast.AST) -> ast.AST | None:
+        return self._parents.get(node)
+
+    def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
+        while parent := self.parent(node):
+            yield (node := parent)
+
+    def span(self, node: ast.expr | ast.stmt | ast.keyword) -> Span:
+        assert node.end_lineno is not None
+        assert node.end_col_offset is not None
+        return Span(
+            self._from_utf8(node.lineno, node.col_offset),
+            self._from_utf8(node.end_lineno, node.end_col_offset),
+        )
+
+    def _from_utf8(self, line: int, column: int) -> Position:
+        return Position(
+            line, len(self.line(line).encode("utf-8", "replace")[:column].decode(errors="ignore"))
+        )
+
+    def segment(self, node: ast.expr | ast.stmt | ast.keyword) -> str:
+        span = self.span(node)
+        return self.text[self.offset(span.start) : self.offset(span.end)]
+
+    def line_span(self, number: int) -> Span:
+        end = len(self.line(number).rstrip())
+        return Span(Position(number, min(end, len(self.indent(number)))), Position(number, end))
+
+    @cached_property
+    def _comments(self) -> dict[int, str]:
+        found = {}
+        try:
+            for token in tokenize.generate_tokens(io.StringIO("\n".join(self.lines)).readline):
+                if token.type == tokenize.COMMENT:
+                    found[token.start[0]] = token.string
+        except (tokenize.TokenError, SyntaxError):
+            return dict(enumerate(self.lines, 1))  # Half-typed code must not bring silenced lines back.
+        return found
+
+    def ignores(self, line: int, code: str) -> bool:
+        """Whether the line has `# qdqlint: ignore[code, ...]`, or `# qdqlint: ignore` for every code."""
+        if "qdqlint" not in self.line(line):
+            return False
+        match = _IGNORE.search(self._comments.get(line, ""))
+        return match is not None and (match[1] is None or code in map(str.strip, match[1].split(",")))
+
+
+@lru_cache(maxsize=128)
+def parsed(text: str) -> Source:
+    return Source(text)

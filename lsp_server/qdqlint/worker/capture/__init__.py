@@ -1,0 +1,1 @@
+"""Runs the script as it is, and watches what it builds, reads, writes and calls."""

@@ -1,0 +1,108 @@
+"""The distinct batches that a model was given: in memory while they are small, then on disk."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO
+
+import torch
+from torch import Tensor
+
+from qdqlint.worker.compare.tensors import Batch, as_float, map_tensors
+
+_IN_MEMORY = 32 << 20
+_IN_ALL = 2 << 30
+
+
+def size_in_bytes(batch: Batch) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in batch.tensors)
+
+
+def content_key(batch: Batch) -> bytes:
+    digest = hashlib.sha1(usedforsecurity=False)
+    for tensor in batch.tensors:
+        digest.update(repr((tensor.shape, tensor.dtype)).encode())
+        dense = as_float(tensor).to_dense().cpu().contiguous()
+        digest.update(dense.view(-1).view(torch.uint8).numpy().data)
+    plain = [value for value in (*batch.args, *batch.kwargs.values()) if isinstance(value, int | float | str)]
+    digest.update(repr(plain).encode())
+    return digest.digest()
+
+
+@dataclass(frozen=True)
+class _Spilled:
+    start: int
+    size: int
+
+
+class BatchStore:
+    def __init__(self) -> None:
+        self._keys: set[bytes] = set()
+        self._batches: list[Batch] = []
+        self._bytes = 0
+        self._file: IO[bytes] | None = None
+        self.count = 0
+        """With those that there was no room for."""
+        self.samples = 0
+        self.all_constant = True
+        self.all_finite = True
+
+    def add(self, batch: Batch) -> None:
+        key = content_key(batch)
+        if key in self._keys:
+            return
+        self._keys.add(key)
+        self.count += 1
+        self.samples += batch.samples
+        for tensor in map(as_float, batch.tensors):
+            if tensor.numel() and not tensor.is_complex():
+                low, high = torch.aminmax(tensor.float())
+                self.all_constant &= bool(low == high) and tensor.numel() > 1
+                self.all_finite &= bool(high.isfinite() and not low.isnan())  # −inf is how masks are written.
+        self._bytes += size_in_bytes(batch)
+        if self._bytes <= _IN_MEMORY or not self._batches:
+            self._batches.append(batch)
+        elif self._bytes <= _IN_ALL:
+            try:
+                self._batches.append(Batch(*map_tensors(self._spill, (batch.args, batch.kwargs))))
+            except OSError:  # A full disk truncates the store, and the report says so.
+                self._bytes = _IN_ALL
+
+    @property
+    def is_truncated(self) -> bool:
+        return len(self._batches) < self.count
+
+    def snapshot(self) -> BatchStore:
+        """The batches so far, for a copy of the model or for a conversion that calibration may outlive."""
+        twin = BatchStore()
+        twin.__dict__.update(self.__dict__, _keys=set(self._keys), _batches=list(self._batches))
+        return twin
+
+    def _spill(self, tensor: Tensor) -> _Spilled:
+        self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+        start = self._file.seek(0, io.SEEK_END)
+        torch.save(tensor, self._file)
+        return _Spilled(start, self._file.tell() - start)
+
+    def _restore(self, spilled: _Spilled) -> Tensor:
+        assert self._file
+        self._file.seek(spilled.start)
+        tensor: Tensor = torch.load(io.BytesIO(self._file.read(spilled.size)), weights_only=True)
+        return tensor
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __getitem__(self, index: int) -> Batch:
+        batch = self._batches[index]
+        return Batch(*map_tensors(self._restore, (batch.args, batch.kwargs), _Spilled))
+
+    def __iter__(self) -> Iterator[Batch]:
+        return (self[index] for index in range(len(self)))
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._keys

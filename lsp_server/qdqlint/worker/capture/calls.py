@@ -1,0 +1,61 @@
+"""Sees the inputs of chosen modules.
+
+A forward hook would be pickled with the model, and compiled by TorchScript. `Module.__call__` first asks for
+`_compiled_call_impl`, so a descriptor of that name on the class intercepts a call and leaves no trace.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch._subclasses import FakeTensor
+
+from qdqlint.worker.capture import listener
+from qdqlint.worker.capture.sidetable import SideTable
+from qdqlint.worker.compare.tensors import Batch
+
+
+@dataclass(frozen=True)
+class _Watcher:
+    receive: Callable[[nn.Module, Batch], None]
+    is_interested: Callable[[], bool]
+
+
+_watchers: SideTable[_Watcher] = SideTable(copied=lambda watcher: watcher)
+
+
+def watch_calls(
+    model: nn.Module,
+    receive: Callable[[nn.Module, Batch], None],
+    is_interested: Callable[[], bool] = lambda: True,
+) -> None:
+    """After each call of `model` or a copy of it that succeeds, `receive` gets the inputs as they were before."""
+    _watchers[model] = _Watcher(receive, is_interested)
+    if not isinstance(vars(nn.Module).get("_compiled_call_impl"), _Interceptor):
+        nn.Module._compiled_call_impl = _Interceptor()  # type: ignore[assignment]
+
+
+class _Interceptor:
+    def __get__(self, module: nn.Module | None, owner: type) -> Callable[..., Any] | None:
+        if module is None or torch.compiler.is_compiling():
+            return None
+        watcher = _watchers.get(module)
+        if watcher and listener.current() and watcher.is_interested() and not torch.jit.is_tracing():
+            return partial(_watched_call, module, watcher)
+        return None
+
+
+def _watched_call(module: nn.Module, watcher: _Watcher, /, *args: Any, **kwargs: Any) -> Any:
+    batch: Batch | None = None
+    tensors = Batch(args, kwargs).tensors
+    if tensors and not any(isinstance(tensor, FakeTensor) or tensor.is_meta for tensor in tensors):
+        batch = Batch(args, kwargs).cloned()
+    output = module._call_impl(*args, **kwargs)
+    if batch:
+        watcher.receive(module, batch)
+    return output

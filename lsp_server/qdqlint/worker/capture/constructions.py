@@ -1,0 +1,123 @@
+"""The line on which each module was built."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import inspect
+import linecache
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from types import FrameType
+from typing import Any
+
+from torch import nn
+
+from qdqlint.report import Location
+from qdqlint.worker.capture import listener
+from qdqlint.worker.capture.patching import wrap
+from qdqlint.worker.capture.sidetable import SideTable
+from qdqlint.worker.capture.usercode import is_user_file, location_of, real_path, stack, user_location
+
+_COMPREHENSIONS = {"<genexpr>", "<listcomp>", "<dictcomp>"}
+
+
+@dataclass(frozen=True)
+class Origin:
+    definition: Location | None = None
+    library: Location | None = None
+    built_here: bool = True
+    """False for a module that was copied or unpickled."""
+
+
+_origins: SideTable[Origin] = SideTable(copied=lambda origin: dataclasses.replace(origin, built_here=False))
+
+
+def record_constructions() -> None:
+    def constructing(real: Callable[..., None], module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+        real(module, *args, **kwargs)
+        if listener.current() and type(module).__module__ != "torch.fx.graph_module":
+            _origins[module] = _origin_on_stack(module, sys._getframe(1))
+
+    def restoring(real: Callable[..., None], module: nn.Module, state: Any) -> None:
+        real(module, state)
+        if listener.current():
+            _origins[module] = Origin(user_location(), built_here=False)
+
+    wrap(nn.Module, "__init__", constructing)
+    wrap(nn.Module, "__setstate__", restoring)
+
+
+def _origin_on_stack(module: nn.Module, top: FrameType) -> Origin:
+    innermost_user = library = comprehension = None
+    for frame in stack(top):
+        code = frame.f_code
+        owner = None
+        if code.co_name == "__init__" and code.co_argcount:
+            owner = frame.f_locals.get(code.co_varnames[0])
+        if owner is module:
+            continue
+        if is_user_file(code.co_filename):
+            if isinstance(owner, nn.Module):
+                return Origin(location_of(comprehension or frame), library)
+            innermost_user = innermost_user or frame
+            comprehension = (comprehension or frame) if code.co_name in _COMPREHENSIONS else None
+        elif isinstance(owner, nn.Module) and not (library or innermost_user):
+            library = Location(real_path(code.co_filename), frame.f_lineno)
+    return Origin(location_of(innermost_user) if innermost_user else None, library)
+
+
+def origins_of(root: nn.Module) -> dict[str, Origin]:
+    """By module name. A module whose origin is not known takes its parent's."""
+    modules = dict(root.named_modules(remove_duplicate=False))
+    origins: dict[str, Origin] = {}
+    for name, module in modules.items():
+        parent, _, attribute = name.rpartition(".")
+        origin = _origins.get(module) or Origin(built_here=False)
+        if name and not origin.built_here:
+            assigned = assignment_in_class(type(modules[parent]), attribute)
+            if assigned and is_user_file(assigned.path):
+                origin = Origin(assigned)
+            elif assigned:
+                origin = Origin(origin.definition, origin.library or assigned)
+            elif (restored := _origins.get(modules[parent])) and restored.definition == origin.definition:
+                origin = origins[parent]
+        if name and not origin.definition:
+            origin = Origin(origins[parent].definition, origin.library)
+        origins[name] = origin
+    return origins
+
+
+def assignment_in_class(cls: type, attribute: str) -> Location | None:
+    """Where the class or one of its bases says `self.<attribute> = ...`."""
+    return next(filter(None, (_assignments(base).get(attribute) for base in cls.__mro__)), None)
+
+
+@cache
+def _assignments(cls: type) -> dict[str, Location]:
+    found: dict[str, Location] = {}
+    functions = (inspect.unwrap(value) for value in vars(cls).values() if inspect.isfunction(value))
+    for function in sorted(functions, key=lambda function: function.__name__ != "__init__"):
+        code = getattr(function, "__code__", None)
+        definition = code and _functions(code.co_filename).get(code.co_firstlineno)
+        if not code or not definition or not code.co_argcount:
+            continue
+        for node in ast.walk(definition):
+            match node:
+                case ast.Attribute(ast.Name(receiver), attribute, ast.Store()) if (
+                    receiver == code.co_varnames[0]
+                ):
+                    found.setdefault(attribute, Location(real_path(code.co_filename), node.lineno))
+    return found
+
+
+@cache
+def _functions(filename: str) -> dict[int, ast.FunctionDef]:
+    try:
+        tree = ast.parse("".join(linecache.getlines(filename)))
+    except (SyntaxError, ValueError):
+        return {}
+    functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+    return {min(part.lineno for part in (node, *node.decorator_list)): node for node in functions}

@@ -1,0 +1,29 @@
+"""What a flow saw of one conversion."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from qdqlint.report import Run
+from qdqlint.worker.capture.batches import BatchStore
+from qdqlint.worker.compare.subject import Subject
+from qdqlint.worker.compare.tensors import Batch
+
+
+@dataclass(frozen=True)
+class Conversion:
+    run: Run
+    """Described, but not yet measured."""
+    subject: Subject
+    result: nn.Module
+    """The quantized model that the script goes on with."""
+    runnable: Callable[[], tuple[Any, Any]]
+    """The float and the quantized model, for the user's metric."""
+    calibration: BatchStore = field(default_factory=BatchStore)
+    examples: Sequence[Batch] = ()
+    given: Sequence[Batch] = ()
+    """Inputs that the caller chose, to be used in place of all others."""

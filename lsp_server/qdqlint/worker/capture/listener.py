@@ -1,0 +1,53 @@
+"""How a wrapper deep in a library reaches the job, if there is one that listens."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from qdqlint.worker.capture.conversion import Conversion
+
+
+class Listener(Protocol):
+    def progress(self, message: str, fraction: float | None = None) -> None: ...
+
+    def guarded(self) -> contextlib.AbstractContextManager[None]:
+        """Reports what the block raises as our own fault, and lets the script go on."""
+
+    def converted(self, conversion: Conversion) -> None: ...
+
+
+class _State(threading.local):
+    deaf = False
+
+
+_state = _State()
+_listener: Listener | None = None
+
+
+def attach(listener: Listener | None) -> None:
+    global _listener
+    _listener = listener
+
+
+def current() -> Listener | None:
+    return None if _state.deaf else _listener
+
+
+@contextlib.contextmanager
+def deaf() -> Iterator[None]:
+    """For our own work, and for a library's calls to its own entry points."""
+    before, _state.deaf = _state.deaf, True
+    try:
+        yield
+    finally:
+        _state.deaf = before
+
+
+if hasattr(os, "register_at_fork"):
+    # A data loader's workers must not speak on the job's channel.
+    os.register_at_fork(after_in_child=lambda: attach(None))

@@ -1,0 +1,71 @@
+"""Tells the user's code from libraries, and frames' places in it."""
+
+from __future__ import annotations
+
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from functools import cache
+from itertools import islice
+from types import CodeType, FrameType
+
+from qdqlint.report import Location
+
+_OUR_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(os.path.realpath(__file__))))
+_LIBRARY_ROOTS = tuple(
+    os.path.join(os.path.realpath(folder), "") for folder in (sysconfig.get_path("stdlib"), _OUR_FOLDER)
+)
+_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
+_DOWNLOADED_CODE = tuple(
+    os.path.join("", *parts, "") for parts in (("huggingface", "modules"), ("torch", "hub"))
+)
+
+
+@cache
+def real_path(path: str) -> str:
+    return os.path.realpath(path)
+
+
+def is_installed(path: str) -> bool:
+    return path.startswith(_LIBRARY_ROOTS) or not _LIBRARY_FOLDERS.isdisjoint(path.split(os.sep))
+
+
+@cache
+def is_user_file(filename: str) -> bool:
+    if filename.startswith("<") or not os.path.isabs(filename):
+        return False
+    path = real_path(filename)
+    generated = "torchinductor_" in path or any(folder in path for folder in _DOWNLOADED_CODE)
+    return not (is_installed(filename) or is_installed(path) or generated)
+
+
+def stack(frame: FrameType | None) -> Iterator[FrameType]:
+    """Innermost first."""
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def user_location(frame: FrameType | None = None) -> Location | None:
+    """The innermost user frame's place, at or above `frame`, by default the caller's."""
+    frames = stack(frame or sys._getframe(1))
+    return next((location_of(frame) for frame in frames if is_user_file(frame.f_code.co_filename)), None)
+
+
+def location_of(frame: FrameType) -> Location:
+    return location_in(frame.f_code, frame.f_lasti, frame.f_lineno)
+
+
+def location_in(code: CodeType, instruction: int, line: int | None) -> Location:
+    return _location(code.co_filename, code, instruction, line or 1)
+
+
+@cache
+def _location(filename: str, code: CodeType, instruction: int, line: int) -> Location:
+    # Code objects compare equal across files, hence the file name in the key.
+    end = None
+    if sys.version_info >= (3, 11) and instruction >= 0:
+        _, end_line, _, end_column = next(islice(code.co_positions(), instruction // 2, None))
+        end = None if end_line is None or end_column is None else (end_line, end_column)
+    return Location(real_path(filename), line, end)

@@ -1,0 +1,55 @@
+"""The worker's line to its session, which the script can neither read nor write."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import deque
+from types import ModuleType
+
+from qdqlint.report.messages import Frames, Message, decode, encode
+
+
+class Channel:
+    def __init__(self, incoming: int, outgoing: int, msgpack: ModuleType) -> None:
+        self.incoming = incoming
+        self.outgoing = outgoing
+        self.msgpack = msgpack
+        self._frames = Frames()
+        self._received: deque[bytes] = deque()
+        self._sending = threading.Lock()
+
+    @staticmethod
+    def from_standard_streams(msgpack: ModuleType) -> Channel:
+        """Takes stdin and stdout for itself. The script reads nothing, and prints to stderr."""
+        channel = Channel(os.dup(0), os.dup(1), msgpack)
+        nothing = os.open(os.devnull, os.O_RDONLY)
+        os.dup2(nothing, 0)
+        os.close(nothing)
+        os.dup2(2, 1)
+        return channel
+
+    @property
+    def has_message(self) -> bool:
+        return bool(self._received)
+
+    def receive(self) -> Message | None:
+        """None once the other end is gone."""
+        while not self._received:
+            if not (data := os.read(self.incoming, 1 << 16)):
+                return None
+            self._received.extend(self._frames.feed(data))
+        return decode(self._received.popleft(), self.msgpack.unpackb)
+
+    def send(self, message: Message) -> None:
+        self.send_frame(encode(message, self.msgpack.Packer(unicode_errors="backslashreplace").pack))
+
+    def send_frame(self, frame: bytes) -> None:
+        with self._sending:
+            rest = memoryview(frame)
+            while rest:
+                rest = rest[os.write(self.outgoing, rest) :]
+
+    def close(self) -> None:
+        os.close(self.incoming)
+        os.close(self.outgoing)

@@ -1,0 +1,1 @@
+"""Measures a float model against its quantized twin, whichever flow made it."""

@@ -1,0 +1,82 @@
+"""The running figures of one layer."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+
+from qdqlint.report import Evidence, Layer
+from qdqlint.worker.compare.evidence import Ranges
+from qdqlint.worker.compare.statistics import ErrorSums
+from qdqlint.worker.compare.subject import Call, Site
+from qdqlint.worker.compare.tensors import masked_positions
+
+
+class LayerSums:
+    def __init__(self) -> None:
+        self.local = ErrorSums()
+        self.propagated = ErrorSums()
+        self.weight = ErrorSums()
+        self.weight_noise = 0.0
+        """The error that the quantized weight alone leaves at the layer's output."""
+        self.outputs = 0
+        self.input_peaks: list[float] = []
+        self.sites: dict[Site, None] = {}
+        """Those that it reads or is charged with, in order."""
+        self.output_site: Site | None = None
+
+    def add(self, call: Call) -> None:
+        self.outputs += call.output.numel()
+        self.sites.update(dict.fromkeys(filter(None, call.input_sites)))
+        self.output_site = call.output_site
+        if call.alone:
+            self.local.add(call.output, call.alone())
+        if len(call.inputs) > 1:
+            peaks = [_peak(call, index) for index in range(len(call.inputs))]
+            self.input_peaks = list(map(max, peaks, self.input_peaks or peaks))
+
+    def evidence(
+        self, index: int, layers: Sequence[Layer], ranges: Mapping[Site, Ranges], harm: Mapping[Site, float]
+    ) -> tuple[Evidence, ...]:
+        sites = [site for site in self.sites if site in ranges]
+        charged = sum(harm.get(site, 0.0) for site in sites if site.layer == index)
+        # Errors add up in energy, so what the weight and the output do not explain came in with the inputs.
+        at_output = ranges[self.output_site].noise if self.output_site in ranges and self.output_site else 0.0
+        from_inputs = max(0.0, self.local.noise - self.weight_noise - at_output)
+        inputs = [site for site in sites if site.role == "input" or site.layer != index]
+        input_noise = sum(ranges[site].noise for site in inputs)
+
+        found = []
+        for site in sites:
+            if site in inputs:
+                local = from_inputs * _share(ranges[site].noise, input_noise)
+            else:
+                local = self.weight_noise if site.role == "weight" else at_output * (site is self.output_site)
+            found.append(
+                dataclasses.replace(
+                    ranges[site].evidence(),
+                    role="input" if site in inputs else site.role,
+                    local_share=_share(local, from_inputs + self.weight_noise + at_output),
+                    impact_share=_share(harm.get(site, 0.0), charged) if site.layer == index else 0.0,
+                    producer=layers[site.layer].fqn
+                    if site.layer != index and site.role == "output"
+                    else None,
+                )
+            )
+        return tuple(found)
+
+
+def _share(part: float, whole: float) -> float:
+    if not math.isfinite(whole):
+        return float(not math.isfinite(part))
+    return part / whole if whole > 0 else 0.0
+
+
+def _peak(call: Call, index: int) -> float:
+    value = call.inputs[index]
+    if not value.numel():
+        return 0.0
+    masked = masked_positions(value)
+    low, high = (value if masked is None else value.masked_fill(masked, 0)).aminmax()
+    return float(max(-low.item(), high.item()))

@@ -1,0 +1,212 @@
+"""The comparison: batches go in one at a time, and layers with their figures come out."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections import defaultdict, deque
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from qdqlint.report import Layer, Output, WipedSlices
+from qdqlint.report.figures import sqnr_db
+from qdqlint.worker.compare.evidence import Ranges
+from qdqlint.worker.compare.impact import Impact
+from qdqlint.worker.compare.layer_sums import LayerSums
+from qdqlint.worker.compare.outputs import OutputSums, counted_positions, positions_of, total_noise
+from qdqlint.worker.compare.probes import Probes
+from qdqlint.worker.compare.statistics import energy
+from qdqlint.worker.compare.subject import Site, Subject, Tap
+from qdqlint.worker.compare.tensors import Batch, as_float, float_outputs, same_randomness
+from qdqlint.worker.compare.trace import NoiseTrace, SwitchOn
+
+_NONLINEAR_DB = 10.0
+"""Below this local SQNR an error is no small perturbation, and a gradient says little about it."""
+_MOST_NONLINEAR = 8
+_MIXED_RANGES = 8.0
+
+
+class Measurement:
+    """`planned` is about how many batches will come, which sets how many probes each one gets."""
+
+    def __init__(self, subject: Subject, planned: int, per_layer: bool = True) -> None:
+        self._subject = subject
+        self._planned = max(1, planned)
+        self._per_layer = per_layer
+        self._outputs = OutputSums()
+        self._sums = [LayerSums() for _ in subject.layers]
+        self._ranges: dict[Site, Ranges] = {}
+        self._impact = Impact()
+        self._wipes: dict[int, list[WipedSlices]] = defaultdict(list)
+        self._batches = 0
+        self._notes: dict[str, None] = {}
+        if per_layer:
+            self._add_weights()
+
+    @torch.no_grad()
+    def _add_weights(self) -> None:
+        for weight in self._subject.weights:
+            value, stored = weight.value(), weight.stored()
+            sums = self._sums[weight.site.layer]
+            sums.weight.add(value, stored)
+            sums.sites[weight.site] = None
+            self._ranges.setdefault(weight.site, Ranges(weight.site)).add(
+                value, stored.float() - value.float()
+            )
+
+    def add(self, batch: Batch) -> None:
+        trace, seed = NoiseTrace(), self._batches
+        with torch.set_grad_enabled(self._per_layer), same_randomness(seed):
+            reference = float_outputs(self._subject.run_float(batch, trace if self._per_layer else Tap()))
+        with torch.no_grad():
+            self._add_quantized_pass(batch, trace, reference, seed)
+            self._add_trace(trace)
+        self._probe(self._impact, trace, reference, counted_positions(reference), seed)
+        self._batches += 1
+
+    def _add_quantized_pass(
+        self, batch: Batch, trace: NoiseTrace, reference: dict[str, Tensor], seed: int
+    ) -> None:
+        expected: dict[int, deque[Tensor]] = defaultdict(deque)
+        for call in trace.calls:
+            expected[call.layer].append(call.output)
+
+        def record(layer: int, output: Tensor) -> None:
+            if expected[layer] and (value := expected[layer].popleft()).shape == output.shape:
+                self._sums[layer].propagated.add(value, as_float(output))
+
+        with same_randomness(seed):
+            self._outputs.add(reference, float_outputs(self._subject.run_quantized(batch, record)))
+
+    def _add_trace(self, trace: NoiseTrace) -> None:
+        for call in trace.calls:
+            self._sums[call.layer].add(call)
+        for noise in trace.noises:
+            sums = self._sums[noise.site.layer]
+            sums.sites[noise.site] = None
+            if noise.site.role == "weight":
+                sums.weight_noise += energy(noise.error)
+            elif noise.site.quantize:
+                self._ranges.setdefault(noise.site, Ranges(noise.site)).add(noise.value, noise.error)
+
+    def _probe(
+        self,
+        impact: Impact,
+        trace: NoiseTrace,
+        outputs: dict[str, Tensor],
+        counted: dict[str, Tensor],
+        seed: int,
+    ) -> None:
+        if not outputs:
+            return
+        try:
+            impact.add(trace.noises, Probes(outputs, counted, self._planned, seed))
+        except (RuntimeError, NotImplementedError) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            reason = str(error).partition("\n")[0]
+            self._notes[f"Impact comes from exact runs alone, since the backward pass failed: {reason}"] = (
+                None
+            )
+
+    def confirm(self, batches: Sequence[Batch]) -> None:
+        """Runs the doubtful and the worst layers exactly. `batches` are those that were added, in order."""
+        if not self._per_layer:
+            return
+        self._run_exactly(self._to_confirm(), batches)
+        self._wipes.clear()
+        for wiped in self._outputs.wiped():
+            self._blame(wiped, batches)
+
+    def _to_confirm(self) -> list[int]:
+        def local_db(layer: int) -> float:
+            return sqnr_db(self._sums[layer].local.signal, self._sums[layer].local.noise)
+
+        worst_first = sorted(range(len(self._sums)), key=local_db)
+        masked = sorted({site.layer for site, ranges in self._ranges.items() if ranges.is_masked})
+        broken = [layer for layer in worst_first if local_db(layer) < _NONLINEAR_DB][:_MOST_NONLINEAR]
+        return self._impact.to_confirm(masked + broken, worst_first, self._outputs.total.noise)
+
+    @torch.no_grad()
+    def _run_exactly(self, layers: Sequence[int], batches: Sequence[Batch]) -> None:
+        def outputs(batch: Batch, tap: Tap, seed: int) -> dict[str, Tensor]:
+            with same_randomness(seed):
+                found = float_outputs(self._subject.run_float(batch, tap))
+            return {name: found[name] for name in found if name not in self._outputs.mismatched}
+
+        exact = dict.fromkeys(layers, 0.0)
+        for seed, batch in enumerate(batches if layers else ()):
+            reference = outputs(batch, Tap(), seed)
+            for layer in layers:
+                exact[layer] += total_noise(reference, outputs(batch, SwitchOn(layer), seed))
+        self._impact.exact = exact
+
+    def _blame(self, wiped: WipedSlices, batches: Sequence[Batch]) -> None:
+        """Probes the lost slices alone, to find the layer that loses them."""
+        impact = Impact()
+        for seed, batch in enumerate(batches[:2]):
+            trace = NoiseTrace()
+            with torch.enable_grad(), same_randomness(seed):
+                output = float_outputs(self._subject.run_float(batch, trace))[wiped.output]
+            self._probe(
+                impact, trace, {wiped.output: output}, {wiped.output: positions_of(wiped, output)}, seed
+            )
+        if not any(impact.by_site.values()):
+            self._notes[f"Part of {wiped.output} is wiped out, but no gradient leads to the cause."] = None
+            return
+        site = max(impact.by_site, key=impact.by_site.__getitem__)
+        # Where a cat makes small and large values share an observer, the cat is what to change.
+        joins = (
+            index
+            for index, sums in enumerate(self._sums)
+            if self._subject.layers[index].fqn in site.shared_with
+            and sums.input_peaks
+            and max(sums.input_peaks) > _MIXED_RANGES * min(sums.input_peaks)
+        )
+        self._wipes[next(joins, site.layer)].append(wiped)
+
+    def output(self) -> Output:
+        return dataclasses.replace(self._outputs.output(), wiped=tuple(self._outputs.wiped()))
+
+    def layers(self) -> tuple[Layer, ...]:
+        described = self._subject.layers
+        signal = self._outputs.total.signal
+        judged = self._per_layer and self._outputs.total.count > 0
+        shares = self._impact.shares(len(described))
+        fan_in = {weight.site.layer: _fan_in(weight.value(), weight.site) for weight in self._subject.weights}
+
+        def measured(index: int, layer: Layer, sums: LayerSums) -> Layer:
+            alone = self._impact.energy(index) if judged else None
+            return dataclasses.replace(
+                layer,
+                local=sums.local.error(),
+                propagated=sums.propagated.error(),
+                weight=sums.weight.error(),
+                impact=shares[index] if judged else None,
+                alone_sqnr_db=None if alone is None else sqnr_db(signal, alone),
+                alone_is_exact=index in self._impact.exact,
+                wipes=tuple(self._wipes.get(index, ())),
+                evidence=sums.evidence(index, described, self._ranges, self._impact.by_site),
+                input_peaks=tuple(sums.input_peaks),
+                macs=sums.outputs * fan_in.get(index, 0),
+            )
+
+        return tuple(map(measured, range(len(described)), described, self._sums))
+
+    def notes(self) -> list[str]:
+        outputs = self._outputs
+        notes = [
+            f"{name} differs in shape between the models, and is left out." for name in outputs.mismatched
+        ]
+        notes += [f"Masked and non-finite values of {name} are left out." for name in outputs.masked]
+        if self._batches and not outputs.total.count:
+            notes.append("The model has no floating-point output to compare, so impact is not measured.")
+        elif blind := sum(self._impact.energy(index) is None for index in range(len(self._sums))):
+            notes.append(f"No gradient reaches {blind} layers, so their impact is not measured.")
+        return sorted(notes) + list(self._notes)
+
+
+def _fan_in(weight: Tensor, site: Site) -> int:
+    return math.prod(weight.shape) // weight.shape[site.channel_dim] if weight.dim() else 1

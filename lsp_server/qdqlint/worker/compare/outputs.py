@@ -1,0 +1,122 @@
+"""The model's outputs: their error in total, one by one, and slice by slice."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from qdqlint.report import Output, WipedSlices
+from qdqlint.report.figures import sqnr_db
+from qdqlint.worker.compare.statistics import ErrorSums
+from qdqlint.worker.compare.tensors import masked_positions
+
+_WIPED_DB = 6.0
+"""An error of half the signal's size."""
+_GOOD_TOTAL_DB = 15.0
+_FEWEST_VALUES = 16
+_LEAST_DENSITY = 0.1
+_SPREAD_RATIO = 16.0
+"""A slice is a quantity of its own kind if it varies this much less than the one that varies most."""
+
+
+def counted_positions(outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """For the outputs that have masked positions, the other ones."""
+    masks = ((name, masked_positions(output)) for name, output in outputs.items())
+    return {name: ~masked for name, masked in masks if masked is not None}
+
+
+def total_noise(reference: Mapping[str, Tensor], other: Mapping[str, Tensor]) -> float:
+    sums = OutputSums(slices=False)
+    sums.add(reference, other)
+    return sums.total.noise
+
+
+class OutputSums:
+    def __init__(self, slices: bool = True) -> None:
+        self._by_slice = slices
+        self._parts: dict[str, ErrorSums] = defaultdict(ErrorSums)
+        self._slices: dict[tuple[str, int], Tensor | None] = {}
+        self._agreeing = self._classified = 0
+        self.masked: set[str] = set()
+        self.mismatched: set[str] = set()
+
+    def add(self, reference: Mapping[str, Tensor], other: Mapping[str, Tensor]) -> None:
+        counted = counted_positions(reference)
+        for index, (name, x) in enumerate(reference.items()):
+            y = other.get(name)
+            if y is None or y.shape != x.shape:
+                self.mismatched.add(name)
+                continue
+            x = x.detach()
+            if index == 0 and x.dim() == 2 and x.shape[1] > 1:
+                self._agreeing += int((x.argmax(1) == y.argmax(1)).sum())
+                self._classified += len(x)
+            if name in counted:
+                self.masked.add(name)
+                self._parts[name].add(x[counted[name]], y[counted[name]])
+                x, y = x.where(counted[name], 0), y.where(counted[name], 0)
+            else:
+                self._parts[name].add(x, y)
+            if self._by_slice:
+                self._add_slices(name, x.float(), y.float())
+
+    def _add_slices(self, name: str, x: Tensor, y: Tensor) -> None:
+        terms = (x != 0, x, x.square(), (y - x).square()) if x.dim() > 1 else ()
+        for dim in dict.fromkeys((1, x.dim() - 1) if terms else ()):
+            others = [other for other in range(x.dim()) if other != dim]
+            sums = torch.stack([term.sum(others).double() for term in terms])
+            sums = torch.cat([sums, torch.full_like(sums[:1], x.numel() // x.shape[dim])])
+            before = self._slices.get((name, dim), torch.zeros_like(sums))
+            # A dimension whose size varies, such as a sequence's, has no slices to speak of.
+            self._slices[name, dim] = (
+                before + sums if before is not None and before.shape == sums.shape else None
+            )
+
+    @property
+    def total(self) -> ErrorSums:
+        total = ErrorSums()
+        for name, sums in self._parts.items():
+            if name not in self.mismatched:
+                total.merge(sums)
+        return total
+
+    def output(self) -> Output:
+        errors = {name: sums.error() for name, sums in self._parts.items() if name not in self.mismatched}
+        return Output(
+            self.total.error(),
+            {name: error for name, error in errors.items() if error},
+            top1_agreement=self._agreeing / self._classified if self._classified else None,
+        )
+
+    def wiped(self) -> list[WipedSlices]:
+        """The parts that are lost behind a good total: at most one set of slices for each output."""
+        output = self.output()
+        if output.sqnr_db is None or output.sqnr_db < _GOOD_TOTAL_DB:
+            return []
+        wiped = {
+            name: WipedSlices(name, None, (), error.sqnr_db)
+            for name, error in output.parts.items()
+            if error.sqnr_db < _WIPED_DB and self._parts[name].signal > 0
+        }
+        for (name, dim), sums in self._slices.items():
+            if name in wiped or name in self.mismatched or sums is None:
+                continue
+            nonzero, first_moment, signal, noise, count = sums
+            variance = signal / count - (first_moment / count).square()
+            lost = noise > signal * 10 ** (-_WIPED_DB / 10)
+            # Next to slices of its own kind, one that is almost always zero or happens to be small is no loss.
+            lost &= variance * _SPREAD_RATIO**2 < variance.max()
+            if (lost & (nonzero >= _FEWEST_VALUES) & (nonzero >= _LEAST_DENSITY * count)).any():
+                decibels = sqnr_db(signal[lost].sum().item(), noise[lost].sum().item())
+                wiped[name] = WipedSlices(name, dim, tuple(lost.nonzero().flatten().tolist()), decibels)
+        return list(wiped.values())
+
+
+def positions_of(wiped: WipedSlices, output: Tensor) -> Tensor:
+    if wiped.dim is None:
+        return torch.ones_like(output, dtype=torch.bool)
+    indices = torch.tensor(wiped.indices, device=output.device)
+    return torch.zeros_like(output, dtype=torch.bool).index_fill(wiped.dim, indices, True)

@@ -1,0 +1,46 @@
+"""Tells random noise from data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from qdqlint.worker.compare.tensors import Batch
+
+_FEWEST = 32
+_MOST = 8192
+_KOLMOGOROV = 2.2
+"""The critical value of the Kolmogorov-Smirnov test that noise exceeds once in 10,000 times."""
+
+
+def is_noise(batches: Sequence[Batch]) -> bool:
+    """Whether every input that carries data is independent draws from a normal or a uniform distribution."""
+    inputs = zip(*(batch.tensors for batch in batches), strict=False)
+    streams = [torch.cat([_middle(tensor) for tensor in tensors])[:_MOST] for tensors in inputs]
+    data = [values for values in streams if len(values) >= _FEWEST and len(values.unique()) > 2]
+    return bool(data) and all(_is_uncorrelated(values) and _has_a_textbook_shape(values) for values in data)
+
+
+def _middle(tensor: Tensor) -> Tensor:
+    flat = tensor.detach().flatten()
+    start = max(0, (len(flat) - _MOST // 2) // 2)
+    return flat[start : start + _MOST // 2].cpu().real.double()
+
+
+def _is_uncorrelated(values: Tensor) -> bool:
+    centered = values - values.mean()
+    neighbours = torch.dot(centered[1:], centered[:-1]) / torch.dot(centered, centered)
+    return abs(neighbours.item()) * math.sqrt(len(values)) < 4.5
+
+
+def _has_a_textbook_shape(values: Tensor) -> bool:
+    ordered = values.sort().values
+    ranks = (torch.arange(len(ordered), dtype=torch.float64) + 0.5) / len(ordered)
+    normal = torch.special.ndtr((ordered - ordered.mean()) / ordered.std())
+    uniform = (ordered - ordered[0]) / (ordered[-1] - ordered[0])
+    # Whole numbers leave steps in the distribution.
+    slack = 1 / len(ordered.unique()) + _KOLMOGOROV / math.sqrt(len(ordered))
+    return any((shape - ranks).abs().max().item() < slack for shape in (normal, uniform))

@@ -1,0 +1,104 @@
+"""N shadows: every candidate of every layer, in one calibration pass and one comparison pass."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from qdqlint.report import Candidate, Layer
+from qdqlint.report.figures import noise_ratio, sqnr_db
+from qdqlint.worker.compare.outputs import counted_positions
+from qdqlint.worker.compare.probes import Probes
+from qdqlint.worker.compare.statistics import ErrorSums
+from qdqlint.worker.compare.subject import Call, Shadow, Shadows, Subject
+from qdqlint.worker.compare.tensors import Batch, float_outputs, same_randomness
+from qdqlint.worker.compare.trace import OutputTrace, Visit
+
+Loss = Callable[[Tensor, Tensor], "Tensor | float"]
+
+_FEWER_PROBES = 4
+"""Candidates share their probes with the config that they are compared with, so fewer will do."""
+
+
+@dataclasses.dataclass
+class _Sums:
+    local: ErrorSums = dataclasses.field(default_factory=ErrorSums)
+    harm: float = 0.0
+    losses: list[float] = dataclasses.field(default_factory=list)
+
+
+class ShadowRun:
+    def __init__(self, subject: Subject, shadows: Shadows, loss: Loss | None) -> None:
+        self._subject = subject
+        self._shadows = shadows
+        self._loss = loss
+        self._sums: dict[tuple[int, str | None], _Sums] = defaultdict(_Sums)
+        """By layer and candidate; None is the layer as the script quantizes it."""
+
+    @torch.no_grad()
+    def calibrate(self, batches: Iterable[Batch]) -> None:
+        if self._shadows.observe:
+            for seed, batch in enumerate(batches):
+                with same_randomness(seed):
+                    self._subject.run_float(batch, Visit(self._shadows.observe))
+
+    def add(self, batch: Batch, seed: int, planned: int) -> None:
+        trace = OutputTrace(self._shadows.by_layer.__contains__)
+        with torch.enable_grad(), same_randomness(seed):
+            outputs = float_outputs(self._subject.run_float(batch, trace))
+        probes, gradients = None, []
+        if outputs:
+            probes = Probes(outputs, counted_positions(outputs), planned * _FEWER_PROBES, seed)
+            try:
+                gradients = list(probes.gradients(trace.edges))
+            except (RuntimeError, NotImplementedError):
+                probes = None  # The main comparison met the same failure, and has said so.
+        with torch.no_grad():
+            for index, call in enumerate(trace.calls):
+                reaching = [found for probe in gradients if (found := probe[index]) is not None]
+                self._add_call(call, probes, reaching)
+
+    def _add_call(self, call: Call, probes: Probes | None, gradients: Sequence[Tensor]) -> None:
+        def add(key: str | None, output: Tensor) -> None:
+            sums = self._sums[call.layer, key]
+            sums.local.add(call.output, output)
+            if self._loss and key:
+                sums.losses.append(float(self._loss(call.output, output)))
+            if probes:
+                error = (output.float() - call.output.float()).nan_to_num_(0, 0, 0)
+                sums.harm += sum(probes.project(found, error).square().sum().item() for found in gradients)
+
+        add(None, call.alone() if call.alone else call.output)
+        for shadow in self._shadows.by_layer[call.layer]:
+            add(shadow.candidate.key, shadow.run(call))
+
+    def attach(self, layers: Sequence[Layer], output_sqnr_db: float | None) -> tuple[Layer, ...]:
+        def with_candidates(index: int, layer: Layer) -> Layer:
+            shadows = [
+                s for s in self._shadows.by_layer.get(index, ()) if (index, s.candidate.key) in self._sums
+            ]
+            found = tuple(self._candidate(index, layer, shadow, output_sqnr_db) for shadow in shadows)
+            return dataclasses.replace(layer, candidates=found)
+
+        return tuple(with_candidates(index, layer) for index, layer in enumerate(layers))
+
+    def _candidate(self, index: int, layer: Layer, shadow: Shadow, output_sqnr_db: float | None) -> Candidate:
+        now, then = self._sums[index, None], self._sums[index, shadow.candidate.key]
+        estimate = None
+        if output_sqnr_db is not None and layer.impact is not None:
+            # The candidate scales the layer's share of the output error as it scales the layer's harm.
+            before, after = (now.harm, then.harm) if now.harm > 0 else (now.local.noise, then.local.noise)
+            if before > 0 and math.isfinite(after):
+                remaining = 1 - layer.impact * (1 - after / before)
+                estimate = sqnr_db(1, noise_ratio(output_sqnr_db) * max(remaining, 1e-6))
+        return dataclasses.replace(
+            shadow.candidate,
+            local_sqnr_db=sqnr_db(then.local.signal, then.local.noise),
+            output_sqnr_db=estimate,
+            loss=sum(then.losses) / len(then.losses) if then.losses else None,
+        )

@@ -1,0 +1,98 @@
+"""What every flow hands to the comparison: two models, the layers that pair them, and their switches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from qdqlint.report import Candidate, Layer, QParams
+from qdqlint.report.layer import Role
+from qdqlint.worker.compare.tensors import Batch
+
+Quantize = Callable[[Tensor], Tensor]
+
+
+@dataclass(eq=False)
+class Site:
+    """One tensor that is quantized, and so one source of noise."""
+
+    layer: int
+    """The index of the layer that it is charged to."""
+    role: Role
+    qparams: QParams
+    quantize: Quantize | None = None
+    channel_dim: int = -1
+    shared_with: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Weight:
+    site: Site
+    value: Callable[[], Tensor]
+    stored: Callable[[], Tensor]
+    """The quantized weight, dequantized."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """One execution of a layer in the float model. It stays usable after the pass."""
+
+    layer: int
+    inputs: tuple[Tensor, ...]
+    output: Tensor
+    alone: Callable[[], Tensor] | None = None
+    """Runs the quantized layer on the float inputs."""
+    rerun: Callable[[Sequence[Tensor], Tensor | None], Tensor] | None = None
+    """Runs the float layer on other inputs, and with another weight if one is given."""
+    input_sites: tuple[Site | None, ...] = ()
+    output_site: Site | None = None
+
+
+class Tap:
+    """Sees a float pass, and may change its values. This one changes nothing."""
+
+    def noise(self, site: Site, value: Tensor, quantized: Callable[[], Tensor]) -> Tensor:
+        """`value` would be `quantized()` if this site were switched on. The pass goes on with the result."""
+        return value
+
+    def call(self, layer: int, output: Tensor, describe: Callable[[], Call]) -> Tensor:
+        return output
+
+
+class Shadow(Protocol):
+    """A layer under another qconfig."""
+
+    @property
+    def candidate(self) -> Candidate:
+        """Its description; the figures are filled in later."""
+
+    def run(self, call: Call) -> Tensor: ...
+
+
+@dataclass
+class Shadows:
+    by_layer: dict[int, list[Shadow]] = field(default_factory=dict)
+    observe: Callable[[Call], None] | None = None
+    """Shows a calibration call to the shadows' observers, if they have any."""
+
+
+class Subject(Protocol):
+    """A pass never changes its batch, and starts from the same state every time."""
+
+    @property
+    def layers(self) -> Sequence[Layer]:
+        """Described, but not yet measured."""
+
+    @property
+    def weights(self) -> Sequence[Weight]: ...
+
+    def run_float(self, batch: Batch, tap: Tap) -> Any: ...
+
+    def run_quantized(self, batch: Batch, record: Callable[[int, Tensor], None]) -> Any:
+        """Calls `record` with a layer's index and output, once for each of its calls."""
+
+    def shadows(self, custom: dict[str, Any]) -> Shadows:
+        """The flow's own candidates, and the user's qconfigs by name."""

@@ -1,0 +1,116 @@
+"""Tensors inside nested inputs and outputs."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+SEED_OFFSET = 0x51D3_0000
+"""Scripts seed with small numbers, and noise drawn from the stream that made the weights is not independent."""
+_MAX_MASK = -9e3
+_MASK_GAP = 20
+
+
+@dataclass(frozen=True)
+class Batch:
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+    @staticmethod
+    def of(item: Any) -> Batch:
+        """A tuple is the positional arguments, a mapping the keyword arguments, anything else the only one."""
+        if isinstance(item, Mapping):
+            return Batch((), dict(item))
+        return Batch(tuple(item) if isinstance(item, tuple) else (item,))
+
+    def cloned(self) -> Batch:
+        with torch.inference_mode(False):
+            return Batch(*map_tensors(lambda tensor: tensor.detach().clone(), (self.args, self.kwargs)))
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [tensor for _, tensor in named_tensors((self.args, dict(sorted(self.kwargs.items()))), "")]
+
+    @property
+    def samples(self) -> int:
+        return next((len(tensor) for tensor in self.tensors if tensor.dim() > 1), 1)
+
+
+def named_tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield name, value
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from named_tensors(item, f"{name}[{key!r}]")
+    elif isinstance(value, tuple | list):
+        fields = getattr(value, "_fields", None)
+        for index, item in enumerate(value):
+            yield from named_tensors(item, f"{name}.{fields[index]}" if fields else f"{name}[{index}]")
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        for entry in dataclasses.fields(value):
+            yield from named_tensors(getattr(value, entry.name), f"{name}.{entry.name}")
+
+
+def map_tensors(change: Callable[[Any], Any], value: Any, leaf: type = Tensor) -> Any:
+    if isinstance(value, leaf):
+        return change(value)
+    if isinstance(value, tuple | list) and not isinstance(value, torch.Size):
+        items = [map_tensors(change, item, leaf) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, Mapping):
+        entries = {key: map_tensors(change, item, leaf) for key, item in value.items()}
+        if type(value) is dict or not hasattr(value, "__setitem__"):
+            return entries
+        mapping: Any = copy.copy(value)
+        for key, item in entries.items():
+            mapping[key] = item
+        return mapping
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        instance = copy.copy(value)
+        for entry in dataclasses.fields(value):
+            object.__setattr__(instance, entry.name, map_tensors(change, getattr(value, entry.name), leaf))
+        return instance
+    return value
+
+
+def as_float(tensor: Tensor) -> Tensor:
+    return tensor.dequantize() if tensor.is_quantized else tensor
+
+
+def float_outputs(output: Any) -> dict[str, Tensor]:
+    tensors = ((name, as_float(tensor)) for name, tensor in named_tensors(output, "output"))
+    return {name: tensor for name, tensor in tensors if tensor.is_floating_point() and tensor.numel()}
+
+
+def masked_positions(tensor: Tensor) -> Tensor | None:
+    """Where `tensor` holds no data: infinities, NaN, and a negative constant far below all other values."""
+    tensor = tensor.detach()
+    low, high = (bound.item() for bound in torch.aminmax(tensor))
+    if low > _MAX_MASK and high < torch.inf:
+        return None
+    masked = ~tensor.isfinite()
+    finite = tensor.masked_fill(masked, 0)
+    floor = finite.min().item()
+    if floor <= _MAX_MASK:
+        constant = finite <= floor / 4
+        if finite.masked_fill(constant, 0).abs().max().item() * _MASK_GAP < -floor:
+            masked |= constant
+    return masked if masked.any() else None
+
+
+@contextlib.contextmanager
+def same_randomness(seed: int) -> Iterator[None]:
+    """Makes random ops draw alike in every pass, and leaves the script's generators as they were."""
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    with torch.random.fork_rng(devices=list(devices)):
+        torch.default_generator.manual_seed(SEED_OFFSET + seed)
+        for device in devices:
+            torch.cuda.default_generators[device].manual_seed(SEED_OFFSET + seed)
+        yield

@@ -1,0 +1,70 @@
+"""Remembers the eager model behind each exported graph, which knows its modules by name only."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from qdqlint.worker.capture import listener
+from qdqlint.worker.capture.constructions import Origin, origins_of
+from qdqlint.worker.capture.patching import wrap_if_present
+from qdqlint.worker.capture.usercode import user_location
+from qdqlint.worker.compare.tensors import Batch
+from qdqlint.worker.flows.pt2e import ops
+
+
+@dataclass(frozen=True)
+class Export:
+    root_class: str = ""
+    origins: dict[str, Origin] = field(default_factory=dict)
+    example: Batch | None = None
+    storages: frozenset[int] = frozenset()
+
+
+_exports: deque[Export] = deque(maxlen=64)
+
+
+def record_exports() -> None:
+    for name in ("export", "export_for_training", "load"):
+        wrap_if_present(torch.export, name, _exporting)
+
+
+def _exporting(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    job = listener.current()
+    if not job:
+        return real(*args, **kwargs)
+    job.progress("Exporting")
+    with listener.deaf():
+        program = real(*args, **kwargs)
+    model = args[0] if args else kwargs.get("mod")
+    with job.guarded():
+        example = program.example_inputs and Batch(*program.example_inputs).cloned()
+        origins = origins_of(model) if isinstance(model, nn.Module) else {"": Origin(user_location())}
+        _exports.append(Export(_root_class(program.graph), origins, example, _storages(program.state_dict)))
+    job.progress("Running the script")
+    return program
+
+
+def export_behind(model: fx.GraphModule) -> Export:
+    """The latest export that shares its weights with `model`; for a copy, the latest of the same class."""
+    root_class, storages = _root_class(model.graph), _storages(model.state_dict())
+    paths = {path for node in model.graph.nodes for path, _ in ops.module_stack(node)}
+    alike = [export for export in reversed(_exports) if export.root_class == root_class]
+    alike.sort(key=lambda export: (export.storages.isdisjoint(storages), not paths <= export.origins.keys()))
+    return alike[0] if alike else Export(root_class)
+
+
+def _root_class(graph: fx.Graph) -> str:
+    stacks = (ops.module_stack(node) for node in graph.nodes if node.op == "call_function")
+    return next((stack[0][1] for stack in stacks if stack), "")
+
+
+def _storages(state: dict[str, Any]) -> frozenset[int]:
+    return frozenset(
+        value.data_ptr() for value in state.values() if type(value) in (torch.Tensor, nn.Parameter)
+    )

@@ -1,0 +1,175 @@
+"""A converted graph in which every quantization can be switched off.
+
+Just before `convert_pt2e` folds its constants, the graph holds the float weights, with batch norm folded in,
+and a quantize-dequantize pair on every quantized tensor. With all pairs off it is the float model, and with
+all on it is the quantized one, so the two need no pairing.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import cache, reduce
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx import Node
+from torch.fx import _pytree as fx_pytree
+from torch.fx.node import map_arg
+from torch.utils import _pytree as pytree
+
+from qdqlint.worker.compare.tensors import Batch
+from qdqlint.worker.flows.observers import is_observer
+from qdqlint.worker.flows.pt2e import ops, rounding
+from qdqlint.worker.flows.pt2e.rounding import Rounding
+
+
+def switch(x: Tensor) -> Tensor:
+    """The target of a node that stands for a quantize-dequantize pair."""
+    return x
+
+
+def observers_by_node(prepared: fx.GraphModule) -> dict[str, Any]:
+    calls = (node for node in prepared.graph.nodes if node.op == "call_module")
+    modules = {node.name: prepared.get_submodule(node.target) for node in calls}
+    return {name: module for name, module in modules.items() if is_observer(module)}
+
+
+class SwitchableGraph:
+    def __init__(self, converted: fx.GraphModule, observers: Mapping[str, Any]) -> None:
+        self.roundings: dict[Node, Rounding] = {}
+        self.attributes: dict[Node, Any] = {}
+        self._signature = getattr(converted.graph._codegen, "pytree_info", None)
+        self.nodes = self._copy(converted, observers)
+        self.output = self.nodes[-1]
+
+        self.stateful: set[Node] = set()
+        """The ops that change a buffer."""
+        self.buffers: set[Node] = set()
+        self.needless_in_place: set[Node] = set()
+        """In-place ops whose change nobody else can see, and which may therefore work on a copy."""
+        self.mutates = False
+        self._trace_mutations()
+
+        self.constants: set[Node] = set()
+        for node in self.nodes:
+            fixed = node.op != "placeholder" and node not in self.buffers and not ops.is_random(node)
+            if fixed and self.constants.issuperset(node.all_input_nodes):
+                self.constants.add(node)
+
+    def _copy(self, converted: fx.GraphModule, observers: Mapping[str, Any]) -> list[Node]:
+        @cache
+        def attribute(target: str) -> Any:
+            value = reduce(getattr, target.split("."), converted)
+            # The script may go on to train, and an inference tensor cannot enter a backward pass.
+            return value.detach().clone() if isinstance(value, Tensor) else value
+
+        graph = fx.Graph()
+        copies: dict[Node, Node] = {}
+        switches: dict[Node, Node] = {}
+        for node in _needed(converted.graph):
+            if quantize := rounding.quantize_node(node):
+                if quantize not in switches:
+                    source = copies[quantize.all_input_nodes[0]]
+                    switches[quantize] = made = graph.create_node("call_function", switch, (source,))
+                    made.meta = {key: source.meta[key] for key in ("val",) if key in source.meta}
+                    origins = quantize.meta.get("from_node") or ()
+                    observer = next(
+                        (observers[each.name] for each in origins if each.name in observers), None
+                    )
+                    self.roundings[made] = rounding.read(quantize, node, attribute, observer)
+                copies[node] = switches[quantize]
+                continue
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+            copies[node].meta["original_name"] = node.name
+            if node.op in ("get_attr", "call_module"):
+                self.attributes[copies[node]] = attribute(node.target)
+        self._give_each_reader_its_own(graph)
+        return list(graph.nodes)
+
+    def _give_each_reader_its_own(self, graph: fx.Graph) -> None:
+        """Dynamic quantization is part of the kernel that reads the tensor, and is charged to each reader."""
+        for node, found in list(self.roundings.items()):
+            for reader in list(node.users)[1:] if found.qparams.dynamic else ():
+                with graph.inserting_before(reader):
+                    twin = graph.node_copy(node)
+                reader.replace_input_with(node, twin)
+                self.roundings[twin] = found
+
+    def _trace_mutations(self) -> None:
+        position = {node: index for index, node in enumerate(self.nodes)}
+        base: dict[Node, Node] = {}
+        last_read: dict[Node, int] = defaultdict(int)
+        for node in self.nodes:
+            aliases = node in self.roundings or ops.may_alias_its_input(node)
+            root = base[node] = base[node.all_input_nodes[0]] if aliases else node
+            if ops.is_in_place(node):
+                if root.op == "get_attr":
+                    self.stateful.add(node)
+                    self.buffers.add(root)
+                if root.op in ("get_attr", "placeholder") or last_read[root] > position[node]:
+                    self.mutates = True
+                else:
+                    self.needless_in_place.add(node)
+            last_read[root] = max([last_read[root], *(position[user] for user in node.users)])
+
+    def bind(self, batch: Batch) -> dict[Node, Any]:
+        """The values of the placeholders and attributes at the start of a pass."""
+        batch = batch.cloned() if self.mutates else batch
+        placeholders = [node for node in self.nodes if node.op == "placeholder"]
+        if self._signature:
+            names, spec = self._signature.orig_args, self._signature.in_spec
+            given = {**dict(zip(names, batch.args, strict=False)), **batch.kwargs}
+            keywords = pytree.tree_unflatten([None] * spec.num_leaves, spec)[1]
+            if missing := [name for name in names if name not in given]:
+                raise TypeError(f"the model's input `{missing[0]}` is missing")
+            arguments = [given[name] for name in names if name not in keywords]
+            leaves = fx_pytree.tree_flatten_spec((arguments, {name: given[name] for name in keywords}), spec)
+        else:
+            leaves = [
+                *batch.args,
+                *(batch.kwargs[str(node.target)] for node in placeholders[len(batch.args) :]),
+            ]
+        values = {node: value for node, value in self.attributes.items() if node.op == "get_attr"}
+        values.update((node, copy.deepcopy(values[node])) for node in self.buffers)
+        values.update(zip(placeholders, leaves, strict=True))
+        return values
+
+    def evaluate(self, node: Node, values: Mapping[Node, Any], owns_input: bool = False) -> Any:
+        args: Any = map_arg(node.args, values.__getitem__)
+        kwargs: Any = map_arg(node.kwargs, values.__getitem__)
+        if node.op == "call_method":
+            return getattr(args[0], str(node.target))(*args[1:], **kwargs)
+        if node in self.needless_in_place and not owns_input:
+            args = (args[0].clone(), *args[1:])
+        target: Any = self.attributes[node] if node.op == "call_module" else node.target
+        return target(*args, **kwargs)
+
+    @torch.no_grad()
+    def constant(self, node: Node) -> Any:
+        if node.op == "get_attr":
+            return self.attributes[node]
+        return self.evaluate(node, {parent: self.constant(parent) for parent in node.all_input_nodes})
+
+    def result(self, values: Mapping[Node, Any], comparable_only: bool) -> Any:
+        def leaf(node: Node) -> Any:
+            return None if comparable_only and ops.has_data_dependent_shape(node) else values[node]
+
+        leaves: Any = map_arg(self.output.args[0], leaf)
+        spec = self._signature and self._signature.out_spec
+        if not spec:
+            return leaves
+        return pytree.tree_unflatten(list(leaves) if isinstance(leaves, tuple | list) else [leaves], spec)
+
+
+def _needed(graph: fx.Graph) -> list[Node]:
+    """The nodes that the outputs or a mutation depend on, without guards and without the inside of pairs."""
+    needed: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if node in needed or node.op in ("placeholder", "output") or ops.is_in_place(node):
+            needed.add(node)
+            quantize = rounding.quantize_node(node)
+            needed.update(quantize.all_input_nodes[:1] if quantize else node.all_input_nodes)
+    return [node for node in graph.nodes if node in needed]

@@ -1,0 +1,160 @@
+"""Wraps the entry points, and turns a prepare and its convert into a conversion."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+from torch import fx, nn
+
+from qdqlint.report import ConfigSource, Run
+from qdqlint.worker.capture import listener
+from qdqlint.worker.capture.batches import BatchStore
+from qdqlint.worker.capture.calls import watch_calls
+from qdqlint.worker.capture.conversion import Conversion
+from qdqlint.worker.capture.patching import UnsupportedVersionError, when_imported, wrap, wrap_if_present
+from qdqlint.worker.capture.sidetable import SideTable
+from qdqlint.worker.capture.usercode import user_location
+from qdqlint.worker.compare.tensors import Batch
+from qdqlint.worker.flows.observers import judge_calibration
+from qdqlint.worker.flows.pt2e import ops
+from qdqlint.worker.flows.pt2e.candidates import build_shadows
+from qdqlint.worker.flows.pt2e.exports import Export, export_behind, record_exports
+from qdqlint.worker.flows.pt2e.graph import SwitchableGraph, observers_by_node
+from qdqlint.worker.flows.pt2e.layers import calls_by_layer, describe_layers
+from qdqlint.worker.flows.pt2e.overrides import Rules
+from qdqlint.worker.flows.pt2e.quantizers import record_quantizers, source_of
+from qdqlint.worker.flows.pt2e.sites import Sites
+from qdqlint.worker.flows.pt2e.subject import GraphSubject, observers_by_layer
+
+
+@dataclass(frozen=True)
+class Preparation:
+    export: Export
+    rules: Rules
+    config: ConfigSource | None = None
+    folded: Collection[str] = ()
+    calibration: BatchStore = field(default_factory=BatchStore)
+
+
+_preparations: SideTable[Preparation] = SideTable(
+    copied=lambda past: dataclasses.replace(past, calibration=past.calibration.snapshot())
+)
+_before_folding: list[Callable[[fx.GraphModule], None]] = []
+
+
+def install() -> None:
+    record_exports()
+    when_imported("torchao.quantization.pt2e.quantizer.quantizer", record_quantizers)
+    when_imported("torchao.quantization.pt2e.quantize_pt2e", _wrap_entry_points)
+
+
+def _wrap_entry_points(module: ModuleType) -> None:
+    wrap(module, "prepare_pt2e", _preparing)
+    wrap(module, "prepare_qat_pt2e", _preparing)
+    wrap(module, "convert_pt2e", _converting)
+    wrap_if_present(module, "constant_fold", _folding)
+
+
+def _preparing(
+    real: Callable[..., Any], model: fx.GraphModule, quantizer: Any, *args: Any, **kwargs: Any
+) -> Any:
+    job = listener.current()
+    if not job or not isinstance(model, fx.GraphModule):
+        return real(model, quantizer, *args, **kwargs)
+    job.progress("Preparing")
+    preparation = None
+    with job.guarded():
+        config = source_of(quantizer, user_location())
+        preparation = Preparation(
+            export_behind(model), Rules(quantizer, model), config, _followed_by_norm(model)
+        )
+    with listener.deaf():
+        prepared = real(model, quantizer, *args, **kwargs)
+    if preparation:
+        _preparations[prepared] = preparation
+        watch_calls(prepared, _calibrating)
+    job.progress("Calibrating")
+    return prepared
+
+
+def _followed_by_norm(model: fx.GraphModule) -> set[str]:
+    norms = (node for node in model.graph.nodes if ops.name(node) == "batch_norm")
+    return {path for norm in norms for path, _ in ops.module_stack(norm.all_input_nodes[0])[-1:]}
+
+
+def _calibrating(prepared: nn.Module, batch: Batch) -> None:
+    if (preparation := _preparations.get(prepared)) and (job := listener.current()):
+        with job.guarded():
+            preparation.calibration.add(batch)
+
+
+def _folding(real: Callable[..., Any], model: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    if _before_folding:
+        _before_folding[-1](model)
+    return real(model, *args, **kwargs)
+
+
+def _converting(real: Callable[..., Any], model: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    job = listener.current()
+    if not job or not isinstance(model, fx.GraphModule):
+        return real(model, *args, **kwargs)
+    job.progress("Converting")
+    observers = observers_by_node(model)
+    graphs: list[SwitchableGraph | None] = []
+
+    def snapshot(unfolded: fx.GraphModule) -> None:
+        graphs.append(None)
+        with job.guarded():
+            graphs[-1] = SwitchableGraph(unfolded, observers)
+
+    _before_folding.append(snapshot)
+    try:
+        with listener.deaf():
+            converted = real(model, *args, **kwargs)
+    finally:
+        _before_folding.pop()
+
+    conversion = None
+    with job.guarded():
+        if not graphs and kwargs.get("fold_quantize", args[1] if len(args) > 1 else True):
+            raise UnsupportedVersionError("this torchao's convert_pt2e does not call constant_fold")
+        # The bodies of loops are converted first, so the model's own graph is the last.
+        if graph := graphs[-1] if graphs else SwitchableGraph(converted, observers):
+            preparation = _preparations.get(model) or Preparation(export_behind(model), Rules(None, model))
+            conversion = conversion_of(graph, preparation, converted)
+    if conversion:
+        job.converted(conversion)
+    return converted
+
+
+def conversion_of(graph: SwitchableGraph, preparation: Preparation, result: nn.Module) -> Conversion:
+    export, rules = preparation.export, preparation.rules
+    sites = Sites(graph)
+    calls = calls_by_layer(sites)
+    overrides, layers = rules.judge(describe_layers(graph, sites, export, preparation.folded), calls)
+    subject = GraphSubject(graph, sites, layers, partial(build_shadows, graph, layers, calls, rules))
+
+    seen = preparation.calibration.snapshot()
+    observers: Mapping[str, list[Any]] = observers_by_layer(graph, sites)
+    is_static = any(not site.qparams.dynamic for site in sites.by_node.values())
+    paths = (path for node in graph.nodes for path, _ in ops.module_stack(node))
+    unstable = sum(map(ops.has_data_dependent_shape, graph.output.all_input_nodes))
+    run = Run(
+        "pt2e",
+        user_location(),
+        model=export.root_class.rpartition(".")[2],
+        layers=tuple(layers),
+        modules=tuple(name for name in dict.fromkeys([*export.origins, *paths]) if name),
+        overrides=tuple(overrides),
+        config=preparation.config,
+        calibration=judge_calibration(observers, seen, is_static),
+        notes=("Outputs whose shape depends on the data are left out of the output SQNR.",) * bool(unstable),
+    )
+    return Conversion(
+        run, subject, result, subject.runnable, seen, [export.example] if export.example else []
+    )

@@ -1,0 +1,125 @@
+"""Describes the groups of a graph as layers, on the user's lines."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from functools import reduce
+
+import torch
+from torch.fx import Node
+
+from qdqlint.report import Layer, Location
+from qdqlint.worker.capture.constructions import Origin, assignment_in_class
+from qdqlint.worker.capture.usercode import is_user_file, real_path
+from qdqlint.worker.compare.fake_quant import stored_bytes
+from qdqlint.worker.flows.pt2e import ops
+from qdqlint.worker.flows.pt2e.exports import Export
+from qdqlint.worker.flows.pt2e.graph import SwitchableGraph
+from qdqlint.worker.flows.pt2e.groups import Group
+from qdqlint.worker.flows.pt2e.sites import Sites
+
+_FRAME = re.compile(r'^\s*File "(.+)", line (\d+)', re.MULTILINE)
+_TORCH = os.path.join(os.path.dirname(torch.__file__), "")
+
+
+def calls_by_layer(sites: Sites) -> list[list[Group]]:
+    calls: dict[int, list[Group]] = defaultdict(list)
+    for group in sites.groups:
+        calls[group.layer].append(group)
+    return [calls[index] for index in range(len(sites.names))]
+
+
+def describe_layers(
+    graph: SwitchableGraph, sites: Sites, export: Export, folded: Collection[str]
+) -> list[Layer]:
+    """`folded` names the modules that had a batch norm folded into them."""
+    holders = sites.holders()
+    return [
+        _describe(graph, calls, export, folded, holders.get(index, ()))
+        for index, calls in enumerate(calls_by_layer(sites))
+    ]
+
+
+def _describe(
+    graph: SwitchableGraph,
+    calls: list[Group],
+    export: Export,
+    folded: Collection[str],
+    readers: Sequence[str],
+) -> Layer:
+    group = next((call for call in calls if call.is_quantized), calls[0])
+    origin = _origin(group, export)
+    weight_qparams = group.weight.site.qparams if group.weight else None
+    size = 0
+    if group.weight_node:
+        size = stored_bytes(
+            graph.constant(group.weight_node), weight_qparams, ops.weight_channel_dim(group.root)
+        )
+    lines = (
+        next((frame for frame in _frames(call.root) if is_user_file(frame.path)), None) for call in calls
+    )
+    has_norm = group.weight_node is not None and group.module in folded
+    return Layer(
+        group.fqn,
+        group.op,
+        group.is_quantized,
+        module=group.module,
+        functional=group.functional,
+        fused=("batch_norm",) * has_norm + tuple(map(ops.name, group.nodes[1:])),
+        definition=origin.definition,
+        library_definition=origin.library,
+        calls=tuple(dict.fromkeys(filter(None, lines))),
+        input_qparams=tuple(site.qparams for site in group.input_sites if site),
+        weight_qparams=weight_qparams,
+        output_qparams=group.output_site.qparams if group.output_site else None,
+        weight_bytes=size,
+        readers=tuple(readers),
+        obstacle=group.obstacle,
+    )
+
+
+def _frames(node: Node) -> list[Location]:
+    """Innermost first, and without torch's own."""
+    trace = node.meta.get("stack_trace") or next((user.meta.get("stack_trace") for user in node.users), None)
+    found = reversed(_FRAME.findall(trace or ""))
+    return [
+        Location(real_path(path), int(line)) for path, line in found if not path.startswith((_TORCH, "<"))
+    ]
+
+
+def _origin(group: Group, export: Export) -> Origin:
+    written = next(iter(_frames(group.root)), None)
+    by_user = written is not None and is_user_file(written.path)
+    if not group.functional or (group.weight_node and group.fqn in export.origins):
+        origin = export.origins.get(group.fqn) or _from_class_source(group)
+        if origin and origin.definition:
+            return origin
+    if by_user:
+        return Origin(written)
+    enclosing = (export.origins.get(path) for path, _ in reversed(ops.module_stack(group.root)))
+    definition = next((origin.definition for origin in enclosing if origin and origin.definition), None)
+    return Origin(definition, written)
+
+
+def _from_class_source(group: Group) -> Origin | None:
+    """For a graph that was loaded from a file, whose modules this run never built."""
+    stack = ops.module_stack(group.root)
+    for (parent, cls), (path, _) in reversed(list(zip(stack, stack[1:], strict=False))):
+        attribute = path.removeprefix(parent).lstrip(".").partition(".")[0]
+        found = _imported_class(cls)
+        if found and (location := assignment_in_class(found, attribute)) and is_user_file(location.path):
+            return Origin(location)
+    return None
+
+
+def _imported_class(name: str) -> type | None:
+    parts = name.split(".")
+    for split in range(len(parts) - 1, 0, -1):
+        if module := sys.modules.get(".".join(parts[:split])):
+            found = reduce(lambda owner, part: getattr(owner, part, None), parts[split:], module)  # type: ignore[arg-type,return-value]
+            return found if isinstance(found, type) else None
+    return None

@@ -1,0 +1,109 @@
+"""Reads one quantize-dequantize pair of a converted graph."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from qdqlint.report import QParams
+from qdqlint.worker.compare.fake_quant import fake_quantize
+from qdqlint.worker.compare.subject import Quantize
+from qdqlint.worker.flows.observers import describe_observer, dtype_name, with_scales
+from qdqlint.worker.flows.pt2e import ops
+
+
+@dataclass(frozen=True, eq=False)
+class Rounding:
+    quantize: Quantize
+    qparams: QParams
+    observer: Any
+    """The one that chose the scale, where it is known."""
+
+    def has_the_grid_of(self, other: Rounding) -> bool:
+        return self.qparams.real_range is not None and (
+            dataclasses.replace(self.qparams, observer=None)
+            == dataclasses.replace(other.qparams, observer=None)
+        )
+
+
+def quantize_node(dequantize: Node) -> Node | None:
+    """The first half of the pair that this node ends, if it ends one."""
+    source = dequantize.args[0] if dequantize.args else None
+    if not isinstance(source, Node):
+        return None
+    kind, before = ops.name(dequantize), ops.name(source)
+    if kind.startswith("dequantize_") and before.startswith("quantize_"):
+        return source
+    is_cast = kind == before == "convert_element_type" and source.args[1] in (torch.float16, torch.bfloat16)
+    return source if is_cast else None
+
+
+def read(quantize: Node, dequantize: Node, attribute: Callable[[str], Any], observer: Any) -> Rounding:
+    source = quantize.args[0]
+    steps: list[Node] = []
+    constants: dict[Node, Any] = {}
+
+    def collect(node: Node) -> None:
+        if node.op == "get_attr" and node is not source:
+            constants[node] = attribute(str(node.target))
+        elif node is not source and node not in steps:
+            for parent in node.all_input_nodes:
+                collect(parent)
+            steps.append(node)
+
+    collect(dequantize)
+    # The script goes on to change its graph, so the calls are copied out of it.
+    calls: list[tuple[Node, Any, Any, Any]] = [(node, node.target, node.args, node.kwargs) for node in steps]
+
+    def replay(x: Tensor) -> Tensor:
+        values = {**constants, source: x}
+        for node, target, args, kwargs in calls:
+            values[node] = target(*map_arg(args, values.__getitem__), **map_arg(kwargs, values.__getitem__))
+        result: Tensor = values[dequantize]
+        return result
+
+    qparams = _qparams(quantize, constants, observer)
+    if (
+        qparams.real_range
+        and qparams.scale
+        and math.isfinite(qparams.scale)
+        and "out_dtype" not in dequantize.kwargs
+    ):
+        grid: Any = (qparams.scale, qparams.zero_point, qparams.quant_min, qparams.quant_max)
+        return Rounding(lambda x: fake_quantize(x, *grid), qparams, observer)
+    return Rounding(replay, qparams, observer)
+
+
+def _qparams(quantize: Node, constants: dict[Node, Any], observer: Any) -> QParams:
+    def value(*names: str) -> Any:
+        found = ops.argument(quantize, *names)
+        return constants.get(found) if isinstance(found, Node) else found
+
+    kind, scale = ops.name(quantize), value("scale", "scales")
+    described = describe_observer(observer) if observer is not None else QParams("")
+    qparams = dataclasses.replace(
+        described,
+        dtype=dtype_name(value("dtype", "output_dtype")),
+        dynamic=scale is None and kind != "convert_element_type",
+        quant_min=value("quant_min"),
+        quant_max=value("quant_max"),
+    )
+    if kind == "quantize_per_channel":
+        qparams = dataclasses.replace(qparams, granularity="per-channel")
+    elif kind == "quantize_per_token":
+        qparams = dataclasses.replace(qparams, granularity="per-token")
+    if (
+        qparams.quant_min is not None
+        and qparams.quant_max is not None
+        and qparams.quant_max - qparams.quant_min < 16
+    ):
+        qparams = dataclasses.replace(qparams, dtype="int4")
+    return qparams if scale is None else with_scales(qparams, scale, value("zero_point", "zero_points"))

@@ -1,0 +1,189 @@
+"""Runs a switchable graph as the float model, as the quantized one, or one layer at a time."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.fx import Node
+
+from qdqlint.report import Layer
+from qdqlint.worker.compare.subject import Call, Shadows, Tap, Weight
+from qdqlint.worker.compare.tensors import Batch, map_tensors
+from qdqlint.worker.flows.pt2e import ops
+from qdqlint.worker.flows.pt2e.graph import SwitchableGraph
+from qdqlint.worker.flows.pt2e.groups import Group
+from qdqlint.worker.flows.pt2e.sites import Sites
+
+_Values = dict[Node, Any]
+
+
+class GraphSubject:
+    def __init__(
+        self,
+        graph: SwitchableGraph,
+        sites: Sites,
+        layers: Sequence[Layer],
+        shadows: Callable[[dict[str, Any]], Shadows],
+    ) -> None:
+        self.layers = layers
+        self.weights: Sequence[Weight] = list(sites.weights.values())
+        self.shadows = shadows
+        self._graph = graph
+        self._noisy = sites.noisy
+        self._steps = [node for node in graph.nodes if node.op.startswith("call_")]
+        comparable = [
+            group for group in sites.groups if not group.obstacle and ops.is_float_tensor(group.end)
+        ]
+        self._starts = {group.root: group for group in comparable}
+        self._ends = {group.end: group for group in comparable}
+        self._fused = {node for group in comparable for node in group.nodes[1:]}
+        self._unstable = {group for group in comparable if ops.has_data_dependent_shape(group.end)}
+
+        self._stored: dict[Node, Callable[[], Tensor]] = {}
+        for group in sites.groups:
+            for node in group.parameters:
+                own = cache(partial(self._round_constant, node))
+                self._stored[node] = (
+                    group.weight.stored if group.weight and node is group.weight_node else own
+                )
+
+        self._last_read_at: dict[Node, list[Node]] = defaultdict(list)
+        last_reader = {operand: node for node in graph.nodes for operand in node.all_input_nodes}
+        for operand, node in last_reader.items():
+            self._last_read_at[node].append(operand)
+
+    def _round_constant(self, node: Node) -> Tensor:
+        return self._graph.roundings[node].quantize(self._graph.constant(node))
+
+    def run_float(self, batch: Batch, tap: Tap, comparable_only: bool = True) -> Any:
+        values = self._graph.bind(batch)
+        operands: dict[Group, _Values] = {}
+        for node in self._steps:
+            if group := self._starts.get(node):
+                operands[group] = {
+                    each: self._keep(values[each]) for each in group.operands if each in values
+                }
+            value = self._graph.evaluate(node, values, owns_input=node in self._fused)
+            if site := self._noisy.get(node):
+                assert site.quantize
+                value = self._tapped(value, partial(tap.noise, site, quantized=partial(site.quantize, value)))
+            elif (group := self._ends.get(node)) and isinstance(value, Tensor):
+                known = {each: values[each] for each in group.operands if each in values} | operands.pop(
+                    group
+                )
+                value = self._tapped(value, partial(self._finish_call, group, known, tap))
+            self._store(node, value, values)
+        return self._graph.result(values, comparable_only)
+
+    def _keep(self, value: Any) -> Any:
+        """A later in-place op must not reach what a tap holds."""
+        return map_tensors(lambda tensor: tensor.detach().clone(), value) if self._graph.mutates else value
+
+    def _tapped(self, value: Tensor, tap: Callable[[Tensor], Tensor]) -> Tensor:
+        if not self._graph.mutates:
+            return tap(value)
+        # The value may be a view that others see, so the tap's result goes back into the same memory.
+        seen = value.clone()
+        result = tap(seen)
+        if result is seen:
+            return value
+        writable = not (value.is_leaf and value.requires_grad) and 0 not in value.stride()
+        return value.copy_(result) if writable and value._base is not None else result.clone()
+
+    def _finish_call(self, group: Group, operands: _Values, tap: Tap, output: Tensor) -> Tensor:
+        exact = output.detach()
+        if group.weight:
+            output = tap.noise(group.weight.site, output, partial(self._rerun_stored, group, operands, None))
+        return tap.call(group.layer, output, partial(self._call, group, operands, exact))
+
+    def _call(self, group: Group, operands: _Values, output: Tensor) -> Call:
+        inputs = tuple(operands[node].detach() for node in group.inputs)
+        own_output = group.output_site if group.quantizes_its_output or not group.is_quantized else None
+
+        def alone() -> Tensor:
+            pairs = zip(group.input_sites, inputs, strict=True)
+            rounded = [site.quantize(value) if site and site.quantize else value for site, value in pairs]
+            result = self._rerun_stored(group, operands, rounded) if group.is_quantized else output
+            return own_output.quantize(result) if own_output and own_output.quantize else result
+
+        def rerun(others: Sequence[Tensor], weight: Tensor | None) -> Tensor:
+            changes = dict(zip(group.inputs, others, strict=True))
+            if weight is not None and group.weight_node:
+                changes[group.weight_node] = weight
+            return self._rerun(group, operands | changes)
+
+        makes_noise = group.is_quantized or own_output
+        return Call(
+            group.layer, inputs, output, alone if makes_noise else None, rerun, group.input_sites, own_output
+        )
+
+    def _rerun_stored(self, group: Group, operands: _Values, inputs: Sequence[Tensor] | None) -> Tensor:
+        changes = {node: self._stored[node]() for node in group.parameters}
+        if inputs is not None:
+            changes.update(zip(group.inputs, inputs, strict=True))
+        return self._rerun(group, operands | changes)
+
+    def _rerun(self, group: Group, values: _Values) -> Tensor:
+        if ops.is_in_place(group.root) and group.root not in self._graph.needless_in_place:
+            target = group.root.all_input_nodes[0]
+            values[target] = values[target].clone()
+        for node in group.nodes:
+            for missing in (each for each in node.all_input_nodes if each not in values):
+                values[missing] = self._graph.constant(missing)
+            values[node] = self._graph.evaluate(node, values, owns_input=node is not group.root)
+        result: Tensor = values[group.end]
+        return result
+
+    def run_quantized(
+        self, batch: Batch, record: Callable[[int, Tensor], None], comparable_only: bool = True
+    ) -> Any:
+        values = self._graph.bind(batch)
+        awaited: dict[Node, Group] = {}
+        for node in self._steps:
+            if node in self._stored:
+                value = self._stored[node]()
+            elif rounding := self._graph.roundings.get(node):
+                value = rounding.quantize(values[node.all_input_nodes[0]])
+            else:
+                value = self._graph.evaluate(node, values, owns_input=node in self._fused)
+            if (group := self._ends.get(node)) and group not in self._unstable and isinstance(value, Tensor):
+                own_pair = (user for user in node.users if user in self._graph.roundings)
+                awaited[next(own_pair, node) if group.quantizes_its_output else node] = group
+            if group := awaited.pop(node, None):
+                record(group.layer, value)
+            self._store(node, value, values)
+        return self._graph.result(values, comparable_only)
+
+    def _store(self, node: Node, value: Any, values: _Values) -> None:
+        values[node] = value
+        for operand in self._last_read_at.get(node, ()):
+            del values[operand]
+
+    def runnable(self) -> tuple[nn.Module, nn.Module]:
+        return (
+            _Runnable(lambda batch: self.run_float(batch, Tap(), comparable_only=False)),
+            _Runnable(lambda batch: self.run_quantized(batch, lambda *_: None, comparable_only=False)),
+        )
+
+
+class _Runnable(nn.Module):
+    def __init__(self, run: Callable[[Batch], Any]) -> None:
+        super().__init__()
+        self._run = run
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run(Batch(args, kwargs))
+
+
+def observers_by_layer(graph: SwitchableGraph, sites: Sites) -> Mapping[str, list[Any]]:
+    nodes = [(sites.names[site.layer], node) for node, site in sites.by_node.items()]
+    nodes += [(sites.names[layer], node) for layer, node in sites.weights]
+    found: dict[str, list[Any]] = defaultdict(list)
+    for name, node in nodes:
+        if (observer := graph.roundings[node].observer) is not None:
+            found[name].append(observer)
+    return found

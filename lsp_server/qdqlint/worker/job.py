@@ -1,0 +1,176 @@
+"""One run of one script: what it converts is measured, and published as it comes."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import faulthandler
+import os
+import sys
+import time
+import traceback
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NoReturn
+
+from qdqlint.report import Failure, Location, Report
+from qdqlint.report.messages import Milestone, NeedsColdStart, Progress, Receipt, Request, Results
+from qdqlint.worker import preload, watchdog
+from qdqlint.worker.capture import listener, seeding
+from qdqlint.worker.capture.dependencies import Dependencies
+from qdqlint.worker.capture.script import Script, failure_of
+from qdqlint.worker.channel import Channel
+
+if TYPE_CHECKING:
+    from qdqlint.worker.analysis import Analysis
+    from qdqlint.worker.capture.conversion import Conversion
+    from qdqlint.worker.compare.tensors import Batch
+
+_KEPT_OCCURRENCES = 8
+_NO_QUANTIZATION = (
+    "The script converted no model through a quantization API that qdqlint knows. "
+    "For other ways to quantize, call `qdqlint.compare(float_model, quantized_model, inputs)`."
+)
+
+
+class Job:
+    def __init__(self, request: Request, channel: Channel) -> None:
+        self._request = request
+        self._channel = channel
+        self._script = Script(request, self._check_source)
+        self._dependencies = Dependencies(request.project, self._before_write)
+        self._analyses: list[Analysis] = []
+        self._occurrences: Counter[Location | None] = Counter()
+        self._milestone = Milestone()
+        self._failure: Failure | None = None
+        self._blocked_write: str | None = None
+        self._started_at = time.monotonic()
+        self._own_time_s = 0.0
+
+    def run(self) -> None:
+        watchdog.start(self._request, self._channel)
+        faulthandler.enable(2)  # The session reads the line of a crash from this.
+        os.environ["QDQLINT"] = "1"
+        seeding.seed_libraries(self._request.seed)
+        listener.attach(self)
+        self._dependencies.record()
+        self._channel.send(Progress("Running the script"))
+        self._failure = self._script.run() or self._failure
+        self._finish()
+        listener.attach(None)
+
+    def progress(self, message: str, fraction: float | None = None) -> None:
+        self._channel.send(Progress(message, fraction))
+
+    @contextlib.contextmanager
+    def guarded(self) -> Iterator[None]:
+        """For our own work in the middle of the script, which must go on whatever happens to us."""
+        from qdqlint.worker.analysis import UserCodeError, own_work
+
+        started_at = time.monotonic()
+        try:
+            with listener.deaf(), own_work():
+                yield
+        except UserCodeError as error:
+            cause = failure_of(error.__cause__ or error)
+            self._failure = dataclasses.replace(cause, message=str(error))
+        except Exception as error:
+            message = f"qdqlint failed, through no fault of the script: {type(error).__name__}: {error}"
+            self._failure = Failure("internal", message, None, traceback.format_exc())
+            print(self._failure.traceback, file=sys.stderr)
+        finally:
+            self._own_time_s += time.monotonic() - started_at
+
+    def converted(self, conversion: Conversion) -> None:
+        from qdqlint.worker.analysis import Analysis
+        from qdqlint.worker.capture.calls import watch_calls
+
+        self._advance(conversions=self._milestone.conversions + 1)
+        where = conversion.run.location
+        self._occurrences[where] += 1
+        if earlier := [each for each in self._analyses if each.location == where][: 1 - _KEPT_OCCURRENCES]:
+            self._analyses.remove(earlier[0])
+        with self.guarded():
+            request = self._request
+            analysis = Analysis(
+                conversion, self._occurrences[where], request.measuring, request.depth, self.progress
+            )
+            self._analyses.append(analysis)
+            watch_calls(
+                conversion.result, lambda _, batch: self._offer(analysis, batch), analysis.wants_inputs
+            )
+            analysis.start()
+        if self._request.until == "convert":
+            self._stop()
+        self._go_on()
+
+    def _offer(self, analysis: Analysis, batch: Batch) -> None:
+        if not analysis.offer(batch):
+            return
+        self._advance(inputs=self._milestone.inputs + 1)
+        if not analysis.wants_inputs():
+            with self.guarded():
+                analysis.finish()
+            self._go_on()
+        elif self._has_arrived():
+            self._stop()
+
+    def _go_on(self) -> None:
+        if self._has_arrived():
+            self._stop()
+        self._publish()
+        self.progress("Running the script")
+
+    def _advance(self, **counts: int) -> None:
+        self._milestone = Milestone(
+            counts.get("conversions", self._milestone.conversions),
+            counts.get("inputs", self._milestone.inputs),
+            elapsed_s=time.monotonic() - self._started_at - self._own_time_s,
+            written=self._dependencies.first_written,
+        )
+
+    def _has_arrived(self) -> bool:
+        goal, now = self._request.stop_at, self._milestone
+        return goal is not None and now.conversions >= goal.conversions and now.inputs >= goal.inputs
+
+    def _before_write(self, path: str) -> None:
+        """An edit can move the milestone, and a run that we started must not write what the user's did not."""
+        goal = self._request.stop_at
+        if goal is not None and goal.written is None:
+            if self._milestone.conversions < goal.conversions:
+                self._blocked_write = path
+            self._stop()
+
+    def _check_source(self, source: str) -> None:
+        if self._request.warm and not self._analyses and preload.steers_imports(source):
+            self._channel.send(NeedsColdStart("the script sets up its own environment or import path"))
+            watchdog.end_process_group()
+
+    def _stop(self) -> NoReturn:
+        self._finish()
+        watchdog.end_process_group()
+
+    def _finish(self) -> None:
+        for analysis in self._analyses:
+            with self.guarded():
+                analysis.finish()
+        if not self._analyses and not self._failure:
+            self._failure = Failure("no quantization", _NO_QUANTIZATION)
+        if self._analyses and self._request.depth == "candidates":
+            self._publish()
+            for analysis in self._analyses:
+                with self.guarded():
+                    analysis.add_candidates()
+        self._publish(final=True)
+
+    def _publish(self, final: bool = False) -> None:
+        runs = tuple(analysis.run for analysis in self._analyses)
+        report = Report(self._script.path, runs, self._failure, self._script.sources)
+        receipt = Receipt(
+            self._dependencies.files(),
+            self._dependencies.environment,
+            preload.library_modules() if final else (),
+            self._milestone,
+            self._blocked_write,
+        )
+        self._channel.send(Results(report, receipt, final))

@@ -1,0 +1,79 @@
+"""Imports libraries ahead of a script, where that cannot change what the script does."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import importlib.machinery
+import importlib.util
+import os
+import re
+import sys
+import threading
+
+from qdqlint.report.messages import Request
+from qdqlint.worker.capture.usercode import is_user_file
+
+_STEERS_IMPORTS = re.compile(
+    r"sys\.path\b|sys\.modules\b|putenv|load_dotenv|environ\s*(\[[^]]*\]\s*=(?!=)|\.\s*(setdefault|update|pop)\b)"
+)
+_tried: set[str] = set()
+
+
+def steers_imports(source: str) -> bool:
+    """Whether this code may set up the environment or the path for libraries that it imports later."""
+    return bool(_STEERS_IMPORTS.search(source))
+
+
+def load(request: Request) -> str | None:
+    """Returns what forbids a fork, if anything does."""
+    for name in request.preload:
+        if name not in sys.modules and name not in _tried and _is_library(name):
+            _tried.add(name)
+            # The script will meet the same failure itself, on its own line.
+            with contextlib.suppress(Exception, SystemExit):
+                importlib.import_module(name)
+    if threading.active_count() > 1:
+        return "a library started a thread on import"
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        return "a library started CUDA on import"
+    if name := _shadowed(request.cwd if request.module else os.path.dirname(request.script)):
+        return f"the project has a module of its own named {name}"
+    return None
+
+
+def library_modules() -> tuple[str, ...]:
+    """The library modules that are imported by now, in order."""
+    files = (
+        (name, getattr(module, "__dict__", {}).get("__file__")) for name, module in list(sys.modules.items())
+    )
+    return tuple(
+        name
+        for name, file in files
+        if isinstance(file, str)
+        and not is_user_file(file)
+        and "__main__" not in name
+        and "qdqlint" not in name
+    )
+
+
+def _is_library(name: str) -> bool:
+    try:
+        spec = importlib.util.find_spec(name.partition(".")[0])
+    except (ImportError, ValueError):
+        return False
+    if spec is None:
+        return False
+    folders = spec.submodule_search_locations or ()
+    files = [spec.origin] if spec.origin else [os.path.join(folder, "__init__.py") for folder in folders]
+    return not any(map(is_user_file, files))
+
+
+def _shadowed(folder: str) -> str | None:
+    for entry in os.listdir(folder):
+        name = entry.partition(".")[0]
+        if name in sys.modules and name != "__main__" and name not in sys.builtin_module_names:
+            spec = importlib.machinery.PathFinder.find_spec(name, [folder])
+            if spec and spec.origin:
+                return name
+    return None
