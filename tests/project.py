@@ -35,6 +35,8 @@ class Project:
         return self
 
     def session(self, script="quantize.py", **settings):
+        # pytest names the current test in the environment, and a new environment takes a new worker.
+        settings["env"] = {"PYTEST_CURRENT_TEST": "", **settings.get("env", {})}
         table = Settings().overridden(settings, "the test", self.root)
         return Session(Target.of_script(str(self.root / script)), table, self.workers, self.cache)
 

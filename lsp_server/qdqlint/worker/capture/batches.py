@@ -12,7 +12,7 @@ from typing import IO
 import torch
 from torch import Tensor
 
-from qdqlint.worker.compare.tensors import Batch, as_float, map_tensors
+from qdqlint.worker.compare.tensors import Batch, as_float
 
 _IN_MEMORY = 32 << 20
 _IN_ALL = 2 << 30
@@ -68,7 +68,7 @@ class BatchStore:
             self._batches.append(batch)
         elif self._bytes <= _IN_ALL:
             try:
-                self._batches.append(Batch(*map_tensors(self._spill, (batch.args, batch.kwargs))))
+                self._batches.append(batch.mapped(self._spill))
             except OSError:  # A full disk truncates the store, and the report says so.
                 self._bytes = _IN_ALL
 
@@ -98,8 +98,7 @@ class BatchStore:
         return len(self._batches)
 
     def __getitem__(self, index: int) -> Batch:
-        batch = self._batches[index]
-        return Batch(*map_tensors(self._restore, (batch.args, batch.kwargs), _Spilled))
+        return self._batches[index].mapped(self._restore, _Spilled)
 
     def __iter__(self) -> Iterator[Batch]:
         return (self[index] for index in range(len(self)))

@@ -54,7 +54,7 @@ def _watched_call(module: nn.Module, watcher: _Watcher, /, *args: Any, **kwargs:
     batch: Batch | None = None
     tensors = Batch(args, kwargs).tensors
     if tensors and not any(isinstance(tensor, FakeTensor) or tensor.is_meta for tensor in tensors):
-        batch = Batch(args, kwargs).cloned()
+        batch = Batch(args, kwargs, torch.get_rng_state()).cloned()
     output = module._call_impl(*args, **kwargs)
     if batch:
         watcher.receive(module, batch)

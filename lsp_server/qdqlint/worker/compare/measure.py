@@ -58,7 +58,7 @@ class Measurement:
 
     def add(self, batch: Batch) -> None:
         trace, seed = NoiseTrace(), self._batches
-        with torch.set_grad_enabled(self._per_layer), same_randomness(seed):
+        with torch.set_grad_enabled(self._per_layer), same_randomness(seed, batch):
             reference = float_outputs(self._subject.run_float(batch, trace if self._per_layer else Tap()))
         with torch.no_grad():
             self._add_quantized_pass(batch, trace, reference, seed)
@@ -77,7 +77,7 @@ class Measurement:
             if expected[layer] and (value := expected[layer].popleft()).shape == output.shape:
                 self._sums[layer].propagated.add(value, as_float(output))
 
-        with same_randomness(seed):
+        with same_randomness(seed, batch):
             self._outputs.add(reference, float_outputs(self._subject.run_quantized(batch, record)))
 
     def _add_trace(self, trace: NoiseTrace) -> None:
@@ -132,7 +132,7 @@ class Measurement:
     @torch.no_grad()
     def _run_exactly(self, layers: Sequence[int], batches: Sequence[Batch]) -> None:
         def outputs(batch: Batch, tap: Tap, seed: int) -> dict[str, Tensor]:
-            with same_randomness(seed):
+            with same_randomness(seed, batch):
                 found = float_outputs(self._subject.run_float(batch, tap))
             return {name: found[name] for name in found if name not in self._outputs.mismatched}
 
@@ -148,7 +148,7 @@ class Measurement:
         impact = Impact()
         for seed, batch in enumerate(batches[:2]):
             trace = NoiseTrace()
-            with torch.enable_grad(), same_randomness(seed):
+            with torch.enable_grad(), same_randomness(seed, batch):
                 output = float_outputs(self._subject.run_float(batch, trace))[wiped.output]
             self._probe(
                 impact, trace, {wiped.output: output}, {wiped.output: positions_of(wiped, output)}, seed

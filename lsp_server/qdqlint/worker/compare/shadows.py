@@ -44,12 +44,12 @@ class ShadowRun:
     def calibrate(self, batches: Iterable[Batch]) -> None:
         if self._shadows.observe:
             for seed, batch in enumerate(batches):
-                with same_randomness(seed):
+                with same_randomness(seed, batch):
                     self._subject.run_float(batch, Visit(self._shadows.observe))
 
     def add(self, batch: Batch, seed: int, planned: int) -> None:
         trace = OutputTrace(self._shadows.by_layer.__contains__)
-        with torch.enable_grad(), same_randomness(seed):
+        with torch.enable_grad(), same_randomness(seed, batch):
             outputs = float_outputs(self._subject.run_float(batch, trace))
         probes, gradients = None, []
         if outputs:

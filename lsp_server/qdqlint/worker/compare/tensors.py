@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 SEED_OFFSET = 0x51D3_0000
-"""Scripts seed with small numbers, and noise drawn from the stream that made the weights is not independent."""
+"""Scripts seed with small numbers, and draws from the stream that made the weights are not independent."""
 _MAX_MASK = -9e3
 _MASK_GAP = 20
 
@@ -22,17 +22,23 @@ _MASK_GAP = 20
 class Batch:
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
+    random_state: Tensor | None = None
+    """The CPU generator's at the time of the script's call: what a random op drew then is an input too."""
 
     @staticmethod
     def of(item: Any) -> Batch:
-        """A tuple is the positional arguments, a mapping the keyword arguments, anything else the only one."""
+        """A tuple is the positional arguments, a mapping the keyword ones, anything else the only one."""
         if isinstance(item, Mapping):
             return Batch((), dict(item))
         return Batch(tuple(item) if isinstance(item, tuple) else (item,))
 
     def cloned(self) -> Batch:
         with torch.inference_mode(False):
-            return Batch(*map_tensors(lambda tensor: tensor.detach().clone(), (self.args, self.kwargs)))
+            return self.mapped(lambda tensor: tensor.detach().clone())
+
+    def mapped(self, change: Callable[[Any], Any], leaf: type = Tensor) -> Batch:
+        args, kwargs = map_tensors(change, (self.args, self.kwargs), leaf)
+        return Batch(args, kwargs, self.random_state)
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -106,11 +112,13 @@ def masked_positions(tensor: Tensor) -> Tensor | None:
 
 
 @contextlib.contextmanager
-def same_randomness(seed: int) -> Iterator[None]:
+def same_randomness(seed: int, batch: Batch | None = None) -> Iterator[None]:
     """Makes random ops draw alike in every pass, and leaves the script's generators as they were."""
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     with torch.random.fork_rng(devices=list(devices)):
         torch.default_generator.manual_seed(SEED_OFFSET + seed)
+        if batch and batch.random_state is not None:
+            torch.set_rng_state(batch.random_state)
         for device in devices:
             torch.cuda.default_generators[device].manual_seed(SEED_OFFSET + seed)
         yield
