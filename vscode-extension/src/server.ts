@@ -1,0 +1,87 @@
+import * as vscode from "vscode";
+import type { LanguageClient } from "vscode-languageclient/node";
+import { createClient, sendSettings } from "./client";
+import { findInterpreter, interpreterProblem } from "./interpreter";
+import type { Environments } from "./pythonExtension";
+
+/** Keeps one server running, in the interpreter that the user has chosen. */
+export class Server {
+  private client: LanguageClient | undefined;
+  private python: string | undefined;
+  private transitions = Promise.resolve();
+
+  constructor(
+    private readonly launcher: string,
+    private readonly environments: Environments | undefined,
+    private readonly output: vscode.OutputChannel,
+  ) {}
+
+  /** Starts the server, unless it already runs in the right interpreter. Resolves to whether it runs. */
+  async ensureRunning(): Promise<boolean> {
+    await this.enqueue(() => this.startIfNeeded());
+    return this.client?.isRunning() ?? false;
+  }
+
+  async applySettings(): Promise<void> {
+    await this.enqueue(async () => {
+      if (this.client?.isRunning()) {
+        await sendSettings(this.client);
+      }
+    });
+  }
+
+  async restart(): Promise<void> {
+    await this.stop();
+    await this.ensureRunning();
+  }
+
+  stop(): Promise<void> {
+    return this.enqueue(() => this.stopClient());
+  }
+
+  /** One transition at a time: changes that come together would else start two servers. */
+  private enqueue(transition: () => Promise<void>): Promise<void> {
+    this.transitions = this.transitions.then(transition).catch((error: unknown) => {
+      void this.report(`The qdqlint server failed: ${String(error)}`);
+    });
+    return this.transitions;
+  }
+
+  private async startIfNeeded(): Promise<void> {
+    const interpreter = await findInterpreter(this.environments);
+    if (interpreter.command === this.python && this.client?.isRunning()) {
+      return;
+    }
+    await this.stopClient();
+    const problem = await interpreterProblem(interpreter);
+    if (problem) {
+      void this.report(problem);
+      return;
+    }
+    this.output.appendLine(`Starting the server in ${interpreter.command} (from ${interpreter.origin}).`);
+    this.python = interpreter.command;
+    this.client = createClient(interpreter.command, this.launcher, this.output);
+    await this.client.start();
+  }
+
+  private async stopClient(): Promise<void> {
+    const client = this.client;
+    this.client = undefined;
+    try {
+      await client?.dispose();
+    } catch (error) {
+      // The library kills a server that does not answer, so the next one can start all the same.
+      this.output.appendLine(`The server did not stop cleanly: ${String(error)}`);
+    }
+  }
+
+  private async report(problem: string): Promise<void> {
+    this.output.appendLine(problem);
+    const choice = await vscode.window.showErrorMessage(problem, "Open Settings", "Show Output");
+    if (choice === "Open Settings") {
+      await vscode.commands.executeCommand("workbench.action.openSettings", "qdqlint.python");
+    } else if (choice === "Show Output") {
+      this.output.show();
+    }
+  }
+}

@@ -1,0 +1,41 @@
+import { homedir } from "node:os";
+import * as path from "node:path";
+import * as vscode from "vscode";
+import { contributes } from "../package.json";
+
+export const SECTION = "qdqlint";
+
+const NAMES = Object.keys(contributes.configuration.properties).map((id) => id.slice(`${SECTION}.`.length));
+
+export function firstFolder(): vscode.Uri | undefined {
+  return vscode.workspace.workspaceFolders?.[0]?.uri;
+}
+
+/** Only what the user set, under the server's names: a default would override `pyproject.toml`. */
+export function serverSettings(): Record<string, unknown> {
+  const entries = NAMES.map((name): [string, unknown] => [
+    name.replace(/[A-Z]/g, (capital) => `-${capital.toLowerCase()}`),
+    name === "python" ? configuredPython() : userValue(name),
+  ]);
+  return Object.fromEntries(entries.filter(([, value]) => value !== undefined));
+}
+
+/** An absolute path, or a bare name to look up on PATH. */
+export function configuredPython(): string | undefined {
+  const value = userValue("python");
+  if (typeof value !== "string") {
+    return undefined;
+  }
+  const folder = firstFolder()?.fsPath ?? homedir();
+  const python = value.replace("${workspaceFolder}", () => folder).replace(/^~(?=[/\\])/, () => homedir());
+  return path.basename(python) === python ? python : path.resolve(folder, python);
+}
+
+function userValue(name: string): unknown {
+  const configuration = vscode.workspace.getConfiguration(SECTION, firstFolder());
+  const levels = configuration.inspect(name);
+  const isSet = (levels?.workspaceFolderValue ?? levels?.workspaceValue ?? levels?.globalValue) !== undefined;
+  const value = configuration.get(name);
+  // The settings editor leaves "" in a field that was cleared.
+  return isSet && value !== null && value !== "" ? value : undefined;
+}
