@@ -24,13 +24,8 @@ def times(ratio: float) -> str:
 
 
 def size(count: float, signed: bool = False) -> str:
-    unit, name = (
-        (1 << 30, "GB")
-        if abs(count) >= 1 << 30
-        else (1 << 20, "MB")
-        if abs(count) >= 1 << 20
-        else (1024, "KB")
-    )
+    larger = ((1 << 30, "GB"), (1 << 20, "MB"))
+    unit, name = next((each for each in larger if abs(count) >= each[0]), (1 << 10, "KB"))
     return f"{count / unit:{'+' * signed}.1f} {name}".replace("-0.0", "+0.0")
 
 

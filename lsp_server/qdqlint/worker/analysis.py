@@ -102,10 +102,8 @@ class Analysis:
         with _setting("inputs"):
             for item in islice(load_function(self._measuring.inputs)(), self._measuring.batches):
                 batch = Batch.of(item).cloned()
-                if not self._batches:
-                    self._conversion.subject.run_float(
-                        batch, Tap()
-                    )  # Inputs that do not fit are no fault of ours.
+                if not self._batches:  # Inputs that do not fit are no fault of ours.
+                    self._conversion.subject.run_float(batch, Tap())
                 yield batch
 
     def wants_inputs(self) -> bool:

@@ -46,6 +46,7 @@ class Job:
         self._blocked_write: str | None = None
         self._started_at = time.monotonic()
         self._own_time_s = 0.0
+        self._is_finishing = False
 
     def run(self) -> None:
         watchdog.start(self._request, self._channel)
@@ -105,7 +106,10 @@ class Job:
         self._go_on()
 
     def _offer(self, analysis: Analysis, batch: Batch) -> None:
-        if not analysis.offer(batch):
+        is_new = False
+        with self.guarded():
+            is_new = analysis.offer(batch)
+        if not is_new:
             return
         self._advance(inputs=self._milestone.inputs + 1)
         if not analysis.wants_inputs():
@@ -134,9 +138,11 @@ class Job:
         return goal is not None and now.conversions >= goal.conversions and now.inputs >= goal.inputs
 
     def _before_write(self, path: str) -> None:
-        """An edit can move the milestone, and a run that we started must not write what the user's did not."""
+        """An edit can move the milestone, and our run must not write what the user's did not."""
         goal = self._request.stop_at
         if goal is not None and goal.written is None:
+            if self._is_finishing:  # The writer is a function that the settings name.
+                raise PermissionError(f"a run that qdqlint starts may not write {path}")
             if self._milestone.conversions < goal.conversions:
                 self._blocked_write = path
             self._stop()
@@ -151,6 +157,7 @@ class Job:
         watchdog.end_process_group()
 
     def _finish(self) -> None:
+        self._is_finishing = True
         for analysis in self._analyses:
             with self.guarded():
                 analysis.finish()

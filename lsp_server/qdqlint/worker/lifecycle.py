@@ -1,4 +1,4 @@
-"""A worker's life. A cold one runs one script itself; a warm one holds the libraries and forks for each run."""
+"""A worker's life. A cold one runs one script; a warm one holds the libraries and forks for each run."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from qdqlint.worker import preload
 from qdqlint.worker.channel import Channel
 from qdqlint.worker.flows import watch_libraries
 from qdqlint.worker.job import Job
+from qdqlint.worker.shutdown import exit_quickly
 from qdqlint.worker.watchdog import die_with_parent
 
 _IDLE_S = 600
@@ -30,9 +31,8 @@ def serve(channel: Channel) -> None:
             channel.send(NeedsColdStart(obstacle))
             return
         if child_channel := _fork(channel):
-            # Returning lets the interpreter shut down as it would after the script: files flush, atexit runs.
             Job(request, child_channel).run()
-            return
+            exit_quickly()
 
 
 def _next_request(channel: Channel) -> Request | None:

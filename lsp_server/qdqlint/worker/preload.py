@@ -13,6 +13,7 @@ import threading
 
 from qdqlint.report.messages import Request
 from qdqlint.worker.capture.usercode import is_user_file
+from qdqlint.worker.flows import work_ahead
 
 _STEERS_IMPORTS = re.compile(
     r"sys\.path\b|sys\.modules\b|putenv|load_dotenv|environ\s*(\[[^]]*\]\s*=(?!=)|\.\s*(setdefault|update|pop)\b)"
@@ -33,12 +34,13 @@ def load(request: Request) -> str | None:
             # The script will meet the same failure itself, on its own line.
             with contextlib.suppress(Exception, SystemExit):
                 importlib.import_module(name)
+    work_ahead()
     if threading.active_count() > 1:
         return "a library started a thread on import"
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         return "a library started CUDA on import"
-    if name := _shadowed(request.cwd if request.module else os.path.dirname(request.script)):
-        return f"the project has a module of its own named {name}"
+    if own := _shadowed(request.cwd if request.module else os.path.dirname(request.script)):
+        return f"the project has a module of its own named {own}"
     return None
 
 

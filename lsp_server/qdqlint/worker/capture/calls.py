@@ -34,7 +34,7 @@ def watch_calls(
     receive: Callable[[nn.Module, Batch], None],
     is_interested: Callable[[], bool] = lambda: True,
 ) -> None:
-    """After each call of `model` or a copy of it that succeeds, `receive` gets the inputs as they were before."""
+    """After each successful call of `model` or a copy, `receive` gets the inputs as they were before it."""
     _watchers[model] = _Watcher(receive, is_interested)
     if not isinstance(vars(nn.Module).get("_compiled_call_impl"), _Interceptor):
         nn.Module._compiled_call_impl = _Interceptor()  # type: ignore[assignment]
@@ -45,7 +45,7 @@ class _Interceptor:
         if module is None or torch.compiler.is_compiling():
             return None
         watcher = _watchers.get(module)
-        if watcher and listener.current() and watcher.is_interested() and not torch.jit.is_tracing():
+        if watcher and listener.current() and watcher.is_interested() and not torch._C._is_tracing():
             return partial(_watched_call, module, watcher)
         return None
 

@@ -120,4 +120,4 @@ def _functions(filename: str) -> dict[int, ast.FunctionDef]:
     except (SyntaxError, ValueError):
         return {}
     functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
-    return {min(part.lineno for part in (node, *node.decorator_list)): node for node in functions}
+    return {(node.decorator_list[0] if node.decorator_list else node).lineno: node for node in functions}

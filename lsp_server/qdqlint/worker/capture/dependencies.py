@@ -15,8 +15,16 @@ from qdqlint.worker.capture.patching import when_imported, wrap, wrap_if_present
 from qdqlint.worker.capture.usercode import is_installed, is_user_file, stack
 
 _READS = {"os.listdir", "os.scandir", "sqlite3.connect"}
-_WRITES = {"os.remove": (0,), "os.rename": (0, 1), "os.truncate": (0,), "shutil.rmtree": (0,)}
-_EVENTS = frozenset({"open", *_READS, *_WRITES})
+_WRITES = {
+    "os.link": (1,),
+    "os.remove": (0,),
+    "os.rename": (0, 1),
+    "os.rmdir": (0,),
+    "os.symlink": (1,),
+    "os.truncate": (0,),
+    "shutil.rmtree": (0,),
+}
+_EVENTS = frozenset({"open", "os.mkdir", *_READS, *_WRITES})
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_APPEND | os.O_TRUNC
 _NOT_DATA = ("/proc/", "/sys/", "/dev/", "/run/", "/etc/")
 
@@ -88,13 +96,21 @@ class Dependencies:
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open":
             self.touch(arguments[0], bool(arguments[2] & _WRITING))
+        elif event == "os.mkdir":
+            self._make_folder(os.path.realpath(os.fsdecode(arguments[0])))
         elif event in _WRITES:
-            # A name that is relative to a folder's descriptor belongs to a tree that was announced as a whole.
-            if event != "os.remove" or arguments[1] in (None, -1):
+            # A name relative to a folder's descriptor belongs to a tree that was announced as a whole.
+            if event not in ("os.remove", "os.rmdir") or arguments[1] in (None, -1):
                 for position in _WRITES[event]:
                     self.touch(arguments[position], writes=True)
         elif not self._busy and not _is_import_machinery():
             self.touch(arguments[0] or ".", writes=False)
+
+    def _make_folder(self, path: str) -> None:
+        """Does not count as written, since the next run will find the folder there."""
+        is_ours = os.getpid() == self._pid and path.startswith(self._project) and not is_installed(path)
+        if is_ours and "__pycache__" not in path and not os.path.exists(path):
+            self._before_write(path)
 
     def touch(self, name: Any, writes: bool) -> None:
         if self._busy or not isinstance(name, str | bytes | os.PathLike):

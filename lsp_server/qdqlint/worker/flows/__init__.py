@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from types import ModuleType
 
 from qdqlint.worker.capture.dependencies import watch_native_io
@@ -12,6 +13,14 @@ def watch_libraries() -> None:
     """Imports nothing itself: the script may have to set up its environment before torch loads."""
     watch_native_io()
     when_imported("torch", _watch_torch)
+
+
+def work_ahead() -> None:
+    """Does once, in a warm worker, what the imported libraries would do anew in each run."""
+    if "torch" in sys.modules:
+        from qdqlint.worker.flows.pt2e import patterns
+
+        patterns.export_ahead()
 
 
 def _watch_torch(torch: ModuleType) -> None:

@@ -87,7 +87,7 @@ def state_of(observer: Any) -> State:
 
 
 def judge_calibration(observers: Mapping[str, Sequence[Any]], seen: BatchStore, static: bool) -> Calibration:
-    """`observers` are those that matter, by layer. `static` says whether any of them watches an activation."""
+    """`observers` are those that matter, by layer. `static` says whether any watches an activation."""
     states = {layer: {state_of(observer) for observer in found} for layer, found in observers.items()}
 
     def having(*faults: State) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import importlib
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -59,18 +60,12 @@ def _standard(cookbook: Cookbook, layer: Layer, group: Group, dialect: str) -> I
     for recipe in cookbook.recipes(layer.weight_qparams, activation, fan_in):
         if dialect in _EXPRESSIBLE and recipe.key not in _EXPRESSIBLE[dialect]:
             continue
-        if recipe.key != "dynamic" or _has_a_dynamic_kernel(group, dialect):
-            yield (
-                Recipe(
-                    recipe.key,
-                    recipe.name,
-                    recipe.weight,
-                    recipe.inputs if layer.quantized else None,
-                    recipe.output if group.quantizes_its_output or not layer.quantized else None,
-                )
-                if recipe.key != "float"
-                else recipe
-            )
+        if recipe.key == "float":
+            yield recipe
+        elif recipe.key != "dynamic" or _has_a_dynamic_kernel(group, dialect):
+            inputs = recipe.inputs if layer.quantized else None
+            output = recipe.output if group.quantizes_its_output or not layer.quantized else None
+            yield dataclasses.replace(recipe, inputs=inputs, output=output)
 
 
 def _has_a_dynamic_kernel(group: Group, dialect: str) -> bool:

@@ -50,6 +50,8 @@ class SwitchableGraph:
         self.buffers: set[Node] = set()
         self.needless_in_place: set[Node] = set()
         """In-place ops whose change nobody else can see, and which may therefore work on a copy."""
+        self.overwritten: set[Node] = set()
+        """The pairs whose tensor is changed in place later, which only the float model sees through them."""
         self.mutates = False
         self._trace_mutations()
 
@@ -93,7 +95,7 @@ class SwitchableGraph:
         """Dynamic quantization is part of the kernel that reads the tensor, and is charged to each reader."""
         for node, found in list(self.roundings.items()):
             for reader in list(node.users)[1:] if found.qparams.dynamic else ():
-                with graph.inserting_before(reader):
+                with graph.inserting_after(node):
                     twin = graph.node_copy(node)
                 reader.replace_input_with(node, twin)
                 self.roundings[twin] = found
@@ -111,6 +113,7 @@ class SwitchableGraph:
                     self.buffers.add(root)
                 if root.op in ("get_attr", "placeholder") or last_read[root] > position[node]:
                     self.mutates = True
+                    self.overwritten.update(pair for pair in self.roundings if base.get(pair) is root)
                 else:
                     self.needless_in_place.add(node)
             last_read[root] = max([last_read[root], *(position[user] for user in node.users)])
@@ -172,4 +175,6 @@ def _needed(graph: fx.Graph) -> list[Node]:
             needed.add(node)
             quantize = rounding.quantize_node(node)
             needed.update(quantize.all_input_nodes[:1] if quantize else node.all_input_nodes)
-    return [node for node in graph.nodes if node in needed]
+    # A pair takes the place of its first half, which does not see what is changed in place before the second.
+    position = {node: index for index, node in enumerate(graph.nodes)}
+    return sorted(needed, key=lambda node: (position[rounding.quantize_node(node) or node], position[node]))

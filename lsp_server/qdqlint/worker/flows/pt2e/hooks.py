@@ -31,6 +31,12 @@ from qdqlint.worker.flows.pt2e.quantizers import record_quantizers, source_of
 from qdqlint.worker.flows.pt2e.sites import Sites
 from qdqlint.worker.flows.pt2e.subject import GraphSubject, observers_by_layer
 
+_UNSTABLE_OUTPUTS = "Outputs whose shape depends on the data are left out of the output SQNR."
+_LOST_WRITES = (
+    "The model changes a tensor in place after it is quantized. The quantized model may miss that change, "
+    "and no layer is charged with the error; use out-of-place ops there."
+)
+
 
 @dataclass(frozen=True)
 class Preparation:
@@ -153,7 +159,7 @@ def conversion_of(graph: SwitchableGraph, preparation: Preparation, result: nn.M
         overrides=tuple(overrides),
         config=preparation.config,
         calibration=judge_calibration(observers, seen, is_static),
-        notes=("Outputs whose shape depends on the data are left out of the output SQNR.",) * bool(unstable),
+        notes=(_UNSTABLE_OUTPUTS,) * bool(unstable) + (_LOST_WRITES,) * bool(graph.overwritten),
     )
     return Conversion(
         run, subject, result, subject.runnable, seen, [export.example] if export.example else []

@@ -8,6 +8,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from functools import reduce
+from itertools import pairwise
 
 import torch
 from torch.fx import Node
@@ -108,7 +109,7 @@ def _origin(group: Group, export: Export) -> Origin:
 def _from_class_source(group: Group) -> Origin | None:
     """For a graph that was loaded from a file, whose modules this run never built."""
     stack = ops.module_stack(group.root)
-    for (parent, cls), (path, _) in reversed(list(zip(stack, stack[1:], strict=False))):
+    for (parent, cls), (path, _) in reversed(list(pairwise(stack))):
         attribute = path.removeprefix(parent).lstrip(".").partition(".")[0]
         found = _imported_class(cls)
         if found and (location := assignment_in_class(found, attribute)) and is_user_file(location.path):

@@ -32,21 +32,11 @@ CLAMPS = {"relu", "relu6", "hardtanh", "clamp"}
 FUSED_WHEN_ANNOTATED = {"gelu", "silu", "hardswish", "leaky_relu", "tanh", "batch_norm"}
 ARITHMETIC = {"add", "sub", "mul", "cat", "concat", "concatenate", "stack"}
 JOINS = {"cat", "concat", "concatenate", "stack"}
-RESHAPES = {
-    *(
-        "view",
-        "reshape",
-        "_unsafe_view",
-        "flatten",
-        "unflatten",
-        "squeeze",
-        "unsqueeze",
-        "permute",
-        "transpose",
-    ),
-    *("t", "movedim", "expand", "expand_as", "view_as", "contiguous", "clone", "alias", "detach", "dropout"),
-    *("feature_dropout", "lift_fresh", "pixel_shuffle", "pixel_unshuffle", "channel_shuffle", "flip", "roll"),
-}
+_VIEWS = {"view", "reshape", "_unsafe_view", "view_as", "flatten", "unflatten", "squeeze", "unsqueeze"}
+_REORDERINGS = {"permute", "transpose", "t", "movedim", "flip", "roll", "expand", "expand_as"}
+_SHUFFLES = {"pixel_shuffle", "pixel_unshuffle", "channel_shuffle"}
+_COPIES = {"contiguous", "clone", "alias", "detach", "lift_fresh", "dropout", "feature_dropout"}
+RESHAPES = _VIEWS | _REORDERINGS | _SHUFFLES | _COPIES
 SELECTIONS = {"slice", "select", "narrow", "split", "split_with_sizes", "chunk", "unbind", "repeat"}
 ON_THE_SAME_GRID = RESHAPES | SELECTIONS | JOINS | CLAMPS | {"max_pool1d", "max_pool2d", "upsample_nearest2d"}
 """Given quantized values, these ops put out values that quantize to themselves."""

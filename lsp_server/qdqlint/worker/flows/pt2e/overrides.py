@@ -150,7 +150,7 @@ class Rules:
 def _why_xnnpack_skips(group: Group, rule: Rule, has_filter: bool) -> str:
     if group.op != "linear" and group.weight_node:
         if _is_dynamic(rule):
-            return "XNNPACKQuantizer quantizes a convolution dynamically only if it is 2D, dense and without a ReLU"
+            return "XNNPACKQuantizer quantizes only dense 2D convolutions without a ReLU dynamically"
         if rule.scope in ("name", "type"):
             return (
                 f"XNNPACKQuantizer's rules by {rule.scope} do not see a convolution's weights, "
@@ -181,13 +181,9 @@ def _covers(rule: Rule, group: Group) -> bool:
 
 
 def _pattern(rule: Rule) -> str:
-    return (
-        ""
-        if rule.key is None
-        else rule.key
-        if isinstance(rule.key, str)
-        else getattr(rule.key, "__name__", "?")
-    )
+    if rule.key is None or isinstance(rule.key, str):
+        return rule.key or ""
+    return str(getattr(rule.key, "__name__", "?"))
 
 
 def _is_dynamic(rule: Rule) -> bool:

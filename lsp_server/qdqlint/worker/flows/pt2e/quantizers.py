@@ -58,7 +58,7 @@ _histories: SideTable[_History] = SideTable(
 
 
 def record_quantizers(module: ModuleType) -> None:
-    def subclassed(cls: type, **kwargs: Any) -> None:
+    def subclassed(cls: type, /, **kwargs: Any) -> None:
         for name, value in list(vars(cls).items()):
             if inspect.isfunction(value) and name.startswith("set_"):
                 wrap(cls, name, partial(_setting, name))

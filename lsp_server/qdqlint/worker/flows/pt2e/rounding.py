@@ -64,7 +64,7 @@ def read(quantize: Node, dequantize: Node, attribute: Callable[[str], Any], obse
     calls: list[tuple[Node, Any, Any, Any]] = [(node, node.target, node.args, node.kwargs) for node in steps]
 
     def replay(x: Tensor) -> Tensor:
-        values = {**constants, source: x}
+        values: dict[Any, Any] = {**constants, source: x}
         for node, target, args, kwargs in calls:
             values[node] = target(*map_arg(args, values.__getitem__), **map_arg(kwargs, values.__getitem__))
         result: Tensor = values[dequantize]

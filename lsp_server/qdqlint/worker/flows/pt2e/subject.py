@@ -70,12 +70,13 @@ class GraphSubject:
             value = self._graph.evaluate(node, values, owns_input=node in self._fused)
             if site := self._noisy.get(node):
                 assert site.quantize
-                value = self._tapped(value, partial(tap.noise, site, quantized=partial(site.quantize, value)))
+                noise = partial(tap.noise, site, quantized=partial(site.quantize, value))
+                value = self._tapped(node, value, noise)
             elif (group := self._ends.get(node)) and isinstance(value, Tensor):
                 known = {each: values[each] for each in group.operands if each in values} | operands.pop(
                     group
                 )
-                value = self._tapped(value, partial(self._finish_call, group, known, tap))
+                value = self._tapped(node, value, partial(self._finish_call, group, known, tap))
             self._store(node, value, values)
         return self._graph.result(values, comparable_only)
 
@@ -83,7 +84,7 @@ class GraphSubject:
         """A later in-place op must not reach what a tap holds."""
         return map_tensors(lambda tensor: tensor.detach().clone(), value) if self._graph.mutates else value
 
-    def _tapped(self, value: Tensor, tap: Callable[[Tensor], Tensor]) -> Tensor:
+    def _tapped(self, node: Node, value: Tensor, tap: Callable[[Tensor], Tensor]) -> Tensor:
         if not self._graph.mutates:
             return tap(value)
         # The value may be a view that others see, so the tap's result goes back into the same memory.
@@ -92,7 +93,8 @@ class GraphSubject:
         if result is seen:
             return value
         writable = not (value.is_leaf and value.requires_grad) and 0 not in value.stride()
-        return value.copy_(result) if writable and value._base is not None else result.clone()
+        is_shared = value._base is not None or node in self._graph.overwritten
+        return value.copy_(result) if writable and is_shared else result.clone()
 
     def _finish_call(self, group: Group, operands: _Values, tap: Tap, output: Tensor) -> Tensor:
         exact = output.detach()

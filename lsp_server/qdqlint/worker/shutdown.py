@@ -1,0 +1,43 @@
+"""Ends a forked run as the interpreter would, but for the second that it takes to tear down torch."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import gc
+import io
+import os
+import sys
+import threading
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import NoReturn
+
+from qdqlint.worker.capture.usercode import is_user_file
+
+_KEPT = (type, ModuleType, FunctionType, BuiltinFunctionType, str, int, float)
+
+
+def exit_quickly() -> NoReturn:
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    _release_user_modules()
+    # The libraries' objects are frozen, so this sees only the files that the run left open.
+    files = [each for each in gc.get_objects() if issubclass(type(each), io.IOBase)]
+    for file in (*files, sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError, AttributeError):  # It is closed, or was never opened.
+            file.flush()
+    ctypes.CDLL(None).fflush(None)
+    os._exit(0)
+
+
+def _release_user_modules() -> None:
+    """Runs the finalizers of the script's objects, while the code that they use still exists."""
+    for module in reversed(list(sys.modules.values())):
+        namespace = getattr(module, "__dict__", {})
+        file = namespace.get("__file__")
+        if isinstance(file, str) and is_user_file(file):
+            for name in reversed(list(namespace)):
+                if not name.startswith("__") and not issubclass(type(namespace[name]), _KEPT):
+                    namespace[name] = None
+    gc.collect()
