@@ -55,6 +55,13 @@ class Judgement:
         self.findings = rules.check(report, settings)
 
     @cached_property
+    def _layers(self) -> list[dict[str, Layer]]:
+        return [run.layers_by_name() for run in self.report.runs]
+
+    def layer(self, run: int, name: str | None) -> Layer | None:
+        return self._layers[run].get(name or "")
+
+    @cached_property
     def layers_by_location(self) -> dict[Location, list[tuple[int, Layer]]]:
         found = defaultdict(list)
         for index, run in enumerate(self.report.runs):

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from qdqlint.source.text import Position, Source, Span
+from qdqlint.source.text import Position, Source, Span, parsed
 
 _INDENT = "    "
 
@@ -28,8 +28,12 @@ class FileEdit:
     edits: tuple[TextEdit, ...]
 
     @property
+    def source(self) -> Source:
+        return parsed(self.before)
+
+    @property
     def after(self) -> str:
-        source, text = Source(self.before), self.before
+        source, text = self.source, self.before
         for edit in reversed(self.edits):
             text = text[: source.offset(edit.span.start)] + edit.text + text[source.offset(edit.span.end) :]
         return text
@@ -57,7 +61,7 @@ class Editor:
         assert source.tree
         self.source = source
         self._tree = source.tree
-        self._path = path
+        self.path = path
         self._edits: list[TextEdit] = []
         blocks = (node.body[0] for node in source.tree.body if isinstance(getattr(node, "body", None), list))  # type: ignore[attr-defined]
         self._unit = next(filter(None, (source.indent(node.lineno) for node in blocks)), _INDENT)
@@ -107,7 +111,7 @@ class Editor:
         while first > 3 and self.source.line(first - 1).lstrip().startswith("#"):
             first -= 1
         self.insert(Position(first, len(self.source.indent(first))), f"{code}\n")
-        self._edits[-1] = TextEdit(self._edits[-1].span, self._edits[-1].text + self.source.indent(first))
+        self._indent_the_rest(first)
 
     def remove(self, statement: ast.stmt) -> None:
         last = statement.end_lineno or statement.lineno
@@ -137,19 +141,21 @@ class Editor:
         else:
             self.insert(end, f", {code}")
 
-    def add_first_items(self, container: ast.List | ast.Dict, items: Sequence[str]) -> None:
-        start = self.source.span(container).start
-        first = next(iter(container.elts if isinstance(container, ast.List) else container.keys), None)
-        opening = Position(start.line, start.column + 1)
-        if first is not None and first.lineno > container.lineno:
-            line_end = Position(start.line, len(self.source.line(start.line)))
-            code = "".join(f"\n{item}," for item in items)
-            self._edits.append(
-                TextEdit(Span(line_end, line_end), self._styled(code, self.source.indent(first.lineno)))
-            )
+    def add_items(self, before: ast.expr, items: Sequence[str]) -> None:
+        """Into a list, a dict or a call, ahead of the item that starts with `before`."""
+        start = self.source.span(before).start
+        if start.column == len(self.source.indent(start.line)):
+            self.insert(start, "".join(f"{item},\n" for item in items))
+            self._indent_the_rest(start.line)
         else:
-            is_empty = not (container.elts if isinstance(container, ast.List) else container.keys)
-            self.insert(opening, ", ".join(items) + ", " * (not is_empty))
+            self.insert(start, "".join(item.replace("\n", "") + ", " for item in items))
+
+    def remove_item(self, item: ast.expr, following: ast.expr) -> None:
+        self.replace(Span(self.source.span(item).start, self.source.span(following).start), "")
+
+    def _indent_the_rest(self, line: int) -> None:
+        last = self._edits.pop()
+        self._edits.append(TextEdit(last.span, last.text + self.source.indent(line)))
 
     def binding(self, name: str, above: ast.stmt | None = None) -> ast.stmt | None:
         """The module-level statement that gives `name` its meaning, if one does so above `above`."""
@@ -204,7 +210,7 @@ class Editor:
             self.add_before(above, "\n" * (2 - blank) + "\n\n\n".join(definitions) + "\n\n")
 
     def finish(self) -> FileEdit:
-        return FileEdit(self._path, self.source.text, tuple(sorted(self._edits, key=lambda edit: edit.span)))
+        return FileEdit(self.path, self.source.text, tuple(sorted(self._edits, key=lambda edit: edit.span)))
 
 
 def _module_of(node: ast.Import | ast.ImportFrom) -> str:

@@ -1,0 +1,5 @@
+import sys
+
+from qdqlint.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""The command line: one file for each command and for each output format."""

@@ -1,0 +1,74 @@
+"""`--format text`: each diagnostic over its source line, then a line about each run."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import Counter
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+from qdqlint.rules.summary import describe_inputs, headline
+from qdqlint.rules.wording import age, counted
+from qdqlint.session.offers import Offers
+from qdqlint.session.view import Diagnostic, View
+
+_STYLES = {"error": "bold red", "warning": "bold yellow", "information": "bold blue", "hint": "bold cyan"}
+_MORE_LAYERS = 4
+
+
+def show(view: View, offers: Offers, cached_at: float | None) -> None:
+    console = Console(soft_wrap=True, highlight=False)
+    for diagnostic in view.diagnostics:
+        console.print(_block(diagnostic, view, offers))
+    for run in view.report.runs:
+        console.print(
+            Text.assemble((run.name, "bold"), f": {', '.join(headline(run))}; {describe_inputs(run.inputs)}")
+        )
+        for note in run.notes:
+            console.print(Text(f"  note: {note}"))
+    counts = Counter(each.severity for each in view.diagnostics)
+    found = [counted(counts[severity], severity) for severity in ("error", "warning") if counts[severity]]
+    origin = "" if cached_at is None else f" (cached {age(time.time() - cached_at)})"
+    console.print(Text(f"Found {' and '.join(found)}{origin}." if found else f"No warnings{origin}."))
+
+
+def _block(diagnostic: Diagnostic, view: View, offers: Offers) -> Text:
+    span, style = diagnostic.span, _STYLES[diagnostic.severity]
+    text = Text.assemble(
+        (f"{_shortest(diagnostic.path)}:{diagnostic.line}:{span.start.column + 1}: ", "bold"),
+        (f"{diagnostic.severity}[{diagnostic.code}] ", style),
+        f"{diagnostic.message}\n",
+    )
+    gutter = " " * (max(3, len(str(diagnostic.line))) + 1)
+    if source := view.source(diagnostic.path):
+        line = source.line(diagnostic.line)
+        start, end = (cell_len(line[: each.column].expandtabs(4)) for each in (span.start, span.end))
+        text.append(f"{gutter}|\n{diagnostic.line:>{len(gutter) - 1}} | ", "dim").append(
+            f"{line.expandtabs(4)}\n"
+        )
+        text.append(f"{gutter}| ", "dim").append(" " * start + "^" * max(1, end - start) + "\n", style)
+    for label, note in _notes(diagnostic, offers):
+        text.append(f"{gutter}= ", "dim").append(f"{label}: ", "bold").append(
+            note.replace("\n", f"\n{gutter}  ") + "\n"
+        )
+    return text
+
+
+def _notes(diagnostic: Diagnostic, offers: Offers) -> list[tuple[str, str]]:
+    worst, *others = diagnostic.findings
+    notes = [("cause", worst.cause.text)] if worst.cause else []
+    for offer in offers.for_finding(worst)[:1] if diagnostic.severity == "warning" else ():
+        notes.append(("fix", offer.title))
+        if offer.obstacle:
+            notes.append(("by hand", f"{offer.obstacle}\n{offer.obstacle.snippet}".strip()))
+    for other in [each for each in others if each.severity == worst.severity and each.cause][:_MORE_LAYERS]:
+        notes.append(("also", f"{other.message}; {other.cause.text if other.cause else ''}"))
+    return notes
+
+
+def _shortest(path: str) -> str:
+    inside = path.startswith(os.path.join(os.path.realpath(os.getcwd()), ""))
+    return os.path.relpath(path, os.path.realpath(os.getcwd())) if inside else path

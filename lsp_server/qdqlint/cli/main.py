@@ -1,0 +1,45 @@
+"""Parses the arguments, and turns every expected failure into a message and an exit status."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import signal
+import sys
+from collections.abc import Sequence
+
+from qdqlint import __version__
+from qdqlint.cli import check, fix, serve
+from qdqlint.cli.running import CANNOT_ANALYZE, UsageError
+from qdqlint.settings import SettingsError
+
+_COMMANDS = {"check": check, "fix": fix, "serve": serve}
+_INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    split = words.index("--") if "--" in words else len(words)
+    options = _parser().parse_args(words[:split])
+    options.script_args = words[split + 1 :] if "--" in words else None
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return int(_COMMANDS[options.command].run(options))
+    except (UsageError, SettingsError) as error:
+        print(f"qdqlint: {error}", file=sys.stderr)
+        return CANNOT_ANALYZE
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "qdqlint", description="Finds the layer that quantization hurts, and fixes it."
+    )
+    parser.add_argument("--version", action="version", version=f"qdqlint {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    return parser

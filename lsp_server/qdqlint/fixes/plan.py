@@ -1,0 +1,62 @@
+"""A change of config, in the terms of the report."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from qdqlint.report import Run
+from qdqlint.report.layer import FLOAT
+from qdqlint.rules.wording import listed
+
+Keys = tuple[str, ...]
+"""Candidates, each applied to the config that the one before gave."""
+
+_PHRASES = {
+    FLOAT: "keep {} in float",
+    "default": "quantize {} like the other layers",
+    "per-channel": "use per-channel weights for {}",
+    "dynamic": "use dynamic quantization for {}",
+    "weight-only": "quantize only the weights of {}",
+    "int4-groups": "use 4-bit weight groups for {}",
+    "min-max": "use a min-max observer for {}",
+    "histogram": "use a histogram observer for {}",
+    "percentile": "use a percentile observer for {}",
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    run: int
+    layers: dict[str, Keys] = field(default_factory=dict)
+    everywhere: Keys = ()
+    """Applied to the global config, before any layer's own."""
+
+    def then(self, other: Plan) -> Plan:
+        layers = dict(self.layers)
+        for name, keys in other.layers.items():
+            layers[name] = keys if FLOAT in keys else _joined(layers.get(name, ()), keys)
+        return Plan(self.run, layers, _joined(self.everywhere, other.everywhere))
+
+    def steps(self, run: Run, most_names: int = 3) -> list[str]:
+        by_key: dict[str, list[str]] = defaultdict(list)
+        for name, keys in self.layers.items():
+            for key in keys:
+                by_key[key].append(name)
+        steps = [_phrase(key, run).format("all layers") for key in self.everywhere]
+        return steps + [_phrase(key, run).format(listed(names, most_names)) for key, names in by_key.items()]
+
+    def title(self, run: Run) -> str:
+        text = ", and ".join(self.steps(run))
+        return text[:1].upper() + text[1:]
+
+
+def _joined(first: Keys, second: Keys) -> Keys:
+    return tuple(key for key in first if key not in (*second, FLOAT)) + second
+
+
+def _phrase(key: str, run: Run) -> str:
+    if key in _PHRASES:
+        return _PHRASES[key]
+    name = next((found.name for layer in run.layers if (found := layer.candidate(key))), key)
+    return f"use {name.replace('{', '{{').replace('}', '}}')} for {{}}"

@@ -1,0 +1,150 @@
+"""The swaps that the shadows suggest. They only choose what to try."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from qdqlint.fixes.plan import Plan
+from qdqlint.report import Candidate, Layer, Run
+from qdqlint.report.figures import noise_ratio, sqnr_db
+from qdqlint.report.layer import FLOAT
+
+HELPS_DB = 0.2
+_BEST = 3
+_MATTERS = 0.2
+_DYNAMIC_COST = 0.1
+"""Choosing scales at run time, as a part of what the layer would cost in float."""
+
+
+@dataclass(frozen=True)
+class Proposal:
+    plan: Plan
+    gain: float
+    """The estimated part of the output error that goes away."""
+    added_bytes: int
+    float_macs: float
+    """The compute that leaves integer arithmetic."""
+
+    def estimate_db(self, run: Run) -> float | None:
+        before = run.output.sqnr_db
+        return None if before is None else sqnr_db(1, noise_ratio(before) * max(1 - self.gain, 1e-6))
+
+
+class Proposer:
+    def __init__(self, run: Run, index: int) -> None:
+        self._run = run
+        self._index = index
+        self._layers = run.layers_by_name()
+
+    def for_layer(self, layer: Layer) -> list[Proposal]:
+        """The layer's best swaps and float, then the best one for its whole line and for the whole model."""
+        if layer.left_in_float and (default := layer.candidate("default")):
+            return [self.swap(layer, default)]
+        ranked = sorted(layer.candidates, key=lambda each: (each.loss or 0.0, -self._gain(layer, each)))
+        useful = [each for each in ranked if layer.wipes or self._is_promising(layer, each)]
+        best = [each for each in useful if each.key != FLOAT]
+        best.sort(key=lambda each: each.changes_activations and not self._suffers_in_activations(layer))
+        chosen = best[:_BEST] + [
+            each for each in useful if each.key in (FLOAT, "dynamic") and each not in best[:_BEST]
+        ]
+        proposals = [self.swap(layer, each) for each in chosen]
+
+        siblings = [
+            each for each in self._run.layers if each.definition == layer.definition and each.op == layer.op
+        ]
+        if chosen and len(siblings) > 1 and not layer.library_definition:
+            proposals.append(self._merged(siblings, chosen[0].key))
+        proposals += filter(
+            None, (self.everywhere(each.key) for each in best[:1] if self._follows_global(layer))
+        )
+        return [proposal for proposal in proposals if proposal.plan.layers or proposal.plan.everywhere]
+
+    def swap(self, layer: Layer, candidate: Candidate) -> Proposal:
+        """A tensor stays quantized while any layer at either end asks for it, so its readers change too."""
+        members = {layer.fqn: candidate} if layer.quantized or candidate.key == "default" else {}
+        if candidate.changes_activations and self._suffers_in_activations(layer):
+            keeps_static = candidate.activation is not None and not candidate.activation.dynamic
+            for reader in map(self._layers.__getitem__, layer.readers):
+                choices = [candidate.key] if keeps_static else [candidate.key, FLOAT]
+                if found := next(filter(None, map(reader.candidate, choices)), None):
+                    members[reader.fqn] = found
+        return self._costed(
+            Plan(self._index, {name: (each.key,) for name, each in members.items()}),
+            members,
+            self._gain(layer, candidate),
+        )
+
+    def moves(self) -> Iterator[Proposal]:
+        """Everything that promises a gain, for a search."""
+        for layer in self._run.layers:
+            for candidate in layer.candidates:
+                if self._gain(layer, candidate) > 0 and (proposal := self.swap(layer, candidate)).plan.layers:
+                    yield proposal
+            # The reader of a tensor that no quantized layer makes can spare it without going float.
+            readers = [self._layers[name] for name in layer.readers]
+            if (
+                readers
+                and all(reader.candidate("dynamic") for reader in readers)
+                and (plain := layer.candidate(FLOAT))
+            ):
+                members = {reader.fqn: found for reader in readers if (found := reader.candidate("dynamic"))}
+                members |= {layer.fqn: plain} if layer.quantized else {}
+                plan = Plan(self._index, {name: (each.key,) for name, each in members.items()})
+                yield self._costed(plan, members, self._gain(layer, plain) / 2)
+        keys = dict.fromkeys(candidate.key for layer in self._run.layers for candidate in layer.candidates)
+        yield from filter(None, map(self.everywhere, keys))
+
+    def everywhere(self, key: str) -> Proposal | None:
+        layers = [layer for layer in self._run.layers if self._follows_global(layer) and layer.candidate(key)]
+        if key in (FLOAT, "default") or len(layers) < 2:
+            return None
+        members = {layer.fqn: found for layer in layers if (found := layer.candidate(key))}
+        gain = sum(self._gain(self._layers[name], each) for name, each in members.items())
+        return self._costed(Plan(self._index, everywhere=(key,)), members, gain)
+
+    def _merged(self, layers: Sequence[Layer], key: str) -> Proposal:
+        parts = [self.swap(layer, found) for layer in layers if (found := layer.candidate(key))]
+        plan = Plan(self._index, {name: keys for part in parts for name, keys in part.plan.layers.items()})
+        members = {
+            name: found
+            for name, keys in plan.layers.items()
+            if (found := self._layers[name].candidate(keys[0]))
+        }
+        return self._costed(plan, members, sum(part.gain for part in parts))
+
+    def _costed(self, plan: Plan, members: dict[str, Candidate], gain: float) -> Proposal:
+        pairs = [(self._layers[name], candidate) for name, candidate in members.items()]
+        added = sum(candidate.weight_bytes - layer.weight_bytes for layer, candidate in pairs)
+        return Proposal(
+            plan, min(gain, 1.0), added, sum(layer.macs * _slowdown(layer, each) for layer, each in pairs)
+        )
+
+    def _gain(self, layer: Layer, candidate: Candidate) -> float:
+        before, after = self._run.output.sqnr_db, candidate.output_sqnr_db
+        if candidate.key == FLOAT and layer.impact is not None:
+            return layer.impact
+        return 0.0 if before is None or after is None else 1 - noise_ratio(after - before)
+
+    def _is_promising(self, layer: Layer, candidate: Candidate) -> bool:
+        if candidate.output_sqnr_db is None and layer.impact is None:
+            return candidate.local_sqnr_db > (layer.local_sqnr_db or layer.weight_sqnr_db or 0.0) + 3
+        return self._gain(layer, candidate) >= 1 - noise_ratio(HELPS_DB)
+
+    def _suffers_in_activations(self, layer: Layer) -> bool:
+        weight = sum(each.impact_share for each in layer.evidence if each.role == "weight")
+        return bool(layer.wipes) or weight < 1 - _MATTERS
+
+    def _follows_global(self, layer: Layer) -> bool:
+        rule = None if layer.override is None else self._run.overrides[layer.override]
+        return layer.quantized and rule is not None and rule.scope == "global" and len(rule.covered) > 1
+
+
+def _slowdown(layer: Layer, candidate: Candidate) -> float:
+    def float_part(dynamic: bool | None) -> float:
+        return 1.0 if dynamic is None else _DYNAMIC_COST * dynamic
+
+    if not candidate.changes_activations:
+        return 0.0
+    now = next((qparams.dynamic for qparams in layer.input_qparams), None)
+    return float_part(candidate.activation and candidate.activation.dynamic) - float_part(now)

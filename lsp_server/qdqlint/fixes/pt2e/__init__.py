@@ -1,0 +1,1 @@
+"""How a swap is spelled for a PT2E quantizer."""

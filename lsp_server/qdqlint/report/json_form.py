@@ -1,0 +1,32 @@
+"""The JSON form of runs: the fields of the report, with the main figures also at the top of their object."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from qdqlint.report.plain import to_plain
+from qdqlint.report.run import Run
+
+SCHEMA = 1
+_INTERNAL = ("call_end", "override", "beaten_by")
+
+
+def run_to_json(run: Run) -> dict[str, Any]:
+    data: dict[str, Any] = _strict(to_plain(run))
+    data["name"] = run.name
+    data["output"]["sqnr_db"] = run.output.sqnr_db
+    for layer, entry in zip(run.layers, data["layers"], strict=True):
+        entry["local_sqnr_db"] = layer.local_sqnr_db
+        entry["propagated_sqnr_db"] = layer.propagated_sqnr_db
+        entry["weight_sqnr_db"] = layer.weight_sqnr_db
+    return data
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no infinity and no NaN."""
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items() if key not in _INTERNAL}
+    if isinstance(value, list):
+        return [_strict(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,31 @@
+"""One line about a run, the same in the terminal and in the editor."""
+
+from __future__ import annotations
+
+from qdqlint.report import Inputs, Run
+from qdqlint.rules.wording import counted, decibels, number, percent, size
+
+
+def headline(run: Run) -> list[str]:
+    output = run.output
+    weighted = [layer for layer in run.layers if layer.weight_bytes]
+    parts = [f"output {decibels(output.sqnr_db)}" if output.total else "output not measured"]
+    if output.quantized_metric is not None and output.float_metric is not None:
+        parts.append(f"metric {number(output.float_metric)} → {number(output.quantized_metric)}")
+    elif output.top1_agreement is not None:
+        parts.append(f"top-1 agreement {percent(output.top1_agreement)}")
+    quantized = sum(layer.quantized for layer in weighted)
+    return [*parts, f"{quantized} of {counted(len(weighted), 'layer')} quantized", size(run.weight_bytes)]
+
+
+def describe_inputs(inputs: Inputs) -> str:
+    batches = counted(inputs.batches, "batch", "batches")
+    if inputs.origin != "script":
+        return {
+            "example": "compared on the example inputs",
+            "setting": f"compared on {batches} from the `inputs` setting",
+            "argument": f"compared on {batches}",
+            "none": "no inputs to compare on",
+        }[inputs.origin]
+    which = f"{inputs.held_out} of them not calibrated on" if inputs.held_out else "all of them calibrated on"
+    return f"compared on {'a sample of ' * inputs.sampled}{batches}" + f", {which}" * bool(inputs.calibrated)

@@ -1,0 +1,90 @@
+"""`textDocument/publishDiagnostics`, to every file that a finding sits in, open or not."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+
+from lsprotocol import types
+from pygls.lsp.server import LanguageServer
+
+from qdqlint.report import Location
+from qdqlint.server.documents import Documents
+from qdqlint.server.scripts import Script
+from qdqlint.session.view import Diagnostic, View
+
+_SEVERITIES = {
+    "error": types.DiagnosticSeverity.Error,
+    "warning": types.DiagnosticSeverity.Warning,
+    "information": types.DiagnosticSeverity.Information,
+    "hint": types.DiagnosticSeverity.Hint,
+}
+
+
+class Publisher:
+    def __init__(self, server: LanguageServer, documents: Documents) -> None:
+        self._server = server
+        self._documents = documents
+        self._published: dict[str, list[types.Diagnostic]] = {}
+
+    def publish(self, scripts: Sequence[Script]) -> None:
+        found: dict[str, list[types.Diagnostic]] = defaultdict(list)
+        for script in scripts:
+            if script.session.record or script.session.failed:
+                found.setdefault(self._documents.uri(script.path), [])
+            for path, diagnostic in self._of(script, scripts):
+                found[self._documents.uri(path)].append(diagnostic)
+        for uri in {**self._published, **found}:
+            if self._published.get(uri) != found[uri]:
+                self._server.text_document_publish_diagnostics(
+                    types.PublishDiagnosticsParams(uri, found[uri])
+                )
+        self._published = dict(found)
+
+    def _of(self, script: Script, scripts: Sequence[Script]) -> list[tuple[str, types.Diagnostic]]:
+        def converted(view: View, diagnostic: Diagnostic, remark: str) -> tuple[str, types.Diagnostic]:
+            is_shared = sum(each.uses(diagnostic.path) for each in scripts) > 1
+            origin = f" [{os.path.basename(script.path)}]" * is_shared
+            return diagnostic.path, to_lsp(diagnostic, view, self._documents, origin + remark)
+
+        failure = script.failure_view
+        stale = f" (stale: {script.staleness})" if script.staleness else ""
+        earlier = (each for each in script.view.diagnostics if not (failure and each.code == "script-error"))
+        latest = [converted(failure, each, "") for each in failure.diagnostics] if failure else []
+        return latest + [converted(script.view, each, stale) for each in earlier]
+
+
+def to_lsp(diagnostic: Diagnostic, view: View, documents: Documents, remark: str = "") -> types.Diagnostic:
+    cause = f"\ncause: {diagnostic.cause.text}" if diagnostic.cause else ""
+    return types.Diagnostic(
+        documents.range(view.source(diagnostic.path), diagnostic.span),
+        f"{diagnostic.message}{remark}{cause}",
+        _SEVERITIES[diagnostic.severity],
+        diagnostic.code,
+        source="qdqlint",
+        related_information=_related(diagnostic, view, documents) or None,
+    )
+
+
+def _related(
+    diagnostic: Diagnostic, view: View, documents: Documents
+) -> list[types.DiagnosticRelatedInformation]:
+    worst = diagnostic.findings[0]
+    if worst.run is None or not (layer := view.judgement.layer(worst.run, worst.layer)):
+        return []
+    rule = None if layer.override is None else view.report.runs[worst.run].overrides[layer.override]
+    places: list[tuple[Location | None, str]] = [
+        (layer.library_definition, f"{layer.fqn} is built here"),
+        *((call, f"{layer.fqn} is called here") for call in layer.calls),
+        (rule.location if rule and layer.quantized else None, "its config is set here"),
+    ]
+    related = []
+    for location, message in places:
+        span = location and view.span(location)
+        if location and span and (location.path, span.start.line) != (diagnostic.path, diagnostic.line):
+            where = types.Location(
+                documents.uri(location.path), documents.range(view.source(location.path), span)
+            )
+            related.append(types.DiagnosticRelatedInformation(where, message))
+    return related

@@ -1,0 +1,58 @@
+"""Files as the editor has them, and their URIs and positions."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from lsprotocol import types
+from pygls.uris import to_fs_path
+
+from qdqlint.session.session import on_disk
+from qdqlint.source.text import Position, Source, Span, parsed
+
+
+@dataclass(frozen=True, slots=True)
+class _Open:
+    uri: str
+    text: str
+    version: int
+
+
+def path_of(uri: str) -> str | None:
+    """Links are resolved, as they are in reports. None for what is not a file."""
+    path = to_fs_path(uri) if uri.startswith("file:") else None
+    return os.path.realpath(path) if path else None
+
+
+class Documents:
+    """`units` gives the function that measures a string in the negotiated encoding."""
+
+    def __init__(self, units: Callable[[], Callable[[str], int]]) -> None:
+        self._units = units
+        self._open: dict[str, _Open] = {}
+
+    def update(self, uri: str, text: str, version: int) -> None:
+        if path := path_of(uri):
+            self._open[path] = _Open(uri, text.removeprefix("\ufeff"), version)
+
+    def close(self, uri: str) -> None:
+        self._open.pop(path_of(uri) or "", None)
+
+    def source(self, path: str) -> Source | None:
+        return parsed(self._open[path].text) if path in self._open else on_disk(path)
+
+    def uri(self, path: str) -> str:
+        return self._open[path].uri if path in self._open else Path(path).as_uri()
+
+    def version(self, path: str) -> int | None:
+        return self._open[path].version if path in self._open else None
+
+    def position(self, source: Source | None, position: Position) -> types.Position:
+        before = source.line(position.line)[: position.column] if source else ""
+        return types.Position(position.line - 1, len(before) if before.isascii() else self._units()(before))
+
+    def range(self, source: Source | None, span: Span) -> types.Range:
+        return types.Range(self.position(source, span.start), self.position(source, span.end))

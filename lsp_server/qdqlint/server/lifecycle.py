@@ -1,0 +1,76 @@
+"""Keeps up with the editor's documents and settings. Opening a file never runs anything."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from lsprotocol import types
+
+from qdqlint.server import runs
+from qdqlint.server.documents import path_of
+from qdqlint.server.server import Server
+
+
+def register(server: Server) -> None:
+    server.feature(types.INITIALIZE)(initialize)
+    server.feature(types.SHUTDOWN)(shutdown)
+    server.feature(types.TEXT_DOCUMENT_DID_OPEN)(did_open)
+    server.feature(types.TEXT_DOCUMENT_DID_CHANGE)(did_change)
+    server.feature(types.TEXT_DOCUMENT_DID_SAVE)(did_save)
+    server.feature(types.TEXT_DOCUMENT_DID_CLOSE)(did_close)
+    server.feature(types.WORKSPACE_DID_CHANGE_CONFIGURATION)(did_change_configuration)
+
+
+def initialize(ls: Server, params: types.InitializeParams) -> None:
+    uris = [folder.uri for folder in params.workspace_folders or ()] or [params.root_uri or ""]
+    ls.scripts.folders = list(filter(None, map(path_of, uris)))
+    ls.scripts.editor_settings = _table(params.initialization_options, "settings") or {}
+
+
+def shutdown(ls: Server, params: None) -> None:
+    ls.runner.cancel_all()
+
+
+def did_open(ls: Server, params: types.DidOpenTextDocumentParams) -> None:
+    document = params.text_document
+    ls.documents.update(document.uri, document.text, document.version)
+    if path := path_of(document.uri):
+        ls.scripts.recall(path)
+        for script in ls.scripts.using(path):
+            script.check_surroundings()
+        ls.show_results()
+
+
+def did_change(ls: Server, params: types.DidChangeTextDocumentParams) -> None:
+    document = params.text_document
+    ls.documents.update(document.uri, ls.workspace.get_text_document(document.uri).source, document.version)
+    if ls.scripts.using(path_of(document.uri)):
+        ls.show_results()
+
+
+def did_save(ls: Server, params: types.DidSaveTextDocumentParams) -> None:
+    path = path_of(params.text_document.uri)
+    if path and os.path.basename(path) == "pyproject.toml":
+        ls.scripts.reload_settings()
+    for script in ls.scripts.using(path):
+        script.check_surroundings()
+        runs.after_save(ls, script)
+    ls.show_new_results()
+
+
+def did_close(ls: Server, params: types.DidCloseTextDocumentParams) -> None:
+    ls.documents.close(params.text_document.uri)
+    ls.show_results()
+
+
+def did_change_configuration(ls: Server, params: types.DidChangeConfigurationParams) -> None:
+    if (table := _table(params.settings, "qdqlint")) is not None:
+        ls.scripts.editor_settings = table
+    ls.scripts.reload_settings()
+    ls.show_new_results()
+
+
+def _table(message: Any, key: str) -> dict[str, Any] | None:
+    table = message.get(key) if isinstance(message, dict) else None
+    return table if isinstance(table, dict) else None

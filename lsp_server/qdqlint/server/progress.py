@@ -1,0 +1,78 @@
+"""How a run shows in the editor: a progress bar that can cancel it, and a log of what it prints."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+import uuid
+from collections.abc import Callable
+
+from lsprotocol import types
+from pygls.exceptions import JsonRpcException
+from pygls.lsp.server import LanguageServer
+
+_PATIENCE_S = 2.0
+_LOG_EVERY_S = 0.1
+_MOST_CHARACTERS = 20_000
+
+
+class ProgressBar:
+    def __init__(self, server: LanguageServer, cancel: Callable[[], None]) -> None:
+        self._server = server
+        self._cancel = cancel
+        self._token: str | None = None
+
+    async def begin(self, title: str) -> None:
+        window, progress = self._server.client_capabilities.window, self._server.work_done_progress
+        if not (window and window.work_done_progress):
+            return
+        token = str(uuid.uuid4())
+        try:
+            await asyncio.wait_for(asyncio.shield(progress.create_async(token)), _PATIENCE_S)
+        except (JsonRpcException, asyncio.TimeoutError):
+            return  # The run matters more than its bar.
+        self._token = token
+        progress.begin(token, types.WorkDoneProgressBegin(title=title, cancellable=True, percentage=0))
+        progress.tokens[token].add_done_callback(lambda _: self._cancel())
+
+    def report(self, message: str, fraction: float | None) -> None:
+        if self._token:
+            percentage = None if fraction is None else round(100 * fraction)
+            self._server.work_done_progress.report(
+                self._token, types.WorkDoneProgressReport(message=message, percentage=percentage)
+            )
+
+    def end(self, message: str | None) -> None:
+        if self._token:
+            self._server.work_done_progress.end(self._token, types.WorkDoneProgressEnd(message=message))
+            self._token = None
+
+
+class OutputLog:
+    """Whole lines, at a rate that an editor can take."""
+
+    def __init__(self, server: LanguageServer, loop: asyncio.AbstractEventLoop) -> None:
+        self._server = server
+        self._loop = loop
+        self._lock = threading.Lock()
+        self._text = ""
+        self._dropped = 0
+        self._is_due = False
+
+    def write(self, text: str) -> None:
+        with self._lock:
+            self._text += text
+            self._dropped += max(0, len(self._text) - _MOST_CHARACTERS)
+            self._text = self._text[-_MOST_CHARACTERS:]
+            was_due, self._is_due = self._is_due, True
+        if not was_due and not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._loop.call_later, _LOG_EVERY_S, self.flush)
+
+    def flush(self, everything: bool = False) -> None:
+        with self._lock:
+            lines, _, self._text = (
+                self._text.removesuffix("\n") + "\n" if everything else self._text
+            ).rpartition("\n")
+            dropped, self._dropped, self._is_due = self._dropped, 0, False
+        if text := f"[{dropped:,} characters left out]\n" * bool(dropped) + lines:
+            self._server.window_log_message(types.LogMessageParams(types.MessageType.Log, text))

@@ -1,0 +1,125 @@
+"""Runs tasks one at a time on a thread, so that the server keeps answering."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+from lsprotocol import types
+from pygls.lsp.server import LanguageServer
+
+from qdqlint.server.progress import OutputLog, ProgressBar
+from qdqlint.session.workers import CancelledError, Observer
+
+log = logging.getLogger(__name__)
+
+
+class Urgency(IntEnum):
+    ASKED = 0
+    SAVED = 1
+    AWAITED_FIX = 2
+    FIX = 3
+
+
+@dataclass(eq=False)
+class Task:
+    script: str
+    title: str
+    urgency: Urgency
+    work: Callable[[Observer], None]
+    """Runs on a thread."""
+    then: Callable[[], None] = lambda: None
+    """Runs on the event loop, unless the task was cancelled."""
+    cancelled: threading.Event = field(default_factory=threading.Event)
+    over: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def is_a_trial(self) -> bool:
+        return self.urgency >= Urgency.AWAITED_FIX
+
+
+class Runner:
+    def __init__(self, server: LanguageServer) -> None:
+        self._server = server
+        self._queue: list[Task] = []
+        self._running: Task | None = None
+        self._driver: asyncio.Task[None] | None = None
+
+    def submit(self, task: Task) -> Task:
+        """Returns the task that will do the work, which for a trial may be one that is under way."""
+        own = [each for each in self._live() if each.script == task.script]
+        if not task.is_a_trial:
+            # A run makes needless the script's trials and its earlier runs, but a save never ends what was asked for.
+            for each in own:
+                if each.urgency >= task.urgency:
+                    self._cancel(each)
+        elif twin := next((each for each in own if each.title == task.title), None):
+            twin.urgency = min(twin.urgency, task.urgency)
+            return twin
+        self._queue.append(task)
+        if not self._driver or self._driver.done():
+            self._driver = asyncio.ensure_future(self._drive())
+        return task
+
+    def run_in_progress(self, script: str) -> Task | None:
+        return next((task for task in self._live() if task.script == script and not task.is_a_trial), None)
+
+    def cancel_all(self) -> None:
+        for task in self._live():
+            self._cancel(task)
+
+    def _live(self) -> list[Task]:
+        return [task for task in (self._running, *self._queue) if task and not task.cancelled.is_set()]
+
+    def _cancel(self, task: Task) -> None:
+        task.cancelled.set()
+        if task in self._queue:
+            self._queue.remove(task)
+            task.over.set()
+
+    async def _drive(self) -> None:
+        while self._queue:
+            task = self._running = min(self._queue, key=lambda each: each.urgency)
+            self._queue.remove(task)
+            try:
+                await self._perform(task)
+            except Exception as error:
+                log.exception("%s failed", task.title)
+                message = (
+                    f"qdqlint failed, through no fault of your script: {error!r}. Its log has the traceback."
+                )
+                self._server.window_show_message(types.ShowMessageParams(types.MessageType.Error, message))
+            finally:
+                self._running = None
+                task.over.set()
+
+    async def _perform(self, task: Task) -> None:
+        def cancel() -> None:
+            for each in self._live():
+                if each is task or (each.is_a_trial and each.script == task.script):
+                    self._cancel(each)
+
+        loop = asyncio.get_running_loop()
+        bar, output = ProgressBar(self._server, cancel), OutputLog(self._server, loop)
+
+        def report(message: str, fraction: float | None) -> None:
+            loop.call_soon_threadsafe(bar.report, message, fraction)
+
+        observer = Observer(cancelled=task.cancelled)
+        if not task.is_a_trial:
+            observer.progress, observer.output = report, output.write
+        await bar.begin(task.title)
+        try:
+            with contextlib.suppress(CancelledError):
+                await asyncio.to_thread(task.work, observer)
+            output.flush(everything=True)
+            self._running = None
+            if not task.cancelled.is_set():
+                task.then()
+        finally:
+            bar.end("Cancelled" if task.cancelled.is_set() else None)

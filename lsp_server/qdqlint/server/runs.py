@@ -1,0 +1,77 @@
+"""The work that the server starts: a run on request, a run on save, and the trials of fixes."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from qdqlint.server.runner import Task, Urgency
+from qdqlint.server.scripts import Script
+from qdqlint.server.server import Server
+from qdqlint.session.offers import Offer
+from qdqlint.session.workers import Observer
+
+_EAGER_FINDINGS = 3
+"""The fixes of the others are measured when the editor asks for them."""
+
+
+def analyze(server: Server, script: Script) -> None:
+    work = partial(script.session.analyze, changed=publisher(server, script))
+    _submit(server, script, Urgency.ASKED, work)
+
+
+def after_save(server: Server, script: Script) -> None:
+    session = script.session
+    if not session.record or not (session.staleness() or session.failed):
+        return
+    if obstacle := session.obstacle_to_rerun():
+        if session.settings.run_on_save != "never" and not script.explained:
+            server.inform(f"{os.path.basename(script.path)} is not run on save, because {obstacle}.")
+        script.explained = True
+        return
+    changed = publisher(server, script)
+
+    def refresh(observer: Observer) -> None:
+        # A run that the user asked for may have come in between.
+        if (session.staleness() or session.failed) and not session.obstacle_to_rerun():
+            session.refresh(observer, changed)
+
+    _submit(server, script, Urgency.SAVED, refresh)
+
+
+def publisher(server: Server, script: Script) -> Callable[[], None]:
+    """Shows a session's new results, from any thread."""
+    loop = asyncio.get_running_loop()
+
+    def publish() -> None:
+        script.check_surroundings()
+        loop.call_soon_threadsafe(server.show_new_results)
+
+    return publish
+
+
+def _submit(server: Server, script: Script, urgency: Urgency, work: Callable[[Observer], None]) -> None:
+    def then() -> None:
+        server.show_new_results()
+        if script.session.interruption:
+            server.inform(f"{script.session.interruption}. Analyze the script to run it to its end.")
+        worst = [each.findings[0] for each in script.view.diagnostics if each.severity == "warning"]
+        for finding in worst[:_EAGER_FINDINGS]:
+            measure(server, script, script.offers.for_finding(finding), Urgency.FIX)
+
+    server.runner.submit(Task(script.path, f"Analyzing {os.path.basename(script.path)}", urgency, work, then))
+
+
+def measure(server: Server, script: Script, offers: Sequence[Offer], urgency: Urgency) -> list[Task]:
+    if not script.can_measure_fixes or server.runner.run_in_progress(script.path):
+        return []
+    known = script.offers
+    return [
+        server.runner.submit(
+            Task(script.path, f"Measuring: {offer.action}", urgency, partial(known.measure, [offer]))
+        )
+        for offer in offers
+        if offer.is_pending
+    ]

@@ -1,0 +1,144 @@
+"""The scripts that the editor has met, each with its session and its view of the current text."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from qdqlint import settings as configuration
+from qdqlint.report import Report
+from qdqlint.server.documents import Documents
+from qdqlint.session.cache import Cache
+from qdqlint.session.offers import Offers
+from qdqlint.session.session import Session
+from qdqlint.session.target import Target
+from qdqlint.session.view import Judgement, View
+from qdqlint.session.workers import Workers
+from qdqlint.settings import Settings, SettingsError
+
+
+class Script:
+    def __init__(self, session: Session, documents: Documents) -> None:
+        self.session = session
+        self._documents = documents
+        self._judgement: Judgement | None = None
+        self._surroundings: str | None = None
+        self.explained = False
+        """Whether the user has been told why a save does not run this script."""
+        self.check_surroundings()
+
+    @property
+    def path(self) -> str:
+        return self.session.target.script
+
+    def check_surroundings(self) -> None:
+        """This looks at every file that the script read, so it is not for each keystroke."""
+        session = self.session
+        self._surroundings = session.record and session.record.changed_surroundings(
+            session.settings, session.cwd
+        )
+
+    def forget_view(self) -> None:
+        for name in ("view", "offers", "staleness"):
+            self.__dict__.pop(name, None)
+
+    @cached_property
+    def view(self) -> View:
+        """Of the last results."""
+        record, settings = self.session.record, self.session.settings
+        report = record.report if record else Report(self.path)
+        if (
+            not self._judgement
+            or self._judgement.report is not report
+            or self._judgement.settings != settings
+        ):
+            self._judgement = Judgement(report, settings)
+        return View(self._judgement, self._documents.source)
+
+    @property
+    def failure_view(self) -> View | None:
+        failed = self.session.failed
+        return failed and View(Judgement(failed, self.session.settings), self._documents.source)
+
+    @cached_property
+    def offers(self) -> Offers:
+        return Offers(self.session, self.view)
+
+    @cached_property
+    def staleness(self) -> str | None:
+        record = self.session.record
+        if not record:
+            return None
+        failed = "the last run failed" if self.session.failed else None
+        return record.changed_text(self.view.source) or self._surroundings or failed
+
+    @property
+    def can_measure_fixes(self) -> bool:
+        return self.offers.is_current and not self.staleness and not self.session.obstacle_to_rerun()
+
+    def uses(self, path: str) -> bool:
+        record, failed = self.session.record, self.session.failed
+        in_record = record is not None and (path in record.report.sources or path in record.receipt.files)
+        return path == self.path or in_record or (failed is not None and path in failed.sources)
+
+
+class Scripts:
+    def __init__(self, documents: Documents, warn: Callable[[str], None]) -> None:
+        self.workers = Workers()
+        self.editor_settings: Mapping[str, Any] = {}
+        self.folders: list[str] = []
+        self._documents = documents
+        self._warn = warn
+        self._warned: set[str] = set()
+        self._cache = Cache()
+        self._scripts: dict[str, Script] = {}
+
+    def all(self) -> list[Script]:
+        return list(self._scripts.values())
+
+    def using(self, path: str | None) -> list[Script]:
+        return [script for script in self._scripts.values() if path and script.uses(path)]
+
+    def get(self, path: str) -> Script:
+        if path not in self._scripts:
+            session = Session(Target(path), self._settings(path) or Settings(), self.workers, self._cache)
+            self._scripts[path] = Script(session, self._documents)
+        return self._scripts[path]
+
+    def recall(self, path: str) -> None:
+        """Loads the cached results that concern a file. Nothing runs."""
+        for script in filter(os.path.isfile, self._cache.scripts_using(path)):
+            self.get(script)
+
+    def reload_settings(self) -> None:
+        """Settings with a mistake in them leave the last good ones in force."""
+        self._warned.clear()
+        for path, script in list(self._scripts.items()):
+            settings = self._settings(path) or script.session.settings
+            if settings.args != script.session.settings.args:
+                del self._scripts[path]
+                self.get(path)
+            else:
+                script.session.settings = settings
+                script.check_surroundings()
+
+    def forget_views(self) -> None:
+        for script in self._scripts.values():
+            script.forget_view()
+
+    def load_settings(self, path: str) -> Settings:
+        folders = [folder for folder in self.folders if Path(path).is_relative_to(folder)]
+        base = Path(max(folders, key=len, default=os.path.dirname(path)))
+        return configuration.load(Path(path)).overridden(self.editor_settings, "the editor's settings", base)
+
+    def _settings(self, path: str) -> Settings | None:
+        try:
+            return self.load_settings(path)
+        except SettingsError as error:
+            if str(error) not in self._warned:
+                self._warned.add(str(error))
+                self._warn(str(error))
+            return None

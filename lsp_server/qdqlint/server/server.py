@@ -1,0 +1,40 @@
+"""The state that the features share."""
+
+from __future__ import annotations
+
+from lsprotocol import types
+from pygls.lsp.server import LanguageServer
+
+from qdqlint import __version__
+from qdqlint.server.diagnostics import Publisher
+from qdqlint.server.documents import Documents
+from qdqlint.server.runner import Runner
+from qdqlint.server.scripts import Scripts
+
+
+class Server(LanguageServer):
+    def __init__(self) -> None:
+        # pygls applies an incremental change on lines that it also splits at form feeds.
+        super().__init__("qdqlint", __version__, text_document_sync_kind=types.TextDocumentSyncKind.Full)
+        self.documents = Documents(lambda: self.workspace.position_codec.client_num_units)
+        self.scripts = Scripts(self.documents, self.warn)
+        self.runner = Runner(self)
+        self._publisher = Publisher(self, self.documents)
+
+    def warn(self, message: str) -> None:
+        self.window_show_message(types.ShowMessageParams(types.MessageType.Warning, f"qdqlint: {message}"))
+
+    def inform(self, message: str) -> None:
+        self.window_show_message(types.ShowMessageParams(types.MessageType.Info, f"qdqlint: {message}"))
+
+    def show_results(self) -> None:
+        """Call after anything that can change what the editor should show."""
+        self.scripts.forget_views()
+        self._publisher.publish(self.scripts.all())
+
+    def show_new_results(self) -> None:
+        """For changes that the editor cannot know of, and so will not ask about by itself."""
+        self.show_results()
+        workspace = self.client_capabilities.workspace
+        if workspace and workspace.code_lens and workspace.code_lens.refresh_support:
+            self.workspace_code_lens_refresh(None)

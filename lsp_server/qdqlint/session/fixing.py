@@ -1,0 +1,146 @@
+"""`fix`: searches each conversion of a script that misses a target, and joins the edits."""
+
+from __future__ import annotations
+
+import difflib
+from dataclasses import dataclass
+
+from qdqlint.fixes import spelling
+from qdqlint.fixes.plan import Plan
+from qdqlint.fixes.search import Goal, Point, Search
+from qdqlint.fixes.verdict import change, failure_of
+from qdqlint.fixes.workspace import NotEditableError, Workspace
+from qdqlint.report import Report, Run
+from qdqlint.report.messages import Depth
+from qdqlint.rules.wording import counted, number, percent, size
+from qdqlint.session.session import Session, on_disk
+from qdqlint.session.view import Judgement, View
+from qdqlint.session.workers import Observer
+from qdqlint.settings import Settings
+from qdqlint.source.edits import FileEdit, TextEdit
+from qdqlint.source.text import Position, Source, Span, parsed
+
+
+class CannotFixError(Exception):
+    """The search cannot even start. The message says why."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    reached: bool
+    edits: list[FileEdit]
+    """Those of the best result, whether or not it reaches the target."""
+    summary: list[str]
+
+
+def goal_of(settings: Settings, target_sqnr_db: float | None, target_metric: float | None) -> Goal:
+    if target_metric is None:
+        target = settings.sqnr_threshold_db if target_sqnr_db is None else target_sqnr_db
+        return Goal(target, lambda run: run.output.sqnr_db, is_sqnr=True)
+    if settings.metric:
+        return Goal(
+            target_metric, lambda run: run.output.quantized_metric, maximize=settings.metric_goal == "max"
+        )
+    return Goal(target_metric, lambda run: run.output.top1_agreement)
+
+
+class Fixer:
+    """`session` must have results for the files as they are on disk."""
+
+    def __init__(self, session: Session, goal: Goal, observer: Observer) -> None:
+        assert session.record
+        self._session = session
+        self._goal = goal
+        self._observer = observer
+        self._first = self._report = session.record.report
+        self._original = {path: source for path in self._first.sources if (source := on_disk(path))}
+        self._overlay: dict[str, str] = {}
+        self._obstacle: NotEditableError | None = None
+        self._attempts = 0
+
+    def search(self) -> Outcome:
+        self._check_start()
+        summary = []
+        for index in range(len(self._first.runs)):
+            if not self._goal.is_met(self._report.runs[index]):
+                summary += self._search_run(index)
+        for before, after in zip(self._first.runs, self._report.runs, strict=True):
+            summary.append(_comparison(before, after, named=len(self._first.runs) > 1))
+        reached = all(map(self._goal.is_met, self._report.runs))
+        if not reached and self._obstacle:
+            summary += [f"Some swaps cannot be written for you: {self._obstacle}.", self._obstacle.snippet]
+        edits = [_difference(path, self._original[path], text) for path, text in self._overlay.items()]
+        return Outcome(reached, edits, summary)
+
+    def _check_start(self) -> None:
+        for run in self._first.runs:
+            if run.calibration and run.calibration.fault:
+                raise CannotFixError(
+                    f"{run.name} is badly calibrated, which no swap can mend; see `qdqlint check`."
+                )
+            if self._goal.measure(run) is None:
+                what = "output SQNR" if self._goal.is_sqnr else "metric: name one in the `metric` setting"
+                raise CannotFixError(" ".join([f"{run.name} has no {what}.", *run.notes]))
+
+    def _search_run(self, index: int) -> list[str]:
+        if self._overlay:
+            self._report = self._session.trial(self._overlay, self._observer, "candidates")
+        start = self._report.runs[index]
+        best = Search(Point(Plan(index), start), self._goal, self._attempt, self._can_spell).best()
+        if best.run is start:
+            return []
+        overlay = self._spelled(best.plan)
+        self._report, self._overlay = self._session.trial(overlay, self._observer), overlay
+        return [step[:1].upper() + step[1:] + "." for step in best.plan.steps(start, most_names=12)]
+
+    def _spelled(self, plan: Plan) -> dict[str, str]:
+        def texts(path: str) -> Source | None:
+            return parsed(self._overlay[path]) if path in self._overlay else self._original.get(path)
+
+        view = View(Judgement(self._report, self._session.settings), texts)
+        edits = spelling.spell(
+            plan, self._report, Workspace(view.source, view.move), self._session.settings.candidates
+        )
+        return self._overlay | {edit.path: edit.after for edit in edits}
+
+    def _can_spell(self, plan: Plan) -> bool:
+        try:
+            return self._spelled(plan) != self._overlay
+        except NotEditableError as error:
+            self._obstacle = self._obstacle or error
+            return False
+
+    def _attempt(self, plan: Plan, depth: Depth) -> Run | None:
+        self._attempts += 1
+        what = counted(len(plan.layers), "layer") if plan.layers else "the global config"
+        self._observer.progress(f"Trial {self._attempts}: changing {what}", None)
+        quiet = Observer(cancelled=self._observer.cancelled)
+        trial: Report = self._session.trial(self._spelled(plan), quiet, depth)
+        return None if failure_of(self._first, trial) else trial.runs[plan.run]
+
+
+def _comparison(before: Run, after: Run, named: bool) -> str:
+    old, new = before.output, after.output
+    parts = [change(old.sqnr_db, new.sqnr_db), size(after.weight_bytes - before.weight_bytes, signed=True)]
+    if old.quantized_metric is not None and new.quantized_metric is not None and old.float_metric is not None:
+        parts.append(
+            f"metric {number(old.quantized_metric)} → {number(new.quantized_metric)} (float: {number(old.float_metric)})"
+        )
+    elif old.top1_agreement is not None:
+        parts.append(f"top-1 agreement {percent(old.top1_agreement)} → {percent(new.top1_agreement)}")
+    return f"{before.name if named else 'Measured'}: {', '.join(parts)}."
+
+
+def _difference(path: str, before: Source, after: str) -> FileEdit:
+    """Whole lines, so that an editor keeps its cursor and its folds."""
+    new = Source(after)
+    edits = []
+    for tag, first, last, start, end in difflib.SequenceMatcher(
+        None, before.lines, new.lines, False
+    ).get_opcodes():
+        if tag != "equal":
+            text = after[new.offset(Position(start + 1, 0)) : new.offset(Position(end + 1, 0))]
+            edits.append(TextEdit(Span(Position(first + 1, 0), Position(last + 1, 0)), text))
+    edit = FileEdit(path, before.text, tuple(edits))
+    whole = TextEdit(Span(Position(1, 0), before.position(len(before.text))), after)
+    return edit if edit.after == after else FileEdit(path, before.text, (whole,))

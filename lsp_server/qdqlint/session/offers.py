@@ -1,0 +1,138 @@
+"""The fixes for a place in the user's code, each with what is known of its effect."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from qdqlint.fixes import spelling
+from qdqlint.fixes.plan import Plan
+from qdqlint.fixes.proposals import Proposal, Proposer
+from qdqlint.fixes.verdict import Verdict, change, judge
+from qdqlint.fixes.workspace import NotEditableError, Workspace
+from qdqlint.report import Layer
+from qdqlint.report.layer import FLOAT
+from qdqlint.rules.finding import Finding
+from qdqlint.rules.wording import size
+from qdqlint.session.session import Session
+from qdqlint.session.view import View
+from qdqlint.session.workers import Observer
+from qdqlint.source.edits import FileEdit
+
+_NEARLY_DB = 1.5
+
+
+@dataclass(frozen=True)
+class Offer:
+    action: str
+    plan: Plan
+    edits: Sequence[FileEdit] = ()
+    estimate: str | None = None
+    verdict: Verdict | None = None
+    """None until the edited text has run."""
+    obstacle: NotEditableError | None = None
+
+    @property
+    def overlay(self) -> dict[str, str]:
+        return {edit.path: edit.after for edit in self.edits}
+
+    @property
+    def is_pending(self) -> bool:
+        return bool(self.edits) and self.verdict is None
+
+    @property
+    def is_swap(self) -> bool:
+        return bool(self.plan.layers or self.plan.everywhere)
+
+    @property
+    def title(self) -> str:
+        effect = self.verdict.effect if self.verdict else self.estimate and f"estimate: {self.estimate}"
+        return f"{self.action} ({effect})" if effect else self.action
+
+
+class Offers:
+    """Reads what is known, and runs nothing unless `measure` is called."""
+
+    def __init__(self, session: Session, view: View) -> None:
+        self._session = session
+        self._view = view
+        self._report = view.report
+        record = session.record
+        self.is_current = bool(
+            record and record.report is view.report and not record.changed_text(view.source)
+        )
+        self._proposers = [Proposer(run, index) for index, run in enumerate(view.report.runs)]
+        self._drafts: dict[tuple[int, str], list[Offer]] = {}
+
+    def for_finding(self, finding: Finding) -> list[Offer]:
+        if finding.run is None:
+            return []
+        if finding.suggestion:
+            return self._ranked(list(self._renaming(finding)))
+        layer = self._view.judgement.layer(finding.run, finding.layer)
+        return self.for_layer(finding.run, layer) if layer else []
+
+    def for_layer(self, run: int, layer: Layer) -> list[Offer]:
+        """Best first, and without those that were measured and do not help."""
+        if (run, layer.fqn) not in self._drafts:
+            drafts = (self._draft(proposal) for proposal in self._proposers[run].for_layer(layer))
+            self._drafts[run, layer.fqn] = list({draft.action: draft for draft in drafts}.values())
+        return self._ranked(self._drafts[run, layer.fqn])
+
+    def measure(self, offers: Sequence[Offer], observer: Observer) -> None:
+        for offer in offers:
+            if offer.is_pending:
+                self._session.trial(offer.overlay, observer)
+
+    def _workspace(self) -> Workspace:
+        return Workspace(self._view.source, self._view.move)
+
+    def _draft(self, proposal: Proposal) -> Offer:
+        plan, run = proposal.plan, self._report.runs[proposal.plan.run]
+        action = plan.title(run) + f" in {run.name}" * (len(self._report.runs) > 1)
+        effect = change(run.output.sqnr_db, proposal.estimate_db(run), about=True)
+        estimate = f"{effect}, {size(proposal.added_bytes, signed=True)}"
+        try:
+            edits = spelling.spell(plan, self._report, self._workspace(), self._session.settings.candidates)
+        except NotEditableError as error:
+            return Offer(action, plan, estimate=estimate, obstacle=error)
+        return Offer(action, plan, edits, estimate)
+
+    def _renaming(self, finding: Finding) -> Iterator[Offer]:
+        if finding.location and finding.quoted and finding.suggestion and finding.run is not None:
+            action, plan = f'Change "{finding.quoted}" to "{finding.suggestion}"', Plan(finding.run)
+            try:
+                yield Offer(
+                    action,
+                    plan,
+                    spelling.rename(finding.location, finding.quoted, finding.suggestion, self._workspace()),
+                )
+            except NotEditableError as error:
+                yield Offer(action, plan, obstacle=error)
+
+    def _ranked(self, drafts: list[Offer]) -> list[Offer]:
+        offers = []
+        for draft in drafts:
+            trial = self._session.known_trial(draft.overlay) if draft.edits and self.is_current else None
+            verdict = trial and judge(draft.plan, self._report, trial)
+            if (draft.edits or draft.obstacle) and not (verdict and verdict.objection):
+                offers.append(
+                    Offer(draft.action, draft.plan, draft.edits, draft.estimate, verdict, draft.obstacle)
+                )
+        figures = [
+            offer.verdict.sqnr_db for offer in offers if offer.verdict and offer.verdict.sqnr_db is not None
+        ]
+        quantized = [
+            offer.verdict.sqnr_db or 0.0 for offer in offers if offer.verdict and not _goes_float(offer)
+        ]
+        bar = max(quantized or figures, default=0.0) - _NEARLY_DB
+
+        def rank(offer: Offer) -> tuple[bool, bool, bool]:
+            falls_short = offer.verdict is not None and (offer.verdict.sqnr_db or 0.0) < bar
+            return offer.obstacle is not None, falls_short, _goes_float(offer)
+
+        return sorted(offers, key=rank)
+
+
+def _goes_float(offer: Offer) -> bool:
+    return any(FLOAT in keys for keys in offer.plan.layers.values())
