@@ -160,11 +160,23 @@ def test_distilbert_on_real_text(project):
             "Two hours of noise in search of an idea.",
         ]
         batch = dict(tokenize(texts, padding=True, return_tensors="pt"))
-        check(model, [batch], xnnpack(is_dynamic=True, is_per_channel=True))
+        quantized = quantize(model, [batch], inductor())
+        activations = []
+        for layer in model.distilbert.transformer.layer:
+            layer.ffn.activation.register_forward_hook(lambda module, args, y: activations.append(y))
+        compare(model, quantized, [batch])
+        gelus = quantized.graph.find_nodes(op="call_function", target=torch.ops.aten.gelu.default)
+        readers = [next(iter(node.users)).args[1:5] for node in gelus]
+        rounded = [torch.fake_quantize_per_tensor_affine(y, *grid) for y, grid in zip(activations, readers)]
+        tell(list(map(sqnr, activations, rounded)))
         """,
     )
-    check_outputs(project, session)
-    assert [each for each in diagnostics_of(session) if each.severity != "hint"] == []
+    (run,), (output_db, gelu_db) = session.record.report.runs, told(project.output)
+    assert run.output.sqnr_db == pytest.approx(output_db, abs=0.1)
+    # One static scale really does hurt some of the GELUs' outputs.
+    gelu = "distilbert.transformer.layer.{}.ffn.activation.gelu"
+    hurt = {gelu.format(index) for index, decibels in enumerate(gelu_db) if decibels < 20}
+    assert {finding.layer for each in diagnostics_of(session) for finding in each.findings} == hurt
 
 
 def test_mobilenet_v3(project):
@@ -181,6 +193,8 @@ def test_mobilenet_v3(project):
         for norm in model.modules():
             if isinstance(norm, nn.BatchNorm2d):
                 norm.momentum = 1.0
+                # With the default scale and shift, a random network is chaotic and amplifies any noise.
+                nn.init.constant_(norm.weight, 0.5), nn.init.constant_(norm.bias, 1.0)
         model(images)
         check(model, [images], xnnpack(is_per_channel=True))
         """,
@@ -188,9 +202,7 @@ def test_mobilenet_v3(project):
     check_outputs(project, session)
     (run,) = session.record.report.runs
     assert sum(layer.op == "conv2d" and layer.quantized for layer in run.layers) == 52
-    # Random weights amplify noise, so a layer may really hurt the output; none is bad in itself.
-    assert {each.code for each in diagnostics_of(session)} <= {"low-sqnr"}
-    assert min(layer.local_sqnr_db for layer in run.layers if layer.weight) > 20
+    assert [each for each in diagnostics_of(session) if each.severity != "hint"] == []
 
 
 def test_the_resnet_example(project):

@@ -14,7 +14,7 @@ import torch
 
 from qdqlint.report import Inputs, Run
 from qdqlint.report.messages import Depth, Measuring
-from qdqlint.worker.capture.batches import content_key, size_in_bytes
+from qdqlint.worker.capture.batches import content_key, repeats_tokens, size_in_bytes
 from qdqlint.worker.capture.conversion import Conversion
 from qdqlint.worker.capture.script import load_function
 from qdqlint.worker.compare.measure import Measurement
@@ -161,8 +161,9 @@ class Analysis:
         calibration = self._described.calibration
         if calibration:
             used = self._batches[: self._first_half] if self._inputs.origin == "script" else []
-            used = used or [self._conversion.calibration[index] for index in self._order[:2]]
-            calibration = dataclasses.replace(calibration, noise=is_noise(used or self._batches))
+            used = used or [self._conversion.calibration[index] for index in self._order[:2]] or self._batches
+            noise = is_noise(used) and not any(map(repeats_tokens, used))
+            calibration = dataclasses.replace(calibration, noise=noise)
         notes = [*self._described.notes, *self._measurement.notes()]
         if self._finished and not self._batches:
             notes.append(_NO_INPUTS)
