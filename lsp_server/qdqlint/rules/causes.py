@@ -12,6 +12,7 @@ from qdqlint.rules.wording import listed, number, percent, times
 _UNEVEN_WEIGHTS = 4.0
 _UNEVEN = 8.0
 _WIDER = 4.0
+_WIDESPREAD = 0.01
 _MATTERS = 0.2
 """The least part of a layer's error that a tensor must make to be named as its cause."""
 _JOINS = {"cat", "concat", "concatenate", "stack", "add", "sub"}
@@ -40,12 +41,15 @@ def cause_of(layer: Layer, layers: Mapping[str, Layer], harms_output: bool) -> C
 def _explain(layer: Layer, evidence: Evidence, layers: Mapping[str, Layer]) -> Cause | None:
     if evidence.role == "weight":
         return _uneven_weights(layer, evidence)
+    # A few clipped values are mostly the tip of an outlier or of a large channel, which is the deeper cause.
+    clipping = _clipping(evidence)
     return (
-        _clipping(evidence)
+        (clipping if evidence.clipped >= _WIDESPREAD else None)
         or _shared_observer(evidence, layers)
-        or (_mixed_ranges(layer) if evidence.role == "output" else None)
+        or (_mixed_ranges(layer) if evidence.producer is None else None)
         or _uneven_channels(evidence)
         or _outliers(evidence)
+        or clipping
     )
 
 
@@ -119,7 +123,9 @@ def _mixed_ranges(layer: Layer) -> Cause | None:
 
 
 def _uneven_channels(evidence: Evidence) -> Cause | None:
-    if evidence.channel_ratio < _UNEVEN:
+    # A peak far beyond what the channel's size explains is an outlier.
+    is_spike = _peak(evidence) > _WIDER * evidence.channel_ratio * evidence.bulk
+    if evidence.channel_ratio < _UNEVEN or is_spike:
         return None
     return Cause(
         "activation-channels",

@@ -9,13 +9,15 @@ The message names a cause, from these:
 | `cause_kind` | evidence |
 |---|---|
 | `weight-range` | One scale serves weight channels of which one is at least 4× the median. |
-| `activation-channels` | One activation channel is at least 8× the median, by mean magnitude. |
+| `activation-channels` | One activation channel is typically at least 8× the median one. |
 | `activation-outliers` | The range is at least 8× what 99% of the values need. |
 | `clipping` | Values outside the calibrated range make at least half of the tensor's error. |
 | `mixed-ranges` | The inputs of a `cat` or `add` differ at least 8× in range. |
-| `mask-constant` | The tensor holds an infinity, or a constant of −9,000 or less far below its other values. |
+| `mask-constant` | The tensor holds an infinity, or a constant of −9,000 or less far below the rest. |
 | `shared-observer` | Another layer on the same observer makes the range at least 4× too wide. |
 | `unknown` | None of these holds for a tensor that makes a fifth of the error. |
+
+Where under 1% of the values are clipped, another cause that holds is named first.
 
 Fixes give the layer another qconfig. Each is measured by quantizing with the edited text.
 """

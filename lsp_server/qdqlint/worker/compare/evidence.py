@@ -58,7 +58,8 @@ class Ranges:
             return
         channel_dim = self._site.channel_dim % value.dim()
         others = [dim for dim in range(value.dim()) if dim != channel_dim]
-        sizes = value.abs().amax(others) if self._site.role == "weight" else value.abs().sum(others)
+        # Roots keep a few outliers from making their channel look large throughout.
+        sizes = value.abs().amax(others) if self._site.role == "weight" else value.abs().sqrt_().sum(others)
         if self._channels is None:
             self._channels = sizes
         elif self._channels.shape == sizes.shape:
@@ -77,6 +78,7 @@ class Ranges:
         magnitudes = torch.cat(self._samples).abs()
         magnitudes = magnitudes[magnitudes > 0]
         sizes = torch.ones(1) if self._channels is None else self._channels
+        sizes = sizes if self._site.role == "weight" else sizes.square()
         median = sizes[sizes > 0].median().item()
         return Evidence(
             self._site.role,

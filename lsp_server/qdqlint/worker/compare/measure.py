@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,19 +14,21 @@ from torch import Tensor
 from qdqlint.report import Layer, Output, WipedSlices
 from qdqlint.report.figures import sqnr_db
 from qdqlint.worker.compare.evidence import Ranges
-from qdqlint.worker.compare.impact import Impact
+from qdqlint.worker.compare.impact import MOST_EXACT_RUNS, Impact
 from qdqlint.worker.compare.layer_sums import LayerSums
-from qdqlint.worker.compare.outputs import OutputSums, counted_positions, positions_of, total_noise
-from qdqlint.worker.compare.probes import Probes
+from qdqlint.worker.compare.outputs import OutputSums, positions_of, total_noise
 from qdqlint.worker.compare.statistics import energy
 from qdqlint.worker.compare.subject import Site, Subject, Tap
 from qdqlint.worker.compare.tensors import Batch, as_float, float_outputs, same_randomness
-from qdqlint.worker.compare.trace import NoiseTrace, SwitchOn
+from qdqlint.worker.compare.trace import NoiseTrace, SwitchOn, float_pass, trace_noise
 
 _NONLINEAR_DB = 10.0
 """Below this local SQNR an error is no small perturbation, and a gradient says little about it."""
 _MOST_NONLINEAR = 8
 _MIXED_RANGES = 8.0
+_BLAME_BATCHES = 2
+
+_Outputs = dict[str, Tensor]
 
 
 class Measurement:
@@ -33,15 +36,14 @@ class Measurement:
 
     def __init__(self, subject: Subject, planned: int, per_layer: bool = True) -> None:
         self._subject = subject
-        self._planned = max(1, planned)
         self._per_layer = per_layer
         self._outputs = OutputSums()
         self._sums = [LayerSums() for _ in subject.layers]
         self._ranges: dict[Site, Ranges] = {}
-        self._impact = Impact()
+        self._impact = Impact(max(1, planned))
         self._wipes: dict[int, list[WipedSlices]] = defaultdict(list)
+        self._unblamed: set[str] = set()
         self._batches = 0
-        self._notes: dict[str, None] = {}
         if per_layer:
             self._add_weights()
 
@@ -58,17 +60,16 @@ class Measurement:
 
     def add(self, batch: Batch) -> None:
         trace, seed = NoiseTrace(), self._batches
-        with torch.set_grad_enabled(self._per_layer), same_randomness(seed, batch):
-            reference = float_outputs(self._subject.run_float(batch, trace if self._per_layer else Tap()))
+        tap = trace if self._per_layer else Tap()
+        reference = float_pass(self._subject, batch, seed, tap, gradients=self._per_layer)
         with torch.no_grad():
             self._add_quantized_pass(batch, trace, reference, seed)
             self._add_trace(trace)
-        self._probe(self._impact, trace, reference, counted_positions(reference), seed)
+        comparable = {name: reference[name] for name in reference if name not in self._outputs.mismatched}
+        self._impact.add(trace.noises, comparable, seed)
         self._batches += 1
 
-    def _add_quantized_pass(
-        self, batch: Batch, trace: NoiseTrace, reference: dict[str, Tensor], seed: int
-    ) -> None:
+    def _add_quantized_pass(self, batch: Batch, trace: NoiseTrace, reference: _Outputs, seed: int) -> None:
         expected: dict[int, deque[Tensor]] = defaultdict(deque)
         for call in trace.calls:
             expected[call.layer].append(call.output)
@@ -91,72 +92,61 @@ class Measurement:
             elif noise.site.quantize:
                 self._ranges.setdefault(noise.site, Ranges(noise.site)).add(noise.value, noise.error)
 
-    def _probe(
-        self,
-        impact: Impact,
-        trace: NoiseTrace,
-        outputs: dict[str, Tensor],
-        counted: dict[str, Tensor],
-        seed: int,
-    ) -> None:
-        if not outputs:
-            return
-        try:
-            impact.add(trace.noises, Probes(outputs, counted, self._planned, seed))
-        except (RuntimeError, NotImplementedError) as error:
-            if isinstance(error, torch.OutOfMemoryError):
-                raise
-            reason = str(error).partition("\n")[0]
-            self._notes[f"Impact comes from exact runs alone, since the backward pass failed: {reason}"] = (
-                None
-            )
-
     def confirm(self, batches: Sequence[Batch]) -> None:
         """Runs the doubtful and the worst layers exactly. `batches` are those that were added, in order."""
-        if not self._per_layer:
+        if not self._per_layer or not self._outputs.total.count:
             return
-        self._run_exactly(self._to_confirm(), batches)
+        worst_first = sorted(range(len(self._sums)), key=self._local_db)
+        masked = sorted({site.layer for site, ranges in self._ranges.items() if ranges.is_masked})
+        broken = [layer for layer in worst_first if self._local_db(layer) < _NONLINEAR_DB][:_MOST_NONLINEAR]
+        run_exactly = partial(self._run_exactly, batches, total_noise)
+        self._impact.confirm(run_exactly, broken + masked, worst_first, self._outputs.total.noise)
         self._wipes.clear()
         for wiped in self._outputs.wiped():
-            self._blame(wiped, batches)
+            if site := self._site_that_wipes(wiped, batches[:_BLAME_BATCHES], worst_first):
+                self._wipes[self._layer_to_change(site)].append(wiped)
+            else:
+                self._unblamed.add(wiped.output)
 
-    def _to_confirm(self) -> list[int]:
-        def local_db(layer: int) -> float:
-            return sqnr_db(self._sums[layer].local.signal, self._sums[layer].local.noise)
+    def _local_db(self, layer: int) -> float:
+        return sqnr_db(self._sums[layer].local.signal, self._sums[layer].local.noise)
 
-        worst_first = sorted(range(len(self._sums)), key=local_db)
-        masked = sorted({site.layer for site, ranges in self._ranges.items() if ranges.is_masked})
-        broken = [layer for layer in worst_first if local_db(layer) < _NONLINEAR_DB][:_MOST_NONLINEAR]
-        return self._impact.to_confirm(masked + broken, worst_first, self._outputs.total.noise)
-
-    @torch.no_grad()
-    def _run_exactly(self, layers: Sequence[int], batches: Sequence[Batch]) -> None:
-        def outputs(batch: Batch, tap: Tap, seed: int) -> dict[str, Tensor]:
-            with same_randomness(seed, batch):
-                found = float_outputs(self._subject.run_float(batch, tap))
+    def _run_exactly(
+        self, batches: Sequence[Batch], noise: Callable[[_Outputs, _Outputs], float], layers: Sequence[int]
+    ) -> dict[int, float]:
+        def outputs(batch: Batch, seed: int, tap: Tap) -> _Outputs:
+            found = float_pass(self._subject, batch, seed, tap, gradients=False)
             return {name: found[name] for name in found if name not in self._outputs.mismatched}
 
         exact = dict.fromkeys(layers, 0.0)
-        for seed, batch in enumerate(batches if layers else ()):
-            reference = outputs(batch, Tap(), seed)
+        for seed, batch in enumerate(batches):
+            reference = outputs(batch, seed, Tap())
             for layer in layers:
-                exact[layer] += total_noise(reference, outputs(batch, SwitchOn(layer), seed))
-        self._impact.exact = exact
+                exact[layer] += noise(reference, outputs(batch, seed, SwitchOn(layer)))
+        return exact
 
-    def _blame(self, wiped: WipedSlices, batches: Sequence[Batch]) -> None:
-        """Probes the lost slices alone, to find the layer that loses them."""
-        impact = Impact()
-        for seed, batch in enumerate(batches[:2]):
-            trace = NoiseTrace()
-            with torch.enable_grad(), same_randomness(seed, batch):
-                output = float_outputs(self._subject.run_float(batch, trace))[wiped.output]
-            self._probe(
-                impact, trace, {wiped.output: output}, {wiped.output: positions_of(wiped, output)}, seed
-            )
-        if not any(impact.by_site.values()):
-            self._notes[f"Part of {wiped.output} is wiped out, but no gradient leads to the cause."] = None
-            return
-        site = max(impact.by_site, key=impact.by_site.__getitem__)
+    def _site_that_wipes(
+        self, wiped: WipedSlices, batches: Sequence[Batch], worst_first: Sequence[int]
+    ) -> Site | None:
+        """Probes the lost slices alone, or where no gradient leaves them, runs the layers one by one."""
+        name, impact = wiped.output, Impact(len(batches))
+        for seed, batch in enumerate(batches):
+            trace, outputs = trace_noise(self._subject, batch, seed)
+            impact.add(trace.noises, {name: outputs[name]}, seed, {name: positions_of(wiped, outputs[name])})
+        if any(impact.by_site.values()):
+            return max(impact.by_site, key=impact.by_site.__getitem__)
+
+        def noise_there(reference: _Outputs, other: _Outputs) -> float:
+            return energy((other[name] - reference[name])[positions_of(wiped, reference[name])].float())
+
+        exact = self._run_exactly(batches, noise_there, worst_first[:MOST_EXACT_RUNS])
+        layer = max(exact, key=exact.__getitem__, default=None)
+        if layer is None or not exact[layer]:
+            return None
+        sums = self._sums[layer]
+        return sums.output_site or next(site for site in sums.sites if site.layer == layer)
+
+    def _layer_to_change(self, site: Site) -> int:
         # Where a cat makes small and large values share an observer, the cat is what to change.
         joins = (
             index
@@ -165,7 +155,7 @@ class Measurement:
             and sums.input_peaks
             and max(sums.input_peaks) > _MIXED_RANGES * min(sums.input_peaks)
         )
-        self._wipes[next(joins, site.layer)].append(wiped)
+        return next(joins, site.layer)
 
     def output(self) -> Output:
         return dataclasses.replace(self._outputs.output(), wiped=tuple(self._outputs.wiped()))
@@ -205,7 +195,10 @@ class Measurement:
             notes.append("The model has no floating-point output to compare, so impact is not measured.")
         elif blind := sum(self._impact.energy(index) is None for index in range(len(self._sums))):
             notes.append(f"No gradient reaches {blind} layers, so their impact is not measured.")
-        return sorted(notes) + list(self._notes)
+        if reason := self._impact.failure:
+            notes.append(f"Impact comes from exact runs alone, since the backward pass failed: {reason}")
+        notes += [f"Part of {name} is wiped out, but by no single layer." for name in self._unblamed]
+        return sorted(notes)
 
 
 def _fan_in(weight: Tensor, site: Site) -> int:

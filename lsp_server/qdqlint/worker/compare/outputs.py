@@ -54,12 +54,10 @@ class OutputSums:
             if index == 0 and x.dim() == 2 and x.shape[1] > 1:
                 self._agreeing += int((x.argmax(1) == y.argmax(1)).sum())
                 self._classified += len(x)
+            self._parts[name].add(x, y)
             if name in counted:
                 self.masked.add(name)
-                self._parts[name].add(x[counted[name]], y[counted[name]])
                 x, y = x.where(counted[name], 0), y.where(counted[name], 0)
-            else:
-                self._parts[name].add(x, y)
             if self._by_slice:
                 self._add_slices(name, x.float(), y.float())
 
@@ -107,7 +105,7 @@ class OutputSums:
             nonzero, first_moment, signal, noise, count = sums
             variance = signal / count - (first_moment / count).square()
             lost = noise > signal * 10 ** (-_WIPED_DB / 10)
-            # Next to slices of its own kind, one that is almost always zero or happens to be small is no loss.
+            # Beside slices of its own kind, one that is mostly zero or happens to be small is no loss.
             lost &= variance * _SPREAD_RATIO**2 < variance.max()
             if (lost & (nonzero >= _FEWEST_VALUES) & (nonzero >= _LEAST_DENSITY * count)).any():
                 decibels = sqnr_db(signal[lost].sum().item(), noise[lost].sum().item())
@@ -116,7 +114,9 @@ class OutputSums:
 
 
 def positions_of(wiped: WipedSlices, output: Tensor) -> Tensor:
-    if wiped.dim is None:
-        return torch.ones_like(output, dtype=torch.bool)
-    indices = torch.tensor(wiped.indices, device=output.device)
-    return torch.zeros_like(output, dtype=torch.bool).index_fill(wiped.dim, indices, True)
+    """The lost positions that are not masked."""
+    positions = torch.full_like(output, wiped.dim is None, dtype=torch.bool)
+    if wiped.dim is not None:
+        positions.index_fill_(wiped.dim, torch.tensor(wiped.indices, device=output.device), True)
+    masked = masked_positions(output)
+    return positions if masked is None else positions & ~masked

@@ -3,6 +3,9 @@
 Back-propagate a random ±1 tensor v from the output. For an error e at a tensor whose gradient is g, ⟨g, e⟩²
 is an unbiased estimate of the squared output error that e causes. One backward pass serves every tensor,
 and each sample of a batch gives an estimate of its own.
+
+Much of a model's error lies along its output, and a random probe is worst where one direction dominates. So
+one probe is the output itself, and the random ones are made orthogonal to it.
 """
 
 from __future__ import annotations
@@ -16,8 +19,8 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from qdqlint.worker.compare.tensors import SEED_OFFSET
 
-_ESTIMATES = 64
-"""Samples × probes to aim for. The standard error of a share is then about a sixth of it."""
+_ESTIMATES = 96
+"""Samples × probes to aim for. The standard error of a share is then about a seventh of it."""
 _MOST_PROBES = 8
 _EXACT_UP_TO = 4
 """Outputs of so few values per sample get as many orthogonal probes, which leaves no variance."""
@@ -41,37 +44,56 @@ class Probes:
         self._counted = counted
         self._seed = seed
         width = -(-sum(output.numel() for output in outputs.values()) // self.samples)
-        wanted = width if width <= _EXACT_UP_TO else -(-_ESTIMATES // (batches * self.samples))
-        self.count = min(_MOST_PROBES, 1 << (wanted - 1).bit_length())
+        self._is_exact = width <= _EXACT_UP_TO
+        wanted = -(-_ESTIMATES // (batches * self.samples))
+        self._count = 1 << (width - 1).bit_length() if self._is_exact else min(_MOST_PROBES, wanted)
 
     def gradients(self, edges: Sequence[GradientEdge]) -> Iterator[Sequence[Tensor | None]]:
         """For each probe, the gradient at each edge: None where no gradient gets there."""
         if not self._outputs or not edges:
             return
         generator = torch.Generator().manual_seed(2 * SEED_OFFSET + self._seed)
-        signs = [self._signs(name, generator) for name in self._outputs]
+        by_output = [self._directions(name, generator) for name in self._outputs]
+        outputs = list(self._outputs.values())
         inputs: Any = edges
-        for probe in range(self.count):
-            directions = [sign * _walsh(probe, self.count, sign) for sign in signs]
-            last = probe == self.count - 1
+        for probe, rows in enumerate(zip(*by_output, strict=True), 1):
+            directions = [row.view(like.shape).to(like) for row, like in zip(rows, outputs, strict=True)]
             yield torch.autograd.grad(
-                list(self._outputs.values()), inputs, directions, retain_graph=not last, allow_unused=True
+                outputs, inputs, directions, retain_graph=probe < self._count, allow_unused=True
             )
 
     def project(self, gradient: Tensor, error: Tensor) -> Tensor:
-        """⟨g, e⟩ for each sample, scaled so that the squares of all probes add up to the estimate."""
-        rows = self.samples if error.dim() and len(error) % self.samples == 0 else 1
+        """⟨g, e⟩ for each sample. The squares of all probes add up to the estimate."""
         products = gradient.float() * error
         sums = products.sum(tuple(range(1, error.dim()))) if error.dim() > 1 else products
-        return sums.reshape(rows, -1).sum(1, dtype=torch.float64) / self.count**0.5
+        return sums.reshape(self._rows(error), -1).sum(1).cpu().double()
 
-    def _signs(self, name: str, generator: torch.Generator) -> Tensor:
-        output = self._outputs[name]
-        signs = (torch.randint(2, output.shape, generator=generator, dtype=torch.int8) * 2 - 1).to(output)
-        return signs * self._counted[name] if name in self._counted else signs
+    def _rows(self, tensor: Tensor) -> int:
+        return self.samples if tensor.dim() and len(tensor) % self.samples == 0 else 1
+
+    def _directions(self, name: str, generator: torch.Generator) -> Iterator[Tensor]:
+        """One output's part in each probe, with a row for each sample."""
+        output = self._outputs[name].detach().float()
+        values = output.reshape(self._rows(output), -1)
+        signs = _signs(values, generator)
+        if name in self._counted:
+            counted = self._counted[name].reshape(values.shape)
+            values, signs = values.where(counted, 0), signs * counted
+        deflates = self._count > 1 and not self._is_exact
+        along = torch.nn.functional.normalize(values) if deflates else None
+        if along is not None:
+            yield along * _signs(along[:, :1], generator)
+        count = self._count - deflates
+        for row in range(count):
+            direction = signs * _walsh(row, signs) / count**0.5
+            yield direction if along is None else direction - along * (direction * along).sum(1, keepdim=True)
 
 
-def _walsh(row: int, order: int, like: Tensor) -> Tensor:
+def _signs(like: Tensor, generator: torch.Generator) -> Tensor:
+    return (torch.randint(2, like.shape, generator=generator, dtype=torch.int8) * 2 - 1).to(like)
+
+
+def _walsh(row: int, like: Tensor) -> Tensor:
     """A row of the Hadamard matrix, tiled to the shape of `like`."""
-    pattern = torch.tensor([(-1) ** (row & column).bit_count() for column in range(order)]).to(like)
-    return pattern.repeat(-(-like.numel() // order))[: like.numel()].view(like.shape)
+    pattern = torch.tensor([(-1) ** (row & column).bit_count() for column in range(_MOST_PROBES)]).to(like)
+    return pattern.repeat(-(-like.numel() // _MOST_PROBES))[: like.numel()].view(like.shape)

@@ -16,8 +16,8 @@ from qdqlint.worker.compare.outputs import counted_positions
 from qdqlint.worker.compare.probes import Probes
 from qdqlint.worker.compare.statistics import ErrorSums
 from qdqlint.worker.compare.subject import Call, Shadow, Shadows, Subject
-from qdqlint.worker.compare.tensors import Batch, float_outputs, same_randomness
-from qdqlint.worker.compare.trace import OutputTrace, Visit
+from qdqlint.worker.compare.tensors import Batch, same_randomness
+from qdqlint.worker.compare.trace import OutputTrace, Visit, float_pass
 
 Loss = Callable[[Tensor, Tensor], "Tensor | float"]
 
@@ -49,14 +49,15 @@ class ShadowRun:
 
     def add(self, batch: Batch, seed: int, planned: int) -> None:
         trace = OutputTrace(self._shadows.by_layer.__contains__)
-        with torch.enable_grad(), same_randomness(seed, batch):
-            outputs = float_outputs(self._subject.run_float(batch, trace))
+        outputs = float_pass(self._subject, batch, seed, trace, gradients=True)
         probes, gradients = None, []
         if outputs:
             probes = Probes(outputs, counted_positions(outputs), planned * _FEWER_PROBES, seed)
             try:
                 gradients = list(probes.gradients(trace.edges))
-            except (RuntimeError, NotImplementedError):
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError:
                 probes = None  # The main comparison met the same failure, and has said so.
         with torch.no_grad():
             for index, call in enumerate(trace.calls):

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from qdqlint.report.figures import Error, sqnr_db
+from qdqlint.worker.compare.tensors import MAX_MASK, masked_positions
 
 _CHUNK = 1 << 18
 """Up to this many products are summed in float32, which is good to about 1e-6; the rest is float64."""
-_NOT_DATA = 1e8
-"""A value below minus this is a mask constant, whose energy would hide every error."""
 
 
 @dataclass
@@ -25,14 +24,17 @@ class ErrorSums:
     """Σ x·(y − x), from which the cosine follows without cancellation."""
 
     def add(self, reference: Tensor, other: Tensor) -> None:
+        """Masked positions of `reference` are left out, since their energy would hide every error."""
         x, y = reference.detach(), other.detach()
         if x.dtype != torch.float64:
             x, y = x.float(), y.float()
         sums = _sums(x, y - x)
-        if not (1e-20 < sums.signal < _NOT_DATA**2 and math.isfinite(sums.noise)):
-            data = (x > -_NOT_DATA) & x.isfinite()
-            x, y = x[data].double(), y[data].double()
-            sums = _sums(x, y - x)
+        # Less energy than one mask constant has rules a mask out, which spares most tensors the search.
+        masked = None if sums.signal < MAX_MASK**2 else masked_positions(x)
+        if masked is not None:
+            x, y = x[~masked], y[~masked]
+        if masked is not None or not (1e-20 < sums.signal < math.inf and math.isfinite(sums.noise)):
+            sums = _sums(x.double(), y.double() - x.double())
         self.merge(sums)
 
     def merge(self, other: ErrorSums) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 SEED_OFFSET = 0x51D3_0000
 """Scripts seed with small numbers, and draws from the stream that made the weights are not independent."""
-_MAX_MASK = -9e3
+MAX_MASK = -9e3
 _MASK_GAP = 20
 
 
@@ -99,14 +99,17 @@ def masked_positions(tensor: Tensor) -> Tensor | None:
     """Where `tensor` holds no data: infinities, NaN, and a negative constant far below all other values."""
     tensor = tensor.detach()
     low, high = (bound.item() for bound in torch.aminmax(tensor))
-    if low > _MAX_MASK and high < torch.inf:
+    if low > MAX_MASK and high < torch.inf:
         return None
     masked = ~tensor.isfinite()
     finite = tensor.masked_fill(masked, 0)
     floor = finite.min().item()
-    if floor <= _MAX_MASK:
-        constant = finite <= floor / 4
-        if finite.masked_fill(constant, 0).abs().max().item() * _MASK_GAP < -floor:
+    if floor <= MAX_MASK:
+        # Two masks may have been added, and either may have been added to the data.
+        reach = -floor / _MASK_GAP
+        constant = (finite <= floor + 2 * reach) | ((finite - floor / 2).abs() <= reach)
+        stands_apart = finite.masked_fill(constant, 0).abs().max().item() < reach
+        if stands_apart and (not constant.all() or low == high):
             masked |= constant
     return masked if masked.any() else None
 

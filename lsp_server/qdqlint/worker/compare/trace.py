@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from qdqlint.worker.compare.probes import tracked
-from qdqlint.worker.compare.subject import Call, Site, Tap
+from qdqlint.worker.compare.subject import Call, Site, Subject, Tap
+from qdqlint.worker.compare.tensors import Batch, float_outputs, same_randomness
 
 
 @dataclass(frozen=True)
@@ -78,3 +79,13 @@ class SwitchOn(Tap):
 
     def noise(self, site: Site, value: Tensor, quantized: Callable[[], Tensor]) -> Tensor:
         return quantized() if site.layer == self._layer else value
+
+
+def float_pass(subject: Subject, batch: Batch, seed: int, tap: Tap, gradients: bool) -> dict[str, Tensor]:
+    with torch.set_grad_enabled(gradients), same_randomness(seed, batch):
+        return float_outputs(subject.run_float(batch, tap))
+
+
+def trace_noise(subject: Subject, batch: Batch, seed: int) -> tuple[NoiseTrace, dict[str, Tensor]]:
+    trace = NoiseTrace()
+    return trace, float_pass(subject, batch, seed, trace, gradients=True)

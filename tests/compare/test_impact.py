@@ -1,0 +1,66 @@
+import pytest
+import torch
+from torch import nn
+from torchao.quantization.pt2e import HistogramObserver
+
+from benchmarks.brute_force import output_errors
+from tests.compare.flow import int8, measure
+
+
+class Chain(nn.Module):
+    def __init__(self, between=torch.tanh, after=None):
+        super().__init__()
+        self.first, self.second, self.last = (nn.Linear(16, 16) for _ in range(3))
+        self.between, self.after = between, after or (lambda x: x)
+
+    def forward(self, x):
+        return self.after(self.last(torch.tanh(self.second(self.between(self.first(x))))))
+
+
+BETWEEN = {
+    "smooth": torch.tanh,
+    "round": torch.round,
+    "detach": torch.detach,
+    "argmax": lambda x: torch.eye(16)[x.argmax(1)],
+    "no derivative": lambda x: torch.special.zeta(x.sigmoid().exp().exp(), 1.0),
+    "a weak gradient beside none": lambda x: torch.sub(x.round(), x / 100),
+}
+
+
+def shares_by_brute_force(measured, inputs):
+    errors = output_errors(measured.converted, [(x,) for x in inputs])
+    return {
+        module: error / sum(errors.values()) for (module, op, _), error in errors.items() if op == "linear"
+    }
+
+
+@pytest.mark.parametrize("between", BETWEEN)
+def test_impact_is_brute_forces_with_or_without_a_gradient(between):
+    torch.manual_seed(0)
+    inputs = [torch.randn(128, 16) for _ in range(2)]
+    measured = measure(Chain(BETWEEN[between]), inputs)
+    assert sum(layer.impact for layer in measured.run.layers) == pytest.approx(1)
+    expected = shares_by_brute_force(measured, inputs)
+    assert {name: measured.layers[name].impact for name in expected} == pytest.approx(expected, abs=0.03)
+    assert any("backward pass failed" in note for note in measured.run.notes) == (between == "no derivative")
+
+
+@pytest.mark.parametrize("mask", [-1e4, -torch.inf])
+def test_masked_logits_change_nothing_for_the_others(mask):
+    def measured(after):
+        torch.manual_seed(0)
+        return measure(Chain(after=after), [torch.randn(256, 16)]).run
+
+    masked = measured(lambda x: x.masked_fill(torch.arange(16) >= 8, mask))
+    cut = measured(lambda x: x[:, :8])
+    assert masked.output.sqnr_db == pytest.approx(cut.output.sqnr_db, abs=0.01)
+    impacts = [[layer.impact for layer in run.layers if layer.op == "linear"] for run in (masked, cut)]
+    assert impacts[0] == pytest.approx(impacts[1], abs=0.03)
+
+
+def test_an_infinite_mask_that_is_quantized_is_named():
+    torch.manual_seed(0)
+    mask = torch.full((16, 16), -torch.inf).triu(1)
+    model = Chain(lambda x: torch.softmax(x + mask, -1))
+    first, *_ = measure(model, [torch.randn(16, 16)], int8(observer=HistogramObserver)).warnings()
+    assert (first.layer, first.cause.kind) == ("add", "mask-constant")

@@ -1,0 +1,69 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from qdqlint.worker.compare.outputs import OutputSums
+from qdqlint.worker.compare.statistics import ErrorSums
+from tests.compare.flow import sqnr_db
+
+
+def pair(*shape, noise=0.01):
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(shape, generator=generator)
+    return x, x + noise * torch.randn(shape, generator=generator)
+
+
+@settings(derandomize=True, max_examples=50, deadline=None, database=None)
+@given(st.lists(st.integers(1, 200), min_size=1, max_size=5), st.integers(-25, 25), st.floats(1e-3, 1))
+def test_merged_parts_equal_the_whole(sizes, exponent, noise):
+    x, y = (each.abs() * 10.0**exponent for each in pair(sum(sizes), noise=noise))
+    merged = ErrorSums()
+    for parts in zip(x.split(sizes), y.split(sizes), strict=True):
+        sums = ErrorSums()
+        sums.add(*parts)
+        merged.merge(sums)
+    error, x, y = merged.error(), x.double(), y.double()
+    assert error.sqnr_db == pytest.approx(sqnr_db(x, y), abs=1e-3)
+    assert error.mse == pytest.approx((x - y).square().mean().item(), rel=1e-3, abs=0)
+    assert error.cosine == pytest.approx((x @ y / x.norm() / y.norm()).item(), abs=1e-5)
+
+
+@pytest.mark.parametrize("mask", [-1e4, -1e9, torch.finfo(torch.float32).min, -torch.inf])
+def test_masked_positions_are_left_out(mask):
+    x, y = pair(8, 8)
+    hidden = torch.ones(8, 8).triu(1).bool()
+    sums = ErrorSums()
+    sums.add(x.where(~hidden, x + mask), y.where(~hidden, y + mask))
+    assert sums.error().sqnr_db == pytest.approx(sqnr_db(x[~hidden], y[~hidden]), abs=1e-3)
+
+
+def test_large_negative_data_is_no_mask():
+    x, y = (each * 2e3 - 2e4 for each in pair(64))
+    sums = ErrorSums()
+    sums.add(x, y)
+    assert sums.error().sqnr_db == pytest.approx(sqnr_db(x, y), abs=1e-3)
+
+
+def summed(reference, other):
+    sums = OutputSums()
+    sums.add(reference, other)
+    return sums
+
+
+def test_top1_agreement():
+    x, y = pair(200, 10, noise=0.5)
+    expected = (x.argmax(1) == y.argmax(1)).double().mean().item()
+    assert 0 < expected < 1
+    assert summed({"output": x}, {"output": y}).output().top1_agreement == pytest.approx(expected)
+
+
+def test_wiped_columns_and_small_outputs_are_found():
+    x, y = pair(64, 10)
+    assert summed({"output": x}, {"output": y}).wiped() == []
+    (wiped,) = summed({"a": x, "b": x / 1e3}, {"a": y, "b": 0 * y}).wiped()
+    assert (wiped.output, wiped.dim) == ("b", None)
+    x[:, 7:] /= 1e3
+    y[:, 7:] = 0
+    (wiped,) = summed({"output": x}, {"output": y}).wiped()
+    assert (wiped.dim, wiped.indices) == (1, (7, 8, 9))
