@@ -15,11 +15,6 @@ from typing import Any, Literal
 from qdqlint.report.messages import Measuring
 from qdqlint.report.plain import MalformedError, from_plain
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
-
 CODES = (
     "low-sqnr",
     "missing-qconfig",
@@ -81,6 +76,12 @@ _HINTS = typing.get_type_hints(Settings)
 
 def load(script: Path) -> Settings:
     """The settings of the nearest `pyproject.toml` above `script` that has any."""
+    # Not at the top: `compare` reads this module in the user's interpreter, which may have no tomli.
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
     for folder in script.parents:
         file = folder / "pyproject.toml"
         if not file.is_file():

@@ -1,8 +1,8 @@
-"""One line about a run, the same in the terminal and in the editor."""
+"""Runs and layers in a few words, the same in the terminal, the editor and the notebook."""
 
 from __future__ import annotations
 
-from qdqlint.report import Inputs, Run
+from qdqlint.report import Inputs, Layer, Run
 from qdqlint.rules.wording import counted, decibels, number, percent, size
 
 
@@ -29,3 +29,11 @@ def describe_inputs(inputs: Inputs) -> str:
         }[inputs.origin]
     which = f"{inputs.held_out} of them not calibrated on" if inputs.held_out else "all of them calibrated on"
     return f"compared on {'a sample of ' * inputs.sampled}{batches}" + f", {which}" * bool(inputs.calibrated)
+
+
+def precision(layer: Layer) -> str:
+    if not layer.quantized:
+        return "float"
+    first = layer.weight_qparams or next(iter(layer.input_qparams), layer.output_qparams)
+    is_dynamic = layer.weight_qparams is not None and any(each.dynamic for each in layer.input_qparams)
+    return (first.label if first else "quantized") + " dynamic" * is_dynamic

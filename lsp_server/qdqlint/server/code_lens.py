@@ -31,7 +31,7 @@ def code_lenses(ls: Server, params: types.CodeLensParams) -> list[types.CodeLens
         return []
     found = [lens for script in ls.scripts.using(path) for lens in _of_results(ls, script, path)]
     if not found:
-        start = types.Command("Analyze with qdqlint", commands.ANALYZE, [params.text_document.uri])
+        start = types.Command("Analyze with qdqlint", commands.ANALYZE, arguments=[params.text_document.uri])
         found = [(line, start) for line in _conversion_lines(source)]
     return [
         types.CodeLens(ls.documents.range(source, source.line_span(line)), command) for line, command in found
@@ -44,7 +44,10 @@ def _of_results(server: Server, script: Script, path: str) -> Iterator[tuple[int
         moved = run.location and script.view.move(run.location)
         if record and moved and moved.path == path:
             state = f"stale: {script.staleness}" if script.staleness else age(time.time() - record.created_at)
-            yield moved.line, types.Command(" · ".join([*headline(run), state]), commands.ANALYZE, [uri])
+            yield (
+                moved.line,
+                types.Command(" · ".join([*headline(run), state]), commands.ANALYZE, arguments=[uri]),
+            )
 
 
 def _conversion_lines(source: Source) -> list[int]:

@@ -10,7 +10,7 @@ from lsprotocol import types
 
 from qdqlint.report import Candidate, Layer, QParams, Run
 from qdqlint.report.layer import FLOAT
-from qdqlint.rules.summary import describe_inputs
+from qdqlint.rules.summary import describe_inputs, precision
 from qdqlint.rules.wording import age, decibels, number, percent, size
 from qdqlint.server.documents import path_of
 from qdqlint.server.markdown import code_block, escaped, table
@@ -67,14 +67,6 @@ def _figures(layers: Sequence[tuple[int, Layer]], runs: Sequence[Run]) -> str:
         for index, layer in layers[:_MOST_ROWS]
     ]
     return table(("layer", "precision", "local SQNR", "propagated", "weight", "impact"), rows, text_columns=2)
-
-
-def precision(layer: Layer) -> str:
-    if not layer.quantized:
-        return "float"
-    first = layer.weight_qparams or next(iter(layer.input_qparams), layer.output_qparams)
-    is_dynamic = layer.weight_qparams is not None and any(each.dynamic for each in layer.input_qparams)
-    return (first.label if first else "quantized") + " dynamic" * is_dynamic
 
 
 def _details(layer: Layer) -> Iterator[str]:

@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NoReturn
 
-from qdqlint.report import Failure, Location, Report
+from qdqlint.report import Failure, Location, Report, Run
 from qdqlint.report.messages import Milestone, NeedsColdStart, Progress, Receipt, Request, Results
 from qdqlint.worker import preload, watchdog
 from qdqlint.worker.capture import listener, seeding
@@ -40,6 +40,7 @@ class Job:
         self._script = Script(request, self._check_source)
         self._dependencies = Dependencies(request.project, self._before_write)
         self._analyses: list[Analysis] = []
+        self._compared: list[Run] = []
         self._occurrences: Counter[Location | None] = Counter()
         self._milestone = Milestone()
         self._failure: Failure | None = None
@@ -105,6 +106,15 @@ class Job:
             self._stop()
         self._go_on()
 
+    def compared(self, run: Run) -> None:
+        self._advance(conversions=self._milestone.conversions + 1)
+        self._occurrences[run.location] += 1
+        earlier = [each for each in self._compared if each.location == run.location]
+        if len(earlier) >= _KEPT_OCCURRENCES:
+            self._compared.remove(earlier[0])
+        self._compared.append(dataclasses.replace(run, occurrence=self._occurrences[run.location]))
+        self._go_on()
+
     def _offer(self, analysis: Analysis, batch: Batch) -> None:
         is_new = False
         with self.guarded():
@@ -161,7 +171,7 @@ class Job:
         for analysis in self._analyses:
             with self.guarded():
                 analysis.finish()
-        if not self._analyses and not self._failure:
+        if not (self._analyses or self._compared or self._failure):
             self._failure = Failure("no quantization", _NO_QUANTIZATION)
         if self._analyses and self._request.depth == "candidates":
             self._publish()
@@ -171,7 +181,7 @@ class Job:
         self._publish(final=True)
 
     def _publish(self, final: bool = False) -> None:
-        runs = tuple(analysis.run for analysis in self._analyses)
+        runs = (*(analysis.run for analysis in self._analyses), *self._compared)
         report = Report(self._script.path, runs, self._failure, self._script.sources)
         receipt = Receipt(
             self._dependencies.files(),

@@ -8,6 +8,8 @@ import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Protocol
 
+from qdqlint.report import Run
+
 if TYPE_CHECKING:
     from qdqlint.worker.capture.conversion import Conversion
 
@@ -19,6 +21,9 @@ class Listener(Protocol):
         """Reports what the block raises as our own fault, and lets the script go on."""
 
     def converted(self, conversion: Conversion) -> None: ...
+
+    def compared(self, run: Run) -> None:
+        """The script has measured this itself, with `qdqlint.compare`."""
 
 
 class _State(threading.local):

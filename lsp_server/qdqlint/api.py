@@ -1,0 +1,110 @@
+"""`qdqlint.compare`, for notebooks and for quantization that was made by hand."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from qdqlint import rules
+from qdqlint.report import Layer, Report, Run
+from qdqlint.report.json_form import run_to_json
+from qdqlint.rules.finding import Finding
+from qdqlint.rules.summary import describe_inputs, headline, precision
+from qdqlint.rules.wording import decibels, percent
+from qdqlint.settings import Settings
+
+if TYPE_CHECKING:
+    from torch import nn
+
+_HEADER = ("layer", "precision", "local SQNR", "propagated", "weight", "impact")
+_MOST_ROWS = 25
+
+
+def compare(
+    float_model: nn.Module, quantized_model: nn.Module, inputs: Any, *, sqnr_threshold_db: float = 20.0
+) -> Comparison:
+    """Compares two models layer by layer, and changes neither.
+
+    `inputs` is a list or any other iterable of batches, or a single batch. A batch is a tensor, a tuple of
+    positional arguments, or a mapping of keyword arguments. In a script that qdqlint runs, the comparison
+    also becomes part of the report.
+    """
+    from qdqlint.worker.direct import measure
+
+    run = measure(float_model, quantized_model, inputs)
+    return Comparison(run, tuple(rules.check(Report("", (run,)), Settings(sqnr_threshold_db))))
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    run: Run
+    findings: tuple[Finding, ...]
+    """Worst first."""
+
+    @property
+    def output_sqnr_db(self) -> float | None:
+        return self.run.output.sqnr_db
+
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        """In the model's order."""
+        return self.run.layers
+
+    def __getitem__(self, name: str) -> Layer:
+        return self.run.layers_by_name()[name]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The form that a run has in `--format json`."""
+        return run_to_json(self.run)
+
+    def __repr__(self) -> str:
+        rows = [_HEADER, *self._rows()]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+
+        def aligned(row: Iterable[str]) -> str:
+            cells = enumerate(zip(row, widths, strict=True))
+            return "  ".join(
+                cell.ljust(width) if column < 2 else cell.rjust(width) for column, (cell, width) in cells
+            )
+
+        return "\n".join([self._title(), "", *map(aligned, rows), "", *self._remarks()]).rstrip()
+
+    def _repr_html_(self) -> str:
+        def row(tag: str, cells: Iterable[str]) -> str:
+            sides = ("left", "left", *["right"] * 4)
+            parts = zip(sides, map(html.escape, cells), strict=True)
+            return (
+                "<tr>"
+                + "".join(f'<{tag} style="text-align:{side}">{cell}</{tag}>' for side, cell in parts)
+                + "</tr>"
+            )
+
+        body = "".join(row("td", cells) for cells in self._rows())
+        remarks = "".join(f"<li>{html.escape(remark)}</li>" for remark in self._remarks())
+        table = f"<table><thead>{row('th', _HEADER)}</thead><tbody>{body}</tbody></table>"
+        return f"<p><b>{html.escape(self._title())}</b></p>{table}<ul>{remarks}</ul>"
+
+    def _title(self) -> str:
+        return f"{self.run.model}: {', '.join(headline(self.run))}; {describe_inputs(self.run.inputs)}"
+
+    def _rows(self) -> list[tuple[str, ...]]:
+        worst = sorted(self.layers, key=lambda layer: -(layer.impact or 0.0))[:_MOST_ROWS]
+        return [
+            (
+                layer.fqn,
+                precision(layer),
+                *map(decibels, (layer.local_sqnr_db, layer.propagated_sqnr_db, layer.weight_sqnr_db)),
+                percent(layer.impact),
+            )
+            for layer in worst
+        ]
+
+    def _remarks(self) -> list[str]:
+        hidden = len(self.layers) - _MOST_ROWS
+        remarks = [f"{hidden} layers with less impact are in `.layers`."] * (hidden > 0)
+        for finding in self.findings:
+            cause = f"; {finding.cause.text}" if finding.cause else ""
+            remarks.append(f"{finding.severity}[{finding.code}] {finding.message}{cause}")
+        return [*remarks, *self.run.notes]

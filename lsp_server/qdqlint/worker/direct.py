@@ -1,0 +1,39 @@
+"""Measures two models in the caller's own process."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from qdqlint.report import Run
+from qdqlint.report.messages import Measuring
+from qdqlint.worker.analysis import Analysis, own_work
+from qdqlint.worker.capture import listener
+from qdqlint.worker.compare.tensors import Batch
+from qdqlint.worker.flows.handmade import conversion_of
+
+
+def measure(float_model: nn.Module, quantized_model: nn.Module, inputs: Any) -> Run:
+    for name, model in (("float_model", float_model), ("quantized_model", quantized_model)):
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"{name} must be an nn.Module, not {type(model).__name__}")
+    if float_model is quantized_model:
+        raise ValueError("both models are the same object; quantize a `copy.deepcopy` of the float model")
+    is_single = isinstance(inputs, Tensor | tuple | Mapping) or not isinstance(inputs, Iterable)
+    batches = [Batch.of(item).cloned() for item in ([inputs] if is_single else inputs)]
+    if not batches:
+        raise ValueError("`inputs` is empty")
+
+    job = listener.current()
+    with listener.deaf(), own_work():
+        conversion = conversion_of(float_model, quantized_model, batches)
+        analysis = Analysis(
+            conversion, 1, Measuring(len(batches)), "candidates", lambda message, fraction: None
+        )
+        analysis.start()
+        analysis.add_candidates()
+    if job:
+        job.compared(analysis.run)
+    return analysis.run

@@ -1,0 +1,170 @@
+"""Runs two module trees, with hooks on the modules that are layers."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qdqlint.report import Layer
+from qdqlint.worker.compare.subject import Call, Shadows, Site, Tap, Weight
+from qdqlint.worker.compare.tensors import Batch, as_float, map_tensors, named_tensors
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A layer in both models."""
+
+    layer: Layer
+    reference: nn.Module
+    counterpart: nn.Module | None = None
+    alone: Callable[[Batch], Any] | None = None
+    """Runs the quantized layer on float arguments."""
+    weight: Weight | None = None
+    weight_name: str = "weight"
+    """Its name in `reference`."""
+    input_site: Site | None = None
+    """That of the first argument. It makes noise here only if it is charged to this layer."""
+    output_site: Site | None = None
+    whole: Site | None = None
+    """Stands for all the error of `alone`, in a layer whose tensors cannot be switched one by one."""
+
+
+class ModuleSubject:
+    def __init__(
+        self,
+        float_model: nn.Module,
+        quantized_model: nn.Module,
+        pairs: Sequence[Pair],
+        shadows: Callable[[dict[str, Any]], Shadows] = lambda custom: Shadows(),
+    ) -> None:
+        self.layers = [pair.layer for pair in pairs]
+        self.weights = [pair.weight for pair in pairs if pair.weight]
+        self.shadows = shadows
+        self._float_model = float_model
+        self._quantized_model = quantized_model
+        self._pairs = pairs
+        self._aside = False
+
+    def run_float(self, batch: Batch, tap: Tap) -> Any:
+        hooks = [(pair.reference, partial(self._tapped, tap, i)) for i, pair in enumerate(self._pairs)]
+        with contextlib.ExitStack() as stack:
+            for index, pair in enumerate(self._pairs):
+                if (site := pair.input_site) and site.layer == index and not pair.whole:
+                    before = partial(self._tapped_input, tap, site)
+                    stack.enter_context(pair.reference.register_forward_pre_hook(before))
+            return self._run(self._float_model, batch, hooks)
+
+    def _tapped_input(self, tap: Tap, site: Site, _: nn.Module, args: tuple[Any, ...]) -> Any:
+        if self._aside or not site.quantize or not args or not isinstance(args[0], Tensor):
+            return None
+        value = args[0].clone()  # The model may change its own in place later.
+        return tap.noise(site, value, partial(site.quantize, value)), *args[1:]
+
+    def run_quantized(self, batch: Batch, record: Callable[[int, Tensor], None]) -> Any:
+        def recording(index: int, arguments: Batch, output: Tensor) -> Tensor:
+            record(index, output)
+            return output
+
+        pairs = enumerate(self._pairs)
+        hooks = [
+            (pair.counterpart, partial(recording, index))
+            for index, pair in pairs
+            if pair.counterpart is not None
+        ]
+        return self._run(self._quantized_model, batch, hooks)
+
+    def _run(
+        self,
+        model: nn.Module,
+        batch: Batch,
+        hooks: Sequence[tuple[nn.Module, Callable[[Batch, Tensor], Tensor]]],
+    ) -> Any:
+        def after(
+            change: Callable[[Batch, Tensor], Tensor], _: nn.Module, args: Any, kwargs: Any, output: Any
+        ) -> Any:
+            main = None if self._aside else main_tensor(output)
+            if main is None or (changed := change(Batch(args, kwargs), main)) is main:
+                return None
+            return map_tensors(lambda tensor: changed if tensor is main else tensor, output)
+
+        batch = batch.cloned()
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(evaluating(model))
+            for module, change in hooks:
+                stack.enter_context(module.register_forward_hook(partial(after, change), with_kwargs=True))
+            return model(*batch.args, **batch.kwargs)
+
+    def _tapped(self, tap: Tap, index: int, arguments: Batch, output: Tensor) -> Tensor:
+        pair, exact = self._pairs[index], output.detach()
+
+        @cache
+        def kept() -> Batch:
+            return arguments.cloned()  # The model may change its tensors in place later.
+
+        @cache
+        def alone() -> Tensor:
+            assert pair.alone
+            with self._off_the_record():
+                found = main_tensor(pair.alone(kept().cloned()))
+            assert found is not None
+            return as_float(found).to(exact.dtype)
+
+        def inputs() -> tuple[Tensor, ...]:
+            first = kept().args[:1]
+            return first if first and isinstance(first[0], Tensor) and first[0].is_floating_point() else ()
+
+        def rerun(others: Sequence[Tensor], weight: Tensor | None) -> Tensor:
+            batch = kept().cloned()
+            args = (*(other.clone() for other in others), *batch.args[len(others) :])
+            replaced = {} if weight is None else {pair.weight_name: weight}
+            with self._off_the_record():
+                found = main_tensor(torch.func.functional_call(pair.reference, replaced, args, batch.kwargs))
+            assert found is not None
+            return found
+
+        def describe() -> Call:
+            sites = (pair.input_site,) * len(inputs())
+            return Call(index, inputs(), exact, alone if pair.alone else None, rerun, sites, pair.output_site)
+
+        if pair.whole and pair.alone:
+            output = tap.noise(pair.whole, output, alone)
+        elif pair.weight:
+            stored = pair.weight.stored
+            output = tap.noise(pair.weight.site, output, lambda: rerun(inputs(), stored()))
+        output = tap.call(index, output, describe)
+        if (site := pair.output_site) and site.quantize and not pair.whole:
+            output = tap.noise(site, output, partial(site.quantize, output))
+        return output.clone()
+
+    @contextlib.contextmanager
+    def _off_the_record(self) -> Iterator[None]:
+        before, self._aside = self._aside, True
+        try:
+            with torch.no_grad(), evaluating(self._quantized_model):
+                yield
+        finally:
+            self._aside = before
+
+
+def main_tensor(output: Any) -> Tensor | None:
+    tensors = (tensor for _, tensor in named_tensors(output, ""))
+    return next((tensor for tensor in tensors if tensor.is_floating_point() or tensor.is_quantized), None)
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Without `eval()`, which some models override and exported ones refuse."""
+    training = [module for module in model.modules() if module.training] if model.training else []
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True

@@ -1,0 +1,109 @@
+"""The real server under a real client, from the first lens to a fix that holds."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+from lsprotocol import types
+from pygls.exceptions import JsonRpcInvalidParams
+
+from tests.project import printed_sqnr
+
+LIST_PER_CHANNEL_LAYERS = """
+for node in quantized.graph.nodes:
+    if node.target is torch.ops.aten.conv2d.default:
+        print("weight of", list(node.meta["nn_module_stack"].values())[-1][0], node.args[1].target)
+"""
+
+
+async def test_from_the_lens_to_a_fix_that_clears_the_diagnostic(project, editor):
+    project.copy("weight_range")
+    editor.open("quantize.py")
+    (lens,) = await editor.lenses("quantize.py")
+    assert "convert_pt2e(" in editor.texts["quantize.py"].split("\n")[lens.range.start.line]
+    assert not editor.progress("begin"), "opening a file must not run it"
+
+    await editor.command(lens.command.command, *lens.command.arguments)
+    (diagnostic,) = await editor.until(lambda: editor.diagnostics("model.py"))
+    assert (diagnostic.code, diagnostic.source) == ("low-sqnr", "qdqlint")
+    assert diagnostic.range == types.Range(types.Position(7, 8), types.Position(7, 19))
+    assert "blocks.1.expand" in diagnostic.message
+
+    editor.open("model.py")
+    actions = await editor.actions("model.py", diagnostic.range)
+    for line in (7, 11):  # The definition, and the call.
+        hover = await editor.hover("model.py", line)
+        assert all(f"| blocks.{index}.expand |" in hover for index in range(3))
+        assert "zero point" in hover
+        assert "**int8 per-channel** ★" in hover
+
+    action = actions[0]
+    promise = re.fullmatch(
+        r"Use per-channel weights for blocks\.1\.expand \(output 16\.1 → ([\d.]+) dB, \+0\.1 KB\)", action.title
+    )
+    assert promise, [each.title for each in actions]
+    assert action.is_preferred
+    assert any("all layers" in each.title for each in actions)
+
+    editor.apply(action.edit)
+    await editor.until(lambda: "stale" in editor.diagnostics("model.py")[0].message)
+    editor.save("quantize.py")
+    await editor.until(lambda: not editor.diagnostics("model.py"))
+
+    project.write("inspected.py", editor.texts["quantize.py"] + LIST_PER_CHANNEL_LAYERS)
+    plain = subprocess.run([sys.executable, "inspected.py"], cwd=project.root, capture_output=True, text=True)
+    assert printed_sqnr(plain.stdout) == pytest.approx(float(promise[1]), abs=0.5)
+    assert printed_sqnr(plain.stdout) > 25
+    weights = dict(re.findall(r"weight of (\S+) (\S+)", plain.stdout))
+    assert "dequantize_per_channel" in weights.pop("blocks.1.expand")
+    assert len(weights) == 7
+    assert all("dequantize_per_tensor" in kind for kind in weights.values())
+
+    await editor.command("qdqlint.fix", editor.uri("quantize.py"), 30.2)
+    await editor.until(lambda: editor.applied)
+    assert "Measured: output 29." in (await editor.until(lambda: editor.client.messages))[-1].message
+
+
+async def test_cached_results_show_on_opening_and_follow_their_lines(project, editor):
+    project.copy("misspelled_rule").analyze()
+    editor.open("quantize.py")
+    (unused,) = await editor.until(lambda: editor.diagnostics("quantize.py", "unused-override"))
+    assert not editor.progress("begin")
+
+    line = unused.range.start.line
+    text = editor.texts["quantize.py"].replace('quantizer.set_module_name("cla', '"🙂"; quantizer.set_module_name("cla')
+    editor.type("quantize.py", "# A comment.\n\n" + text)
+    await editor.until(lambda: editor.diagnostics("quantize.py", "unused-override")[0] != unused)
+    (moved,) = editor.diagnostics("quantize.py", "unused-override")
+    assert moved.range.start == types.Position(line + 2, unused.range.start.character + 6)
+
+    (rename,) = await editor.actions("quantize.py", moved.range)
+    editor.apply(rename.edit)
+    assert '"🙂"; quantizer.set_module_name("classifier", int8)' in editor.texts["quantize.py"]
+
+    silenced = editor.texts["quantize.py"].replace("# expect: missing", "# qdqlint: ignore[missing-qconfig] ")
+    editor.type("quantize.py", silenced)
+    await editor.until(lambda: not editor.diagnostics("quantize.py", "missing-qconfig"))
+
+
+async def test_the_server_outlives_scripts_that_fail_or_are_cancelled(project, editor):
+    project.write("raises.py", "def main():\n    raise ValueError('no data')\n\nmain()\n")
+    project.write("idle.py", "print('nothing to quantize')\n")
+    project.write("endless.py", "import time\nprint('started')\ntime.sleep(600)\n")
+
+    await editor.command("qdqlint.analyze", editor.uri("endless.py"))
+    await editor.until(lambda: any("started" in each.message for each in editor.client.log_messages))
+    ((token, _),) = editor.progress("begin")
+    editor.client.window_work_done_progress_cancel(types.WorkDoneProgressCancelParams(token))
+    await editor.until(lambda: editor.progress("end"))
+    assert not editor.diagnostics("endless.py")
+
+    for name, line, words in (("raises.py", 1, "ValueError: no data"), ("idle.py", 0, "qdqlint.compare")):
+        await editor.command("qdqlint.analyze", editor.uri(name))
+        (error,) = await editor.until(lambda name=name: editor.diagnostics(name))
+        assert (error.code, error.range.start.line) == ("script-error", line)
+        assert words in error.message
+
+    with pytest.raises(JsonRpcInvalidParams, match="URI of a saved script"):
+        await editor.command("qdqlint.analyze", editor.uri("missing.py"))
