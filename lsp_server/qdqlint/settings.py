@@ -22,6 +22,7 @@ CODES = (
     "unused-override",
     "bad-calibration",
     "weak-calibration",
+    "stage-mismatch",
     "script-error",
 )
 _FUNCTIONS = ("inputs", "metric", "candidates", "loss")

@@ -78,6 +78,9 @@ class Output:
     top1_agreement: float | None = None
     float_metric: float | None = None
     quantized_metric: float | None = None
+    converted_against_fake: Error | None = None
+    """Under QAT, the converted model against the fake-quantized one that was trained."""
+    fake_against_float: Error | None = None
 
     @property
     def sqnr_db(self) -> float | None:

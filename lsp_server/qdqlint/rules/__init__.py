@@ -11,6 +11,7 @@ from qdqlint.rules import (
     low_sqnr,
     missing_qconfig,
     script_error,
+    stage_mismatch,
     unshadowable_op,
     unused_override,
     weak_calibration,
@@ -32,6 +33,7 @@ _ALL: tuple[Rule, ...] = (
     unused_override,
     bad_calibration,
     weak_calibration,
+    stage_mismatch,
     script_error,
 )
 RULES = {rule.CODE: rule for rule in _ALL}

@@ -14,6 +14,8 @@ def headline(run: Run) -> list[str]:
         parts.append(f"metric {number(output.float_metric)} → {number(output.quantized_metric)}")
     elif output.top1_agreement is not None:
         parts.append(f"top-1 agreement {percent(output.top1_agreement)}")
+    if output.converted_against_fake:
+        parts.append(f"{decibels(output.converted_against_fake.sqnr_db)} against fake-quantized")
     quantized = sum(layer.quantized for layer in weighted)
     return [*parts, f"{quantized} of {counted(len(weighted), 'layer')} quantized", size(run.weight_bytes)]
 

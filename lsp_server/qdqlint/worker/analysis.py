@@ -20,6 +20,7 @@ from qdqlint.worker.capture.script import load_function
 from qdqlint.worker.compare.measure import Measurement
 from qdqlint.worker.compare.randomness import is_noise
 from qdqlint.worker.compare.shadows import ShadowRun
+from qdqlint.worker.compare.stages import TrainedStage
 from qdqlint.worker.compare.subject import Tap
 from qdqlint.worker.compare.tensors import Batch, same_randomness
 
@@ -85,6 +86,7 @@ class Analysis:
         self._finished = False
         planned = min(measuring.batches, len(self._order) or len(conversion.given) or 1)
         self._measurement = Measurement(conversion.subject, planned, per_layer=depth != "output")
+        self._trained = TrainedStage(conversion.subject, conversion.fake_quantized)
 
     def start(self) -> None:
         if self._conversion.given or self._measuring.inputs:
@@ -148,6 +150,7 @@ class Analysis:
     def _add(self, batch: Batch, calibrated: bool) -> None:
         self._progress("Comparing the models", min(1.0, len(self._batches) / self._measuring.batches))
         self._measurement.add(batch)
+        self._trained.add(batch, seed=len(self._batches))
         self._batches.append(batch)
         if calibrated:
             self._bytes_left -= size_in_bytes(batch)
@@ -164,12 +167,12 @@ class Analysis:
             used = used or [self._conversion.calibration[index] for index in self._order[:2]] or self._batches
             noise = is_noise(used) and not any(map(repeats_tokens, used))
             calibration = dataclasses.replace(calibration, noise=noise)
-        notes = [*self._described.notes, *self._measurement.notes()]
+        notes = [*self._described.notes, *self._measurement.notes(), *self._trained.notes()]
         if self._finished and not self._batches:
             notes.append(_NO_INPUTS)
         self.run = dataclasses.replace(
             self._described,
-            output=self._measurement.output(),
+            output=self._trained.attach(self._measurement.output()),
             layers=self._measurement.layers(),
             calibration=calibration,
             inputs=self._inputs,

@@ -27,3 +27,5 @@ class Conversion:
     examples: Sequence[Batch] = ()
     given: Sequence[Batch] = ()
     """Inputs that the caller chose, to be used in place of all others."""
+    fake_quantized: Callable[[Batch], Any] | None = None
+    """Under QAT, runs a frozen copy of the model that was trained, with its observers off."""

@@ -1,0 +1,55 @@
+"""Under QAT, the fake-quantized model as a stage between the float and the converted one."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qdqlint.report import Output
+from qdqlint.worker.compare.outputs import OutputSums
+from qdqlint.worker.compare.subject import Subject, Tap
+from qdqlint.worker.compare.tensors import Batch, float_outputs, same_randomness
+
+
+class TrainedStage:
+    """Measures nothing where there is no fake-quantized model."""
+
+    def __init__(self, subject: Subject, fake_quantized: Callable[[Batch], Any] | None) -> None:
+        self._subject = subject
+        self._fake_quantized = fake_quantized
+        self._against_float = OutputSums(slices=False)
+        self._converted = OutputSums(slices=False)
+        self._failure: str | None = None
+
+    @torch.no_grad()
+    def add(self, batch: Batch, seed: int) -> None:
+        def outputs(run: Callable[[Batch], Any]) -> dict[str, Tensor]:
+            with same_randomness(seed, batch):
+                return float_outputs(run(batch.cloned()))
+
+        if self._fake_quantized is None or self._failure:
+            return
+        try:
+            fake = outputs(self._fake_quantized)
+        except (RuntimeError, AssertionError) as error:  # It need not take all that the converted one takes.
+            self._failure = str(error).partition("\n")[0] or type(error).__name__
+            return
+        self._against_float.add(outputs(partial(self._subject.run_float, tap=Tap())), fake)
+        self._converted.add(fake, outputs(partial(self._subject.run_quantized, record=lambda *_: None)))
+
+    def attach(self, output: Output) -> Output:
+        return dataclasses.replace(
+            output,
+            fake_against_float=self._against_float.total.error(),
+            converted_against_fake=self._converted.total.error(),
+        )
+
+    def notes(self) -> list[str]:
+        if not self._failure:
+            return []
+        return [f"The fake-quantized model is not compared on every batch, since it failed: {self._failure}"]
