@@ -30,7 +30,7 @@ class Evidence:
     bulk: float = 0.0
     """99% of the values that are not zero are no larger than this."""
     channel_ratio: float = 1.0
-    """The largest channel against the median one: by peak for a weight, by mean magnitude otherwise."""
+    """The largest channel against the median one: by peak for a weight, by typical magnitude otherwise."""
     largest_channel: int = 0
     channels: int = 1
     clipped: float = 0.0

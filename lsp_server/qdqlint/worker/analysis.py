@@ -14,11 +14,11 @@ import torch
 
 from qdqlint.report import Inputs, Run
 from qdqlint.report.messages import Depth, Measuring
-from qdqlint.worker.capture.batches import content_key, repeats_tokens, size_in_bytes
+from qdqlint.worker.capture.batches import content_key, size_in_bytes
 from qdqlint.worker.capture.conversion import Conversion
 from qdqlint.worker.capture.script import load_function
 from qdqlint.worker.compare.measure import Measurement
-from qdqlint.worker.compare.randomness import is_noise
+from qdqlint.worker.compare.randomness import is_noise, repeats_tokens
 from qdqlint.worker.compare.shadows import ShadowRun
 from qdqlint.worker.compare.stages import TrainedStage
 from qdqlint.worker.compare.subject import Tap

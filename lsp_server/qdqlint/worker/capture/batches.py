@@ -33,16 +33,6 @@ def content_key(batch: Batch) -> bytes:
     return digest.digest()
 
 
-def repeats_tokens(batch: Batch) -> bool:
-    """Whether whole numbers recur far more often than random draws from their range would, as words do."""
-    for tensor in batch.tensors:
-        if tensor.dtype in (torch.int32, torch.int64) and tensor.numel():
-            count, span = tensor.numel(), int(tensor.max()) - int(tensor.min()) + 1
-            if count - len(tensor.unique()) > 3 + 3 * count**2 / (2 * span):
-                return True
-    return False
-
-
 @dataclass(frozen=True)
 class _Spilled:
     start: int

@@ -24,6 +24,16 @@ def is_noise(batches: Sequence[Batch]) -> bool:
     return bool(data) and all(_is_uncorrelated(values) and _has_a_textbook_shape(values) for values in data)
 
 
+def repeats_tokens(batch: Batch) -> bool:
+    """Whether whole numbers recur far more often than random draws from their range would, as words do."""
+    for tensor in batch.tensors:
+        if tensor.dtype in (torch.int32, torch.int64) and tensor.numel():
+            count, span = tensor.numel(), int(tensor.max()) - int(tensor.min()) + 1
+            if count - len(tensor.unique()) > 3 + 3 * count**2 / (2 * span):
+                return True
+    return False
+
+
 def _middle(tensor: Tensor) -> Tensor:
     flat = tensor.detach().flatten()
     start = max(0, (len(flat) - _MOST // 2) // 2)
