@@ -124,6 +124,10 @@ def _edited(text, edits):
         return sum(map(len, lines[: position.line])) + 2 * position.character
 
     data = text.encode("utf-16-le")
-    for edit in reversed(sorted(edits, key=lambda each: offset(each.range.start))):
-        data = data[: offset(edit.range.start)] + edit.new_text.encode("utf-16-le") + data[offset(edit.range.end) :]
+    for edit in sorted(edits, key=lambda each: offset(each.range.start))[::-1]:
+        data = (
+            data[: offset(edit.range.start)]
+            + edit.new_text.encode("utf-16-le")
+            + data[offset(edit.range.end) :]
+        )
     return data.decode("utf-16-le")

@@ -40,7 +40,8 @@ async def test_from_the_lens_to_a_fix_that_clears_the_diagnostic(project, editor
 
     action = actions[0]
     promise = re.fullmatch(
-        r"Use per-channel weights for blocks\.1\.expand \(output 16\.1 → ([\d.]+) dB, \+0\.1 KB\)", action.title
+        r"Use per-channel weights for blocks\.1\.expand \(output 16\.1 → ([\d.]+) dB, \+0\.1 KB\)",
+        action.title,
     )
     assert promise, [each.title for each in actions]
     assert action.is_preferred
@@ -72,7 +73,9 @@ async def test_cached_results_show_on_opening_and_follow_their_lines(project, ed
     assert not editor.progress("begin")
 
     line = unused.range.start.line
-    text = editor.texts["quantize.py"].replace('quantizer.set_module_name("cla', '"🙂"; quantizer.set_module_name("cla')
+    text = editor.texts["quantize.py"].replace(
+        'quantizer.set_module_name("cla', '"🙂"; quantizer.set_module_name("cla'
+    )
     editor.type("quantize.py", "# A comment.\n\n" + text)
     await editor.until(lambda: editor.diagnostics("quantize.py", "unused-override")[0] != unused)
     (moved,) = editor.diagnostics("quantize.py", "unused-override")

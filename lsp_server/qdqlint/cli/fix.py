@@ -24,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--target-metric",
         type=float,
         metavar="VALUE",
-        help="the value that the `metric` setting must reach; without that setting, top-1 agreement from 0 to 1",
+        help="the value that the `metric` setting must reach; without one, top-1 agreement from 0 to 1",
     )
     parser.add_argument("--diff", action="store_true", help="print the edit instead of writing it")
 

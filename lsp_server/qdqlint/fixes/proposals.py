@@ -11,6 +11,7 @@ from qdqlint.report.figures import noise_ratio, sqnr_db
 from qdqlint.report.layer import FLOAT
 
 HELPS_DB = 0.2
+_CLEARLY_DB = 3.0
 _BEST = 3
 _MATTERS = 0.2
 _DYNAMIC_COST = 0.1
@@ -31,6 +32,26 @@ class Proposal:
         return None if before is None else sqnr_db(1, noise_ratio(before) * max(1 - self.gain, 1e-6))
 
 
+def ranked_candidates(layer: Layer) -> list[Candidate]:
+    """Best first, and float last. Where the weight does the harm, one that keeps the activations leads."""
+    now_db = layer.local_sqnr_db or layer.weight_sqnr_db or 0.0
+
+    def rank(candidate: Candidate) -> tuple[bool, float, bool, float]:
+        mends_the_weight = (
+            not candidate.changes_activations and candidate.local_sqnr_db > now_db + _CLEARLY_DB
+        )
+        leads = mends_the_weight and not _suffers_in_activations(layer)
+        figure = candidate.local_sqnr_db if candidate.output_sqnr_db is None else candidate.output_sqnr_db
+        return candidate.key == FLOAT, candidate.loss or 0.0, not leads, -figure
+
+    return sorted(layer.candidates, key=rank)
+
+
+def _suffers_in_activations(layer: Layer) -> bool:
+    weight = sum(each.impact_share for each in layer.evidence if each.role == "weight")
+    return bool(layer.wipes) or weight < 1 - _MATTERS
+
+
 class Proposer:
     def __init__(self, run: Run, index: int) -> None:
         self._run = run
@@ -41,10 +62,8 @@ class Proposer:
         """The layer's best swaps and float, then the best one for its whole line and for the whole model."""
         if layer.left_in_float and (default := layer.candidate("default")):
             return [self.swap(layer, default)]
-        ranked = sorted(layer.candidates, key=lambda each: (each.loss or 0.0, -self._gain(layer, each)))
-        useful = [each for each in ranked if layer.wipes or self._is_promising(layer, each)]
+        useful = [each for each in ranked_candidates(layer) if layer.wipes or self._is_promising(layer, each)]
         best = [each for each in useful if each.key != FLOAT]
-        best.sort(key=lambda each: each.changes_activations and not self._suffers_in_activations(layer))
         chosen = best[:_BEST] + [
             each for each in useful if each.key in (FLOAT, "dynamic") and each not in best[:_BEST]
         ]
@@ -63,7 +82,7 @@ class Proposer:
     def swap(self, layer: Layer, candidate: Candidate) -> Proposal:
         """A tensor stays quantized while any layer at either end asks for it, so its readers change too."""
         members = {layer.fqn: candidate} if layer.quantized or candidate.key == "default" else {}
-        if candidate.changes_activations and self._suffers_in_activations(layer):
+        if candidate.changes_activations and _suffers_in_activations(layer):
             keeps_static = candidate.activation is not None and not candidate.activation.dynamic
             for reader in map(self._layers.__getitem__, layer.readers):
                 choices = [candidate.key] if keeps_static else [candidate.key, FLOAT]
@@ -128,12 +147,10 @@ class Proposer:
 
     def _is_promising(self, layer: Layer, candidate: Candidate) -> bool:
         if candidate.output_sqnr_db is None and layer.impact is None:
-            return candidate.local_sqnr_db > (layer.local_sqnr_db or layer.weight_sqnr_db or 0.0) + 3
+            return (
+                candidate.local_sqnr_db > (layer.local_sqnr_db or layer.weight_sqnr_db or 0.0) + _CLEARLY_DB
+            )
         return self._gain(layer, candidate) >= 1 - noise_ratio(HELPS_DB)
-
-    def _suffers_in_activations(self, layer: Layer) -> bool:
-        weight = sum(each.impact_share for each in layer.evidence if each.role == "weight")
-        return bool(layer.wipes) or weight < 1 - _MATTERS
 
     def _follows_global(self, layer: Layer) -> bool:
         rule = None if layer.override is None else self._run.overrides[layer.override]
@@ -147,4 +164,4 @@ def _slowdown(layer: Layer, candidate: Candidate) -> float:
     if not candidate.changes_activations:
         return 0.0
     now = next((qparams.dynamic for qparams in layer.input_qparams), None)
-    return float_part(candidate.activation and candidate.activation.dynamic) - float_part(now)
+    return float_part(candidate.activation.dynamic if candidate.activation else None) - float_part(now)

@@ -18,6 +18,8 @@ class Verdict:
     """For a title: "output 16.1 → 29.5 dB, +0.1 KB"."""
     objection: str | None = None
     """Why the edit is not offered."""
+    restores: bool = False
+    """Whether wiped-out slices of the output are back."""
 
 
 def change(before: float | None, after: float | None, about: bool = False) -> str:
@@ -58,7 +60,7 @@ def judge(plan: Plan, baseline: Report, trial: Report) -> Verdict:
     is_for_accuracy = any(keys != ("default",) for keys in plan.layers.values()) or plan.everywhere
     if is_for_accuracy and not restores and not _improves(before, after):
         objection = objection or f"it does not help ({effects[0]})"
-    return Verdict(after.output.sqnr_db, ", ".join(effects), objection)
+    return Verdict(after.output.sqnr_db, ", ".join(effects), objection, restores)
 
 
 def _improves(before: Run, after: Run) -> bool:

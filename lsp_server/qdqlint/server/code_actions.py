@@ -34,7 +34,7 @@ async def code_actions(ls: Server, params: types.CodeActionParams) -> list[types
     lines = range(params.range.start.line + 1, params.range.end.line + 2)
     actions = []
     for script in ls.scripts.using(path):
-        # An editor asks at every move of the cursor. Only a user who asks for the menu waits for measurements.
+        # An editor asks at every move of the cursor. Only a user who opens the menu waits for trials.
         await _measure(
             ls, script, path, lines, wait=params.context.trigger_kind != types.CodeActionTriggerKind.Automatic
         )

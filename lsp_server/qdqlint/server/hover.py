@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 
 from lsprotocol import types
 
-from qdqlint.report import Candidate, Layer, QParams, Run
+from qdqlint.fixes.proposals import ranked_candidates
+from qdqlint.report import Layer, QParams, Run
 from qdqlint.report.layer import FLOAT
 from qdqlint.rules.summary import describe_inputs, precision
 from qdqlint.rules.wording import age, decibels, number, percent, size
@@ -32,7 +33,7 @@ def hover(ls: Server, params: types.HoverParams) -> types.Hover | None:
     if not (text := "\n\n---\n\n".join(filter(None, sections))):
         return None
     source = ls.documents.source(path)
-    span = source and ls.documents.range(source, source.line_span(line))
+    span = ls.documents.range(source, source.line_span(line)) if source else None
     return types.Hover(types.MarkupContent(types.MarkupKind.Markdown, text), span)
 
 
@@ -96,15 +97,7 @@ def _zero_point(qparams: QParams) -> str:
 
 
 def _candidates(layer: Layer) -> str:
-    def merit(candidate: Candidate) -> tuple[float, float, float]:
-        # Of those that the estimate cannot tell apart, the one that leaves the activations alone is the cheapest.
-        return (
-            -(candidate.loss or 0.0),
-            round(candidate.output_sqnr_db or candidate.local_sqnr_db),
-            not candidate.changes_activations,
-        )
-
-    ranked = sorted(layer.candidates, key=merit, reverse=True)
+    ranked = ranked_candidates(layer)
     best = next((each for each in ranked if each.key != FLOAT), None)
     has_loss = any(each.loss is not None for each in ranked)
     rows = [

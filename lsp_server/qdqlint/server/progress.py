@@ -66,7 +66,7 @@ class OutputLog:
             self._text = self._text[-_MOST_CHARACTERS:]
             was_due, self._is_due = self._is_due, True
         if not was_due and not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(self._loop.call_later, _LOG_EVERY_S, self.flush)
+            self._loop.call_soon_threadsafe(lambda: self._loop.call_later(_LOG_EVERY_S, self.flush))
 
     def flush(self, everything: bool = False) -> None:
         with self._lock:

@@ -54,7 +54,7 @@ class Runner:
         """Returns the task that will do the work, which for a trial may be one that is under way."""
         own = [each for each in self._live() if each.script == task.script]
         if not task.is_a_trial:
-            # A run makes needless the script's trials and its earlier runs, but a save never ends what was asked for.
+            # A run replaces the script's trials and earlier runs, but a save never ends what was asked for.
             for each in own:
                 if each.urgency >= task.urgency:
                     self._cancel(each)

@@ -36,10 +36,8 @@ class Script:
 
     def check_surroundings(self) -> None:
         """This looks at every file that the script read, so it is not for each keystroke."""
-        session = self.session
-        self._surroundings = session.record and session.record.changed_surroundings(
-            session.settings, session.cwd
-        )
+        session, record = self.session, self.session.record
+        self._surroundings = record.changed_surroundings(session.settings, session.cwd) if record else None
 
     def forget_view(self) -> None:
         for name in ("view", "offers", "staleness"):
@@ -61,7 +59,7 @@ class Script:
     @property
     def failure_view(self) -> View | None:
         failed = self.session.failed
-        return failed and View(Judgement(failed, self.session.settings), self._documents.source)
+        return View(Judgement(failed, self.session.settings), self._documents.source) if failed else None
 
     @cached_property
     def offers(self) -> Offers:

@@ -30,6 +30,7 @@ class Outcome:
     reached: bool
     edits: list[FileEdit]
     """Those of the best result, whether or not it reaches the target."""
+    plans: list[Plan]
     summary: list[str]
 
 
@@ -56,6 +57,7 @@ class Fixer:
         self._original = {path: source for path in self._first.sources if (source := on_disk(path))}
         self._overlay: dict[str, str] = {}
         self._obstacle: NotEditableError | None = None
+        self._plans: list[Plan] = []
         self._attempts = 0
 
     def search(self) -> Outcome:
@@ -70,7 +72,7 @@ class Fixer:
         if not reached and self._obstacle:
             summary += [f"Some swaps cannot be written for you: {self._obstacle}.", self._obstacle.snippet]
         edits = [_difference(path, self._original[path], text) for path, text in self._overlay.items()]
-        return Outcome(reached, edits, summary)
+        return Outcome(reached, edits, self._plans, summary)
 
     def _check_start(self) -> None:
         for run in self._first.runs:
@@ -90,6 +92,7 @@ class Fixer:
         if best.run is start:
             return []
         overlay = self._spelled(best.plan)
+        self._plans.append(best.plan)
         self._report, self._overlay = self._session.trial(overlay, self._observer), overlay
         return [step[:1].upper() + step[1:] + "." for step in best.plan.steps(start, most_names=12)]
 
@@ -123,9 +126,8 @@ def _comparison(before: Run, after: Run, named: bool) -> str:
     old, new = before.output, after.output
     parts = [change(old.sqnr_db, new.sqnr_db), size(after.weight_bytes - before.weight_bytes, signed=True)]
     if old.quantized_metric is not None and new.quantized_metric is not None and old.float_metric is not None:
-        parts.append(
-            f"metric {number(old.quantized_metric)} → {number(new.quantized_metric)} (float: {number(old.float_metric)})"
-        )
+        before_after = f"{number(old.quantized_metric)} → {number(new.quantized_metric)}"
+        parts.append(f"metric {before_after} (float: {number(old.float_metric)})")
     elif old.top1_agreement is not None:
         parts.append(f"top-1 agreement {percent(old.top1_agreement)} → {percent(new.top1_agreement)}")
     return f"{before.name if named else 'Measured'}: {', '.join(parts)}."

@@ -77,7 +77,8 @@ class Offers:
         if (run, layer.fqn) not in self._drafts:
             drafts = (self._draft(proposal) for proposal in self._proposers[run].for_layer(layer))
             self._drafts[run, layer.fqn] = list({draft.action: draft for draft in drafts}.values())
-        return self._ranked(self._drafts[run, layer.fqn])
+        offers = self._ranked(self._drafts[run, layer.fqn])
+        return [each for each in offers if not (layer.wipes and each.verdict and not each.verdict.restores)]
 
     def measure(self, offers: Sequence[Offer], observer: Observer) -> None:
         for offer in offers:
@@ -114,7 +115,7 @@ class Offers:
         offers = []
         for draft in drafts:
             trial = self._session.known_trial(draft.overlay) if draft.edits and self.is_current else None
-            verdict = trial and judge(draft.plan, self._report, trial)
+            verdict = judge(draft.plan, self._report, trial) if trial else None
             if (draft.edits or draft.obstacle) and not (verdict and verdict.objection):
                 offers.append(
                     Offer(draft.action, draft.plan, draft.edits, draft.estimate, verdict, draft.obstacle)

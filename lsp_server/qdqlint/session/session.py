@@ -80,7 +80,7 @@ class Session:
         )
 
     def refresh(self, observer: Observer, changed: Callable[[], None] = lambda: None) -> None:
-        """A run that we start. It ends where the last one that the user asked for had given us all we need."""
+        """A run that we start. It ends where the user's last one had given us all that we need."""
         assert self.record
         self._run(dataclasses.replace(self._request(), stop_at=self.record.milestone), observer, changed)
 

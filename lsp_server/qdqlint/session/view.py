@@ -86,7 +86,7 @@ class View:
 
     def span(self, location: Location, quoted: str | None = None) -> Span | None:
         moved = self.move(location)
-        return moved and span_of(self.source(moved.path) or Source(""), moved, quoted)
+        return span_of(self.source(moved.path) or Source(""), moved, quoted) if moved else None
 
     def layers_on(self, path: str, line: int) -> list[tuple[int, Layer]]:
         """With the index of their run, worst first."""

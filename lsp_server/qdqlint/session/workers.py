@@ -67,7 +67,8 @@ class Workers:
                     self._cold_scripts.add(request.script)
                 results = _follow(WorkerProcess(python, env, request.cwd), request, observer)
             except OSError as error:
-                message = f"Cannot start {python} in {request.cwd}: {error.strerror} (the `python` and `cwd` settings)."
+                message = f"Cannot start {python} in {request.cwd}: {error.strerror}"
+                message += " (the `python` and `cwd` settings)."
                 return Results(Report(request.script, failure=Failure("environment", message)), Receipt())
             assert results
             return results

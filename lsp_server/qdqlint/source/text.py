@@ -73,7 +73,7 @@ class Source:
     def meaning(self) -> str | None:
         """Equal for texts that differ in comments and formatting only."""
         try:
-            return self.tree and ast.dump(self.tree)
+            return ast.dump(self.tree) if self.tree else None
         except RecursionError:
             return None
 

@@ -104,10 +104,10 @@ class Composite:
         others = [each for each in members if each not in floats]
         if self._members:
             first_other = next((each for each in self._members if not _keeps_float(each)), self._members[-1])
-            for group, before in ((floats, self._members[0]), (others, first_other)):
+            for group, anchor in ((floats, self._members[0]), (others, first_other)):
                 if group:
                     editor.add_items(
-                        before, [self._workspace.use(editor, each, place.start) for each in group]
+                        anchor, [self._workspace.use(editor, each, place.start) for each in group]
                     )
             self._release(names)
         elif place.statement:

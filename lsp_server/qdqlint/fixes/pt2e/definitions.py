@@ -58,7 +58,8 @@ WITH_ACTIVATIONS = Definition(
 def with_activations(config, observer=None, **changes):
     observer = observer or config.input_activation.observer_or_fake_quant_ctr
     spec = dataclasses.replace(config.input_activation, observer_or_fake_quant_ctr=observer, **changes)
-    return dataclasses.replace(config, input_activation=spec, output_activation=None if spec.is_dynamic else spec)""",
+    output = None if spec.is_dynamic else spec
+    return dataclasses.replace(config, input_activation=spec, output_activation=output)""",
     (Import("dataclasses"),),
 )
 

@@ -50,7 +50,7 @@ class _Speller:
         self._global = max(reversed(rules), key=lambda rule: len(rule.taken), default=None)
 
     def _config_argument(self, rule: Override | None) -> tuple[Editor, ast.expr] | None:
-        found = self._workspace.call(rule and rule.location, _RULES)
+        found = self._workspace.call(rule.location if rule else None, _RULES)
         if not found or not rule or getattr(found[1].func, "attr", None) not in _RULES:
             return None
         given = argument(found[1], int(rule.scope != "global"), "quantization_config")

@@ -78,7 +78,7 @@ def argument(node: Node, *names: str) -> Any:
 
 
 def _parameters(node: Node) -> list[Any]:
-    schema = getattr(node.target, "_schema", None)
+    schema = getattr(getattr(node.target, "default", node.target), "_schema", None)
     return schema.arguments if schema else []
 
 

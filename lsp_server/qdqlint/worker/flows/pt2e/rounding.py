@@ -98,6 +98,8 @@ def _qparams(quantize: Node, constants: dict[Node, Any], observer: Any) -> QPara
     )
     if kind == "quantize_per_channel":
         qparams = dataclasses.replace(qparams, granularity="per-channel")
+    elif kind == "quantize_affine":
+        qparams = _in_blocks(qparams, value("block_size"), quantize.all_input_nodes[0].meta.get("val"))
     elif kind == "quantize_per_token":
         qparams = dataclasses.replace(qparams, granularity="per-token")
     if (
@@ -107,3 +109,11 @@ def _qparams(quantize: Node, constants: dict[Node, Any], observer: Any) -> QPara
     ):
         qparams = dataclasses.replace(qparams, dtype="int4")
     return qparams if scale is None else with_scales(qparams, scale, value("zero_point", "zero_points"))
+
+
+def _in_blocks(qparams: QParams, block: list[int], tensor: Tensor | None) -> QParams:
+    if tensor is None or tuple(block) == tuple(tensor.shape):
+        return qparams
+    if block[-1] < tensor.shape[-1]:
+        return dataclasses.replace(qparams, granularity="per-group", group_size=block[-1])
+    return dataclasses.replace(qparams, granularity="per-token" if qparams.dynamic else "per-channel")

@@ -1,0 +1,72 @@
+import json
+import re
+import subprocess
+
+import pytest
+
+from tests.project import printed_sqnr
+
+
+def test_check_then_the_cache_then_fix(project, qdqlint):
+    project.copy("weight_range")
+    model = project.root / "model.py"
+
+    first = qdqlint("check", "quantize.py", "--format", "json")
+    document = json.loads(first.stdout)
+    assert (first.returncode, document["schema"], document["cached"]) == (1, 1, False)
+    (run,) = document["runs"]
+    assert run["flow"] == "pt2e"
+    assert run["output"]["sqnr_db"] == pytest.approx(printed_sqnr(first.stderr), abs=0.1)
+    layer = next(each for each in run["layers"] if each["fqn"] == "blocks.1.expand")
+    assert (layer["op"], layer["quantized"]) == ("conv2d", True)
+    assert layer["definition"] == {"path": str(model), "line": 8}
+    assert layer["calls"] == [{"path": str(model), "line": 12}]
+    assert "int8 per-channel" in [each["name"] for each in layer["candidates"]]
+    assert document["diagnostics"][0]["layers"] == ["blocks.1.expand"]
+
+    model.write_text("# A comment changes nothing but the lines.\n" + model.read_text())
+    second = qdqlint("check", "quantize.py")
+    assert second.returncode == 1
+    assert "model.py:9:9: warning[low-sqnr] blocks.1.expand" in second.stdout
+    assert "|         ^^^^^^^^^^^\n" in second.stdout
+    assert "(cached just now)" in second.stdout
+    assert "output SQNR" not in second.stderr
+    assert not re.search(r"\| +torch$", second.stderr, re.MULTILINE)
+
+    before = (project.root / "quantize.py").read_text()
+    fix = qdqlint("fix", "quantize.py", "--target-sqnr", "25", "--diff")
+    assert fix.returncode == 0
+    assert (project.root / "quantize.py").read_text() == before
+    subprocess.run(["git", "apply"], input=fix.stdout, text=True, cwd=project.root, check=True)
+    project.analyze()
+    assert project.printed_sqnr() >= 25
+
+
+def test_a_module_gets_its_arguments_and_a_failure_is_status_2(project, qdqlint):
+    project.write("tool/__init__.py", "")
+    project.write("tool/__main__.py", "import sys\nprint('noise')\nraise KeyError(sys.argv[1:])\n")
+    result = qdqlint("check", "-m", "tool", "--format", "json", "--", "--size", "3")
+    (error,) = json.loads(result.stdout)["diagnostics"]
+    assert result.returncode == 2
+    assert (error["code"], error["line"], error["message"]) == (
+        "script-error",
+        3,
+        "KeyError: ['--size', '3']",
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (["check"], "either a SCRIPT or -m MODULE"),
+        (["check", "missing.py"], "missing.py is not a file"),
+        (["check", "idle.py", "--timeout", "-1"], "must be above 0"),
+        (["check", "idle.py", "--python", "no/python"], "Cannot start"),
+        (["fix", "idle.py", "--target-sqnr", "20"], "converted no model"),
+    ],
+)
+def test_bad_usage_names_its_cause(project, qdqlint, arguments, complaint):
+    project.write("idle.py", "")
+    result = qdqlint(*arguments)
+    assert result.returncode == 2
+    assert complaint in result.stdout + result.stderr

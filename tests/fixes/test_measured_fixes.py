@@ -1,0 +1,178 @@
+"""Offered fixes are written to disk and run, and the edited script's own figure is held against the title."""
+
+import re
+
+import pytest
+
+from qdqlint.fixes import spelling
+from qdqlint.fixes.plan import Plan
+from qdqlint.fixes.verdict import unmet_promise
+from qdqlint.fixes.workspace import Workspace
+from qdqlint.session.fixing import Fixer, goal_of
+from qdqlint.session.offers import Offers
+from qdqlint.session.session import on_disk
+from qdqlint.session.view import Judgement, View
+from qdqlint.session.workers import Observer
+from tests.project import diagnostics_of, report_of
+
+XNNPACK = """\
+from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import (
+    XNNPACKQuantizer,
+    get_symmetric_quantization_config,
+)
+
+
+def build():
+    quantizer = XNNPACKQuantizer()
+    quantizer.set_global(get_symmetric_quantization_config())
+    return quantizer
+"""
+
+X86 = """\
+import torchao.quantization.pt2e.quantizer.x86_inductor_quantizer as xiq
+
+
+def build():
+    return xiq.X86InductorQuantizer().set_global(xiq.get_default_x86_inductor_quantization_config())
+"""
+
+SCRIPT = """\
+import torch
+from torch import nn
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+from config import build
+
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(32, 64), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 8)).eval()
+with torch.no_grad():
+    {fault}
+batches = [torch.randn(16, 32) for _ in range(2)]
+prepared = prepare_pt2e(torch.export.export(model, (batches[0],)).module(), build())
+for batch in batches:
+    prepared(batch)
+quantized = convert_pt2e(prepared)
+with torch.no_grad():
+    want, got = (torch.cat([each(batch) for batch in batches]) for each in (model, quantized))
+print(f"output SQNR {{20 * torch.log10(want.norm() / (want - got).norm()):.2f}} dB")
+"""
+LOUD_CHANNEL = "model[0].bias[3] = 300; model[1].weight[:, 3] = 0"
+DEAD_ROW = "model[1].weight[0] *= 60; model[1].bias[0] = -1e4"
+
+
+def view_of(session):
+    return View(Judgement(report_of(session), session.settings), on_disk)
+
+
+def measured_offers(session):
+    offers, finding = Offers(session, view_of(session)), diagnostics_of(session)[0].findings[0]
+    offers.measure(offers.for_finding(finding), Observer())
+    return offers.for_finding(finding)
+
+
+def assert_promises_hold(project, offers):
+    for offer in offers:
+        for edit in offer.edits:
+            project.write(edit.path, edit.after)
+        project.analyze()
+        promised_db = float(re.search(r"→ (-?[\d.]+) dB", offer.title)[1])
+        assert project.printed_sqnr() == pytest.approx(promised_db, abs=0.5), offer.title
+        for edit in offer.edits:
+            project.write(edit.path, edit.before)
+
+
+def test_a_linear_with_a_fused_relu_keeps_its_fusion(project):
+    project.write("config.py", XNNPACK)
+    project.write("quantize.py", SCRIPT.format(fault=DEAD_ROW))
+    offers = measured_offers(project.analyze())
+
+    assert offers[0].action == "Use per-channel weights for 1"
+    assert [edit.path for edit in offers[0].edits] == [str(project.root / "config.py")]
+    assert {"Keep 1 in float", "Use per-channel weights for all layers"} <= {each.action for each in offers}
+    assert_promises_hold(project, offers)
+
+
+@pytest.mark.parametrize("config", [XNNPACK, X86], ids=["xnnpack", "x86"])
+def test_an_activation_is_spared_by_its_producer_and_its_reader_together(project, config):
+    project.write("config.py", config)
+    project.write("quantize.py", SCRIPT.format(fault=LOUD_CHANNEL))
+    offers = measured_offers(project.analyze())
+
+    assert "Keep 0 and 1 in float" in [each.action for each in offers]
+    assert offers[0].verdict.sqnr_db > 30
+    assert_promises_hold(project, offers)
+
+
+def test_a_wiped_out_slice_is_restored_by_keeping_the_cat_in_float(project):
+    offers = measured_offers(project.copy("boxes_and_scores").analyze())
+    offer = offers[0]
+    assert [each.action for each in offers] == ["Keep cat in float"], "no observer helps, so none is offered"
+    assert "restores" in offer.title
+
+    assert_promises_hold(project, [offer])
+    float_count, quantized_count = map(
+        int, re.search(r"(\d+) float, (\d+) quantized", project.output).groups()
+    )
+    assert quantized_count > 0.9 * float_count
+
+
+def test_each_candidate_can_be_spelled_and_the_layer_really_gets_it(project):
+    project.write("config.py", XNNPACK)
+    project.write("quantize.py", SCRIPT.format(fault="pass"))
+    session = project.analyze()
+    view = view_of(session)
+    (run,) = view.report.runs
+    keys = [each.key for each in run.layers[0].candidates]
+    assert {
+        "per-channel",
+        "dynamic",
+        "weight-only",
+        "int4-groups",
+        "min-max",
+        "percentile",
+        "symmetric",
+    } < set(keys)
+
+    for pair in zip(keys[::2], keys[1::2], strict=True):
+        plan = Plan(0, {"0": pair[:1], "3": pair[1:]})
+        edits = spelling.spell(plan, view.report, Workspace(view.source, view.move), None)
+        trial = session.trial({edit.path: edit.after for edit in edits}, Observer())
+        assert trial.failure is None
+        assert unmet_promise(plan, run, trial.runs[0]) is None, trial.runs[0].layers[-1].weight_qparams
+
+
+def test_a_fix_for_one_model_leaves_another_on_the_same_quantizer_alone(project):
+    project.write("config.py", XNNPACK)
+    script = (
+        SCRIPT.format(fault=DEAD_ROW)
+        .replace("build())", "shared)")
+        .replace("batches = ", "shared = build()\nbatches = ")
+    )
+    other = """
+twin = prepare_pt2e(torch.export.export(model, (batches[0],)).module(), shared)
+twin(batches[0])
+convert_pt2e(twin)
+"""
+    project.write("quantize.py", script + other)
+    offers = measured_offers(project.analyze())
+
+    assert "also changes" not in offers[0].title
+    assert "also changes Sequential at quantize.py" in next(
+        each.title for each in offers if "all layers" in each.title
+    )
+
+
+def test_the_search_takes_the_cheapest_swaps_and_gives_up_honestly(project):
+    project.write("config.py", XNNPACK)
+    project.write("quantize.py", SCRIPT.format(fault=DEAD_ROW))
+    session = project.analyze()
+
+    outcome = Fixer(session, goal_of(session.settings, 30, None), Observer()).search()
+    assert outcome.reached
+    assert outcome.summary[0] == "Use per-channel weights for 1."
+    assert not Fixer(session, goal_of(session.settings, 150, None), Observer()).search().reached
+
+    for edit in outcome.edits:
+        project.write(edit.path, edit.after)
+    project.analyze()
+    assert project.printed_sqnr() >= 30
