@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from qdqlint.report.baseline import BaselineRun
 from qdqlint.report.messages import Measuring
 from qdqlint.report.plain import MalformedError, from_plain
 
@@ -23,6 +24,7 @@ CODES = (
     "bad-calibration",
     "weak-calibration",
     "stage-mismatch",
+    "regression",
     "script-error",
 )
 _FUNCTIONS = ("inputs", "metric", "candidates", "loss")
@@ -33,10 +35,22 @@ class SettingsError(Exception):
 
 
 @dataclass(frozen=True, slots=True)
+class Profile:
+    """One way to run a script."""
+
+    script: str | None = None
+    table: dict[str, Any] = field(default_factory=dict)
+    """The settings that it lays over the others, checked and with absolute paths."""
+
+
+@dataclass(frozen=True, slots=True)
 class Settings:
     sqnr_threshold_db: float = 20.0
     negligible_impact: float = 0.05
     ignore: tuple[str, ...] = ()
+    baseline_margin_db: float = 0.5
+    baseline: tuple[BaselineRun, ...] = ()
+    """From `check --baseline`. It is no key of the table."""
 
     python: str | None = None
     cwd: str | None = None
@@ -53,26 +67,49 @@ class Settings:
     candidates: str | None = None
     loss: str | None = None
 
+    inlay_hints: bool = True
+    profile: str | None = None
+    profiles: dict[str, Profile] = field(default_factory=dict)
+
+    def profiles_of(self, script: str) -> list[str]:
+        return [name for name, profile in self.profiles.items() if profile.script in (None, script)]
+
+    def for_script(self, script: str) -> Settings:
+        """With the chosen profile laid over, or else the first one that names this script."""
+        if self.profile and self.profile not in self.profiles:
+            raise SettingsError(
+                f"there is no profile `{self.profile}`{_suggestion(self.profile, self.profiles)}"
+            )
+        own = (name for name, profile in self.profiles.items() if profile.script == script)
+        name = self.profile if self.profile in self.profiles_of(script) else next(own, None)
+        table = self.profiles[name].table if name else {}
+        return dataclasses.replace(self, **table | {"profile": name, "env": self.env | table.get("env", {})})
+
     @property
     def measuring(self) -> Measuring:
         return Measuring(self.batches, self.inputs, self.metric, self.candidates, self.loss)
 
     def overridden(self, table: Mapping[str, Any], origin: str, base: Path) -> Settings:
         """These settings with `table` over them. Its relative paths start at `base`."""
-        changes = {}
+        changes: dict[str, Any] = {}
         for key, value in table.items():
             name = key.replace("-", "_")
             if name not in _HINTS:
                 known = [known.replace("_", "-") for known in _HINTS]
                 raise SettingsError(f"{origin}: unknown setting `{key}`{_suggestion(key, known)}")
             try:
-                changes[name] = _parsed(name, value, base)
+                is_nested = name == "profiles"
+                changes[name] = (
+                    self.profiles | _profiles(value, origin, base)
+                    if is_nested
+                    else _parsed(name, value, base)
+                )
             except ValueError as error:
                 raise SettingsError(f"{origin}: `{key}` {error}") from None
         return dataclasses.replace(self, **changes)
 
 
-_HINTS = typing.get_type_hints(Settings)
+_HINTS = {name: hint for name, hint in typing.get_type_hints(Settings).items() if name != "baseline"}
 
 
 def load(script: Path) -> Settings:
@@ -103,6 +140,24 @@ def project_root(script: Path) -> Path:
     return next(marked, script.parent)
 
 
+def _profiles(tables: Any, origin: str, base: Path) -> dict[str, Profile]:
+    if not isinstance(tables, dict) or not all(isinstance(table, dict) for table in tables.values()):
+        raise ValueError("must be a table of tables")
+    profiles = {}
+    for name, table in tables.items():
+        script, rest = table.get("script"), {key: value for key, value in table.items() if key != "script"}
+        if not isinstance(script, str | None) or {"profile", "profiles"} & rest.keys():
+            raise ValueError(
+                f"has a profile `{name}` whose `script` is no path, or that names other profiles"
+            )
+        checked = Settings().overridden(rest, f"{origin}, profile `{name}`", base)
+        fields = (key.replace("-", "_") for key in rest)
+        profiles[name] = Profile(
+            script and os.path.realpath(base / script), {key: getattr(checked, key) for key in fields}
+        )
+    return profiles
+
+
 def _parsed(name: str, value: Any, base: Path) -> Any:
     hint = _HINTS[name]
     try:
@@ -115,6 +170,8 @@ def _parsed(name: str, value: Any, base: Path) -> Any:
         return None
     if name in ("batches", "timeout_s", "memory_limit_mb") and not parsed > 0:
         raise ValueError(f"must be above 0, not {value!r}")
+    if name == "baseline_margin_db" and not parsed >= 0:
+        raise ValueError(f"must be 0 or more, not {value!r}")
     if name == "negligible_impact" and not 0 <= parsed <= 1:
         raise ValueError(f"must lie between 0 and 1, not {value!r}")
     if name == "ignore" and (unknown := [code for code in parsed if code not in CODES]):

@@ -3,17 +3,28 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
+from pathlib import Path
 
 from qdqlint.cli import running
-from qdqlint.cli.formats import json_format
+from qdqlint.cli.formats import github_format, json_format, sarif_format
+from qdqlint.report.baseline import read_baseline
+from qdqlint.report.plain import MalformedError
 from qdqlint.session.offers import Offers
 from qdqlint.session.view import View
 from qdqlint.session.workers import Observer
+from qdqlint.settings import Settings
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     running.add_script_arguments(parser)
-    parser.add_argument("--format", choices=("text", "json"), default="text")
+    parser.add_argument("--format", choices=("text", "json", "sarif", "github"), default="text")
+    parser.add_argument(
+        "--baseline", metavar="FILE", help="fail only on what is worse than in this JSON report"
+    )
+    parser.add_argument(
+        "--margin", type=float, metavar="DB", help="how much worse than the baseline is allowed"
+    )
     parser.add_argument(
         "--until",
         choices=("convert", "lowered", "end"),
@@ -29,6 +40,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     with running.open_session(options, reruns=options.verify_fixes) as session:
+        if options.baseline:
+            session.settings = _with_baseline(session.settings, options.baseline, options.margin)
         cached = running.bring_up_to_date(session, options, options.until)
         view = running.view_of(session)
         offers = Offers(session, view)
@@ -36,17 +49,26 @@ def run(options: argparse.Namespace) -> int:
             _verify(view, offers)
     if options.format == "json":
         print(json_format.render(view, offers, cached))
+    elif options.format != "text":
+        print({"sarif": sarif_format, "github": github_format}[options.format].render(view))
     else:
         from qdqlint.cli.formats import text_format  # The server starts through here too, and has no rich.
 
         text_format.show(view, offers, session.record.created_at if cached and session.record else None)
     if view.report.failure:
         return running.CANNOT_ANALYZE
-    return (
-        running.FINDINGS
-        if any(each.severity in ("warning", "error") for each in view.diagnostics)
-        else running.CLEAN
-    )
+    # A baseline is how a project accepts the warnings that it has.
+    failing = ("error",) if options.baseline else ("warning", "error")
+    return running.FINDINGS if any(each.severity in failing for each in view.diagnostics) else running.CLEAN
+
+
+def _with_baseline(settings: Settings, file: str, margin_db: float | None) -> Settings:
+    try:
+        baseline = read_baseline(Path(file).read_bytes())
+    except (OSError, MalformedError) as error:
+        raise running.UsageError(f"{file} cannot be a baseline: {error}") from None
+    flags = {} if margin_db is None else {"baseline-margin-db": margin_db}
+    return dataclasses.replace(settings.overridden(flags, "--margin", Path.cwd()), baseline=baseline)
 
 
 def _verify(view: View, offers: Offers) -> None:

@@ -29,6 +29,9 @@ def add_script_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Whatever follows `--` is passed to the script."
     parser.add_argument("script", nargs="?", metavar="SCRIPT", help="the quantization script, unmodified")
     parser.add_argument("-m", dest="module", metavar="MODULE", help="run a module, as `python -m` does")
+    parser.add_argument(
+        "--profile", metavar="NAME", help="a profile from the settings, which may name the script"
+    )
     parser.add_argument("--python", metavar="PATH", help="the interpreter that has the script's packages")
     parser.add_argument("--timeout", type=float, metavar="S", help="stop a run after this many seconds")
     parser.add_argument("--batches", type=int, metavar="N", help="compare on at most this many batches")
@@ -38,8 +41,11 @@ def add_script_arguments(parser: argparse.ArgumentParser) -> None:
 @contextlib.contextmanager
 def open_session(options: argparse.Namespace, reruns: bool = False) -> Iterator[Session]:
     """`reruns` says that the script will run more than once, which makes a warm worker worth its while."""
+    if options.profile and not (options.script or options.module):
+        profile = configuration.load(Path.cwd() / "any.py").profiles.get(options.profile)
+        options.script = profile.script if profile else None
     if bool(options.script) == bool(options.module):
-        raise UsageError("give either a SCRIPT or -m MODULE")
+        raise UsageError("give either a SCRIPT or -m MODULE, or a profile that names a script")
     if options.script and not os.path.isfile(options.script):
         raise UsageError(f"{options.script} is not a file")
     cwd = os.getcwd()
@@ -51,7 +57,13 @@ def open_session(options: argparse.Namespace, reruns: bool = False) -> Iterator[
         "args": options.script_args,
     }
     given = {name: value for name, value in flags.items() if value is not None}
-    settings = configuration.load(Path(target.script)).overridden(given, "the command line", Path(cwd))
+    settings = configuration.load(Path(target.script))
+    settings = dataclasses.replace(settings, profile=options.profile or settings.profile).for_script(
+        target.script
+    )
+    if options.profile and settings.profile != options.profile:
+        raise UsageError(f"the profile `{options.profile}` is for another script")
+    settings = settings.overridden(given, "the command line", Path(cwd))
     workers = Workers(warm=reruns)
     try:
         yield Session(target, dataclasses.replace(settings, cwd=settings.cwd or cwd), workers, Cache())

@@ -3,7 +3,17 @@
 from qdqlint.report.figures import Error, QParams
 from qdqlint.report.layer import Candidate, Evidence, Layer, WipedSlices
 from qdqlint.report.location import Location
-from qdqlint.report.run import Calibration, ConfigSource, Failure, Inputs, Output, Override, Report, Run
+from qdqlint.report.run import (
+    Calibration,
+    ConfigSource,
+    Failure,
+    Inputs,
+    Module,
+    Output,
+    Override,
+    Report,
+    Run,
+)
 
 __all__ = [
     "Calibration",
@@ -15,6 +25,7 @@ __all__ = [
     "Inputs",
     "Layer",
     "Location",
+    "Module",
     "Output",
     "Override",
     "QParams",

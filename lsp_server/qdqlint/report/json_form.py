@@ -9,7 +9,7 @@ from qdqlint.report.plain import to_plain
 from qdqlint.report.run import Run
 
 SCHEMA = 1
-_INTERNAL = ("call_end", "override", "beaten_by")
+_INTERNAL = ("tree", "call_end", "override", "beaten_by", "call_orders")
 
 
 def run_to_json(run: Run) -> dict[str, Any]:

@@ -75,6 +75,17 @@ class WipedSlices:
 
 
 @dataclass(frozen=True, slots=True)
+class CallOrder:
+    """A call as a `QConfigMapping` counts it: the `index`th of `callee`, a dotted name, in `module`."""
+
+    module: str
+    callee: str
+    index: int
+    is_root: bool = True
+    """False for an op that is fused into the layer."""
+
+
+@dataclass(frozen=True, slots=True)
 class Layer:
     fqn: str
     """The name of the module that owns the weight, or `module.op` for a functional op. Unique in a run."""
@@ -113,6 +124,8 @@ class Layer:
     """Layers that would go on quantizing this one's output if it stopped doing so itself."""
     override: int | None = None
     """The index, in the run, of the rule that this layer's config comes from or would come from."""
+    call_orders: tuple[CallOrder, ...] = ()
+    """The layer's calls that a rule by its name does not reach."""
     left_in_float: str | None = None
     """Why a quantizable layer that the user did not exclude is not quantized."""
     obstacle: Obstacle | None = None

@@ -57,6 +57,8 @@ def _reader(hint: Any) -> _Reader:
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
         fields = {name: _reader(field) for name, field in typing.get_type_hints(hint).items()}
         return lambda data: hint(**{key: fields[key](value) for key, value in data.items() if key in fields})
+    if hint is Any:
+        return lambda data: data
     accepted = (int, float) if hint is float else hint
     return lambda data: _checked(data, accepted)
 

@@ -35,6 +35,19 @@ class Override:
 
 
 @dataclass(frozen=True, slots=True)
+class Module:
+    """A module of the float model. The root's name is empty."""
+
+    name: str
+    summary: str
+    """Its own line of `print(model)`."""
+    definition: Location | None = None
+    class_body: Location | None = None
+    """A line inside its class, where that is the user's."""
+    from_library: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class ConfigSource:
     """Where the user's config object is made, completed and handed over."""
 
@@ -97,6 +110,8 @@ class Run:
     output: Output = field(default_factory=Output)
     layers: tuple[Layer, ...] = ()
     modules: tuple[str, ...] = ()
+    tree: tuple[Module, ...] = ()
+    """Parents come before their children."""
     overrides: tuple[Override, ...] = ()
     config: ConfigSource | None = None
     calibration: Calibration | None = None

@@ -10,6 +10,7 @@ from qdqlint.rules import (
     bad_calibration,
     low_sqnr,
     missing_qconfig,
+    regression,
     script_error,
     stage_mismatch,
     unshadowable_op,
@@ -34,6 +35,7 @@ _ALL: tuple[Rule, ...] = (
     bad_calibration,
     weak_calibration,
     stage_mismatch,
+    regression,
     script_error,
 )
 RULES = {rule.CODE: rule for rule in _ALL}
@@ -43,3 +45,8 @@ def check(report: Report, settings: Settings) -> list[Finding]:
     """Worst first."""
     enabled = (rule for code, rule in RULES.items() if code not in settings.ignore or rule is script_error)
     return sorted((finding for rule in enabled for finding in rule.check(report, settings)), key=Finding.rank)
+
+
+def manual(code: str) -> str:
+    """In Markdown. The first paragraph stands on its own."""
+    return (RULES[code].__doc__ or "").strip()

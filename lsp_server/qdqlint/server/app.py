@@ -2,13 +2,33 @@
 
 from __future__ import annotations
 
-from qdqlint.server import code_actions, code_lens, commands, hover, lifecycle
+from qdqlint.server import (
+    code_actions,
+    code_lens,
+    commands,
+    completion,
+    definition,
+    hover,
+    inlay_hints,
+    lifecycle,
+    watching,
+)
 from qdqlint.server.server import Server
 
 
 def create() -> Server:
     server = Server()
-    for feature in (lifecycle, commands, hover, code_actions, code_lens):
+    for feature in (
+        lifecycle,
+        watching,
+        commands,
+        hover,
+        code_actions,
+        code_lens,
+        inlay_hints,
+        definition,
+        completion,
+    ):
         feature.register(server)
     return server
 

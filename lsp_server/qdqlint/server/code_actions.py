@@ -44,8 +44,8 @@ async def code_actions(ls: Server, params: types.CodeActionParams) -> list[types
 
 def _offers(script: Script, path: str, lines: range) -> list[tuple[Offer, Diagnostic | None]]:
     found: dict[str, tuple[Offer, Diagnostic | None]] = {}
-    for diagnostic in script.view.diagnostics:
-        if diagnostic.path == path and diagnostic.line in lines:
+    for diagnostic in script.view.diagnostics_in(path):
+        if diagnostic.line in lines:
             for finding in diagnostic.findings[:_FINDINGS_PER_LINE]:
                 for offer in script.offers.for_finding(finding):
                     found.setdefault(offer.action, (offer, diagnostic))
@@ -56,7 +56,7 @@ def _offers(script: Script, path: str, lines: range) -> list[tuple[Offer, Diagno
 
 
 async def _measure(server: Server, script: Script, path: str, lines: range, wait: bool) -> None:
-    is_flagged = any(each.path == path and each.line in lines for each in script.view.diagnostics)
+    is_flagged = any(each.line in lines for each in script.view.diagnostics_in(path))
     if not (wait or is_flagged):
         return
 

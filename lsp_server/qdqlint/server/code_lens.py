@@ -1,23 +1,23 @@
-"""`textDocument/codeLens`: starts the first run, and sums up each conversion on its line."""
+"""`textDocument/codeLens`: starts the first run, sums up each conversion, and names each class's worst layer."""
 
 from __future__ import annotations
 
-import ast
+import os
 import time
 from collections.abc import Iterator
 
 from lsprotocol import types
 
-from qdqlint.rules.summary import headline
-from qdqlint.rules.wording import age
+from qdqlint.rules.wording import age, counted, decibels, percent
 from qdqlint.server import commands
+from qdqlint.server.classes import classes_by_line
 from qdqlint.server.documents import path_of
 from qdqlint.server.scripts import Script
 from qdqlint.server.server import Server
-from qdqlint.source.ranges import callee
-from qdqlint.source.text import Source
+from qdqlint.settings import SettingsError
+from qdqlint.source.entry_points import conversion_lines
 
-_CONVERSIONS = {"convert_pt2e"}
+_Lens = tuple[int, types.Command]
 
 
 def register(server: Server) -> None:
@@ -26,33 +26,76 @@ def register(server: Server) -> None:
 
 def code_lenses(ls: Server, params: types.CodeLensParams) -> list[types.CodeLens]:
     path = path_of(params.text_document.uri)
-    source = path and ls.documents.source(path)
+    source = ls.documents.source(path) if path else None
     if not path or not source:
         return []
-    found = [lens for script in ls.scripts.using(path) for lens in _of_results(ls, script, path)]
-    if not found:
-        start = types.Command("Analyze with qdqlint", commands.ANALYZE, arguments=[params.text_document.uri])
-        found = [(line, start) for line in _conversion_lines(source)]
+    scripts = [script for script in ls.scripts.using(path) if script.session.record]
+    found = [lens for script in scripts for lens in _of_conversions(ls, script, path)]
+    if not found and not scripts:
+        found = [(line, start) for line in conversion_lines(source) for start in _starts(ls, path)]
+    for script in scripts:
+        origin = f"{os.path.basename(script.path)}: " * (len(scripts) > 1)
+        found += [*_of_classes(ls, script, path, origin), *_of_outlines(ls, script, path)]
     return [
         types.CodeLens(ls.documents.range(source, source.line_span(line)), command) for line, command in found
     ]
 
 
-def _of_results(server: Server, script: Script, path: str) -> Iterator[tuple[int, types.Command]]:
-    record, uri = script.session.record, server.documents.uri(script.path)
-    for run in record.report.runs if record else ():
-        moved = run.location and script.view.move(run.location)
-        if record and moved and moved.path == path:
+def _command(title: str, name: str, *arguments: object) -> types.Command:
+    return types.Command(title, name, arguments=list(arguments))
+
+
+def _starts(server: Server, path: str) -> list[types.Command]:
+    uri = server.documents.uri(path)
+    try:
+        profiles = server.scripts.load_settings(path).profiles_of(path)
+    except SettingsError:
+        profiles = []  # The command will name the mistake.
+    others = [_command(f"Run as {name}", commands.ANALYZE, uri, name) for name in profiles]
+    return [_command("Analyze with qdqlint", commands.ANALYZE, uri), *others]
+
+
+def _of_conversions(server: Server, script: Script, path: str) -> Iterator[_Lens]:
+    record, uri, settings = script.session.record, server.documents.uri(script.path), script.session.settings
+    assert record
+    lines = {}
+    for index, run in enumerate(record.report.runs):
+        if line := script.view.line_of(run.location, path):
+            lines[line] = None
+            summary = script.view.judgement.headlines[index]
+            earlier, now = next(iter(record.earlier_sqnr_db[index:]), None), run.output.sqnr_db
+            if earlier is not None and now is not None and abs(now - earlier) >= 0.05:
+                summary += f" · {now - earlier:+.1f} dB since the last run"
             state = f"stale: {script.staleness}" if script.staleness else age(time.time() - record.created_at)
-            yield (
-                moved.line,
-                types.Command(" · ".join([*headline(run), state]), commands.ANALYZE, arguments=[uri]),
+            which = f"#{run.occurrence} " * any(
+                each.occurrence > 1 and each.location == run.location for each in record.report.runs
             )
+            yield line, _command(f"{which}{summary} · {state}", commands.REPORT, uri)
+    for line in lines:
+        yield (
+            line,
+            _command("Re-run" + f" as {settings.profile}" * bool(settings.profile), commands.ANALYZE, uri),
+        )
+        for name in settings.profiles_of(script.path):
+            if name != settings.profile:
+                yield line, _command(f"Run as {name}", commands.ANALYZE, uri, name)
+        yield line, _command("Fix…", commands.FIX, uri)
 
 
-def _conversion_lines(source: Source) -> list[int]:
-    imports = (node for node in source.nodes if isinstance(node, ast.ImportFrom))
-    names = _CONVERSIONS | {
-        alias.asname for node in imports for alias in node.names if alias.name in _CONVERSIONS
-    }
-    return sorted({call.lineno for call in source.calls_by_end.values() if callee(call) in names})
+def _of_classes(server: Server, script: Script, path: str, origin: str) -> Iterator[_Lens]:
+    for line, groups in classes_by_line(script.view, path).items():
+        worst = max((each.layers[0] for each in groups), key=lambda layer: layer.impact or 0.0)
+        place = script.view.move(worst.definition) if worst.definition else None
+        if place and worst.impact is not None:
+            figures = f"{decibels(worst.local_sqnr_db)}, {percent(worst.impact)} of the output error"
+            title = f"{origin}worst layer: {worst.fqn} ({figures})" + " · stale" * bool(script.staleness)
+            yield line, _command(title, commands.REVEAL, server.documents.uri(place.path), place.line)
+
+
+def _of_outlines(server: Server, script: Script, path: str) -> Iterator[_Lens]:
+    for outline in script.view.judgement.outlines.values():
+        run = script.view.report.runs[outline.run]
+        built = next(module.definition for module in run.tree if module.from_library)
+        if line := script.view.line_of(built, path):
+            title = f"Outline of {run.model} ({counted(len(run.layers), 'layer')})"
+            yield line, _command(title, commands.OUTLINE, server.documents.uri(script.path), outline.run)

@@ -18,19 +18,63 @@ from qdqlint.server.server import Server
 from qdqlint.session.fixing import CannotFixError, Fixer, Outcome, goal_of
 from qdqlint.session.workers import Observer
 from qdqlint.settings import SettingsError
+from qdqlint.source.entry_points import conversion_lines
 
 ANALYZE, CANCEL, FIX = "qdqlint.analyze", "qdqlint.cancel", "qdqlint.fix"
+REPORT, OUTLINE, REVEAL = "qdqlint.report", "qdqlint.outline", "qdqlint.reveal"
 
 
 def register(server: Server) -> None:
     server.command(ANALYZE)(analyze)
     server.command(CANCEL)(cancel)
     server.command(FIX)(fix)
+    server.command(REPORT)(report)
+    server.command(OUTLINE)(outline)
+    server.command(REVEAL)(reveal)
 
 
 def analyze(ls: Server, *arguments: Any) -> None:
-    """`[script_uri]`"""
-    runs.analyze(ls, script_of(ls, arguments))
+    """`[script_uri, profile?]`"""
+    script = script_of(ls, arguments)
+    if len(arguments) > 1:
+        if arguments[1] not in script.session.settings.profiles_of(script.path):
+            raise JsonRpcInvalidParams(f"{os.path.basename(script.path)} has no profile {arguments[1]!r}.")
+        ls.scripts.chosen_profiles[script.path] = arguments[1]
+        script = script_of(ls, arguments)
+    runs.analyze(ls, script)
+
+
+def report(ls: Server, *arguments: Any) -> dict[str, str]:
+    """`[script_uri]`. Returns `{html}`."""
+    from qdqlint.page.render import render  # Most sessions never open it.
+
+    script = script_of(ls, arguments)
+    if not script.session.record:
+        raise JsonRpcInvalidParams(f"{os.path.basename(script.path)} has no results yet. Analyze it first.")
+    return {"html": render(script.view, script.session.record, script.staleness)}
+
+
+def outline(ls: Server, *arguments: Any) -> str:
+    """`[script_uri, run?]`. Opens the outline of a library's model, and returns its URI."""
+    outlines = script_of(ls, arguments).view.judgement.outlines.values()
+    found = next((each for each in outlines if arguments[1:2] in ((), (each.run,))), None)
+    if not found:
+        raise JsonRpcInvalidParams("Only a model that a library built has an outline.")
+    reveal(ls, uri := ls.documents.uri(found.path), 1)
+    return uri
+
+
+def reveal(ls: Server, *arguments: Any) -> None:
+    """`[uri, line]`, with the line counted from 1."""
+    match arguments:
+        case (str(uri), int(line)) if path_of(uri) and line > 0:
+            start, window = types.Position(line - 1, 0), ls.client_capabilities.window
+            if window and window.show_document and window.show_document.support:
+                ls.window_show_document(
+                    types.ShowDocumentParams(uri, take_focus=True, selection=types.Range(start, start))
+                )
+        case _:
+            raise JsonRpcInvalidParams("The arguments must be a file's URI and a line.")
 
 
 def cancel(ls: Server, *arguments: Any) -> None:
@@ -90,6 +134,9 @@ def script_of(server: Server, arguments: tuple[Any, ...]) -> Script:
         raise JsonRpcInvalidParams(
             f"The first argument must be the URI of a saved script, not {arguments[:1]!r}."
         )
+    users = [each.path for each in server.scripts.using(path) if each.session.record]
+    if users and path not in users and not conversion_lines(server.documents.source(path)):
+        path = users[0]  # A model file or an outline stands for its script.
     try:
         server.scripts.load_settings(path)
     except SettingsError as error:

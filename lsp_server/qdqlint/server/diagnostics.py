@@ -52,7 +52,10 @@ class Publisher:
         stale = f" (stale: {script.staleness})" if script.staleness else ""
         earlier = (each for each in script.view.diagnostics if not (failure and each.code == "script-error"))
         latest = [converted(failure, each, "") for each in failure.diagnostics] if failure else []
-        return latest + [converted(script.view, each, stale) for each in earlier]
+        # An outline repeats the findings of its model's line, so it has them only while it is open.
+        outlines = filter(self._documents.is_open, script.view.judgement.outlines)
+        repeated = (each for path in outlines for each in script.view.diagnostics_in(path))
+        return latest + [converted(script.view, each, stale) for each in (*earlier, *repeated)]
 
 
 def to_lsp(diagnostic: Diagnostic, view: View, documents: Documents, remark: str = "") -> types.Diagnostic:
@@ -71,20 +74,35 @@ def _related(
     diagnostic: Diagnostic, view: View, documents: Documents
 ) -> list[types.DiagnosticRelatedInformation]:
     worst = diagnostic.findings[0]
+    if worst.run is not None and worst.suggestion:
+        meant = (
+            each.definition for each in view.report.runs[worst.run].tree if each.name == worst.suggestion
+        )
+        return _linked(
+            [(next(meant, None), f"{worst.suggestion} is defined here")], diagnostic, view, documents
+        )
     if worst.run is None or not (layer := view.judgement.layer(worst.run, worst.layer)):
         return []
     rule = None if layer.override is None else view.report.runs[worst.run].overrides[layer.override]
+    outlines = (each for each in view.judgement.outlines.values() if each.run == worst.run)
     places: list[tuple[Location | None, str]] = [
+        (layer.definition, f"{layer.fqn} is defined here"),
+        *((outline.location(layer.fqn), "its line in the model's outline") for outline in outlines),
         (layer.library_definition, f"{layer.fqn} is built here"),
         *((call, f"{layer.fqn} is called here") for call in layer.calls),
         (rule.location if rule and layer.quantized else None, "its config is set here"),
     ]
+    return _linked(places, diagnostic, view, documents)
+
+
+def _linked(
+    places: Sequence[tuple[Location | None, str]], diagnostic: Diagnostic, view: View, documents: Documents
+) -> list[types.DiagnosticRelatedInformation]:
     related = []
     for location, message in places:
         span = location and view.span(location)
         if location and span and (location.path, span.start.line) != (diagnostic.path, diagnostic.line):
-            where = types.Location(
-                documents.uri(location.path), documents.range(view.source(location.path), span)
+            related.append(
+                types.DiagnosticRelatedInformation(documents.location(location.path, span), message)
             )
-            related.append(types.DiagnosticRelatedInformation(where, message))
     return related

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -43,6 +44,17 @@ class Documents:
 
     def source(self, path: str) -> Source | None:
         return parsed(self._open[path].text) if path in self._open else on_disk(path)
+
+    def is_open(self, path: str) -> bool:
+        return path in self._open
+
+    def column(self, source: Source, position: types.Position) -> int:
+        """In code points."""
+        line, units = source.line(position.line + 1), self._units()
+        return bisect.bisect_left(range(len(line)), position.character, key=lambda end: units(line[:end]))
+
+    def location(self, path: str, span: Span) -> types.Location:
+        return types.Location(self.uri(path), self.range(self.source(path), span))
 
     def uri(self, path: str) -> str:
         return self._open[path].uri if path in self._open else Path(path).as_uri()

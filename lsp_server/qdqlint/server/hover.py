@@ -1,4 +1,4 @@
-"""`textDocument/hover`: the figures of the layers that a line builds or calls."""
+"""`textDocument/hover`: the layers that a line builds or calls, that a class holds, or that a rule took."""
 
 from __future__ import annotations
 
@@ -8,17 +8,16 @@ from collections.abc import Iterator, Sequence
 
 from lsprotocol import types
 
-from qdqlint.fixes.proposals import ranked_candidates
-from qdqlint.report import Layer, QParams, Run
-from qdqlint.report.layer import FLOAT
-from qdqlint.rules.summary import describe_inputs, precision
-from qdqlint.rules.wording import age, decibels, number, percent, size
+from qdqlint.report import Layer
+from qdqlint.rules.summary import describe_inputs
+from qdqlint.rules.wording import age, counted, listed, percent, size
+from qdqlint.server.classes import classes_by_line
 from qdqlint.server.documents import path_of
-from qdqlint.server.markdown import code_block, escaped, table
+from qdqlint.server.layer_tables import details, figures
+from qdqlint.server.markdown import code_block, escaped
 from qdqlint.server.scripts import Script
 from qdqlint.server.server import Server
-
-_MOST_ROWS = 10
+from qdqlint.session.view import View
 
 
 def register(server: Server) -> None:
@@ -29,7 +28,7 @@ def hover(ls: Server, params: types.HoverParams) -> types.Hover | None:
     path, line = path_of(params.text_document.uri), params.position.line + 1
     if not path:
         return None
-    sections = ["\n\n".join(_blocks(script, path, line)) for script in ls.scripts.using(path)]
+    sections = [_section(script, path, line) for script in ls.scripts.using(path)]
     if not (text := "\n\n---\n\n".join(filter(None, sections))):
         return None
     source = ls.documents.source(path)
@@ -37,77 +36,71 @@ def hover(ls: Server, params: types.HoverParams) -> types.Hover | None:
     return types.Hover(types.MarkupContent(types.MarkupKind.Markdown, text), span)
 
 
-def _blocks(script: Script, path: str, line: int) -> Iterator[str]:
-    layers, record = script.view.layers_on(path, line), script.session.record
-    if not layers or not record:
+def _section(script: Script, path: str, line: int) -> str:
+    view, record = script.view, script.session.record
+    blocks = (
+        list(_of_layers(script, path, line))
+        or list(_of_containers(view, path, line))
+        or list(_of_rules(view, path, line))
+    )
+    if not blocks or not record:
+        return ""
+    origin = f"{os.path.basename(script.path)}, {age(time.time() - record.created_at)}"
+    if len(record.report.runs) == 1:
+        origin += f"; {describe_inputs(record.report.runs[0].inputs)}"
+    stale = [f"**Stale: {escaped(script.staleness)}.**"] if script.staleness else []
+    return "\n\n".join([*stale, *blocks, f"*{escaped(origin)}*"])
+
+
+def _of_layers(script: Script, path: str, line: int) -> Iterator[str]:
+    if not (layers := script.view.layers_on(path, line)):
         return
-    runs = record.report.runs
-    index, worst = layers[0]
-    yield _figures(layers, runs)
-    if len(layers) > _MOST_ROWS:
-        yield f"and {len(layers) - _MOST_ROWS} more layers with less impact"
-    yield from _details(worst)
-    is_flagged = any(each.layer == worst.fqn for each in script.view.judgement.findings)
-    for offer in script.offers.for_layer(index, worst)[:1] if is_flagged else ():
+    run, worst = layers[0]
+    yield figures(layers, script.view.report.runs)
+    yield from details(worst)
+    is_flagged = (run, worst.fqn) in script.view.judgement.findings_by_layer
+    for offer in script.offers.for_layer(run, worst)[:1] if is_flagged else ():
         if offer.obstacle:
             yield escaped(f"{offer.title}: this has to be done by hand, since {offer.obstacle}.")
             yield code_block(offer.obstacle.snippet)
-    state = f"**Stale: {escaped(script.staleness)}.** " if script.staleness else ""
-    origin = f"{os.path.basename(script.path)}, {age(time.time() - record.created_at)}"
-    yield f"{state}*{escaped(f'{origin}; {describe_inputs(runs[index].inputs)}')}*"
 
 
-def _figures(layers: Sequence[tuple[int, Layer]], runs: Sequence[Run]) -> str:
-    rows = [
-        (
-            escaped(layer.fqn + f" ({runs[index].name})" * (len(runs) > 1)),
-            escaped(precision(layer)),
-            *map(decibels, (layer.local_sqnr_db, layer.propagated_sqnr_db, layer.weight_sqnr_db)),
-            escaped(percent(layer.impact)),
-        )
-        for index, layer in layers[:_MOST_ROWS]
-    ]
-    return table(("layer", "precision", "local SQNR", "propagated", "weight", "impact"), rows, text_columns=2)
+def _of_containers(view: View, path: str, line: int) -> Iterator[str]:
+    if outline := view.judgement.outlines.get(path):
+        name = outline.name_on(line)
+        built = {} if name is None else {outline.run: [name]}
+    else:
+        built = {each.run: each.names for each in classes_by_line(view, path).get(line, ())}
+        for (run, location), names in view.judgement.modules_by_definition.items():
+            if view.line_of(location, path) == line:
+                built[run] = built.get(run, []) + names
+    for run, names in built.items():
+        if layers := view.judgement.layers_within(run, names):
+            title = listed([name or view.report.runs[run].model for name in names])
+            yield from _summed_up(f"**{escaped(title)}**:", view, run, layers)
 
 
-def _details(layer: Layer) -> Iterator[str]:
-    yield f"**{escaped(layer.fqn)}** · {escaped(' + '.join((layer.op, *layer.fused)))}"
-    tensors = [("input", each) for each in layer.input_qparams]
-    tensors += [
-        (role, each)
-        for role, each in (("weight", layer.weight_qparams), ("output", layer.output_qparams))
-        if each
-    ]
-    if tensors:
-        rows = [(role, escaped(each.label), _scale(each), _zero_point(each)) for role, each in tensors]
-        yield table(("tensor", "dtype", "scale", "zero point"), rows, text_columns=2)
-    if layer.candidates:
-        yield _candidates(layer)
+def _of_rules(view: View, path: str, line: int) -> Iterator[str]:
+    for index, run in enumerate(view.report.runs):
+        for rule in run.overrides:
+            if rule.scope != "filter" and view.line_of(rule.location, path) == line:
+                name = "The global config" if rule.scope == "global" else f"The rule for {rule.pattern}"
+                taken = [layer for each in rule.taken if (layer := view.judgement.layer(index, each))]
+                taken.sort(key=lambda layer: -(layer.impact or 0.0))
+                yield from _summed_up(
+                    f"**{escaped(name)}** {'excludes' if rule.excludes else 'took'}", view, index, taken
+                )
 
 
-def _scale(qparams: QParams) -> str:
-    if qparams.scale is None:
-        return "at run time" if qparams.dynamic else "–"
-    bounds = dict.fromkeys(number(each) for each in (qparams.scale_min, qparams.scale) if each is not None)
-    return " … ".join(bounds)
-
-
-def _zero_point(qparams: QParams) -> str:
-    return "–" if qparams.zero_point is None else str(qparams.zero_point)
-
-
-def _candidates(layer: Layer) -> str:
-    ranked = ranked_candidates(layer)
-    best = next((each for each in ranked if each.key != FLOAT), None)
-    has_loss = any(each.loss is not None for each in ranked)
-    rows = [
-        (
-            f"**{escaped(each.name)}** ★ best" if each is best else escaped(each.name),
-            "exact" if each.key == FLOAT else decibels(each.local_sqnr_db),
-            decibels(each.output_sqnr_db),
-            size(each.weight_bytes - layer.weight_bytes, signed=True),
-            *[number(each.loss or 0.0)] * has_loss,
-        )
-        for each in ranked
-    ]
-    return table(("candidate", "local SQNR", "output (estimate)", "size", *["loss"] * has_loss), rows)
+def _summed_up(title: str, view: View, run: int, layers: Sequence[Layer]) -> Iterator[str]:
+    parts = [counted(len(layers), "layer")]
+    if layers:
+        parts += [
+            f"{sum(layer.quantized for layer in layers)} quantized",
+            size(sum(each.weight_bytes for each in layers)),
+        ]
+    if shares := [layer.impact for layer in layers if layer.impact is not None]:
+        parts.append(f"{percent(sum(shares))} of the output error")
+    yield f"{title} {escaped(', '.join(parts))}"
+    if layers:
+        yield figures([(run, layer) for layer in layers], view.report.runs)

@@ -44,8 +44,9 @@ class Task:
 
 
 class Runner:
-    def __init__(self, server: LanguageServer) -> None:
+    def __init__(self, server: LanguageServer, changed: Callable[[], None]) -> None:
         self._server = server
+        self._changed = changed
         self._queue: list[Task] = []
         self._running: Task | None = None
         self._driver: asyncio.Task[None] | None = None
@@ -86,6 +87,7 @@ class Runner:
         while self._queue:
             task = self._running = min(self._queue, key=lambda each: each.urgency)
             self._queue.remove(task)
+            self._changed()
             try:
                 await self._perform(task)
             except Exception as error:
@@ -97,6 +99,7 @@ class Runner:
             finally:
                 self._running = None
                 task.over.set()
+                self._changed()
 
     async def _perform(self, task: Task) -> None:
         def cancel() -> None:

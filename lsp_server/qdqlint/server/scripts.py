@@ -13,6 +13,7 @@ from qdqlint.report import Report
 from qdqlint.server.documents import Documents
 from qdqlint.session.cache import Cache
 from qdqlint.session.offers import Offers
+from qdqlint.session.outline import outlines_of
 from qdqlint.session.session import Session
 from qdqlint.session.target import Target
 from qdqlint.session.view import Judgement, View
@@ -21,8 +22,9 @@ from qdqlint.settings import Settings, SettingsError
 
 
 class Script:
-    def __init__(self, session: Session, documents: Documents) -> None:
+    def __init__(self, session: Session, documents: Documents, outlines: Path) -> None:
         self.session = session
+        self._outlines = outlines
         self._documents = documents
         self._judgement: Judgement | None = None
         self._surroundings: str | None = None
@@ -53,7 +55,9 @@ class Script:
             or self._judgement.report is not report
             or self._judgement.settings != settings
         ):
-            self._judgement = Judgement(report, settings)
+            self._judgement = Judgement(report, settings, outlines_of(report, self._outlines))
+            for outline in self._judgement.outlines.values():
+                outline.write()
         return View(self._judgement, self._documents.source)
 
     @property
@@ -80,7 +84,8 @@ class Script:
     def uses(self, path: str) -> bool:
         record, failed = self.session.record, self.session.failed
         in_record = record is not None and (path in record.report.sources or path in record.receipt.files)
-        return path == self.path or in_record or (failed is not None and path in failed.sources)
+        in_failure = failed is not None and path in failed.sources
+        return path == self.path or in_record or in_failure or path in self.view.judgement.outlines
 
 
 class Scripts:
@@ -88,6 +93,7 @@ class Scripts:
         self.workers = Workers()
         self.editor_settings: Mapping[str, Any] = {}
         self.folders: list[str] = []
+        self.chosen_profiles: dict[str, str] = {}
         self._documents = documents
         self._warn = warn
         self._warned: set[str] = set()
@@ -103,13 +109,16 @@ class Scripts:
     def get(self, path: str) -> Script:
         if path not in self._scripts:
             session = Session(Target(path), self._settings(path) or Settings(), self.workers, self._cache)
-            self._scripts[path] = Script(session, self._documents)
+            self._scripts[path] = Script(session, self._documents, self._cache.folder / "outlines")
         return self._scripts[path]
 
     def recall(self, path: str) -> None:
         """Loads the cached results that concern a file. Nothing runs."""
         for script in filter(os.path.isfile, self._cache.scripts_using(path)):
             self.get(script)
+
+    def forget(self, unwanted: Callable[[str], bool]) -> None:
+        self._scripts = {path: script for path, script in self._scripts.items() if not unwanted(path)}
 
     def reload_settings(self) -> None:
         """Settings with a mistake in them leave the last good ones in force."""
@@ -130,7 +139,11 @@ class Scripts:
     def load_settings(self, path: str) -> Settings:
         folders = [folder for folder in self.folders if Path(path).is_relative_to(folder)]
         base = Path(max(folders, key=len, default=os.path.dirname(path)))
-        return configuration.load(Path(path)).overridden(self.editor_settings, "the editor's settings", base)
+        chosen = {"profile": self.chosen_profiles[path]} if path in self.chosen_profiles else {}
+        table = {**self.editor_settings, **chosen}
+        return (
+            configuration.load(Path(path)).overridden(table, "the editor's settings", base).for_script(path)
+        )
 
     def _settings(self, path: str) -> Settings | None:
         try:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from lsprotocol import types
 from pygls.lsp.server import LanguageServer
 
@@ -10,6 +12,7 @@ from qdqlint.server.diagnostics import Publisher
 from qdqlint.server.documents import Documents
 from qdqlint.server.runner import Runner
 from qdqlint.server.scripts import Scripts
+from qdqlint.server.status import STATUS, status_of
 
 
 class Server(LanguageServer):
@@ -18,7 +21,8 @@ class Server(LanguageServer):
         super().__init__("qdqlint", __version__, text_document_sync_kind=types.TextDocumentSyncKind.Full)
         self.documents = Documents(lambda: self.workspace.position_codec.client_num_units)
         self.scripts = Scripts(self.documents, self.warn)
-        self.runner = Runner(self)
+        self.runner = Runner(self, self.show_status)
+        self._status: list[dict[str, Any]] = []
         self._publisher = Publisher(self, self.documents)
 
     def warn(self, message: str) -> None:
@@ -31,6 +35,13 @@ class Server(LanguageServer):
         """Call after anything that can change what the editor should show."""
         self.scripts.forget_views()
         self._publisher.publish(self.scripts.all())
+        self.show_status()
+
+    def show_status(self) -> None:
+        status = status_of(self.scripts.all(), self.runner, self.documents)
+        if status != self._status:
+            self._status = status
+            self.protocol.notify(STATUS, {"scripts": status})
 
     def show_new_results(self) -> None:
         """For changes that the editor cannot know of, and so will not ask about by itself."""
@@ -38,3 +49,5 @@ class Server(LanguageServer):
         workspace = self.client_capabilities.workspace
         if workspace and workspace.code_lens and workspace.code_lens.refresh_support:
             self.workspace_code_lens_refresh(None)
+        if workspace and workspace.inlay_hint and workspace.inlay_hint.refresh_support:
+            self.workspace_inlay_hint_refresh(None)

@@ -50,6 +50,8 @@ class Record:
     """`milestone` for a run that we started, and `unfinished` for one that is not over."""
     milestone: Milestone | None = None
     """That of the last run that the user asked for."""
+    earlier_sqnr_db: tuple[float | None, ...] = ()
+    """The output SQNR of each run, the time before."""
     trials: dict[str, Report] = field(default_factory=dict)
     """What the script gave with an edit, by the edit's digest."""
 

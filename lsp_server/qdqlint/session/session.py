@@ -86,6 +86,7 @@ class Session:
 
     def _run(self, request: Request, observer: Observer, changed: Callable[[], None]) -> None:
         conditions = Conditions.of(self.settings, request.cwd)
+        earlier = tuple(run.output.sqnr_db for run in self.record.report.runs) if self.record else ()
 
         def take(results: Results, over: bool) -> None:
             report, blocked = _with_failing_source(results.report), results.receipt.blocked_write
@@ -97,7 +98,7 @@ class Session:
                 milestone = request.stop_at or results.receipt.milestone
                 state = until if over else "unfinished"
                 self.record = Record(
-                    report, results.receipt, conditions, time.time(), request.seed, state, milestone
+                    report, results.receipt, conditions, time.time(), request.seed, state, milestone, earlier
                 )
             self.failed = None if report.runs or blocked else report
             if over and report.runs and self.record:

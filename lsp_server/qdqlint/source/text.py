@@ -146,6 +146,12 @@ class Source:
             return dict(enumerate(self.lines, 1))  # Half-typed code must not bring silenced lines back.
         return found
 
+    def code_end(self, number: int) -> Position:
+        """The end of a line's code, ahead of its comment."""
+        line = self.line(number).rstrip()
+        comment = self._comments.get(number, "").rstrip() if "#" in line else ""
+        return Position(number, len(line.removesuffix(comment).rstrip() if comment.startswith("#") else line))
+
     def ignores(self, line: int, code: str) -> bool:
         """Whether the line has `# qdqlint: ignore[code, ...]`, or `# qdqlint: ignore` for every code."""
         if "qdqlint" not in self.line(line):

@@ -15,7 +15,7 @@ from typing import Any
 
 from torch import nn
 
-from qdqlint.report import Location
+from qdqlint.report import Location, Module
 from qdqlint.worker.capture import listener
 from qdqlint.worker.capture.patching import wrap
 from qdqlint.worker.capture.sidetable import SideTable
@@ -30,6 +30,8 @@ class Origin:
     library: Location | None = None
     built_here: bool = True
     """False for a module that was copied or unpickled."""
+    summary: str = ""
+    class_body: Location | None = None
 
 
 _origins: SideTable[Origin] = SideTable(copied=lambda origin: dataclasses.replace(origin, built_here=False))
@@ -86,8 +88,33 @@ def origins_of(root: nn.Module) -> dict[str, Origin]:
                 origin = origins[parent]
         if name and not origin.definition:
             origin = Origin(origins[parent].definition, origin.library)
-        origins[name] = origin
+        origins[name] = dataclasses.replace(
+            origin, summary=_summary(module), class_body=_class_body(type(module))
+        )
     return origins
+
+
+def tree_of(origins: dict[str, Origin]) -> tuple[Module, ...]:
+    return tuple(
+        Module(name, origin.summary, origin.definition, origin.class_body, origin.library is not None)
+        for name, origin in origins.items()
+    )
+
+
+def _summary(module: nn.Module) -> str:
+    try:
+        details = " ".join(module.extra_repr().split())
+    except Exception:  # A module's own code, which `print(model)` would have to survive too.
+        details = "..."
+    return f"{module._get_name()}({details[:200]})"
+
+
+@cache
+def _class_body(cls: type) -> Location | None:
+    functions = (inspect.unwrap(value) for value in vars(cls).values() if inspect.isfunction(value))
+    codes = (code for function in functions if (code := getattr(function, "__code__", None)))
+    own = (code for code in codes if is_user_file(code.co_filename))
+    return next((Location(real_path(code.co_filename), code.co_firstlineno) for code in own), None)
 
 
 def assignment_in_class(cls: type, attribute: str) -> Location | None:

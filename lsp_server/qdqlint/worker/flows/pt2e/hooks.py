@@ -15,11 +15,13 @@ from qdqlint.report import ConfigSource, Run
 from qdqlint.worker.capture import listener
 from qdqlint.worker.capture.batches import BatchStore
 from qdqlint.worker.capture.calls import watch_calls
+from qdqlint.worker.capture.constructions import tree_of
 from qdqlint.worker.capture.conversion import Conversion
 from qdqlint.worker.capture.patching import UnsupportedVersionError, when_imported, wrap, wrap_if_present
 from qdqlint.worker.capture.sidetable import SideTable
 from qdqlint.worker.capture.usercode import user_location
 from qdqlint.worker.compare.tensors import Batch
+from qdqlint.worker.flows import qat
 from qdqlint.worker.flows.observers import judge_calibration
 from qdqlint.worker.flows.pt2e import ops
 from qdqlint.worker.flows.pt2e.candidates import build_shadows
@@ -112,11 +114,14 @@ def _converting(real: Callable[..., Any], model: fx.GraphModule, *args: Any, **k
     job.progress("Converting")
     observers = observers_by_node(model)
     graphs: list[SwitchableGraph | None] = []
+    trained = None
+    with job.guarded():
+        trained = _as_trained(model)
 
     def snapshot(unfolded: fx.GraphModule) -> None:
         graphs.append(None)
         with job.guarded():
-            graphs[-1] = SwitchableGraph(unfolded, observers)
+            graphs[-1] = SwitchableGraph(unfolded, observers, trained is not None)
 
     _before_folding.append(snapshot)
     try:
@@ -130,12 +135,22 @@ def _converting(real: Callable[..., Any], model: fx.GraphModule, *args: Any, **k
         if not graphs and kwargs.get("fold_quantize", args[1] if len(args) > 1 else True):
             raise UnsupportedVersionError("this torchao's convert_pt2e does not call constant_fold")
         # The bodies of loops are converted first, so the model's own graph is the last.
-        if graph := graphs[-1] if graphs else SwitchableGraph(converted, observers):
+        if graph := graphs[-1] if graphs else SwitchableGraph(converted, observers, trained is not None):
             preparation = _preparations.get(model) or Preparation(export_behind(model), Rules(None, model))
             conversion = conversion_of(graph, preparation, converted)
     if conversion:
-        job.converted(conversion)
+        job.converted(dataclasses.replace(conversion, fake_quantized=trained))
     return converted
+
+
+def _as_trained(prepared: fx.GraphModule) -> Callable[[Batch], Any] | None:
+    if not qat.is_fake_quantized(prepared):
+        return None
+    twin = qat.frozen_copy(prepared)
+    for node in twin.graph.nodes:
+        ops.leave_training_mode(node)
+    twin.recompile()
+    return qat.runner(twin)
 
 
 def conversion_of(graph: SwitchableGraph, preparation: Preparation, result: nn.Module) -> Conversion:
@@ -156,6 +171,7 @@ def conversion_of(graph: SwitchableGraph, preparation: Preparation, result: nn.M
         model=export.root_class.rpartition(".")[2],
         layers=tuple(layers),
         modules=tuple(name for name in dict.fromkeys([*export.origins, *paths]) if name),
+        tree=tree_of(export.origins),
         overrides=tuple(overrides),
         config=preparation.config,
         calibration=judge_calibration(observers, seen, is_static),

@@ -1,0 +1,38 @@
+"""The output or a layer is worse than in the report that `check --baseline` names, by more than the margin.
+
+Conversions are matched by their order, and layers by name. A layer counts by its local SQNR, and an output that
+was measured then and is not now counts as worse. The margin is `baseline-margin-db`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from qdqlint.report import Report
+from qdqlint.rules.finding import Finding, place_of
+from qdqlint.rules.wording import counted, decibels
+from qdqlint.settings import Settings
+
+CODE = "regression"
+
+
+def check(report: Report, settings: Settings) -> Iterator[Finding]:
+    def worsening(then: float | None, now: float | None) -> str | None:
+        if then is None or now is None or now >= then - settings.baseline_margin_db:
+            return None
+        return f"{decibels(now)}, down from {decibels(then)} in the baseline"
+
+    if len(report.runs) < len(settings.baseline) and not report.failure:
+        message = f"the baseline has {counted(len(settings.baseline), 'conversion')}, and this run {len(report.runs)}"
+        yield Finding(CODE, "error", None, message)
+    for index, (run, before) in enumerate(zip(report.runs, settings.baseline, strict=False)):
+        lost = "no longer measured" if before.sqnr_db is not None and run.output.sqnr_db is None else None
+        if change := lost or worsening(before.sqnr_db, run.output.sqnr_db):
+            yield Finding(CODE, "error", run.location, f"the output is {change}", run=index, harm=2.0)
+        for layer in run.layers:
+            now = layer.local_sqnr_db if layer.local else layer.weight_sqnr_db
+            if change := worsening(before.layers.get(layer.fqn), now):
+                message = f"{layer.fqn}: {change}"
+                yield Finding(
+                    CODE, "error", place_of(layer, run), message, None, index, layer.fqn, layer.impact or 0.0
+                )

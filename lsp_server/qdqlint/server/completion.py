@@ -1,0 +1,72 @@
+"""`textDocument/completion`: the model's names, inside the strings of a config."""
+
+from __future__ import annotations
+
+import re
+
+from lsprotocol import types
+
+from qdqlint.rules.summary import precision
+from qdqlint.rules.wording import decibels, percent
+from qdqlint.server.documents import path_of
+from qdqlint.server.server import Server
+from qdqlint.source.text import Position, Source, Span
+
+_TAKES_NAMES = re.compile(
+    r"set_module_name\w*|in_layers|\w*FqnToConfig|get_submodule|fuse_modules\w*|quantize_dynamic"
+)
+_STRINGS_AND_COMMENTS = re.compile(r""""[^"\n]*"|'[^'\n]*'|#.*""")
+_BRACKETS = re.compile(r"(\w*)\(|\)")
+_LOOK_BACK = 4000
+
+
+def register(server: Server) -> None:
+    options = types.CompletionOptions(trigger_characters=['"', "'", "."])
+    server.feature(types.TEXT_DOCUMENT_COMPLETION, options)(completion)
+
+
+def completion(ls: Server, params: types.CompletionParams) -> list[types.CompletionItem] | None:
+    path = path_of(params.text_document.uri)
+    source = ls.documents.source(path) if path else None
+    if not source:
+        return None
+    span = _name_being_typed(
+        source, Position(params.position.line + 1, ls.documents.column(source, params.position))
+    )
+    if not span:
+        return None
+    replaced = ls.documents.range(source, span)
+    items: dict[str, types.CompletionItem] = {}
+    for script in ls.scripts.using(path):
+        for index, run in enumerate(script.view.report.runs):
+            summaries = {module.name: module.summary for module in run.tree}
+            for name in run.modules:
+                layer = script.view.judgement.layer(index, name)
+                figures = (
+                    layer
+                    and f"{precision(layer)} · {decibels(layer.local_sqnr_db)} · {percent(layer.impact)}"
+                )
+                items[name] = types.CompletionItem(
+                    name,
+                    kind=types.CompletionItemKind.Field if layer else types.CompletionItemKind.Module,
+                    detail=figures if isinstance(figures, str) else summaries.get(name),
+                    text_edit=types.TextEdit(replaced, re.sub(r"""(['"\\])""", r"\\\1", name)),
+                )
+    return list(items.values())
+
+
+def _name_being_typed(source: Source, cursor: Position) -> Span | None:
+    """By the text alone, since half-typed code has no syntax tree."""
+    offset = source.offset(cursor)
+    code = _STRINGS_AND_COMMENTS.sub("", source.text[max(0, offset - _LOOK_BACK) : offset])
+    opened = re.search(r"""(["'])([^"'\r\n]*)\Z""", code)
+    calls: list[str] = []
+    for bracket in _BRACKETS.finditer(code):
+        calls = calls[:-1] if bracket[0] == ")" else [*calls, bracket[1]]
+    if not opened or not any(map(_TAKES_NAMES.fullmatch, calls[-2:])):
+        return None
+    rest = re.match(rf"[\w.]*(?={opened[1]})", source.line(cursor.line)[cursor.column :])
+    return Span(
+        Position(cursor.line, cursor.column - len(opened[2])),
+        Position(cursor.line, cursor.column + (rest.end() if rest else 0)),
+    )

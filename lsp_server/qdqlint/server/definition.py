@@ -1,0 +1,59 @@
+"""`textDocument/definition`: from a layer's name in a string, or its line in an outline, to its own line."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from lsprotocol import types
+
+from qdqlint.report import Location
+from qdqlint.server.documents import path_of
+from qdqlint.server.server import Server
+from qdqlint.session.view import View
+from qdqlint.source.text import Position, Source
+
+
+def register(server: Server) -> None:
+    server.feature(types.TEXT_DOCUMENT_DEFINITION)(definition)
+
+
+def definition(ls: Server, params: types.DefinitionParams) -> list[types.Location] | None:
+    path = path_of(params.text_document.uri)
+    source = ls.documents.source(path) if path else None
+    if not path or not source:
+        return None
+    position = Position(params.position.line + 1, ls.documents.column(source, params.position))
+    found = {
+        (location.path, span): ls.documents.location(location.path, span)
+        for script in ls.scripts.using(path)
+        for location in _targets(script.view, path, source, position)
+        if location and (span := script.view.span(location))
+    }
+    return list(found.values()) or None
+
+
+def _targets(view: View, path: str, source: Source, position: Position) -> Iterator[Location | None]:
+    outlines = {outline.run: outline for outline in view.judgement.outlines.values()}
+    if path in view.judgement.outlines:
+        yield from (
+            layer.library_definition or layer.definition for _, layer in view.layers_on(path, position.line)
+        )
+    elif name := _string_at(source, position):
+        for index, run in enumerate(view.report.runs):
+            module = next((each for each in run.tree if each.name == name.removesuffix(".weight")), None)
+            layer = view.judgement.layer(index, name)
+            from_library = module.from_library if module else bool(layer and layer.library_definition)
+            if from_library and index in outlines:
+                yield outlines[index].location(module.name if module else name)
+            elif module or layer:
+                yield module.definition if module else layer.definition if layer else None
+
+
+def _string_at(source: Source, position: Position) -> str | None:
+    for node in source.nodes_on(position.line):
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            span = source.span(node)
+            if span.start <= position <= span.end:
+                return node.value
+    return None

@@ -1,0 +1,28 @@
+"""`qdqlint/status`, a notification of our own from which a client can fill a status bar."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from qdqlint.server.documents import Documents
+from qdqlint.server.runner import Runner
+from qdqlint.server.scripts import Script
+
+STATUS = "qdqlint/status"
+
+
+def status_of(scripts: Sequence[Script], runner: Runner, documents: Documents) -> list[dict[str, Any]]:
+    def entry(script: Script) -> dict[str, Any]:
+        counts = Counter(each.severity for each in (script.failure_view or script.view).diagnostics)
+        return {
+            "uri": documents.uri(script.path),
+            "running": runner.run_in_progress(script.path) is not None,
+            "stale": script.staleness,
+            "summary": script.view.judgement.headlines[-1] if script.view.report.runs else "",
+            "warnings": counts["warning"],
+            "errors": counts["error"],
+        }
+
+    return list(map(entry, scripts))
