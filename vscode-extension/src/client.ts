@@ -4,6 +4,7 @@ import {
   LanguageClient,
   RevealOutputChannelOn,
 } from "vscode-languageclient/node";
+import { SERVED } from "./documents";
 import { prepareServerCommand } from "./serverCommands";
 import { firstFolder, SECTION, serverSettings } from "./settings";
 
@@ -14,7 +15,7 @@ export function createClient(python: string, launcher: string, output: vscode.Ou
     // -I keeps the workspace and PYTHONPATH from shadowing a module that the server imports.
     { command: python, args: ["-I", launcher], options: { cwd: firstFolder()?.fsPath } },
     {
-      documentSelector: [{ scheme: "file", language: "python" }],
+      documentSelector: SERVED,
       outputChannel: output,
       revealOutputChannelOn: RevealOutputChannelOn.Never,
       // A function, so that a restart after a crash gets the current settings.

@@ -1,30 +1,51 @@
 import * as vscode from "vscode";
+import { contributes } from "../package.json";
+import { activeFile } from "./documents";
+import { selectProfile } from "./profiles";
+import { ANALYZE, CANCEL, FIX, OUTLINE } from "./protocol";
+import type { ReportPanel } from "./reportPanel";
 import type { Server } from "./server";
-import { ANALYZE, CANCEL, FIX } from "./serverCommands";
 
-export function registerPaletteCommands(server: Server, output: vscode.OutputChannel): vscode.Disposable[] {
-  return [
-    vscode.commands.registerCommand("qdqlint.analyzeFile", () => sendForActiveScript(server, ANALYZE)),
-    vscode.commands.registerCommand("qdqlint.fixFile", () => sendForActiveScript(server, FIX)),
-    vscode.commands.registerCommand("qdqlint.cancelRun", () => send(server, CANCEL)),
-    vscode.commands.registerCommand("qdqlint.restart", () => server.restart()),
-    vscode.commands.registerCommand("qdqlint.showOutput", () => {
-      output.show();
-    }),
-  ];
+export const SHOW_MENU = "qdqlint.showMenu";
+
+export function registerCommands(
+  server: Server,
+  report: ReportPanel,
+  output: vscode.OutputChannel,
+): vscode.Disposable[] {
+  const withFile = (action: (file: string) => Thenable<unknown>) => async () => {
+    const file = activeFile()?.toString() ?? report.activeFile;
+    if (!file) {
+      void vscode.window.showInformationMessage("Open the Python file that quantizes your model first.");
+    } else if (await server.ensureRunning()) {
+      await action(file);
+    }
+  };
+  const send = (command: string) => withFile((file) => vscode.commands.executeCommand(command, file));
+
+  const commands = {
+    "qdqlint.analyzeFile": send(ANALYZE),
+    "qdqlint.fixFile": send(FIX),
+    "qdqlint.showOutline": send(OUTLINE),
+    "qdqlint.showReport": withFile((file) => report.show(file)),
+    "qdqlint.cancelRun": async () => (await server.ensureRunning()) && server.execute(CANCEL),
+    "qdqlint.selectProfile": selectProfile,
+    "qdqlint.restart": () => server.restart(),
+    "qdqlint.showOutput": () => {
+      output.show(true);
+    },
+    [SHOW_MENU]: () => showMenu(server),
+  };
+  return Object.entries(commands).map(([id, run]) => vscode.commands.registerCommand(id, run));
 }
 
-async function sendForActiveScript(server: Server, command: string): Promise<void> {
-  const document = vscode.window.activeTextEditor?.document;
-  if (document?.languageId === "python" && document.uri.scheme === "file") {
-    await send(server, command, document.uri.toString());
-  } else {
-    void vscode.window.showInformationMessage("Open the Python file that quantizes your model first.");
-  }
-}
-
-async function send(server: Server, command: string, ...args: unknown[]): Promise<void> {
-  if (await server.ensureRunning()) {
-    await vscode.commands.executeCommand(command, ...args);
+async function showMenu(server: Server): Promise<void> {
+  const isRunning = server.scripts.some(({ running }) => running);
+  const items = contributes.commands
+    .filter(({ command }) => isRunning || command !== "qdqlint.cancelRun")
+    .map(({ command, title, icon }) => ({ command, label: `${icon} ${title}` }));
+  const choice = await vscode.window.showQuickPick(items, { title: "qdqlint", placeHolder: server.problem });
+  if (choice) {
+    await vscode.commands.executeCommand(choice.command);
   }
 }

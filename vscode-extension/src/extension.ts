@@ -1,8 +1,10 @@
 import * as vscode from "vscode";
-import { registerPaletteCommands } from "./commands";
+import { registerCommands } from "./commands";
 import { pythonEnvironments } from "./pythonExtension";
+import { ReportPanel } from "./reportPanel";
 import { Server } from "./server";
 import { SECTION } from "./settings";
+import { registerStatusBar } from "./statusBar";
 
 let server: Server | undefined;
 
@@ -11,11 +13,14 @@ export async function activate(context: vscode.ExtensionContext): Promise<void> 
   const output = vscode.window.createOutputChannel("qdqlint");
   const environments = await pythonEnvironments(output);
   server = new Server(context.asAbsolutePath("bundled/serve.py"), environments, output);
+  const report = new ReportPanel(server, output);
 
   const followInterpreter = () => server?.ensureRunning();
   context.subscriptions.push(
     output,
-    ...registerPaletteCommands(server, output),
+    report,
+    ...registerCommands(server, report, output),
+    ...registerStatusBar(server),
     vscode.workspace.onDidChangeWorkspaceFolders(followInterpreter),
     vscode.workspace.onDidChangeConfiguration((change) => {
       if (change.affectsConfiguration("qdqlint.python")) {

@@ -1,11 +1,19 @@
 import * as vscode from "vscode";
-import type { LanguageClient } from "vscode-languageclient/node";
+import { ExecuteCommandRequest, type LanguageClient, State } from "vscode-languageclient/node";
 import { createClient, sendSettings } from "./client";
 import { findInterpreter, interpreterProblem } from "./interpreter";
+import { type ScriptStatus, STATUS } from "./protocol";
 import type { Environments } from "./pythonExtension";
 
 /** Keeps one server running, in the interpreter that the user has chosen. */
 export class Server {
+  scripts: readonly ScriptStatus[] = [];
+  /** Why there is no server. */
+  problem: string | undefined;
+
+  private readonly statusChanged = new vscode.EventEmitter<void>();
+  readonly onDidChangeStatus = this.statusChanged.event;
+
   private client: LanguageClient | undefined;
   private python: string | undefined;
   private transitions = Promise.resolve();
@@ -20,6 +28,13 @@ export class Server {
   async ensureRunning(): Promise<boolean> {
     await this.enqueue(() => this.startIfNeeded());
     return this.client?.isRunning() ?? false;
+  }
+
+  async execute<Result>(command: string, ...args: unknown[]): Promise<Result> {
+    if (!this.client) {
+      throw new Error("The qdqlint server is not running.");
+    }
+    return (await this.client.sendRequest(ExecuteCommandRequest.type, { command, arguments: args })) as Result;
   }
 
   async applySettings(): Promise<void> {
@@ -61,7 +76,20 @@ export class Server {
     this.output.appendLine(`Starting the server in ${interpreter.command} (from ${interpreter.origin}).`);
     this.python = interpreter.command;
     this.client = createClient(interpreter.command, this.launcher, this.output);
+    this.client.onNotification(STATUS, ({ scripts }) => {
+      this.setStatus(scripts);
+    });
+    this.client.onDidChangeState(({ newState }) => {
+      const hasCrashed = newState === State.Stopped && this.client !== undefined;
+      this.setStatus([], hasCrashed ? "The qdqlint server has stopped. Its output says why." : undefined);
+    });
     await this.client.start();
+  }
+
+  private setStatus(scripts: readonly ScriptStatus[], problem?: string): void {
+    this.scripts = scripts;
+    this.problem = problem;
+    this.statusChanged.fire();
   }
 
   private async stopClient(): Promise<void> {
@@ -76,6 +104,7 @@ export class Server {
   }
 
   private async report(problem: string): Promise<void> {
+    this.setStatus([], problem);
     this.output.appendLine(problem);
     const choice = await vscode.window.showErrorMessage(problem, "Open Settings", "Show Output");
     if (choice === "Open Settings") {

@@ -1,40 +1,31 @@
 import * as vscode from "vscode";
 import type { ExecuteCommandSignature } from "vscode-languageclient/node";
+import { savePythonFiles } from "./documents";
+import { ANALYZE, FIX } from "./protocol";
 
-// The language client registers these ids for as long as the server runs.
-export const ANALYZE = "qdqlint.analyze";
-export const CANCEL = "qdqlint.cancel";
-export const FIX = "qdqlint.fix";
-
-/** Readies a command from a lens or the palette: asks for a missing target, and saves the script. */
+/** Readies a command from a lens or the palette: asks for a missing target, and saves what will run. */
 export async function prepareServerCommand(
   command: string,
   args: unknown[],
   send: ExecuteCommandSignature,
 ): Promise<unknown> {
-  const [script, target] = args;
-  if ((command !== ANALYZE && command !== FIX) || typeof script !== "string") {
+  if (command !== ANALYZE && command !== FIX) {
     return send(command, args);
   }
-  if (command === FIX && typeof target !== "number") {
-    const targetDb = await askTargetDb();
-    return targetDb === undefined ? undefined : prepareServerCommand(command, [script, targetDb], send);
-  }
-  return (await save(vscode.Uri.parse(script))) ? send(command, args) : undefined;
+  const target = command === FIX && args.length === 1 ? await askTarget() : [];
+  return target && (await savePythonFiles()) ? send(command, [...args, ...target]) : undefined;
 }
 
-async function askTargetDb(): Promise<number | undefined> {
+/** The arguments to add: none leaves the target to the server. Undefined if the user backs out. */
+async function askTarget(): Promise<number[] | undefined> {
   const answer = await vscode.window.showInputBox({
-    title: "qdqlint: fix",
+    title: "qdqlint: Fix to a Target SQNR",
     prompt: "The SQNR, in dB, that the model's output should reach",
-    placeHolder: "30",
-    validateInput: (text) =>
-      text.trim() && Number.isFinite(Number(text)) ? undefined : "Enter a number, such as 30.",
+    placeHolder: "Leave empty for the SQNR threshold of the settings",
+    validateInput: (text) => (Number.isFinite(Number(text)) ? undefined : "Enter a number, such as 30."),
   });
-  return answer === undefined ? undefined : Number(answer);
-}
-
-async function save(script: vscode.Uri): Promise<boolean> {
-  const document = vscode.workspace.textDocuments.find(({ uri }) => uri.toString() === script.toString());
-  return !document?.isDirty || document.save();
+  if (answer === undefined) {
+    return undefined;
+  }
+  return answer.trim() ? [Number(answer)] : [];
 }
