@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from qdqlint.report.baseline import BaselineRun
+from qdqlint.report.lowering import Tolerance
 from qdqlint.report.messages import Measuring
 from qdqlint.report.plain import MalformedError, from_plain
 
@@ -66,6 +67,9 @@ class Settings:
     metric_goal: Literal["max", "min"] = "max"
     candidates: str | None = None
     loss: str | None = None
+    atol: float = Tolerance().atol
+    rtol: float = Tolerance().rtol
+    qtol: float = Tolerance().qtol
 
     inlay_hints: bool = True
     profile: str | None = None
@@ -87,7 +91,8 @@ class Settings:
 
     @property
     def measuring(self) -> Measuring:
-        return Measuring(self.batches, self.inputs, self.metric, self.candidates, self.loss)
+        tolerance = Tolerance(self.atol, self.rtol, self.qtol)
+        return Measuring(self.batches, self.inputs, self.metric, self.candidates, self.loss, tolerance)
 
     def overridden(self, table: Mapping[str, Any], origin: str, base: Path) -> Settings:
         """These settings with `table` over them. Its relative paths start at `base`."""
@@ -170,7 +175,7 @@ def _parsed(name: str, value: Any, base: Path) -> Any:
         return None
     if name in ("batches", "timeout_s", "memory_limit_mb") and not parsed > 0:
         raise ValueError(f"must be above 0, not {value!r}")
-    if name == "baseline_margin_db" and not parsed >= 0:
+    if name in ("baseline_margin_db", "atol", "rtol", "qtol") and not parsed >= 0:
         raise ValueError(f"must be 0 or more, not {value!r}")
     if name == "negligible_impact" and not 0 <= parsed <= 1:
         raise ValueError(f"must lie between 0 and 1, not {value!r}")

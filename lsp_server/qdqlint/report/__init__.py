@@ -3,6 +3,7 @@
 from qdqlint.report.figures import Error, QParams
 from qdqlint.report.layer import Candidate, Evidence, Layer, WipedSlices
 from qdqlint.report.location import Location
+from qdqlint.report.lowering import Lowering
 from qdqlint.report.run import (
     Calibration,
     ConfigSource,
@@ -25,6 +26,7 @@ __all__ = [
     "Inputs",
     "Layer",
     "Location",
+    "Lowering",
     "Module",
     "Output",
     "Override",

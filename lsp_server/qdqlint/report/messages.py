@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from qdqlint.report.lowering import Tolerance
 from qdqlint.report.plain import from_plain, to_plain
 from qdqlint.report.run import Failure, Report
 
@@ -23,6 +24,7 @@ class Measuring:
     metric: str | None = None
     candidates: str | None = None
     loss: str | None = None
+    tolerance: Tolerance = field(default_factory=Tolerance)
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +37,8 @@ class Milestone:
     elapsed_s: float = 0.0
     written: str | None = None
     """A file in the project that the script had written by then."""
+    lowerings: int = 0
+    """Calls that took a program a stage further, from `to_edge` to `to_executorch`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +61,8 @@ class Request:
     memory_limit_mb: int | None = None
     warm: bool = False
     preload: tuple[str, ...] = ()
+    dump_dir: str | None = None
+    """Where the artifacts of each lowering are written, as an absolute path."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,6 +9,7 @@ from typing import Literal
 from qdqlint.report.figures import Error
 from qdqlint.report.layer import Layer, WipedSlices
 from qdqlint.report.location import Location
+from qdqlint.report.lowering import Lowering
 
 Flow = Literal["pt2e", "fx", "eager", "torchao"]
 Scope = Literal["global", "name", "regex", "type", "operator", "filter"]
@@ -32,6 +33,10 @@ class Override:
     """The index of the rule that won instead."""
     failure: str | None = None
     """Why the library ignored the rule, where that is known."""
+    used: Location | None = None
+    """The call that took the rule, where a run is made of several."""
+    prefix: str = ""
+    """The module that `pattern` is relative to."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,6 +94,9 @@ class Output:
     parts: dict[str, Error] = field(default_factory=dict)
     wiped: tuple[WipedSlices, ...] = ()
     top1_agreement: float | None = None
+    kl_divergence: float | None = None
+    """Of a language model: KL(float ‖ quantized) of the next token, in nats, averaged over positions."""
+    next_token_agreement: float | None = None
     float_metric: float | None = None
     quantized_metric: float | None = None
     converted_against_fake: Error | None = None
@@ -147,3 +155,4 @@ class Report:
     failure: Failure | None = None
     sources: dict[str, str] = field(default_factory=dict)
     """The text of each user file as it ran. Every location refers to this text."""
+    lowerings: tuple[Lowering, ...] = ()
