@@ -5,6 +5,8 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable
 
+from qdqlint.fixes import eager, torchao
+from qdqlint.fixes.fx import dialect as fx
 from qdqlint.fixes.plan import Plan
 from qdqlint.fixes.pt2e import dialect as pt2e
 from qdqlint.fixes.workspace import NotEditableError, Workspace
@@ -14,7 +16,12 @@ from qdqlint.source.edits import FileEdit, string_literal
 Dialect = Callable[[Plan, Report, Workspace, "str | None"], None]
 """Writes a plan into a workspace. The last argument is the `candidates` setting."""
 
-_DIALECTS: dict[str, Dialect] = {"pt2e": pt2e.spell}
+_DIALECTS: dict[str, Dialect] = {
+    "pt2e": pt2e.spell,
+    "eager": eager.spell,
+    "fx": fx.spell,
+    "torchao": torchao.spell,
+}
 
 
 def spell(plan: Plan, report: Report, workspace: Workspace, candidates: str | None) -> list[FileEdit]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from qdqlint.report.distribution import Distribution
 from qdqlint.report.figures import Error, QParams
 from qdqlint.report.location import Location
 
@@ -43,6 +44,8 @@ class Evidence:
     """The layer that made this input."""
     shared_with: tuple[str, ...] = ()
     """Other layers whose outputs feed the same observer."""
+    distribution: Distribution | None = None
+    """None where the values are not all finite."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +64,8 @@ class Candidate:
     weight_bytes: int = 0
     loss: float | None = None
     """The user's loss function, averaged over the batches."""
+    spelling: str | None = None
+    """The config as an expression, where the key alone does not determine it."""
 
 
 @dataclass(frozen=True, slots=True)

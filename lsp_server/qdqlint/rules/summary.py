@@ -16,6 +16,9 @@ def headline(run: Run) -> list[str]:
         parts.append(f"top-1 agreement {percent(output.top1_agreement)}")
     if output.converted_against_fake:
         parts.append(f"{decibels(output.converted_against_fake.sqnr_db)} against fake-quantized")
+    if output.kl_divergence is not None:
+        parts.append(f"KL divergence {number(output.kl_divergence)}")
+        parts.append(f"next-token agreement {percent(output.next_token_agreement)}")
     quantized = sum(layer.quantized for layer in weighted)
     return [*parts, f"{quantized} of {counted(len(weighted), 'layer')} quantized", size(run.weight_bytes)]
 

@@ -10,7 +10,7 @@ import sys
 import time
 import traceback
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NoReturn
 
 from qdqlint.report import Failure, Location, Report, Run
@@ -19,6 +19,7 @@ from qdqlint.worker import preload, watchdog
 from qdqlint.worker.capture import listener, seeding
 from qdqlint.worker.capture.dependencies import Dependencies
 from qdqlint.worker.capture.script import Script, failure_of
+from qdqlint.worker.capture.usercode import user_location
 from qdqlint.worker.channel import Channel
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ class Job:
         self._dependencies = Dependencies(request.project, self._before_write)
         self._analyses: list[Analysis] = []
         self._compared: list[Run] = []
+        self._postponed: list[Callable[[], None]] = []
         self._occurrences: Counter[Location | None] = Counter()
         self._milestone = Milestone()
         self._failure: Failure | None = None
@@ -75,7 +77,9 @@ class Job:
                 yield
         except UserCodeError as error:
             cause = failure_of(error.__cause__ or error)
-            self._failure = dataclasses.replace(cause, message=str(error))
+            self._failure = dataclasses.replace(
+                cause, message=str(error), location=cause.location or user_location()
+            )
         except Exception as error:
             message = f"qdqlint failed, through no fault of the script: {type(error).__name__}: {error}"
             self._failure = Failure("internal", message, None, traceback.format_exc())
@@ -98,13 +102,29 @@ class Job:
                 conversion, self._occurrences[where], request.measuring, request.depth, self.progress
             )
             self._analyses.append(analysis)
-            watch_calls(
-                conversion.result, lambda _, batch: self._offer(analysis, batch), analysis.wants_inputs
-            )
+
+            def offer(_: object, batch: Batch) -> None:
+                if kept := conversion.replayable(batch):
+                    self._offer(analysis, kept)
+
+            watch_calls(conversion.result, offer, analysis.wants_inputs)
             analysis.start()
         if self._request.until == "convert":
             self._stop()
         self._go_on()
+
+    def postpone(self, report: Callable[[], None]) -> None:
+        self._postponed.append(report)
+        self._advance()
+        if self._request.until == "convert":
+            self._stop()
+
+    def _report_postponed(self) -> None:
+        """These conversions were complete when they were postponed, whatever the script has done since."""
+        reached = self._milestone
+        while self._postponed:
+            self._postponed.pop(0)()
+        self._milestone = dataclasses.replace(reached, conversions=self._milestone.conversions)
 
     def compared(self, run: Run) -> None:
         self._advance(conversions=self._milestone.conversions + 1)
@@ -153,6 +173,8 @@ class Job:
         if goal is not None and goal.written is None:
             if self._is_finishing:  # The writer is a function that the settings name.
                 raise PermissionError(f"a run that qdqlint starts may not write {path}")
+            self._is_finishing = True
+            self._report_postponed()
             if self._milestone.conversions < goal.conversions:
                 self._blocked_write = path
             self._stop()
@@ -168,6 +190,7 @@ class Job:
 
     def _finish(self) -> None:
         self._is_finishing = True
+        self._report_postponed()
         for analysis in self._analyses:
             with self.guarded():
                 analysis.finish()

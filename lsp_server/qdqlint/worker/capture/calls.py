@@ -27,6 +27,7 @@ class _Watcher:
 
 
 _watchers: SideTable[_Watcher] = SideTable(copied=lambda watcher: watcher)
+_preludes: SideTable[Callable[[nn.Module], None] | None] = SideTable(copied=lambda prelude: prelude)
 
 
 def watch_calls(
@@ -36,6 +37,33 @@ def watch_calls(
 ) -> None:
     """After each successful call of `model` or a copy, `receive` gets the inputs as they were before it."""
     _watchers[model] = _Watcher(receive, is_interested)
+    _intercept()
+
+
+def before_next_call(model: nn.Module, prelude: Callable[[nn.Module], None]) -> None:
+    """`prelude` gets `model` or its copy, in time to start watching that very call."""
+    _preludes[model] = prelude
+    _intercept()
+
+
+def wants_call(model: nn.Module) -> bool:
+    """Announces a call that is about to be made."""
+    if not listener.current() or torch._C._is_tracing():
+        return False
+    if prelude := _preludes.get(model):
+        _preludes[model] = None
+        prelude(model)
+    watcher = _watchers.get(model)
+    return watcher is not None and watcher.is_interested()
+
+
+def report_call(model: nn.Module, batch: Batch) -> None:
+    """For a batch that stands for calls which could not be watched one by one."""
+    if watcher := _watchers.get(model):
+        watcher.receive(model, batch)
+
+
+def _intercept() -> None:
     if not isinstance(vars(nn.Module).get("_compiled_call_impl"), _Interceptor):
         nn.Module._compiled_call_impl = _Interceptor()  # type: ignore[assignment]
 
@@ -44,9 +72,10 @@ class _Interceptor:
     def __get__(self, module: nn.Module | None, owner: type) -> Callable[..., Any] | None:
         if module is None or torch.compiler.is_compiling():
             return None
-        watcher = _watchers.get(module)
-        if watcher and listener.current() and watcher.is_interested() and not torch._C._is_tracing():
-            return partial(_watched_call, module, watcher)
+        # A model that `torch.compile` has wrapped is seen only through its wrapper.
+        for watched in (module, vars(module).get("_modules", {}).get("_orig_mod")):
+            if watched is not None and wants_call(watched) and (watcher := _watchers.get(watched)):
+                return partial(_watched_call, module, watcher)
         return None
 
 

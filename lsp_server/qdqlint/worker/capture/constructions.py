@@ -52,6 +52,10 @@ def record_constructions() -> None:
     wrap(nn.Module, "__setstate__", restoring)
 
 
+def inherit_origin(replacement: nn.Module, original: nn.Module) -> None:
+    _origins[replacement] = _origins.get(original) or Origin(built_here=False)
+
+
 def _origin_on_stack(module: nn.Module, top: FrameType) -> Origin:
     innermost_user = library = comprehension = None
     for frame in stack(top):

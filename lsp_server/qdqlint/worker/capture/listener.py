@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Protocol
 
 from qdqlint.report import Run
@@ -21,6 +21,9 @@ class Listener(Protocol):
         """Reports what the block raises as our own fault, and lets the script go on."""
 
     def converted(self, conversion: Conversion) -> None: ...
+
+    def postpone(self, report: Callable[[], None]) -> None:
+        """A conversion has begun that the script may add to. `report` is called when the run ends."""
 
     def compared(self, run: Run) -> None:
         """The script has measured this itself, with `qdqlint.compare`."""

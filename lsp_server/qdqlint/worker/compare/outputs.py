@@ -13,6 +13,9 @@ from qdqlint.report.figures import sqnr_db
 from qdqlint.worker.compare.statistics import ErrorSums
 from qdqlint.worker.compare.tensors import masked_positions
 
+NEXT_TOKEN_LOGITS = "next_token_logits"
+"""The key under which a subject gives a language model's logits."""
+_TOKENS_AT_ONCE = 128
 _WIPED_DB = 6.0
 """An error of half the signal's size."""
 _GOOD_TOTAL_DB = 15.0
@@ -34,12 +37,28 @@ def total_noise(reference: Mapping[str, Tensor], other: Mapping[str, Tensor]) ->
     return sums.total.noise
 
 
+class _NextTokens:
+    def __init__(self) -> None:
+        self.positions = self.agreeing = 0
+        self.divergence = 0.0
+
+    def add(self, reference: Tensor, other: Tensor) -> None:
+        chunks = (logits.detach().flatten(0, -2).split(_TOKENS_AT_ONCE) for logits in (reference, other))
+        for x, y in zip(*chunks, strict=True):
+            unpadded = x.isfinite().any(1)
+            p, q = (logits[unpadded].cpu().double().log_softmax(1) for logits in (x, y))
+            self.positions += len(p)
+            self.agreeing += int((p.argmax(1) == q.argmax(1)).sum())
+            self.divergence += (p.exp() * (p - q)).where(p.isfinite(), 0).sum().item()
+
+
 class OutputSums:
     def __init__(self, slices: bool = True) -> None:
         self._by_slice = slices
         self._parts: dict[str, ErrorSums] = defaultdict(ErrorSums)
         self._slices: dict[tuple[str, int], Tensor | None] = {}
         self._agreeing = self._classified = 0
+        self._tokens = _NextTokens()
         self.masked: set[str] = set()
         self.mismatched: set[str] = set()
 
@@ -55,6 +74,8 @@ class OutputSums:
                 self._agreeing += int((x.argmax(1) == y.argmax(1)).sum())
                 self._classified += len(x)
             self._parts[name].add(x, y)
+            if self._by_slice and name == f"output[{NEXT_TOKEN_LOGITS!r}]":
+                self._tokens.add(x, y)
             if name in counted:
                 self.masked.add(name)
                 x, y = x.where(counted[name], 0), y.where(counted[name], 0)
@@ -83,10 +104,13 @@ class OutputSums:
 
     def output(self) -> Output:
         errors = {name: sums.error() for name, sums in self._parts.items() if name not in self.mismatched}
+        tokens = self._tokens
         return Output(
             self.total.error(),
             {name: error for name, error in errors.items() if error},
             top1_agreement=self._agreeing / self._classified if self._classified else None,
+            kl_divergence=tokens.divergence / tokens.positions if tokens.positions else None,
+            next_token_agreement=tokens.agreeing / tokens.positions if tokens.positions else None,
         )
 
     def wiped(self) -> list[WipedSlices]:

@@ -26,8 +26,14 @@ def work_ahead() -> None:
 def _watch_torch(torch: ModuleType) -> None:
     from qdqlint.worker.capture.constructions import record_constructions
     from qdqlint.worker.capture.sidetable import follow_copies
+    from qdqlint.worker.flows.eager import hooks as eager
+    from qdqlint.worker.flows.fx import hooks as fx
     from qdqlint.worker.flows.pt2e import hooks as pt2e
+    from qdqlint.worker.flows.torchao import hooks as torchao
 
     follow_copies(torch)
     record_constructions()
     pt2e.install()
+    torchao.install()
+    eager.install()
+    fx.install()

@@ -1,0 +1,80 @@
+"""Language models: a generation as one teacher-forced batch, and their logits as the output."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qdqlint.worker.compare.outputs import NEXT_TOKEN_LOGITS
+from qdqlint.worker.compare.tensors import Batch, float_outputs
+
+_GENERATED = "qdqlint_generated"
+"""Marks a batch as a replay. The model never sees it."""
+
+
+def teacher_forced(model: Any, prompt: Tensor | None, options: Mapping[str, Any], result: Any) -> Batch:
+    """One forward pass that gives the logits of every step that `generate` took."""
+    accepted = inspect.signature(model.forward).parameters
+    kwargs = {
+        name: value for name, value in options.items() if name in accepted and isinstance(value, Tensor)
+    }
+    if prompt is not None:
+        kwargs[model.main_input_name] = prompt
+    sequences = getattr(result, "sequences", result)
+    samples = len(next(iter(kwargs.values()), sequences))
+    sequences = sequences[:: max(1, len(sequences) // samples)]  # The best of each prompt's beams.
+    if model.config.is_encoder_decoder:
+        kwargs.pop("decoder_attention_mask", None)
+        encoded = {"encoder_outputs": options["encoder_outputs"]} if options.get("encoder_outputs") else {}
+        return Batch((), {**kwargs, **encoded, "decoder_input_ids": sequences[:, :-1]}).cloned()
+    if "inputs_embeds" in kwargs:  # The result then lacks the prompt, so only that can be replayed.
+        kwargs.pop("input_ids", None)
+        return Batch((), kwargs).cloned()
+
+    start = kwargs.get("input_ids", sequences[:, :1])
+    ends = options.get(
+        "eos_token_id", (options.get("generation_config") or model.generation_config).eos_token_id
+    )
+    ends = torch.as_tensor([] if ends is None else ends, device=sequences.device)
+    is_end = torch.isin(sequences[:, start.shape[1] :], ends).long()
+    mask = kwargs.get("attention_mask", torch.ones_like(start)).to(sequences)
+    mask = torch.cat([mask, (is_end.cumsum(1) == is_end).long()], 1)
+    kwargs = {name: value for name, value in kwargs.items() if value.shape != start.shape}
+    if "position_ids" in accepted and not mask[:, 0].all():
+        kwargs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)
+    return Batch((), {**kwargs, "input_ids": sequences, "attention_mask": mask, _GENERATED: True}).cloned()
+
+
+def replayable(batch: Batch) -> Batch | None:
+    """Without its cache, which the call has changed. None for a step that makes no sense without one."""
+    cache, tokens = batch.kwargs.get("past_key_values"), next(iter(batch.args), batch.kwargs.get("input_ids"))
+    if not hasattr(cache, "get_seq_length"):
+        return batch
+    if not isinstance(tokens, Tensor) or cache.get_seq_length() > tokens.shape[-1]:  # type: ignore[union-attr]
+        return None
+    return Batch(batch.args, {**batch.kwargs, "past_key_values": None}, batch.random_state)
+
+
+def arguments_of(batch: Batch) -> Batch:
+    kwargs = {name: value for name, value in batch.kwargs.items() if name != _GENERATED}
+    return Batch(batch.args, kwargs, batch.random_state)
+
+
+def vocabularies(model: nn.Module) -> set[int]:
+    """The widths at which an output is the logits of the next token."""
+    if hasattr(model, "can_generate") and not model.can_generate():  # type: ignore[operator]
+        return set()
+    return {module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)}
+
+
+def compared_output(output: Any, batch: Batch, widths: set[int]) -> Any:
+    logits = next((each for each in float_outputs(output).values() if each.dim()), None)
+    if logits is None or logits.dim() != 3 or logits.shape[-1] not in widths:
+        return output
+    if _GENERATED in batch.kwargs and not (mask := batch.kwargs["attention_mask"]).all():
+        logits = logits.masked_fill(mask[..., None] == 0, -torch.inf)
+    return {NEXT_TOKEN_LOGITS: logits}

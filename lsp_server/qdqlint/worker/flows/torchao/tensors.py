@@ -1,0 +1,108 @@
+"""What torchao's quantized tensors stand for.
+
+AWQ and SmoothQuant scale a weight's columns up and the input down. Both are undone here, so every figure is
+taken at the layer's borders, where the two models still mean the same.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qdqlint.report import QParams
+from qdqlint.report.figures import Granularity
+from qdqlint.worker.compare.subject import Quantize
+from qdqlint.worker.flows.observers import dtype_name, with_scales
+from qdqlint.worker.flows.torchao.twins import is_plain
+
+_UNDERSTOOD = ("Int8Tensor", "Float8Tensor", "IntxUnpackedToInt8Tensor")
+
+
+def is_understood(weight: Tensor) -> bool:
+    """Whether `dequantized` and `input_quantizer` together do all that the tensor's kernel does."""
+    return type(weight).__name__ in _UNDERSTOOD
+
+
+def dequantized(weight: Any) -> Tensor:
+    if is_plain(weight):
+        plain: Tensor = weight.detach()
+        return plain
+    if type(weight).dequantize is Tensor.dequantize:
+        # A packed format shows its values to nothing but its kernel.
+        identity = torch.eye(weight.shape[-1], dtype=weight.dtype, device=weight.device)
+        return torch.nn.functional.linear(identity, weight).T
+    values: Tensor = weight.dequantize()
+    pre_scale = getattr(weight, "act_pre_scale", None)
+    return values if pre_scale is None else (values * pre_scale).to(values.dtype)
+
+
+def weight_qparams(weight: Any) -> QParams:
+    kind, data = type(weight).__name__, getattr(weight, "qdata", None)
+    if "Int4" in kind:
+        dtype = "int4"
+    elif is_understood(weight) and data is not None:
+        dtype = dtype_name(getattr(weight, "target_dtype", data.dtype))
+    else:
+        dtype = dtype_name(weight.dtype) if is_plain(weight) else kind.removesuffix("Tensor").lower()
+    block = getattr(weight, "block_size", None) or weight.shape
+    size = block if isinstance(block, int) else math.prod(block)
+    granularity: Granularity = "per-group"
+    if size == weight.numel() and len(weight) > 1:
+        granularity = "per-tensor"
+    elif size == weight.numel() // len(weight):
+        granularity = "per-channel"
+    bits = dtype.removeprefix("int")
+    reach = 2 ** (int(bits) - 1) if bits.isdigit() else None
+    zero_point = getattr(weight, "zero_point", None)
+    qparams = QParams(
+        dtype,
+        granularity,
+        symmetric=(zero_point is None or not zero_point.any()) if is_understood(weight) else None,
+        group_size=size if granularity == "per-group" else None,
+        quant_min=reach and -reach,
+        quant_max=reach and reach - 1,
+    )
+    return with_scales(qparams, weight.scale.cpu(), zero_point) if is_understood(weight) else qparams
+
+
+def input_qparams(weight: Any) -> QParams | None:
+    int8: dict[str, Any] = {"quant_min": -128, "quant_max": 127}
+    if getattr(weight, "activation_quantization", None):
+        return QParams("int8", "per-token", dynamic=True, symmetric=False, **int8)
+    how = getattr(weight, "act_quant_kwargs", None)
+    if how is None:
+        return None
+    scale = getattr(weight, "act_quant_scale", None)
+    granularity: Granularity = "per-tensor" if type(how.granularity).__name__ == "PerTensor" else "per-token"
+    if hasattr(how, "float8_dtype"):
+        return QParams(dtype_name(how.float8_dtype), granularity, dynamic=scale is None, symmetric=True)
+    symmetric = how.mapping_type.name != "ASYMMETRIC"
+    qparams = QParams("int8", granularity, dynamic=scale is None, symmetric=symmetric, **int8)
+    # Under a pre-scale, the static range is not one of the layer's real input.
+    if scale is None or weight.act_pre_scale is not None:
+        return qparams
+    return with_scales(qparams, scale.cpu(), weight.act_quant_zero_point)
+
+
+def input_quantizer(weight: Any) -> Quantize | None:
+    return partial(_quantized_input, weight) if is_understood(weight) and input_qparams(weight) else None
+
+
+def _quantized_input(weight: Any, x: Tensor) -> Any:
+    from torchao.quantization.quantize_.common import _choose_quant_func_and_quantize_tensor
+    from torchao.quantization.quantize_.workflows.intx import intx_unpacked_to_int8_tensor as intx
+
+    if getattr(weight, "activation_quantization", None):
+        return intx._apply_int8_act_asym_per_token_quant_dequant(x)
+    pre_scale = getattr(weight, "act_pre_scale", None)
+    quantized = _choose_quant_func_and_quantize_tensor(
+        x if pre_scale is None else x * pre_scale,
+        weight.act_quant_kwargs,
+        getattr(weight, "act_quant_scale", None),
+        getattr(weight, "act_quant_zero_point", None),
+    ).dequantize()
+    return (quantized if pre_scale is None else quantized / pre_scale).to(x.dtype)
