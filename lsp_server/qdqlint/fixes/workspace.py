@@ -79,6 +79,14 @@ class Workspace:
         call = call_at(editor.source, moved, names)
         return (editor, call) if call else None
 
+    def assignment(self, location: Location | None) -> tuple[Editor, ast.Assign] | None:
+        moved = location and self._move(location)
+        if not moved:
+            return None
+        editor = self.editor(moved.path)
+        found = [node for node in editor.source.nodes_on(moved.line) if isinstance(node, ast.Assign)]
+        return (editor, found[0]) if len(found) == 1 else None
+
     def use(self, editor: Editor, code: Code, above: ast.AST) -> str:
         """The text of `code`, whose needs will be met ahead of the top-level statement around `above`."""
         self._needs.setdefault(editor, []).extend(code.needs)
@@ -93,6 +101,7 @@ class Workspace:
             above = self._first_use[editor]
             fresh = [each for each in needs if isinstance(each, Import) or not editor.binding(each.name)]
             definitions, imports = _sorted_needs(fresh)
-            editor.add_imports(imports, above)
-            editor.add_definitions([each.code for each in definitions], above)
+            with editor.ahead():
+                editor.add_imports(imports, above)
+                editor.add_definitions([each.code for each in definitions], above)
         return [edit for editor in self._editors.values() if (edit := editor.finish()).edits]

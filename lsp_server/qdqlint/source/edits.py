@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import json
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from qdqlint.source.text import Position, Source, Span, parsed
@@ -208,6 +209,13 @@ class Editor:
                 first -= 1
             blank = next((n for n in range(2) if self.source.line(first - 1 - n).strip()), 2)
             self.add_before(above, "\n" * (2 - blank) + "\n\n\n".join(definitions) + "\n\n")
+
+    @contextlib.contextmanager
+    def ahead(self) -> Iterator[None]:
+        """What the block inserts comes before what was inserted at the same position earlier."""
+        earlier, self._edits = self._edits, []
+        yield
+        self._edits += earlier
 
     def finish(self) -> FileEdit:
         return FileEdit(self.path, self.source.text, tuple(sorted(self._edits, key=lambda edit: edit.span)))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from qdqlint.report import Run
 from qdqlint.report.messages import Measuring
-from qdqlint.worker.analysis import Analysis, own_work
+from qdqlint.worker.analysis import Analysis, UserCodeError, own_work
 from qdqlint.worker.capture import listener
 from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.flows.handmade import conversion_of
@@ -28,7 +28,10 @@ def measure(float_model: nn.Module, quantized_model: nn.Module, inputs: Any) -> 
 
     job = listener.current()
     with listener.deaf(), own_work():
-        conversion = conversion_of(float_model, quantized_model, batches)
+        try:
+            conversion = conversion_of(float_model, quantized_model, batches)
+        except UserCodeError as error:
+            raise ValueError(str(error)) from error.__cause__
         analysis = Analysis(
             conversion, 1, Measuring(len(batches)), "candidates", lambda message, fraction: None
         )

@@ -20,6 +20,13 @@ from qdqlint.report.messages import Request
 from qdqlint.worker.capture.patching import wrap
 from qdqlint.worker.capture.usercode import is_user_file, location_in, real_path
 
+_explainers: list[Callable[[BaseException], str | None]] = []
+
+
+def explain_errors(explain: Callable[[BaseException], str | None]) -> None:
+    """`explain` has better words for some of a library's errors, and None for the others."""
+    _explainers.append(explain)
+
 
 class Script:
     def __init__(self, request: Request, before_running: Callable[[str], None]) -> None:
@@ -129,6 +136,8 @@ def failure_of(error: BaseException) -> Failure:
             f"(the `python` setting), or install it there: {sys.executable} -m pip install {error.name}"
         )
         return Failure("environment", message, location, text)
+    if explanation := next(filter(None, (explain(error) for explain in _explainers)), None):
+        return Failure("raised", explanation, location, text)
     if isinstance(error, EOFError) and "reading a line" in summary:
         summary += " (under qdqlint a script has no keyboard input)"
     return Failure("raised", f"{type(error).__name__}: {summary}".removesuffix(": "), location, text)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,158 +16,201 @@ from qdqlint.worker.capture.constructions import Origin, origins_of
 from qdqlint.worker.capture.conversion import Conversion
 from qdqlint.worker.capture.usercode import user_location
 from qdqlint.worker.compare.fake_quant import stored_bytes
-from qdqlint.worker.compare.subject import Site, Weight
-from qdqlint.worker.compare.tensors import Batch
+from qdqlint.worker.compare.statistics import energy
+from qdqlint.worker.compare.subject import Site, Subject, Weight
+from qdqlint.worker.compare.tensors import Batch, float_outputs, same_randomness
+from qdqlint.worker.flows.eager import kernels, twins
+from qdqlint.worker.flows.eager.pairing import SurveyedSubject, pair_up
+from qdqlint.worker.flows.eager.refolding import refold
+from qdqlint.worker.flows.eager.survey import Survey
 from qdqlint.worker.flows.modules.subject import ModuleSubject, Pair, evaluating
-from qdqlint.worker.flows.observers import dtype_name, with_scales
 from qdqlint.worker.flows.pt2e import unfolding
+from qdqlint.worker.flows.torchao import tensors
+
+_UNPAIRED = "No module differs from its namesake in the float model, so only the outputs are compared."
+_REFERENCE = "A reference model rounds activations between its modules; no layer is charged with that error."
+_SAME_FUNCTION = 1e-6
+"""The relative squared error that folding a norm may cause."""
+
+_Fusions = dict[str, tuple[str, ...]]
 
 
 def conversion_of(float_model: nn.Module, quantized_model: nn.Module, batches: Sequence[Batch]) -> Conversion:
     if isinstance(quantized_model, fx.GraphModule) and unfolding.is_converted(quantized_model):
-        return dataclasses.replace(
-            unfolding.conversion_of(float_model, quantized_model, batches[0]), given=batches
-        )
+        conversion = unfolding.conversion_of(float_model, quantized_model, batches[0])
+        return dataclasses.replace(conversion, given=batches)
 
-    pairs = _pairs(float_model, quantized_model, batches[0])
+    subject: Subject
+    if any(map(kernels.is_kernel, quantized_model.modules())):
+        subject = _with_kernels(float_model, quantized_model, batches[0])
+    else:
+        subject = _made_by_hand(float_model, quantized_model, batches[0])
     flow: Flow = "fx" if isinstance(quantized_model, fx.GraphModule) else "eager"
-    if any(type(each).__module__.startswith("torchao") for each in quantized_model.parameters()):
+    if any(map(_is_torchao, quantized_model.parameters())):
         flow = "torchao"
-    unpaired = "No module differs from its namesake in the float model, so only the outputs are compared."
+    notes = [_UNPAIRED] * (not any(layer.quantized for layer in subject.layers))
+    notes += [_REFERENCE] * any(map(kernels.is_reference, quantized_model.modules()))
     run = Run(
         flow,
         user_location(),
         model=type(float_model).__name__,
-        layers=tuple(pair.layer for pair in pairs),
+        layers=tuple(subject.layers),
         modules=tuple(name for name, _ in float_model.named_modules() if name),
-        notes=() if any(pair.alone for pair in pairs) else (unpaired,),
+        notes=tuple(notes),
     )
-    subject = ModuleSubject(float_model, quantized_model, pairs)
     return Conversion(run, subject, quantized_model, lambda: (float_model, quantized_model), given=batches)
 
 
-def _pairs(float_model: nn.Module, quantized_model: nn.Module, example: Batch) -> list[Pair]:
-    counterparts = dict(quantized_model.named_modules(remove_duplicate=False))
-    origins, grids = origins_of(float_model), _input_grids(quantized_model, example)
-    modules = list(float_model.named_modules())
-    pairs: list[Pair] = []
-    for position, (name, module) in enumerate(modules):
+def _namesakes(float_model: nn.Module, quantized_model: nn.Module) -> dict[str, nn.Module]:
+    """The whole model may sit in a wrapper, as in a `QuantWrapper`, which puts a prefix on every name."""
+    wanted = {name for name, _ in float_model.named_modules()}
+    roots = (quantized_model, *quantized_model.children())
+    trees = (dict(root.named_modules(remove_duplicate=False)) for root in roots)
+    return max(trees, key=lambda tree: len(wanted.intersection(tree)))
+
+
+def _with_kernels(float_model: nn.Module, quantized_model: nn.Module, example: Batch) -> Subject:
+    twin = twins.quantized_twin(quantized_model)
+    counterparts, survey = _namesakes(float_model, twin), Survey(twin)
+    survey.add(example)
+    reference, fusions = _refolded(float_model, counterparts, example)
+    pairs = pair_up(reference, counterparts, survey, origins_of(float_model), fusions)
+    return SurveyedSubject(reference, twin, pairs, survey)
+
+
+def _made_by_hand(float_model: nn.Module, quantized_model: nn.Module, example: Batch) -> Subject:
+    """Copies no model unless it has to, since these may be large."""
+    counterparts, reference = _namesakes(float_model, quantized_model), float_model
+    fusions: _Fusions = {}
+    for name, module in float_model.named_modules():
+        counterpart = counterparts.get(name, nn.Identity())
+        is_gone = isinstance(module, nn.modules.batchnorm._BatchNorm) and isinstance(counterpart, nn.Identity)
+        if is_gone or (kernels.is_fused(counterpart) and not kernels.is_fused(module)):
+            reference, fusions = _refolded(float_model, counterparts, example)
+            break
+    pairs = [
+        dataclasses.replace(
+            pair, layer=dataclasses.replace(pair.layer, fused=fusions.get(pair.layer.module, ()))
+        )
+        for pair in _pairs(reference, counterparts, origins_of(float_model))
+    ]
+    return ModuleSubject(reference, quantized_model, pairs)
+
+
+def _refolded(
+    float_model: nn.Module, counterparts: Mapping[str, nn.Module], example: Batch
+) -> tuple[nn.Module, _Fusions]:
+    reference = twins.float_twin(float_model)
+    fusions = refold(reference, counterparts, example)
+    if fusions and not _agree(float_model, reference, example):
+        raise ValueError(
+            "the quantized model has fused modules that do not follow each other in the float model, or "
+            f"whose results are read in between; check the groups of {', '.join(fusions)}"
+        )
+    return reference, fusions
+
+
+def _agree(model: nn.Module, refolded: nn.Module, example: Batch) -> bool:
+    def outputs(module: nn.Module) -> Iterator[Tensor]:
+        batch = example.cloned()
+        with evaluating(module), same_randomness(0, batch):
+            found = float_outputs(module(*batch.args, **batch.kwargs))
+        return (each.float().nan_to_num(0, 0, 0) for each in found.values())
+
+    both = zip(outputs(model), outputs(refolded), strict=True)
+    return all(a.shape != b.shape or energy(a - b) <= _SAME_FUNCTION * energy(a) for a, b in both)
+
+
+def _pairs(
+    float_model: nn.Module, counterparts: Mapping[str, nn.Module], origins: Mapping[str, Origin]
+) -> Iterator[Pair]:
+    count = 0
+    inside: tuple[str, ...] = ()
+    for name, module in float_model.named_modules():
         counterpart = counterparts.get(name)
-        if counterpart is None or any(module.children()) or isinstance(counterpart, nn.Identity):
+        is_whole = isinstance(module, nn.MultiheadAttention) or kernels.is_fused(module)
+        is_leaf = is_whole or not any(True for _ in module.children())
+        if counterpart is None or not is_leaf or name.startswith(inside):
             continue
-        has_matrix = any(each.dim() > 1 for each in module.parameters())
-        if has_matrix or (any(True for _ in module.parameters()) and _differs(module, counterpart)):
-            fused = _fused_into(counterpart, modules[position + 1 : position + 3], counterparts)
-            pairs.append(
-                _pair(len(pairs), name, [module, *fused], counterpart, origins[name], grids.get(counterpart))
-            )
-    return pairs
+        if kernels.matrices(module) or _differs(module, counterpart):
+            yield _pair(count, name, module, counterpart, origins[name])
+            count, inside = count + 1, (*inside, f"{name}.")
 
 
 def _differs(module: nn.Module, counterpart: nn.Module) -> bool:
-    if type(module) is not type(counterpart) or counterpart._forward_hooks or counterpart._forward_pre_hooks:
-        return True
-    twins = zip(module.parameters(), counterpart.parameters(), strict=False)
-    return "forward" in vars(counterpart) or any(
-        type(a) is not type(b) or not _is_equal(a, b) for a, b in twins
+    def hooks(each: nn.Module) -> tuple[int, int, bool]:
+        return len(each._forward_pre_hooks), len(each._forward_hooks), "forward" in vars(each)
+
+    if isinstance(counterpart, nn.Identity):
+        return False  # It was folded into another layer, or does nothing in either model.
+    is_alike = type(module) is type(counterpart) or (
+        kernels.is_fused(module) and kernels.is_fused(counterpart)
     )
+    if not is_alike or hooks(module) != hooks(counterpart):
+        return True
+    return not all(map(_is_equal, module.parameters(), counterpart.parameters()))
 
 
 def _is_equal(a: Tensor, b: Tensor) -> bool:
+    if type(a.data) is not type(b.data) or type(a.data) is not Tensor:
+        return a is b
     return a.dtype == b.dtype and torch.equal(a, b.to(a.device))
 
 
-def _fused_into(
-    counterpart: nn.Module, following: Sequence[tuple[str, nn.Module]], counterparts: dict[str, nn.Module]
-) -> list[nn.Module]:
-    """Fusion leaves nothing, or an identity, where the norm and the activation were."""
-    fused = []
-    for name, module in following:
-        is_gone = isinstance(counterparts.get(name, nn.Identity()), nn.Identity)
-        is_relu = isinstance(module, nn.ReLU) and "ReLU" in type(counterpart).__name__
-        if not (is_relu or (is_gone and isinstance(module, nn.modules.batchnorm._BatchNorm))):
-            break
-        fused.append(module)
-    return fused
-
-
-def _pair(
-    index: int, name: str, modules: list[nn.Module], counterpart: nn.Module, origin: Origin, grid: Any
-) -> Pair:
-    module, *fused = modules
-    value = getattr(module, "weight", None)
+def _pair(index: int, name: str, module: nn.Module, counterpart: nn.Module, origin: Origin) -> Pair:
+    matrices = kernels.matrices(module)
     layer = Layer(
         name or type(module).__name__,
-        type(module).__name__.lower(),
+        type(kernels.head_of(module)).__name__.lower(),
         quantized=_differs(module, counterpart),
         module=name,
-        fused=tuple("relu" if isinstance(each, nn.ReLU) else "batch_norm" for each in fused),
         definition=origin.definition,
         library_definition=origin.library,
-        weight_bytes=sum(
-            each.numel() * each.element_size() for each in module.parameters() if each.dim() > 1
-        ),
+        weight_bytes=sum(stored_bytes(each, None, 0) for each in matrices.values()),
     )
     if not layer.quantized:
         return Pair(layer, module, counterpart)
-    if fused:
-        # The float ops that became one kernel are separate calls, so only the group's end can be compared.
-        layer = dataclasses.replace(layer, obstacle="opaque")
-        return Pair(layer, fused[-1], counterpart)
-    alone = partial(_run_alone, counterpart, grid)
-    stored = _stored_weight(counterpart)
-    if not isinstance(value, Tensor) or stored is None or stored[0].shape != value.shape:
+    alone, value = partial(_call, counterpart), next(iter(matrices.values())) if len(matrices) == 1 else None
+    stored = None if value is None else _stored_weight(counterpart, value)
+    if value is None or stored is None:
         return Pair(layer, module, counterpart, alone, whole=Site(index, "output", QParams("custom")))
-    site = Site(index, "weight", stored[1], channel_dim=0)
-    size = layer.weight_bytes if stored[1].dtype == "custom" else stored_bytes(value, stored[1], 0)
-    layer = dataclasses.replace(layer, weight_qparams=stored[1], weight_bytes=size)
-    return Pair(layer, module, counterpart, alone, Weight(site, value.detach, lambda: stored[0]), whole=site)
-
-
-def _stored_weight(module: nn.Module) -> tuple[Tensor, QParams] | None:
-    weight = getattr(module, "weight", None)
-    weight = weight() if callable(weight) else weight
-    if not isinstance(weight, Tensor):
-        return None
-    if weight.is_quantized:
-        if weight.qscheme() in (torch.per_tensor_affine, torch.per_tensor_symmetric):
-            return weight.dequantize(), with_scales(
-                QParams(dtype_name(weight.dtype)), weight.q_scale(), weight.q_zero_point()
-            )
-        qparams = QParams(dtype_name(weight.dtype), "per-channel")
-        return weight.dequantize(), with_scales(
-            qparams, weight.q_per_channel_scales(), weight.q_per_channel_zero_points()
-        )
-    if type(weight) not in (Tensor, nn.Parameter):
-        return weight.dequantize().detach(), QParams("custom", "per-channel")
-    if not weight.is_floating_point():
-        return None
-    # A weight that was rounded in place has few distinct values in all only if it has a single scale.
-    is_per_tensor = len(weight.detach().float().unique()) <= 256
-    return weight.detach(), QParams("custom", "per-tensor" if is_per_tensor else "per-channel")
-
-
-def _input_grids(model: nn.Module, example: Batch) -> dict[nn.Module, tuple[float, int, torch.dtype]]:
-    """How the input of each module with a quantized kernel is quantized, which only a run can tell."""
-    grids = {}
-
-    def note(module: nn.Module, args: tuple[Any, ...]) -> None:
-        if args and isinstance(args[0], Tensor) and args[0].is_quantized:
-            grids[module] = args[0].q_scale(), args[0].q_zero_point(), args[0].dtype
-
-    handles = [module.register_forward_pre_hook(note) for module in model.modules()]
-    try:
-        with evaluating(model):
-            batch = example.cloned()
-            model(*batch.args, **batch.kwargs)
-    finally:
-        for handle in handles:
-            handle.remove()
-    return grids
-
-
-def _run_alone(module: nn.Module, grid: tuple[float, int, torch.dtype] | None, arguments: Batch) -> Any:
-    args = (
-        (torch.quantize_per_tensor(arguments.args[0], *grid), *arguments.args[1:]) if grid else arguments.args
+    dequantized, qparams = stored
+    site = Site(index, "weight", qparams, channel_dim=0)
+    size = stored_bytes(value, qparams, 0) if qparams.quant_max else layer.weight_bytes
+    layer = dataclasses.replace(layer, weight_qparams=qparams, weight_bytes=size)
+    return Pair(
+        layer, module, counterpart, alone, Weight(site, lambda: value, lambda: dequantized), whole=site
     )
-    return module(*args, **arguments.kwargs)
+
+
+def _call(module: nn.Module, arguments: Batch) -> Any:
+    return module(*arguments.args, **arguments.kwargs)
+
+
+def _stored_weight(counterpart: nn.Module, value: Tensor) -> tuple[Tensor, QParams] | None:
+    """Dequantized. None where the module holds bare integers, or rounds its weight only as it runs."""
+    weights = (getattr(each, "weight", None) for each in counterpart.modules())
+    weight = next((each for each in weights if isinstance(each, Tensor) and each.shape == value.shape), None)
+    if weight is None or _is_equal(value, weight):
+        return None
+    if _is_torchao(weight):
+        return tensors.dequantized(weight).detach(), tensors.weight_qparams(weight)
+    if type(weight.data) is not Tensor or not weight.is_floating_point():
+        return None
+    return weight.detach().to(value), _grid_of(weight.detach())
+
+
+def _is_torchao(weight: Tensor) -> bool:
+    return type(weight).__module__.startswith("torchao")
+
+
+def _grid_of(weight: Tensor) -> QParams:
+    """Read from the values alone: one scale for all of them leaves a few, a whole number of steps apart."""
+    levels = weight.float().unique()
+    gaps = levels.diff()
+    if len(gaps) and len(levels) < weight.numel():
+        steps = gaps / gaps.min()
+        if steps.sum() < 2**12 and ((steps - steps.round()).abs() < 0.05).all():
+            bits = int(steps.round().sum()).bit_length()
+            return QParams(f"int{bits}", quant_min=-(1 << bits - 1), quant_max=max(1, (1 << bits - 1) - 1))
+    return QParams("custom", "per-channel")

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -14,6 +15,9 @@ from torch import Tensor, nn
 from qdqlint.report import Layer
 from qdqlint.worker.compare.subject import Call, Shadows, Site, Tap, Weight
 from qdqlint.worker.compare.tensors import Batch, as_float, map_tensors, named_tensors
+
+_Change = Callable[[Batch, Sequence[Tensor]], Sequence[Tensor]]
+"""From a call's arguments and outputs to the outputs that the pass goes on with."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,10 @@ class Pair:
     output_site: Site | None = None
     whole: Site | None = None
     """Stands for all the error of `alone`, in a layer whose tensors cannot be switched one by one."""
+    further_input_sites: tuple[Site | None, ...] = ()
+    """Those of the arguments after the first, where they are operands too."""
+    weight_parameters: Callable[[Tensor], dict[str, Tensor]] | None = None
+    """The parameters of `reference` that the weight stands for, where `weight_name` does not say it."""
 
 
 class ModuleSubject:
@@ -67,9 +75,9 @@ class ModuleSubject:
         return tap.noise(site, value, partial(site.quantize, value)), *args[1:]
 
     def run_quantized(self, batch: Batch, record: Callable[[int, Tensor], None]) -> Any:
-        def recording(index: int, arguments: Batch, output: Tensor) -> Tensor:
-            record(index, output)
-            return output
+        def recording(index: int, arguments: Batch, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+            record(index, outputs[0])
+            return outputs
 
         pairs = enumerate(self._pairs)
         hooks = [
@@ -83,15 +91,14 @@ class ModuleSubject:
         self,
         model: nn.Module,
         batch: Batch,
-        hooks: Sequence[tuple[nn.Module, Callable[[Batch, Tensor], Tensor]]],
+        hooks: Sequence[tuple[nn.Module, _Change]],
     ) -> Any:
-        def after(
-            change: Callable[[Batch, Tensor], Tensor], _: nn.Module, args: Any, kwargs: Any, output: Any
-        ) -> Any:
-            main = None if self._aside else main_tensor(output)
-            if main is None or (changed := change(Batch(args, kwargs), main)) is main:
+        def after(change: _Change, _: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+            outputs = [] if self._aside else _real_tensors(output)
+            if not outputs or (changed := change(Batch(args, kwargs), outputs)) is outputs:
                 return None
-            return map_tensors(lambda tensor: changed if tensor is main else tensor, output)
+            replacements = dict(zip(map(id, outputs), changed, strict=True))
+            return map_tensors(lambda tensor: replacements.get(id(tensor), tensor), output)
 
         batch = batch.cloned()
         with contextlib.ExitStack() as stack:
@@ -100,7 +107,8 @@ class ModuleSubject:
                 stack.enter_context(module.register_forward_hook(partial(after, change), with_kwargs=True))
             return model(*batch.args, **batch.kwargs)
 
-    def _tapped(self, tap: Tap, index: int, arguments: Batch, output: Tensor) -> Tensor:
+    def _tapped(self, tap: Tap, index: int, arguments: Batch, outputs: Sequence[Tensor]) -> list[Tensor]:
+        output, *states = outputs
         pair, exact = self._pairs[index], output.detach()
 
         @cache
@@ -108,59 +116,74 @@ class ModuleSubject:
             return arguments.cloned()  # The model may change its tensors in place later.
 
         @cache
-        def alone() -> Tensor:
+        def all_alone() -> list[Tensor]:
             assert pair.alone
-            with self._off_the_record():
-                found = main_tensor(pair.alone(kept().cloned()))
-            assert found is not None
-            return as_float(found).to(exact.dtype)
+            with self._off_the_record(pair):
+                found = _real_tensors(pair.alone(kept().cloned()))
+            return [as_float(each).to(exact.dtype) for each in found]
+
+        def alone(position: int = 0) -> Tensor:
+            return all_alone()[position]
 
         def inputs() -> tuple[Tensor, ...]:
-            first = kept().args[:1]
-            return first if first and isinstance(first[0], Tensor) and first[0].is_floating_point() else ()
+            operands = kept().args[: 1 + len(pair.further_input_sites)]
+            return tuple(
+                takewhile(lambda each: isinstance(each, Tensor) and each.is_floating_point(), operands)
+            )
 
         def rerun(others: Sequence[Tensor], weight: Tensor | None) -> Tensor:
             batch = kept().cloned()
             args = (*(other.clone() for other in others), *batch.args[len(others) :])
             replaced = {} if weight is None else {pair.weight_name: weight}
-            with self._off_the_record():
+            if weight is not None and pair.weight_parameters:
+                replaced = pair.weight_parameters(weight)
+            with self._off_the_record(pair):
                 found = main_tensor(torch.func.functional_call(pair.reference, replaced, args, batch.kwargs))
             assert found is not None
             return found
 
         def describe() -> Call:
-            sites = (pair.input_site,) * len(inputs())
+            sites = (pair.input_site, *pair.further_input_sites)[: len(inputs())]
             return Call(index, inputs(), exact, alone if pair.alone else None, rerun, sites, pair.output_site)
 
         if pair.whole and pair.alone:
             output = tap.noise(pair.whole, output, alone)
+            # A model may read an LSTM's last state, and never its first output.
+            states = [
+                tap.noise(pair.whole, each, partial(alone, i)).clone() for i, each in enumerate(states, 1)
+            ]
         elif pair.weight:
             stored = pair.weight.stored
             output = tap.noise(pair.weight.site, output, lambda: rerun(inputs(), stored()))
         output = tap.call(index, output, describe)
         if (site := pair.output_site) and site.quantize and not pair.whole:
             output = tap.noise(site, output, partial(site.quantize, output))
-        return output.clone()
+        return [output.clone(), *states]
 
     @contextlib.contextmanager
-    def _off_the_record(self) -> Iterator[None]:
+    def _off_the_record(self, pair: Pair) -> Iterator[None]:
+        counterpart = self._quantized_model if pair.counterpart is None else pair.counterpart
         before, self._aside = self._aside, True
         try:
-            with torch.no_grad(), evaluating(self._quantized_model):
+            with torch.no_grad(), evaluating(pair.reference), evaluating(counterpart):
                 yield
         finally:
             self._aside = before
 
 
 def main_tensor(output: Any) -> Tensor | None:
+    return next(iter(_real_tensors(output)), None)
+
+
+def _real_tensors(output: Any) -> list[Tensor]:
     tensors = (tensor for _, tensor in named_tensors(output, ""))
-    return next((tensor for tensor in tensors if tensor.is_floating_point() or tensor.is_quantized), None)
+    return [tensor for tensor in tensors if tensor.is_floating_point() or tensor.is_quantized]
 
 
 @contextlib.contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Without `eval()`, which some models override and exported ones refuse."""
-    training = [module for module in model.modules() if module.training] if model.training else []
+    training = [module for module in model.modules() if module.training]
     for module in training:
         module.training = False
     try:

@@ -18,7 +18,10 @@ from qdqlint.worker.flows.pt2e.overrides import Rules
 
 
 def is_converted(model: fx.GraphModule) -> bool:
-    return any(ops.annotation(node) is not None for node in model.graph.nodes)
+    """A graph from FX graph mode may hold the same quantize ops, but calls its modules."""
+    nodes = list(model.graph.nodes)
+    calls_modules = any(node.op == "call_module" and node.users for node in nodes)
+    return not calls_modules and any(ops.name(node).startswith("dequantize_") for node in nodes)
 
 
 def conversion_of(float_model: nn.Module, converted: fx.GraphModule, example: Batch) -> Conversion:
@@ -70,6 +73,8 @@ def _requantize(model: fx.GraphModule, dequantize: fx.Node, name: str, weight: t
         if not hasattr(owner, part):
             owner.add_module(part, nn.Module())
         owner = owner.get_submodule(part)
+    if hasattr(owner, attribute):  # Some releases leave the float weight behind, unused.
+        delattr(owner, attribute)
     owner.register_buffer(attribute, weight)
     target: Any = dequantize.target
     packet = getattr(getattr(torch.ops, target.namespace), ops.name(dequantize).removeprefix("de"))

@@ -1,0 +1,54 @@
+"""The qconfigs that one module can be given. It chooses its weight and its output, but never its input."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+from torch.ao.quantization import observer
+
+from qdqlint.report import Layer, QParams
+from qdqlint.report.layer import FLOAT
+from qdqlint.worker.compare.fake_quant import FLOAT_RECIPE, KEEP, ObserverShadows, Recipe, Scheme
+from qdqlint.worker.compare.subject import Shadows
+from qdqlint.worker.flows.modules.subject import Pair
+from qdqlint.worker.flows.recipes import Cookbook, scheme_of
+
+_OBSERVERS = ("min-max", "histogram", "percentile")
+_FLOAT16 = Recipe("float16", "float16 weights", Scheme(QParams("float16")), None, None)
+_BETWEEN_STUBS = Recipe(FLOAT, "float", weight=None)
+"""Its neighbours are still quantized, and so are its input and its output."""
+
+
+def build_shadows(
+    pairs: Sequence[Pair], configurable: Collection[str], is_qat: bool, custom: dict[str, Any]
+) -> Shadows:
+    cookbook, family = Cookbook(observer), ObserverShadows()
+    for index, pair in enumerate(pairs):
+        layer = pair.layer
+        if layer.quantized and layer.module in configurable:
+            recipes = list(_standard(cookbook, layer, is_qat))
+            if pair.weight:
+                recipes += [_custom(name, qconfig, layer) for name, qconfig in custom.items()]
+            if recipes:
+                family.add(index, recipes, pair.weight)
+    return family.build()
+
+
+def _standard(cookbook: Cookbook, layer: Layer, is_qat: bool) -> Iterator[Recipe]:
+    weight, output = layer.weight_qparams, layer.output_qparams
+    for recipe in cookbook.recipes(weight, output, None):
+        if recipe.key == "per-channel" and not layer.op.startswith("convtranspose"):
+            yield recipe
+        elif recipe.key in _OBSERVERS and output and output.observer and not is_qat:
+            yield dataclasses.replace(recipe, inputs=KEEP)
+    if any(each.dynamic for each in layer.input_qparams):
+        yield _FLOAT16
+    if weight:
+        yield _BETWEEN_STUBS if output else FLOAT_RECIPE
+
+
+def _custom(name: str, qconfig: Any, layer: Layer) -> Recipe:
+    output = scheme_of(qconfig.activation) if layer.output_qparams else KEEP
+    return Recipe(f"custom:{name}", name, scheme_of(qconfig.weight), KEEP, output)

@@ -1,0 +1,119 @@
+"""What torch's quantized modules are, and the weights that they hold."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.ao.nn import quantized
+from torch.ao.nn.intrinsic import _FusedModule
+
+from qdqlint.report import QParams
+from qdqlint.worker.flows.eager.twins import Functional
+from qdqlint.worker.flows.observers import dtype_name, with_scales
+
+RECURRENT = (nn.RNNBase, nn.RNNCellBase)
+_LOSSLESS = (quantized.DeQuantize, quantized.Dropout, quantized.ReLU6)
+_BOUNDS = {"int8": (-128, 127), "uint8": (0, 255), "uint4": (0, 15)}
+
+
+def _home(module: nn.Module) -> list[str]:
+    homes = (cls.__module__ for cls in type(module).__mro__)
+    return next((home.split(".") for home in homes if home.startswith("torch.ao.nn.")), [])
+
+
+def is_kernel(module: nn.Module) -> bool:
+    """Whether the module rounds something itself. A quantized LSTM or attention leaves that to its parts."""
+    if isinstance(module, Functional):
+        return isinstance(module.real, quantized.QFunctional)
+    is_container = isinstance(
+        module, (quantized.LSTM, quantized.MultiheadAttention, quantized.FloatFunctional)
+    )
+    return "quantized" in _home(module) and not is_container and not isinstance(module, _LOSSLESS)
+
+
+def is_dynamic(module: nn.Module) -> bool:
+    return "dynamic" in _home(module)
+
+
+def is_reference(module: nn.Module) -> bool:
+    return "reference" in _home(module)
+
+
+def has_static_output(module: nn.Module) -> bool:
+    return is_kernel(module) and not is_dynamic(module) and hasattr(module, "zero_point")
+
+
+def takes_quantized(module: nn.Module) -> bool:
+    return has_static_output(module) and not isinstance(module, quantized.Quantize)
+
+
+def is_fused(module: nn.Module) -> bool:
+    return isinstance(module, _FusedModule)
+
+
+def head_of(module: nn.Module) -> nn.Module:
+    return next(module.children()) if is_fused(module) else module
+
+
+def matrices(module: nn.Module) -> dict[str, Tensor]:
+    """The weights of a float layer, by their names in it."""
+    head, prefix = head_of(module), "0." * is_fused(module)
+    own = head.named_parameters(recurse=isinstance(head, nn.MultiheadAttention))
+    return {prefix + name: value.detach() for name, value in own if value.dim() > 1 and "weight" in name}
+
+
+def joined(weights: Mapping[str, Tensor]) -> Tensor:
+    """The matrices of a recurrent layer have the same rows, and so can stand side by side."""
+    return torch.cat(list(weights.values()), 1) if len(weights) > 1 else next(iter(weights.values()))
+
+
+def stored_weight(module: Any, names: list[str]) -> tuple[Tensor, QParams] | None:
+    """Dequantized. `names` are those of the float layer's matrices."""
+    if hasattr(module, "get_quantized_weight"):
+        found = [module.get_quantized_weight()]
+    elif callable(getattr(module, "weight", None)):
+        found = [module.weight()]
+    elif is_dynamic(module) and hasattr(module, "get_weight"):
+        found = list(module.get_weight().values())
+    else:
+        return None
+    if len(found) != len(names):
+        return None
+    return joined(dict(zip(names, (each.dequantize() for each in found), strict=True))), _qparams(found)
+
+
+def _qparams(weights: list[Tensor]) -> QParams:
+    first = weights[0]
+    if not first.is_quantized:
+        return QParams("float16")
+    dtype = dtype_name(first.dtype)
+    low, high = _BOUNDS.get(dtype, (None, None))
+    per_tensor = first.qscheme() in (torch.per_tensor_affine, torch.per_tensor_symmetric)
+    if per_tensor:
+        scales = torch.tensor([each.q_scale() for each in weights], dtype=torch.float64)
+        zero_points = torch.tensor([each.q_zero_point() for each in weights])
+    else:
+        scales = torch.cat([each.q_per_channel_scales() for each in weights])
+        zero_points = torch.cat([each.q_per_channel_zero_points() for each in weights])
+    qparams = QParams(
+        dtype,
+        "per-tensor" if per_tensor else "per-channel",
+        symmetric=dtype == "int8" and not zero_points.any(),
+        quant_min=low,
+        quant_max=high,
+    )
+    return with_scales(qparams, scales, zero_points)
+
+
+def dynamic_input() -> QParams:
+    """Dynamic kernels give up one bit against overflow, except QNNPACK's."""
+    levels = 255 if torch.backends.quantized.engine == "qnnpack" else 127
+    return QParams("uint8", dynamic=True, symmetric=False, quant_min=0, quant_max=levels)
+
+
+def round_dynamically(value: Tensor) -> Tensor:
+    grid = torch._choose_qparams_per_tensor(value, dynamic_input().quant_max == 127)
+    return torch.quantize_per_tensor(value, *grid, torch.quint8).dequantize()

@@ -1,0 +1,70 @@
+"""Fuses a float model as its quantized one was fused, where we did not see that happen."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.ao.nn.intrinsic import _FusedModule
+from torch.nn.utils import fusion
+
+from qdqlint.worker.compare.tensors import Batch, same_randomness
+from qdqlint.worker.flows.eager import kernels
+
+_FOLDABLE = (nn.Linear, nn.modules.conv._ConvNd)
+
+
+def refold(
+    twin: nn.Module, counterparts: Mapping[str, nn.Module], example: Batch
+) -> dict[str, tuple[str, ...]]:
+    """Changes `twin` in place, and returns the ops that went into each module."""
+    modules, fused = dict(twin.named_modules()), {}
+    norms = _norms_by_producer(twin, example)
+    for name, module in modules.items():
+        counterpart = counterparts.get(name)
+        if not name or counterpart is None or kernels.is_fused(module):
+            continue
+        ops: tuple[str, ...] = ()
+        norm = norms.get(module)
+        # Fusion leaves nothing, or an identity, where the norm was.
+        if norm and isinstance(counterparts.get(norm, nn.Identity()), nn.Identity):
+            module, ops = _folded(module, modules[norm]), ("batch_norm",)
+            twin.set_submodule(norm, nn.Identity())
+        if type(counterpart).__name__.startswith(("ConvReLU", "LinearReLU", "BNReLU")):
+            # The model's own ReLU stays, and now changes nothing.
+            module, ops = _FusedModule(module, nn.ReLU()), (*ops, "relu")
+        if ops:
+            twin.set_submodule(name, module.eval().requires_grad_(False))
+            fused[name] = ops
+    return fused
+
+
+def _folded(module: Any, norm: Any) -> nn.Module:
+    if isinstance(module, nn.Linear):
+        return fusion.fuse_linear_bn_eval(module, norm)
+    folded: nn.Module = fusion.fuse_conv_bn_eval(module, norm, transpose=module.transposed)
+    return folded
+
+
+def _norms_by_producer(model: nn.Module, example: Batch) -> dict[nn.Module, str]:
+    """By the way of the data: the order in which modules are defined says nothing."""
+    names = {module: name for name, module in model.named_modules()}
+    made: dict[int, tuple[Tensor, nn.Module]] = {}
+    norms: dict[nn.Module, str] = {}
+
+    def note(module: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
+        if isinstance(module, _FOLDABLE):
+            made[id(output)] = output, module
+        elif args and id(args[0]) in made:
+            norms[made[id(args[0])][1]] = names[module]
+
+    with contextlib.ExitStack() as hooks, torch.no_grad(), same_randomness(0, example):
+        for module in names:
+            if isinstance(module, (*_FOLDABLE, nn.modules.batchnorm._BatchNorm)):
+                hooks.enter_context(module.register_forward_hook(note))
+        batch = example.cloned()
+        model(*batch.args, **batch.kwargs)
+    return norms

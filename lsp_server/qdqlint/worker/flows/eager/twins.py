@@ -1,0 +1,88 @@
+"""Our own copies of the script's models, in which every layer is a module that gets called."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.ao.nn.quantized import FloatFunctional, QFunctional
+from torch.ao.quantization import disable_observer
+from torch.ao.quantization.quantize import _remove_qconfig
+
+from qdqlint.worker.compare.tensors import Batch
+
+
+class Functional(nn.Module):
+    """Stands in for a `FloatFunctional` or a `QFunctional`, whose methods no hook can see."""
+
+    def __init__(self, real: nn.Module) -> None:
+        super().__init__()
+        self.real = real
+
+    def forward(self, *operands: Any, method: str, **options: Any) -> Any:
+        return getattr(self.real, method)(*([list(operands)] if method == "cat" else operands), **options)
+
+    def cat(self, x: Sequence[Tensor], dim: int = 0) -> Any:
+        return self(*x, method="cat", dim=dim)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("add", "add_relu", "add_scalar", "mul", "mul_scalar", "matmul"):
+            return lambda x, y: self(x, y, method=name)
+        if name in ("scale", "zero_point"):
+            return getattr(self.real, name)
+        return super().__getattr__(name)
+
+
+def frozen_copy(model: nn.Module) -> nn.Module:
+    twin = copy.deepcopy(model)
+    for module in twin.modules():
+        module.training = False
+    return twin
+
+
+def float_twin(prepared: nn.Module) -> nn.Module:
+    """Without observers and fake quantization, and with the norms folded that `convert` would fold."""
+    twin = frozen_copy(prepared)
+    swap(twin, _without_fake_quantization)
+    _remove_qconfig(twin)
+    swap(twin, lambda each: Functional(FloatFunctional()) if isinstance(each, FloatFunctional) else each)
+    for module in twin.modules():
+        module.training = False
+    return twin.requires_grad_(False)
+
+
+def quantized_twin(converted: nn.Module) -> nn.Module:
+    twin = frozen_copy(converted)
+    swap(twin, lambda each: Functional(each) if isinstance(each, FloatFunctional | QFunctional) else each)
+    return twin
+
+
+def fake_quantized(prepared: nn.Module) -> Callable[[Batch], Any]:
+    twin = frozen_copy(prepared).apply(disable_observer)
+
+    def run(batch: Batch) -> Any:
+        batch = batch.cloned()
+        return twin(*batch.args, **batch.kwargs)
+
+    return run
+
+
+def _without_fake_quantization(module: Any) -> Any:
+    if hasattr(module, "weight_fake_quant"):
+        if type(module).__module__.startswith("torch.") and hasattr(module, "to_float"):
+            return module.to_float()
+        module.weight_fake_quant = nn.Identity()
+    return module
+
+
+def swap(model: nn.Module, change: Callable[[nn.Module], nn.Module]) -> None:
+    """A module that has several names is still one module afterwards."""
+    changed: dict[nn.Module, nn.Module] = {}
+    for parent in list(model.modules()):
+        for name, child in parent._modules.items():
+            if child is not None:
+                if child not in changed:
+                    changed[child] = change(child)
+                parent._modules[name] = changed[child]

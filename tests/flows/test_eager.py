@@ -1,0 +1,282 @@
+"""Eager mode. The scripts print figures from plain torch, and the report is held against those."""
+
+import re
+import textwrap
+
+import pytest
+
+from qdqlint.fixes import spelling
+from qdqlint.fixes.plan import Plan
+from qdqlint.fixes.verdict import unmet_promise
+from qdqlint.fixes.workspace import NotEditableError, Workspace
+from qdqlint.session.offers import Offers
+from qdqlint.session.session import on_disk
+from qdqlint.session.view import Judgement, View
+from qdqlint.session.workers import Observer
+from tests.project import diagnostics_of, report_of
+from tests.worker.scripts import text_at, told
+
+PRELUDE = """\
+import copy, json, torch
+import torch.ao.quantization as tq
+from torch import nn
+from torch.ao.nn.quantized import FloatFunctional
+
+torch.manual_seed(0)
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.quant = tq.QuantStub()
+        self.conv = nn.Conv2d(3, 8, 3, padding=1)
+        self.bn = nn.BatchNorm2d(8)
+        self.relu = nn.ReLU(inplace=True)
+        self.mix = nn.Conv2d(8, 8, 1)
+        self.skip = FloatFunctional()
+        self.head = nn.Linear(8 * 16, 8)
+        self.dequant = tq.DeQuantStub()
+
+    def forward(self, x):
+        x = self.relu(self.bn(self.conv(self.quant(x))))
+        x = self.skip.add(x, self.mix(x))
+        return self.dequant(self.head(x.flatten(1)))
+
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Linear(4, 16)
+        self.lstm = nn.LSTM(16, 16, num_layers=2, batch_first=True)
+        self.out = nn.Linear(16, 8)
+
+    def forward(self, x):
+        return self.out(self.lstm(self.embed(x.flatten(1, 2)).relu())[1][0][-1])
+
+batches = [torch.randn(8, 3, 4, 4) for _ in range(2)]
+
+def fused():
+    return tq.fuse_modules(Net().eval(), ["conv", "bn", "relu"])
+
+def calibrate(model):
+    return torch.cat([model(batch) for batch in batches]).detach()
+
+def sqnr(want, got):
+    return (20 * torch.log10(want.norm() / (want - got).norm())).item()
+
+def tell(value):
+    print("oracle", json.dumps(value))
+
+def show(model, quantized):
+    print(f"output SQNR {sqnr(calibrate(model), calibrate(quantized)):.2f} dB")
+
+"""
+STATIC = """
+prepared = tq.prepare(model)
+calibrate(prepared)
+quantized = tq.convert(prepared)
+show(model, quantized)
+"""
+DEAD_FILTER = """
+model = fused()
+model.conv[0].weight.data[0] *= 60
+model.conv[0].bias.data[0] = -1e3
+model.qconfig = tq.default_qconfig
+"""
+DEAD_ROW = """
+model = Tagger().eval()
+model.embed.weight.data[0] *= 200
+model.embed.bias.data[0] = -1e4
+model.lstm.weight_ih_l0.data *= 4
+"""
+
+
+def analyze(project, *parts, **settings):
+    project.write("quantize.py", PRELUDE + "".join(map(textwrap.dedent, parts)))
+    return project.analyze(**settings)
+
+
+def runs_of(session):
+    report = report_of(session)
+    assert report.failure is None, f"{report.failure.message}\n{report.failure.traceback}"
+    return report.runs
+
+
+def serious(session):
+    return [each for each in diagnostics_of(session) if each.severity in ("warning", "error")]
+
+
+def apply(project, edits):
+    for edit in edits:
+        project.write(edit.path, edit.after)
+    return project.analyze()
+
+
+def spelled(session, plan):
+    return spelling.spell(plan, report_of(session), Workspace(on_disk, lambda location: location), None)
+
+
+def test_a_healthy_model_has_the_figures_of_its_kernels(project):
+    oracle = """
+        x, q = torch.cat(batches), quantized
+        on = lambda value, made: torch.quantize_per_tensor(value, made.scale, made.zero_point, torch.quint8)
+        a = model.conv(x)
+        b = model.mix(a)
+        tell(sqnr(b, q.mix(on(a, q.conv)).dequantize()))
+        tell(sqnr(a + b, q.skip.add(on(a, q.conv), on(b, q.mix)).dequantize()))
+        tell(sqnr(b, q.mix(q.conv(q.quant(x))).dequantize()))
+        tell(sqnr(model.conv[0].weight, q.conv.weight().dequantize()))
+    """
+    session = analyze(project, "model = fused()\nmodel.qconfig = tq.get_default_qconfig()", STATIC, oracle)
+    (run,) = runs_of(session)
+    layers = run.layers_by_name()
+    conv, mix, skip = layers["conv"], layers["mix"], layers["skip"]
+
+    assert serious(session) == []
+    assert list(layers) == ["quant", "conv", "mix", "skip", "head"]
+    assert run.output.sqnr_db == pytest.approx(project.printed_sqnr(), abs=0.01)
+    figures = [mix.local_sqnr_db, skip.local_sqnr_db, mix.propagated_sqnr_db, conv.weight_sqnr_db]
+    assert figures == pytest.approx(told(project.output), abs=0.01)
+    assert sum(layer.impact for layer in run.layers) == pytest.approx(1)
+    assert (conv.fused, skip.op) == (("batch_norm", "relu"), "add")
+    assert text_at(conv.definition).startswith("self.conv = ")
+    assert [text_at(each) for each in skip.calls] == ["x = self.skip.add(x, self.mix(x))"]
+
+
+@pytest.mark.parametrize(
+    ("script", "culprit"),
+    [
+        (DEAD_FILTER + STATIC, "conv"),
+        (DEAD_ROW + "show(model, torch.quantization.quantize_dynamic(model, {nn.Linear, nn.LSTM}))", "embed"),
+    ],
+    ids=["static", "dynamic"],
+)
+def test_each_action_for_a_planted_fault_keeps_its_promise(project, script, culprit):
+    session = analyze(project, script)
+    before, diagnostic = project.printed_sqnr(), serious(session)[0]
+    assert (diagnostic.code, diagnostic.layers[0]) == ("low-sqnr", culprit)
+
+    offers = Offers(session, View(Judgement(report_of(session), session.settings), on_disk))
+    offers.measure(offers.for_finding(diagnostic.findings[0]), Observer())
+    measured = offers.for_finding(diagnostic.findings[0])
+    assert any("in float" in offer.title for offer in measured)
+    for offer in measured:
+        runs_of(apply(project, offer.edits))
+        promised = float(re.search(r"→ (-?[\d.]+) dB", offer.title)[1])
+        assert project.printed_sqnr() == pytest.approx(promised, abs=0.5), offer.title
+    assert measured[0].verdict.sqnr_db > before + 6
+
+
+def test_swaps_add_up_and_a_second_one_replaces_the_first(project):
+    session = analyze(project, DEAD_FILTER, STATIC)
+    assert serious(session)[0].cause.kind == "weight-range"
+    for key in ("histogram", "per-channel", "percentile"):
+        session = apply(project, spelled(session, Plan(0, {"conv": (key,)})))
+    conv = runs_of(session)[0].layers_by_name()["conv"]
+    text = (project.root / "quantize.py").read_text()
+
+    assert text.count('get_submodule("conv").qconfig') == text.count("activation=") == 1
+    assert (conv.weight_qparams.granularity, conv.output_qparams.observer) == ("per-channel", "percentile")
+
+
+def test_an_lstm_is_charged_through_its_last_state(project):
+    session = analyze(
+        project,
+        """
+        model = Tagger().eval()
+        quantized = tq.quantize_dynamic(model)
+        show(model, quantized)
+        alone = copy.deepcopy(model)
+        alone.lstm = quantized.lstm
+        tell(sqnr(calibrate(model), calibrate(alone)))
+        """,
+    )
+    (run,) = runs_of(session)
+    lstm = run.layers_by_name()["lstm"]
+    assert run.output.sqnr_db == pytest.approx(project.printed_sqnr(), abs=0.01)
+    assert lstm.alone_sqnr_db == pytest.approx(told(project.output)[0], abs=1.5)
+    assert lstm.candidate("float16").local_sqnr_db > lstm.local_sqnr_db + 10
+
+    plan = Plan(0, {"lstm": ("float16",)}, everywhere=("per-channel",))
+    assert unmet_promise(plan, run, runs_of(apply(project, spelled(session, plan)))[0]) is None
+
+
+def test_dead_rules_and_skipped_layers(project):
+    session = analyze(
+        project,
+        """
+        class Fancy(nn.Linear):
+            pass
+
+        model = Tagger().eval()
+        model.out = Fancy(16, 8)  # expect: missing-qconfig out
+        show(model, tq.quantize_dynamic(model, {nn.Linear, "lstn"}))  # expect: unused-override
+
+        model = fused()
+        model.qconfig = tq.default_qconfig
+        model.bn.qconfig = tq.default_per_channel_qconfig  # expect: unused-override
+        model.mix.qconfig = tq.default_qconfig  # expect: unused-override
+        model.mix.qconfig = tq.default_per_channel_qconfig
+        tq.quantize(model, calibrate, ())
+
+        model = fused()
+        for module in model.modules():
+            module.qconfig = tq.default_qconfig
+        tq.convert(tq.prepare(model))  # expect: bad-calibration
+        """,
+    )
+    project.check_markers(session)
+    messages = "\n".join(each.message for each in serious(session))
+    assert 'did you mean "lstm"?' in messages
+    assert 'the rule for "mix" is overridden' in messages
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "words", "is_called"),
+    [
+        ("self.skip.add(x, self.mix(x))", "x + self.mix(x)", "`+` does not work on quantized", True),
+        ("self.skip.add(x, self.mix(x))", "torch.add(x, self.mix(x))", "call its `add`", False),
+        ("self.conv(self.quant(x))", "self.conv(x)", "conv is quantized, but gets a float tensor", False),
+        ("self.head = nn.Linear(8 * 16, 8)", None, "head runs in float, but gets a quantized", True),
+    ],
+)
+def test_a_missing_stub_or_functional_is_explained_on_its_line(project, right, wrong, words, is_called):
+    script = PRELUDE.replace(right, wrong or f"{right}; self.head.qconfig = None") + DEAD_FILTER + STATIC
+    project.write("quantize.py", script if is_called else script.replace("\nshow(model, quantized)", ""))
+    failure = report_of(project.analyze()).failure
+    assert words in failure.message
+    assert (wrong or "self.head(") in text_at(failure.location)
+
+
+QAT = """
+model = tq.fuse_modules_qat(Net().train(), ["conv", "bn", "relu"])
+model.qconfig = tq.get_default_qat_qconfig(version=0)._replace(weight=tq.default_weight_fake_quant)
+tq.prepare_qat(model, inplace=True)
+optimizer = torch.optim.SGD(model.parameters(), 0.05)
+for batch in batches * 3:
+    optimizer.zero_grad()
+    model(batch).square().mean().backward()
+    optimizer.step()
+state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+quantized = tq.convert(model.eval())
+assert all(torch.equal(value, state[0][name]) for name, value in model.state_dict().items())
+assert torch.equal(state[1], torch.get_rng_state())
+model.apply(tq.disable_observer)
+tell(sqnr(calibrate(model), calibrate(quantized)))
+show(model.apply(tq.disable_fake_quant), quantized)
+"""
+
+
+def test_qat_compares_the_converted_model_with_both_others(project):
+    session = analyze(project, QAT)
+    (run,) = runs_of(session)
+    assert run.output.sqnr_db == pytest.approx(project.printed_sqnr(), abs=0.05)
+    assert run.output.converted_against_fake.sqnr_db == pytest.approx(told(project.output)[0], abs=0.05)
+
+    plan = Plan(0, {"conv": ("per-channel",), "mix": ("float",)})
+    assert unmet_promise(plan, run, runs_of(apply(project, spelled(session, plan)))[0]) is None
+
+
+def test_a_model_without_a_name_gets_a_snippet(project):
+    session = analyze(project, DEAD_FILTER, "tq.quantize((lambda: model)(), calibrate, ())")
+    with pytest.raises(NotEditableError, match="no name") as caught:
+        spelled(session, Plan(0, {"conv": ("per-channel",)}))
+    assert 'model.get_submodule("conv").qconfig = ' in caught.value.snippet
