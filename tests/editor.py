@@ -10,6 +10,8 @@ from pygls.uris import to_fs_path
 from pytest_lsp import client_capabilities, make_test_lsp_client
 
 _PATIENCE_S = 180
+SETTINGS = {"env": {"PYTEST_CURRENT_TEST": ""}}
+"""Those of `Project.session`, so that the server finds its results fresh."""
 
 
 class Editor:
@@ -26,17 +28,18 @@ class Editor:
             self.applied.append(params)
             return types.ApplyWorkspaceEditResult(applied=True)
 
-        for refresh in (types.WORKSPACE_CODE_LENS_REFRESH, types.WORKSPACE_INLAY_HINT_REFRESH):
-            self.client.feature(refresh)(lambda params: None)
+        refreshes = (types.WORKSPACE_CODE_LENS_REFRESH, types.WORKSPACE_INLAY_HINT_REFRESH)
+        for method in (*refreshes, types.CLIENT_REGISTER_CAPABILITY, "qdqlint/status"):
+            self.client.feature(method)(lambda params: None)
 
     async def start(self, cache, settings=None):
-        env = {**os.environ, "QDQLINT_CACHE_DIR": str(cache), "PYTEST_CURRENT_TEST": ""}
+        env = {**os.environ, "QDQLINT_CACHE_DIR": str(cache)}
         await self.client.start_io(sys.executable, "-m", "qdqlint", "serve", env=env)
         await self.client.initialize_session(
             types.InitializeParams(
                 client_capabilities("visual-studio-code"),
                 root_uri=self.root.as_uri(),
-                initialization_options={"settings": settings or {}},
+                initialization_options={"settings": {**SETTINGS, **(settings or {})}},
             )
         )
         return self

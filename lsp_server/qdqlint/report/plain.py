@@ -21,7 +21,7 @@ class MalformedError(ValueError):
 
 
 def to_plain(value: Any) -> Any:
-    if value is None or isinstance(value, str | int | float):
+    if value is None or isinstance(value, str | int | float | bytes):
         return value
     if isinstance(value, tuple | list):
         return [to_plain(item) for item in value]

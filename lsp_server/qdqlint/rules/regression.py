@@ -1,6 +1,6 @@
 """The output or a layer is worse than in the report that `check --baseline` names, by more than the margin.
 
-Conversions are matched by their order, and layers by name. A layer counts by its local SQNR, and an output that
+Conversions are matched by their order, and layers by name. A layer counts by its local SQNR. An output that
 was measured then and is not now counts as worse. The margin is `baseline-margin-db`.
 """
 
@@ -23,8 +23,8 @@ def check(report: Report, settings: Settings) -> Iterator[Finding]:
         return f"{decibels(now)}, down from {decibels(then)} in the baseline"
 
     if len(report.runs) < len(settings.baseline) and not report.failure:
-        message = f"the baseline has {counted(len(settings.baseline), 'conversion')}, and this run {len(report.runs)}"
-        yield Finding(CODE, "error", None, message)
+        expected = counted(len(settings.baseline), "conversion")
+        yield Finding(CODE, "error", None, f"the baseline has {expected}, and this run {len(report.runs)}")
     for index, (run, before) in enumerate(zip(report.runs, settings.baseline, strict=False)):
         lost = "no longer measured" if before.sqnr_db is not None and run.output.sqnr_db is None else None
         if change := lost or worsening(before.sqnr_db, run.output.sqnr_db):

@@ -1,4 +1,4 @@
-"""`textDocument/codeLens`: starts the first run, sums up each conversion, and names each class's worst layer."""
+"""`textDocument/codeLens`: starts a run, sums up each conversion, and names each class's worst layer."""
 
 from __future__ import annotations
 

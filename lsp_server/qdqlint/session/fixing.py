@@ -12,7 +12,7 @@ from qdqlint.fixes.verdict import change, failure_of
 from qdqlint.fixes.workspace import NotEditableError, Workspace
 from qdqlint.report import Report, Run
 from qdqlint.report.messages import Depth
-from qdqlint.rules.wording import counted, number, percent, size
+from qdqlint.rules.wording import counted, decibels, number, percent, size
 from qdqlint.session.session import Session, on_disk
 from qdqlint.session.view import Judgement, View
 from qdqlint.session.workers import Observer
@@ -30,7 +30,6 @@ class Outcome:
     reached: bool
     edits: list[FileEdit]
     """Those of the best result, whether or not it reaches the target."""
-    plans: list[Plan]
     summary: list[str]
 
 
@@ -57,7 +56,6 @@ class Fixer:
         self._original = {path: source for path in self._first.sources if (source := on_disk(path))}
         self._overlay: dict[str, str] = {}
         self._obstacle: NotEditableError | None = None
-        self._plans: list[Plan] = []
         self._attempts = 0
 
     def search(self) -> Outcome:
@@ -72,7 +70,7 @@ class Fixer:
         if not reached and self._obstacle:
             summary += [f"Some swaps cannot be written for you: {self._obstacle}.", self._obstacle.snippet]
         edits = [_difference(path, self._original[path], text) for path, text in self._overlay.items()]
-        return Outcome(reached, edits, self._plans, summary)
+        return Outcome(reached, edits, summary)
 
     def _check_start(self) -> None:
         for run in self._first.runs:
@@ -92,7 +90,6 @@ class Fixer:
         if best.run is start:
             return []
         overlay = self._spelled(best.plan)
-        self._plans.append(best.plan)
         self._report, self._overlay = self._session.trial(overlay, self._observer), overlay
         return [step[:1].upper() + step[1:] + "." for step in best.plan.steps(start, most_names=12)]
 
@@ -119,7 +116,13 @@ class Fixer:
         self._observer.progress(f"Trial {self._attempts}: changing {what}", None)
         quiet = Observer(cancelled=self._observer.cancelled)
         trial: Report = self._session.trial(self._spelled(plan), quiet, depth)
-        return None if failure_of(self._first, trial) else trial.runs[plan.run]
+        if failure_of(self._first, trial):
+            return None
+        run = trial.runs[plan.run]
+        self._observer.progress(
+            f"Trial {self._attempts}: {decibels(run.output.sqnr_db)} with {what} changed", None
+        )
+        return run
 
 
 def _comparison(before: Run, after: Run, named: bool) -> str:

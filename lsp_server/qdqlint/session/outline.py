@@ -1,4 +1,4 @@
-"""A library's model is one line of the user's code, so it gets a generated file with a line for each layer."""
+"""A library's model is one line of the user's code, so it gets a generated file with a line per layer."""
 
 from __future__ import annotations
 

@@ -21,6 +21,7 @@ from qdqlint.worker.compare.trace import OutputTrace, Visit, float_pass
 
 Loss = Callable[[Tensor, Tensor], "Tensor | float"]
 
+_SMALL = 0.03
 _FEWER_PROBES = 4
 """Candidates share their probes with the config that they are compared with, so fewer will do."""
 
@@ -93,7 +94,9 @@ class ShadowRun:
         estimate = None
         if output_sqnr_db is not None and layer.impact is not None:
             # The candidate scales the layer's share of the output error as it scales the layer's harm.
-            before, after = (now.harm, then.harm) if now.harm > 0 else (now.local.noise, then.local.noise)
+            # Clipping that takes most of the signal is no small error, whatever a gradient makes of it.
+            is_linear = now.harm > 0 and then.local.noise <= max(now.local.noise, _SMALL * then.local.signal)
+            before, after = (now.harm, then.harm) if is_linear else (now.local.noise, then.local.noise)
             if before > 0 and math.isfinite(after):
                 remaining = 1 - layer.impact * (1 - after / before)
                 estimate = sqnr_db(1, noise_ratio(output_sqnr_db) * max(remaining, 1e-6))

@@ -1,0 +1,83 @@
+"""Run a quantization script, and write its results as one HTML page."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+import sys
+from pathlib import Path
+
+from qdqlint.cli import running
+from qdqlint.page.render import render
+from qdqlint.session.fixing import CannotFixError, Fixer, goal_of
+from qdqlint.session.session import Session
+from qdqlint.source.files import write_atomically
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    running.add_script_arguments(parser)
+    parser.add_argument(
+        "-o", "--output", type=Path, default="report.html", metavar="FILE", help="default: report.html"
+    )
+    parser.add_argument(
+        "--target-sqnr",
+        type=float,
+        metavar="DB",
+        help="also search for a config that reaches this output SQNR, and plot it; nothing is edited",
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    target = options.target_sqnr
+    if target is not None and not math.isfinite(target):
+        raise running.UsageError("the target must be a finite number")
+    _check_destination(options.output)
+    with running.open_session(options, reruns=target is not None) as session:
+        running.bring_up_to_date(session, options)
+        view = running.view_of(session)
+        problem = view.report.failure and view.report.failure.message
+        if target is not None and not problem:
+            problem = _search(session, target)
+        stale = session.staleness() if view.report.runs else None
+        _write(options.output, render(view, session.record, stale))
+    print(f"Wrote {options.output}.")
+    if problem:
+        raise running.UsageError(problem)
+    return running.CLEAN
+
+
+def _check_destination(path: Path) -> None:
+    """Before the run, which may take an hour."""
+    if not path.parent.is_dir():
+        raise running.UsageError(f"{path} cannot be written: there is no folder {path.parent}")
+    if path.exists() and not path.is_file():
+        raise running.UsageError(f"{path} cannot be written: it is not a regular file")
+    if path.suffix == ".py":
+        raise running.UsageError(f"{path} is a Python file; -o names the page to write")
+
+
+def _search(session: Session, target_sqnr_db: float) -> str | None:
+    """Returns why it could not start."""
+    try:
+        with running.progress_bar() as observer:
+            outcome = Fixer(session, goal_of(session.settings, target_sqnr_db, None), observer).search()
+    except CannotFixError as error:
+        return f"no search was run: {error}"
+    if outcome.reached and not outcome.edits:
+        print("The target is met already, so there was nothing to search for.", file=sys.stderr)
+    else:
+        verdict = "The search reached the target:" if outcome.reached else "The target is out of reach:"
+        print(verdict, *outcome.summary, sep="\n", file=sys.stderr)
+    return None
+
+
+def _write(path: Path, page: str) -> None:
+    is_new = not path.exists()
+    try:
+        write_atomically(path, page.encode())
+        if is_new:  # A temporary file is private, but a report is made to be passed on.
+            os.umask(umask := os.umask(0o077))
+            path.chmod(0o666 & ~umask)
+    except OSError as error:
+        raise running.UsageError(f"{path} could not be written: {error.strerror}") from None
