@@ -50,7 +50,7 @@ def build_shadows(
         if layer.left_in_float and rule:
             recipes = [_recipe_of("default", "quantized like the others", rule.config)]
         if recipes:
-            family.add(index, recipes + extra * (group.weight_node is not None), _weight(graph, group))
+            family.add(index, recipes + extra * (group.weight_node is not None), weight_of(graph, group))
     return family.build()
 
 
@@ -74,7 +74,7 @@ def _has_a_dynamic_kernel(group: Group, dialect: str) -> bool:
     return group.op == "linear" or dialect == "custom"
 
 
-def _weight(graph: SwitchableGraph, group: Group) -> Weight | None:
+def weight_of(graph: SwitchableGraph, group: Group) -> Weight | None:
     node = group.weight_node
     if group.weight or node is None:
         return group.weight

@@ -38,11 +38,16 @@ def observers_by_node(prepared: fx.GraphModule) -> dict[str, Any]:
 
 
 class SwitchableGraph:
-    def __init__(self, converted: fx.GraphModule, observers: Mapping[str, Any]) -> None:
+    def __init__(
+        self, converted: fx.GraphModule, observers: Mapping[str, Any], trained: bool = False
+    ) -> None:
+        """A graph that was `trained` is put into evaluation mode, in which it will be deployed."""
         self.roundings: dict[Node, Rounding] = {}
         self.attributes: dict[Node, Any] = {}
         self._signature = getattr(converted.graph._codegen, "pytree_info", None)
         self.nodes = self._copy(converted, observers)
+        for node in self.nodes if trained else ():
+            ops.leave_training_mode(node)
         self.output = self.nodes[-1]
 
         self.stateful: set[Node] = set()

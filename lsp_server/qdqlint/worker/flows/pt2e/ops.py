@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -45,6 +46,20 @@ _CONTROL_FLOW = {"cond", "while_loop", "scan", "map_impl", "associative_scan"}
 _KNOWN_NAMESPACES = {"aten", "prims", "quantized_decomposed", "torchao"}
 
 
+class PythonOp:
+    """An op of a traced graph. It has no schema, so it is told what a schema would say."""
+
+    def __init__(self, name: str, function: Callable[..., Any], obstacle: Obstacle | None = None) -> None:
+        self.__name__ = name
+        self.function = function
+        self.obstacle = obstacle
+        self.in_place = False
+        self.aliases = False
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
 def name(node: Node) -> str:
     """`relu` for `aten.relu_.default`. An item of a tuple goes by the op that made the tuple."""
     if node.op != "call_function":
@@ -82,18 +97,31 @@ def _parameters(node: Node) -> list[Any]:
     return schema.arguments if schema else []
 
 
+def leave_training_mode(node: Node) -> None:
+    """Export bakes the mode into the arguments of dropout and batch norm."""
+    for position, parameter in enumerate(_parameters(node)):
+        if parameter.name in ("train", "training") and position < len(node.args):
+            node.update_arg(position, False)
+
+
 def is_in_place(node: Node) -> bool:
+    if isinstance(node.target, PythonOp):
+        return node.target.in_place
     first = next(iter(_parameters(node)), None)
     return bool(first and first.alias_info and first.alias_info.is_write and isinstance(node.args[0], Node))
 
 
 def may_alias_its_input(node: Node) -> bool:
+    if isinstance(node.target, PythonOp):
+        return node.target.aliases
     first = next(iter(_parameters(node)), None)
     aliases = node.target is operator.getitem or "dropout" in name(node) or bool(first and first.alias_info)
     return aliases and bool(node.args) and isinstance(node.args[0], Node)
 
 
 def is_random(node: Node) -> bool:
+    if isinstance(node.target, PythonOp):
+        return node.target.obstacle == "random"
     if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
         return False
     if argument(node, "train", "training") is False:
@@ -109,6 +137,8 @@ def has_data_dependent_shape(node: Node) -> bool:
 def obstacle(node: Node) -> Obstacle | None:
     if node.op != "call_function" or node.target is operator.getitem:
         return None
+    if isinstance(node.target, PythonOp):
+        return node.target.obstacle
     if isinstance(node.target, torch._ops.HigherOrderOperator):
         return "control flow" if name(node) in _CONTROL_FLOW else "opaque"
     if is_random(node):

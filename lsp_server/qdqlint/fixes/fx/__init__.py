@@ -1,0 +1,1 @@
+"""How a swap is spelled in a `QConfigMapping`."""

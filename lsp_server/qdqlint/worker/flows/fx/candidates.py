@@ -1,0 +1,136 @@
+"""The candidates that a `QConfig` can express and the native backend can run."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.ao.quantization import observer as observers
+
+from qdqlint.report import Layer, QParams
+from qdqlint.worker.compare.fake_quant import FLOAT_RECIPE, KEEP, ObserverShadows, Recipe, Scheme
+from qdqlint.worker.compare.subject import Shadows
+from qdqlint.worker.flows.fx import mappings
+from qdqlint.worker.flows.fx.graph import TracedGraph
+from qdqlint.worker.flows.fx.overrides import Address, Judge, matching
+from qdqlint.worker.flows.observers import describe_observer
+from qdqlint.worker.flows.pt2e import ops
+from qdqlint.worker.flows.pt2e.candidates import weight_of
+from qdqlint.worker.flows.pt2e.groups import Group
+from qdqlint.worker.flows.recipes import Cookbook, scheme_of
+
+_FOR_ANY_OP = {"per-channel", "min-max", "histogram", "percentile", "symmetric", "affine", "float"}
+_UNDER_QAT = {"per-channel", "float"}
+_FLOAT16 = Recipe("float16", "fp16 weights", Scheme(QParams("float16")), None, None)
+
+
+class Candidates:
+    def __init__(self, graph: TracedGraph, judge: Judge, is_qat: bool, is_decomposed: bool) -> None:
+        self._graph = graph
+        self._judge = judge
+        self._is_qat = is_qat
+        self._is_decomposed = is_decomposed
+        self._cookbook = Cookbook(observers)
+
+    def shadows(
+        self, layers: Sequence[Layer], calls: Sequence[list[Group]], custom: dict[str, Any]
+    ) -> Shadows:
+        extra = [_recipe_of(f"custom:{name}", name, qconfig) for name, qconfig in custom.items()]
+        own = [
+            mappings.rules_of(each, None)
+            for multi in mappings.multi_mappings
+            for each in multi.qconfig_mappings_list
+        ]
+        family = ObserverShadows()
+        for index, (layer, groups) in enumerate(zip(layers, calls, strict=True)):
+            group = next((each for each in groups if each.is_quantized), groups[0])
+            address = self._judge.address(group.root)
+            if layer.obstacle or (group.op in ops.ON_THE_SAME_GRID - ops.JOINS and not layer.readers):
+                continue
+            recipes = []
+            if layer.left_in_float and address.qconfig is None:
+                recipes = list(self._like_the_others(layers, calls, layer))
+            elif layer.quantized or layer.output_qparams:
+                recipes = list(self._standard(layer, address.qconfig))
+            if layer.quantized or group.weight_node:
+                recipes += [*_from_multi_mappings(own, address), *extra * (group.weight_node is not None)]
+            if recipes:
+                family.add(index, list(map(self._as_it_runs, recipes)), weight_of(self._graph, group))
+        return family.build()
+
+    def _like_the_others(
+        self, layers: Sequence[Layer], calls: Sequence[list[Group]], layer: Layer
+    ) -> Iterator[Recipe]:
+        pairs = zip(layers, calls, strict=True)
+        for other, groups in pairs:
+            qconfig = self._judge.address(groups[0].root).qconfig
+            if other.weight_qparams and other.override == layer.override and qconfig:
+                if layer.op == "linear" or not describe_observer(qconfig.activation()).dynamic:
+                    yield _recipe_of("default", "quantized like the others", qconfig)
+                return
+
+    def _standard(self, layer: Layer, qconfig: Any) -> Iterator[Recipe]:
+        activation = describe_observer(qconfig.activation()) if qconfig and layer.quantized else None
+        if activation is None or "FixedQParams" in (activation.observer or ""):
+            yield FLOAT_RECIPE
+            return
+        keys = _UNDER_QAT if self._is_qat else _FOR_ANY_OP | ({"dynamic"} if layer.op == "linear" else set())
+        if "transpose" in layer.op:
+            keys = keys - {"per-channel"}
+        for recipe in self._cookbook.recipes(
+            layer.weight_qparams, activation if layer.input_qparams else None, None
+        ):
+            if recipe.key in keys:
+                yield recipe
+        is_integer = layer.weight_qparams is not None and layer.weight_qparams.dtype != "float16"
+        if "dynamic" in keys and is_integer and not self._is_decomposed:
+            yield _FLOAT16
+
+    def _as_it_runs(self, recipe: Recipe) -> Recipe:
+        if recipe is FLOAT_RECIPE or self._is_decomposed:
+            return recipe
+        return dataclasses.replace(recipe, inputs=_native(recipe.inputs), output=_native(recipe.output))
+
+
+def _from_multi_mappings(own: Sequence[list[mappings.Rule]], address: Address) -> Iterator[Recipe]:
+    for number, rules in enumerate(own, 1):
+        qconfig = next((rules[index].qconfig for index in matching(rules, address)), None)
+        if qconfig is not None:
+            yield _recipe_of(f"multi:{number}", f"qconfig {number} of the QConfigMultiMapping", qconfig)
+
+
+def _recipe_of(key: str, name: str, qconfig: Any) -> Recipe:
+    activation = scheme_of(qconfig.activation)
+    is_dynamic = activation is not None and activation.qparams.dynamic
+    return Recipe(key, name, scheme_of(qconfig.weight), activation, None if is_dynamic else activation)
+
+
+def _native(scheme: Scheme | None) -> Scheme | None:
+    """An activation's scheme as torch's own kernels carry it out."""
+    if scheme is None or scheme is KEEP:
+        return scheme
+    if scheme.observer:
+        return dataclasses.replace(scheme, observer=partial(_Saturating, scheme.observer))
+    if not scheme.qparams.dynamic:
+        return scheme
+    if scheme.qparams.dtype == "float16":
+        return None
+    top = 127 if torch.backends.quantized.engine in ("fbgemm", "x86") else 255
+    return Scheme(QParams("uint8", dynamic=True, symmetric=False, quant_min=0, quant_max=top))
+
+
+class _Saturating:
+    """An observer whose range sets the scale, while the tensor saturates at the range of its dtype."""
+
+    def __init__(self, make: Any) -> None:
+        self._observer = make()
+        self.calculate_qparams = self._observer.calculate_qparams
+        limits = torch.iinfo(self._observer.dtype)
+        self.quant_min, self.quant_max = limits.min, limits.max
+
+    def __call__(self, x: Tensor) -> None:
+        self._observer(x)

@@ -1,0 +1,138 @@
+"""Converts a copy of a prepared model as the script does, and notes what becomes of each observer and weight.
+
+A prepared graph does not tell: `convert_fx` drops some observers, and leaves some observed modules in float.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from functools import reduce
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.fx import Node
+
+from qdqlint.report import QParams
+from qdqlint.worker.capture.patching import wrap
+from qdqlint.worker.compare.fake_quant import fake_quantize
+from qdqlint.worker.flows.observers import describe_observer, dtype_name, with_scales
+from qdqlint.worker.flows.pt2e import rounding
+from qdqlint.worker.flows.pt2e.rounding import Rounding
+from qdqlint.worker.flows.qat import detached_copy
+
+_converting: list[Replica] = []
+
+
+class Replica:
+    """`convert` is the script's call, for another model. It `is_lowered` if it ends in real kernels."""
+
+    def __init__(
+        self, prepared: fx.GraphModule, convert: Callable[[fx.GraphModule], fx.GraphModule], is_lowered: bool
+    ) -> None:
+        self.is_lowered = is_lowered
+        self.activations: dict[str, Rounding] = {}
+        """By the name of the observer's node."""
+        self.weights: dict[str, Rounding] = {}
+        """By the name of the module."""
+        twin = detached_copy(prepared)
+        self.graph = twin.graph
+        for node in twin.graph.nodes:
+            node.stack_trace = node.name  # The one mark that lowering hands on to the nodes that it makes.
+        _converting.append(self)
+        try:
+            self.model = convert(twin)
+        finally:
+            _converting.pop()
+        for module in self.model.modules():
+            module.training = False
+        self.nodes: dict[str | None, Node] = {
+            node.stack_trace: node for node in reversed(self.model.graph.nodes)
+        }
+        """By the name of the prepared node that each comes from."""
+
+
+def watch_conversion(library: ModuleType) -> None:
+    wrap(library, "_replace_observer_with_quantize_dequantize_node", _replacing_observer)
+    wrap(library, "_replace_observer_with_quantize_dequantize_node_decomposed", _replacing_observer)
+    wrap(library, "convert_weighted_module", _converting_module)
+
+
+def _replica_of(node: Node) -> Replica | None:
+    return next((replica for replica in _converting if replica.graph is node.graph), None)
+
+
+def _replacing_observer(
+    real: Callable[..., None], model: fx.GraphModule, node: Node, *args: Any, **kwargs: Any
+) -> None:
+    replica, before, after = _replica_of(node), node.prev, node.next
+    real(model, node, *args, **kwargs)
+    if replica is None or after.prev is before:
+        return
+
+    def attribute(target: str) -> Any:
+        return reduce(getattr, target.split("."), model)
+
+    dequantize, observer = after.prev, attribute(str(node.target))
+    quantize = dequantize.all_input_nodes[0]
+    if dequantize.op == "call_function":
+        found = rounding.read(quantize, dequantize, attribute, observer)
+    else:
+        values = [
+            attribute(str(each.target)) if isinstance(each, Node) else each for each in quantize.args[1:]
+        ]
+        found = _native_rounding(quantize.target, values, observer, replica.is_lowered)
+    replica.activations[node.name] = found
+
+
+def _to_half(x: Tensor) -> Tensor:
+    return x.half().to(x.dtype)
+
+
+def _native_rounding(function: Any, values: list[Any], observer: Any, is_lowered: bool) -> Rounding:
+    def replay(x: Tensor) -> Tensor:
+        result: Tensor = function(x.detach(), *values).dequantize()
+        return result
+
+    qparams = describe_observer(observer)
+    if qparams.dtype == "float16":
+        # The dynamic fp16 kernel takes its input as it is.
+        is_exact = qparams.dynamic and is_lowered
+        return Rounding((lambda x: x) if is_exact else _to_half, _half(qparams.dynamic), observer)
+    if qparams.dynamic:
+        return Rounding(replay, qparams, observer)
+    qparams = with_scales(qparams, values[0], values[1])
+    if function is not torch.quantize_per_tensor:
+        return Rounding(replay, qparams, observer)
+    # A narrower range in the observer only sets the scale: the tensor saturates at its dtype's.
+    limits = torch.iinfo(values[-1])
+    qparams = dataclasses.replace(qparams, quant_min=limits.min, quant_max=limits.max)
+    grid: Any = (qparams.scale, qparams.zero_point, limits.min, limits.max)
+    return Rounding(lambda x: fake_quantize(x, *grid), qparams, observer)
+
+
+def _half(dynamic: bool = False) -> QParams:
+    return QParams("float16", dynamic=dynamic)
+
+
+def _converting_module(
+    real: Callable[..., None], node: Node, modules: dict[str, nn.Module], *args: Any, **kwargs: Any
+) -> None:
+    real(node, modules, *args, **kwargs)
+    if replica := _replica_of(node):
+        name = str(node.target)
+        module = modules[""].get_submodule(name)
+        reference: Any = module[0] if isinstance(module, nn.Sequential) else module
+        if hasattr(reference, "get_weight"):
+            qconfig: Any = modules[name].qconfig
+            replica.weights[name] = _weight_rounding(reference, qconfig.weight(), replica.is_lowered)
+
+
+def _weight_rounding(reference: Any, observer: Any, is_lowered: bool) -> Rounding:
+    if reference.weight_dtype == torch.float16:
+        return Rounding(_to_half if is_lowered else lambda x: x, _half(), None)
+    qparams = dataclasses.replace(describe_observer(observer), dtype=dtype_name(reference.weight_dtype))
+    qparams = with_scales(qparams, reference.weight_scale, reference.weight_zero_point)
+    return Rounding(lambda _: reference.get_weight().detach(), qparams, None)

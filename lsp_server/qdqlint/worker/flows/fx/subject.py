@@ -1,0 +1,126 @@
+"""Takes the quantized side of the comparison from the converted model itself, with its real kernels."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from qdqlint.report import Layer
+from qdqlint.worker.compare.subject import Call, Shadows
+from qdqlint.worker.compare.tensors import Batch, as_float
+from qdqlint.worker.flows.fx.graph import TracedGraph
+from qdqlint.worker.flows.fx.replica import Replica
+from qdqlint.worker.flows.pt2e import ops
+from qdqlint.worker.flows.pt2e.groups import Group
+from qdqlint.worker.flows.pt2e.sites import Sites
+from qdqlint.worker.flows.pt2e.subject import GraphSubject
+
+_QUANTIZED_DTYPES = {"uint8": torch.quint8, "int8": torch.qint8}
+
+
+class KernelSubject(GraphSubject):
+    """`quantized_inputs` are the positions at which the converted model takes a quantized tensor."""
+
+    def __init__(
+        self,
+        graph: TracedGraph,
+        sites: Sites,
+        layers: Sequence[Layer],
+        shadows: Callable[[dict[str, Any]], Shadows],
+        replica: Replica,
+        quantized_inputs: Collection[int],
+    ) -> None:
+        super().__init__(graph, sites, layers, shadows)
+        self._model = replica.model
+        self._quantized_inputs = quantized_inputs
+        self._layer_at: dict[Node, int] = {}
+        self._kernels: dict[Group, Node] = {}
+        for group in self._ends.values():
+            found = (replica.nodes.get(graph.sources[node].name) for node in reversed(group.nodes))
+            if node := next(filter(None, found), None):
+                self._layer_at[_after_rounding(node) if group.quantizes_its_output else node] = group.layer
+                if group.weight and len(group.inputs) == 1 and self._is_a_kernel(node):
+                    self._kernels[group] = node
+
+    def _is_a_kernel(self, node: Node) -> bool:
+        if not all(each.op == "get_attr" for each in node.all_input_nodes[1:]):
+            return False
+        if node.op != "call_module":
+            return str(node.target).startswith("quantized.")
+        home = type(self._model.get_submodule(str(node.target))).__module__
+        return ".quantized." in home and ".reference." not in home
+
+    def _call(self, group: Group, operands: dict[Node, Any], output: Tensor) -> Call:
+        call = super()._call(group, operands, output)
+        site = call.input_sites[0] if group in self._kernels else None
+        if site is None:
+            return call
+
+        def alone() -> Tensor:
+            x, qparams = call.inputs[0], site.qparams
+            if qparams.scale is not None and qparams.zero_point is not None:
+                dtype = _QUANTIZED_DTYPES[qparams.dtype]
+                x = torch.quantize_per_tensor(x, qparams.scale, qparams.zero_point, dtype)
+            return as_float(self._run_kernel(self._kernels[group], x))
+
+        return dataclasses.replace(call, alone=alone)
+
+    def _run_kernel(self, node: Node, x: Tensor) -> Any:
+        def value(operand: Node) -> Any:
+            return x if operand is node.all_input_nodes[0] else _attribute(self._model, operand)
+
+        kernel = _attribute(self._model, node) if node.op == "call_module" else node.target
+        return kernel(*map_arg(node.args, value), **map_arg(node.kwargs, value))  # type: ignore[operator]
+
+    def run_quantized(
+        self, batch: Batch, record: Callable[[int, Tensor], None], comparable_only: bool = True
+    ) -> Any:
+        return _Recorder(self._model, self._layer_at, record).run(*self._arguments(batch.cloned()))
+
+    def _arguments(self, batch: Batch) -> list[Any]:
+        placeholders = [node for node in self._model.graph.nodes if node.op == "placeholder"]
+        named = [node for node in placeholders[len(batch.args) :] if not str(node.target).startswith("*")]
+        given = [*batch.args, *(batch.kwargs.get(str(node.target), *node.args) for node in named)]
+        for index in self._quantized_inputs:
+            if given[index].is_floating_point():
+                given[index] = torch.quantize_per_tensor_dynamic(given[index], torch.quint8, False)
+        return given
+
+
+def _attribute(model: fx.GraphModule, node: Node) -> Any:
+    owner, _, name = str(node.target).rpartition(".")
+    return getattr(model.get_submodule(owner), name)
+
+
+def _after_rounding(node: Node) -> Node:
+    """The end of the quantize-dequantize pair that follows `node`, unless lowering made it part of `node`."""
+    for half in ("quantize_per", "dequantize"):
+        node = next(filter(partial(_is_named, half), node.users), node)
+    return node
+
+
+def _is_named(prefix: str, node: Node) -> bool:
+    return ops.name(node).startswith(prefix) and not ops.name(node).endswith("dynamic")
+
+
+class _Recorder(fx.Interpreter):
+    def __init__(
+        self, model: fx.GraphModule, layer_at: dict[Node, int], record: Callable[[int, Tensor], None]
+    ) -> None:
+        super().__init__(model)
+        self.extra_traceback = False
+        self._layer_at = layer_at
+        self._record = record
+
+    def run_node(self, n: Node) -> Any:
+        value = super().run_node(n)
+        if n in self._layer_at and isinstance(value, Tensor):
+            self._record(self._layer_at[n], value)
+        return value

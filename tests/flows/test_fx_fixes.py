@@ -1,0 +1,116 @@
+import pytest
+
+from qdqlint.fixes.plan import Plan
+from qdqlint.fixes.spelling import spell
+from qdqlint.fixes.workspace import NotEditableError, Workspace
+from qdqlint.session.offers import Offers
+from qdqlint.session.session import on_disk
+from qdqlint.session.view import Judgement, View
+from qdqlint.session.workers import Observer
+from tests.flows.fx_scripts import analyze
+from tests.project import report_of
+
+FAULTY = """
+class Faulty(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Conv2d(3, 16, 1)  # expect: low-sqnr first
+        self.act = nn.ReLU()
+        self.last = nn.Conv2d(16, 16, 1, bias=False)
+
+    def forward(self, x):
+        return self.last(self.act(self.first(x)))
+
+model, batches = Faulty().eval(), [x.abs() for x in images]
+model.first.weight.data[0] = -60
+mapping = QConfigMapping().set_global(MIN_MAX)
+quantized = convert_fx(calibrated(model, mapping, batches))
+print(f"output SQNR {sqnr(model, quantized, batches):.2f} dB")
+"""
+
+
+def view_of(session):
+    return View(Judgement(report_of(session), session.settings), on_disk)
+
+
+def edited(session, plan):
+    view = view_of(session)
+    (edit,) = spell(plan, view.report, Workspace(view.source, view.move), None)
+    return edit.after
+
+
+def apply(project, session, plan):
+    project.write("quantize.py", text := edited(session, plan))
+    session = project.analyze()
+    assert report_of(session).failure is None, project.output
+    return session, text
+
+
+def test_an_action_on_a_planted_fault_keeps_its_promise(project):
+    session = analyze(project, FAULTY)
+    project.check_markers(session)
+    before, offers = project.printed_sqnr(), Offers(session, view_of(session))
+    layer = report_of(session).runs[0].layers_by_name()["first"]
+    offers.measure(offers.for_layer(0, layer)[:1], Observer())
+    best = next(offer for offer in offers.for_layer(0, layer) if offer.verdict)
+    assert best.plan.layers == {"first": ("per-channel",)}
+
+    session, text = apply(project, session, best.plan)
+    assert 'mapping.set_module_name("first", MIN_MAX._replace(weight=default_per_channel_weight' in text
+    assert project.printed_sqnr() == pytest.approx(best.verdict.sqnr_db, abs=0.5)
+    assert project.printed_sqnr() > before + 15
+
+    again = edited(session, Plan(0, {"first": ("float",)}))
+    assert again.count("set_module_name(") == 1
+    assert 'mapping.set_module_name("first", None)' in again
+
+
+@pytest.mark.parametrize(
+    "mapping",
+    ['get_default_qconfig_mapping("qnnpack").set_global(MIN_MAX)', '{"": MIN_MAX}'],
+    ids=["inline", "dict"],
+)
+def test_each_swap_reaches_its_layer_and_no_other(project, mapping):
+    session = analyze(
+        project,
+        f"""
+        prepared = prepare_fx(Net().eval(), {mapping}, (images[0],))
+        prepared(images[0])
+        convert_fx(prepared)
+        """,
+    )
+    swaps = {
+        "stem": ("percentile", "symmetric"),
+        "add": ("float",),
+        "mix": ("per-channel",),
+        "head": ("dynamic",),
+    }
+    session, _ = apply(project, session, Plan(0, swaps))
+    project.check_markers(session)
+    layers = report_of(session).runs[0].layers_by_name()
+    assert (layers["stem"].output_qparams.observer, layers["stem"].output_qparams.symmetric) == (
+        "percentile",
+        True,
+    )
+    assert not layers["add"].quantized
+    assert layers["mix"].weight_qparams.label == "int8 per-channel"
+    assert layers["head"].input_qparams[0].dynamic
+    assert (layers["body"].weight_qparams.label, layers["body"].output_qparams.observer) == (
+        "int8",
+        "min-max",
+    )
+
+
+def test_a_mapping_out_of_reach_gets_a_snippet(project):
+    session = analyze(
+        project,
+        """
+        import functools
+        prepared = functools.partial(prepare_fx, Net().eval(), {"": MIN_MAX})((images[0],))
+        prepared(images[0])
+        convert_fx(prepared)
+        """,
+    )
+    with pytest.raises(NotEditableError) as raised:
+        edited(session, Plan(0, {"head": ("float",)}))
+    assert raised.value.snippet == 'qconfig_mapping.set_module_name("head", None)'
