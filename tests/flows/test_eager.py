@@ -193,10 +193,27 @@ def test_an_lstm_is_charged_through_its_last_state(project):
     lstm = run.layers_by_name()["lstm"]
     assert run.output.sqnr_db == pytest.approx(project.printed_sqnr(), abs=0.01)
     assert lstm.alone_sqnr_db == pytest.approx(told(project.output)[0], abs=1.5)
+    assert text_at(lstm.calls[0]).startswith("return self.out(self.lstm(")
     assert lstm.candidate("float16").local_sqnr_db > lstm.local_sqnr_db + 10
 
     plan = Plan(0, {"lstm": ("float16",)}, everywhere=("per-channel",))
     assert unmet_promise(plan, run, runs_of(apply(project, spelled(session, plan)))[0]) is None
+
+
+def test_calibration_that_we_did_not_see_gives_the_same_figures(project):
+    script = """
+        model = fused()
+        model.spare = nn.Linear(2, 2)
+        model.qconfig = tq.default_qconfig
+        for call in (nn.Module.__call__, Net.forward):
+            quantized = tq.quantize(model, lambda prepared: call(prepared, batches[0]), ())
+            quantized(batches[0])
+    """
+    session = analyze(project, script)
+    seen, unseen = runs_of(session)
+    assert serious(session) == []
+    assert (seen.calibration.batches, unseen.calibration.batches) == (1, 0)
+    assert unseen.layers == seen.layers
 
 
 def test_dead_rules_and_skipped_layers(project):
@@ -215,6 +232,7 @@ def test_dead_rules_and_skipped_layers(project):
         model.bn.qconfig = tq.default_per_channel_qconfig  # expect: unused-override
         model.mix.qconfig = tq.default_qconfig  # expect: unused-override
         model.mix.qconfig = tq.default_per_channel_qconfig
+        model.dequant.qconfig = tq.default_qconfig
         tq.quantize(model, calibrate, ())
 
         model = fused()

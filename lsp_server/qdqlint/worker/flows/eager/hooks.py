@@ -31,7 +31,7 @@ from qdqlint.worker.flows.eager.overrides import Rules, record_assignments
 from qdqlint.worker.flows.eager.pairing import SurveyedSubject, fused_ops, pair_up
 from qdqlint.worker.flows.eager.survey import Survey
 from qdqlint.worker.flows.modules.subject import Pair
-from qdqlint.worker.flows.observers import describe_observer, is_observer, judge_calibration
+from qdqlint.worker.flows.observers import describe_observer, is_observer, judge_calibration, state_of
 
 _HOME = "torch.ao.quantization.quantize"
 _ALIASES = ("torch.ao.quantization", "torch.quantization", "torch.quantization.quantize")
@@ -213,6 +213,11 @@ def _conversion_of(before: _Unconverted, converted: nn.Module) -> Conversion:
         for pair in pairs
         if pair.layer.module in before.observers and _is_observed(pair, survey)
     }
+    if not survey.sightings:
+        # We saw no input, so an observer without data beside others with some may be one that never runs.
+        observers = {
+            name: each for name, each in observers.items() if state_of(each) != "no data"
+        } or observers
     fused = [pair.layer.module for pair in pairs if kernels.is_fused(pair.reference)]
     overrides, layers = preparation.rules.judge([_with_observer(each, observers) for each in pairs], fused)
     pairs = [dataclasses.replace(pair, layer=layer) for pair, layer in zip(pairs, layers, strict=True)]

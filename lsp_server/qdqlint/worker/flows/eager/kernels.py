@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.ao.nn import quantized
-from torch.ao.nn.intrinsic import _FusedModule
+from torch.ao.nn.intrinsic.modules.fused import _FusedModule
 
 from qdqlint.report import QParams
 from qdqlint.worker.flows.eager.twins import Functional

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.ao.quantization import DeQuantStub
 from torch.ao.quantization import quantization_mappings as mappings
 from torch.nn.utils.parametrize import type_before_parametrizations
 
@@ -174,7 +175,18 @@ class Rules:
             )
             for layer in layers
         ]
-        return _forgiving_loops(overrides), described
+        return self._excused(overrides), described
+
+    def _excused(self, overrides: list[Override]) -> list[Override]:
+        """A loop does its job if any module takes it, and a `DeQuantStub` needs a qconfig too."""
+        working = {each.location for each in overrides if each.taken}
+        stubs = [f"{name}." for name, cls in self._types.items() if cls is DeQuantStub]
+
+        def is_excused(rule: Override) -> bool:
+            is_needed = rule.location in working or any(stub.startswith(f"{rule.pattern}.") for stub in stubs)
+            return rule.dialect == "eager" and not rule.taken and is_needed
+
+        return [dataclasses.replace(each, scope="filter") if is_excused(each) else each for each in overrides]
 
     def _why_float(self, layer: Layer, rule: Override | None) -> str | None:
         if layer.quantized or (rule and rule.excludes):
@@ -209,12 +221,3 @@ def _reach(rule: _Rule, layer: Layer, fused: Sequence[str]) -> int | None:
     return max(
         (len(each) for each in rule.modules if not each or f"{name}.".startswith(f"{each}.")), default=None
     )
-
-
-def _forgiving_loops(overrides: list[Override]) -> list[Override]:
-    """An assignment in a loop over modules does its job if any one of them takes it."""
-    working = {each.location for each in overrides if each.taken and each.dialect == "eager"}
-    return [
-        dataclasses.replace(each, scope="filter") if each.location in working and not each.taken else each
-        for each in overrides
-    ]

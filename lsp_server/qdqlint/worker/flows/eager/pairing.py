@@ -27,22 +27,27 @@ _ROUNDING = ("AvgPool", "AdaptiveAvgPool", "Sigmoid", "Hardsigmoid", "Tanh", "GE
 
 
 class SurveyedSubject(ModuleSubject):
-    """Surveys further batches for as long as a quantized layer has not been reached."""
+    """Surveys further batches for as long as a quantized layer has not been reached, and updates `pairs`."""
 
     def __init__(
         self,
         float_model: nn.Module,
         quantized_model: nn.Module,
-        pairs: Sequence[Pair],
+        pairs: list[Pair],
         survey: Survey,
         shadows: Callable[[dict[str, Any]], Shadows] = lambda custom: Shadows(),
     ) -> None:
         super().__init__(float_model, quantized_model, pairs, shadows)
         self._survey = survey
+        self._surveyed = pairs
 
     def run_float(self, batch: Batch, tap: Tap) -> Any:
         if any(pair.alone and pair.counterpart not in self._survey.sightings for pair in self._pairs):
+            known = len(self._survey.sightings)
             self._survey.add(batch)
+            if not known:
+                self._surveyed[:] = _as_surveyed(self._pairs, self._survey)
+                self.layers[:] = [pair.layer for pair in self._pairs]
         return super().run_float(batch, tap)
 
 
@@ -60,13 +65,12 @@ def pair_up(
         origin = origins.get(f"{name}.0") or _nearest(origins, name)
         layer = Layer(
             name or type(module).__name__,
-            _op(module, sighting),
+            _op(module),
             quantized=_is_quantized(module, counterpart, sighting),
             module=name,
             fused=fusions.get(name) or fused_ops(list(module.children()) * kernels.is_fused(module)),
             definition=origin.definition,
             library_definition=origin.library,
-            calls=tuple(sighting.calls),
             weight_bytes=sum(stored_bytes(each, None, 0) for each in kernels.matrices(module).values()),
         )
         pair = Pair(layer, module, counterpart)
@@ -74,8 +78,19 @@ def pair_up(
             if getattr(module, "inplace", False):
                 module.inplace = False  # type: ignore[assignment]  # Its input is needed after the call.
             pair = dataclasses.replace(pair, alone=partial(survey.run_alone, counterpart))
-            pair = _with_output(_with_weight(pair, len(pairs)), len(pairs), sighting)
+            pair = _with_weight(pair, len(pairs))
         pairs.append(pair)
+    return _as_surveyed(pairs, survey)
+
+
+def _as_surveyed(described: Sequence[Pair], survey: Survey) -> list[Pair]:
+    pairs = []
+    for index, pair in enumerate(described):
+        sighting = survey.sightings.get(_counterpart(pair), Sighting())
+        layer = dataclasses.replace(
+            pair.layer, op=sighting.method or pair.layer.op, calls=tuple(sighting.calls)
+        )
+        pairs.append(_with_output(dataclasses.replace(pair, layer=layer), index, sighting))
     producers: dict[Grid, Site] = {}
     for pair in pairs:
         if pair.output_site and (grid := _output_grid(pair, survey.sightings.get(_counterpart(pair)))):
@@ -124,9 +139,9 @@ def _is_quantized(module: nn.Module, counterpart: nn.Module, sighting: Sighting)
     return type(module).__name__.startswith(_ROUNDING) and sighting.output is not None
 
 
-def _op(module: nn.Module, sighting: Sighting) -> str:
+def _op(module: nn.Module) -> str:
     if isinstance(module, Functional):
-        return sighting.method or "functional"
+        return "functional"
     if isinstance(module, QuantStub):
         return "quantize"
     bases = type(kernels.head_of(module)).__mro__
@@ -177,10 +192,12 @@ def _channel_dim(pair: Pair) -> int:
 
 def _with_output(pair: Pair, index: int, sighting: Sighting) -> Pair:
     grid = _output_grid(pair, sighting)
-    if grid is None or pair.whole:
+    if grid is None or pair.whole or not pair.alone:
         return pair
     site = Site(index, "output", grid.qparams, grid.round, _channel_dim(pair))
-    layer = dataclasses.replace(pair.layer, output_qparams=grid.qparams)
+    observed = pair.layer.output_qparams
+    qparams = observed if observed and observed.observer else grid.qparams
+    layer = dataclasses.replace(pair.layer, output_qparams=qparams)
     return dataclasses.replace(pair, layer=layer, output_site=site)
 
 

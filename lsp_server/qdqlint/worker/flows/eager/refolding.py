@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.ao.nn.intrinsic import _FusedModule
+from torch.ao.nn.intrinsic.modules.fused import _FusedModule
 from torch.nn.utils import fusion
 
 from qdqlint.worker.compare.tensors import Batch, same_randomness
