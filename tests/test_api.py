@@ -130,6 +130,19 @@ def test_fused_kernels_have_real_figures(model, x, quantize):
     assert all(layer.impact > 0 for layer in result.layers)
 
 
+def test_a_decomposed_reference_model_has_the_weights_of_the_kernels(model, x):
+    from torch.ao.quantization.quantize_fx import _convert_to_reference_decomposed_fx, prepare_fx
+
+    prepared = prepare_fx(copy.deepcopy(model), tq.get_default_qconfig_mapping(), (x,))
+    prepared(x)
+    result = qdqlint.compare(model, _convert_to_reference_decomposed_fx(prepared), x)
+
+    stored = graph_mode(model, x)[0].fc.weight().dequantize()
+    assert result["fc"].weight_sqnr_db == sqnr(model.fc.weight, stored)
+    assert result["fc"].weight_qparams.label == "int8 per-channel"
+    assert "no layer is charged" in repr(result)
+
+
 def test_torchao_tensor_subclasses(model, x):
     from torchao.quantization import Int8WeightOnlyConfig, quantize_
 

@@ -11,6 +11,7 @@ from torch.ao.nn import quantized
 from torch.ao.nn.intrinsic.modules.fused import _FusedModule
 
 from qdqlint.report import QParams
+from qdqlint.report.figures import Granularity
 from qdqlint.worker.flows.eager.twins import Functional
 from qdqlint.worker.flows.observers import dtype_name, with_scales
 
@@ -73,8 +74,8 @@ def joined(weights: Mapping[str, Tensor]) -> Tensor:
 def stored_weight(module: Any, names: list[str]) -> tuple[Tensor, QParams] | None:
     """Dequantized. `names` are those of the float layer's matrices."""
     if hasattr(module, "get_quantized_weight"):
-        found = [module.get_quantized_weight()]
-    elif callable(getattr(module, "weight", None)):
+        return module.get_weight().detach(), _reference_qparams(module)
+    if callable(getattr(module, "weight", None)):
         found = [module.weight()]
     elif is_dynamic(module) and hasattr(module, "get_weight"):
         found = list(module.get_weight().values())
@@ -83,6 +84,15 @@ def stored_weight(module: Any, names: list[str]) -> tuple[Tensor, QParams] | Non
     if len(found) != len(names):
         return None
     return joined(dict(zip(names, (each.dequantize() for each in found), strict=True))), _qparams(found)
+
+
+def _reference_qparams(module: Any) -> QParams:
+    dtype = dtype_name(module.weight_dtype)
+    if dtype not in _BOUNDS:
+        return QParams(dtype)
+    granularity: Granularity = "per-channel" if "channel" in str(module.weight_qscheme) else "per-tensor"
+    qparams = QParams(dtype, granularity, quant_min=_BOUNDS[dtype][0], quant_max=_BOUNDS[dtype][1])
+    return with_scales(qparams, module.weight_scale, module.weight_zero_point)
 
 
 def _qparams(weights: list[Tensor]) -> QParams:
