@@ -59,18 +59,26 @@ def test_rules_are_judged_by_what_they_did(project):
 
 
 def test_float_layers_and_missing_calibration_are_explained(project):
-    dynamic, partial, uncalibrated = runs_of(
+    dynamic, partial, uncalibrated, withdrawn, fused = runs_of(
         project,
         """
         convert_fx(calibrated(Net(), QConfigMapping().set_global(tq.default_dynamic_qconfig)))
         convert_fx(calibrated(Net(), {"module_name": [("head", MIN_MAX)]}))
         convert_fx(prepare_fx(Net().eval(), QConfigMapping().set_global(MIN_MAX), (images[0],)))
+        mapping = QConfigMapping().set_global(MIN_MAX)
+        convert_fx(calibrated(Net(), mapping), qconfig_mapping=mapping.set_module_name("head", None))
+        mapping = QConfigMapping().set_global(MIN_MAX).set_object_type(nn.Conv2d, None)
+        convert_fx(calibrated(nn.Sequential(nn.Conv2d(3, 4, 1), nn.ReLU()), mapping))
         """,
     )
     assert "no conv2d for uint8 dynamic activations" in dynamic.layers_by_name()["body"].left_in_float
     assert "no rule covers it" in partial.layers_by_name()["body"].left_in_float
     assert partial.layers_by_name()["body"].candidate("default")
     assert uncalibrated.calibration.fault == "no data"
+    head = withdrawn.layers_by_name()["head"]
+    assert (head.quantized, head.left_in_float) == (False, None)
+    assert fused.layers[0].quantized
+    assert "does not reach a fused module" in fused.overrides[-1].failure
 
 
 def test_kernels_with_other_inputs_and_outputs(project):

@@ -77,12 +77,14 @@ def test_each_swap_reaches_its_layer_and_no_other(project, mapping):
         prepared = prepare_fx(Net().eval(), {mapping}, (images[0],))
         prepared(images[0])
         convert_fx(prepared)
+        from torch.ao.ns.fx.qconfig_multi_mapping import QConfigMultiMapping
+        QConfigMultiMapping().set_global([tq.get_default_qconfig("x86")])
         """,
     )
     swaps = {
         "stem": ("percentile", "symmetric"),
         "add": ("float",),
-        "mix": ("per-channel",),
+        "mix": ("multi:1",),
         "head": ("dynamic",),
     }
     session, _ = apply(project, session, Plan(0, swaps))
@@ -94,6 +96,7 @@ def test_each_swap_reaches_its_layer_and_no_other(project, mapping):
     )
     assert not layers["add"].quantized
     assert layers["mix"].weight_qparams.label == "int8 per-channel"
+    assert layers["mix"].output_qparams.observer == "histogram"
     assert layers["head"].input_qparams[0].dynamic
     assert (layers["body"].weight_qparams.label, layers["body"].output_qparams.observer) == (
         "int8",

@@ -58,6 +58,7 @@ def conversion_of(
     examples = [source.example] if source.example else []
     replica = Replica(prepared, convert, is_lowered=not is_reference)
     reference = qat.without_fake_quantization(prepared)
+    observed_state(reference).node_name_to_qconfig = state.node_name_to_qconfig | replica.qconfigs
     graph = TracedGraph(reference, replica, [*islice(seen, 1), *examples])
 
     sites = Sites(graph)

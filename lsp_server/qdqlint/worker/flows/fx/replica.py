@@ -6,6 +6,7 @@ A prepared graph does not tell: `convert_fx` drops some observers, and leaves so
 from __future__ import annotations
 
 import dataclasses
+import inspect
 from collections.abc import Callable
 from functools import reduce
 from types import ModuleType
@@ -37,6 +38,8 @@ class Replica:
         """By the name of the observer's node."""
         self.weights: dict[str, Rounding] = {}
         """By the name of the module."""
+        self.qconfigs: dict[str, Any] = {}
+        """By the name of the node. A mapping that is given to the conversion may have withdrawn some."""
         twin = detached_copy(prepared)
         self.graph = twin.graph
         for node in twin.graph.nodes:
@@ -69,7 +72,12 @@ def _replacing_observer(
 ) -> None:
     replica, before, after = _replica_of(node), node.prev, node.next
     real(model, node, *args, **kwargs)
-    if replica is None or after.prev is before:
+    if replica is None:
+        return
+    replica.qconfigs = (
+        inspect.signature(real).bind(model, node, *args, **kwargs).arguments["node_name_to_qconfig"]
+    )
+    if after.prev is before:
         return
 
     def attribute(target: str) -> Any:
