@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 
 from qdqlint.report import Layer, QParams, Run
 from qdqlint.report.run import Flow
-from qdqlint.worker.capture.constructions import Origin, origins_of
+from qdqlint.worker.capture.constructions import Origin, origins_of, tree_of
 from qdqlint.worker.capture.conversion import Conversion
 from qdqlint.worker.capture.usercode import user_location
 from qdqlint.worker.compare.fake_quant import stored_bytes
@@ -56,6 +56,7 @@ def conversion_of(float_model: nn.Module, quantized_model: nn.Module, batches: S
         model=type(float_model).__name__,
         layers=tuple(subject.layers),
         modules=tuple(name for name, _ in float_model.named_modules() if name),
+        tree=tree_of(origins_of(float_model)),
         notes=tuple(notes),
     )
     return Conversion(run, subject, quantized_model, lambda: (float_model, quantized_model), given=batches)

@@ -17,7 +17,7 @@ from qdqlint.report import ConfigSource, Layer, Run
 from qdqlint.worker.capture import listener
 from qdqlint.worker.capture.batches import BatchStore
 from qdqlint.worker.capture.calls import watch_calls
-from qdqlint.worker.capture.constructions import Origin, origins_of
+from qdqlint.worker.capture.constructions import Origin, origins_of, tree_of
 from qdqlint.worker.capture.conversion import Conversion
 from qdqlint.worker.capture.patching import wrap, wrap_if_present
 from qdqlint.worker.capture.script import explain_errors
@@ -229,6 +229,7 @@ def _conversion_of(before: _Unconverted, converted: nn.Module) -> Conversion:
         model=type(converted).__name__,
         layers=tuple(layers),
         modules=modules,
+        tree=tree_of(preparation.origins),
         overrides=tuple(overrides),
         config=preparation.config,
         calibration=judge_calibration(

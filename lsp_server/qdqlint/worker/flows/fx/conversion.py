@@ -13,6 +13,7 @@ from torch import fx, nn
 
 from qdqlint.report import ConfigSource, Layer, Run
 from qdqlint.worker.capture.batches import BatchStore
+from qdqlint.worker.capture.constructions import tree_of
 from qdqlint.worker.capture.conversion import Conversion
 from qdqlint.worker.capture.usercode import user_location
 from qdqlint.worker.flows import qat
@@ -78,6 +79,7 @@ def conversion_of(
         model=source.root_class,
         layers=tuple(layers),
         modules=tuple(name for name in source.origins if name),
+        tree=tree_of(source.origins),
         overrides=tuple(overrides),
         config=preparation.config,
         calibration=judge_calibration(observers_by_layer(graph, sites), seen, is_static),

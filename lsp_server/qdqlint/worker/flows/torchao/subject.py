@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from qdqlint.report import Calibration, ConfigSource, Layer, Location, QParams, Run
 from qdqlint.worker.capture.batches import BatchStore
-from qdqlint.worker.capture.constructions import Origin, origins_of
+from qdqlint.worker.capture.constructions import Origin, origins_of, tree_of
 from qdqlint.worker.capture.conversion import Conversion
 from qdqlint.worker.capture.usercode import is_user_file, location_of, stack
 from qdqlint.worker.compare.fake_quant import stored_bytes
@@ -91,6 +91,7 @@ def conversion_of(root: nn.Module, steps: Sequence[Applied], seen: BatchStore) -
         model=type(root).__name__,
         layers=tuple(layers),
         modules=tuple(filter(None, references)),
+        tree=tree_of(origins),
         overrides=tuple(overrides),
         config=ConfigSource(last.dialect, last.location, last.location, last.called_at),
         calibration=Calibration(seen.count, seen.samples, len(last.quantized)) if is_rescaled else None,
