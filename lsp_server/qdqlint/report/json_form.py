@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from qdqlint.report.lowering import Lowering
 from qdqlint.report.plain import to_plain
 from qdqlint.report.run import Run
 
 SCHEMA = 1
-_INTERNAL = ("tree", "call_end", "override", "beaten_by", "call_orders")
+_INTERNAL = ("tree", "call_end", "override", "beaten_by", "call_orders", "distribution")
 
 
 def run_to_json(run: Run) -> dict[str, Any]:
@@ -20,6 +21,15 @@ def run_to_json(run: Run) -> dict[str, Any]:
         entry["local_sqnr_db"] = layer.local_sqnr_db
         entry["propagated_sqnr_db"] = layer.propagated_sqnr_db
         entry["weight_sqnr_db"] = layer.weight_sqnr_db
+    return data
+
+
+def lowering_to_json(lowering: Lowering) -> dict[str, Any]:
+    data: dict[str, Any] = _strict(to_plain(lowering))
+    data["name"] = lowering.name
+    for stage, entry in zip(lowering.stages, data["stages"], strict=True):
+        if stage.comparison:
+            entry["comparison"]["mismatch"] = stage.comparison.is_mismatch
     return data
 
 

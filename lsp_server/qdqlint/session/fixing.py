@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 from dataclasses import dataclass
 
-from qdqlint.fixes import spelling
+from qdqlint.fixes import lowering, spelling
 from qdqlint.fixes.plan import Plan
 from qdqlint.fixes.search import Goal, Point, Search
 from qdqlint.fixes.verdict import change, failure_of
@@ -13,6 +13,7 @@ from qdqlint.fixes.workspace import NotEditableError, Workspace
 from qdqlint.report import Report, Run
 from qdqlint.report.messages import Depth
 from qdqlint.rules.wording import counted, decibels, number, percent, size
+from qdqlint.session.searches import Searched
 from qdqlint.session.session import Session, on_disk
 from qdqlint.session.view import Judgement, View
 from qdqlint.session.workers import Observer
@@ -53,6 +54,7 @@ class Fixer:
         self._goal = goal
         self._observer = observer
         self._first = self._report = session.record.report
+        self._results_at = session.record.created_at
         self._original = {path: source for path in self._first.sources if (source := on_disk(path))}
         self._overlay: dict[str, str] = {}
         self._obstacle: NotEditableError | None = None
@@ -66,6 +68,7 @@ class Fixer:
                 summary += self._search_run(index)
         for before, after in zip(self._first.runs, self._report.runs, strict=True):
             summary.append(_comparison(before, after, named=len(self._first.runs) > 1))
+        summary += [f"The edit {move}." for move in lowering.moves(self._first, self._report)]
         reached = all(map(self._goal.is_met, self._report.runs))
         if not reached and self._obstacle:
             summary += [f"Some swaps cannot be written for you: {self._obstacle}.", self._obstacle.snippet]
@@ -86,7 +89,9 @@ class Fixer:
         if self._overlay:
             self._report = self._session.trial(self._overlay, self._observer, "candidates")
         start = self._report.runs[index]
-        best = Search(Point(Plan(index), start), self._goal, self._attempt, self._can_spell).best()
+        search = Search(Point(Plan(index), start), self._goal, self._attempt, self._can_spell)
+        best = search.best()
+        self._session.keep_search(Searched.of(search, best, self._results_at))
         if best.run is start:
             return []
         overlay = self._spelled(best.plan)

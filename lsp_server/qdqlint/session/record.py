@@ -11,6 +11,7 @@ from qdqlint.report import Report
 from qdqlint.report.messages import Measuring, Milestone, Receipt
 from qdqlint.report.stamps import digest, file_stamp
 from qdqlint.session.packages import packages_stamp
+from qdqlint.session.searches import Searched
 from qdqlint.session.target import environment, interpreter
 from qdqlint.settings import Settings
 from qdqlint.source.anchors import anchors
@@ -54,6 +55,8 @@ class Record:
     """The output SQNR of each run, the time before."""
     trials: dict[str, Report] = field(default_factory=dict)
     """What the script gave with an edit, by the edit's digest."""
+    searches: tuple[Searched, ...] = ()
+    """The last one of each conversion. They outlast the run that they started from."""
 
     def changed_text(self, texts: Texts) -> str | None:
         for path, text in self.report.sources.items():

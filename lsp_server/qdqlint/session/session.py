@@ -15,6 +15,7 @@ from qdqlint.report.messages import Depth, Request, Results, Until
 from qdqlint.report.stamps import digest
 from qdqlint.session.cache import Cache
 from qdqlint.session.record import Conditions, Record
+from qdqlint.session.searches import Searched
 from qdqlint.session.target import Target, environment, interpreter
 from qdqlint.session.workers import Observer, Workers
 from qdqlint.settings import Settings, project_root
@@ -72,12 +73,15 @@ class Session:
         return f"it takes {milestone.elapsed_s:.0f} s{opt_in}" if milestone.elapsed_s >= _QUICK_S else None
 
     def analyze(
-        self, observer: Observer, until: Until = "end", changed: Callable[[], None] = lambda: None
+        self,
+        observer: Observer,
+        until: Until = "end",
+        changed: Callable[[], None] = lambda: None,
+        dump_dir: str | None = None,
     ) -> None:
         """A run that the user asked for. `changed` is called whenever there are new results."""
-        self._run(
-            dataclasses.replace(self._request(), until=until, seed=secrets.randbits(31)), observer, changed
-        )
+        request = dataclasses.replace(self._request(), until=until, seed=secrets.randbits(31))
+        self._run(dataclasses.replace(request, dump_dir=dump_dir), observer, changed)
 
     def refresh(self, observer: Observer, changed: Callable[[], None] = lambda: None) -> None:
         """A run that we start. It ends where the user's last one had given us all that we need."""
@@ -87,6 +91,7 @@ class Session:
     def _run(self, request: Request, observer: Observer, changed: Callable[[], None]) -> None:
         conditions = Conditions.of(self.settings, request.cwd)
         earlier = tuple(run.output.sqnr_db for run in self.record.report.runs) if self.record else ()
+        searches = self.record.searches if self.record else ()
 
         def take(results: Results, over: bool) -> None:
             report, blocked = _with_failing_source(results.report), results.receipt.blocked_write
@@ -98,7 +103,15 @@ class Session:
                 milestone = request.stop_at or results.receipt.milestone
                 state = until if over else "unfinished"
                 self.record = Record(
-                    report, results.receipt, conditions, time.time(), request.seed, state, milestone, earlier
+                    report,
+                    results.receipt,
+                    conditions,
+                    time.time(),
+                    request.seed,
+                    state,
+                    milestone,
+                    earlier,
+                    searches=searches,
                 )
             self.failed = None if report.runs or blocked else report
             if over and report.runs and self.record:
@@ -110,6 +123,12 @@ class Session:
                 take(results, over=False)
 
         take(self._execute(request, dataclasses.replace(observer, results=early)), over=True)
+
+    def keep_search(self, searched: Searched) -> None:
+        assert self.record
+        others = (each for each in self.record.searches if each.run != searched.run)
+        self.record = dataclasses.replace(self.record, searches=(*others, searched))
+        self._cache.store(self.target, self.settings.args, self.record)
 
     def known_trial(self, overlay: Mapping[str, str]) -> Report | None:
         return self.record.trials.get(_key(overlay)) if self.record else None

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from qdqlint.report import Evidence
+from qdqlint.worker.compare.distribution import Extremes
 from qdqlint.worker.compare.statistics import energy, in_memory_order
 from qdqlint.worker.compare.subject import Site
 from qdqlint.worker.compare.tensors import masked_positions
@@ -25,6 +26,7 @@ class Ranges:
         self._clipping = 0.0
         self._mask: float | None = None
         self._channels: Tensor | None = None
+        self._extremes = Extremes(site.channel_dim)
         self._samples: list[Tensor] = []
         self.noise = 0.0
 
@@ -38,7 +40,7 @@ class Ranges:
         if masked is not None:
             self._mask = value[masked][0].item()
             value, error = value.masked_fill(masked, 0), error.masked_fill(masked, 0)
-        low, high = (bound.item() for bound in torch.aminmax(value))
+        low, high = self._extremes.add(value)
         self._low, self._high = min(self._low, low), max(self._high, high)
         self._count += value.numel()
         self.noise += energy(error)
@@ -75,7 +77,8 @@ class Ranges:
             self._samples = [torch.cat(self._samples)[::3].clone()]
 
     def evidence(self) -> Evidence:
-        magnitudes = torch.cat(self._samples).abs()
+        sample = torch.cat(self._samples)
+        magnitudes = sample.abs()
         magnitudes = magnitudes[magnitudes > 0]
         sizes = torch.ones(1) if self._channels is None else self._channels
         sizes = sizes if self._site.role == "weight" else sizes.square()
@@ -93,4 +96,5 @@ class Ranges:
             clipping_share=min(1.0, self._clipping / self.noise) if self.noise > 0 else 0.0,
             mask=self._mask,
             shared_with=self._site.shared_with,
+            distribution=self._extremes.distribution(sample, self._low, self._high),
         )

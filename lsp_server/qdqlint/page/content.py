@@ -1,0 +1,132 @@
+"""What the page shows, as JSON data. Locations are those in the text as it is now."""
+
+from __future__ import annotations
+
+import base64
+import math
+import os
+from typing import Any
+
+from qdqlint import __version__
+from qdqlint.report import Candidate, Evidence, Layer, Location, Run
+from qdqlint.report.plain import to_plain
+from qdqlint.rules.finding import place_of
+from qdqlint.rules.summary import describe_inputs, headline, precision
+from qdqlint.session.record import Record
+from qdqlint.session.view import View
+
+Json = dict[str, Any]
+
+
+def content_of(view: View, record: Record | None, stale: str | None) -> Json:
+    return {
+        "version": __version__,
+        "script": view.report.script,
+        "name": os.path.basename(view.report.script),
+        "measuredAt": record.created_at if record and view.report.runs else None,
+        "stale": stale,
+        "threshold": view.judgement.settings.sqnr_threshold_db,
+        "findings": _findings(view),
+        "runs": [
+            _run(view, run) | {"search": _search(record, index, run)}
+            for index, run in enumerate(view.report.runs)
+        ],
+    }
+
+
+def _findings(view: View) -> list[Json]:
+    placed = [(finding, each) for each in view.diagnostics for finding in each.findings]
+    return [
+        {
+            "code": finding.code,
+            "severity": finding.severity,
+            "message": finding.message,
+            "cause": finding.cause and finding.cause.text,
+            "run": finding.run,
+            "layer": finding.layer,
+            "place": {"path": diagnostic.path, "line": diagnostic.line},
+        }
+        for finding, diagnostic in sorted(placed, key=lambda pair: pair[0].rank())
+    ]
+
+
+def _run(view: View, run: Run) -> Json:
+    return {
+        "name": run.name,
+        "flow": run.flow,
+        "headline": headline(run),
+        "inputs": describe_inputs(run.inputs),
+        "notes": run.notes,
+        "sqnr": _figure(run.output.sqnr_db),
+        "bytes": run.weight_bytes,
+        "layers": [_layer(view, run, layer) for layer in run.layers],
+    }
+
+
+def _layer(view: View, run: Run, layer: Layer) -> Json:
+    return {
+        "name": layer.fqn,
+        "op": layer.op,
+        "fused": layer.fused,
+        "precision": precision(layer),
+        "place": _place(view, place_of(layer, run)),
+        "local": _figure(layer.local_sqnr_db),
+        "propagated": _figure(layer.propagated_sqnr_db),
+        "weight": _figure(layer.weight_sqnr_db),
+        "impact": _figure(layer.impact),
+        "bytes": layer.weight_bytes,
+        "tensors": [_tensor(each) for each in layer.evidence],
+        "candidates": [_candidate(each) for each in layer.candidates],
+    }
+
+
+def _tensor(evidence: Evidence) -> Json:
+    bounds, shape = evidence.qparams.real_range, evidence.distribution
+    return {
+        "role": evidence.role,
+        "producer": evidence.producer,
+        "format": evidence.qparams.label,
+        "range": bounds if bounds and all(map(math.isfinite, bounds)) else None,
+        "step": _figure(evidence.qparams.scale),
+        "low": _figure(evidence.low),
+        "high": _figure(evidence.high),
+        "clipped": _figure(evidence.clipped),
+        "mask": None if evidence.mask is None else f"{evidence.mask:g}",
+        "localShare": _figure(evidence.local_share),
+        "impactShare": _figure(evidence.impact_share),
+        "channels": evidence.channels,
+        "channelsPerGroup": shape.channels_per_group if shape else 1,
+        "histogram": base64.b64encode(shape.histogram if shape else b"").decode(),
+        "channelRanges": base64.b64encode(shape.channel_ranges if shape else b"").decode(),
+    }
+
+
+def _candidate(candidate: Candidate) -> Json:
+    return {
+        "name": candidate.name,
+        "local": _figure(candidate.local_sqnr_db),
+        "output": _figure(candidate.output_sqnr_db),
+        "bytes": candidate.weight_bytes,
+    }
+
+
+def _search(record: Record | None, index: int, run: Run) -> Json | None:
+    searches = record.searches if record else ()
+    found = next((each for each in searches if (each.run, each.model) == (index, run.model)), None)
+    if not (record and found):
+        return None
+    return {
+        "target": found.target_sqnr_db,
+        "isEarlier": found.results_at != record.created_at,
+        "points": [to_plain(point) for point in found.points if point.sqnr_db is not None],
+    }
+
+
+def _place(view: View, location: Location | None) -> Json | None:
+    moved = location and view.move(location)
+    return {"path": moved.path, "line": moved.line} if moved else None
+
+
+def _figure(value: float | None) -> float | None:
+    """JSON has no infinity and no NaN, and nobody reads the seventh digit."""
+    return float(f"{value:.6g}") if value is not None and math.isfinite(value) else None

@@ -1,0 +1,49 @@
+"""Joins the template, the styles, the scripts and a report's data."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import json
+from importlib import resources
+from string import Template
+
+from qdqlint.page.content import content_of
+from qdqlint.session.record import Record
+from qdqlint.session.view import View
+
+_LIBRARIES = ("chart.js-4.6.3.min.js", "chartjs-plugin-zoom-3.0.2.min.js")
+_SCRIPTS = (
+    *("wording", "elements", "editor", "charts", "summary", "findings", "impact"),
+    *("profile", "table", "tensors", "layer", "search", "main"),
+)
+"""They share one scope, in this order."""
+
+
+def render(view: View, record: Record | None, stale: str | None = None) -> str:
+    """`stale` says why the results may no longer hold."""
+    style = _read("style.css")
+    scripts = [
+        "\n".join(_read(f"vendor/{name}") for name in _LIBRARIES),
+        "\n".join(['"use strict";', *(_read(f"scripts/{name}.js") for name in _SCRIPTS)]),
+    ]
+    policy = (
+        "default-src 'none'; base-uri 'none'; form-action 'none'; img-src data:; "
+        f"style-src {_hash(style)}; script-src {' '.join(map(_hash, scripts))}"
+    )
+    # The user's text enters the page here alone, and without a `<` it cannot end its element.
+    data = json.dumps(content_of(view, record, stale), separators=(",", ":"), allow_nan=False)
+    return Template(_read("template.html")).substitute(
+        policy=policy,
+        style=style,
+        data=data.replace("<", "\\u003c"),
+        scripts="\n".join(f"<script>{script}</script>" for script in scripts),
+    )
+
+
+def _read(name: str) -> str:
+    return resources.files("qdqlint.page").joinpath(name).read_text(encoding="utf-8")
+
+
+def _hash(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"

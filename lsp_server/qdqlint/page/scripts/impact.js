@@ -1,0 +1,31 @@
+// The layers that make most of the error at the model's output.
+
+const RANKED_LAYERS = 8;
+
+const byImpact = (layers) => layers.filter((layer) => layer.impact > 0).sort((a, b) => b.impact - a.impact);
+
+/** Returns a function that marks the chosen layer. */
+function showImpact(layers, choose) {
+  const ranked = byImpact(layers);
+  const [top, rest] = [ranked.slice(0, RANKED_LAYERS), ranked.slice(RANKED_LAYERS)];
+  const rows = top.map((layer) => {
+    const bar = element("span", { className: "share" });
+    bar.style.width = `${(100 * layer.impact) / top[0].impact}%`;
+    return element(
+      "button",
+      { className: layer.findings[0]?.severity ?? "", onclick: () => choose(layer) },
+      element("span", { className: "name", title: layer.name }, layer.name),
+      bar,
+      element("span", { className: "figure" }, percent(layer.impact)),
+    );
+  });
+  const remainder = rest.reduce((sum, layer) => sum + layer.impact, 0);
+  const isMeasured = layers.some((layer) => layer.impact !== null);
+  fill(
+    byId("impact"),
+    rows,
+    rest.length > 0 && remark(`${counted(rest.length, "other layer")}: ${percent(remainder)}`),
+    !top.length && remark(isMeasured ? "No layer adds any error." : "Impact was not measured."),
+  );
+  return (chosen) => rows.forEach((row, rank) => (row.ariaCurrent = top[rank] === chosen ? "true" : null));
+}

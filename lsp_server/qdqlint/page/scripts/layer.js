@@ -1,0 +1,50 @@
+// All that is known of the chosen layer.
+
+const NOTICEABLE_DB = 1;
+
+function showLayer(layer, run) {
+  const figures = {
+    Local: decibels(layer.local),
+    Propagated: decibels(layer.propagated),
+    Weight: decibels(layer.weight),
+    Impact: percent(layer.impact),
+  };
+  const terms = Object.entries(figures).flatMap(([term, text]) => [element("dt", {}, term), element("dd", {}, text)]);
+  const kind = [layer.op, layer.fused.length && `fused with ${layer.fused.join(", ")}`, layer.precision];
+  const findings = layer.findings.map((finding) =>
+    findingItem(finding, findingCode(finding), !finding.cause && finding.message),
+  );
+  const tensors = element("div");
+  fill(
+    byId("layer"),
+    element("div", { className: "bar" }, element("h2", { className: "name" }, layer.name), placeLink(layer.place)),
+    remark(kind.filter(Boolean).join(" · ")),
+    element("dl", {}, terms),
+    element("ul", {}, findings),
+    tensors,
+    element("h3", {}, "Candidates"),
+    layer.candidates.length ? candidates(layer, run) : remark("No other qconfig was tried on this layer."),
+  );
+  if (layer.tensors.length) showTensors(tensors, layer.tensors);
+}
+
+function candidates(layer, run) {
+  const against = (value, now) => {
+    const isBetter = value !== null && now !== null && value >= now + NOTICEABLE_DB;
+    return element("span", { className: isBetter ? "better" : "" }, decibels(value));
+  };
+  const bestFirst = [...layer.candidates].sort((a, b) => b.output - a.output || b.local - a.local);
+  const rows = [
+    [element("strong", {}, "As it is"), decibels(layer.local), decibels(run.sqnr), size(layer.bytes)],
+    ...bestFirst.map(({ name, local, output, bytes }) => [
+      name,
+      against(local, layer.local),
+      against(output, run.sqnr),
+      size(bytes),
+    ]),
+  ];
+  return [
+    Object.assign(plainTable(["Qconfig", "Local", "Output", "Size"], rows), { id: "candidates" }),
+    remark("A candidate's output is an estimate. Fixes are measured by running the edited script."),
+  ];
+}

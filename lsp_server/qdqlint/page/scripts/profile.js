@@ -1,0 +1,88 @@
+// Local and propagated SQNR of every layer, in the order in which the model runs them.
+
+const MOST_DOTS = 300;
+
+/** Returns a function that marks the chosen layer. */
+function showProfile(layers, threshold, choose) {
+  let chosen = [];
+  const reset = byId("reset-zoom");
+  const last = layers.length - 1;
+  const isDense = ({ scales: { x } }) => (x ? x.max - x.min : last) > MOST_DOTS;
+
+  // An exact layer has no SQNR to speak of, and at 140 dB it would flatten the rest.
+  const isDrawn = (value) => value !== null && value < EXACT_DB;
+  const series = (label, key, tint, among = layers) => ({
+    label,
+    data: among.filter((layer) => isDrawn(layer[key])).map((layer) => ({ x: layer.index, y: layer[key] })),
+    borderColor: colour(tint),
+    backgroundColor: colour(tint),
+    borderWidth: 1.5,
+    pointRadius: ({ chart }) => (isDense(chart) ? 0 : 2),
+  });
+  const flagged = layers.filter((layer) => ["error", "warning"].includes(layer.findings[0]?.severity));
+  const datasets = [
+    { ...series("With a warning", "local", "warning", flagged), showLine: false, pointRadius: 4 },
+    series("Local", "local", "accent"),
+    series("Propagated", "propagated", "second"),
+    series("Weight", "weight", "good"),
+  ].filter((dataset) => dataset.data.length);
+  const weights = datasets.find((dataset) => dataset.label === "Weight");
+  if (weights) weights.hidden = datasets.length > 1;
+
+  const layerOf = ([item]) => layers[item.parsed.x];
+  const chart = drawChart(byId("profile"), "SQNR of each layer. The table of layers has the same figures.", {
+    type: "line",
+    data: { datasets },
+    plugins: [
+      marks("y", () => [threshold], { tint: "warning", label: `threshold ${decibels(threshold)}` }),
+      marks("x", () => chosen, { tint: "text" }),
+    ],
+    options: {
+      parsing: false,
+      interaction: { mode: "nearest", axis: "xy", intersect: false },
+      onClick: (_, [hit]) => hit && choose(layers[datasets[hit.datasetIndex].data[hit.index].x]),
+      scales: {
+        x: {
+          type: "linear",
+          min: -0.5,
+          max: last + 0.5,
+          grid: { display: false },
+          ticks: {
+            precision: 0,
+            includeBounds: false,
+            maxRotation: 0,
+            autoSkipPadding: 14,
+            callback: (index) => (layers[index] ? shortened(layers[index].name, 18) : null),
+          },
+        },
+        y: { suggestedMin: threshold - 2, suggestedMax: threshold + 5, title: axisTitle("SQNR (dB)") },
+      },
+      plugins: {
+        tooltip: {
+          displayColors: false,
+          filter: (_, position) => position === 0,
+          callbacks: {
+            title: (items) => (items.length ? shortened(layerOf(items).name, 70) : ""),
+            label: (item) => {
+              const { local, propagated, impact } = layerOf([item]);
+              return [`local ${decibels(local)}`, `propagated ${decibels(propagated)}`, `impact ${percent(impact)}`];
+            },
+          },
+        },
+        zoom: {
+          limits: { x: { min: "original", max: "original", minRange: 3 } },
+          zoom: {
+            mode: "x",
+            drag: { enabled: true, threshold: 8, backgroundColor: colour("accent", 0.2) },
+            onZoomComplete: () => (reset.hidden = !chart.isZoomedOrPanned()),
+          },
+        },
+      },
+    },
+  });
+  Object.assign(reset, { hidden: true, onclick: () => chart.resetZoom("none") });
+  return (layer) => {
+    chosen = [layer.index];
+    chart.draw();
+  };
+}

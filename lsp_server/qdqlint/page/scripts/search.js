@@ -1,0 +1,88 @@
+// Every config that the last search for a fix ran: the size of its weights against its output SQNR.
+
+function showSearch(run) {
+  if (!run.search) {
+    const command = element("code", {}, "qdqlint report SCRIPT --target-sqnr DB");
+    const advice = " to see what each gain in SQNR costs in size. It searches only if the output is under DB.";
+    fill(byId("search"), remark("No search has run. Run a fix, or ", command, advice));
+    return;
+  }
+  const { points, target, isEarlier } = run.search;
+  const box = element("div", { className: "chart tall" });
+  const rows = points.map((point) => [
+    element(point.chosen ? "strong" : "span", {}, changeOf(point), point.chosen && ` (${verdictOf(point)})`),
+    element("span", { className: point.meets_goal ? "better" : "" }, decibels(point.sqnr_db)),
+    size(point.weight_bytes),
+  ]);
+  fill(
+    byId("search"),
+    remark(
+      "Each point is a real run with an edited config.",
+      isEarlier && " The search started from an earlier run of the script.",
+    ),
+    box,
+    plainTable(["Change", "Output", "Size"], rows),
+  );
+  const now = { change: "The script as it last ran", weight_bytes: run.bytes, sqnr_db: run.sqnr };
+  drawSearch(box, points, target, isEarlier && run.sqnr !== null ? [now] : []);
+}
+
+const changeOf = (point) => point.change || "No change";
+const verdictOf = (point) => (point.meets_goal ? "chosen" : "nearest to the target");
+
+/** The points that no smaller or equally small one beats, by size. */
+function frontier(points) {
+  const bySize = [...points].sort((a, b) => a.weight_bytes - b.weight_bytes || b.sqnr_db - a.sqnr_db);
+  return bySize.filter((point, index) => bySize.slice(0, index).every((each) => each.sqnr_db < point.sqnr_db));
+}
+
+function drawSearch(box, points, target, now) {
+  const unit = sizeUnit(Math.max(...points.map((point) => point.weight_bytes)));
+  const series = (label, among, tint, style) => ({
+    label,
+    data: among.map((point) => ({ x: point.weight_bytes / unit.bytes, y: point.sqnr_db, point })),
+    borderColor: colour(tint),
+    backgroundColor: colour(tint),
+    pointRadius: 4,
+    pointHoverRadius: 7,
+    ...style,
+  });
+  const [chosen, others] = [true, false].map((flag) => points.filter((point) => point.chosen === flag));
+  const datasets = [
+    series("Now", now, "text", { pointStyle: "crossRot", pointRadius: 8, borderWidth: 2 }),
+    series(chosen[0]?.meets_goal ? "Chosen" : "Nearest", chosen, "good", { pointRadius: 6 }),
+    series("Start", others.filter((point) => !point.change), "warning", { pointStyle: "rect", pointRadius: 6 }),
+    series("Tried", others.filter((point) => point.change), "accent"),
+    series("Best for its size", frontier(points), "second", {
+      showLine: true,
+      stepped: "before",
+      borderWidth: 1,
+      pointRadius: 0,
+      pointHoverRadius: 0,
+      pointStyle: "line",
+    }),
+  ].filter((dataset) => dataset.data.length);
+  const targets = target === null ? [] : [target];
+  drawChart(box, "Size against output SQNR. The table below has the same figures.", {
+    type: "scatter",
+    data: { datasets },
+    plugins: [marks("y", () => targets, { tint: "good", label: `target ${decibels(target)}` })],
+    options: {
+      interaction: { mode: "nearest", intersect: false },
+      scales: {
+        x: { grace: "10%", title: axisTitle(`Weights (${unit.name})`), ticks: { maxTicksLimit: 8 } },
+        y: { grace: "10%", suggestedMax: targets[0], title: axisTitle("Output SQNR (dB)") },
+      },
+      plugins: {
+        tooltip: {
+          displayColors: false,
+          filter: (_, position) => position === 0,
+          callbacks: {
+            title: ([item]) => changeOf(item.raw.point).match(/.{1,60}(\s|$)|\S{60}/g),
+            label: ({ raw: { point } }) => `${decibels(point.sqnr_db)}, ${size(point.weight_bytes)}`,
+          },
+        },
+      },
+    },
+  });
+}

@@ -1,0 +1,135 @@
+// The table of layers. Only the rows near the visible ones are in the DOM.
+
+const ROW_PX = 26;
+const ROWS_IN_DOM = 150;
+
+/** `first` is the direction of the first click: towards the worst layer. */
+const COLUMNS = [
+  { key: "index", title: "#", width: 52, show: (index) => `${index + 1}`, first: 1 },
+  { key: "name", title: "Layer", first: 1 },
+  { key: "op", title: "Op", width: 90, first: 1 },
+  { key: "precision", title: "Precision", width: 124, first: 1 },
+  { key: "local", title: "Local", width: 74, show: decibels, first: 1 },
+  { key: "propagated", title: "Propagated", width: 106, show: decibels, first: 1 },
+  { key: "weight", title: "Weight", width: 76, show: decibels, first: 1 },
+  { key: "impact", title: "Impact", width: 76, show: percent, first: -1 },
+  { key: "bytes", title: "Size", width: 80, show: (bytes) => (bytes ? size(bytes) : MISSING), first: -1 },
+];
+
+class LayerTable {
+  #layers = [];
+  #shown = [];
+  #chosen = null;
+  #firstInDom = null;
+  #rows = new Map();
+  #order = { key: "index", direction: 1 };
+  #scroller = byId("scroller");
+  #threshold;
+  #choose;
+
+  constructor(threshold, choose) {
+    this.#threshold = threshold;
+    this.#choose = choose;
+    fill(byId("layers").tHead.rows[0], COLUMNS.map((column) => this.#heading(column)));
+    byId("filter").oninput = byId("only-flagged").onchange = () => this.#arrange();
+    this.#scroller.onscroll = () => this.#draw();
+    this.#scroller.onkeydown = (event) => this.#navigate(event);
+  }
+
+  show(layers) {
+    this.#layers = layers;
+    this.#arrange();
+  }
+
+  mark(layer) {
+    this.#chosen = layer;
+    const position = this.#shown.indexOf(layer);
+    if (position >= 0) {
+      const { scrollTop, clientHeight } = this.#scroller;
+      const top = position * ROW_PX;
+      this.#scroller.scrollTop = Math.max(Math.min(scrollTop, top), top + 2 * ROW_PX - clientHeight);
+    }
+    this.#draw();
+  }
+
+  #heading({ key, title, width, show, first }) {
+    const sort = () => {
+      this.#order = { key, direction: this.#order.key === key ? -this.#order.direction : first };
+      this.#arrange();
+    };
+    const cell = element("th", { className: show ? "figure" : "" }, element("button", { onclick: sort }, title));
+    if (width) cell.style.width = `${width}px`;
+    return cell;
+  }
+
+  #arrange() {
+    const { key, direction } = this.#order;
+    const words = byId("filter").value.toLowerCase().split(/\s+/);
+    const onlyFlagged = byId("only-flagged").checked;
+    const matches = (layer) => {
+      const text = `${layer.name} ${layer.op} ${layer.precision}`.toLowerCase();
+      return words.every((word) => text.includes(word)) && (!onlyFlagged || layer.findings.length > 0);
+    };
+    const { compare } = new Intl.Collator("en", { numeric: true });
+    // What was not measured comes last in either direction.
+    const order = (a, b) =>
+      (a === null) - (b === null) || direction * (typeof a === "string" ? compare(a, b) : a - b);
+    this.#shown = this.#layers.filter(matches).sort((a, b) => order(a[key], b[key]));
+
+    const headings = byId("layers").tHead.rows[0].cells;
+    COLUMNS.forEach((column, index) => {
+      headings[index].ariaSort = column.key === key ? (direction > 0 ? "ascending" : "descending") : null;
+    });
+    const [shown, all] = [this.#shown, this.#layers].map((each) => each.length.toLocaleString("en"));
+    fill(byId("count"), shown === all ? all : `${shown} of ${all}`);
+    this.#scroller.scrollTop = 0;
+    this.#firstInDom = null;
+    this.#draw();
+  }
+
+  #draw() {
+    const step = ROWS_IN_DOM / 3;
+    const wanted = step * (Math.floor(this.#scroller.scrollTop / ROW_PX / step) - 1);
+    const first = Math.max(0, Math.min(wanted, this.#shown.length - ROWS_IN_DOM));
+    if (first !== this.#firstInDom) {
+      this.#firstInDom = first;
+      const layers = this.#shown.slice(first, first + ROWS_IN_DOM);
+      this.#rows = new Map(layers.map((layer) => [layer, this.#row(layer)]));
+      const none = element("tr", {}, element("td", { colSpan: COLUMNS.length }, remark("No layer matches.")));
+      const rows = layers.length ? [...this.#rows.values()] : none;
+      const below = this.#shown.length - first - layers.length;
+      fill(byId("layers").tBodies[0], this.#spacer(first), rows, this.#spacer(below));
+    }
+    this.#rows.forEach((row, layer) => (row.ariaCurrent = layer === this.#chosen ? "true" : null));
+  }
+
+  #row(layer) {
+    const cells = COLUMNS.map(({ key, show }) => {
+      const value = layer[key];
+      if (!show) return element("td", { className: key === "name" ? "name" : "", title: value }, value);
+      const isLow = key === "local" && value !== null && value < this.#threshold;
+      return element("td", { className: isLow ? "figure low" : "figure" }, show(value));
+    });
+    const properties = { className: layer.findings[0]?.severity ?? "", onclick: () => this.#choose(layer) };
+    const row = element("tr", properties, cells);
+    row.dataset.layer = layer.name;
+    return row;
+  }
+
+  #spacer(rows) {
+    if (!rows) return null;
+    const row = element("tr", { className: "spacer", ariaHidden: "true" }, element("td"));
+    row.style.height = `${rows * ROW_PX}px`;
+    return row;
+  }
+
+  #navigate(event) {
+    if (event.target !== this.#scroller) return;
+    const at = this.#shown.indexOf(this.#chosen);
+    const targets = { ArrowDown: at + 1, ArrowUp: at - 1, Home: 0, End: this.#shown.length - 1, Enter: at };
+    const layer = this.#shown[targets[event.key]];
+    if (!layer) return;
+    event.preventDefault();
+    this.#choose(layer, { open: event.key === "Enter" });
+  }
+}
