@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
 import os
 import sys
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from qdqlint.expectations import Expectations, read_expectations
 from qdqlint.report.baseline import BaselineRun
 from qdqlint.report.lowering import Tolerance
 from qdqlint.report.messages import Measuring
 from qdqlint.report.plain import MalformedError, from_plain
+from qdqlint.suggestions import did_you_mean
 
 CODES = (
     "low-sqnr",
@@ -25,6 +26,7 @@ CODES = (
     "bad-calibration",
     "weak-calibration",
     "stage-mismatch",
+    "expectation-failed",
     "regression",
     "script-error",
 )
@@ -52,6 +54,7 @@ class Settings:
     baseline_margin_db: float = 0.5
     baseline: tuple[BaselineRun, ...] = ()
     """From `check --baseline`. It is no key of the table."""
+    expect: Expectations = field(default_factory=Expectations)
 
     python: str | None = None
     cwd: str | None = None
@@ -82,7 +85,7 @@ class Settings:
         """With the chosen profile laid over, or else the first one that names this script."""
         if self.profile and self.profile not in self.profiles:
             raise SettingsError(
-                f"there is no profile `{self.profile}`{_suggestion(self.profile, self.profiles)}"
+                f"there is no profile `{self.profile}`{did_you_mean(self.profile, self.profiles)}"
             )
         own = (name for name, profile in self.profiles.items() if profile.script == script)
         name = self.profile if self.profile in self.profiles_of(script) else next(own, None)
@@ -101,7 +104,7 @@ class Settings:
             name = key.replace("-", "_")
             if name not in _HINTS:
                 known = [known.replace("_", "-") for known in _HINTS]
-                raise SettingsError(f"{origin}: unknown setting `{key}`{_suggestion(key, known)}")
+                raise SettingsError(f"{origin}: unknown setting `{key}`{did_you_mean(key, known)}")
             try:
                 is_nested = name == "profiles"
                 changes[name] = (
@@ -164,6 +167,8 @@ def _profiles(tables: Any, origin: str, base: Path) -> dict[str, Profile]:
 
 
 def _parsed(name: str, value: Any, base: Path) -> Any:
+    if name == "expect":
+        return read_expectations(value)
     hint = _HINTS[name]
     try:
         parsed = getattr(from_plain(Settings, {name: value}), name)
@@ -180,7 +185,7 @@ def _parsed(name: str, value: Any, base: Path) -> Any:
     if name == "negligible_impact" and not 0 <= parsed <= 1:
         raise ValueError(f"must lie between 0 and 1, not {value!r}")
     if name == "ignore" and (unknown := [code for code in parsed if code not in CODES]):
-        raise ValueError(f"names the unknown code `{unknown[0]}`{_suggestion(unknown[0], CODES)}")
+        raise ValueError(f"names the unknown code `{unknown[0]}`{did_you_mean(unknown[0], CODES)}")
     if name in _FUNCTIONS:
         file, _, function = parsed.rpartition(":")
         if not file.endswith(".py") or not function.isidentifier():
@@ -203,8 +208,3 @@ def _expected(hint: Any) -> str:
     kinds = {float: "a number", int: "a whole number", str: "a string", bool: "true or false"}
     containers = {tuple: "a list of strings", dict: "a table of strings"}
     return containers.get(origin) or kinds[arguments[0] if arguments else hint]
-
-
-def _suggestion(word: str, choices: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=0.4)
-    return f"; did you mean `{nearest[0]}`?" if nearest else ""

@@ -38,6 +38,13 @@ class Place:
                 if call in inside or source.segment(receiver(call)) == self.variable:
                     yield call
 
+    def add_call(self, call: str) -> None:
+        """Calls one more method on the config."""
+        if self.statement:
+            self.editor.add_after(self.statement, f"{self.variable}.{call}")
+        else:
+            self.editor.insert(self.editor.source.span(self.expression).end, f".{call}")
+
 
 def scope_of(source: Source, node: ast.AST) -> ast.AST:
     return next(each for each in source.ancestors(node) if isinstance(each, _SCOPES))

@@ -16,6 +16,7 @@ _PHRASES = {
     FLOAT: "keep {} in float",
     "default": "quantize {} like the other layers",
     "per-channel": "use per-channel weights for {}",
+    "per-tensor": "use per-tensor weights for {}",
     "dynamic": "use dynamic quantization for {}",
     "weight-only": "quantize only the weights of {}",
     "int4-groups": "use 4-bit weight groups for {}",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from qdqlint.fixes import lowering
 from qdqlint.fixes.plan import Plan
 from qdqlint.fixes.proposals import HELPS_DB
 from qdqlint.report import Candidate, Layer, QParams, Report, Run
@@ -30,7 +31,7 @@ def change(before: float | None, after: float | None, about: bool = False) -> st
 
 def failure_of(baseline: Report, trial: Report) -> str | None:
     if len(trial.runs) == len(baseline.runs):
-        return None
+        return lowering.breakage(baseline, trial)
     return (
         f"the edited script fails: {trial.failure.message}"
         if trial.failure
@@ -48,6 +49,7 @@ def judge(plan: Plan, baseline: Report, trial: Report) -> Verdict:
     ]
     restores = _lost_slices(after) < _lost_slices(before)
     effects += ["restores the wiped-out slices"] * restores
+    effects += lowering.moves(baseline, trial)
     if plan.layers and not plan.everywhere and (others := _others_changed(plan, before, after)):
         effects.append(f"also changes {listed(others, 2)}")
     for index, (old, new) in enumerate(zip(baseline.runs, trial.runs, strict=True)):

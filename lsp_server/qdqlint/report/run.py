@@ -12,7 +12,7 @@ from qdqlint.report.location import Location
 from qdqlint.report.lowering import Lowering
 
 Flow = Literal["pt2e", "fx", "eager", "torchao"]
-Scope = Literal["global", "name", "regex", "type", "operator", "filter"]
+Scope = Literal["global", "name", "regex", "type", "operator", "nodes", "filter"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,3 +156,5 @@ class Report:
     sources: dict[str, str] = field(default_factory=dict)
     """The text of each user file as it ran. Every location refers to this text."""
     lowerings: tuple[Lowering, ...] = ()
+    is_partial: bool = False
+    """Whether the script is still running, or was ended early by `--until`."""

@@ -8,6 +8,7 @@ from typing import Protocol
 from qdqlint.report import Report
 from qdqlint.rules import (
     bad_calibration,
+    expectation_failed,
     low_sqnr,
     missing_qconfig,
     regression,
@@ -35,6 +36,7 @@ _ALL: tuple[Rule, ...] = (
     bad_calibration,
     weak_calibration,
     stage_mismatch,
+    expectation_failed,
     regression,
     script_error,
 )

@@ -1,4 +1,4 @@
-"""`textDocument/hover`: the layers that a line builds or calls, that a class holds, or that a rule took."""
+"""`textDocument/hover`: the layers of a line, a class or a rule, and the stages of a lowering call."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from qdqlint.rules.wording import age, counted, listed, percent, size
 from qdqlint.server.classes import classes_by_line
 from qdqlint.server.documents import path_of
 from qdqlint.server.layer_tables import details, figures
+from qdqlint.server.lowering_hover import of_lowerings
 from qdqlint.server.markdown import code_block, escaped
 from qdqlint.server.scripts import Script
 from qdqlint.server.server import Server
@@ -40,6 +41,7 @@ def _section(script: Script, path: str, line: int) -> str:
     view, record = script.view, script.session.record
     blocks = (
         list(_of_layers(script, path, line))
+        or list(of_lowerings(view, path, line))
         or list(_of_containers(view, path, line))
         or list(_of_rules(view, path, line))
     )

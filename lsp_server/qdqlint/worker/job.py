@@ -206,6 +206,7 @@ class Job:
     def _publish(self, final: bool = False) -> None:
         runs = (*(analysis.run for analysis in self._analyses), *self._compared)
         report = Report(self._script.path, runs, self._failure, self._script.sources)
+        report = dataclasses.replace(report, is_partial=not final or self._request.until != "end")
         receipt = Receipt(
             self._dependencies.files(),
             self._dependencies.environment,

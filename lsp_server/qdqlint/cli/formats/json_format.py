@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from qdqlint.report.json_form import SCHEMA, run_to_json
+from qdqlint.report import Location
+from qdqlint.report.json_form import SCHEMA, lowering_to_json, run_to_json
 from qdqlint.session.offers import Offer, Offers
 from qdqlint.session.view import Diagnostic, View
 
@@ -26,9 +27,23 @@ def render(view: View, offers: Offers, cached: bool) -> str:
         "script": view.report.script,
         "cached": cached,
         "runs": runs,
+        "lowerings": lowerings(view),
         "diagnostics": diagnostics,
     }
     return json.dumps(document, allow_nan=False)
+
+
+def lowerings(view: View) -> list[dict[str, Any]]:
+    def followed(value: Any) -> Any:
+        if isinstance(value, list):
+            return [followed(item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        if value.keys() == {"path", "line"} and (moved := view.move(Location(**value))):
+            return value | {"line": moved.line}
+        return {key: followed(item) for key, item in value.items()}
+
+    return [followed(lowering_to_json(lowering)) for lowering in view.report.lowerings]
 
 
 def _diagnostic(diagnostic: Diagnostic, offers: Offers) -> dict[str, Any]:

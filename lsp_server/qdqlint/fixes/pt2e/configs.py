@@ -19,22 +19,34 @@ class Factory:
 
     name: Import
     parameters: tuple[str, ...]
-    switches: dict[str, tuple[str, ...]]
+    switches: dict[str, dict[str, bool]]
 
 
 _SYMMETRIC = ("is_per_channel", "is_qat", "is_dynamic", "act_qmin", "act_qmax", "weight_qmin", "weight_qmax")
-_SYMMETRIC_SWITCHES = {"per-channel": ("is_per_channel",), "dynamic": ("is_per_channel", "is_dynamic")}
+_SYMMETRIC_SWITCHES = {
+    "per-channel": {"is_per_channel": True},
+    "per-tensor": {"is_per_channel": False},
+    "dynamic": {"is_per_channel": True, "is_dynamic": True},
+}
 XNNPACK = "executorch.backends.xnnpack.quantizer.xnnpack_quantizer"
 X86 = "torchao.quantization.pt2e.quantizer.x86_inductor_quantizer"
-_ARM = "executorch.backends.arm.quantizer"
+ARM_A8W8 = Import("executorch.backends.arm.quantizer", "get_symmetric_quantization_config")
+ARM_A16W8 = Import("executorch.backends.arm.quantizer", "get_symmetric_a16w8_quantization_config")
 _FACTORIES = {
-    "xnnpack": Factory(Import(XNNPACK, "get_symmetric_quantization_config"), _SYMMETRIC, _SYMMETRIC_SWITCHES),
-    "arm": Factory(Import(_ARM, "get_symmetric_quantization_config"), _SYMMETRIC, _SYMMETRIC_SWITCHES),
-    "x86": Factory(
-        Import(X86, "get_default_x86_inductor_quantization_config"),
-        ("is_qat", "is_dynamic", "reduce_range"),
-        {"dynamic": ("is_dynamic",)},
-    ),
+    "xnnpack": [
+        Factory(Import(XNNPACK, "get_symmetric_quantization_config"), _SYMMETRIC, _SYMMETRIC_SWITCHES)
+    ],
+    "arm": [
+        Factory(ARM_A8W8, (*_SYMMETRIC, "eps"), _SYMMETRIC_SWITCHES),
+        Factory(ARM_A16W8, (*_SYMMETRIC[:3], *_SYMMETRIC[5:], "epsilon"), _SYMMETRIC_SWITCHES),
+    ],
+    "x86": [
+        Factory(
+            Import(X86, "get_default_x86_inductor_quantization_config"),
+            ("is_qat", "is_dynamic", "reduce_range"),
+            {"dynamic": {"is_dynamic": True}},
+        )
+    ],
 }
 
 _TORCH = Import("torch")
@@ -72,6 +84,11 @@ _GROUPS: _Step = (
 )
 _STEPS: dict[str, _Step] = {
     "per-channel": _PER_CHANNEL,
+    "per-tensor": _step(
+        WITH_WEIGHTS,
+        "MinMaxObserver.with_args(eps=2**-12), qscheme=torch.per_tensor_symmetric",
+        "MinMaxObserver",
+    ),
     "dynamic": _DYNAMIC,
     "int4-groups": _GROUPS,
     "weight-only": _step(
@@ -98,21 +115,23 @@ _IMPLIED = {"dynamic": ("per-channel",), "weight-only": ("per-channel",), "int4-
 
 def factory_of(expression: ast.expr, dialect: str) -> Factory | None:
     """The factory that `expression` calls, if its arguments are plain enough to be changed."""
-    factory = _FACTORIES.get(dialect)
-    if not (factory and isinstance(expression, ast.Call) and callee(expression) == factory.name.name):
+    if not isinstance(expression, ast.Call):
         return None
+    factory = next(
+        (each for each in _FACTORIES.get(dialect, ()) if each.name.name == callee(expression)), None
+    )
     unpacks = any(isinstance(each, ast.Starred) for each in expression.args)
     return None if unpacks or any(each.arg is None for each in expression.keywords) else factory
 
 
-def split_keys(keys: Keys, factory: Factory | None, dialect: str) -> tuple[list[str], list[str]]:
-    """The factory's arguments to switch on, and the candidates that are left to spell."""
+def split_keys(keys: Keys, factory: Factory | None, dialect: str) -> tuple[dict[str, str], list[str]]:
+    """The factory's arguments to set, and the candidates that are left to spell."""
     steps = dict.fromkeys(step for key in keys for step in (*_IMPLIED.get(key, ()), key) if step != "default")
     if dialect == "x86":  # Its weights are per-channel as it comes.
         steps = {step: None for step in steps if step != "per-channel" or step in keys}
     offered = factory.switches if factory else {}
-    switches = dict.fromkeys(name for step in steps for name in offered.get(step, ()))
-    return list(switches), [step for step in steps if step not in offered]
+    switches = {name: str(value) for step in steps for name, value in offered.get(step, {}).items()}
+    return switches, [step for step in steps if step not in offered]
 
 
 def changed(config: Code, steps: list[str], candidates: str | None, path: str) -> Code:

@@ -23,6 +23,29 @@ def in_layers(*names):
     return selects''',
 )
 
+ARM_IN_LAYERS = Definition(
+    "InLayers",
+    '''\
+class InLayers(NodeFinder):
+    """Finds these layers with the ops that are fused into them, which a rule by name misses."""
+
+    def __init__(self, *names):
+        self.names = names
+
+    def find_nodes(self, model):
+        return (node for node in model.graph.nodes if self.selects(node))
+
+    def selects(self, node):
+        if node.op != "call_function":
+            return False
+        op = node.target.__name__.partition(".")[0].rstrip("_")
+        if op in ("batch_norm", "relu", "hardtanh") and self.selects(node.args[0]):
+            return True
+        module = [("",), *node.meta.get("nn_module_stack", {}).values()][-1][0]
+        return module in self.names or f"{module}.{op}".lstrip(".") in self.names''',
+    (Import("executorch.backends.arm.quantizer.arm_quantizer_utils", "NodeFinder"),),
+)
+
 KEEP_FLOAT = Definition(
     "KeepFloat",
     '''\

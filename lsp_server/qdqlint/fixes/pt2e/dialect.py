@@ -12,21 +12,25 @@ from collections import defaultdict
 
 from qdqlint.fixes.place import Place, argument, is_valid_at, locate, receiver, resolved
 from qdqlint.fixes.plan import Keys, Plan
-from qdqlint.fixes.pt2e import configs
+from qdqlint.fixes.pt2e import arm, configs
 from qdqlint.fixes.pt2e.composite import Composite, member_for, selector_of
 from qdqlint.fixes.workspace import Code, NotEditableError, Workspace
 from qdqlint.report import Layer, Override, Report
 from qdqlint.report.layer import FLOAT
 from qdqlint.source.edits import Editor, string_literal
+from qdqlint.source.ranges import callee
 from qdqlint.source.text import Span
 
-_NAME_RULES = {"xnnpack": "set_module_name", "arm": "set_module_name", "x86": "set_module_name_qconfig"}
+_NAME_RULES = {"xnnpack": "set_module_name", "x86": "set_module_name_qconfig"}
 _RULES = (
     "set_global",
     *_NAME_RULES.values(),
     "set_module_type",
     "set_module_type_qconfig",
     "set_operator_type",
+    "set_node_finder",
+    "set_node_name",
+    "set_node_target",
 )
 
 
@@ -53,7 +57,8 @@ class _Speller:
         found = self._workspace.call(rule.location if rule else None, _RULES)
         if not found or not rule or getattr(found[1].func, "attr", None) not in _RULES:
             return None
-        given = argument(found[1], int(rule.scope != "global"), "quantization_config")
+        comes_first = rule.scope == "global" or callee(found[1]) == "set_node_finder"
+        given = argument(found[1], 0 if comes_first else 1, "quantization_config")
         return (found[0], given) if given else None
 
     def change_global(self) -> None:
@@ -61,14 +66,19 @@ class _Speller:
         if not found or not self._global:
             raise NotEditableError("the global config is not set in your own code")
         editor, given = found
+        followers = [self._layers[name] for name in self._global.taken]
+        if own := self._own_config(self._plan.everywhere, followers, self._global.dialect, editor.path):
+            editor.replace(editor.source.span(given), self._workspace.use(editor, own, given))
+            return
         made = resolved(editor.source, given)
         factory = configs.factory_of(made, self._global.dialect)
         switches, steps = configs.split_keys(self._plan.everywhere, factory, self._global.dialect)
         if factory and isinstance(made, ast.Call):
             values = {name: argument(made, factory.parameters.index(name), name) for name in switches}
-            for value in filter(None, values.values()):
-                editor.replace(editor.source.span(value), "True")
-            if missing := [f"{name}=True" for name, value in values.items() if value is None]:
+            for name, value in values.items():
+                if value:
+                    editor.replace(editor.source.span(value), switches[name])
+            if missing := [f"{name}={switches[name]}" for name, value in values.items() if value is None]:
                 editor.add_argument(made, ", ".join(missing))
         code = configs.changed(Code("\0"), steps, self._candidates, editor.path)
         before, is_kept, after = self._workspace.use(editor, code, given).partition("\0")
@@ -82,6 +92,23 @@ class _Speller:
             place = locate(self._run, self._runs, self._workspace, "quantizer")
         except NotEditableError as error:
             raise NotEditableError(str(error), self._snippet()) from None
+        if arm.is_the_quantizer(self._run):
+            self._write_arm_rules(place)
+        else:
+            self._write_rules_and_members(place)
+
+    def _write_arm_rules(self, place: Place) -> None:
+        rules = {}
+        for name, keys in self._plan.layers.items():
+            if layer := self._layers.get(name):
+                config = None if FLOAT in keys else self._config(layer, keys, place)
+                rules[selector_of(layer)] = arm.rule_for(layer, config, self._run, place.editor.quote)
+        for selector, rule in rules.items():
+            arm.write_rule(selector, rule, place, self._workspace)
+
+    def _write_rules_and_members(self, place: Place) -> None:
+        if any(rule.dialect == "arm" for rule in self._run.overrides):
+            raise NotEditableError("the Arm quantizer is a member of another one", self._snippet())
         composite = Composite(place, self._workspace)
         members: dict[tuple[str, Code | None], list[Layer]] = defaultdict(list)
         for name, keys in self._plan.layers.items():
@@ -109,6 +136,8 @@ class _Speller:
     def _config(self, layer: Layer, keys: Keys, place: Place) -> Code:
         rule, dialect = self._rule(layer), self._dialect(layer)
         inherited = self._plan.everywhere if rule is self._global else ()
+        if own := self._own_config(inherited + keys, [layer], dialect, place.editor.path):
+            return own
         if found := self._config_argument(rule):
             editor, given = found
             made = resolved(editor.source, given)
@@ -118,9 +147,7 @@ class _Speller:
                 values.update((keyword.arg, keyword.value) for keyword in made.keywords if keyword.arg)
                 if all(is_valid_at(place, editor, value) for value in values.values()):
                     switches, steps = configs.split_keys(inherited + keys, factory, dialect)
-                    texts = {name: ast.unparse(value) for name, value in values.items()} | dict.fromkeys(
-                        switches, "True"
-                    )
+                    texts = {name: ast.unparse(value) for name, value in values.items()} | switches
                     known = is_valid_at(place, editor, made.func)
                     function = ast.unparse(made.func) if known else factory.name.name
                     call = f"{function}({', '.join(f'{name}={text}' for name, text in texts.items())})"
@@ -132,15 +159,20 @@ class _Speller:
                     )
             if is_valid_at(place, editor, given):
                 return self._changed(ast.unparse(given), inherited + keys, dialect, place.editor.path)
-        if (
-            rule is self._global
-            and place.variable
-            and self._run.config
-            and self._run.config.dialect == dialect
-        ):
+        holds_the_rule = arm.is_the_quantizer(self._run) or (
+            self._run.config and self._run.config.dialect == dialect
+        )
+        if rule is self._global and place.variable and holds_the_rule:
             return self._changed(f"{place.variable}.global_config", keys, dialect, place.editor.path)
         raise NotEditableError(
             f"the config that {layer.fqn} has now is not at hand in your code", self._snippet()
+        )
+
+    def _own_config(self, keys: Keys, layers: list[Layer], dialect: str, path: str) -> Code | None:
+        if dialect != "arm" or not (found := arm.own_config(keys, layers)):
+            return None
+        return configs.changed(
+            found[0], configs.split_keys(found[1], None, dialect)[1], self._candidates, path
         )
 
     def _changed(self, config: str, keys: Keys, dialect: str, path: str) -> Code:
@@ -152,8 +184,6 @@ class _Speller:
         dialect, rule = self._dialect(layer), self._rule(layer)
         if layer.fqn != layer.module or not self._run.config or self._run.config.dialect != dialect:
             return False
-        if dialect == "arm":  # The last rule wins.
-            return True
         if rule and rule.scope == "name" and rule.pattern != layer.fqn:
             return False
         if dialect == "x86":
@@ -170,14 +200,12 @@ class _Speller:
         editor = place.editor
         text = self._workspace.use(editor, config, place.start) if config else "None"
         given = [argument(call, 1, "quantization_config") for call in self._name_rules(layer, place)]
-        call = f".{_NAME_RULES[self._dialect(layer)]}({string_literal(layer.fqn, editor.quote)}, {text})"
+        call = f"{_NAME_RULES[self._dialect(layer)]}({string_literal(layer.fqn, editor.quote)}, {text})"
         if any(given):
             for old in filter(None, given):
                 editor.replace(editor.source.span(old), text)
-        elif place.statement:
-            editor.add_after(place.statement, f"{place.variable}{call}")
         else:
-            editor.insert(editor.source.span(place.expression).end, call)
+            place.add_call(call)
 
     def _remove_name_rule(self, layer: Layer, place: Place) -> None:
         editor, source = place.editor, place.editor.source
@@ -192,5 +220,11 @@ class _Speller:
     def _snippet(self) -> str:
         name, keys = next(iter(self._plan.layers.items()))
         layer, dialect = self._layers[name], self._dialect(self._layers[name])
-        config = None if FLOAT in keys else self._changed("config", keys, dialect, "")
+        config = None
+        if FLOAT not in keys:
+            config = self._own_config(keys, [layer], dialect, "") or self._changed(
+                "config", keys, dialect, ""
+            )
+        if dialect == "arm":
+            return arm.rule_for(layer, config, self._run, '"').inside("quantizer.", "").snippet
         return Composite.around("quantizer", member_for(dialect, config, [layer], '"')).snippet

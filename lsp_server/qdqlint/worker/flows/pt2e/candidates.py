@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 import importlib
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Any
 
 from qdqlint.report import Layer, QParams
 from qdqlint.worker.compare.fake_quant import ObserverShadows, Recipe
 from qdqlint.worker.compare.subject import Shadows, Site, Weight
-from qdqlint.worker.flows.pt2e import ops
+from qdqlint.worker.flows.pt2e import arm, ops
 from qdqlint.worker.flows.pt2e.graph import SwitchableGraph
 from qdqlint.worker.flows.pt2e.groups import Group
 from qdqlint.worker.flows.pt2e.overrides import Rules
@@ -21,7 +22,7 @@ _OBSERVERS = {"min-max", "histogram", "percentile", "symmetric", "affine"}
 _EXPRESSIBLE = {
     "xnnpack": {"per-channel", "dynamic", "weight-only", "int4-groups", "float", *_OBSERVERS},
     "x86": {"per-channel", "dynamic", "float", *_OBSERVERS},
-    "arm": {"per-channel", "int16", "float", *_OBSERVERS},
+    "arm": {"per-channel", "float", *_OBSERVERS},
 }
 
 
@@ -42,11 +43,11 @@ def build_shadows(
         passes_through = group.op in ops.ON_THE_SAME_GRID - ops.JOINS and not layer.readers
         if layer.obstacle or passes_through:
             continue
-        recipes = (
-            list(_standard(cookbook, layer, group, dialect))
-            if layer.quantized or layer.output_qparams
-            else []
-        )
+        recipes = []
+        if layer.quantized or layer.output_qparams:
+            recipes = list(_standard(cookbook, layer, group, dialect))
+            recipes = _for_arm(recipes, layer, rule.quantizer) if rule and dialect == "arm" else recipes
+            recipes = [_where_it_quantizes(recipe, layer, group) for recipe in recipes]
         if layer.left_in_float and rule:
             recipes = [_recipe_of("default", "quantized like the others", rule.config)]
         if recipes:
@@ -60,12 +61,37 @@ def _standard(cookbook: Cookbook, layer: Layer, group: Group, dialect: str) -> I
     for recipe in cookbook.recipes(layer.weight_qparams, activation, fan_in):
         if dialect in _EXPRESSIBLE and recipe.key not in _EXPRESSIBLE[dialect]:
             continue
-        if recipe.key == "float":
+        if recipe.key != "dynamic" or _has_a_dynamic_kernel(group, dialect):
             yield recipe
-        elif recipe.key != "dynamic" or _has_a_dynamic_kernel(group, dialect):
-            inputs = recipe.inputs if layer.quantized else None
-            output = recipe.output if group.quantizes_its_output or not layer.quantized else None
-            yield dataclasses.replace(recipe, inputs=inputs, output=output)
+
+
+def _where_it_quantizes(recipe: Recipe, layer: Layer, group: Group) -> Recipe:
+    if recipe.key == "float":
+        return recipe
+    inputs = recipe.inputs if layer.quantized else None
+    output = recipe.output if group.quantizes_its_output or not layer.quantized else None
+    return dataclasses.replace(recipe, inputs=inputs, output=output)
+
+
+def _for_arm(standard: list[Recipe], layer: Layer, quantizer: Any) -> list[Recipe]:
+    """Adds the other width of activations and per-tensor weights, as Arm's own configs have them."""
+    activation, weight = next(iter(layer.input_qparams), layer.output_qparams), layer.weight_qparams
+    is_wide = activation is not None and activation.dtype == "int16"
+    is_qat = activation is not None and activation.observer == "moving average"
+    is_per_channel = weight is None or weight.granularity == "per-channel"
+    # TOSA's int16 has no zero point, and under QAT a plain observer would switch fake quantization off.
+    unfit = _OBSERVERS if is_qat else {"affine"} if is_wide else set()
+    *recipes, in_float = (recipe for recipe in standard if recipe.key not in unfit)
+    if weight and is_per_channel and weight.quant_max == 127:
+        recipes.append(Recipe("per-tensor", "int8 per-tensor", _arm_recipe("int8", False, is_qat).weight))
+    if activation and (is_wide or arm.has_int16(quantizer)):
+        recipes.append(_arm_recipe("int8" if is_wide else "int16", is_per_channel, is_qat))
+    return [*recipes, in_float]
+
+
+@cache  # Layers that have the same recipe share its observers.
+def _arm_recipe(width: str, is_per_channel: bool, is_qat: bool) -> Recipe:
+    return _recipe_of(width, f"{width} activations", arm.own_config(width, is_per_channel, is_qat))
 
 
 def _has_a_dynamic_kernel(group: Group, dialect: str) -> bool:

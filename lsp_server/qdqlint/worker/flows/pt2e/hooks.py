@@ -84,6 +84,8 @@ def _preparing(
     with listener.deaf():
         prepared = real(model, quantizer, *args, **kwargs)
     if preparation:
+        with job.guarded():
+            preparation.rules.find_nodes(prepared)
         _preparations[prepared] = preparation
         watch_calls(prepared, _calibrating)
     job.progress("Calibrating")

@@ -9,7 +9,7 @@ from typing import Any
 from torch import fx
 
 from qdqlint.report import Layer, Override
-from qdqlint.worker.flows.pt2e import ops
+from qdqlint.worker.flows.pt2e import arm, ops
 from qdqlint.worker.flows.pt2e.groups import Group
 from qdqlint.worker.flows.pt2e.quantizers import Rule, dialect_of, members_of, rules_of
 
@@ -36,6 +36,13 @@ class Rules:
             member: {_identity(node) for node in calls if not admits(node)}
             for member, admits in filters.items()
         }
+        self._found: dict[int, set[tuple[str, str]]] = {}
+
+    def find_nodes(self, prepared: fx.GraphModule) -> None:
+        """A rule for nodes selects among those that the quantizer's own passes have left."""
+        for index, rule in enumerate(self.rules):
+            if rule.scope == "nodes":
+                self._found[index] = set(map(_identity, arm.found_by(rule.key, prepared)))
 
     def judge(
         self, layers: Sequence[Layer], calls: Sequence[list[Group]]
@@ -56,7 +63,7 @@ class Rules:
                 for index in matching:
                     covered[index].append(layer.fqn)
             live = [index for index in matching if self._replaced_by(index) is None]
-            winners[layer.fqn] = [index for index in live if _has_config(group, self.rules[index].config)]
+            winners[layer.fqn] = self._winners(group, live)
             sources = [
                 i for i in (*winners[layer.fqn], *live, *self._globals()) if self.rules[i].config is not None
             ]
@@ -66,6 +73,12 @@ class Rules:
             )
         return [self._override(index, names, winners) for index, names in enumerate(covered)], judged
 
+    def _winners(self, group: Group, live: list[int]) -> list[int]:
+        if live and dialect_of(self.rules[live[0]].quantizer) == "arm":
+            # Arm adapts a config to each op, but the first rule that it tries always takes the op.
+            return live[:1] * (group.is_quantized == (self.rules[live[0]].config is not None))
+        return [index for index in live if _has_config(group, self.rules[index].config)]
+
     def _globals(self) -> list[int]:
         return [index for index, rule in reversed(list(enumerate(self.rules))) if rule.scope == "global"]
 
@@ -74,13 +87,16 @@ class Rules:
         found = [
             index
             for index, rule in enumerate(self.rules)
-            if _covers(rule, group)
+            if (_covers(rule, group) or _identity(group.root) in self._found.get(index, ()))
             and _identity(group.root) not in self._filtered.get(id(rule.quantizer), ())
         ]
         position = {id(member): index for index, member in enumerate(self._members)}
-        return sorted(
-            found, key=lambda i: (position[id(self.rules[i].quantizer)], _PRECEDENCE[self.rules[i].scope])
-        )
+        return sorted(found, key=lambda i: (position[id(self.rules[i].quantizer)], self._precedence(i)))
+
+    def _precedence(self, index: int) -> int:
+        rule = self.rules[index]
+        last_wins = dialect_of(rule.quantizer) == "arm" and not arm.is_legacy(rule.quantizer)
+        return -index if last_wins and rule.scope != "global" else _PRECEDENCE[rule.scope]
 
     def _replaced_by(self, index: int) -> int | None:
         rule = self.rules[index]
@@ -183,6 +199,9 @@ def _covers(rule: Rule, group: Group) -> bool:
 def _pattern(rule: Rule) -> str:
     if rule.key is None or isinstance(rule.key, str):
         return rule.key or ""
+    if rule.scope == "nodes":
+        names = rule.key if isinstance(rule.key, list | tuple) else getattr(rule.key, "names", ())
+        return ", ".join(map(str, names)) or type(rule.key).__name__
     return str(getattr(rule.key, "__name__", "?"))
 
 

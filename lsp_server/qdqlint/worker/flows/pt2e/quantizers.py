@@ -17,6 +17,7 @@ from qdqlint.worker.capture import listener
 from qdqlint.worker.capture.patching import wrap
 from qdqlint.worker.capture.sidetable import SideTable
 from qdqlint.worker.capture.usercode import stack, user_location
+from qdqlint.worker.flows.pt2e import arm
 
 _SCOPES: dict[str, Scope] = {
     "set_global": "global",
@@ -26,12 +27,16 @@ _SCOPES: dict[str, Scope] = {
     "set_module_type_qconfig": "type",
     "set_operator_type": "operator",
     "set_function_type_qconfig": "operator",
+    "set_node_target": "operator",
+    "set_node_name": "nodes",
+    "set_node_finder": "nodes",
     "set_filter_function": "filter",
 }
 _DIALECTS = {
     "XNNPACKQuantizer": "xnnpack",
     "X86InductorQuantizer": "x86",
     "TOSAQuantizer": "arm",
+    "_TOSAQuantizerV2": "arm",
     "ComposableQuantizer": "composable",
 }
 
@@ -79,12 +84,15 @@ def _setting(method: str, real: Callable[..., Any], quantizer: Any, /, *args: An
         return real(quantizer, *args, **kwargs)
     with listener.deaf():  # An override that calls `super()` is still one rule.
         result = real(quantizer, *args, **kwargs)
+    if dialect_of(result) == "arm":
+        _histories[result] = history  # Some of Arm's methods return the quantizer inside.
     location = user_location()
     if not _is_under_construction(quantizer):
         history.completed = location
     if scope := _SCOPES.get(method):
         values = list(inspect.signature(real).bind(quantizer, *args, **kwargs).arguments.values())[1:]
         if values:
+            values = values[::-1] if method == "set_node_finder" else values
             key = None if scope == "global" else values[0]
             history.rules.append(Rule(scope, key, values[-1], location))
     return result
@@ -115,4 +123,5 @@ def rules_of(quantizer: Any) -> list[Rule]:
 
 def source_of(quantizer: Any, used: Location | None) -> ConfigSource:
     history = _histories.get(quantizer) or _History()
-    return ConfigSource(dialect_of(quantizer), history.built, history.completed, used)
+    dialect = "arm-legacy" if arm.is_legacy(quantizer) else dialect_of(quantizer)
+    return ConfigSource(dialect, history.built, history.completed, used)

@@ -1,0 +1,41 @@
+"""`inspect`: the tables of each lowering, in the terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table as Grid
+from rich.text import Text
+
+from qdqlint.report import Lowering
+from qdqlint.rules.lowering_tables import Table, headline, notes, tables
+
+_UNBOUNDED = 10_000
+"""In a pipe, a row stays on one line."""
+
+
+def show(lowerings: Sequence[Lowering]) -> None:
+    console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = _UNBOUNDED
+    for lowering in lowerings:
+        figures = ", ".join(headline(lowering))
+        console.print(Text.assemble((lowering.name, "bold"), f": {figures}" * bool(figures)))
+        for note in notes(lowering):
+            console.print(Text(f"  note: {note}"))
+        for table in tables(lowering):
+            console.print(Text(f"\n{table.title}", "bold"))
+            console.print(_grid(table))
+        console.print()
+
+
+def _grid(table: Table) -> Grid:
+    grid = Grid(box=box.SIMPLE_HEAD, show_edge=False, header_style="dim", collapse_padding=True)
+    for index, heading in enumerate(table.header):
+        is_text = index < table.text_columns
+        grid.add_column(Text(heading), justify="left" if is_text else "right", overflow="fold")
+    for row in table.rows:
+        grid.add_row(*map(Text, row))
+    return grid
