@@ -139,6 +139,8 @@ def test_a_planted_fault_is_found_and_its_fix_keeps_the_promise(project):
     session = apply(project, session, Plan(0, {"middle": ("float",)}))
     assert (project.root / "quantize.py").read_text().count('"middle"') == 1
     assert precisions(report_of(session).runs[0]) == ["int8", None, "int8"]
+    session = apply(project, session, Plan(0, everywhere=("per-channel",)))
+    assert precisions(report_of(session).runs[0]) == ["int8 per-channel", None, "int8 per-channel"]
 
 
 def test_several_calls_on_a_model_and_its_parts_are_one_run(project):
