@@ -32,7 +32,7 @@ from qdqlint.worker.flows.pt2e.overrides import Rules
 
 _COLUMNS = (
     *("model", "layers", "local SQNR", "probes", "confirmed"),
-    *("brute force", "probes' time", "confirmation's time", "whole comparison's time"),
+    *("brute force", "probes' time", "with confirmation", "whole comparison"),
 )
 
 
@@ -77,20 +77,22 @@ def table_row(name: str) -> list[str]:
     with timed("brute force"):
         truth = output_errors(converted, inputs)
 
+    # First, so that it pays for rounding the weights.
+    with timed("probes"):
+        impact = Impact(subject.layers, len(batches))
+        for seed, batch in enumerate(batches):
+            trace, outputs = trace_noise(subject, batch, seed)
+            impact.add(trace.noises, outputs, seed)
+    del trace, outputs
+
     with timed("comparison"):
         measurement = Measurement(subject, len(batches))
         for batch in batches:
             measurement.add(batch)
     with timed("confirmation"):
         measurement.confirm(batches)
-    cpu_s["comparison"] += cpu_s["confirmation"]
     layers = measurement.layers()
-
-    with timed("probes"):
-        impact = Impact(len(batches))
-        for seed, batch in enumerate(batches):
-            trace, outputs = trace_noise(subject, batch, seed)
-            impact.add(trace.noises, outputs, seed)
+    times_s = cpu_s["probes"], *(cpu_s[part] + cpu_s["confirmation"] for part in ("probes", "comparison"))
 
     rankings = (
         [layer.local and 10 ** (-layer.local.sqnr_db / 10) for layer in layers],
@@ -102,7 +104,7 @@ def table_row(name: str) -> list[str]:
         str(len(truth)),
         *(agreement(truth, layers, scores) for scores in rankings),
         f"{cpu_s['brute force']:.1f} s",
-        *(f"{cpu_s[part] / cpu_s['brute force']:.0%}" for part in ("probes", "confirmation", "comparison")),
+        *(f"{time_s / cpu_s['brute force']:.0%}" for time_s in times_s),
     ]
 
 

@@ -64,9 +64,9 @@ class Prepared:
 
 class Measured:
     def __init__(self, conversion, inputs):
-        self.converted, self._subject = conversion.result, conversion.subject
+        self.converted, self.subject = conversion.result, conversion.subject
         self._batches = [Batch((x,)) for x in inputs]
-        measurement = Measurement(self._subject, len(inputs))
+        measurement = Measurement(self.subject, len(inputs))
         for batch in self._batches:
             measurement.add(batch)
         measurement.confirm(self._batches)
@@ -85,7 +85,7 @@ class Measured:
         return sorted((each for each in findings if each.severity == "warning"), key=Finding.rank)
 
     def with_candidates(self):
-        shadows = ShadowRun(self._subject, self._subject.shadows({}), None)
+        shadows = ShadowRun(self.subject, self.subject.shadows({}), None)
         shadows.calibrate(self._batches)
         for seed, batch in enumerate(self._batches):
             shadows.add(batch, seed, len(self._batches))

@@ -1,9 +1,12 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 from torchao.quantization.pt2e import HistogramObserver
 
 from benchmarks.brute_force import output_errors
+from qdqlint.worker.compare.resuming import ExactRuns
+from qdqlint.worker.compare.tensors import Batch
 from tests.compare.flow import int8, measure
 
 
@@ -64,3 +67,18 @@ def test_an_infinite_mask_that_is_quantized_is_named():
     model = Chain(lambda x: torch.softmax(x + mask, -1))
     first, *_ = measure(model, [torch.randn(16, 16)], int8(observer=HistogramObserver)).warnings()
     assert (first.layer, first.cause.kind) == ("add", "mask-constant")
+
+
+def test_a_resumed_run_is_brute_forces_for_every_layer():
+    torch.manual_seed(0)
+    x = torch.randn(32, 16)
+    model = nn.Sequential(*(each for _ in range(3) for each in (nn.Linear(16, 16), nn.SiLU(inplace=True))))
+    measured = measure(model[:-1], [x])
+    expected = output_errors(measured.converted, [(x,)])
+    runs = ExactRuns(measured.subject, Batch((x,)), seed=0)
+    for index, layer in enumerate(measured.run.layers):
+        with FlopCounterMode(display=False) as counter:
+            error = (runs.with_only(index)["output"] - runs.reference["output"]).square().sum().item()
+        assert error == pytest.approx(expected.pop((layer.module, layer.op, 0), 0), rel=1e-3), layer.fqn
+    assert not expected
+    assert 0 < counter.get_total_flops() <= 2 * 32 * 16 * 16, "the last run repeats earlier layers"

@@ -7,6 +7,7 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import accumulate, product
 
 import torch
 from torch import Tensor
@@ -14,19 +15,22 @@ from torch import Tensor
 from qdqlint.report import Layer, Output, WipedSlices
 from qdqlint.report.figures import sqnr_db
 from qdqlint.worker.compare.evidence import Ranges
-from qdqlint.worker.compare.impact import MOST_EXACT_RUNS, Impact
+from qdqlint.worker.compare.impact import MOST_EXACT_RUNS, Impact, Trial
 from qdqlint.worker.compare.layer_sums import LayerSums
 from qdqlint.worker.compare.outputs import OutputSums, positions_of, total_noise
+from qdqlint.worker.compare.resuming import ExactRuns
 from qdqlint.worker.compare.statistics import energy
 from qdqlint.worker.compare.subject import Site, Subject, Tap
 from qdqlint.worker.compare.tensors import Batch, as_float, float_outputs, same_randomness
-from qdqlint.worker.compare.trace import NoiseTrace, SwitchOn, float_pass, trace_noise
+from qdqlint.worker.compare.trace import NoiseTrace, float_pass, trace_noise
 
 _NONLINEAR_DB = 10.0
 """Below this local SQNR an error is no small perturbation, and a gradient says little about it."""
 _MOST_NONLINEAR = 8
 _MIXED_RANGES = 8.0
 _BLAME_BATCHES = 2
+_REPLAY_COST = 0.15
+"""The part of a pass that an exact run takes even for the last layer."""
 
 _Outputs = dict[str, Tensor]
 
@@ -40,7 +44,8 @@ class Measurement:
         self._outputs = OutputSums()
         self._sums = [LayerSums() for _ in subject.layers]
         self._ranges: dict[Site, Ranges] = {}
-        self._impact = Impact(max(1, planned))
+        self._impact = Impact(subject.layers, max(1, planned))
+        self._fan_in: dict[int, int] = {}
         self._wipes: dict[int, list[WipedSlices]] = defaultdict(list)
         self._unblamed: set[str] = set()
         self._batches = 0
@@ -53,6 +58,7 @@ class Measurement:
             value, stored = weight.value(), weight.stored()
             sums = self._sums[weight.site.layer]
             sums.weight.add(value, stored)
+            self._fan_in[weight.site.layer] = _fan_in(value, weight.site)
             sums.sites[weight.site] = None
             self._ranges.setdefault(weight.site, Ranges(weight.site)).add(
                 value, stored.float() - value.float()
@@ -100,7 +106,9 @@ class Measurement:
         masked = sorted({site.layer for site, ranges in self._ranges.items() if ranges.is_masked})
         broken = [layer for layer in worst_first if self._local_db(layer) < _NONLINEAR_DB][:_MOST_NONLINEAR]
         run_exactly = partial(self._run_exactly, batches, total_noise)
-        self._impact.confirm(run_exactly, broken + masked, worst_first, self._outputs.total.noise)
+        self._impact.confirm(
+            run_exactly, broken + masked, worst_first, self._outputs.total.noise, self._costs()
+        )
         self._wipes.clear()
         for wiped in self._outputs.wiped():
             if site := self._site_that_wipes(wiped, batches[:_BLAME_BATCHES], worst_first):
@@ -108,28 +116,34 @@ class Measurement:
             else:
                 self._unblamed.add(wiped.output)
 
+    def _costs(self) -> list[float]:
+        """Of each layer's exact run, in passes: it computes only that layer and those after it."""
+        work = [sums.outputs * self._fan_in.get(index, 1) for index, sums in enumerate(self._sums)]
+        total = max(1, sum(work))
+        remaining = reversed(list(accumulate(reversed(work))))
+        return [_REPLAY_COST + (1 - _REPLAY_COST) * each / total for each in remaining]
+
     def _local_db(self, layer: int) -> float:
         return sqnr_db(self._sums[layer].local.signal, self._sums[layer].local.noise)
 
     def _run_exactly(
-        self, batches: Sequence[Batch], noise: Callable[[_Outputs, _Outputs], float], layers: Sequence[int]
-    ) -> dict[int, float]:
-        def outputs(batch: Batch, seed: int, tap: Tap) -> _Outputs:
-            found = float_pass(self._subject, batch, seed, tap, gradients=False)
-            return {name: found[name] for name in found if name not in self._outputs.mismatched}
+        self, batches: Sequence[Batch], noise: Callable[[_Outputs, _Outputs], float], trials: Sequence[Trial]
+    ) -> dict[Trial, float]:
+        def comparable(outputs: _Outputs) -> _Outputs:
+            return {name: outputs[name] for name in outputs if name not in self._outputs.mismatched}
 
-        exact = dict.fromkeys(layers, 0.0)
-        for seed, batch in enumerate(batches):
-            reference = outputs(batch, seed, Tap())
-            for layer in layers:
-                exact[layer] += noise(reference, outputs(batch, seed, SwitchOn(layer)))
+        exact = {}
+        for seed in sorted({seed for _, seed in trials}):
+            runs = ExactRuns(self._subject, batches[seed], seed)
+            for layer in (layer for layer, batch in trials if batch == seed):
+                exact[layer, seed] = noise(comparable(runs.reference), comparable(runs.with_only(layer)))
         return exact
 
     def _site_that_wipes(
         self, wiped: WipedSlices, batches: Sequence[Batch], worst_first: Sequence[int]
     ) -> Site | None:
         """Probes the lost slices alone, or where no gradient leaves them, runs the layers one by one."""
-        name, impact = wiped.output, Impact(len(batches))
+        name, impact = wiped.output, Impact(self._subject.layers, len(batches))
         for seed, batch in enumerate(batches):
             trace, outputs = trace_noise(self._subject, batch, seed)
             impact.add(trace.noises, {name: outputs[name]}, seed, {name: positions_of(wiped, outputs[name])})
@@ -139,7 +153,10 @@ class Measurement:
         def noise_there(reference: _Outputs, other: _Outputs) -> float:
             return energy((other[name] - reference[name])[positions_of(wiped, reference[name])].float())
 
-        exact = self._run_exactly(batches, noise_there, worst_first[:MOST_EXACT_RUNS])
+        exact: dict[int, float] = defaultdict(float)
+        trials = list(product(worst_first[:MOST_EXACT_RUNS], range(len(batches))))
+        for (suspect, _), noise in self._run_exactly(batches, noise_there, trials).items():
+            exact[suspect] += noise
         layer = max(exact, key=exact.__getitem__, default=None)
         if layer is None or not exact[layer]:
             return None
@@ -165,7 +182,6 @@ class Measurement:
         signal = self._outputs.total.signal
         judged = self._per_layer and self._outputs.total.count > 0
         shares = self._impact.shares(len(described))
-        fan_in = {weight.site.layer: _fan_in(weight.value(), weight.site) for weight in self._subject.weights}
 
         def measured(index: int, layer: Layer, sums: LayerSums) -> Layer:
             alone = self._impact.energy(index) if judged else None
@@ -176,11 +192,11 @@ class Measurement:
                 weight=sums.weight.error(),
                 impact=shares[index] if judged else None,
                 alone_sqnr_db=None if alone is None else sqnr_db(signal, alone),
-                alone_is_exact=index in self._impact.exact,
+                alone_is_exact=self._impact.is_exact(index),
                 wipes=tuple(self._wipes.get(index, ())),
                 evidence=sums.evidence(index, described, self._ranges, self._impact.by_site),
                 input_peaks=tuple(sums.input_peaks),
-                macs=sums.outputs * fan_in.get(index, 0),
+                macs=sums.outputs * self._fan_in.get(index, 0),
             )
 
         return tuple(map(measured, range(len(described)), described, self._sums))

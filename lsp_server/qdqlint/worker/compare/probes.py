@@ -6,6 +6,9 @@ and each sample of a batch gives an estimate of its own.
 
 Much of a model's error lies along its output, and a random probe is worst where one direction dominates. So
 one probe is the output itself, and the random ones are made orthogonal to it.
+
+The errors of different channels are nearly independent. Squaring ⟨g, e⟩ channel by channel drops their cross
+terms, which carry most of the variance and a little of the truth, so with few probes we go half of that way.
 """
 
 from __future__ import annotations
@@ -19,8 +22,10 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from qdqlint.worker.compare.tensors import SEED_OFFSET
 
-_ESTIMATES = 96
-"""Samples × probes to aim for. The standard error of a share is then about a seventh of it."""
+_ESTIMATES = 48
+"""Samples × probes to aim for."""
+_BY_CHANNEL_ESTIMATES = 32
+"""What squaring by channel is worth, in estimates. The more there are, the less it counts."""
 _MOST_PROBES = 8
 _EXACT_UP_TO = 4
 """Outputs of so few values per sample get as many orthogonal probes, which leaves no variance."""
@@ -41,12 +46,14 @@ class Probes:
         first = next(iter(outputs.values()))
         self.samples = len(first) if first.dim() > 1 else 1
         self._outputs = {name: output for name, output in outputs.items() if output.requires_grad}
-        self._counted = counted
+        self.counted = counted
         self._seed = seed
         width = -(-sum(output.numel() for output in outputs.values()) // self.samples)
         self._is_exact = width <= _EXACT_UP_TO
         wanted = -(-_ESTIMATES // (batches * self.samples))
-        self._count = 1 << (width - 1).bit_length() if self._is_exact else min(_MOST_PROBES, wanted)
+        self.count = 1 << (width - 1).bit_length() if self._is_exact else min(_MOST_PROBES, wanted)
+        estimates = batches * self.samples * self.count
+        self._by_channel = 0.0 if self._is_exact else min(0.5, _BY_CHANNEL_ESTIMATES / estimates)
 
     def gradients(self, edges: Sequence[GradientEdge]) -> Iterator[Sequence[Tensor | None]]:
         """For each probe, the gradient at each edge: None where no gradient gets there."""
@@ -59,14 +66,26 @@ class Probes:
         for probe, rows in enumerate(zip(*by_output, strict=True), 1):
             directions = [row.view(like.shape).to(like) for row, like in zip(rows, outputs, strict=True)]
             yield torch.autograd.grad(
-                outputs, inputs, directions, retain_graph=probe < self._count, allow_unused=True
+                outputs, inputs, directions, retain_graph=probe < self.count, allow_unused=True
             )
 
-    def project(self, gradient: Tensor, error: Tensor) -> Tensor:
-        """⟨g, e⟩ for each sample. The squares of all probes add up to the estimate."""
+    def project(self, gradient: Tensor, error: Tensor, channel_dim: int | None = None) -> Tensor:
+        """⟨g, e⟩ as samples × channels. The squares of all probes add up to the estimate."""
         products = gradient.float() * error
-        sums = products.sum(tuple(range(1, error.dim()))) if error.dim() > 1 else products
-        return sums.reshape(self._rows(error), -1).sum(1).cpu().double()
+        kept = channel_dim % error.dim() if channel_dim and error.dim() > 1 else 0
+        summed = [dim for dim in range(1, error.dim()) if dim != kept]
+        sums = products.sum(summed) if summed else products
+        return sums.reshape(self._rows(error), -1, error.shape[kept] if kept else 1).sum(1).cpu().double()
+
+    def energy(self, projections: Sequence[Tensor]) -> float:
+        """One probe's part in the squared output error of some errors that act together."""
+        # They may cancel or reinforce each other, so they add up before they are squared.
+        sums: dict[int, Tensor] = {}
+        for projection in projections:
+            sums[len(projection)] = sums.get(len(projection), 0) + projection.sum(1)
+        whole = sum(total.square().sum().item() for total in sums.values())
+        by_channel = sum(projection.square().sum().item() for projection in projections)
+        return whole + self._by_channel * (by_channel - whole)
 
     def _rows(self, tensor: Tensor) -> int:
         return self.samples if tensor.dim() and len(tensor) % self.samples == 0 else 1
@@ -76,14 +95,14 @@ class Probes:
         output = self._outputs[name].detach().float()
         values = output.reshape(self._rows(output), -1)
         signs = _signs(values, generator)
-        if name in self._counted:
-            counted = self._counted[name].reshape(values.shape)
+        if name in self.counted:
+            counted = self.counted[name].reshape(values.shape)
             values, signs = values.where(counted, 0), signs * counted
-        deflates = self._count > 1 and not self._is_exact
+        deflates = self.count > 1 and not self._is_exact
         along = torch.nn.functional.normalize(values) if deflates else None
         if along is not None:
             yield along * _signs(along[:, :1], generator)
-        count = self._count - deflates
+        count = self.count - deflates
         for row in range(count):
             direction = signs * _walsh(row, signs) / count**0.5
             yield direction if along is None else direction - along * (direction * along).sum(1, keepdim=True)

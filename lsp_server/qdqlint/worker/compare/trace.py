@@ -71,16 +71,6 @@ class Visit(Tap):
         return output
 
 
-class SwitchOn(Tap):
-    """Quantizes what is charged to one layer, and nothing else."""
-
-    def __init__(self, layer: int) -> None:
-        self._layer = layer
-
-    def noise(self, site: Site, value: Tensor, quantized: Callable[[], Tensor]) -> Tensor:
-        return quantized() if site.layer == self._layer else value
-
-
 def float_pass(subject: Subject, batch: Batch, seed: int, tap: Tap, gradients: bool) -> dict[str, Tensor]:
     with torch.set_grad_enabled(gradients), same_randomness(seed, batch):
         return float_outputs(subject.run_float(batch, tap))

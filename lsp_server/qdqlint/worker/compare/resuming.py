@@ -1,0 +1,95 @@
+"""Exact runs that do not pay again for the part of the model before their layer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from qdqlint.worker.compare.subject import Site, Subject, Tap
+from qdqlint.worker.compare.tensors import Batch
+from qdqlint.worker.compare.trace import float_pass
+
+_COSTLY = {
+    *(
+        "conv1d",
+        "conv2d",
+        "conv3d",
+        "conv_transpose1d",
+        "conv_transpose2d",
+        "conv_transpose3d",
+        "convolution",
+    ),
+    *("linear", "addmm", "mm", "bmm", "matmul", "max_pool2d", "gelu"),
+}
+"""None of these is random or returns a view, so a copy of its result can stand in for it."""
+
+
+class ExactRuns:
+    """The float pass over one batch, and its variants with one layer quantized."""
+
+    def __init__(self, subject: Subject, batch: Batch, seed: int) -> None:
+        self._pass = partial(float_pass, subject, batch, seed, gradients=False)
+        self._recording = _Recording()
+        with self._recording:
+            self.reference = self._pass(Tap())
+
+    def with_only(self, layer: int) -> dict[str, Tensor]:
+        with _Replay(self._recording.results) as replay:
+            return self._pass(_SwitchOn(layer, replay.stop))
+
+
+class _SwitchOn(Tap):
+    """Quantizes what is charged to one layer, and nothing else."""
+
+    def __init__(self, layer: int, on_first_change: Callable[[], None]) -> None:
+        self._layer = layer
+        self._on_first_change = on_first_change
+
+    def noise(self, site: Site, value: Tensor, quantized: Callable[[], Tensor]) -> Tensor:
+        if site.layer != self._layer:
+            return value
+        self._on_first_change()
+        return quantized()
+
+
+def _is_costly(function: Any) -> bool:
+    return getattr(function, "__name__", "").partition(".")[0] in _COSTLY
+
+
+class _Recording(TorchFunctionMode):
+    def __init__(self) -> None:
+        self.results: list[tuple[Any, Tensor | None]] = []
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if _is_costly(function):
+            is_fresh = type(result) is Tensor and "out" not in (kwargs or {})
+            self.results.append((function, result.clone() if is_fresh else None))
+        return result
+
+
+class _Replay(TorchFunctionMode):
+    """Answers the costly ops from a recording of the same pass, until it is stopped."""
+
+    def __init__(self, results: Sequence[tuple[Any, Tensor | None]]) -> None:
+        self._pending = list(reversed(results))
+
+    def stop(self) -> None:
+        self._pending.clear()
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        if self._pending and _is_costly(function):
+            recorded, result = self._pending.pop()
+            if recorded is not function:
+                self.stop()
+            elif result is not None:
+                return result.clone()
+        return function(*args, **(kwargs or {}))
