@@ -44,8 +44,8 @@ def twin_of(root: nn.Module, stand_in: Callable[[nn.Module], nn.Module | None] =
     def rebound(value: Any) -> Any:
         if isinstance(value, nn.Module) and id(value) in members:
             return module_twin(value)
-        if isinstance(value, MethodType) and id(value.__self__) in members:
-            return MethodType(value.__func__, module_twin(value.__self__))
+        if isinstance(value, MethodType):
+            return MethodType(value.__func__, rebound(value.__self__))
         if isinstance(value, FunctionType) and hasattr(value, "_torchdynamo_orig_callable"):
             return rebound(value._torchdynamo_orig_callable)  # The compiled one would run the original.
         if isinstance(value, partial):  # How accelerate replaces `forward`.
