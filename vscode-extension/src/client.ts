@@ -5,7 +5,9 @@ import {
   RevealOutputChannelOn,
 } from "vscode-languageclient/node";
 import { SERVED } from "./documents";
-import { prepareServerCommand } from "./serverCommands";
+import { spacingTables } from "./hovers";
+import { revealingEdits } from "./quickFixes";
+import { runServerCommand } from "./serverCommands";
 import { firstFolder, SECTION, serverSettings } from "./settings";
 
 export function createClient(python: string, launcher: string, output: vscode.OutputChannel): LanguageClient {
@@ -20,7 +22,11 @@ export function createClient(python: string, launcher: string, output: vscode.Ou
       revealOutputChannelOn: RevealOutputChannelOn.Never,
       // A function, so that a restart after a crash gets the current settings.
       initializationOptions: () => ({ settings: serverSettings() }),
-      middleware: { executeCommand: prepareServerCommand },
+      middleware: {
+        executeCommand: runServerCommand,
+        provideCodeActions: revealingEdits,
+        provideHover: spacingTables,
+      },
     },
   );
 }

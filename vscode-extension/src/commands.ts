@@ -1,10 +1,10 @@
 import * as vscode from "vscode";
 import { contributes } from "../package.json";
 import { activeFile } from "./documents";
-import { selectProfile } from "./profiles";
 import { ANALYZE, CANCEL, FIX, OUTLINE } from "./protocol";
 import type { ReportPanel } from "./reportPanel";
 import type { Server } from "./server";
+import { explainingRefusal, SHOW_REPORT } from "./serverCommands";
 
 export const SHOW_MENU = "qdqlint.showMenu";
 
@@ -13,12 +13,12 @@ export function registerCommands(
   report: ReportPanel,
   output: vscode.OutputChannel,
 ): vscode.Disposable[] {
-  const withFile = (action: (file: string) => Thenable<unknown>) => async () => {
-    const file = activeFile()?.toString() ?? report.activeFile;
+  const withFile = (action: (file: string) => Thenable<unknown>) => async (given?: unknown) => {
+    const file = typeof given === "string" ? given : (activeFile()?.toString() ?? report.activeFile);
     if (!file) {
       void vscode.window.showInformationMessage("Open the Python file that quantizes your model first.");
     } else if (await server.ensureRunning()) {
-      await action(file);
+      await explainingRefusal(() => action(file));
     }
   };
   const send = (command: string) => withFile((file) => vscode.commands.executeCommand(command, file));
@@ -27,9 +27,8 @@ export function registerCommands(
     "qdqlint.analyzeFile": send(ANALYZE),
     "qdqlint.fixFile": send(FIX),
     "qdqlint.showOutline": send(OUTLINE),
-    "qdqlint.showReport": withFile((file) => report.show(file)),
+    [SHOW_REPORT]: withFile((file) => report.show(file)),
     "qdqlint.cancelRun": async () => (await server.ensureRunning()) && server.execute(CANCEL),
-    "qdqlint.selectProfile": selectProfile,
     "qdqlint.restart": () => server.restart(),
     "qdqlint.showOutput": () => {
       output.show(true);

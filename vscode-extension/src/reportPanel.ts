@@ -11,7 +11,6 @@ interface OpenMessage {
 /** Shows the server's report page beside the code, and keeps it up with new results. */
 export class ReportPanel implements vscode.Disposable {
   private shown: { panel: vscode.WebviewPanel; file: string } | undefined;
-  private results = "";
   private readonly subscription: vscode.Disposable;
 
   constructor(
@@ -43,8 +42,6 @@ export class ReportPanel implements vscode.Disposable {
     const panel = vscode.window.createWebviewPanel(REPORT, "qdqlint Report", vscode.ViewColumn.Beside, {
       enableScripts: true,
       localResourceRoots: [],
-      // Keeps the sort order, the filter and the chosen layer.
-      retainContextWhenHidden: true,
     });
     panel.webview.onDidReceiveMessage((message: OpenMessage | { type: undefined }) => {
       if (message.type === "open") {
@@ -55,17 +52,9 @@ export class ReportPanel implements vscode.Disposable {
     return panel;
   }
 
-  /** A new page forgets what the user chose in the old one, so a keystroke in the editor must not load one. */
   private async followResults(): Promise<void> {
-    const { scripts } = this.server;
-    if (!scripts.length || scripts.some(({ running }) => running)) {
-      this.results = "";
-      return;
-    }
-    const results = JSON.stringify(scripts.map(({ uri, warnings, errors }) => [uri, warnings, errors]));
-    const [shown, isNew] = [this.shown, results !== this.results];
-    this.results = results;
-    if (!shown || !isNew) {
+    const [shown, { scripts }] = [this.shown, this.server];
+    if (!shown || !scripts.length || scripts.some(({ running }) => running)) {
       return;
     }
     try {

@@ -1,19 +1,37 @@
 import * as vscode from "vscode";
-import type { ExecuteCommandSignature } from "vscode-languageclient/node";
+import { ErrorCodes, type ExecuteCommandSignature, ResponseError } from "vscode-languageclient/node";
 import { savePythonFiles } from "./documents";
-import { ANALYZE, FIX } from "./protocol";
+import { ANALYZE, FIX, REPORT } from "./protocol";
 
-/** Readies a command from a lens or the palette: asks for a missing target, and saves what will run. */
-export async function prepareServerCommand(
+export const SHOW_REPORT = "qdqlint.showReport";
+
+/** Does the client's part of a command from a lens or the palette. */
+export async function runServerCommand(
   command: string,
   args: unknown[],
   send: ExecuteCommandSignature,
 ): Promise<unknown> {
-  if (command !== ANALYZE && command !== FIX) {
-    return send(command, args);
+  if (command === REPORT) {
+    return vscode.commands.executeCommand(SHOW_REPORT, ...args);
   }
   const target = command === FIX && args.length === 1 ? await askTarget() : [];
-  return target && (await savePythonFiles()) ? send(command, [...args, ...target]) : undefined;
+  if (!target || ([ANALYZE, FIX].includes(command) && !(await savePythonFiles()))) {
+    return undefined;
+  }
+  return explainingRefusal(() => send(command, [...args, ...target]));
+}
+
+/** A refusal, such as "no results yet", is advice. VS Code would show it as a command that crashed. */
+export async function explainingRefusal(request: () => unknown): Promise<unknown> {
+  try {
+    return await request();
+  } catch (error) {
+    if (!(error instanceof ResponseError && error.code === ErrorCodes.InvalidParams)) {
+      throw error;
+    }
+    void vscode.window.showWarningMessage(`qdqlint: ${error.message}`);
+    return undefined;
+  }
 }
 
 /** The arguments to add: none leaves the target to the server. Undefined if the user backs out. */

@@ -4,7 +4,7 @@ import { activeFile, fileName, isSameFile } from "./documents";
 import type { ScriptStatus } from "./protocol";
 import type { Server } from "./server";
 
-/** Sums up all scripts, beside Python files and for as long as one runs. A click opens the menu. */
+/** Sums up all scripts, once there are any or a Python file is open. A click opens the menu. */
 export function registerStatusBar(server: Server): { dispose(): unknown }[] {
   const item = vscode.window.createStatusBarItem("status", vscode.StatusBarAlignment.Left);
   item.name = "qdqlint";
@@ -12,11 +12,10 @@ export function registerStatusBar(server: Server): { dispose(): unknown }[] {
 
   const update = () => {
     const { problem, scripts } = server;
-    const isRunning = scripts.some(({ running }) => running);
     item.text = problem ? "$(error) qdqlint" : label(scripts);
     item.tooltip = problem ?? tooltip(scripts);
     item.backgroundColor = problem ? new vscode.ThemeColor("statusBarItem.errorBackground") : undefined;
-    if (activeFile() || isRunning) {
+    if (activeFile() || scripts.length) {
       item.show();
     } else {
       item.hide();
