@@ -1,0 +1,98 @@
+"""The built extension in a real VS Code, for a user who has torch and none of our packages."""
+
+import re
+import venv
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.editors.code_server import TRUSTING, vscode
+from tests.editors.library import LIBRARY_SCRIPT
+from tests.editors.tools import PATIENCE_S, importable, make_users_venv
+
+pytestmark = pytest.mark.editors
+expect.set_options(timeout=PATIENCE_S * 1000)
+
+
+def test_from_the_lens_to_a_fix_and_the_report(project, tmp_path):
+    project.copy("weight_range")
+    project.write("library.py", LIBRARY_SCRIPT)
+    python = make_users_venv(project.root / ".venv")
+    theirs = ["torch", "torchao", "executorch"]
+    assert importable(python, [*theirs, "qdqlint", "pygls", "msgpack"]) == theirs
+
+    # On a loaded machine, the script is too slow to be run on save unasked.
+    with vscode(project.root, tmp_path / "home", TRUSTING | {"qdqlint.runOnSave": "always"}) as window:
+        window.open("quantize.py")
+        window.lens("Analyze with qdqlint").click()
+        expect(window.lens("16.1 dB")).to_be_visible()
+        expect(window.status.locator(".codicon-warning")).to_be_visible()
+
+        window.open("model.py")
+        expect(window.warnings).to_have_count(1)
+        definition = window.line("self.expand = ")
+        assert window.warnings.bounding_box()["y"] == definition.bounding_box()["y"]
+        expect(definition).to_contain_text(re.compile(r"int8.*\d\sdB"))
+        hover = window.hover(window.warnings, "propagated")
+        expect(hover).to_contain_text("low-sqnr")
+        expect(hover.locator("table").first).to_contain_text("blocks.1.expand")
+
+        window.click(window.quick_fix(window.warnings, "Use per-channel weights for blocks.1.expand"))
+        expect(window.status).to_contain_text("stale")
+        expect(window.tab).to_have_text(re.compile("quantize.py"))
+        window.page.keyboard.press("Control+S")
+        window.open("model.py")
+        expect(window.line("self.expand = ")).to_be_visible()
+        expect(window.warnings).to_have_count(0)
+        expect(window.status.locator(".codicon-check")).to_be_visible()
+        assert "is_per_channel=True" in (project.root / "quantize.py").read_text()
+
+        window.open("quantize.py")
+        window.lens(re.compile(r"29\.\d\sdB")).click()
+        window.report.locator('tr[data-layer="head"]').click()
+        expect(window.page.locator(".editor-group-container").first.locator(".tab.active")).to_have_text(
+            "model.py"
+        )
+        window.command("View: Focus First Editor Group")
+        expect(window.position).to_contain_text("Ln 20,")
+
+        window.open("library.py")
+        window.status.click()
+        window.choose("Analyze This Script")
+        window.lens("Outline of MLP").click()
+        expect(window.line("(3): Linear(")).to_contain_text(re.compile(r"int8.*\d\sdB"))
+        window.hover(window.line("(3): Linear(").get_by_text("Linear"), "propagated")
+
+        window.command("qdqlint: Show Output")
+        expect(window.output).to_contain_text(re.compile(r"output\sSQNR\s29\.\d+\sdB"))
+
+
+def test_trust_comes_first_and_a_wrong_interpreter_is_named(project, tmp_path):
+    project.write("quantize.py", "open('ran', 'w').close()\nimport torch\n\nconvert_pt2e(None)\n")
+    project.write(".vscode/settings.json", '{"qdqlint.python": "absent/python"}')
+    venv.create(project.root / "bare", symlinks=True)
+
+    with vscode(
+        project.root, tmp_path / "home", {"security.workspace.trust.startupPrompt": "never"}
+    ) as window:
+        window.open("quantize.py")
+        expect(window.page.locator(".part.statusbar")).to_contain_text("Restricted Mode")
+        window.command("Extensions: Show Extensions Unsupported By Workspace")
+        expect(window.page.locator(".pane", has_text="Disabled in Restricted Mode")).to_contain_text(
+            "qdqlint"
+        )
+        expect(window.status).to_have_count(0)
+
+        window.command("Workspaces: Manage Workspace Trust")
+        window.page.get_by_role("button", name=re.compile(r"^Trust\b")).first.click()
+        window.open("quantize.py")
+        expect(window.status.locator(".codicon-error")).to_be_visible()
+        expect(window.status).to_have_attribute("aria-label", re.compile(r"absent/python .* was not found"))
+
+        project.write(".vscode/settings.json", '{"qdqlint.python": "bare/bin/python"}')
+        expect(window.lens("Analyze with qdqlint")).to_be_visible()
+        assert not (project.root / "ran").exists()
+        window.lens("Analyze with qdqlint").click()
+        hover = window.hover(window.editor.locator(".squiggly-error"), "script-error")
+        expect(hover).to_contain_text("bare/bin/python")
+        expect(hover).to_contain_text("torch")

@@ -1,0 +1,99 @@
+"""What a user does in VS Code's window. The only file that knows its DOM."""
+
+import re
+import time
+
+from playwright.sync_api import TimeoutError as PlaywrightTimeoutError
+
+from tests.editors.tools import PATIENCE_S
+
+_ATTEMPT_MS = 5000
+
+
+class Workbench:
+    def __init__(self, page):
+        self.page = page
+        self.editor = page.locator(".editor-group-container.active .editor-instance > .monaco-editor")
+        self.warnings = self.editor.locator(".squiggly-warning")
+        self.tab = page.locator(".editor-group-container.active .tab.active")
+        self.status = page.locator('[id="qdqlint.qdqlint.status"]')
+        self.position = page.locator('[id="status.editor.selection"]')
+        self.output = page.locator(".part.panel .view-lines")
+        self.report = page.frame_locator("iframe.webview").frame_locator("#active-frame")
+        self._input = page.locator(".quick-input-widget input[type=text]")
+        page.locator(".part.statusbar").wait_for()
+
+    def open(self, name):
+        self._pick("Control+P", name, name)
+        self.tab.filter(has_text=name).wait_for()
+        self.editor.locator(".view-line").first.wait_for()
+
+    def command(self, title):
+        self._pick("F1", f">{title}", title)
+
+    def choose(self, label):
+        self.page.locator(".quick-input-list .monaco-list-row", has_text=label).first.click()
+
+    def line(self, text):
+        # Spaces are drawn as no-break spaces.
+        pattern = re.compile(r"\s".join(map(re.escape, text.split(" "))))
+        return self.editor.locator(".view-line", has_text=pattern).first
+
+    def lens(self, text):
+        return self.editor.locator(".codelens-decoration a", has_text=text).first
+
+    def hover(self, target, text):
+        """Rests the mouse on `target`, until a hover shows `text`."""
+        hover = self.editor.locator(".monaco-hover:visible", has_text=text)
+
+        def attempt():
+            self.page.mouse.move(0, 0)
+            target.hover(force=True, timeout=_ATTEMPT_MS)
+            hover.wait_for(timeout=_ATTEMPT_MS)
+
+        self._retry(attempt)
+        return hover
+
+    def quick_fix(self, target, title):
+        """Opens the menu at `target`, until it offers `title` as a fix that can be applied."""
+        menu = self.page.locator(".action-widget")
+        row = menu.locator(".monaco-list-row.action:not(.option-disabled)", has_text=title).first
+
+        def attempt():
+            self.page.keyboard.press("Escape")
+            self.click(target)
+            self.page.keyboard.press("Control+.")
+            row.wait_for(timeout=4 * _ATTEMPT_MS)
+
+        self._retry(attempt)
+        return row
+
+    def click(self, target):
+        """Also reaches what lies under a transparent layer: a squiggle, or a menu that just opened."""
+        box = target.bounding_box()
+        self.page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2, steps=3)
+        self.page.mouse.down()
+        self.page.mouse.up()
+
+    def _pick(self, key, text, label):
+        row = self.page.locator(".quick-input-list .monaco-list-row", has_text=label).first
+
+        def attempt():
+            # A click takes the keys back from a webview.
+            self.page.locator(".part.statusbar").click(timeout=_ATTEMPT_MS)
+            self.page.keyboard.press(key)
+            self._input.fill(text, timeout=_ATTEMPT_MS)
+            row.wait_for(timeout=_ATTEMPT_MS)
+
+        self._retry(attempt)
+        row.click()
+
+    def _retry(self, attempt):
+        """VS Code drops input that comes before it is ready, and closes a popup when its content changes."""
+        deadline = time.monotonic() + PATIENCE_S
+        while True:
+            try:
+                return attempt()
+            except PlaywrightTimeoutError:
+                if time.monotonic() > deadline:
+                    raise
