@@ -9,11 +9,11 @@ import sys
 from collections.abc import Sequence
 
 from qdqlint import __version__
-from qdqlint.cli import check, fix, inspect, rule, serve
+from qdqlint.cli import check, fix, inspect, report, rule, serve
 from qdqlint.cli.running import CANNOT_ANALYZE, UsageError
 from qdqlint.settings import SettingsError
 
-_COMMANDS = {"check": check, "fix": fix, "inspect": inspect, "rule": rule, "serve": serve}
+_COMMANDS = {"check": check, "fix": fix, "inspect": inspect, "report": report, "rule": rule, "serve": serve}
 _INTERRUPTED = 130
 
 

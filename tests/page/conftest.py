@@ -1,0 +1,47 @@
+import shutil
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+_EDITOR = """
+window.posted = [];
+window.acquireVsCodeApi = () => ({
+    postMessage: (message) => posted.push(message),
+    getState: () => JSON.parse(sessionStorage.state ?? "null"),
+    setState: (state) => (sessionStorage.state = JSON.stringify(state)),
+});
+"""
+
+
+# Playwright runs an event loop while it is open, so it must be closed before any asyncio test starts.
+@pytest.fixture(scope="module")
+def browser():
+    chromium = shutil.which("chromium")
+    assert chromium, "these tests need `chromium` on PATH"
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture(scope="module")
+def context(browser):
+    return browser.new_context(viewport={"width": 1400, "height": 1300})
+
+
+@pytest.fixture
+def show(context, tmp_path):
+    """Opens a page, which must not log an error, break its own policy or ask for any other file."""
+    page, file, faults = context.new_page(), tmp_path / "report.html", []
+    page.on("pageerror", faults.append)
+    page.on("console", lambda message: faults.append(message.text))
+    page.on("request", lambda request: request.url == file.as_uri() or faults.append(request.url))
+
+    def opened(html, in_editor=False):
+        if in_editor:
+            page.add_init_script(_EDITOR)
+        file.write_text(html, encoding="utf-8")
+        page.goto(file.as_uri())
+        return page
+
+    yield opened
+    page.close()
+    assert faults == []

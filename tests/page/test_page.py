@@ -1,0 +1,175 @@
+"""The page in a real browser."""
+
+import dataclasses
+
+import pytest
+
+from qdqlint.report import Candidate, Failure, Location
+from qdqlint.session.searches import Searched, Tried
+from tests.page.reports import LAYERS, SCRIPT, TEXT, WEIGHT, html, layer, run
+
+
+def names(page):
+    return page.locator("[data-layer]").evaluate_all("rows => rows.map(row => row.dataset.layer)")
+
+
+def chosen(page):
+    return page.text_content("#layer h2")
+
+
+def of_chart(page, box, expression):
+    return page.locator(f"{box} canvas").evaluate(
+        f"canvas => (chart => {expression})(Chart.getChart(canvas))"
+    )
+
+
+def plotted(page, box):
+    points = "set.data.map(point => Array.isArray(point) ? point : [point.x, point.y])"
+    return of_chart(page, box, f"Object.fromEntries(chart.data.datasets.map(set => [set.label, {points}]))")
+
+
+def position_in_profile(page, index, decibels):
+    pixels = f"[chart.scales.x.getPixelForValue({index}), chart.scales.y.getPixelForValue({decibels})]"
+    x, y = of_chart(page, "#profile", pixels)
+    box = page.locator("#profile canvas").bounding_box()
+    return box["x"] + x, box["y"] + y
+
+
+def test_the_page_opens_on_the_worst_layer_with_its_cause_tensor_and_candidates(show):
+    page = show(html(run(LAYERS)))
+    assert chosen(page) == "blocks.10.expand"
+    assert "filter 1 of the weight is 60× the median" in page.text_content("#findings")
+    assert page.locator("#impact .name").all_text_contents() == ["blocks.10.expand", "head", "stem"]
+    profile = plotted(page, "#profile")
+    assert profile["Local"] == [[0, 40], [1, 15.9], [3, 33]]
+    assert profile["Propagated"] == [[0, 37], [1, 12.9], [3, 30]]
+
+    assert list(plotted(page, "#histogram").values()) == [[[-2.5, 1], [0.5, 500], [3.5, None], [6.5, 2]]]
+    (channels,) = plotted(page, "#channels").values()
+    assert channels == [pytest.approx(pair, abs=1e-3) for pair in ([-0.1, 0.1], [-4, 8], [-0.2, 0.1])]
+    assert "int8 covers -6.4 to 6.35" in page.text_content("#layer")
+    cells = page.locator("#candidates tbody tr:last-child td")
+    assert cells.all_text_contents() == ["int8 per-channel", "39.0 dB", "31.2 dB", "3.0 KB"]
+
+    page.click(".tabs button:has-text('output')")
+    assert "not all finite" in page.text_content("#layer")
+    assert page.is_hidden("#stale")
+    assert page.is_hidden("#runs")
+    assert "--target-sqnr" in page.text_content("#search")
+
+
+def test_sorting_and_filtering(show):
+    page = show(html(run(LAYERS)))
+    page.click("#layers th button:text-is('Local')")
+    assert names(page) == ["blocks.10.expand", "head", "stem", "blocks.2.norm"]
+    page.click("#layers th button:text-is('Local')")
+    assert names(page) == ["stem", "head", "blocks.10.expand", "blocks.2.norm"]
+    page.click("#layers th button:text-is('Layer')")
+    assert names(page) == ["blocks.2.norm", "blocks.10.expand", "head", "stem"]
+    page.fill("#filter", "BLOCKS conv")
+    assert (names(page), page.text_content("#count")) == (["blocks.10.expand"], "1 of 4")
+    page.fill("#filter", "(")
+    assert names(page) == []
+    page.fill("#filter", "")
+    page.check("#only-flagged")
+    assert names(page) == ["blocks.10.expand"]
+
+
+def test_in_the_editor_a_click_opens_the_line_where_it_is_now(show):
+    page = show(html(run(LAYERS), text=f"# Two new\n# lines.\n{TEXT}"), in_editor=True)
+    page.click("[data-layer=head]")
+    assert chosen(page) == "head"
+    page.press("#scroller", "Home")
+    assert chosen(page) == "stem"
+    assert page.evaluate("posted") == [{"type": "open", "path": SCRIPT, "line": 5}]
+    page.reload()
+    assert chosen(page) == "stem"
+    page.mouse.click(*position_in_profile(page, 1, 15.9))
+    page.wait_for_selector("#layer h2:text-is('blocks.10.expand')")
+    assert page.evaluate("posted") == [{"type": "open", "path": SCRIPT, "line": 4}]
+
+
+def test_the_users_text_stays_text(show):
+    odd = "</script><!--<script><img src=x onerror=alert(1)> $data ${x} &amp; \"'\u2028"
+    evidence = (dataclasses.replace(WEIGHT, producer=odd),)
+    layers = [
+        layer(odd, 5.0, 0.9, op=odd, evidence=evidence, candidates=(Candidate(odd, odd, 30.0),)),
+        layer("__proto__", 30.0, 0.1),
+        layer("half \udc80 a character", float("nan"), float("nan")),
+    ]
+    search = Searched(0, odd, (Tried("", 1, 16.1), Tried(odd, 2, 30.0, True, True)))
+    page = show(html(run(layers, odd, notes=(odd,)), stale=odd, searches=(search,)))
+    assert page.locator("img").count() == 0
+    assert page.locator("[data-layer]").count() == 3
+    for part in (
+        "#findings",
+        "#impact",
+        "#layers",
+        "#candidates",
+        "#search",
+        "#notes",
+        "#stale",
+        "#layer h2",
+    ):
+        assert odd in page.text_content(part)
+
+
+def test_five_thousand_layers(show):
+    layers = [layer(f"blocks.{index}", 15.0 + index % 30, (index + 1) / 12_502_500) for index in range(5000)]
+    page = show(html(run(layers)))
+    assert len(names(page)) < 200
+    assert len(plotted(page, "#profile")["Local"]) == 5000
+    page.locator("#scroller").evaluate("box => box.scrollTop = box.scrollHeight")
+    page.click("[data-layer='blocks.4999']")
+    assert chosen(page) == "blocks.4999"
+    page.fill("#filter", "blocks.250")
+    assert names(page) == ["blocks.250", *(f"blocks.250{digit}" for digit in range(10))]
+
+    page.mouse.move(*position_in_profile(page, 1000, 30))
+    page.mouse.down()
+    page.mouse.move(*position_in_profile(page, 1500, 30))
+    page.mouse.up()
+    shown = of_chart(page, "#profile", "[chart.scales.x.min, chart.scales.x.max]")
+    assert shown == pytest.approx([1000, 1500], abs=20)
+    page.click("#reset-zoom")
+    assert of_chart(page, "#profile", "chart.scales.x.max") > 4999
+
+
+def test_each_run_has_its_own_layers_findings_and_search(show):
+    points = (Tried("", 4096, 16.1), Tried("Worse", 8192, 15.0), Tried("Better", 6144, 30.0, True, True))
+    healthy = run([layer("encoder", 45.0, 1.0)], "Encoder")
+    page = show(html(healthy, run(LAYERS), searches=(Searched(1, "Net", points, 25.0, results_at=1.0),)))
+    assert chosen(page) == "blocks.10.expand"
+    curve = plotted(page, "#search")
+    assert (curve["Chosen"], curve["Best for its size"]) == ([[6, 30]], [[4, 16.1], [6, 30]])
+    assert "an earlier run" in page.text_content("#search")
+    page.select_option("#runs", index=0)
+    assert (names(page), page.text_content("#findings")) == (["encoder"], "None.")
+    assert "No search has run" in page.text_content("#search")
+
+
+def test_a_failed_script_shows_its_error(show):
+    page = show(html(failure=Failure("raised", "KeyError: 'x'", Location(SCRIPT, 2))))
+    assert "KeyError: 'x'" in page.text_content("#findings")
+    assert page.is_hidden("#layers")
+
+
+def test_the_editors_theme_wins_over_the_systems(show):
+    page = show(html(run(LAYERS)))
+
+    def is_dark():
+        page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
+        background = page.evaluate("getComputedStyle(document.body).backgroundColor")
+        labels = page.evaluate("Chart.defaults.color")
+        red, label_red = (int(each.split("(")[1].split(",")[0]) for each in (background, labels))
+        assert abs(red - label_red) > 100
+        return red < 128
+
+    assert not is_dark()
+    page.evaluate("document.body.className = 'vscode-dark'")
+    assert is_dark()
+    page.emulate_media(color_scheme="dark")
+    page.evaluate("document.body.className = 'vscode-light'")
+    assert not is_dark()
+    page.evaluate("document.body.className = ''")
+    assert is_dark()
