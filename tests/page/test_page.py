@@ -148,6 +148,13 @@ def test_each_run_has_its_own_layers_findings_and_search(show):
     assert "No search has run" in page.text_content("#search")
 
 
+def test_names_keep_their_room_in_a_narrow_panel(show):
+    page = show(html(run(LAYERS)))
+    for width in (480, 620, 760, 900, 1120):
+        page.set_viewport_size({"width": width, "height": 900})
+        assert page.locator("[data-layer=head] .name").bounding_box()["width"] > 180
+
+
 def test_a_failed_script_shows_its_error(show):
     page = show(html(failure=Failure("raised", "KeyError: 'x'", Location(SCRIPT, 2))))
     assert "KeyError: 'x'" in page.text_content("#findings")

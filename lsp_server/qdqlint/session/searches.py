@@ -30,7 +30,7 @@ class Searched:
     @staticmethod
     def of(search: Search, best: Point, results_at: float) -> Searched:
         start, goal = search.start, search.goal
-        points = tuple(
+        points = (
             Tried(
                 point.plan.title(start.run),
                 point.run.weight_bytes,
@@ -41,4 +41,4 @@ class Searched:
             for point in (start, *search.tried)
         )
         target = goal.target if goal.is_sqnr else None
-        return Searched(start.plan.run, start.run.model, points, target, results_at)
+        return Searched(start.plan.run, start.run.model, tuple(dict.fromkeys(points)), target, results_at)

@@ -15,10 +15,10 @@ function fill(node, ...children) {
 
 const remark = (...children) => element("p", { className: "quiet" }, ...children);
 
-/** The first `words` columns are text, and the others figures. A cell is a string or a node. */
-function plainTable(headings, rows, words = 1) {
+/** The first column is text, and the others figures. A cell is a string or a node. */
+function plainTable(headings, rows) {
   const cells = (tag, values) =>
-    values.map((value, column) => element(tag, { className: column < words ? "" : "figure" }, value));
+    values.map((value, column) => element(tag, { className: column === 0 ? "" : "figure" }, value));
   return element(
     "table",
     {},

@@ -10,7 +10,8 @@ function showLayer(layer, run) {
     Impact: percent(layer.impact),
   };
   const terms = Object.entries(figures).flatMap(([term, text]) => [element("dt", {}, term), element("dd", {}, text)]);
-  const kind = [layer.op, layer.fused.length && `fused with ${layer.fused.join(", ")}`, layer.precision];
+  const fusion = layer.fused.length && `fused with ${layer.fused.join(", ")}`;
+  const kind = [layer.op, fusion, layer.precision, layer.bytes && size(layer.bytes)];
   const findings = layer.findings.map((finding) =>
     findingItem(finding, findingCode(finding), !finding.cause && finding.message),
   );

@@ -9,19 +9,26 @@ function showSearch(run) {
   }
   const { points, target, isEarlier } = run.search;
   const box = element("div", { className: "chart tall" });
-  const rows = points.map((point) => [
+  const headings = ["Change", "Output", "Size"];
+  const row = (point) => [
     element(point.chosen ? "strong" : "span", {}, changeOf(point), point.chosen && ` (${verdictOf(point)})`),
     element("span", { className: point.meets_goal ? "better" : "" }, decibels(point.sqnr_db)),
     size(point.weight_bytes),
-  ]);
+  ];
   fill(
     byId("search"),
     remark(
-      "Each point is a real run with an edited config.",
+      "Each point is a real run. The choice also weighs compute left in float, and the length of the edit.",
       isEarlier && " The search started from an earlier run of the script.",
     ),
     box,
-    plainTable(["Change", "Output", "Size"], rows),
+    plainTable(headings, points.filter((point) => point.chosen || !point.change).map(row)),
+    element(
+      "details",
+      {},
+      element("summary", { className: "link" }, `All ${counted(points.length, "config")}`),
+      plainTable(headings, points.map(row)),
+    ),
   );
   const now = { change: "The script as it last ran", weight_bytes: run.bytes, sqnr_db: run.sqnr };
   drawSearch(box, points, target, isEarlier && run.sqnr !== null ? [now] : []);

@@ -5,7 +5,7 @@ const ROWS_IN_DOM = 150;
 
 /** `first` is the direction of the first click: towards the worst layer. */
 const COLUMNS = [
-  { key: "index", title: "#", width: 52, show: (index) => `${index + 1}`, first: 1 },
+  { key: "index", title: "#", width: 54, show: (index) => `${index + 1}`, first: 1 },
   { key: "name", title: "Layer", first: 1 },
   { key: "op", title: "Op", width: 90, first: 1 },
   { key: "precision", title: "Precision", width: 124, first: 1 },
@@ -57,7 +57,8 @@ class LayerTable {
       this.#order = { key, direction: this.#order.key === key ? -this.#order.direction : first };
       this.#arrange();
     };
-    const cell = element("th", { className: show ? "figure" : "" }, element("button", { onclick: sort }, title));
+    const cell = element("th", { className: key }, element("button", { onclick: sort }, title));
+    cell.classList.toggle("figure", Boolean(show));
     if (width) cell.style.width = `${width}px`;
     return cell;
   }
@@ -82,6 +83,7 @@ class LayerTable {
     });
     const [shown, all] = [this.#shown, this.#layers].map((each) => each.length.toLocaleString("en"));
     fill(byId("count"), shown === all ? all : `${shown} of ${all}`);
+    byId("no-match").hidden = this.#shown.length > 0;
     this.#scroller.scrollTop = 0;
     this.#firstInDom = null;
     this.#draw();
@@ -95,10 +97,8 @@ class LayerTable {
       this.#firstInDom = first;
       const layers = this.#shown.slice(first, first + ROWS_IN_DOM);
       this.#rows = new Map(layers.map((layer) => [layer, this.#row(layer)]));
-      const none = element("tr", {}, element("td", { colSpan: COLUMNS.length }, remark("No layer matches.")));
-      const rows = layers.length ? [...this.#rows.values()] : none;
       const below = this.#shown.length - first - layers.length;
-      fill(byId("layers").tBodies[0], this.#spacer(first), rows, this.#spacer(below));
+      fill(byId("layers").tBodies[0], this.#spacer(first), [...this.#rows.values()], this.#spacer(below));
     }
     this.#rows.forEach((row, layer) => (row.ariaCurrent = layer === this.#chosen ? "true" : null));
   }
@@ -106,9 +106,9 @@ class LayerTable {
   #row(layer) {
     const cells = COLUMNS.map(({ key, show }) => {
       const value = layer[key];
-      if (!show) return element("td", { className: key === "name" ? "name" : "", title: value }, value);
+      if (!show) return element("td", { className: key, title: value }, value);
       const isLow = key === "local" && value !== null && value < this.#threshold;
-      return element("td", { className: isLow ? "figure low" : "figure" }, show(value));
+      return element("td", { className: `${key} figure ${isLow ? "low" : ""}` }, show(value));
     });
     const properties = { className: layer.findings[0]?.severity ?? "", onclick: () => this.#choose(layer) };
     const row = element("tr", properties, cells);
