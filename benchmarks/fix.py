@@ -1,22 +1,22 @@
 """`qdqlint fix` against reverting the layers of lowest SQNR, on a pretrained model that int8 breaks.
 
-Both are judged by top-1 agreement with the float model on reviews that neither has seen.
-Run from the repository's root: `python -m benchmarks.fix`.
+Each edited script is judged in plain torch, by top-1 agreement with the float model on reviews that the
+search has not seen. Run from the repository's root: `python -m benchmarks.fix`.
 """
 
 from __future__ import annotations
 
-import re
-import shutil
+import sys
 import tempfile
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from qdqlint.fixes import spelling
 from qdqlint.fixes.plan import Plan
 from qdqlint.fixes.workspace import Workspace
-from qdqlint.report import Run
 from qdqlint.report.layer import FLOAT
-from qdqlint.rules.summary import precision
 from qdqlint.session.cache import Cache
 from qdqlint.session.fixing import Fixer, goal_of
 from qdqlint.session.session import Session, on_disk
@@ -24,59 +24,69 @@ from qdqlint.session.target import Target
 from qdqlint.session.workers import Observer, Workers
 from qdqlint.settings import Settings
 
-EXAMPLE = Path(__file__).parent.parent / "examples" / "sentiment"
-TARGET_DB = 14
+SCRIPT = Path(__file__).resolve().parent.parent / "examples" / "sentiment" / "quantize.py"
+TARGET_DB = 15
 AGREEMENT = 0.95
-UNSEEN = """
-with torch.no_grad():
-    unseen = [encode(reviews(8, seed)) for seed in range(100, 140)]
-    same = [model(**batch).logits.argmax(1) == quantized(**batch).logits.argmax(1) for batch in unseen]
-print("agreement", torch.cat(same).float().mean().item())
-"""
+UNSEEN_SEEDS = range(100, 140)
 
 
-def judge(text: str, before: Run, folder: Path, workers: Workers) -> tuple[int, float]:
-    """The layers whose precision really changed, and the agreement as the script counts it in plain torch."""
-    script, printed = folder / "judged.py", []
-    script.write_text(text + UNSEEN)
-    session = Session(Target.of_script(str(script)), Settings(batches=1), workers, Cache(folder / "cache"))
-    session.analyze(Observer(output=printed.append))
-    assert session.record
-    after = {layer.fqn: precision(layer) for layer in session.record.report.runs[0].layers}
-    changed = sum(after.get(layer.fqn, "float") != precision(layer) for layer in before.layers)
-    return changed, float(re.findall(r"agreement ([\d.]+)", "".join(printed))[-1])
+class Judge:
+    def __init__(self) -> None:
+        sys.path.insert(0, str(SCRIPT.parent))
+        script = self._run(SCRIPT.read_text())
+        self._batches = [script["encode"](script["reviews"](8, seed)) for seed in UNSEEN_SEEDS]
+        self._float_classes = self._classes(script["model"])
+        self._configs = _configs(script["quantized"])
+        self._show("as it is", script["quantized"])
+
+    def agreement(self, name: str, text: str) -> float:
+        return self._show(name, self._run(text)["quantized"])
+
+    def _run(self, text: str) -> dict[str, Any]:
+        names: dict[str, Any] = {"__name__": "__main__"}
+        exec(text, names)
+        return names
+
+    @torch.no_grad()
+    def _classes(self, model: Any) -> torch.Tensor:
+        return torch.cat([model(**batch).logits.argmax(1) for batch in self._batches])
+
+    def _show(self, name: str, quantized: Any) -> float:
+        agreement = (self._classes(quantized) == self._float_classes).double().mean().item()
+        changed = sum(config != self._configs[node] for node, config in _configs(quantized).items())
+        print(f"{name}: {changed} layers changed, agreement {agreement:.1%}", flush=True)
+        return agreement
+
+
+def _configs(quantized: Any) -> dict[str, list[Any]]:
+    """The input specs of each op that XNNPACKQuantizer quantizes in its own right."""
+    ops = (
+        node for node in quantized.graph.nodes if node.name.rstrip("_0123456789") in ("linear", "add", "mul")
+    )
+    specs = {op.name: getattr(op.meta.get("quantization_annotation"), "input_qspec_map", {}) for op in ops}
+    return {name: list(found.values()) for name, found in specs.items()}
 
 
 def main() -> None:
     workers = Workers()
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(shutil.copytree(EXAMPLE, Path(temporary, "example"))).resolve()
-        script = folder / "quantize.py"
-        session = Session(Target.of_script(str(script)), Settings(), workers, Cache(Path(temporary, "cache")))
+    with tempfile.TemporaryDirectory() as cache:
+        session = Session(Target(str(SCRIPT)), Settings(), workers, Cache(Path(cache)))
         session.analyze(Observer())
         assert session.record
         report = session.record.report
-        (run,) = report.runs
-
-        def show(name: str, text: str) -> tuple[int, float]:
-            changed, agreement = judge(text, run, folder, workers)
-            print(f"{name}: {changed} layers changed, agreement {agreement:.1%}", flush=True)
-            return changed, agreement
-
-        show("as it is", script.read_text())
-        observer = Observer(lambda message, _: print(message, flush=True))
-        outcome = Fixer(session, goal_of(session.settings, TARGET_DB, None), observer).search()
-        print(*outcome.summary, sep="\n")
-        count, _ = show("fix", outcome.edits[0].after)
-
-        quantized = [layer for layer in run.layers if layer.quantized and layer.local]
-        quantized.sort(key=lambda layer: layer.local_sqnr_db or 0.0)
-        for size in range(count, len(quantized) + count, count):
-            plan = Plan(0, {layer.fqn: (FLOAT,) for layer in quantized[:size]})
-            (edit,) = spelling.spell(plan, report, Workspace(on_disk, lambda location: location), None)
-            if show("lowest local SQNR", edit.after)[1] >= AGREEMENT:
-                break
+        outcome = Fixer(session, goal_of(session.settings, TARGET_DB, None), Observer()).search()
     workers.close()
+    print(*outcome.summary, sep="\n", flush=True)
+
+    judge = Judge()
+    judge.agreement("fix", outcome.edits[0].after)
+    layers = [layer for layer in report.runs[0].layers if layer.quantized and layer.local]
+    layers.sort(key=lambda layer: layer.local_sqnr_db or 0.0)
+    for count in range(1, len(layers) + 1):
+        plan = Plan(0, {layer.fqn: (FLOAT,) for layer in layers[:count]})
+        (edit,) = spelling.spell(plan, report, Workspace(on_disk, lambda location: location), None)
+        if judge.agreement(f"the {count} of lowest local SQNR in float", edit.after) >= AGREEMENT:
+            break
 
 
 if __name__ == "__main__":

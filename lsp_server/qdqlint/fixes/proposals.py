@@ -47,6 +47,15 @@ def ranked_candidates(layer: Layer) -> list[Candidate]:
     return sorted(layer.candidates, key=rank)
 
 
+def _is_outdone(layer: Layer, candidate: Candidate) -> bool:
+    """Fewer bits for the weight are no way to more accuracy, where the same swap exists without them."""
+    alike = (
+        each for each in layer.candidates if each.activation == candidate.activation and each.key != FLOAT
+    )
+    shrinks = candidate.weight_bytes < layer.weight_bytes
+    return shrinks and any(each.local_sqnr_db > candidate.local_sqnr_db for each in alike)
+
+
 def _suffers_in_activations(layer: Layer) -> bool:
     weight = sum(each.impact_share for each in layer.evidence if each.role == "weight")
     return bool(layer.wipes) or weight < 1 - _MATTERS
@@ -63,7 +72,7 @@ class Proposer:
         if layer.left_in_float and (default := layer.candidate("default")):
             return [self.swap(layer, default)]
         useful = [each for each in ranked_candidates(layer) if layer.wipes or self._is_promising(layer, each)]
-        best = [each for each in useful if each.key != FLOAT]
+        best = [each for each in useful if each.key != FLOAT and not _is_outdone(layer, each)]
         chosen = best[:_BEST] + [
             each for each in useful if each.key in (FLOAT, "dynamic") and each not in best[:_BEST]
         ]
@@ -98,7 +107,8 @@ class Proposer:
         """Everything that promises a gain, for a search."""
         for layer in self._run.layers:
             for candidate in layer.candidates:
-                if self._gain(layer, candidate) > 0 and (proposal := self.swap(layer, candidate)).plan.layers:
+                is_worth_trying = self._gain(layer, candidate) > 0 and not _is_outdone(layer, candidate)
+                if is_worth_trying and (proposal := self.swap(layer, candidate)).plan.layers:
                     yield proposal
             # The reader of a tensor that no quantized layer makes can spare it without going float.
             readers = [self._layers[name] for name in layer.readers]

@@ -29,6 +29,7 @@ _NONLINEAR_DB = 10.0
 _MOST_NONLINEAR = 8
 _MIXED_RANGES = 8.0
 _BLAME_BATCHES = 2
+_SMALL_OUTPUT = 1 << 16
 _REPLAY_COST = 0.15
 """The part of a pass that an exact run takes even for the last layer."""
 
@@ -49,6 +50,8 @@ class Measurement:
         self._wipes: dict[int, list[WipedSlices]] = defaultdict(list)
         self._unblamed: set[str] = set()
         self._batches = 0
+        self._references: dict[int, _Outputs] = {}
+        """The float outputs of each batch, where they are small enough to keep."""
         if per_layer:
             self._add_weights()
 
@@ -73,6 +76,8 @@ class Measurement:
             self._add_trace(trace)
         comparable = {name: reference[name] for name in reference if name not in self._outputs.mismatched}
         self._impact.add(trace.noises, comparable, seed)
+        if sum(output.numel() for output in reference.values()) <= _SMALL_OUTPUT:
+            self._references[seed] = {name: output.detach().clone() for name, output in reference.items()}
         self._batches += 1
 
     def _add_quantized_pass(self, batch: Batch, trace: NoiseTrace, reference: _Outputs, seed: int) -> None:
@@ -132,10 +137,13 @@ class Measurement:
         def comparable(outputs: _Outputs) -> _Outputs:
             return {name: outputs[name] for name in outputs if name not in self._outputs.mismatched}
 
-        exact = {}
+        exact, costs = {}, self._costs()
         for seed in sorted({seed for _, seed in trials}):
-            runs = ExactRuns(self._subject, batches[seed], seed)
-            for layer in (layer for layer, batch in trials if batch == seed):
+            layers = [layer for layer, batch in trials if batch == seed]
+            # Recording the float pass pays only if several runs resume from it.
+            known = self._references.get(seed) if sum(1 - costs[layer] for layer in layers) < 1 else None
+            runs = ExactRuns(self._subject, batches[seed], seed, known)
+            for layer in layers:
                 exact[layer, seed] = noise(comparable(runs.reference), comparable(runs.with_only(layer)))
         return exact
 

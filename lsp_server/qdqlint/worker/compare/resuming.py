@@ -29,13 +29,18 @@ _COSTLY = {
 
 
 class ExactRuns:
-    """The float pass over one batch, and its variants with one layer quantized."""
+    """The float pass over one batch, and its variants with one layer quantized.
 
-    def __init__(self, subject: Subject, batch: Batch, seed: int) -> None:
+    Where its outputs are `known`, the float pass is not run, and each variant starts from the beginning.
+    """
+
+    def __init__(
+        self, subject: Subject, batch: Batch, seed: int, known: dict[str, Tensor] | None = None
+    ) -> None:
         self._pass = partial(float_pass, subject, batch, seed, gradients=False)
         self._recording = _Recording()
         with self._recording:
-            self.reference = self._pass(Tap())
+            self.reference = known or self._pass(Tap())
 
     def with_only(self, layer: int) -> dict[str, Tensor]:
         with _Replay(self._recording.results) as replay:
