@@ -2,11 +2,18 @@
 
 const MOST_DOTS = 300;
 
+/** The modules that hold every layer, which tell no two of them apart. */
+function sharedPrefix(names) {
+  const prefixes = [...names[0].matchAll(/\./g)].map(({ index }) => names[0].slice(0, index + 1));
+  return prefixes.findLast((prefix) => names.every((name) => name.startsWith(prefix))) ?? "";
+}
+
 /** Returns a function that marks the chosen layer. */
 function showProfile(layers, threshold, choose) {
   let chosen = [];
   const reset = byId("reset-zoom");
   const last = layers.length - 1;
+  const shared = sharedPrefix(layers.map((layer) => layer.name)).length;
   const isDense = ({ scales: { x } }) => (x ? x.max - x.min : last) > MOST_DOTS;
 
   // An exact layer has no SQNR to speak of, and at 140 dB it would flatten the rest.
@@ -16,7 +23,7 @@ function showProfile(layers, threshold, choose) {
     data: among.filter((layer) => isDrawn(layer[key])).map((layer) => ({ x: layer.index, y: layer[key] })),
     borderColor: colour(tint),
     backgroundColor: colour(tint),
-    borderWidth: 1.5,
+    borderWidth: layers.length > MOST_DOTS ? 1 : 1.5,
     pointRadius: ({ chart }) => (isDense(chart) ? 0 : 2),
   });
   const flagged = layers.filter((layer) => ["error", "warning"].includes(layer.findings[0]?.severity));
@@ -52,7 +59,7 @@ function showProfile(layers, threshold, choose) {
             includeBounds: false,
             maxRotation: 0,
             autoSkipPadding: 14,
-            callback: (index) => (layers[index] ? shortened(layers[index].name, 18) : null),
+            callback: (index) => (layers[index] ? shortened(layers[index].name.slice(shared), 22) : null),
           },
         },
         y: { suggestedMin: threshold - 2, suggestedMax: threshold + 5, title: axisTitle("SQNR (dB)") },
@@ -62,10 +69,10 @@ function showProfile(layers, threshold, choose) {
           displayColors: false,
           filter: (_, position) => position === 0,
           callbacks: {
-            title: (items) => (items.length ? shortened(layerOf(items).name, 70) : ""),
+            title: (items) => (items.length ? shortened(layerOf(items).name, 80) : ""),
             label: (item) => {
               const { local, propagated, impact } = layerOf([item]);
-              return [`local ${decibels(local)}`, `propagated ${decibels(propagated)}`, `impact ${percent(impact)}`];
+              return `local ${decibels(local)}, propagated ${decibels(propagated)}, impact ${percent(impact)}`;
             },
           },
         },

@@ -34,5 +34,6 @@ function size(bytes) {
 
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 
-/** The end of a layer's name says more than its start. */
-const shortened = (name, most) => (name.length > most ? `…${name.slice(1 - most)}` : name);
+/** Keeps both ends: the block's number is near the start, and the layer's own name at the end. */
+const shortened = (name, most) =>
+  name.length > most ? `${name.slice(0, 0.7 * most)}…${name.slice(-0.3 * most)}` : name;
