@@ -19,7 +19,7 @@ def browser():
     chromium = shutil.which("chromium")
     assert chromium, "these tests need `chromium` on PATH"
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
+        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu"])
 
 
 @pytest.fixture(scope="module")
