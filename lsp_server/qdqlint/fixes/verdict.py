@@ -50,11 +50,11 @@ def judge(plan: Plan, baseline: Report, trial: Report) -> Verdict:
     restores = _lost_slices(after) < _lost_slices(before)
     effects += ["restores the wiped-out slices"] * restores
     effects += lowering.moves(baseline, trial)
-    if plan.layers and not plan.everywhere and (others := _others_changed(plan, before, after)):
+    if plan.layers and not plan.everywhere and (others := others_changed(plan, before, after)):
         effects.append(f"also changes {listed(others, 2)}")
     for index, (old, new) in enumerate(zip(baseline.runs, trial.runs, strict=True)):
         if index != plan.run and (
-            old.output.sqnr_db != new.output.sqnr_db or _others_changed(Plan(index), old, new)
+            old.output.sqnr_db != new.output.sqnr_db or others_changed(Plan(index), old, new)
         ):
             effects.append(f"also changes {old.name}: {change(old.output.sqnr_db, new.output.sqnr_db)}")
 
@@ -113,7 +113,7 @@ def _alike(found: QParams, promised: QParams) -> bool:
     return promised.dynamic or (found.observer, found.symmetric) == (promised.observer, promised.symmetric)
 
 
-def _others_changed(plan: Plan, before: Run, after: Run) -> list[str]:
+def others_changed(plan: Plan, before: Run, after: Run) -> list[str]:
     def config(layer: Layer | None) -> tuple[str, ...]:
         if not layer or not layer.quantized:
             return ()

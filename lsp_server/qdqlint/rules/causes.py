@@ -27,7 +27,9 @@ def cause_of(layer: Layer, layers: Mapping[str, Layer], harms_output: bool) -> C
     if layer.wipes and (cause := _mixed_ranges(layer)):
         return cause
     # A gradient does not see what a mask does, so the shares say nothing about one.
-    masks = (_mask(evidence) for evidence in suspects if not (harms_output and evidence.producer))
+    masks = (
+        _mask(layer, evidence, layers) for evidence in suspects if not (harms_output and evidence.producer)
+    )
     others = (_explain(layer, evidence, layers) for evidence in suspects if share(evidence) >= _MATTERS)
     if cause := next(filter(None, masks), None) or next(filter(None, others), None):
         return cause
@@ -40,7 +42,7 @@ def cause_of(layer: Layer, layers: Mapping[str, Layer], harms_output: bool) -> C
 
 def _explain(layer: Layer, evidence: Evidence, layers: Mapping[str, Layer]) -> Cause | None:
     if evidence.role == "weight":
-        return _uneven_weights(layer, evidence)
+        return _uneven_weights(layer, evidence) or _weight_outliers(evidence)
     # A few clipped values are mostly the tip of an outlier or of a large channel, which is the deeper cause.
     clipping = _clipping(evidence)
     return (
@@ -72,9 +74,26 @@ def _uneven_weights(layer: Layer, evidence: Evidence) -> Cause | None:
     )
 
 
-def _mask(evidence: Evidence) -> Cause | None:
+def _weight_outliers(evidence: Evidence) -> Cause | None:
+    if not evidence.bulk or _peak(evidence) < _UNEVEN * evidence.bulk:
+        return None
+    return Cause(
+        "weight-outliers",
+        f"outliers in the weight reach {number(_peak(evidence))}, while 99% of its values stay within "
+        f"{number(evidence.bulk)} ({times(_peak(evidence) / evidence.bulk)})",
+    )
+
+
+def _mask(layer: Layer, evidence: Evidence, layers: Mapping[str, Layer]) -> Cause | None:
     if evidence.mask is None:
         return None
+    maker = layers.get(evidence.producer or "", layer if evidence.role == "output" else None)
+    if maker and maker.weight_bytes:  # A weight makes no mask, but a dead channel looks like one.
+        return Cause(
+            "activation-channels",
+            f"a channel of {_subject(evidence)} sits near {number(evidence.mask)} while the others stay "
+            f"within {number(_peak(evidence))}, and all channels share one scale",
+        )
     bounds, scale = evidence.qparams.real_range, evidence.qparams.scale
     holds = f"{_subject(evidence)} holds the mask {'constant' if math.isfinite(evidence.mask) else 'value'}"
     holds += f" {number(evidence.mask)} beside values of at most {number(_peak(evidence))}"

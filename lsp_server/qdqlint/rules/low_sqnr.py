@@ -9,6 +9,7 @@ The message names a cause, from these:
 | `cause_kind` | evidence |
 |---|---|
 | `weight-range` | One scale serves weight channels of which one is at least 4× the median. |
+| `weight-outliers` | The largest weight is at least 8× what 99% of the weights need. |
 | `activation-channels` | One activation channel is typically at least 8× the median one. |
 | `activation-outliers` | The range is at least 8× what 99% of the values need. |
 | `clipping` | Values outside the calibrated range make at least half of the tensor's error. |

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from qdqlint.fixes import lowering, spelling
 from qdqlint.fixes.plan import Plan
 from qdqlint.fixes.search import Goal, Point, Search
-from qdqlint.fixes.verdict import change, failure_of
+from qdqlint.fixes.verdict import change, failure_of, others_changed
 from qdqlint.fixes.workspace import NotEditableError, Workspace
 from qdqlint.report import Report, Run
 from qdqlint.report.messages import Depth
-from qdqlint.rules.wording import counted, decibels, number, percent, size
+from qdqlint.rules.wording import counted, decibels, listed, number, percent, size
 from qdqlint.session.searches import Searched
 from qdqlint.session.session import Session, on_disk
 from qdqlint.session.view import Judgement, View
@@ -20,6 +20,8 @@ from qdqlint.session.workers import Observer
 from qdqlint.settings import Settings
 from qdqlint.source.edits import FileEdit, TextEdit
 from qdqlint.source.text import Position, Source, Span, parsed
+
+_MOST_NAMES = 12
 
 
 class CannotFixError(Exception):
@@ -96,7 +98,10 @@ class Fixer:
             return []
         overlay = self._spelled(best.plan)
         self._report, self._overlay = self._session.trial(overlay, self._observer), overlay
-        return [step[:1].upper() + step[1:] + "." for step in best.plan.steps(start, most_names=12)]
+        steps = best.plan.steps(start, _MOST_NAMES)
+        if not best.plan.everywhere and (others := others_changed(best.plan, start, best.run)):
+            steps.append(f"these rules also change {listed(others, _MOST_NAMES)}")
+        return [step[:1].upper() + step[1:] + "." for step in steps]
 
     def _spelled(self, plan: Plan) -> dict[str, str]:
         def texts(path: str) -> Source | None:

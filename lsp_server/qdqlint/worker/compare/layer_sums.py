@@ -14,7 +14,8 @@ from qdqlint.worker.compare.tensors import masked_positions
 
 
 class LayerSums:
-    def __init__(self) -> None:
+    def __init__(self, layer: Layer) -> None:
+        self.may_hold_masks = not layer.weight_bytes
         self.local = ErrorSums()
         self.propagated = ErrorSums()
         self.weight = ErrorSums()
@@ -31,7 +32,7 @@ class LayerSums:
         self.sites.update(dict.fromkeys(filter(None, call.input_sites)))
         self.output_site = call.output_site
         if call.alone:
-            self.local.add(call.output, call.alone())
+            self.local.add(call.output, call.alone(), self.may_hold_masks)
         if len(call.inputs) > 1:
             peaks = [_peak(call, index) for index in range(len(call.inputs))]
             self.input_peaks = list(map(max, peaks, self.input_peaks or peaks))

@@ -43,7 +43,7 @@ class Measurement:
         self._subject = subject
         self._per_layer = per_layer
         self._outputs = OutputSums()
-        self._sums = [LayerSums() for _ in subject.layers]
+        self._sums = list(map(LayerSums, subject.layers))
         self._ranges: dict[Site, Ranges] = {}
         self._impact = Impact(subject.layers, max(1, planned))
         self._fan_in: dict[int, int] = {}
@@ -60,7 +60,7 @@ class Measurement:
         for weight in self._subject.weights:
             value, stored = weight.value(), weight.stored()
             sums = self._sums[weight.site.layer]
-            sums.weight.add(value, stored)
+            sums.weight.add(value, stored, may_hold_masks=False)
             self._fan_in[weight.site.layer] = _fan_in(value, weight.site)
             sums.sites[weight.site] = None
             self._ranges.setdefault(weight.site, Ranges(weight.site)).add(
@@ -87,7 +87,8 @@ class Measurement:
 
         def record(layer: int, output: Tensor) -> None:
             if expected[layer] and (value := expected[layer].popleft()).shape == output.shape:
-                self._sums[layer].propagated.add(value, as_float(output))
+                sums = self._sums[layer]
+                sums.propagated.add(value, as_float(output), sums.may_hold_masks)
 
         with same_randomness(seed, batch):
             self._outputs.add(reference, float_outputs(self._subject.run_quantized(batch, record)))

@@ -68,7 +68,7 @@ class ShadowRun:
     def _add_call(self, call: Call, probes: Probes | None, gradients: Sequence[Tensor]) -> None:
         def add(key: str | None, output: Tensor) -> None:
             sums = self._sums[call.layer, key]
-            sums.local.add(call.output, output)
+            sums.local.add(call.output, output, not self._subject.layers[call.layer].weight_bytes)
             if self._loss and key:
                 sums.losses.append(float(self._loss(call.output, output)))
             if probes:

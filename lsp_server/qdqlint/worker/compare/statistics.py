@@ -23,14 +23,19 @@ class ErrorSums:
     cross: float = 0.0
     """Σ x·(y − x), from which the cosine follows without cancellation."""
 
-    def add(self, reference: Tensor, other: Tensor) -> None:
-        """Masked positions of `reference` are left out, since their energy would hide every error."""
+    def add(self, reference: Tensor, other: Tensor, may_hold_masks: bool = True) -> None:
+        """Masked positions of `reference` are left out, since their energy would hide every error.
+
+        What a weight computes is data however negative it is, so there only non-finite values are.
+        """
         x, y = reference.detach(), other.detach()
         if x.dtype != torch.float64:
             x, y = x.float(), y.float()
         sums = _sums(x, y - x)
         # Less energy than one mask constant has rules a mask out, which spares most tensors the search.
-        masked = None if sums.signal < MAX_MASK**2 else masked_positions(x)
+        masked = (
+            None if sums.signal < MAX_MASK**2 else masked_positions(x) if may_hold_masks else ~x.isfinite()
+        )
         if masked is not None:
             x, y = x[~masked], y[~masked]
         if masked is not None or not (1e-20 < sums.signal < math.inf and math.isfinite(sums.noise)):
