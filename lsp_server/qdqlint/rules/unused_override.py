@@ -34,6 +34,8 @@ def _identity(override: Override) -> tuple[Location | None, str, str]:
 def _is_used(override: Override, run: Run) -> bool:
     if override.taken or override.scope in ("global", "filter"):
         return True
+    if override.scope == "nodes" and not override.covered:  # It may well mean nodes that are no layer.
+        return not override.failure
     # Excluding a module that has nothing to quantize says what the user means, and does no harm.
     exists = override.scope not in ("name", "regex") or override.pattern in run.modules
     return override.excludes and exists and not override.covered

@@ -29,8 +29,18 @@ def own_config(activations: str, is_per_channel: bool, is_qat: bool) -> Any:
 
 
 def found_by(selection: Any, model: fx.GraphModule) -> set[fx.Node]:
-    """`selection` is a `NodeFinder`, or one or more names of nodes."""
+    """`selection` is a `NodeFinder`, or one or more names or targets of nodes."""
     if hasattr(selection, "find_nodes"):
         return set(selection.find_nodes(model))
-    names = [selection] if isinstance(selection, str) else selection
-    return {node for node in model.graph.nodes if node.name in names}
+    wanted = _items(selection)
+    return {node for node in model.graph.nodes if node.name in wanted or node.target in wanted}
+
+
+def describe(selection: Any) -> str:
+    if hasattr(selection, "find_nodes"):
+        return ", ".join(map(str, getattr(selection, "names", ()))) or type(selection).__name__
+    return ", ".join(map(str, _items(selection)))
+
+
+def _items(selection: Any) -> list[Any]:
+    return list(selection) if isinstance(selection, list | tuple | set) else [selection]

@@ -112,7 +112,7 @@ class Rules:
         rule = self.rules[index]
         taken = [name for name in covered if index in winners[name]]
         beaten_by = self._replaced_by(index)
-        failure = None
+        failure = None if self._found.get(index, True) else "it selects no node of the graph"
         if covered and not taken and beaten_by is None:
             failure = self._why_ignored(rule)
             beaten_by = (
@@ -200,8 +200,7 @@ def _pattern(rule: Rule) -> str:
     if rule.key is None or isinstance(rule.key, str):
         return rule.key or ""
     if rule.scope == "nodes":
-        names = rule.key if isinstance(rule.key, list | tuple) else getattr(rule.key, "names", ())
-        return ", ".join(map(str, names)) or type(rule.key).__name__
+        return arm.describe(rule.key)
     return str(getattr(rule.key, "__name__", "?"))
 
 

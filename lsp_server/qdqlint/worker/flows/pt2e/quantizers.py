@@ -27,7 +27,7 @@ _SCOPES: dict[str, Scope] = {
     "set_module_type_qconfig": "type",
     "set_operator_type": "operator",
     "set_function_type_qconfig": "operator",
-    "set_node_target": "operator",
+    "set_node_target": "nodes",
     "set_node_name": "nodes",
     "set_node_finder": "nodes",
     "set_filter_function": "filter",
