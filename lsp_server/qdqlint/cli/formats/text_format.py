@@ -23,16 +23,26 @@ def show(view: View, offers: Offers, cached_at: float | None) -> None:
     console = Console(soft_wrap=True, highlight=False)
     for diagnostic in view.diagnostics:
         console.print(_block(diagnostic, view, offers))
-    for run in view.report.runs:
+    for index, run in enumerate(view.report.runs):
         console.print(
             Text.assemble((run.name, "bold"), f": {', '.join(headline(run))}; {describe_inputs(run.inputs)}")
         )
-        for note in run.notes:
+        for note in (*run.notes, *_spread_thin(view, index)):
             console.print(Text(f"  note: {note}"))
     counts = Counter(each.severity for each in view.diagnostics)
     found = [counted(counts[severity], severity) for severity in ("error", "warning") if counts[severity]]
     origin = "" if cached_at is None else f" (cached {age(time.time() - cached_at)})"
     console.print(Text(f"Found {' and '.join(found)}{origin}." if found else f"No warnings{origin}."))
+
+
+def _spread_thin(view: View, run: int) -> list[str]:
+    threshold_db, output_db = view.judgement.settings.sqnr_threshold_db, view.report.runs[run].output.sqnr_db
+    is_explained = any(
+        each.run == run and each.severity in ("warning", "error") for each in view.judgement.findings
+    )
+    if output_db is None or output_db >= threshold_db or is_explained:
+        return []
+    return [f"The output is under {threshold_db:g} dB, but no single layer is to blame. Try `qdqlint fix`."]
 
 
 def _block(diagnostic: Diagnostic, view: View, offers: Offers) -> Text:
