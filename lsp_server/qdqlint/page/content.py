@@ -8,8 +8,9 @@ import os
 from typing import Any
 
 from qdqlint import __version__
-from qdqlint.report import Candidate, Evidence, Layer, Location, Run
+from qdqlint.report import Candidate, Evidence, Layer, Location, Lowering, Run
 from qdqlint.report.plain import to_plain
+from qdqlint.rules import lowering_tables
 from qdqlint.rules.finding import place_of
 from qdqlint.rules.summary import describe_inputs, headline, precision
 from qdqlint.session.record import Record
@@ -23,7 +24,7 @@ def content_of(view: View, record: Record | None, stale: str | None) -> Json:
         "version": __version__,
         "script": view.report.script,
         "name": os.path.basename(view.report.script),
-        "measuredAt": record.created_at if record and view.report.runs else None,
+        "measuredAt": record.created_at if record and (view.report.runs or view.report.lowerings) else None,
         "stale": stale,
         "threshold": view.judgement.settings.sqnr_threshold_db,
         "findings": _findings(view),
@@ -31,6 +32,7 @@ def content_of(view: View, record: Record | None, stale: str | None) -> Json:
             _run(view, run) | {"search": _search(record, index, run)}
             for index, run in enumerate(view.report.runs)
         ],
+        "lowerings": [_lowering(each) for each in view.report.lowerings],
     }
 
 
@@ -107,6 +109,16 @@ def _candidate(candidate: Candidate) -> Json:
         "local": _figure(candidate.local_sqnr_db),
         "output": _figure(candidate.output_sqnr_db),
         "bytes": candidate.weight_bytes,
+    }
+
+
+def _lowering(lowering: Lowering) -> Json:
+    return {
+        "name": lowering.name,
+        "run": lowering.run,
+        "headline": lowering_tables.headline(lowering),
+        "notes": lowering_tables.notes(lowering),
+        "tables": to_plain(lowering_tables.tables(lowering)),
     }
 
 

@@ -15,7 +15,7 @@ from qdqlint.session.view import View
 _LIBRARIES = ("chart.js-4.6.3.min.js", "chartjs-plugin-zoom-3.0.2.min.js")
 _SCRIPTS = (
     *("wording", "elements", "editor", "charts", "summary", "findings", "impact"),
-    *("profile", "table", "tensors", "layer", "search", "main"),
+    *("profile", "table", "tensors", "layer", "search", "lowerings", "main"),
 )
 """They share one scope, in this order."""
 

@@ -118,7 +118,7 @@ def _delegation(delegation: Delegation) -> Iterator[Table]:
     yield Table("Left on the CPU", ("layer", "operator", "reason", "extra partitions"), rejected, 3)
     partitions = [
         (str(index), each.backend, _span(each.layers), f"{each.ops:,}")
-        for index, each in enumerate(delegation.partitions, 1)
+        for index, each in enumerate(delegation.partitions)
     ]
     yield Table("Partitions", ("partition", "backend", "layers", "ops"), partitions, 3)
     ordered = sorted(delegation.operators, key=lambda each: (-each.not_delegated, -each.delegated, each.op))
@@ -161,7 +161,7 @@ def _estimates(estimates: Sequence[Estimate]) -> Table:
             f"{each.macs:,}",
             *(size(each.memory_bytes.get(area, 0)) for area in areas),
         )
-        for index, each in enumerate(estimates, 1)
+        for index, each in enumerate(estimates)
     ]
     setup = (word for each in estimates for word in (each.accelerator, each.system_config, each.memory_mode))
     title = f"Vela's estimates for {', '.join(filter(None, dict.fromkeys(setup)))}"

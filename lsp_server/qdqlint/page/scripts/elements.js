@@ -15,10 +15,10 @@ function fill(node, ...children) {
 
 const remark = (...children) => element("p", { className: "quiet" }, ...children);
 
-/** The first column is text, and the others figures. A cell is a string or a node. */
-function plainTable(headings, rows) {
+/** The first `textColumns` columns are text, and the others figures. A cell is a string or a node. */
+function plainTable(headings, rows, textColumns = 1) {
   const cells = (tag, values) =>
-    values.map((value, column) => element(tag, { className: column === 0 ? "" : "figure" }, value));
+    values.map((value, column) => element(tag, { className: column < textColumns ? "" : "figure" }, value));
   return element(
     "table",
     {},

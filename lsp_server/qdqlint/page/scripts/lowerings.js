@@ -1,0 +1,26 @@
+// Each lowering of the chosen conversion, with the tables of `qdqlint inspect`.
+
+const OPEN_TABLES = 2;
+
+function showLowerings(lowerings) {
+  byId("lowerings-section").hidden = !lowerings.length;
+  fill(byId("lowerings"), lowerings.map(loweringPart));
+}
+
+function loweringPart({ name, headline, notes, tables }) {
+  const folded = ({ title, header, rows, text_columns }, index) =>
+    element(
+      "details",
+      { open: index < OPEN_TABLES },
+      element("summary", {}, title),
+      plainTable(header, rows, text_columns),
+    );
+  return element(
+    "div",
+    {},
+    element("h3", {}, name),
+    element("p", {}, headline.join(" · ")),
+    notes.map((note) => remark(note)),
+    tables.map(folded),
+  );
+}
