@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from qdqlint.fixes.plan import Plan
-from qdqlint.report import Candidate, Layer, Run
+from qdqlint.report import Candidate, Layer, QParams, Run
 from qdqlint.report.figures import noise_ratio, sqnr_db
 from qdqlint.report.layer import FLOAT
 
@@ -167,11 +167,14 @@ class Proposer:
         return layer.quantized and rule is not None and rule.scope == "global" and len(rule.covered) > 1
 
 
-def _slowdown(layer: Layer, candidate: Candidate) -> float:
-    def float_part(dynamic: bool | None) -> float:
-        return 1.0 if dynamic is None else _DYNAMIC_COST * dynamic
+def float_part(inputs: Sequence[QParams]) -> float:
+    """What a layer with such inputs computes in float."""
+    return _DYNAMIC_COST * inputs[0].dynamic if inputs else 1.0
 
+
+def _slowdown(layer: Layer, candidate: Candidate) -> float:
     if not candidate.changes_activations:
         return 0.0
-    now = next((qparams.dynamic for qparams in layer.input_qparams), None)
-    return float_part(candidate.activation.dynamic if candidate.activation else None) - float_part(now)
+    return float_part([candidate.activation] if candidate.activation else []) - float_part(
+        layer.input_qparams
+    )

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from qdqlint.fixes.plan import Plan
-from qdqlint.fixes.proposals import HELPS_DB, Proposal, Proposer
+from qdqlint.fixes.proposals import HELPS_DB, Proposal, Proposer, float_part
 from qdqlint.fixes.verdict import unmet_promise
 from qdqlint.report import Run
 from qdqlint.report.figures import noise_ratio
@@ -62,8 +63,9 @@ class Search:
     def best(self) -> Point:
         """The cheapest point that meets the goal, or else the one that came nearest."""
         point, taken = self._climb()
-        if self.goal.is_met(point.run):
-            return self._take_back(point, taken)
+        if taken and self.goal.is_met(point.run):
+            self._take_back(point, taken)
+            return min((each for each in self.tried if self.goal.is_met(each.run)), key=self._real_cost)
         return max([self.start, *self.tried], key=lambda each: self.goal.score(each.run))
 
     def _try(self, plan: Plan, depth: Depth) -> Point | None:
@@ -82,9 +84,13 @@ class Search:
             if self.goal.is_met(point.run) or not (moves := self._choose(point, refuted)[:most]):
                 break
             step = _combined(point.plan.run, moves)
-            reached = self._try(point.plan.then(step), "candidates")
+            # Shadows are the slow part of a run, and the last step needs none.
+            may_arrive = self.goal.needed_gain(point.run) < _LONGEST_STEP
+            reached = self._try(point.plan.then(step), "output" if may_arrive else "candidates")
             broken = [move for move in moves if reached and unmet_promise(move.plan, point.run, reached.run)]
             if reached and not broken and self._is_progress(point.run, reached.run):
+                if may_arrive and not self.goal.is_met(reached.run):
+                    reached = self._try(reached.plan, "candidates") or reached
                 point, most = reached, len(point.run.layers)
                 taken += moves
             elif broken or len(moves) == 1:
@@ -121,21 +127,33 @@ class Search:
         return chosen
 
     def _cost(self, move: Proposal) -> float:
-        """Added bytes and compute left in float, each as a part of the whole model's."""
-        run = self.start.run
-        rules = len(move.plan.layers) or _RULES_IN_A_GLOBAL_EDIT
-        macs = sum(layer.macs for layer in run.layers)
-        size = max(move.added_bytes, 0) / max(run.weight_bytes, 1)
-        return size + max(move.float_macs, 0) / max(macs, 1) + rules * _COST_OF_A_RULE
+        return self._price(move.plan, move.added_bytes, move.float_macs)
 
-    def _take_back(self, point: Point, taken: list[Proposal]) -> Point:
+    def _real_cost(self, point: Point) -> float:
+        after = point.run.layers_by_name()
+        pairs = ((layer, after.get(layer.fqn, layer)) for layer in self.start.run.layers)
+        float_macs = sum(
+            old.macs * (float_part(new.input_qparams) - float_part(old.input_qparams)) for old, new in pairs
+        )
+        return self._price(point.plan, point.run.weight_bytes - self.start.run.weight_bytes, float_macs)
+
+    def _price(self, plan: Plan, added_bytes: int, float_macs: float) -> float:
+        """Added bytes and compute left in float, each as a part of the whole model's."""
+        rules = len(plan.layers) + _RULES_IN_A_GLOBAL_EDIT * len(plan.everywhere)
+        size, macs = self._whole
+        return max(added_bytes, 0) / size + max(float_macs, 0) / macs + rules * _COST_OF_A_RULE
+
+    @cached_property
+    def _whole(self) -> tuple[int, int]:
+        return max(self.start.run.weight_bytes, 1), max(sum(layer.macs for layer in self.start.run.layers), 1)
+
+    def _take_back(self, point: Point, taken: list[Proposal]) -> None:
         """Later swaps can make earlier ones needless."""
         for move in sorted(taken, key=lambda each: each.gain / self._cost(each))[:_TAKE_BACKS]:
             rest = [each for each in taken if each is not move]
-            if rest and (lighter := self._try(_combined(point.plan.run, rest), "output")):  # noqa: SIM102
-                if self.goal.is_met(lighter.run):
-                    point, taken = lighter, rest
-        return point
+            lighter = self._try(_combined(point.plan.run, rest), "output") if rest else None
+            if lighter and self.goal.is_met(lighter.run):
+                taken = rest
 
 
 def _combined(run: int, moves: list[Proposal]) -> Plan:

@@ -20,7 +20,7 @@ def headline(run: Run) -> list[str]:
         parts.append(f"KL divergence {number(output.kl_divergence)}")
         parts.append(f"next-token agreement {percent(output.next_token_agreement)}")
     quantized = sum(layer.quantized for layer in weighted)
-    return [*parts, f"{quantized} of {counted(len(weighted), 'layer')} quantized", size(run.weight_bytes)]
+    return [*parts, f"{quantized:,} of {counted(len(weighted), 'layer')} quantized", size(run.weight_bytes)]
 
 
 def describe_inputs(inputs: Inputs) -> str:
