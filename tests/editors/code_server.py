@@ -22,6 +22,7 @@ QUIET_SETTINGS = {
     "files.watcherExclude": {"**/.venv/**": True},
     "git.enabled": False,
     "remote.autoForwardPorts": False,
+    "search.exclude": {"**/.venv": True},
     "telemetry.telemetryLevel": "off",
     "workbench.enableExperiments": False,
     "workbench.secondarySideBar.defaultVisibility": "hidden",

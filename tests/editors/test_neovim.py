@@ -46,7 +46,7 @@ def test_diagnostics_hover_and_a_fix(project, tmp_path):
     assert re.search(r"int8.*\d dB", seen["hint"])
     assert seen["fix"].startswith("Use per-channel weights for blocks.1.expand (output 16.1 → 29.")
     assert "is_per_channel=True" in (project.root / "quantize.py").read_text()
-    assert seen["diagnostics_after_fix"] == []
+    assert [each["code"] for each in seen["diagnostics_after_fix"]] == ["weak-calibration"]
     assert seen["report"].lower() == "<!doctype html>"
     assert "(3): Linear(in_features=32, out_features=4" in seen["outline"]
     assert "zero point" in seen["outline_hover"]

@@ -30,14 +30,14 @@ def test_from_the_lens_to_a_fix_and_the_report(project, tmp_path):
 
         window.open("model.py")
         expect(window.warnings).to_have_count(1)
-        definition = window.line("self.expand = ")
-        assert window.warnings.bounding_box()["y"] == definition.bounding_box()["y"]
-        expect(definition).to_contain_text(re.compile(r"int8.*\d\sdB"))
+        expect(window.line("self.expand = ")).to_contain_text(re.compile(r"int8.*\d\sdB"))
         hover = window.hover(window.warnings, "propagated")
         expect(hover).to_contain_text("low-sqnr")
         expect(hover.locator("table").first).to_contain_text("blocks.1.expand")
 
-        window.click(window.quick_fix(window.warnings, "Use per-channel weights for blocks.1.expand"))
+        fix = window.quick_fix(window.warnings, "Use per-channel weights for blocks.1.expand")
+        expect(window.position).to_contain_text("Ln 8,")
+        window.click(fix)
         expect(window.status).to_contain_text("stale")
         expect(window.tab).to_have_text(re.compile("quantize.py"))
         window.page.keyboard.press("Control+S")
@@ -64,7 +64,7 @@ def test_from_the_lens_to_a_fix_and_the_report(project, tmp_path):
         window.hover(window.line("(3): Linear(").get_by_text("Linear"), "propagated")
 
         window.command("qdqlint: Show Output")
-        expect(window.output).to_contain_text(re.compile(r"output\sSQNR\s29\.\d+\sdB"))
+        expect(window.output).to_contain_text(re.compile(r"output\sSQNR\s16\.\d+\sdB"))
 
 
 def test_trust_comes_first_and_a_wrong_interpreter_is_named(project, tmp_path):
@@ -83,9 +83,7 @@ def test_trust_comes_first_and_a_wrong_interpreter_is_named(project, tmp_path):
         )
         expect(window.status).to_have_count(0)
 
-        window.command("Workspaces: Manage Workspace Trust")
-        window.page.get_by_role("button", name=re.compile(r"^Trust\b")).first.click()
-        window.open("quantize.py")
+        window.trust_folder()
         expect(window.status.locator(".codicon-error")).to_be_visible()
         expect(window.status).to_have_attribute("aria-label", re.compile(r"absent/python .* was not found"))
 

@@ -34,6 +34,13 @@ class Workbench:
     def choose(self, label):
         self.page.locator(".quick-input-list .monaco-list-row", has_text=label).first.click()
 
+    def trust_folder(self):
+        self.command("Workspaces: Manage Workspace Trust")
+        dialog = self.page.locator(".monaco-modal-editor-block")
+        dialog.get_by_role("button", name=re.compile(r"^Trust\b")).first.click()
+        dialog.get_by_text("You trust this folder").wait_for()
+        dialog.locator(".codicon-close:visible").first.click()
+
     def line(self, text):
         # Spaces are drawn as no-break spaces.
         pattern = re.compile(r"\s".join(map(re.escape, text.split(" "))))
@@ -70,10 +77,8 @@ class Workbench:
 
     def click(self, target):
         """Also reaches what lies under a transparent layer: a squiggle, or a menu that just opened."""
-        box = target.bounding_box()
-        self.page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2, steps=3)
-        self.page.mouse.down()
-        self.page.mouse.up()
+        target.hover(force=True, position={"x": 4, "y": 4})
+        target.click(force=True)
 
     def _pick(self, key, text, label):
         row = self.page.locator(".quick-input-list .monaco-list-row", has_text=label).first

@@ -15,7 +15,7 @@ export function registerStatusBar(server: Server): { dispose(): unknown }[] {
     item.text = problem ? "$(error) qdqlint" : label(scripts);
     item.tooltip = problem ?? tooltip(scripts);
     item.backgroundColor = problem ? new vscode.ThemeColor("statusBarItem.errorBackground") : undefined;
-    if (activeFile() || scripts.length) {
+    if (activeFile() || scripts.length || problem) {
       item.show();
     } else {
       item.hide();
