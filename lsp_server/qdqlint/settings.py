@@ -25,6 +25,7 @@ CODES = (
     "unused-override",
     "bad-calibration",
     "weak-calibration",
+    "not-delegated",
     "stage-mismatch",
     "expectation-failed",
     "regression",

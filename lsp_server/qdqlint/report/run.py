@@ -158,3 +158,8 @@ class Report:
     lowerings: tuple[Lowering, ...] = ()
     is_partial: bool = False
     """Whether the script is still running, or was ended early by `--until`."""
+
+    @property
+    def has_results(self) -> bool:
+        """A model may be lowered without being quantized."""
+        return bool(self.runs or self.lowerings)

@@ -1,5 +1,13 @@
-"""The converted model does not compute what the fake-quantized one did, so training tuned another model.
+"""A stage on the way to the device does not compute what the one before it did, or fails.
 
+Each stage of a lowering that can run here gets the same inputs and the same state: float, after
+`transform_for_annotation`, quantized, exported, edge, lowered and serialized. A value may be off by `atol` +
+`rtol` × its size + `qtol` quantization steps; only quantizing itself is held to no tolerance. The finding
+sits on the first layer that is further off although both stages give it the same input, or on the layer that
+cannot be lowered or run. Where every layer is within tolerance and only their rounding adds up, it is a hint.
+Lowering the float program, and never the converted one, is reported on the lowering call.
+
+Under QAT, the converted model is compared with the fake-quantized one that was trained.
 Conversion should only change how the same rounding is carried out. The usual reasons for more are fake
 quantization that was switched off, scales that were frozen while the weights moved on, and a kernel that
 rounds or saturates in another way. Both models are compared in evaluation mode, with observers off.
@@ -9,9 +17,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from qdqlint.report import Output, Report
+from qdqlint.report import Lowering, Output, Report
+from qdqlint.report.lowering import Comparison, Deviation, Stage, StageFailure
 from qdqlint.rules.finding import Cause, Finding
-from qdqlint.rules.wording import decibels
+from qdqlint.rules.wording import counted, decibels
 from qdqlint.settings import Settings
 
 CODE = "stage-mismatch"
@@ -27,6 +36,61 @@ def check(report: Report, settings: Settings) -> Iterator[Finding]:
         if error and error.sqnr_db < settings.sqnr_threshold_db and not is_uncalibrated:
             message = f"the converted model is {decibels(error.sqnr_db)} from the fake-quantized one"
             yield Finding(CODE, "error", run.location, message, _cause(run.output), index)
+    for lowering in report.lowerings:
+        if lowering.float_of_run is not None:
+            yield _float_program(lowering, lowering.float_of_run, report)
+        for stage in lowering.stages:
+            if stage.failure:
+                yield _failure(lowering, stage, stage.failure)
+            elif (
+                stage.comparison and (deviation := stage.comparison.deviation) and not deviation.is_tolerated
+            ):
+                yield _mismatch(lowering, stage, stage.comparison, deviation)
+
+
+def _float_program(lowering: Lowering, index: int, report: Report) -> Finding:
+    message = f"the float program is lowered to {lowering.destination}, and the quantized one never is"
+    advice = f"export and lower what `convert_pt2e` returns ({report.runs[index].name})"
+    return Finding(CODE, "error", lowering.location, message, Cause("float-program", advice), index)
+
+
+def _failure(lowering: Lowering, stage: Stage, failure: StageFailure) -> Finding:
+    if failure.during == "running":
+        trouble = f"fails when the {stage.name} program runs"
+    else:
+        trouble = f"cannot be lowered to {lowering.destination if lowering.backend else 'ExecuTorch'}"
+    site, cause = failure.site, Cause(f"{failure.during}-failed", failure.message)
+    message = f"{site.layer if site else 'the model'} {trouble}"
+    place = (site and site.location) or stage.location or lowering.location
+    return Finding(CODE, "error", place, message, cause, lowering.run, site.layer if site else None)
+
+
+def _mismatch(lowering: Lowering, stage: Stage, comparison: Comparison, deviation: Deviation) -> Finding:
+    where = f" for {lowering.destination}" * (stage.name in ("lowered", "serialized"))
+    stages = f"the {stage.name} program{where} differs from the {comparison.against} one"
+    overall = f"{_described(deviation)}; {decibels(comparison.sqnr_db)} on {stage.ran_on}"
+    call = stage.location or lowering.location
+    if divergence := comparison.divergence:
+        site = divergence.site
+        message = f"{site.layer} is the first layer in which {stages}: {_described(divergence.deviation)}"
+        cause = Cause("diverges", f"the model's {overall}")
+        return Finding(CODE, "error", site.location or call, message, cause, lowering.run, site.layer)
+    if comparison.accumulated:
+        cause = Cause("accumulated", "each layer is within tolerance, and their rounding differences add up")
+        return Finding(CODE, "hint", call, f"{stages}: {overall}", cause, lowering.run)
+    cause = Cause("unlocated", f"no layer is named, because {comparison.unlocated}")
+    return Finding(CODE, "error", call, f"{stages}: {overall}", cause, lowering.run)
+
+
+def _described(deviation: Deviation) -> str:
+    if deviation.malformed:
+        return f"{deviation.tensor} {deviation.malformed}"
+    steps = f"{deviation.error / deviation.step:.0f} steps; " if deviation.step else ""
+    return (
+        f"{deviation.tensor} at {list(deviation.index)} is {deviation.found:.4g}, "
+        f"not {deviation.expected:.4g}"
+        f" ({steps}{deviation.outside:,} of {counted(deviation.values, 'value')} out of tolerance)"
+    )
 
 
 def _cause(output: Output) -> Cause | None:

@@ -98,7 +98,7 @@ class Session:
             self.interruption = (
                 blocked and f"the run stopped where it would write {os.path.basename(blocked)}"
             )
-            if report.runs and not blocked:
+            if report.has_results and not blocked:
                 until = "milestone" if request.stop_at else request.until
                 milestone = request.stop_at or results.receipt.milestone
                 state = until if over else "unfinished"
@@ -113,13 +113,13 @@ class Session:
                     earlier,
                     searches=searches,
                 )
-            self.failed = None if report.runs or blocked else report
-            if over and report.runs and self.record:
+            self.failed = None if report.has_results or blocked else report
+            if over and report.has_results and self.record:
                 self._cache.store(self.target, self.settings.args, self.record)
             changed()
 
         def early(results: Results) -> None:
-            if results.report.runs and not results.final:
+            if results.report.has_results and not results.final:
                 take(results, over=False)
 
         take(self._execute(request, dataclasses.replace(observer, results=early)), over=True)

@@ -70,7 +70,7 @@ class Analysis:
         depth: Depth,
         progress: Callable[[str, float | None], None],
     ) -> None:
-        self._conversion = conversion
+        self.conversion = conversion
         self._measuring = measuring
         self._progress = progress
         self.location = conversion.run.location
@@ -80,7 +80,7 @@ class Analysis:
         self._order = random.Random(0).sample(range(len(conversion.calibration)), len(conversion.calibration))
         self._first_half = min(len(self._order), measuring.batches // 2)
         self._held_out: dict[bytes, Batch] = {}
-        self._batches: list[Batch] = []
+        self.batches: list[Batch] = []
         self._inputs = Inputs("script")
         self._bytes_left = measuring.batches * _BYTES_PER_BATCH
         self._finished = False
@@ -89,14 +89,14 @@ class Analysis:
         self._trained = TrainedStage(conversion.subject, conversion.fake_quantized)
 
     def start(self) -> None:
-        if self._conversion.given or self._measuring.inputs:
-            self._inputs = Inputs("argument" if self._conversion.given else "setting")
-            for batch in self._conversion.given or self._from_setting():
+        if self.conversion.given or self._measuring.inputs:
+            self._inputs = Inputs("argument" if self.conversion.given else "setting")
+            for batch in self.conversion.given or self._from_setting():
                 self._add(batch, calibrated=False)
             self.finish()
             return
         for index in self._order[: self._first_half]:
-            self._add(self._conversion.calibration[index], calibrated=True)
+            self._add(self.conversion.calibration[index], calibrated=True)
         self._update()
 
     def _from_setting(self) -> Iterator[Batch]:
@@ -104,8 +104,8 @@ class Analysis:
         with _setting("inputs"):
             for item in islice(load_function(self._measuring.inputs)(), self._measuring.batches):
                 batch = Batch.of(item).cloned()
-                if not self._batches:  # Inputs that do not fit are no fault of ours.
-                    self._conversion.subject.run_float(batch, Tap())
+                if not self.batches:  # Inputs that do not fit are no fault of ours.
+                    self.conversion.subject.run_float(batch, Tap())
                 yield batch
 
     def wants_inputs(self) -> bool:
@@ -114,7 +114,7 @@ class Analysis:
 
     def offer(self, batch: Batch) -> bool:
         key = content_key(batch)
-        if key in self._held_out or key in self._conversion.calibration:
+        if key in self._held_out or key in self.conversion.calibration:
             return False
         self._held_out[key] = batch
         self._bytes_left -= size_in_bytes(batch)
@@ -128,30 +128,30 @@ class Analysis:
         if self._inputs.origin == "script":
             self._add_the_rest(sampled)
         self._progress("Confirming the worst layers", None)
-        self._measurement.confirm(self._batches)
+        self._measurement.confirm(self.batches)
         self._update()
         self._add_metric()
 
     def _add_the_rest(self, sampled: bool) -> None:
-        calibration = self._conversion.calibration
+        calibration = self.conversion.calibration
         for batch in self._held_out.values():
             self._add(batch, calibrated=False)
         for index in self._order[self._first_half :]:
-            if len(self._batches) < self._measuring.batches and self._bytes_left > 0:
+            if len(self.batches) < self._measuring.batches and self._bytes_left > 0:
                 self._add(calibration[index], calibrated=True)
         self._inputs = dataclasses.replace(
             self._inputs, sampled=sampled or self._inputs.calibrated < calibration.count
         )
-        if not self._batches:
-            self._inputs = Inputs("example" if self._conversion.examples else "none")
-            for batch in self._conversion.examples:
+        if not self.batches:
+            self._inputs = Inputs("example" if self.conversion.examples else "none")
+            for batch in self.conversion.examples:
                 self._add(batch, calibrated=False)
 
     def _add(self, batch: Batch, calibrated: bool) -> None:
-        self._progress("Comparing the models", min(1.0, len(self._batches) / self._measuring.batches))
+        self._progress("Comparing the models", min(1.0, len(self.batches) / self._measuring.batches))
         self._measurement.add(batch)
-        self._trained.add(batch, seed=len(self._batches))
-        self._batches.append(batch)
+        self._trained.add(batch, seed=len(self.batches))
+        self.batches.append(batch)
         if calibrated:
             self._bytes_left -= size_in_bytes(batch)
         self._inputs = dataclasses.replace(
@@ -163,12 +163,12 @@ class Analysis:
     def _update(self) -> None:
         calibration = self._described.calibration
         if calibration:
-            used = self._batches[: self._first_half] if self._inputs.origin == "script" else []
-            used = used or [self._conversion.calibration[index] for index in self._order[:2]] or self._batches
+            used = self.batches[: self._first_half] if self._inputs.origin == "script" else []
+            used = used or [self.conversion.calibration[index] for index in self._order[:2]] or self.batches
             noise = is_noise(used) and not any(map(repeats_tokens, used))
             calibration = dataclasses.replace(calibration, noise=noise)
         notes = [*self._described.notes, *self._measurement.notes(), *self._trained.notes()]
-        if self._finished and not self._batches:
+        if self._finished and not self.batches:
             notes.append(_NO_INPUTS)
         self.run = dataclasses.replace(
             self._described,
@@ -185,27 +185,27 @@ class Analysis:
         self._progress("Evaluating the metric", None)
         with _setting("metric"):
             metric = load_function(self._measuring.metric)
-            before, after = (float(metric(model)) for model in self._conversion.runnable())
+            before, after = (float(metric(model)) for model in self.conversion.runnable())
         output = dataclasses.replace(self.run.output, float_metric=before, quantized_metric=after)
         self.run = dataclasses.replace(self.run, output=output)
 
     def add_candidates(self) -> None:
-        if not self._batches or (self.run.calibration and self.run.calibration.fault):
+        if not self.batches or (self.run.calibration and self.run.calibration.fault):
             return
         custom: dict[str, Any] = {}
         if self._measuring.candidates:
             with _setting("candidates"):
                 custom = dict(load_function(self._measuring.candidates)())
-        subject, calibration = self._conversion.subject, self._conversion.calibration
+        subject, calibration = self.conversion.subject, self.conversion.calibration
         with _setting("candidates") if custom else contextlib.nullcontext():
             shadows = ShadowRun(
                 subject, subject.shadows(custom), self._loss if self._measuring.loss else None
             )
         self._progress("Calibrating candidates", None)
-        shadows.calibrate(calibration if len(calibration) else self._batches)
-        for index, batch in enumerate(self._batches):
-            self._progress("Comparing candidates", index / len(self._batches))
-            shadows.add(batch, index, len(self._batches))
+        shadows.calibrate(calibration if len(calibration) else self.batches)
+        for index, batch in enumerate(self.batches):
+            self._progress("Comparing candidates", index / len(self.batches))
+            shadows.add(batch, index, len(self.batches))
         notes = self.run.notes
         if calibration.is_truncated:
             notes += (f"Candidates are calibrated on the first {len(calibration)} batches only.",)

@@ -10,7 +10,7 @@ import sys
 import time
 import traceback
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 from qdqlint.report import Failure, Location, Report, Run
@@ -24,6 +24,8 @@ from qdqlint.worker.channel import Channel
 
 if TYPE_CHECKING:
     from qdqlint.worker.analysis import Analysis
+    from qdqlint.worker.backends.lowerings import Lowerings
+    from qdqlint.worker.backends.trail import Trail
     from qdqlint.worker.capture.conversion import Conversion
     from qdqlint.worker.compare.tensors import Batch
 
@@ -42,6 +44,7 @@ class Job:
         self._dependencies = Dependencies(request.project, self._before_write)
         self._analyses: list[Analysis] = []
         self._compared: list[Run] = []
+        self._lowerings: Lowerings | None = None
         self._postponed: list[Callable[[], None]] = []
         self._occurrences: Counter[Location | None] = Counter()
         self._milestone = Milestone()
@@ -135,6 +138,19 @@ class Job:
         self._compared.append(dataclasses.replace(run, occurrence=self._occurrences[run.location]))
         self._go_on()
 
+    def lowered(self, earlier: Sequence[Trail], trails: Sequence[Trail]) -> None:
+        from qdqlint.worker.backends.lowerings import Lowerings
+
+        self._advance(lowerings=self._milestone.lowerings + 1)
+        with self.guarded():
+            self._lowerings = self._lowerings or Lowerings(self._request, self._analyses, _KEPT_OCCURRENCES)
+            self._lowerings.extend(earlier, trails)
+        if any(trail.raised for trail in trails):  # The script is about to fail, or to try another way.
+            return
+        if self._request.until == "lowered" and any(trail.is_lowered for trail in trails):
+            self._stop()
+        self._go_on()
+
     def _offer(self, analysis: Analysis, batch: Batch) -> None:
         is_new = False
         with self.guarded():
@@ -161,11 +177,15 @@ class Job:
             counts.get("inputs", self._milestone.inputs),
             elapsed_s=time.monotonic() - self._started_at - self._own_time_s,
             written=self._dependencies.first_written,
+            lowerings=counts.get("lowerings", self._milestone.lowerings),
         )
 
     def _has_arrived(self) -> bool:
         goal, now = self._request.stop_at, self._milestone
-        return goal is not None and now.conversions >= goal.conversions and now.inputs >= goal.inputs
+        return goal is not None and now.inputs >= goal.inputs and self._has_all_models(goal)
+
+    def _has_all_models(self, goal: Milestone) -> bool:
+        return self._milestone.conversions >= goal.conversions and self._milestone.lowerings >= goal.lowerings
 
     def _before_write(self, path: str) -> None:
         """An edit can move the milestone, and our run must not write what the user's did not."""
@@ -175,7 +195,7 @@ class Job:
                 raise PermissionError(f"a run that qdqlint starts may not write {path}")
             self._is_finishing = True
             self._report_postponed()
-            if self._milestone.conversions < goal.conversions:
+            if not self._has_all_models(goal):
                 self._blocked_write = path
             self._stop()
 
@@ -194,18 +214,23 @@ class Job:
         for analysis in self._analyses:
             with self.guarded():
                 analysis.finish()
-        if not (self._analyses or self._compared or self._failure):
+        if not (self._analyses or self._compared or self._lowerings or self._failure):
             self._failure = Failure("no quantization", _NO_QUANTIZATION)
         if self._analyses and self._request.depth == "candidates":
             self._publish()
             for analysis in self._analyses:
                 with self.guarded():
                     analysis.add_candidates()
+        for measure in self._lowerings.measurements(self.progress) if self._lowerings else ():
+            self._publish()
+            with self.guarded():
+                measure()
         self._publish(final=True)
 
     def _publish(self, final: bool = False) -> None:
         runs = (*(analysis.run for analysis in self._analyses), *self._compared)
-        report = Report(self._script.path, runs, self._failure, self._script.sources)
+        lowerings = self._lowerings.reported() if self._lowerings else ()
+        report = Report(self._script.path, runs, self._failure, self._script.sources, lowerings)
         report = dataclasses.replace(report, is_partial=not final or self._request.until != "end")
         receipt = Receipt(
             self._dependencies.files(),

@@ -11,6 +11,7 @@ import sys
 
 from qdqlint.report.messages import Exited, Frames, NeedsColdStart, Request, Started
 from qdqlint.worker import preload
+from qdqlint.worker.backends import watch_backends
 from qdqlint.worker.channel import Channel
 from qdqlint.worker.flows import watch_libraries
 from qdqlint.worker.job import Job
@@ -22,6 +23,7 @@ _IDLE_S = 600
 
 def serve(channel: Channel) -> None:
     watch_libraries()
+    watch_backends()
     while request := _next_request(channel):
         if not request.warm:
             channel.send(Started(os.getpid()))

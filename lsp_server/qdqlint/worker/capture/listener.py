@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from qdqlint.report import Run
 
 if TYPE_CHECKING:
+    from qdqlint.worker.backends.trail import Trail
     from qdqlint.worker.capture.conversion import Conversion
 
 
@@ -24,6 +25,9 @@ class Listener(Protocol):
 
     def postpone(self, report: Callable[[], None]) -> None:
         """A conversion has begun that the script may add to. `report` is called when the run ends."""
+
+    def lowered(self, earlier: Sequence[Trail], trails: Sequence[Trail]) -> None:
+        """A call into ExecuTorch has returned or raised, and `trails` go on from `earlier`."""
 
     def compared(self, run: Run) -> None:
         """The script has measured this itself, with `qdqlint.compare`."""

@@ -25,6 +25,7 @@ from qdqlint.worker.flows.pt2e.sites import Sites
 
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+)', re.MULTILINE)
 _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
+_PASSES = os.path.join("", "executorch", "backends", "")
 
 
 def calls_by_layer(sites: Sites) -> list[list[Group]]:
@@ -61,7 +62,7 @@ def _describe(
             graph.constant(group.weight_node), weight_qparams, ops.weight_channel_dim(group.root)
         )
     lines = (
-        next((frame for frame in _frames(call.root) if is_user_file(frame.path)), None) for call in calls
+        next((frame for frame in frames_of(call.root) if is_user_file(frame.path)), None) for call in calls
     )
     has_norm = group.weight_node is not None and group.module in folded
     return Layer(
@@ -83,17 +84,17 @@ def _describe(
     )
 
 
-def _frames(node: Node) -> list[Location]:
-    """Innermost first, and without torch's own."""
+def frames_of(node: Node) -> list[Location]:
+    """Innermost first, and without torch's own and those that Arm's passes append."""
     trace = node.meta.get("stack_trace") or next((user.meta.get("stack_trace") for user in node.users), None)
-    found = reversed(_FRAME.findall(trace or ""))
+    found = (frame for frame in reversed(_FRAME.findall(trace or "")) if _PASSES not in frame[0])
     return [
         Location(real_path(path), int(line)) for path, line in found if not path.startswith((_TORCH, "<"))
     ]
 
 
 def _origin(group: Group, export: Export) -> Origin:
-    written = next(iter(_frames(group.root)), None)
+    written = next(iter(frames_of(group.root)), None)
     by_user = written is not None and is_user_file(written.path)
     if not group.functional or (group.weight_node and group.fqn in export.origins):
         origin = export.origins.get(group.fqn) or _from_class_source(group)

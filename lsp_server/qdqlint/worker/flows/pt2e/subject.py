@@ -32,6 +32,7 @@ class GraphSubject:
         self.layers = layers
         self.weights: Sequence[Weight] = list(sites.weights.values())
         self.shadows = shadows
+        self.groups = sites.groups
         self._graph = graph
         self._noisy = sites.noisy
         self._steps = [node for node in graph.nodes if node.op.startswith("call_")]
@@ -55,6 +56,11 @@ class GraphSubject:
         last_reader = {operand: node for node in graph.nodes for operand in node.all_input_nodes}
         for operand, node in last_reader.items():
             self._last_read_at[node].append(operand)
+
+    def flattened(self, batch: Batch) -> list[Any]:
+        """In the order of the graph's placeholders."""
+        values = self._graph.bind(batch)
+        return [values[node] for node in self._graph.nodes if node.op == "placeholder"]
 
     def _round_constant(self, node: Node) -> Tensor:
         return self._graph.roundings[node].quantize(self._graph.constant(node))

@@ -1,0 +1,20 @@
+"""Follows a model through ExecuTorch, which is only ever imported after the script has imported it."""
+
+from __future__ import annotations
+
+from types import ModuleType
+
+from qdqlint.worker.capture.patching import when_imported
+
+
+def watch_backends() -> None:
+    """After `watch_libraries`, so that these wrappers lie outside those of the flows."""
+    when_imported("torch", _install)
+
+
+def _install(torch: ModuleType) -> None:
+    from qdqlint.worker.backends import arm, history, hooks
+
+    history.install()
+    hooks.install()
+    arm.install()

@@ -1,0 +1,46 @@
+"""Writes the artifacts of one lowering."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from qdqlint.report.lowering import STAGES, Lowering, StageName
+from qdqlint.worker.backends import runtime
+from qdqlint.worker.backends.backend import Contents
+from qdqlint.worker.backends.trail import Step, Trail
+
+
+def artifacts_of(
+    trail: Trail, steps: Mapping[StageName, Step], partitions: Sequence[Contents]
+) -> dict[str, bytes]:
+    files = {}
+    for name, step in steps.items():
+        signature = step.program.signature
+        text = f"{step.program.graph}\n" + (f"{signature}\n" if signature else "")
+        files[f"{STAGES.index(name) + 1}-{name}.txt"] = text.encode()
+    lowered = trail.program("lowered")
+    for index, partition in enumerate(lowered.delegates.values() if lowered else ()):
+        inside = partition.original_module
+        files[f"partition-{index}.txt"] = f"{inside.graph}\n{inside.graph_signature}\n".encode()
+    for index, contents in enumerate(partitions):
+        files.update((f"partition-{index}{ending}", data) for ending, data in contents.files.items())
+    if trail.serialized:
+        files |= {"program.pte": trail.serialized.buffer, **runtime.external_data(trail.serialized)}
+    return files
+
+
+def write(root: str, number: int, lowering: Lowering, files: Mapping[str, bytes]) -> tuple[str, ...]:
+    method = lowering.method if lowering.method != "forward" else ""
+    words = (str(number), lowering.model, method, lowering.target or lowering.backend)
+    folder = Path(root, _file_name("-".join(filter(None, words))))
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = {folder / _file_name(name): data for name, data in files.items()}
+    for path, data in paths.items():
+        path.write_bytes(data)
+    return tuple(map(str, paths))
+
+
+def _file_name(text: str) -> str:
+    return re.sub(r"[^\w.+-]", "_", text)

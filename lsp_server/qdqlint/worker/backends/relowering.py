@@ -1,0 +1,106 @@
+"""Lowers the edge program again, as the script did, but with other outputs. Only for a child process."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram, ExportGraphSignature
+from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
+from torch.fx import Node
+from torch.utils import _pytree as pytree
+
+from qdqlint.report.lowering import StageName
+from qdqlint.worker.backends import arm, nodes
+from qdqlint.worker.backends.program import Program, copied_graph
+from qdqlint.worker.backends.trail import Step, Trail
+
+
+def relowered(trail: Trail, stage: StageName, outputs: Sequence[Node]) -> Trail:
+    """Up to `stage`. `outputs` are nodes of the edge program, and a quantized one is dequantized."""
+    exir = importlib.import_module("executorch.exir")
+    arm.write_no_artifacts()
+    program = _with_outputs(trail.steps["edge"].program, outputs)
+    unchecked = exir.EdgeCompileConfig(_check_ir_validity=False)
+    manager = exir.EdgeProgramManager({trail.method: program}, compile_config=unchecked)
+    for partitioner in trail.partitioners:
+        manager = manager.to_backend(partitioner)
+    trail = trail.reaching("lowered", Step(Program.of_export(manager.exported_program(trail.method)), None))
+    if stage == "serialized":
+        manager = manager.to_executorch(trail.config)
+        step = Step(Program.of_export(manager.exported_program(trail.method)), None)
+        trail = trail.reaching("serialized", step, serialized=manager)
+    return trail
+
+
+def last_of(cuts: Sequence[Node]) -> list[Node]:
+    """The fewest of `cuts` that it takes all of them to compute."""
+    needed: set[Node] = set()
+    kept = []
+    for cut in reversed(cuts):
+        if cut not in needed:
+            kept.append(cut)
+            needed |= _ancestors(cut, needed)
+    return kept[::-1]
+
+
+def _ancestors(node: Node, known: set[Node]) -> set[Node]:
+    found, pending = {node}, [node]
+    while pending:
+        fresh = set(pending.pop().all_input_nodes) - found - known
+        found |= fresh
+        pending += fresh
+    return found
+
+
+def _with_outputs(edge: Program, outputs: Sequence[Node]) -> ExportedProgram:
+    assert edge.signature
+    graph = copied_graph(edge.graph)
+    twins = dict(zip(edge.graph.nodes, graph.nodes, strict=True))
+    position = {node: index for index, node in enumerate(edge.graph.nodes)}
+    end = max(position[node] for node in outputs)
+    is_whole = all(
+        position[node] <= end for node in edge.outputs if node in position and not nodes.is_plumbing(node)
+    )
+
+    results, specs = [], []
+    for result, spec in zip(edge.results, edge.signature.output_specs, strict=True):
+        if spec.kind != OutputKind.USER_OUTPUT and (is_whole or position[result] <= end):
+            results.append(twins[result])
+            specs.append(copy.deepcopy(spec))
+    for node in outputs:
+        results.append(_readable(twins[node]))
+        specs.append(OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(results[-1].name), None))
+    output = graph.output_node()
+    output.args = (tuple(results),)
+    output.meta["val"] = [result.meta["val"] for result in results]
+    for node in reversed(graph.nodes):
+        if node.op not in ("placeholder", "output") and not node.users:
+            graph.erase_node(node)
+
+    submodules = {str(node.target): value for node, value in edge.attributes.items() if node.op == "get_attr"}
+    root, *others = edge.parts["module_call_graph"]
+    call = dataclasses.replace(root.signature, out_spec=pytree.tree_structure(tuple(range(len(outputs)))))
+    parts = dict(edge.parts)
+    parts["module_call_graph"] = [dataclasses.replace(root, signature=call), *others]
+    signature = ExportGraphSignature(copy.deepcopy(edge.signature.input_specs), specs)
+    return ExportedProgram(fx.GraphModule(submodules, graph), graph, signature, **parts)
+
+
+def _readable(node: Node) -> Node:
+    """As a model would return it, which is what partitioners are made for."""
+    if not nodes.is_quantize(node):
+        return node
+    dialect: Any = importlib.import_module("executorch.exir.dialects._ops").ops.edge
+    with node.graph.inserting_after(node):
+        real = node.graph.call_function(
+            dialect.quantized_decomposed.dequantize_per_tensor.default, (node, *node.args[1:6])
+        )
+    real.meta = node.meta | {"val": node.meta["val"].to(torch.float32)}
+    real.meta.pop("tensor_meta", None)
+    return real

@@ -1,0 +1,59 @@
+"""Puts the nodes of any stage on the layers of the run, and on the user's lines."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from torch.fx import Node
+
+from qdqlint.report import Layer, Location
+from qdqlint.report.lowering import Site
+from qdqlint.worker.backends import nodes
+from qdqlint.worker.capture.usercode import is_user_file
+from qdqlint.worker.flows.pt2e import ops
+from qdqlint.worker.flows.pt2e.exports import Export
+from qdqlint.worker.flows.pt2e.groups import Group
+from qdqlint.worker.flows.pt2e.layers import frames_of
+
+
+class Sites:
+    def __init__(self, export: Export, layers: Iterable[Layer] = (), groups: Iterable[Group] = ()) -> None:
+        self._origins = export.origins
+        self._by_lineage: dict[nodes.Lineage, Site] = {}
+        places = {layer.fqn: layer.definition or next(iter(layer.calls), None) for layer in layers}
+        for group in groups:
+            site = Site(group.fqn, places.get(group.fqn))
+            for node in group.nodes:
+                if names := nodes.lineage(node):
+                    self._by_lineage[(*names, node.meta["original_name"])] = site
+                    self._by_lineage.setdefault(names, site)
+
+    def of(self, node: Node) -> Site:
+        """Plumbing, and what a pass added without saying why, belongs to the layer that feeds it."""
+        while node.all_input_nodes and (nodes.is_plumbing(node) or not ops.module_stack(node)):
+            if node.all_input_nodes[0].op != "call_function":
+                break
+            node = node.all_input_nodes[0]
+        known = (self._by_lineage.get(names) for names in nodes.ancestries(node))
+        return next(filter(None, known), None) or self._outside_layers(node)
+
+    def _outside_layers(self, node: Node) -> Site:
+        stack = ops.module_stack(node)
+        module, cls = stack[-1] if stack else ("", "")
+        written = next((frame for frame in frames_of(node) if is_user_file(frame.path)), None)
+        if module and cls.startswith("torch.nn.") and "container" not in cls:
+            return Site(module, self._definition(module) or written)
+        enclosing = (self._definition(path) for path, _ in reversed(stack))
+        return Site(
+            f"{module}.{_first_name(node)}".lstrip("."), written or next(filter(None, enclosing), None)
+        )
+
+    def _definition(self, module: str) -> Location | None:
+        origin = self._origins.get(module)
+        return origin.definition if origin else None
+
+
+def _first_name(node: Node) -> str:
+    """The op as the user wrote it, before any decomposition."""
+    names = nodes.lineage(node)
+    return names[0].partition("@")[0].rstrip("0123456789").strip("_") if names else nodes.short_name(node)
