@@ -62,8 +62,8 @@ LAYERS = (
 )
 
 
-def html(*runs, failure=None, stale=None, text=TEXT, searches=()):
-    report = Report(SCRIPT, runs, failure, {SCRIPT: TEXT})
+def html(*runs, failure=None, stale=None, text=TEXT, searches=(), lowerings=()):
+    report = Report(SCRIPT, runs, failure, {SCRIPT: TEXT}, lowerings)
     conditions = Conditions("python", "", "/project", "", Measuring())
     record = Record(report, Receipt(), conditions, 1000.0, searches=searches)
     return render(View(Judgement(report, Settings()), lambda path: parsed(text)), record, stale)

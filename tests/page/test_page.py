@@ -4,7 +4,8 @@ import dataclasses
 
 import pytest
 
-from qdqlint.report import Candidate, Failure, Location
+from qdqlint.report import Candidate, Failure, Location, Lowering
+from qdqlint.report.lowering import Stage
 from qdqlint.session.searches import Searched, Tried
 from tests.page.reports import LAYERS, SCRIPT, TEXT, WEIGHT, html, layer, run
 
@@ -180,3 +181,12 @@ def test_the_editors_theme_wins_over_the_systems(show):
     assert not is_dark()
     page.evaluate("document.body.className = ''")
     assert is_dark()
+
+
+def test_a_lowering_is_shown_even_where_nothing_was_quantized(show):
+    stages = (Stage("edge", operators={"<b>custom.op": 3}), Stage("serialized", not_run="No simulator."))
+    page = show(html(lowerings=(Lowering(None, model="Net", backend="TOSA", stages=stages),)))
+    assert page.text_content("#lowerings h3") == "Net on TOSA"
+    assert "serialized not run: No simulator." in page.inner_text("#lowerings")
+    assert page.locator("#lowerings details").last.locator("td").all_inner_texts() == ["<b>custom.op", "3"]
+    assert show(html(run(LAYERS))).is_hidden("#lowerings-section")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from types import ModuleType
@@ -23,7 +23,7 @@ from qdqlint.worker.capture.usercode import user_location
 from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.flows import qat
 from qdqlint.worker.flows.observers import judge_calibration
-from qdqlint.worker.flows.pt2e import ops
+from qdqlint.worker.flows.pt2e import ops, provenance
 from qdqlint.worker.flows.pt2e.candidates import build_shadows
 from qdqlint.worker.flows.pt2e.exports import Export, export_behind, record_exports
 from qdqlint.worker.flows.pt2e.graph import SwitchableGraph, observers_by_node
@@ -46,6 +46,7 @@ class Preparation:
     rules: Rules
     config: ConfigSource | None = None
     folded: Collection[str] = ()
+    originals: Sequence[provenance.Provenance] = ()
     calibration: BatchStore = field(default_factory=BatchStore)
 
 
@@ -78,9 +79,9 @@ def _preparing(
     preparation = None
     with job.guarded():
         config = source_of(quantizer, user_location())
-        preparation = Preparation(
-            export_behind(model), Rules(quantizer, model), config, _followed_by_norm(model)
-        )
+        rules = Rules(quantizer, model)
+        originals = provenance.provenance_of(model) if "arm" in rules.dialects else ()
+        preparation = Preparation(export_behind(model), rules, config, _followed_by_norm(model), originals)
     with listener.deaf():
         prepared = real(model, quantizer, *args, **kwargs)
     if preparation:
@@ -157,6 +158,8 @@ def _as_trained(prepared: fx.GraphModule) -> Callable[[Batch], Any] | None:
 
 def conversion_of(graph: SwitchableGraph, preparation: Preparation, result: nn.Module) -> Conversion:
     export, rules = preparation.export, preparation.rules
+    computed = (node for node in graph.nodes if node not in graph.roundings and node not in graph.constants)
+    provenance.restore((node for node in computed if node.op == "call_function"), preparation.originals)
     sites = Sites(graph)
     calls = calls_by_layer(sites)
     overrides, layers = rules.judge(describe_layers(graph, sites, export, preparation.folded), calls)
