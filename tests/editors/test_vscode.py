@@ -11,7 +11,13 @@ from tests.editors.library import LIBRARY_SCRIPT
 from tests.editors.tools import PATIENCE_S, importable, make_users_venv
 
 pytestmark = pytest.mark.editors
-expect.set_options(timeout=PATIENCE_S * 1000)
+
+
+@pytest.fixture(autouse=True)
+def patient_expectations():
+    expect.set_options(timeout=PATIENCE_S * 1000)
+    yield
+    expect.set_options(timeout=None)
 
 
 def test_from_the_lens_to_a_fix_and_the_report(project, tmp_path):
