@@ -32,12 +32,11 @@ class History:
     export: Export
     trained: bool = False
 
-    def has_quantized(self, program: Program) -> bool:
-        """Whether `program` holds the converted model. Its scales outlast copies, files and passes."""
-        scales = _scales(self.steps["quantized"].program)
-        if scales:
-            return scales <= _scales(program)
-        return self._is_alike(program) and _is_quantized(program) == _is_quantized(self._converted)
+    def likeness(self, program: Program) -> int:
+        """Above 0 if `program` holds the converted model. Its scales outlast copies, files and passes."""
+        if scales := _scales(self._converted):
+            return len(scales) + 1 if scales <= _scales(program) else 0
+        return int(self._is_alike(program) and _is_quantized(program) == _is_quantized(self._converted))
 
     def has_float(self, program: Program) -> bool:
         return _is_quantized(self._converted) and not _is_quantized(program) and self._is_alike(program)
@@ -119,7 +118,7 @@ def _scales(program: Program) -> set[float]:
     given = (argument for node in filter(nodes.is_dequantize, program.calls) for argument in node.args[1:2])
     scales = (program.attributes.get(each) if isinstance(each, Node) else each for each in given)
     return {
-        float(each.max() if isinstance(each, Tensor) else each)
+        float(each.double().sum() if isinstance(each, Tensor) else each)
         for each in scales
         if isinstance(each, Tensor | float)
     }

@@ -40,7 +40,8 @@ class _Followed:
         known = [
             (each, history) for each in reversed(analyses) if (history := history_of(each.conversion.result))
         ]
-        source = next((pair for pair in known if pair[1].has_quantized(exported)), None)
+        holding = (pair for pair in known if pair[1].likeness(exported))
+        source = max(holding, key=lambda pair: pair[1].likeness(exported), default=None)
         floats = [] if source else [each for each, history in known if history.has_float(exported)]
         self.analysis = source[0] if source else None
         self.float_of = floats

@@ -35,7 +35,10 @@ class Sites:
                 break
             node = node.all_input_nodes[0]
         known = (self._by_lineage.get(names) for names in nodes.ancestries(node))
-        return next(filter(None, known), None) or self._outside_layers(node)
+        site = next(filter(None, known), None) or self._outside_layers(node)
+        feeders = [each for each in node.all_input_nodes if each.op == "call_function"]
+        is_generated = not site.location and not node.meta.get("stack_trace") and not nodes.lineage(node)
+        return self.of(feeders[-1]) if is_generated and feeders else site
 
     def _outside_layers(self, node: Node) -> Site:
         stack = ops.module_stack(node)
