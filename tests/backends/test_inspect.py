@@ -92,7 +92,7 @@ async def test_every_view_of_a_lowering(project, tmp_path):
     editor.open("quantize.py")
     hover = await editor.hover("quantize.py", LOWERING_LINE)
     await editor.stop()
-    assert f"| total | {delegated} | {on_cpu} |" in hover
+    assert f"| total | {delegated} | {on_cpu} |" in " ".join(hover.split())
     assert r"\[red\]\<b\>" in hover
 
 

@@ -41,7 +41,7 @@ def test_diagnostics_hover_and_a_fix(project, tmp_path):
     (diagnostic,) = seen["diagnostics"]
     assert (diagnostic["code"], diagnostic["lnum"], diagnostic["col"]) == ("low-sqnr", 7, 8)
     assert "blocks.1.expand" in diagnostic["message"]
-    assert "| blocks.1.expand |" in seen["hover"]
+    assert "| blocks.1.expand " in seen["hover"]
     assert "zero point" in seen["hover"]
     assert re.search(r"int8.*\d dB", seen["hint"])
     assert seen["fix"].startswith("Use per-channel weights for blocks.1.expand (output 16.1 → 29.")

@@ -9,6 +9,8 @@ from qdqlint.report.lowering import Stage
 from qdqlint.session.searches import Searched, Tried
 from tests.page.reports import LAYERS, SCRIPT, TEXT, WEIGHT, html, layer, run
 
+pytestmark = pytest.mark.editors
+
 
 def names(page):
     return page.locator("[data-layer]").evaluate_all("rows => rows.map(row => row.dataset.layer)")

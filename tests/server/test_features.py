@@ -59,7 +59,7 @@ async def test_hints_lenses_and_hovers_of_a_model_that_two_scripts_share(project
     assert "**The global config** took 8 layers" in await editor.hover("quantize.py", 12)
     summary, *others = (title for _, title in await titles(editor, "quantize.py"))
     assert summary.startswith("output 16.1 dB · 8 of 8 layers quantized · 15.5 KB")
-    assert others == ["Re-run", "Fix…"]
+    assert others == ["Re-run", "Fix…", "Report"]
     related = {each.message for each in editor.diagnostics("model.py")[0].related_information}
     assert related == {"blocks.1.expand is called here", "its config is set here"}
 
@@ -120,7 +120,7 @@ async def test_a_library_model_has_an_outline_with_a_line_for_each_layer(project
         editor.texts[path].split("\n")[line] == "  (fc1): Conv2d(16, 16, kernel_size=(1, 1), stride=(1, 1))"
     )
     assert line in await hints(editor, path)
-    assert "| fc1 |" in await editor.hover(path, line)
+    assert "| fc1 " in await editor.hover(path, line)
 
     action = (await editor.actions(path, diagnostic.range))[0]
     assert "(estimate: " in action.title, "it may not run, so nothing is measured"

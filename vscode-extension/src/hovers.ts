@@ -16,5 +16,5 @@ export const spacingTables: Middleware["provideHover"] = async (document, positi
 
 function spacedRow(row: string): string {
   const cells = row.slice("| ".length, -" |".length).split(" | ");
-  return `| ${cells.map((cell) => cell.replaceAll(" ", "&nbsp;")).join(" | &nbsp;&nbsp;")} |`;
+  return `| ${cells.map((cell) => cell.trim().replaceAll(" ", "&nbsp;")).join(" | &nbsp;&nbsp;")} |`;
 }

@@ -32,7 +32,7 @@ def describe_inputs(inputs: Inputs) -> str:
             "argument": f"compared on {batches}",
             "none": "no inputs to compare on",
         }[inputs.origin]
-    which = f"{inputs.held_out} of them not calibrated on" if inputs.held_out else "all of them calibrated on"
+    which = f"{inputs.held_out} not used for calibration" if inputs.held_out else "all used for calibration"
     return f"compared on {'a sample of ' * inputs.sampled}{batches}" + f", {which}" * bool(inputs.calibrated)
 
 

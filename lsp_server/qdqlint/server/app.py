@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+
 from qdqlint.server import (
     code_actions,
     code_lens,
@@ -34,6 +36,8 @@ def create() -> Server:
 
 
 def serve() -> None:
+    # pygls warns of each cancellation that comes too late, and editors show that among the script's output.
+    logging.getLogger("pygls").setLevel(logging.ERROR)
     server = create()
     try:
         server.start_io()

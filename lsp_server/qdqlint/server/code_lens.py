@@ -80,6 +80,7 @@ def _of_conversions(server: Server, script: Script, path: str) -> Iterator[_Lens
             if name != settings.profile:
                 yield line, _command(f"Run as {name}", commands.ANALYZE, uri, name)
         yield line, _command("Fix…", commands.FIX, uri)
+        yield line, _command("Report", commands.REPORT, uri)
 
 
 def _of_classes(server: Server, script: Script, path: str, origin: str) -> Iterator[_Lens]:

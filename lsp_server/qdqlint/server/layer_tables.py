@@ -31,6 +31,8 @@ def figures(layers: Sequence[tuple[int, Layer]], runs: Sequence[Run]) -> str:
 
 def details(layer: Layer) -> Iterator[str]:
     yield f"**{escaped(layer.fqn)}** · {escaped(' + '.join((layer.op, *layer.fused)))}"
+    if layer.candidates:
+        yield _candidates(layer)
     tensors = [("input", each) for each in layer.input_qparams]
     tensors += [
         (role, each)
@@ -40,8 +42,6 @@ def details(layer: Layer) -> Iterator[str]:
     if tensors:
         rows = [(role, escaped(each.label), _scale(each), _zero_point(each)) for role, each in tensors]
         yield table(("tensor", "dtype", "scale", "zero point"), rows, text_columns=2)
-    if layer.candidates:
-        yield _candidates(layer)
 
 
 def _scale(qparams: QParams) -> str:

@@ -18,5 +18,18 @@ def code_block(code: str) -> str:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> str:
     """The cells must be escaped already. The columns after the first `text_columns` are right-aligned."""
-    rule = [":--" if index < text_columns else "--:" for index in range(len(header))]
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
+    lines = [header, *rows]
+    # Padded, for editors that show Markdown as it is written.
+    widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
+    rule = [
+        ":" + "-" * (width - 1) if i < text_columns else "-" * (width - 1) + ":"
+        for i, width in enumerate(widths)
+    ]
+
+    def padded(row: Sequence[str]) -> str:
+        cells = (
+            cell.ljust(widths[i]) if i < text_columns else cell.rjust(widths[i]) for i, cell in enumerate(row)
+        )
+        return f"| {' | '.join(cells)} |"
+
+    return "\n".join(map(padded, (header, rule, *lines[1:])))

@@ -116,6 +116,7 @@ class Runner:
         observer = Observer(cancelled=task.cancelled)
         if not task.is_a_trial:
             observer.progress, observer.output = report, output.write
+            output.write(f"── {task.title} ──\n")
         await bar.begin(task.title)
         try:
             with contextlib.suppress(CancelledError):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from qdqlint.fixes import spelling
+from qdqlint.fixes import lowering, spelling
 from qdqlint.fixes.plan import Plan
 from qdqlint.fixes.proposals import Proposal, Proposer
 from qdqlint.fixes.verdict import Verdict, change, judge
@@ -92,7 +92,8 @@ class Offers:
         plan, run = proposal.plan, self._report.runs[proposal.plan.run]
         action = plan.title(run) + f" in {run.name}" * (len(self._report.runs) > 1)
         effect = change(run.output.sqnr_db, proposal.estimate_db(run), about=True)
-        estimate = f"{effect}, {size(proposal.added_bytes, signed=True)}"
+        risks = lowering.risks(plan, self._report)
+        estimate = ", ".join([effect, size(proposal.added_bytes, signed=True), *risks])
         try:
             edits = spelling.spell(plan, self._report, self._workspace(), self._session.settings.candidates)
         except NotEditableError as error:

@@ -37,7 +37,7 @@ function drawChart(box, description, config) {
 const axisTitle = (text) => ({ display: true, text, padding: 2 });
 
 /** A plugin that draws dashed lines across the plot at the `values()` of an axis, and shades between two. */
-function marks(axis, values, { tint, label = "" }) {
+function marks(axis, values, { tint, label = () => "" }) {
   const [stroke, shade] = [colour(tint), colour(tint, 0.1)];
   return {
     id: `marks-${axis}`,
@@ -62,7 +62,10 @@ function marks(axis, values, { tint, label = "" }) {
         ctx.moveTo(x0, y0);
         ctx.lineTo(x1, y1);
         ctx.stroke();
-        ctx.fillText(label, x0 + 6, y0 - 5);
+        const text = label();
+        const fits = x0 + 6 + ctx.measureText(text).width < area.right;
+        ctx.textAlign = fits ? "left" : "right";
+        ctx.fillText(text, fits ? x0 + 6 : x0 - 6, axis === "x" ? y0 + 12 : y0 - 5);
       }
       ctx.restore();
     },

@@ -41,8 +41,8 @@ function showProfile(layers, threshold, choose) {
     type: "line",
     data: { datasets },
     plugins: [
-      marks("y", () => [threshold], { tint: "warning", label: `threshold ${decibels(threshold)}` }),
-      marks("x", () => chosen, { tint: "text" }),
+      marks("y", () => [threshold], { tint: "warning", label: () => `threshold ${decibels(threshold)}` }),
+      marks("x", () => chosen, { tint: "text", label: () => shortened(layers[chosen[0]].name, 40) }),
     ],
     options: {
       parsing: false,
