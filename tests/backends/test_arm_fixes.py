@@ -153,6 +153,9 @@ def test_fixes_are_measured_through_the_lowering(project):
     session = project.analyze()
     offers, finding = Offers(session, view_of(session)), diagnostics_of(session)[0].findings[0]
     actions = ("Use per-channel weights for 1", "Keep 1 in float")
+    assert "may move 1 off the accelerator" in next(
+        each.title for each in offers.for_finding(finding) if each.action == actions[1]
+    )
     offers.measure([each for each in offers.for_finding(finding) if each.action in actions], Observer())
     per_channel, in_float = (each for each in offers.for_finding(finding) if each.verdict)
 

@@ -89,3 +89,15 @@ def test_cancelling_ends_the_script_and_the_worker_lives_on(project):
     with pytest.raises(ProcessLookupError):
         os.kill(pids[0], 0)
     assert analyze(project, QUANTIZE).record.report.runs
+
+
+def test_a_temporary_file_that_another_program_wrote_leaves_the_results_fresh(project):
+    script = project.copy("healthy").root / "quantize.py"
+    compiler = """
+import pathlib, subprocess, tempfile
+with tempfile.TemporaryDirectory() as folder:
+    subprocess.run(["touch", f"{folder}/compiled"], check=True)
+    pathlib.Path(folder, "compiled").read_bytes()
+"""
+    script.write_text(script.read_text() + compiler)
+    assert project.analyze().staleness() is None

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 
+from qdqlint.fixes.plan import Plan
 from qdqlint.report import Lowering, Report
+from qdqlint.report.layer import FLOAT
 from qdqlint.report.lowering import Delegation
 from qdqlint.rules.wording import counted, listed
 
@@ -47,6 +49,13 @@ def moves(baseline: Report, trial: Report) -> list[str]:
             found.append(f"changes {counted(partitions[0], 'partition')} to {partitions[1]}")
         effects += [", ".join(found)] * bool(found)
     return effects
+
+
+def risks(plan: Plan, report: Report) -> list[str]:
+    """For the title of an edit that has not been run."""
+    floats = [name for name, keys in plan.layers.items() if FLOAT in keys]
+    backends = {each.backend for each in report.lowerings if each.run == plan.run} - {"", "XNNPACK"}
+    return [f"may move {listed(floats, 2)} off the accelerator"] * bool(floats and backends)
 
 
 def _on_the_cpu(delegation: Delegation) -> Counter[str]:

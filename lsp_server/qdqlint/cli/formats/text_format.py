@@ -10,6 +10,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
+from qdqlint.rules import lowering_tables
 from qdqlint.rules.summary import describe_inputs, headline
 from qdqlint.rules.wording import age, counted
 from qdqlint.session.offers import Offers
@@ -28,6 +29,11 @@ def show(view: View, offers: Offers, cached_at: float | None) -> None:
             Text.assemble((run.name, "bold"), f": {', '.join(headline(run))}; {describe_inputs(run.inputs)}")
         )
         for note in (*run.notes, *_spread_thin(view, index)):
+            console.print(Text(f"  note: {note}"))
+    for lowering in view.report.lowerings:
+        figures = ", ".join(lowering_tables.headline(lowering))
+        console.print(Text.assemble((lowering.name, "bold"), f": {figures}" * bool(figures)))
+        for note in lowering_tables.notes(lowering):
             console.print(Text(f"  note: {note}"))
     counts = Counter(each.severity for each in view.diagnostics)
     found = [counted(counts[severity], severity) for severity in ("error", "warning") if counts[severity]]

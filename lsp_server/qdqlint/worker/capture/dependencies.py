@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -91,7 +92,7 @@ class Dependencies:
         for path in map(os.fsdecode, self._read_by_children.read().split(b"\0")[:-1]):
             if path not in self._stamps:
                 self._stamps[path] = file_stamp(path)
-        return dict(self._stamps)
+        return {path: stamp for path, stamp in self._stamps.items() if not _was_temporary(path)}
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open":
@@ -154,6 +155,13 @@ def _is_import_machinery() -> bool:
     files = (frame.f_code.co_filename for frame in stack(sys._getframe(1)))
     caller = next(file for file in files if file != __file__)
     return "importlib" in caller or "pkgutil" in caller or "pkg_resources" in caller
+
+
+def _was_temporary(path: str) -> bool:
+    """Such as what a compiler wrote for the script, in a folder that is gone again."""
+    return not os.path.exists(path) and any(
+        _is_scratch(str(each)) and not each.exists() for each in Path(path).parents
+    )
 
 
 def _is_scratch(folder: str) -> bool:

@@ -1,7 +1,7 @@
 """Gives the nodes of a quantizer's own decompositions the module and the line of the op that they replace.
 
-Some of Arm's passes drop both. They keep the order of the graph, though, so such a node comes from the op that
-follows the last one that is still known.
+Some of Arm's passes drop both. They keep the order of the graph, though, so such a node comes from the op
+that follows the last one that is still known.
 """
 
 from __future__ import annotations
