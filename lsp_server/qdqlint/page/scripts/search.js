@@ -73,7 +73,7 @@ function drawSearch(box, points, target, now) {
   drawChart(box, "Size against output SQNR. The table below has the same figures.", {
     type: "scatter",
     data: { datasets },
-    plugins: [marks("y", () => targets, { tint: "good", label: `target ${decibels(target)}` })],
+    plugins: [marks("y", () => targets, { tint: "good", label: () => `target ${decibels(target)}` })],
     options: {
       interaction: { mode: "nearest", intersect: false },
       scales: {
