@@ -3,6 +3,7 @@
 import json
 import re
 import textwrap
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -34,8 +35,9 @@ x = torch.randn(4, 8)
 def quantized(model, quantizer=None, **options):
     quantizer = quantizer or XNNPACKQuantizer().set_global(xnnpack_config(**options))
     prepared = prepare_pt2e(torch.export.export(model.eval(), (x,)).module(check_guards=False), quantizer)
-    for batch in (x, x.flip(0), x.flip(1)):
-        prepared(batch)
+    with torch.no_grad():
+        for batch in (x, x.flip(0), x.flip(1)):
+            prepared(batch)
     return torch.export.export(convert_pt2e(prepared), (x,))
 
 def on_xnnpack(program, **options):
@@ -57,10 +59,10 @@ def write(project, body):
     project.write("quantize.py", PRELUDE + textwrap.dedent(body))
 
 
-def analyze(project, body):
+def analyze(project, body, *ignored):
     """Random inputs and tiny layers would add findings that are not about the lowering."""
     write(project, body)
-    session = project.analyze(ignore=["low-sqnr", "unshadowable-op", "missing-qconfig"])
+    session = project.analyze(ignore=["low-sqnr", "unshadowable-op", "missing-qconfig", *ignored])
     failure = report_of(session).failure
     assert not failure or failure.kind != "internal", failure.traceback
     project.check_markers(session)
@@ -180,6 +182,47 @@ def test_passes_that_corrupt_one_layer(project):
     assert deviation.error > 10 * deviation.step
 
 
+def test_a_fault_that_hides_when_looked_at_is_bisected(project):
+    """As a faulty fusion would, which does not happen once the layers are outputs."""
+    analyze(
+        project,
+        """
+        class Model(nn.Module):
+            def forward(self, x):
+                x = torch.sigmoid(x)
+                x = torch.tanh(x)  # expect: stage-mismatch tanh
+                return torch.abs(x)
+
+        def corrupting(program, specs, real=XnnpackBackend.preprocess):
+            is_fused = len(program.graph_signature.user_outputs) == 1
+            for node in program.graph.nodes:
+                if node.target == ops.edge.aten.tanh.default and is_fused:
+                    node.target = ops.edge.aten.sigmoid.default
+            return real(program, specs)
+
+        XnnpackBackend.preprocess = corrupting
+        on_xnnpack(torch.export.export(Model(), (x,)))
+        """,
+    )
+
+
+def test_rounding_that_adds_up_is_only_a_hint(project):
+    session = analyze(
+        project,
+        """
+        class Model(nn.Module):
+            def forward(self, x):
+                return (torch.tanh(x) - torch.tanh(x.double()).float()) * 1e9
+
+        on_xnnpack(torch.export.export(Model(), (x,)))
+        """,
+        "not-delegated",
+    )
+    comparison = report_of(session).lowerings[0].stage("lowered").comparison
+    assert comparison.deviation.outside
+    assert [each.severity for each in diagnostics_of(session)] == ["hint"]
+
+
 def test_healthy_models_get_no_finding(project):
     session = analyze(
         project,
@@ -201,6 +244,8 @@ def test_healthy_models_get_no_finding(project):
             edge = on_xnnpack(program)
             tell(edge)
             edge.to_executorch()
+        given = programs[0].graph.find_nodes(op="placeholder")
+        print("dtypes", sorted(str(node.meta["val"].dtype).removeprefix("torch.") for node in given))
         """,
     )
     static, _, stateful = lowerings = report_of(session).lowerings
@@ -210,7 +255,8 @@ def test_healthy_models_get_no_finding(project):
     natively = dict.fromkeys(("lowered", "serialized"), "the ExecuTorch runtime")
     assert [runners(lowering) for lowering in lowerings] == [in_pytorch | natively] * 3
     assert static.stage("float").operators == {"aten.linear.default": 2, "aten.relu.default": 1}
-    assert static.stage("exported").placeholder_dtypes == {"float32": 3, "int8": 2}
+    dtypes = Counter(static.stage("exported").placeholder_dtypes)
+    assert f"dtypes {sorted(dtypes.elements())}" in project.output
     assert stateful.stage("serialized").comparison.deviation.is_tolerated
     assert "`total`" in stateful.notes[0]
 
@@ -310,6 +356,20 @@ def test_a_float_model_on_tosa(project):
     assert (lowering.target, lowering.run) == ("TOSA-1.0+FP", None)
     assert lowering.stage("lowered").tosa_operators["TANH"] == 1
     assert lowering.stage("lowered").comparison.sqnr_db == pytest.approx(130, abs=20)
+
+
+def test_a_missing_compiler_is_named(project):
+    session = analyze(
+        project,
+        """
+        from executorch.backends.arm.vgf import VgfCompileSpec, VgfPartitioner, model_converter
+
+        model_converter.find_model_converter_binary = lambda: None
+        edge = to_edge(torch.export.export(nn.Tanh(), (x,)))
+        edge.to_backend(VgfPartitioner(VgfCompileSpec()))  # expect: stage-mismatch # expect: script-error
+        """,
+    )
+    assert "`model-converter`" in report_of(session).lowerings[0].stage("lowered").failure.message
 
 
 def test_everything_else_works_without_executorch(project):
