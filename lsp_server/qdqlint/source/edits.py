@@ -142,8 +142,8 @@ class Editor:
         else:
             self.insert(end, f", {code}")
 
-    def add_items(self, before: ast.expr, items: Sequence[str]) -> None:
-        """Into a list, a dict or a call, ahead of the item that starts with `before`."""
+    def add_items(self, before: ast.expr | ast.alias, items: Sequence[str]) -> None:
+        """Into a list, a dict, a call or an import, ahead of the item that starts with `before`."""
         start = self.source.span(before).start
         if start.column == len(self.source.indent(start.line)):
             self.insert(start, "".join(f"{item},\n" for item in items))
@@ -185,6 +185,8 @@ class Editor:
         for each in missing:
             by_module.setdefault(each.module, []).extend(filter(None, [each.name]))
         for module, names in by_module.items():
+            if names and self._extend_import(present, module, names):
+                continue
             line = f"from {module} import {', '.join(names)}" if names else f"import {module}"
             is_standard = _is_standard(module)
             kin = [node for node in present if _is_standard(_module_of(node)) == is_standard]
@@ -201,6 +203,19 @@ class Editor:
                 self.add_after((smaller or kin or present)[-1], line)
             else:
                 self.add_before(next((node for node in kin or present if node not in future), above), line)
+
+    def _extend_import(self, present: Sequence[ast.stmt], module: str, names: Sequence[str]) -> bool:
+        for node in present:
+            if isinstance(node, ast.ImportFrom) and (node.module, node.level) == (module, 0):
+                before = [each for each in node.names if each.name > names[0]]
+                if before:
+                    self.add_items(before[0], names)
+                elif node.names[0].name != "*":
+                    last = node.names[-1]
+                    gap = "\n" if last.lineno > node.lineno else " "
+                    self.insert(self.source.span(last).end, "".join(f",{gap}{name}" for name in names))
+                return True
+        return False
 
     def add_definitions(self, definitions: Sequence[str], above: ast.stmt) -> None:
         if definitions:

@@ -114,7 +114,7 @@ class Source:
         while parent := self.parent(node):
             yield (node := parent)
 
-    def span(self, node: ast.expr | ast.stmt | ast.keyword) -> Span:
+    def span(self, node: ast.expr | ast.stmt | ast.keyword | ast.alias) -> Span:
         assert node.end_lineno is not None
         assert node.end_col_offset is not None
         return Span(

@@ -1,0 +1,22 @@
+import pytest
+
+from qdqlint.source.edits import Editor, Import
+from qdqlint.source.text import Source
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("from lib import a, z\n", "from lib import a, m, z\n"),
+        ("from lib import a  # why\n", "from lib import a, m  # why\n"),
+        ("from lib import (\n    a,\n)\n", "from lib import (\n    a,\n    m,\n)\n"),
+        ("from lib import (\n    z,\n)\n", "from lib import (\n    m,\n    z,\n)\n"),
+        ("from lib import m\n", "from lib import m\n"),
+        ("import os\n\nimport torch\n", "import os\n\nimport torch\nfrom lib import m\n"),
+        ('"""Doc."""\n', '"""Doc."""\nfrom lib import m\n'),
+    ],
+)
+def test_an_import_joins_its_kin(before, after):
+    editor = Editor("", source := Source(f"{before}use(m)\n"))
+    editor.add_imports([Import("lib", "m")], source.tree.body[-1])
+    assert editor.finish().after == f"{after}use(m)\n"
