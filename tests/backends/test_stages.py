@@ -366,7 +366,7 @@ def test_a_missing_compiler_is_named(project):
 
         model_converter.find_model_converter_binary = lambda: None
         edge = to_edge(torch.export.export(nn.Tanh(), (x,)))
-        edge.to_backend(VgfPartitioner(VgfCompileSpec()))  # expect: stage-mismatch # expect: script-error
+        edge.to_backend(VgfPartitioner(VgfCompileSpec()))  # expect: stage-mismatch  # expect: script-error
         """,
     )
     assert "`model-converter`" in report_of(session).lowerings[0].stage("lowered").failure.message
