@@ -25,7 +25,7 @@ from qdqlint.session.workers import Observer, Workers
 from qdqlint.settings import Settings
 
 SCRIPT = Path(__file__).resolve().parent.parent / "examples" / "sentiment" / "quantize.py"
-TARGET_DB = 15
+TARGET_DB = 17
 AGREEMENT = 0.95
 UNSEEN_SEEDS = range(100, 140)
 
@@ -58,13 +58,13 @@ class Judge:
         return agreement
 
 
-def _configs(quantized: Any) -> dict[str, list[Any]]:
-    """The input specs of each op that XNNPACKQuantizer quantizes in its own right."""
-    ops = (
-        node for node in quantized.graph.nodes if node.name.rstrip("_0123456789") in ("linear", "add", "mul")
-    )
-    specs = {op.name: getattr(op.meta.get("quantization_annotation"), "input_qspec_map", {}) for op in ops}
-    return {name: list(found.values()) for name, found in specs.items()}
+def _configs(quantized: Any) -> dict[str, tuple[Any, ...]]:
+    """How each linear layer stores its weight."""
+    linears = {name: module for name, module in quantized.named_modules() if hasattr(module, "in_features")}
+    weights = {
+        name: each.weight() if callable(each.weight) else each.weight for name, each in linears.items()
+    }
+    return {name: (each.dtype, each.is_quantized and each.qscheme()) for name, each in weights.items()}
 
 
 def main() -> None:

@@ -91,7 +91,8 @@ class Settings:
         own = (name for name, profile in self.profiles.items() if profile.script == script)
         name = self.profile if self.profile in self.profiles_of(script) else next(own, None)
         table = self.profiles[name].table if name else {}
-        return dataclasses.replace(self, **table | {"profile": name, "env": self.env | table.get("env", {})})
+        changed = dataclasses.replace(self, **table)
+        return dataclasses.replace(changed, profile=name, env=self.env | changed.env)
 
     @property
     def measuring(self) -> Measuring:

@@ -14,23 +14,23 @@ _INTERNAL = ("tree", "call_end", "override", "beaten_by", "call_orders", "distri
 
 
 def run_to_json(run: Run) -> dict[str, Any]:
-    data: dict[str, Any] = _strict(to_plain(run))
+    data = to_plain(run)
     data["name"] = run.name
     data["output"]["sqnr_db"] = run.output.sqnr_db
     for layer, entry in zip(run.layers, data["layers"], strict=True):
         entry["local_sqnr_db"] = layer.local_sqnr_db
         entry["propagated_sqnr_db"] = layer.propagated_sqnr_db
         entry["weight_sqnr_db"] = layer.weight_sqnr_db
-    return data
+    return dict(_strict(data))
 
 
 def lowering_to_json(lowering: Lowering) -> dict[str, Any]:
-    data: dict[str, Any] = _strict(to_plain(lowering))
+    data = to_plain(lowering)
     data["name"] = lowering.name
     for stage, entry in zip(lowering.stages, data["stages"], strict=True):
         if stage.comparison:
             entry["comparison"]["mismatch"] = stage.comparison.is_mismatch
-    return data
+    return dict(_strict(data))
 
 
 def _strict(value: Any) -> Any:

@@ -21,7 +21,7 @@ _WHY = {
         "its shape depends on the data; what follows it has local figures, but no propagated ones, "
         "and is left out of the output SQNR"
     ),
-    "stateful": "it changes a buffer; every batch starts from the same state, and the other layers are measured",
+    "stateful": "it changes a buffer; every batch starts from the same state, and the rest is measured",
     "control flow": "it is control flow; the layers around it are measured, but not those inside",
     "opaque": "it is opaque; the layers around it are measured, but not what it does inside",
 }

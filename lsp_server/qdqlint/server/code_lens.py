@@ -58,10 +58,10 @@ def _starts(server: Server, path: str) -> list[types.Command]:
 def _of_conversions(server: Server, script: Script, path: str) -> Iterator[_Lens]:
     record, uri, settings = script.session.record, server.documents.uri(script.path), script.session.settings
     assert record
-    lines = {}
+    lines: set[int] = set()
     for index, run in enumerate(record.report.runs):
         if line := script.view.line_of(run.location, path):
-            lines[line] = None
+            lines.add(line)
             summary = script.view.judgement.headlines[index]
             earlier, now = next(iter(record.earlier_sqnr_db[index:]), None), run.output.sqnr_db
             if earlier is not None and now is not None and abs(now - earlier) >= 0.05:
@@ -71,7 +71,7 @@ def _of_conversions(server: Server, script: Script, path: str) -> Iterator[_Lens
                 each.occurrence > 1 and each.location == run.location for each in record.report.runs
             )
             yield line, _command(f"{which}{summary} · {state}", commands.REPORT, uri)
-    for line in lines:
+    for line in sorted(lines):
         yield (
             line,
             _command("Re-run" + f" as {settings.profile}" * bool(settings.profile), commands.ANALYZE, uri),

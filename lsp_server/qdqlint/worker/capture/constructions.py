@@ -7,7 +7,7 @@ import dataclasses
 import inspect
 import linecache
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from types import FrameType
@@ -92,13 +92,12 @@ def origins_of(root: nn.Module) -> dict[str, Origin]:
                 origin = origins[parent]
         if name and not origin.definition:
             origin = Origin(origins[parent].definition, origin.library)
-        origins[name] = dataclasses.replace(
-            origin, summary=_summary(module), class_body=_class_body(type(module))
-        )
+        cls: type = type(module)
+        origins[name] = dataclasses.replace(origin, summary=_summary(module), class_body=_class_body(cls))
     return origins
 
 
-def tree_of(origins: dict[str, Origin]) -> tuple[Module, ...]:
+def tree_of(origins: Mapping[str, Origin]) -> tuple[Module, ...]:
     return tuple(
         Module(name, origin.summary, origin.definition, origin.class_body, origin.library is not None)
         for name, origin in origins.items()
