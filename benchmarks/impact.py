@@ -25,8 +25,8 @@ from qdqlint.worker.compare.measure import Measurement
 from qdqlint.worker.compare.subject import Subject
 from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.compare.trace import trace_noise
-from qdqlint.worker.flows.pt2e.exports import export_behind
-from qdqlint.worker.flows.pt2e.graph import SwitchableGraph, observers_by_node
+from qdqlint.worker.flows.graphs.exports import export_behind
+from qdqlint.worker.flows.graphs.graph import SwitchableGraph, observers_by_node
 from qdqlint.worker.flows.pt2e.hooks import Preparation, conversion_of
 from qdqlint.worker.flows.pt2e.overrides import Rules
 

@@ -18,8 +18,8 @@ from qdqlint.settings import Settings
 from qdqlint.worker.compare.measure import Measurement
 from qdqlint.worker.compare.shadows import ShadowRun
 from qdqlint.worker.compare.tensors import Batch
-from qdqlint.worker.flows.pt2e.exports import export_behind
-from qdqlint.worker.flows.pt2e.graph import SwitchableGraph, observers_by_node
+from qdqlint.worker.flows.graphs.exports import export_behind
+from qdqlint.worker.flows.graphs.graph import SwitchableGraph, observers_by_node
 from qdqlint.worker.flows.pt2e.hooks import Preparation, conversion_of
 from qdqlint.worker.flows.pt2e.overrides import Rules
 

@@ -14,7 +14,7 @@ from qdqlint.report.lowering import AnnotationCount, Stage, StageName
 from qdqlint.worker.backends import nodes
 from qdqlint.worker.backends.program import Program
 from qdqlint.worker.backends.trail import Step
-from qdqlint.worker.flows.pt2e import ops
+from qdqlint.worker.flows.graphs import ops
 
 
 def counted_stage(name: StageName, step: Step) -> Stage:

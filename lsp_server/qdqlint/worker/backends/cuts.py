@@ -14,7 +14,7 @@ from qdqlint.worker.backends.deviation import Precision
 from qdqlint.worker.backends.nodes import Grid
 from qdqlint.worker.backends.program import Program
 from qdqlint.worker.backends.sites import Sites
-from qdqlint.worker.flows.pt2e import ops
+from qdqlint.worker.flows.graphs import ops
 
 
 def cuts_of(program: Program, sites: Sites) -> list[Node]:

@@ -22,8 +22,8 @@ from qdqlint.worker.capture import listener
 from qdqlint.worker.capture.patching import when_imported, wrap, wrap_if_present
 from qdqlint.worker.capture.sidetable import SideTable
 from qdqlint.worker.capture.usercode import user_location
-from qdqlint.worker.flows.pt2e import ops
-from qdqlint.worker.flows.pt2e.exports import Export, export_behind
+from qdqlint.worker.flows.graphs import ops
+from qdqlint.worker.flows.graphs.exports import Export, export_behind
 
 
 @dataclass(frozen=True)

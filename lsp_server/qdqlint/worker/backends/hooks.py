@@ -23,7 +23,7 @@ from qdqlint.worker.capture import listener
 from qdqlint.worker.capture.patching import when_imported, wrap, wrap_if_present
 from qdqlint.worker.capture.sidetable import SideTable
 from qdqlint.worker.capture.usercode import user_location
-from qdqlint.worker.flows.pt2e.exports import export_behind
+from qdqlint.worker.flows.graphs.exports import export_behind
 
 _trails: SideTable[dict[str, Trail]] = SideTable(copied=lambda trails: trails)
 """By method, for each `EdgeProgramManager`."""

@@ -20,7 +20,7 @@ from qdqlint.worker.backends.registry import backend_of, destinations
 from qdqlint.worker.backends.sites import Sites
 from qdqlint.worker.backends.stages import StageRun
 from qdqlint.worker.backends.trail import Step, Trail
-from qdqlint.worker.flows.pt2e.subject import GraphSubject
+from qdqlint.worker.flows.graphs.subject import GraphSubject
 
 if TYPE_CHECKING:
     from qdqlint.worker.analysis import Analysis

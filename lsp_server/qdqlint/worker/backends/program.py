@@ -17,7 +17,7 @@ from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 
 from qdqlint.worker.backends import nodes
-from qdqlint.worker.flows.pt2e import ops
+from qdqlint.worker.flows.graphs import ops
 
 Leaves = list[Any]
 """The flattened inputs or outputs of one call."""

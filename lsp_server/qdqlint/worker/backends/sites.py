@@ -10,10 +10,10 @@ from qdqlint.report import Layer, Location
 from qdqlint.report.lowering import Site
 from qdqlint.worker.backends import nodes
 from qdqlint.worker.capture.usercode import is_user_file
-from qdqlint.worker.flows.pt2e import ops
-from qdqlint.worker.flows.pt2e.exports import Export
-from qdqlint.worker.flows.pt2e.groups import Group
-from qdqlint.worker.flows.pt2e.layers import frames_of
+from qdqlint.worker.flows.graphs import ops
+from qdqlint.worker.flows.graphs.exports import Export
+from qdqlint.worker.flows.graphs.groups import Group
+from qdqlint.worker.flows.graphs.layers import frames_of
 
 
 class Sites:

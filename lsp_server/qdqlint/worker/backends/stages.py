@@ -18,7 +18,7 @@ from qdqlint.worker.backends.registry import backend_of, destinations
 from qdqlint.worker.backends.search import Search
 from qdqlint.worker.backends.sites import Sites
 from qdqlint.worker.backends.trail import Step, Trail
-from qdqlint.worker.flows.pt2e import ops
+from qdqlint.worker.flows.graphs import ops
 
 _NO_INPUTS = "The program has no example inputs, and the script gave the model none that fit it."
 _TRAINED = "The model has been trained since."

@@ -12,7 +12,7 @@ from qdqlint.report import Location
 from qdqlint.report.lowering import StageName
 from qdqlint.worker.backends.nodes import Lineage
 from qdqlint.worker.backends.program import Leaves, Program
-from qdqlint.worker.flows.pt2e.exports import Export
+from qdqlint.worker.flows.graphs.exports import Export
 
 Reasons = dict[tuple[str, Lineage], str]
 """Why a partitioner rejected a node, by the node's name and lineage."""

@@ -17,10 +17,10 @@ from qdqlint.worker.compare.subject import Shadows
 from qdqlint.worker.flows.fx import mappings
 from qdqlint.worker.flows.fx.graph import TracedGraph
 from qdqlint.worker.flows.fx.overrides import Address, Judge, matching
+from qdqlint.worker.flows.graphs import ops
+from qdqlint.worker.flows.graphs.groups import Group
 from qdqlint.worker.flows.observers import describe_observer
-from qdqlint.worker.flows.pt2e import ops
 from qdqlint.worker.flows.pt2e.candidates import weight_of
-from qdqlint.worker.flows.pt2e.groups import Group
 from qdqlint.worker.flows.recipes import Cookbook, scheme_of
 
 _FOR_ANY_OP = {"per-channel", "min-max", "histogram", "percentile", "symmetric", "affine", "float"}

@@ -23,11 +23,11 @@ from qdqlint.worker.flows.fx.mappings import Rule
 from qdqlint.worker.flows.fx.overrides import Judge, addresses_of
 from qdqlint.worker.flows.fx.replica import Replica
 from qdqlint.worker.flows.fx.subject import KernelSubject
+from qdqlint.worker.flows.graphs.exports import Export
+from qdqlint.worker.flows.graphs.layers import calls_by_layer, describe_layers
+from qdqlint.worker.flows.graphs.sites import Sites
+from qdqlint.worker.flows.graphs.subject import observers_by_layer
 from qdqlint.worker.flows.observers import judge_calibration
-from qdqlint.worker.flows.pt2e.exports import Export
-from qdqlint.worker.flows.pt2e.layers import calls_by_layer, describe_layers
-from qdqlint.worker.flows.pt2e.sites import Sites
-from qdqlint.worker.flows.pt2e.subject import observers_by_layer
 
 _QUANTIZED_INPUTS = (
     "The model takes quantized inputs. Float batches are quantized to their own range for it, "

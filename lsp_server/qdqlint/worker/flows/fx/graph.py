@@ -16,11 +16,11 @@ from torch.fx.node import map_arg
 from qdqlint.worker.compare.tensors import Batch, as_float, map_tensors
 from qdqlint.worker.flows.fx import modules
 from qdqlint.worker.flows.fx.replica import Replica
+from qdqlint.worker.flows.graphs import ops
+from qdqlint.worker.flows.graphs.graph import SwitchableGraph, switch
+from qdqlint.worker.flows.graphs.ops import PythonOp
+from qdqlint.worker.flows.graphs.rounding import Rounding
 from qdqlint.worker.flows.observers import is_observer
-from qdqlint.worker.flows.pt2e import ops
-from qdqlint.worker.flows.pt2e.graph import SwitchableGraph, switch
-from qdqlint.worker.flows.pt2e.ops import PythonOp
-from qdqlint.worker.flows.pt2e.rounding import Rounding
 
 _DATA_DEPENDENT = {"nonzero", "masked_select", "unique", "unique_consecutive", "argwhere"}
 _NOT_TENSORS = {"size", "dim", "numel", "getattr", "len"}

@@ -23,7 +23,7 @@ from qdqlint.worker.flows.fx import mappings
 from qdqlint.worker.flows.fx.conversion import Preparation, conversion_of
 from qdqlint.worker.flows.fx.graph import observed_state
 from qdqlint.worker.flows.fx.replica import watch_conversion
-from qdqlint.worker.flows.pt2e.exports import Export
+from qdqlint.worker.flows.graphs.exports import Export
 from qdqlint.worker.flows.qat import detached_copy
 
 _preparations: SideTable[Preparation] = SideTable(

@@ -6,7 +6,7 @@ import dataclasses
 import inspect
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -17,6 +17,7 @@ from qdqlint.worker.capture import listener
 from qdqlint.worker.capture.patching import wrap
 from qdqlint.worker.capture.sidetable import SideTable
 from qdqlint.worker.capture.usercode import stack, user_location
+from qdqlint.worker.flows.config_history import ConfigHistory
 
 _SETTERS: dict[str, Scope] = {
     "set_global": "global",
@@ -38,16 +39,7 @@ class Rule:
     is_replaced: bool = False
 
 
-@dataclass
-class _History:
-    built: Location | None = None
-    completed: Location | None = None
-    rules: list[Rule] = field(default_factory=list)
-
-
-_histories: SideTable[_History] = SideTable(
-    copied=lambda past: dataclasses.replace(past, rules=list(past.rules))
-)
+_histories: SideTable[ConfigHistory[Rule]] = SideTable(copied=ConfigHistory.copy)
 multi_mappings: list[Any] = []
 """Every `QConfigMultiMapping` that the script has made."""
 
@@ -57,7 +49,7 @@ def record_mappings(library: ModuleType) -> None:
         real(mapping)
         if listener.current():
             location = user_location()
-            _histories[mapping] = _History(location, location)
+            _histories[mapping] = ConfigHistory(location, location)
 
     wrap(library.QConfigMapping, "__init__", constructing)
     for method, scope in _SETTERS.items():
@@ -95,7 +87,7 @@ def rules_of(mapping: Any, used: Location | None) -> list[Rule]:
         "name": mapping.module_name_qconfigs,
         "operator": mapping.module_name_object_type_order_qconfigs,
     }
-    past = (_histories.get(mapping) or _History()).rules
+    past = (_histories.get(mapping) or ConfigHistory()).rules
     latest = {(rule.scope, rule.key): rule for rule in past}
     replaced = (rule for rule in past if latest[rule.scope, rule.key] is not rule and not rule.is_default)
     rules = [
@@ -112,5 +104,4 @@ def rules_of(mapping: Any, used: Location | None) -> list[Rule]:
 def source_of(mapping: Any, used: Location | None) -> ConfigSource:
     if isinstance(mapping, dict):
         return ConfigSource("fx-dict", used=used)
-    history = _histories.get(mapping) or _History()
-    return ConfigSource("fx", history.built, history.completed, used)
+    return (_histories.get(mapping) or ConfigHistory()).source("fx", used)

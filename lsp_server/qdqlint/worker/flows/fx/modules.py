@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.ao.nn.intrinsic.modules.fused import _FusedModule
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from qdqlint.worker.flows.pt2e.ops import PythonOp
+from qdqlint.worker.flows.graphs.ops import PythonOp
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)

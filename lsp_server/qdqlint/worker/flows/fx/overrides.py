@@ -19,9 +19,9 @@ from qdqlint.report.layer import CallOrder
 from qdqlint.worker.flows.fx import modules
 from qdqlint.worker.flows.fx.graph import TracedGraph, observed_state
 from qdqlint.worker.flows.fx.mappings import Rule
+from qdqlint.worker.flows.graphs import ops
+from qdqlint.worker.flows.graphs.groups import Group
 from qdqlint.worker.flows.observers import describe_observer, is_observer
-from qdqlint.worker.flows.pt2e import ops
-from qdqlint.worker.flows.pt2e.groups import Group
 
 _QUANTIZABLE = {"linear", *ops.CONVOLUTIONS}
 _NAMESPACES = {"operator": operator, "torch": torch, "torch.nn": nn, "torch.nn.functional": nn.functional}

@@ -19,9 +19,9 @@ from torch.fx import Node
 from qdqlint.report import QParams
 from qdqlint.worker.capture.patching import wrap
 from qdqlint.worker.compare.fake_quant import fake_quantize
+from qdqlint.worker.flows.graphs import rounding
+from qdqlint.worker.flows.graphs.rounding import Rounding
 from qdqlint.worker.flows.observers import describe_observer, dtype_name, with_scales
-from qdqlint.worker.flows.pt2e import rounding
-from qdqlint.worker.flows.pt2e.rounding import Rounding
 from qdqlint.worker.flows.qat import detached_copy
 
 _converting: list[Replica] = []

@@ -17,10 +17,10 @@ from qdqlint.worker.compare.subject import Call, Shadows
 from qdqlint.worker.compare.tensors import Batch, as_float
 from qdqlint.worker.flows.fx.graph import TracedGraph
 from qdqlint.worker.flows.fx.replica import Replica
-from qdqlint.worker.flows.pt2e import ops
-from qdqlint.worker.flows.pt2e.groups import Group
-from qdqlint.worker.flows.pt2e.sites import Sites
-from qdqlint.worker.flows.pt2e.subject import GraphSubject
+from qdqlint.worker.flows.graphs import ops
+from qdqlint.worker.flows.graphs.groups import Group
+from qdqlint.worker.flows.graphs.sites import Sites
+from qdqlint.worker.flows.graphs.subject import GraphSubject
 
 _QUANTIZED_DTYPES = {"uint8": torch.quint8, "int8": torch.qint8}
 

@@ -11,9 +11,10 @@ from typing import Any
 from qdqlint.report import Layer, QParams
 from qdqlint.worker.compare.fake_quant import ObserverShadows, Recipe
 from qdqlint.worker.compare.subject import Shadows, Site, Weight
-from qdqlint.worker.flows.pt2e import arm, ops
-from qdqlint.worker.flows.pt2e.graph import SwitchableGraph
-from qdqlint.worker.flows.pt2e.groups import Group
+from qdqlint.worker.flows.graphs import ops
+from qdqlint.worker.flows.graphs.graph import SwitchableGraph
+from qdqlint.worker.flows.graphs.groups import Group
+from qdqlint.worker.flows.pt2e import arm
 from qdqlint.worker.flows.pt2e.overrides import Rules
 from qdqlint.worker.flows.pt2e.quantizers import dialect_of
 from qdqlint.worker.flows.recipes import Cookbook, scheme_of

@@ -22,16 +22,17 @@ from qdqlint.worker.capture.sidetable import SideTable
 from qdqlint.worker.capture.usercode import user_location
 from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.flows import qat
+from qdqlint.worker.flows.graphs import ops
+from qdqlint.worker.flows.graphs.exports import Export, export_behind, record_exports
+from qdqlint.worker.flows.graphs.graph import SwitchableGraph, observers_by_node
+from qdqlint.worker.flows.graphs.layers import calls_by_layer, describe_layers
+from qdqlint.worker.flows.graphs.sites import Sites
+from qdqlint.worker.flows.graphs.subject import GraphSubject, observers_by_layer
 from qdqlint.worker.flows.observers import judge_calibration
-from qdqlint.worker.flows.pt2e import ops, provenance
+from qdqlint.worker.flows.pt2e import provenance
 from qdqlint.worker.flows.pt2e.candidates import build_shadows
-from qdqlint.worker.flows.pt2e.exports import Export, export_behind, record_exports
-from qdqlint.worker.flows.pt2e.graph import SwitchableGraph, observers_by_node
-from qdqlint.worker.flows.pt2e.layers import calls_by_layer, describe_layers
 from qdqlint.worker.flows.pt2e.overrides import Rules
 from qdqlint.worker.flows.pt2e.quantizers import record_quantizers, source_of
-from qdqlint.worker.flows.pt2e.sites import Sites
-from qdqlint.worker.flows.pt2e.subject import GraphSubject, observers_by_layer
 
 _UNSTABLE_OUTPUTS = "Outputs whose shape depends on the data are left out of the output SQNR."
 _LOST_WRITES = (

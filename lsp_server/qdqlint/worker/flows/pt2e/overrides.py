@@ -9,8 +9,9 @@ from typing import Any
 from torch import fx
 
 from qdqlint.report import Layer, Override
-from qdqlint.worker.flows.pt2e import arm, ops
-from qdqlint.worker.flows.pt2e.groups import Group
+from qdqlint.worker.flows.graphs import ops
+from qdqlint.worker.flows.graphs.groups import Group
+from qdqlint.worker.flows.pt2e import arm
 from qdqlint.worker.flows.pt2e.quantizers import Rule, dialect_of, members_of, rules_of
 
 _QUANTIZABLE = {

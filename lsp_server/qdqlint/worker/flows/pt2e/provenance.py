@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import fx
 
-from qdqlint.worker.flows.pt2e import ops
+from qdqlint.worker.flows.graphs import ops
 
 _CALL, _MODULES, _TRACE = "torch_fn", "nn_module_stack", "stack_trace"
 Provenance = dict[str, Any]

@@ -6,7 +6,7 @@ import dataclasses
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -17,6 +17,7 @@ from qdqlint.worker.capture import listener
 from qdqlint.worker.capture.patching import wrap
 from qdqlint.worker.capture.sidetable import SideTable
 from qdqlint.worker.capture.usercode import stack, user_location
+from qdqlint.worker.flows.config_history import ConfigHistory
 from qdqlint.worker.flows.pt2e import arm
 
 _SCOPES: dict[str, Scope] = {
@@ -50,16 +51,7 @@ class Rule:
     quantizer: Any = None
 
 
-@dataclass
-class _History:
-    built: Location | None = None
-    completed: Location | None = None
-    rules: list[Rule] = field(default_factory=list)
-
-
-_histories: SideTable[_History] = SideTable(
-    copied=lambda past: dataclasses.replace(past, rules=list(past.rules))
-)
+_histories: SideTable[ConfigHistory[Rule]] = SideTable(copied=ConfigHistory.copy)
 
 
 def record_quantizers(module: ModuleType) -> None:
@@ -71,7 +63,7 @@ def record_quantizers(module: ModuleType) -> None:
     def constructing(cls: type, *args: Any, **kwargs: Any) -> Any:
         quantizer: Any = object.__new__(cls)
         location = user_location()
-        _histories[quantizer] = _History(location, location)
+        _histories[quantizer] = ConfigHistory(location, location)
         return quantizer
 
     module.Quantizer.__init_subclass__ = classmethod(subclassed)
@@ -117,11 +109,11 @@ def members_of(quantizer: Any) -> Iterator[Any]:
 
 
 def rules_of(quantizer: Any) -> list[Rule]:
-    histories = ((member, _histories.get(member) or _History()) for member in members_of(quantizer))
+    histories = ((member, _histories.get(member) or ConfigHistory()) for member in members_of(quantizer))
     return [dataclasses.replace(rule, quantizer=member) for member, past in histories for rule in past.rules]
 
 
 def source_of(quantizer: Any, used: Location | None) -> ConfigSource:
-    history = _histories.get(quantizer) or _History()
+    history = _histories.get(quantizer) or ConfigHistory()
     dialect = "arm-legacy" if arm.is_legacy(quantizer) else dialect_of(quantizer)
     return ConfigSource(dialect, history.built, history.completed, used)

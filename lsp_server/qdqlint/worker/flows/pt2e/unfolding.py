@@ -11,9 +11,10 @@ from torch import fx, nn
 from qdqlint.worker.capture.constructions import origins_of
 from qdqlint.worker.capture.conversion import Conversion
 from qdqlint.worker.compare.tensors import Batch
-from qdqlint.worker.flows.pt2e import hooks, ops
-from qdqlint.worker.flows.pt2e.exports import Export
-from qdqlint.worker.flows.pt2e.graph import SwitchableGraph
+from qdqlint.worker.flows.graphs import ops
+from qdqlint.worker.flows.graphs.exports import Export
+from qdqlint.worker.flows.graphs.graph import SwitchableGraph
+from qdqlint.worker.flows.pt2e import hooks
 from qdqlint.worker.flows.pt2e.overrides import Rules
 
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from qdqlint.worker.compare.subject import Site, Weight
-from qdqlint.worker.flows.pt2e import ops
-from qdqlint.worker.flows.pt2e.graph import SwitchableGraph
-from qdqlint.worker.flows.pt2e.groups import Group, find_groups, producer
+from qdqlint.worker.flows.graphs import ops
+from qdqlint.worker.flows.graphs.graph import SwitchableGraph
+from qdqlint.worker.flows.graphs.groups import Group, find_groups, producer
 
 
 class Sites:

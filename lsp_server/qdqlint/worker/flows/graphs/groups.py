@@ -11,8 +11,8 @@ from torch.fx import Node
 
 from qdqlint.report.layer import Obstacle
 from qdqlint.worker.compare.subject import Site, Weight
-from qdqlint.worker.flows.pt2e import ops
-from qdqlint.worker.flows.pt2e.graph import SwitchableGraph
+from qdqlint.worker.flows.graphs import ops
+from qdqlint.worker.flows.graphs.graph import SwitchableGraph
 
 
 @dataclass(eq=False)

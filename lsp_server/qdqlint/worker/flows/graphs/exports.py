@@ -15,7 +15,7 @@ from qdqlint.worker.capture.constructions import Origin, origins_of
 from qdqlint.worker.capture.patching import wrap_if_present
 from qdqlint.worker.capture.usercode import user_location
 from qdqlint.worker.compare.tensors import Batch
-from qdqlint.worker.flows.pt2e import ops
+from qdqlint.worker.flows.graphs import ops
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,10 @@ from torch.fx import Node
 from qdqlint.report import Layer
 from qdqlint.worker.compare.subject import Call, Shadows, Tap, Weight
 from qdqlint.worker.compare.tensors import Batch, map_tensors
-from qdqlint.worker.flows.pt2e import ops
-from qdqlint.worker.flows.pt2e.graph import SwitchableGraph
-from qdqlint.worker.flows.pt2e.groups import Group
-from qdqlint.worker.flows.pt2e.sites import Sites
+from qdqlint.worker.flows.graphs import ops
+from qdqlint.worker.flows.graphs.graph import SwitchableGraph
+from qdqlint.worker.flows.graphs.groups import Group
+from qdqlint.worker.flows.graphs.sites import Sites
 
 _Values = dict[Node, Any]
 

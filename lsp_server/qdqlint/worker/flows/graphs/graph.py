@@ -21,9 +21,9 @@ from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 
 from qdqlint.worker.compare.tensors import Batch
+from qdqlint.worker.flows.graphs import ops, rounding
+from qdqlint.worker.flows.graphs.rounding import Rounding
 from qdqlint.worker.flows.observers import is_observer
-from qdqlint.worker.flows.pt2e import ops, rounding
-from qdqlint.worker.flows.pt2e.rounding import Rounding
 
 
 def switch(x: Tensor) -> Tensor:

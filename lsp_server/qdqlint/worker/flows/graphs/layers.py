@@ -17,11 +17,11 @@ from qdqlint.report import Layer, Location
 from qdqlint.worker.capture.constructions import Origin, assignment_in_class
 from qdqlint.worker.capture.usercode import is_user_file, real_path
 from qdqlint.worker.compare.fake_quant import stored_bytes
-from qdqlint.worker.flows.pt2e import ops
-from qdqlint.worker.flows.pt2e.exports import Export
-from qdqlint.worker.flows.pt2e.graph import SwitchableGraph
-from qdqlint.worker.flows.pt2e.groups import Group
-from qdqlint.worker.flows.pt2e.sites import Sites
+from qdqlint.worker.flows.graphs import ops
+from qdqlint.worker.flows.graphs.exports import Export
+from qdqlint.worker.flows.graphs.graph import SwitchableGraph
+from qdqlint.worker.flows.graphs.groups import Group
+from qdqlint.worker.flows.graphs.sites import Sites
 
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+)', re.MULTILINE)
 _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
