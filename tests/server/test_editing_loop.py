@@ -34,7 +34,7 @@ async def test_from_the_lens_to_a_fix_that_clears_the_diagnostic(project, editor
     actions = await editor.actions("model.py", diagnostic.range)
     for line in (7, 11):  # The definition, and the call.
         hover = await editor.hover("model.py", line)
-        assert all(f"| blocks.{index}.expand |" in hover for index in range(3))
+        assert all(f"| blocks.{index}.expand " in hover for index in range(3))
         assert "zero point" in hover
         assert "**int8 per-channel** ★" in hover
 

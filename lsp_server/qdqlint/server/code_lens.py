@@ -84,7 +84,7 @@ def _of_conversions(server: Server, script: Script, path: str) -> Iterator[_Lens
 
 
 def _of_classes(server: Server, script: Script, path: str, origin: str) -> Iterator[_Lens]:
-    for line, groups in classes_by_line(script.view, path).items():
+    for line, groups in sorted(classes_by_line(script.view, path).items()):
         worst = max((each.layers[0] for each in groups), key=lambda layer: layer.impact or 0.0)
         place = script.view.move(worst.definition) if worst.definition else None
         if place and worst.impact is not None:
