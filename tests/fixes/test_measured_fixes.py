@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from qdqlint.cli.main import main
 from qdqlint.fixes import spelling
 from qdqlint.fixes.plan import Plan
 from qdqlint.fixes.verdict import unmet_promise
@@ -176,3 +177,80 @@ def test_the_search_takes_the_cheapest_swaps_and_gives_up_honestly(project):
         project.write(edit.path, edit.after)
     project.analyze()
     assert project.printed_sqnr() >= 30
+
+
+OWN_QUANTIZER = """\
+import torch
+from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import get_symmetric_quantization_config
+from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, Quantizer
+
+
+class Weights(Quantizer):
+    def annotate(self, model):
+        spec = get_symmetric_quantization_config().weight
+        for node in model.graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default):
+            annotation = QuantizationAnnotation({node.args[1]: spec}, _annotated=True)
+            node.meta.setdefault("quantization_annotation", annotation)
+        return model
+
+    def validate(self, model):
+        pass
+
+
+def build():
+    return Weights()
+"""
+
+
+def test_a_quantizer_of_the_users_own_gets_float_and_is_told_the_rest(project):
+    project.write("config.py", OWN_QUANTIZER)
+    project.write("quantize.py", SCRIPT.format(fault=DEAD_ROW))
+    edit, *by_hand = measured_offers(project.analyze())
+
+    assert edit.action == "Keep 1 in float"
+    assert_promises_hold(project, [edit])
+    assert "per-channel" in by_hand[0].action
+    assert "PerChannelMinMaxObserver" in by_hand[0].obstacle.snippet
+
+
+EVALUATION = """\
+import torch
+from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import get_symmetric_quantization_config
+
+
+def error(model):
+    import __main__
+
+    return max((model(batch) - __main__.model(batch)).abs().max() for batch in __main__.batches)
+
+
+def candidates():
+    return {"seven bits": get_symmetric_quantization_config(True, weight_qmin=-63, weight_qmax=63)}
+"""
+
+
+def test_fix_writes_an_edit_that_reaches_the_users_metric(project, monkeypatch, capsys):
+    project.write("config.py", XNNPACK)
+    project.write("evaluation.py", EVALUATION)
+    project.write(
+        "quantize.py", SCRIPT.format(fault=DEAD_ROW) + 'print("error", (want - got).abs().max().item())\n'
+    )
+    settings = {
+        "metric": "evaluation.py:error",
+        "metric-goal": "min",
+        "candidates": "evaluation.py:candidates",
+    }
+    session = project.analyze(**settings)
+    assert float(project.output.rpartition("error ")[2]) > 0.02
+    assert_promises_hold(
+        project, [next(each for each in measured_offers(session) if "seven bits" in each.action)]
+    )
+
+    table = "\n".join(f'{key} = "{value}"' for key, value in settings.items())
+    project.write("pyproject.toml", f"[tool.qdqlint]\nenv = {{ PYTEST_CURRENT_TEST = '' }}\n{table}\n")
+    monkeypatch.chdir(project.root)
+    monkeypatch.setenv("QDQLINT_CACHE_DIR", str(project.cache.folder))
+    assert main(["fix", "quantize.py", "--target-metric", "0.02"]) == 0
+    assert "Wrote config.py." in capsys.readouterr().out
+    project.analyze()
+    assert float(project.output.rpartition("error ")[2]) <= 0.02

@@ -1,5 +1,6 @@
 """The real server under a real client, from the first lens to a fix that holds."""
 
+import os
 import re
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import pytest
 from lsprotocol import types
 from pygls.exceptions import JsonRpcInvalidParams
 
+from tests.editor import Editor
 from tests.project import printed_sqnr
 
 LIST_PER_CHANNEL_LAYERS = """
@@ -110,3 +112,16 @@ async def test_the_server_outlives_scripts_that_fail_or_are_cancelled(project, e
 
     with pytest.raises(JsonRpcInvalidParams, match="URI of a saved script"):
         await editor.command("qdqlint.analyze", editor.uri("missing.py"))
+
+
+@pytest.mark.parametrize("ending", ["closes its pipe", "kills it"])
+async def test_no_script_outlives_the_server(project, ending):
+    project.write("endless.py", "import os, time\nprint('pid', os.getpid())\ntime.sleep(600)\n")
+    editor = await Editor(project.root).start(project.cache.folder)
+    await editor.command("qdqlint.analyze", editor.uri("endless.py"))
+    (pid,) = await editor.until(lambda: re.findall(r"pid (\d+)", str(editor.client.log_messages)))
+
+    server = editor.client._server
+    server.stdin.close() if ending == "closes its pipe" else server.kill()
+    await editor.until(lambda: server.returncode is not None and not os.path.exists(f"/proc/{pid}"))
+    await editor.client.stop()

@@ -73,9 +73,8 @@ class Proposer:
             return [self.swap(layer, default)]
         useful = [each for each in ranked_candidates(layer) if layer.wipes or self._is_promising(layer, each)]
         best = [each for each in useful if each.key != FLOAT and not _is_outdone(layer, each)]
-        chosen = best[:_BEST] + [
-            each for each in useful if each.key in (FLOAT, "dynamic") and each not in best[:_BEST]
-        ]
+        always = [each for each in useful if each.key in (FLOAT, "dynamic") or each.key.startswith("custom:")]
+        chosen = best[:_BEST] + [each for each in always if each not in best[:_BEST]]
         proposals = [self.swap(layer, each) for each in chosen]
 
         siblings = [

@@ -57,7 +57,8 @@ def _offers(script: Script, path: str, lines: range) -> list[tuple[Offer, Diagno
 
 async def _measure(server: Server, script: Script, path: str, lines: range, wait: bool) -> None:
     is_flagged = any(each.line in lines for each in script.view.diagnostics_in(path))
-    if not (wait or is_flagged):
+    # A cursor that lands on a cached finding is part of opening the file, which runs nothing.
+    if not (wait or (is_flagged and script.has_run)):
         return
 
     async def all_measured() -> None:

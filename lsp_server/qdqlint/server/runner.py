@@ -125,5 +125,8 @@ class Runner:
             self._running = None
             if not task.cancelled.is_set():
                 task.then()
+        except asyncio.CancelledError:
+            task.cancelled.set()  # The server is ending, and would wait for the thread.
+            raise
         finally:
             bar.end("Cancelled" if task.cancelled.is_set() else None)

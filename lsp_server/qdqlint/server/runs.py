@@ -54,6 +54,7 @@ def publisher(server: Server, script: Script) -> Callable[[], None]:
 
 def _submit(server: Server, script: Script, urgency: Urgency, work: Callable[[Observer], None]) -> None:
     def then() -> None:
+        script.has_run = True
         server.show_new_results()
         if script.session.interruption:
             server.inform(f"{script.session.interruption}. Analyze the script to run it to its end.")

@@ -28,6 +28,8 @@ class Script:
         self._documents = documents
         self._judgement: Judgement | None = None
         self._surroundings: str | None = None
+        self.has_run = False
+        """Whether it has run since the server started."""
         self.explained = False
         """Whether the user has been told why a save does not run this script."""
         self.check_surroundings()
