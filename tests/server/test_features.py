@@ -56,7 +56,8 @@ async def test_hints_lenses_and_hovers_of_a_model_that_two_scripts_share(project
     assert "**blocks.0, blocks.1 and blocks.2**: 6 layers" in await editor.hover("model.py", 4)
     assert "6 layers, 6 quantized" in await editor.hover("model.py", 18)
     editor.open("quantize.py")
-    assert "**The global config** took 8 layers" in await editor.hover("quantize.py", 12)
+    rule = position_in(editor, "quantize.py", "set_global")
+    assert "**The global config** took 8 layers" in await editor.hover("quantize.py", rule.line)
     summary, *others = (title for _, title in await titles(editor, "quantize.py"))
     assert summary.startswith("output 16.1 dB · 8 of 8 layers quantized · 15.5 KB")
     assert others == ["Re-run", "Fix…", "Report"]
