@@ -6,9 +6,10 @@ import textwrap
 from pathlib import Path
 
 from qdqlint.session.cache import Cache
+from qdqlint.session.judgement import Judgement
 from qdqlint.session.session import Session, on_disk
 from qdqlint.session.target import Target
-from qdqlint.session.view import Judgement, View
+from qdqlint.session.view import View
 from qdqlint.session.workers import Observer
 from qdqlint.settings import Settings
 

@@ -11,14 +11,12 @@ from qdqlint import rules
 from qdqlint.report import Layer, Report, Run
 from qdqlint.report.json_form import run_to_json
 from qdqlint.rules.finding import Finding
-from qdqlint.rules.summary import describe_inputs, headline, precision
-from qdqlint.rules.wording import decibels, percent
+from qdqlint.rules.summary import FIGURES_HEADER, describe_inputs, figures_of, headline
 from qdqlint.settings import Settings
 
 if TYPE_CHECKING:
     from torch import nn
 
-_HEADER = ("layer", "precision", "local SQNR", "propagated", "weight", "impact")
 _MOST_ROWS = 25
 
 
@@ -60,7 +58,7 @@ class Comparison:
         return run_to_json(self.run)
 
     def __repr__(self) -> str:
-        rows = [_HEADER, *self._rows()]
+        rows = [FIGURES_HEADER, *self._rows()]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
 
         def aligned(row: Iterable[str]) -> str:
@@ -83,7 +81,7 @@ class Comparison:
 
         body = "".join(row("td", cells) for cells in self._rows())
         remarks = "".join(f"<li>{html.escape(remark)}</li>" for remark in self._remarks())
-        table = f"<table><thead>{row('th', _HEADER)}</thead><tbody>{body}</tbody></table>"
+        table = f"<table><thead>{row('th', FIGURES_HEADER)}</thead><tbody>{body}</tbody></table>"
         return f"<p><b>{html.escape(self._title())}</b></p>{table}<ul>{remarks}</ul>"
 
     def _title(self) -> str:
@@ -91,15 +89,7 @@ class Comparison:
 
     def _rows(self) -> list[tuple[str, ...]]:
         worst = sorted(self.layers, key=lambda layer: -(layer.impact or 0.0))[:_MOST_ROWS]
-        return [
-            (
-                layer.fqn,
-                precision(layer),
-                *map(decibels, (layer.local_sqnr_db, layer.propagated_sqnr_db, layer.weight_sqnr_db)),
-                percent(layer.impact),
-            )
-            for layer in worst
-        ]
+        return [(layer.fqn, *figures_of(layer)) for layer in worst]
 
     def _remarks(self) -> list[str]:
         hidden = len(self.layers) - _MOST_ROWS

@@ -11,9 +11,10 @@ from qdqlint.fixes.verdict import judge, unmet_promise
 from qdqlint.fixes.workspace import NotEditableError, Workspace
 from qdqlint.report import ConfigSource, Failure, Layer, Location, Lowering, Override, QParams, Report, Run
 from qdqlint.report.lowering import Comparison, Deviation, Stage, StageFailure
+from qdqlint.session.judgement import Judgement
 from qdqlint.session.offers import Offers
 from qdqlint.session.session import on_disk
-from qdqlint.session.view import Judgement, View
+from qdqlint.session.view import View
 from qdqlint.session.workers import Observer
 from qdqlint.source.anchors import anchors
 from qdqlint.source.text import Source

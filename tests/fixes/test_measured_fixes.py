@@ -10,9 +10,10 @@ from qdqlint.fixes.plan import Plan
 from qdqlint.fixes.verdict import unmet_promise
 from qdqlint.fixes.workspace import Workspace
 from qdqlint.session.fixing import Fixer, goal_of
+from qdqlint.session.judgement import Judgement
 from qdqlint.session.offers import Offers
 from qdqlint.session.session import on_disk
-from qdqlint.session.view import Judgement, View
+from qdqlint.session.view import View
 from qdqlint.session.workers import Observer
 from tests.project import diagnostics_of, report_of
 

@@ -3,9 +3,10 @@ import pytest
 from qdqlint.fixes.plan import Plan
 from qdqlint.fixes.spelling import spell
 from qdqlint.fixes.workspace import NotEditableError, Workspace
+from qdqlint.session.judgement import Judgement
 from qdqlint.session.offers import Offers
 from qdqlint.session.session import on_disk
-from qdqlint.session.view import Judgement, View
+from qdqlint.session.view import View
 from qdqlint.session.workers import Observer
 from tests.flows.fx_scripts import analyze
 from tests.project import report_of

@@ -5,8 +5,9 @@ from qdqlint.report import Candidate, Error, Evidence, Layer, Location, Output, 
 from qdqlint.report.distribution import Distribution
 from qdqlint.report.messages import Measuring, Receipt
 from qdqlint.report.run import Inputs
+from qdqlint.session.judgement import Judgement
 from qdqlint.session.record import Conditions, Record
-from qdqlint.session.view import Judgement, View
+from qdqlint.session.view import View
 from qdqlint.settings import Settings
 from qdqlint.source.text import parsed
 

@@ -13,9 +13,10 @@ from pathlib import Path
 from qdqlint import settings as configuration
 from qdqlint.report.messages import Until
 from qdqlint.session.cache import Cache
+from qdqlint.session.judgement import Judgement
 from qdqlint.session.session import Session, on_disk
 from qdqlint.session.target import Target
-from qdqlint.session.view import Judgement, View
+from qdqlint.session.view import View
 from qdqlint.session.workers import Observer, Workers
 
 CLEAN, FINDINGS, CANNOT_ANALYZE = 0, 1, 2

@@ -148,5 +148,10 @@ class Layer:
     def weight_sqnr_db(self) -> float | None:
         return self.weight.sqnr_db if self.weight else None
 
+    @property
+    def own_sqnr_db(self) -> float | None:
+        """The local figure, or the weight's where no input reached the layer."""
+        return self.local_sqnr_db if self.local else self.weight_sqnr_db
+
     def candidate(self, key: str) -> Candidate | None:
         return next((candidate for candidate in self.candidates if candidate.key == key), None)

@@ -30,7 +30,7 @@ def check(report: Report, settings: Settings) -> Iterator[Finding]:
         if change := lost or worsening(before.sqnr_db, run.output.sqnr_db):
             yield Finding(CODE, "error", run.location, f"the output is {change}", run=index, harm=2.0)
         for layer in run.layers:
-            now = layer.local_sqnr_db if layer.local else layer.weight_sqnr_db
+            now = layer.own_sqnr_db
             if change := worsening(before.layers.get(layer.fqn), now):
                 message = f"{layer.fqn}: {change}"
                 yield Finding(

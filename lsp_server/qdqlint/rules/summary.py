@@ -5,6 +5,8 @@ from __future__ import annotations
 from qdqlint.report import Inputs, Layer, Run
 from qdqlint.rules.wording import counted, decibels, number, percent, size
 
+FIGURES_HEADER = ("layer", "precision", "local SQNR", "propagated", "weight", "impact")
+
 
 def headline(run: Run) -> list[str]:
     output = run.output
@@ -42,3 +44,9 @@ def precision(layer: Layer) -> str:
     first = layer.weight_qparams or next(iter(layer.input_qparams), layer.output_qparams)
     is_dynamic = layer.weight_qparams is not None and any(each.dynamic for each in layer.input_qparams)
     return (first.label if first else "quantized") + " dynamic" * is_dynamic
+
+
+def figures_of(layer: Layer) -> tuple[str, ...]:
+    """The cells under `FIGURES_HEADER`, after the name."""
+    sqnrs = (layer.local_sqnr_db, layer.propagated_sqnr_db, layer.weight_sqnr_db)
+    return precision(layer), *map(decibels, sqnrs), percent(layer.impact)

@@ -13,8 +13,8 @@ from qdqlint.server.documents import path_of
 from qdqlint.server.runner import Urgency
 from qdqlint.server.scripts import Script
 from qdqlint.server.server import Server
+from qdqlint.session.judgement import Diagnostic
 from qdqlint.session.offers import Offer
-from qdqlint.session.view import Diagnostic
 from qdqlint.source.edits import FileEdit
 
 _FINDINGS_PER_LINE = 3

@@ -12,7 +12,8 @@ from pygls.lsp.server import LanguageServer
 from qdqlint.report import Location
 from qdqlint.server.documents import Documents
 from qdqlint.server.scripts import Script
-from qdqlint.session.view import Diagnostic, View
+from qdqlint.session.judgement import Diagnostic
+from qdqlint.session.view import View
 
 _SEVERITIES = {
     "error": types.DiagnosticSeverity.Error,

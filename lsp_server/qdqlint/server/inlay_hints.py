@@ -62,7 +62,7 @@ def _has_news(layer: Layer) -> bool:
 
 
 def _label(layer: Layer, count: int) -> str:
-    figure = layer.local_sqnr_db if layer.local else layer.weight_sqnr_db
+    figure = layer.own_sqnr_db
     parts = [precision(layer)]
     if figure is not None:
         parts += [decibels(figure), *[percent(layer.impact)] * (layer.impact is not None)]

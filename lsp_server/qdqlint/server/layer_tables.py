@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from qdqlint.fixes.proposals import ranked_candidates
 from qdqlint.report import Layer, QParams, Run
 from qdqlint.report.layer import FLOAT
-from qdqlint.rules.summary import precision
-from qdqlint.rules.wording import decibels, number, percent, size
+from qdqlint.rules.summary import FIGURES_HEADER, figures_of
+from qdqlint.rules.wording import decibels, number, size
 from qdqlint.server.markdown import escaped, table
 
 _MOST_ROWS = 8
@@ -18,15 +18,14 @@ def figures(layers: Sequence[tuple[int, Layer]], runs: Sequence[Run]) -> str:
     rows = [
         (
             escaped(layer.fqn + f" ({runs[index].name})" * (len(runs) > 1)),
-            escaped(precision(layer)),
-            *map(decibels, (layer.local_sqnr_db, layer.propagated_sqnr_db, layer.weight_sqnr_db)),
-            escaped(percent(layer.impact)),
+            *map(escaped, figures_of(layer)),
         )
         for index, layer in layers[:_MOST_ROWS]
     ]
-    header = ("layer", "precision", "local SQNR", "propagated", "weight", "impact")
     rest = len(layers) - _MOST_ROWS
-    return table(header, rows, text_columns=2) + f"\n\nand {rest:,} more with less impact" * (rest > 0)
+    return table(FIGURES_HEADER, rows, text_columns=2) + f"\n\nand {rest:,} more with less impact" * (
+        rest > 0
+    )
 
 
 def details(layer: Layer) -> Iterator[str]:

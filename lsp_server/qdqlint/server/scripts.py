@@ -12,11 +12,12 @@ from qdqlint import settings as configuration
 from qdqlint.report import Report
 from qdqlint.server.documents import Documents
 from qdqlint.session.cache import Cache
+from qdqlint.session.judgement import Judgement
 from qdqlint.session.offers import Offers
 from qdqlint.session.outline import outlines_of
 from qdqlint.session.session import Session
 from qdqlint.session.target import Target
-from qdqlint.session.view import Judgement, View
+from qdqlint.session.view import View
 from qdqlint.session.workers import Workers
 from qdqlint.settings import Settings, SettingsError
 
@@ -44,7 +45,7 @@ class Script:
         self._surroundings = record.changed_surroundings(session.settings, session.cwd) if record else None
 
     def forget_view(self) -> None:
-        for name in ("view", "offers", "staleness"):
+        for name in ("view", "failure_view", "offers", "staleness"):
             self.__dict__.pop(name, None)
 
     @cached_property
@@ -62,7 +63,7 @@ class Script:
                 outline.write()
         return View(self._judgement, self._documents.source)
 
-    @property
+    @cached_property
     def failure_view(self) -> View | None:
         failed = self.session.failed
         return View(Judgement(failed, self.session.settings), self._documents.source) if failed else None

@@ -13,9 +13,10 @@ from qdqlint.fixes.workspace import NotEditableError, Workspace
 from qdqlint.report import Report, Run
 from qdqlint.report.messages import Depth
 from qdqlint.rules.wording import counted, decibels, listed, number, percent, size
+from qdqlint.session.judgement import Judgement
 from qdqlint.session.searches import Searched
 from qdqlint.session.session import Session, on_disk
-from qdqlint.session.view import Judgement, View
+from qdqlint.session.view import View
 from qdqlint.session.workers import Observer
 from qdqlint.settings import Settings
 from qdqlint.source.edits import FileEdit, TextEdit

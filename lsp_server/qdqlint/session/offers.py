@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from qdqlint.fixes import lowering, spelling
 from qdqlint.fixes.plan import Plan
@@ -118,9 +118,7 @@ class Offers:
             trial = self._session.known_trial(draft.overlay) if draft.edits and self.is_current else None
             verdict = judge(draft.plan, self._report, trial) if trial else None
             if (draft.edits or draft.obstacle) and not (verdict and verdict.objection):
-                offers.append(
-                    Offer(draft.action, draft.plan, draft.edits, draft.estimate, verdict, draft.obstacle)
-                )
+                offers.append(replace(draft, verdict=verdict))
         figures = [
             offer.verdict.sqnr_db for offer in offers if offer.verdict and offer.verdict.sqnr_db is not None
         ]

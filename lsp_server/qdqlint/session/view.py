@@ -13,8 +13,6 @@ from qdqlint.source.anchors import anchors
 from qdqlint.source.ranges import span_of
 from qdqlint.source.text import Source, Span, parsed
 
-__all__ = ["Diagnostic", "Judgement", "View"]
-
 
 class View:
     def __init__(self, judgement: Judgement, texts: Texts) -> None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from qdqlint.session.view import Diagnostic, View
+from qdqlint.session.judgement import Diagnostic
+from qdqlint.session.view import View
 
 _COMMANDS = {"error": "error", "warning": "warning", "information": "notice"}
 

@@ -7,8 +7,9 @@ from typing import Any
 
 from qdqlint.report import Location
 from qdqlint.report.json_form import SCHEMA, lowering_to_json, run_to_json
+from qdqlint.session.judgement import Diagnostic
 from qdqlint.session.offers import Offer, Offers
-from qdqlint.session.view import Diagnostic, View
+from qdqlint.session.view import View
 
 
 def render(view: View, offers: Offers, cached: bool) -> str:

@@ -9,7 +9,8 @@ from urllib.parse import quote
 
 from qdqlint import __version__
 from qdqlint.rules import RULES, manual
-from qdqlint.session.view import Diagnostic, View
+from qdqlint.session.judgement import Diagnostic
+from qdqlint.session.view import View
 
 _LEVELS = {"error": "error", "warning": "warning", "information": "note", "hint": "note"}
 

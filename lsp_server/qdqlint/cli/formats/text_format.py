@@ -13,8 +13,9 @@ from rich.text import Text
 from qdqlint.rules import lowering_tables
 from qdqlint.rules.summary import describe_inputs, headline
 from qdqlint.rules.wording import age, counted
+from qdqlint.session.judgement import Diagnostic
 from qdqlint.session.offers import Offers
-from qdqlint.session.view import Diagnostic, View
+from qdqlint.session.view import View
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "information": "bold blue", "hint": "bold cyan"}
 _MORE_LAYERS = 4
