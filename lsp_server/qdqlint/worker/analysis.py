@@ -22,6 +22,7 @@ from qdqlint.worker.compare.randomness import is_noise, repeats_tokens
 from qdqlint.worker.compare.shadows import ShadowRun
 from qdqlint.worker.compare.stages import TrainedStage
 from qdqlint.worker.compare.subject import Tap
+from qdqlint.worker.compare.team import Alone, Team
 from qdqlint.worker.compare.tensors import Batch, same_randomness
 
 _BYTES_PER_BATCH = 32 << 20
@@ -69,8 +70,10 @@ class Analysis:
         measuring: Measuring,
         depth: Depth,
         progress: Callable[[str, float | None], None],
+        team: Team | None = None,
     ) -> None:
         self.conversion = conversion
+        self._team = team or Alone()
         self._measuring = measuring
         self._progress = progress
         self.location = conversion.run.location
