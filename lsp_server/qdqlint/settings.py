@@ -66,6 +66,7 @@ class Settings:
     run_on_save: Literal["auto", "always", "never"] = "auto"
 
     batches: int = 8
+    """0 stands for `"all"`."""
     inputs: str | None = None
     metric: str | None = None
     metric_goal: Literal["max", "min"] = "max"
@@ -171,6 +172,10 @@ def _profiles(tables: Any, origin: str, base: Path) -> dict[str, Profile]:
 def _parsed(name: str, value: Any, base: Path) -> Any:
     if name == "expect":
         return read_expectations(value)
+    if name == "batches" and isinstance(value, str):
+        if value != "all":
+            raise ValueError(f'must be a whole number, not {value!r}; "all" takes every batch')
+        return 0
     hint = _HINTS[name]
     try:
         parsed = getattr(from_plain(Settings, {name: value}), name)

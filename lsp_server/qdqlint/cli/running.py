@@ -35,7 +35,12 @@ def add_script_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--python", metavar="PATH", help="the interpreter that has the script's packages")
     parser.add_argument("--timeout", type=float, metavar="S", help="stop a run after this many seconds")
-    parser.add_argument("--batches", type=int, metavar="N", help="compare on at most this many batches")
+    parser.add_argument(
+        "--batches",
+        type=lambda word: int(word) if word.removeprefix("-").isdecimal() else word,
+        metavar="N",
+        help="compare on at most this many batches, or on `all`",
+    )
     parser.add_argument("--no-cache", action="store_true", help="run the script even if nothing has changed")
 
 

@@ -20,6 +20,7 @@ class Measuring:
     """The settings that change what is measured. Functions are named as `/path/file.py:function`."""
 
     batches: int = 8
+    """0 for all of them."""
     inputs: str | None = None
     metric: str | None = None
     candidates: str | None = None
