@@ -13,6 +13,8 @@ from qdqlint.report.run import Failure, Report
 
 Until = Literal["convert", "lowered", "end"]
 Depth = Literal["output", "layers", "candidates"]
+Measure = Literal["local", "propagated", "weight", "impact"]
+MEASURES: tuple[Measure, ...] = ("local", "propagated", "weight", "impact")
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +28,7 @@ class Measuring:
     candidates: str | None = None
     loss: str | None = None
     tolerance: Tolerance = field(default_factory=Tolerance)
+    measures: tuple[Measure, ...] = MEASURES
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +43,14 @@ class Milestone:
     """A file in the project that the script had written by then."""
     lowerings: int = 0
     """Calls that took a program a stage further, from `to_edge` to `to_executorch`."""
+    ranks: tuple[tuple[int, int, int], ...] = ()
+    """Under torchrun, each rank's own conversions, inputs and lowerings."""
+
+    def of_rank(self, rank: int) -> Milestone:
+        if rank >= len(self.ranks):
+            return self
+        conversions, inputs, lowerings = self.ranks[rank]
+        return Milestone(conversions, inputs, self.elapsed_s, self.written, lowerings)
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +75,21 @@ class Request:
     preload: tuple[str, ...] = ()
     dump_dir: str | None = None
     """Where the artifacts of each lowering are written, as an absolute path."""
+    idle_s: float = 600.0
+    """How long the worker waits for another request."""
+    is_remote: bool = False
+    """Whether the session can neither signal this worker nor see its files."""
+    folders: tuple[str, ...] = ()
+    """Those whose real paths the session needs to know."""
+    torchrun: tuple[str, ...] | None = None
+    """The arguments with which to start the ranks."""
+    is_rank: bool = False
+    """Whether torchrun has started this worker, or its session."""
+
+    @property
+    def is_supervised(self) -> bool:
+        """Whether the script runs in a child of the worker, which ends it and says how it ended."""
+        return self.warm or self.is_remote or self.is_rank or self.torchrun is not None
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +110,10 @@ class Receipt:
 @dataclass(frozen=True, slots=True)
 class Started:
     pid: int
+    """On the worker's machine."""
+    real_folders: tuple[str, ...] = ()
+    leads: bool = True
+    """False for all ranks but the first on a machine."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,6 +134,8 @@ class NeedsColdStart:
     """The libraries that a warm worker holds are not what this script would import."""
 
     reason: str
+    is_outdated: bool = False
+    """Whether a new warm worker would do."""
 
 
 @dataclass(frozen=True, slots=True)

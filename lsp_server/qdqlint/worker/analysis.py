@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import random
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -14,7 +14,6 @@ import torch
 
 from qdqlint.report import Inputs, Run
 from qdqlint.report.messages import Depth, Measuring
-from qdqlint.worker.capture.batches import content_key, size_in_bytes
 from qdqlint.worker.capture.conversion import Conversion
 from qdqlint.worker.capture.script import load_function
 from qdqlint.worker.compare.measure import Measurement
@@ -24,9 +23,10 @@ from qdqlint.worker.compare.stages import TrainedStage
 from qdqlint.worker.compare.subject import Tap
 from qdqlint.worker.compare.team import Alone, Team
 from qdqlint.worker.compare.tensors import Batch, same_randomness
+from qdqlint.worker.selection import Chosen, Loaded, Selection, own_share
 
-_BYTES_PER_BATCH = 32 << 20
-"""The compared batches may take this much on average, and there is always at least one."""
+_JUDGED_FOR_NOISE = 4
+_UNLIKE_MODELS = "The ranks hold different models, so these are the figures of rank 0 alone."
 _NO_INPUTS = (
     "The script gave the model no input, so only weight error is measured. "
     'Set `inputs = "file.py:function"` to a function that returns some batches.'
@@ -58,9 +58,9 @@ def _setting(name: str) -> Iterator[None]:
 
 
 class Analysis:
-    """Half of the batches are calibration's and are measured at once, so that a later crash leaves results.
+    """Calibration's batches are measured at once, so that a later crash leaves results.
 
-    The others are the first new ones that the script gives to the quantized model, or more of calibration's.
+    In a team of ranks all work waits for `finish`, which like `add_candidates` all ranks must call together.
     """
 
     def __init__(
@@ -71,6 +71,7 @@ class Analysis:
         depth: Depth,
         progress: Callable[[str, float | None], None],
         team: Team | None = None,
+        memory_limit_mb: int | None = None,
     ) -> None:
         self.conversion = conversion
         self._team = team or Alone()
@@ -80,98 +81,122 @@ class Analysis:
         self._described = dataclasses.replace(conversion.run, occurrence=occurrence)
         self.run: Run = self._described
 
-        self._order = random.Random(0).sample(range(len(conversion.calibration)), len(conversion.calibration))
-        self._first_half = min(len(self._order), measuring.batches // 2)
-        self._held_out: dict[bytes, Batch] = {}
-        self.batches: list[Batch] = []
+        self._selection = Selection(conversion.calibration, measuring.batches)
+        self._waiting: list[Chosen] = []
+        self._added: dict[int, Chosen] = {}
+        """By seed."""
         self._inputs = Inputs("script")
-        self._bytes_left = measuring.batches * _BYTES_PER_BATCH
         self._finished = False
-        planned = min(measuring.batches, len(self._order) or len(conversion.given) or 1)
-        self._measurement = Measurement(conversion.subject, planned, per_layer=depth != "output")
+        measures = () if depth == "output" else measuring.measures
+        self._measurement = Measurement(conversion.subject, 1, measures, memory_limit_mb)
         self._trained = TrainedStage(conversion.subject, conversion.fake_quantized)
 
+    @property
+    def batches(self) -> Sequence[Batch]:
+        """Those that this rank has compared."""
+        return Loaded(list(self._added.values()))
+
     def start(self) -> None:
-        if self.conversion.given or self._measuring.inputs:
-            self._inputs = Inputs("argument" if self.conversion.given else "setting")
-            for batch in self.conversion.given or self._from_setting():
-                self._add(batch, calibrated=False)
+        if self.conversion.given:
+            self._inputs, self._waiting = Inputs("argument"), list(map(Chosen.of, self.conversion.given))
+        elif self._measuring.inputs:
+            self._inputs, self._waiting = (
+                Inputs("setting"),
+                list(self._selection.streamed(self._from_setting())),
+            )
+        else:
+            self._waiting = self._selection.first_half()
+        if self._team.size > 1:
+            return
+        if self._inputs.origin != "script":
             self.finish()
             return
-        for index in self._order[: self._first_half]:
-            self._add(self.conversion.calibration[index], calibrated=True)
+        self._add_waiting(planned=self._calibration_batches)
         self._update()
+
+    @property
+    def _calibration_batches(self) -> int:
+        count = len(self.conversion.calibration)
+        return min(count, self._measuring.batches or count)
 
     def _from_setting(self) -> Iterator[Batch]:
         assert self._measuring.inputs
         with _setting("inputs"):
-            for item in islice(load_function(self._measuring.inputs)(), self._measuring.batches):
+            items = islice(load_function(self._measuring.inputs)(), self._measuring.batches or None)
+            for index, item in enumerate(items):
                 batch = Batch.of(item).cloned()
-                if not self.batches:  # Inputs that do not fit are no fault of ours.
+                if not index:  # Inputs that do not fit are no fault of ours.
                     self.conversion.subject.run_float(batch, Tap())
                 yield batch
 
     def wants_inputs(self) -> bool:
-        room = self._measuring.batches - self._first_half - len(self._held_out)
-        return not self._finished and room > 0 and (self._bytes_left > 0 or not self._held_out)
+        return not self._finished and self._inputs.origin == "script" and self._selection.has_room
 
     def offer(self, batch: Batch) -> bool:
-        key = content_key(batch)
-        if key in self._held_out or key in self.conversion.calibration:
-            return False
-        self._held_out[key] = batch
-        self._bytes_left -= size_in_bytes(batch)
-        return True
+        return self._selection.offer(batch)
 
     def finish(self) -> None:
         if self._finished:
             return
-        sampled = self._inputs.origin == "script" and not self.wants_inputs()
         self._finished = True
+        self._agree_on_the_model()
         if self._inputs.origin == "script":
-            self._add_the_rest(sampled)
+            self._waiting += self._selection.second_half()
+            self._inputs = dataclasses.replace(self._inputs, sampled=self._selection.is_a_sample)
+            if not any(self._team.gather(bool(self._waiting or self._added))):
+                self._waiting = list(map(Chosen.of, self.conversion.examples))
+                self._inputs = Inputs("example" if self._waiting else "none")
+        self._waiting = own_share(self._waiting, self._team)
+        self._add_waiting(planned=sum(self._team.gather(len(self._waiting) + len(self._added))))
+        self._pool()
         self._progress("Confirming the worst layers", None)
         self._measurement.confirm(self.batches)
         self._update()
         self._add_metric()
 
-    def _add_the_rest(self, sampled: bool) -> None:
-        calibration = self.conversion.calibration
-        for batch in self._held_out.values():
-            self._add(batch, calibrated=False)
-        for index in self._order[self._first_half :]:
-            if len(self.batches) < self._measuring.batches and self._bytes_left > 0:
-                self._add(calibration[index], calibrated=True)
-        self._inputs = dataclasses.replace(
-            self._inputs, sampled=sampled or self._inputs.calibrated < calibration.count
-        )
-        if not self.batches:
-            self._inputs = Inputs("example" if self.conversion.examples else "none")
-            for batch in self.conversion.examples:
-                self._add(batch, calibrated=False)
+    def _agree_on_the_model(self) -> None:
+        names = [layer.fqn for layer in self._described.layers]
+        if any(others != names for others in self._team.gather(names)):
+            self._team = Alone()
+            self._described = dataclasses.replace(self._described, notes=(*self.run.notes, _UNLIKE_MODELS))
 
-    def _add(self, batch: Batch, calibrated: bool) -> None:
-        self._progress("Comparing the models", min(1.0, len(self.batches) / self._measuring.batches))
-        self._measurement.add(batch)
-        self._trained.add(batch, seed=len(self.batches))
-        self.batches.append(batch)
-        if calibrated:
-            self._bytes_left -= size_in_bytes(batch)
+    def _add_waiting(self, planned: int) -> None:
+        waiting, self._waiting = self._waiting, []
+        for index, chosen in enumerate(waiting):
+            self._progress("Comparing the models", index / len(waiting))
+            # From the content, so that neither the order of the batches nor their rank changes a figure.
+            seed = int.from_bytes(chosen.key[:6], "big")
+            while seed in self._added:
+                seed += 1
+            batch = chosen.load()
+            self._measurement.expect(self._calibration_batches if chosen.is_calibrated else planned)
+            self._measurement.add(batch, seed)
+            self._trained.add(batch, seed)
+            self._added[seed] = chosen
+        calibrated = sum(chosen.is_calibrated for chosen in self._added.values())
         self._inputs = dataclasses.replace(
-            self._inputs,
-            calibrated=self._inputs.calibrated + calibrated,
-            held_out=self._inputs.held_out + (not calibrated),
+            self._inputs, calibrated=calibrated, held_out=len(self._added) - calibrated
+        )
+
+    def _pool(self) -> None:
+        self._measurement.pool(self._team)
+        self._trained.pool(self._team)
+        by_rank = self._team.gather(self._inputs)
+        self._inputs = Inputs(
+            self._inputs.origin,
+            sum(inputs.calibrated for inputs in by_rank),
+            sum(inputs.held_out for inputs in by_rank),
+            any(inputs.sampled for inputs in by_rank),
         )
 
     def _update(self) -> None:
         calibration = self._described.calibration
         if calibration:
-            used = self.batches[: self._first_half] if self._inputs.origin == "script" else []
-            used = used or [self.conversion.calibration[index] for index in self._order[:2]] or self.batches
+            used = list(Loaded(self._selection.sample(_JUDGED_FOR_NOISE)) or self.batches[:_JUDGED_FOR_NOISE])
             noise = is_noise(used) and not any(map(repeats_tokens, used))
             calibration = dataclasses.replace(calibration, noise=noise)
         notes = [*self._described.notes, *self._measurement.notes(), *self._trained.notes()]
-        if self._finished and not self.batches:
+        if self._finished and not self._inputs.batches:
             notes.append(_NO_INPUTS)
         self.run = dataclasses.replace(
             self._described,
@@ -193,7 +218,8 @@ class Analysis:
         self.run = dataclasses.replace(self.run, output=output)
 
     def add_candidates(self) -> None:
-        if not self.batches or (self.run.calibration and self.run.calibration.fault):
+        is_faulty = any(self._team.gather(bool(self.run.calibration and self.run.calibration.fault)))
+        if is_faulty or not self._inputs.batches or not self._measurement.takes("local"):
             return
         custom: dict[str, Any] = {}
         if self._measuring.candidates:
@@ -206,9 +232,13 @@ class Analysis:
             )
         self._progress("Calibrating candidates", None)
         shadows.calibrate(calibration if len(calibration) else self.batches)
-        for index, batch in enumerate(self.batches):
-            self._progress("Comparing candidates", index / len(self.batches))
-            shadows.add(batch, index, len(self.batches))
+        for index, (seed, chosen) in enumerate(self._added.items()):
+            self._progress("Comparing candidates", index / len(self._added))
+            if self._measurement.takes("impact"):
+                shadows.add(chosen.load(), seed, self._inputs.batches)
+            else:
+                shadows.add_without_probes(chosen.load(), seed)
+        shadows.pool(self._team)
         notes = self.run.notes
         if calibration.is_truncated:
             notes += (f"Candidates are calibrated on the first {len(calibration)} batches only.",)

@@ -14,12 +14,8 @@ from torch import Tensor
 
 from qdqlint.worker.compare.tensors import Batch, as_float
 
-_IN_MEMORY = 32 << 20
+_IN_MEMORY = 2 << 20
 _IN_ALL = 2 << 30
-
-
-def size_in_bytes(batch: Batch) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in batch.tensors)
 
 
 def content_key(batch: Batch) -> bytes:
@@ -39,10 +35,18 @@ class _Spilled:
     size: int
 
 
+@dataclass(frozen=True)
+class _Entry:
+    batch: Batch
+    key: bytes
+    size: int
+
+
 class BatchStore:
-    def __init__(self) -> None:
+    def __init__(self, most_bytes: float = _IN_ALL) -> None:
+        self._most_bytes = most_bytes
         self._keys: set[bytes] = set()
-        self._batches: list[Batch] = []
+        self._batches: list[_Entry] = []
         self._bytes = 0
         self._file: IO[bytes] | None = None
         self.count = 0
@@ -51,10 +55,11 @@ class BatchStore:
         self.all_constant = True
         self.all_finite = True
 
-    def add(self, batch: Batch) -> None:
-        key = content_key(batch)
+    def add(self, batch: Batch, key: bytes | None = None) -> bool:
+        """Whether it is new."""
+        key = key or content_key(batch)
         if key in self._keys:
-            return
+            return False
         self._keys.add(key)
         self.count += 1
         self.samples += batch.samples
@@ -63,14 +68,16 @@ class BatchStore:
                 low, high = torch.aminmax(tensor.float())
                 self.all_constant &= bool(low == high) and tensor.numel() > 1
                 self.all_finite &= bool(high.isfinite() and not low.isnan())  # −inf is how masks are written.
-        self._bytes += size_in_bytes(batch)
+        size = batch.size_in_bytes
+        self._bytes += size
         if self._bytes <= _IN_MEMORY or not self._batches:
-            self._batches.append(batch)
-        elif self._bytes <= _IN_ALL:
+            self._batches.append(_Entry(batch, key, size))
+        elif self._bytes <= self._most_bytes:
             try:
-                self._batches.append(batch.mapped(self._spill))
-            except OSError:  # A full disk truncates the store, and the report says so.
-                self._bytes = _IN_ALL
+                self._batches.append(_Entry(batch.mapped(self._spill), key, size))
+            except (OSError, RuntimeError):  # A full disk truncates the store, and the report says so.
+                self._most_bytes = 0
+        return True
 
     @property
     def is_truncated(self) -> bool:
@@ -82,7 +89,9 @@ class BatchStore:
         twin.__dict__.update(self.__dict__, _keys=set(self._keys), _batches=list(self._batches))
         return twin
 
-    def _spill(self, tensor: Tensor) -> _Spilled:
+    def _spill(self, tensor: Tensor) -> Tensor | _Spilled:
+        if type(tensor) is not Tensor:  # A subclass could only be read back as a pickle.
+            return tensor
         self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
         start = self._file.seek(0, io.SEEK_END)
         torch.save(tensor, self._file)
@@ -98,7 +107,13 @@ class BatchStore:
         return len(self._batches)
 
     def __getitem__(self, index: int) -> Batch:
-        return self._batches[index].mapped(self._restore, _Spilled)
+        return self._batches[index].batch.mapped(self._restore, _Spilled)
+
+    def key(self, index: int) -> bytes:
+        return self._batches[index].key
+
+    def size(self, index: int) -> int:
+        return self._batches[index].size
 
     def __iter__(self) -> Iterator[Batch]:
         return (self[index] for index in range(len(self)))

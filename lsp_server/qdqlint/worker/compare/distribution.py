@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 
-import torch
 from torch import Tensor
 
 from qdqlint.report.distribution import BINS, Distribution
@@ -13,30 +12,26 @@ from qdqlint.report.distribution import BINS, Distribution
 class Extremes:
     """The least and the greatest value of each channel, over all batches."""
 
-    def __init__(self, channel_dim: int) -> None:
-        self._channel_dim = channel_dim
+    def __init__(self) -> None:
         self._bounds: tuple[Tensor, Tensor] | None = None
         self._has_channels = True
 
-    def add(self, value: Tensor) -> tuple[float, float]:
-        """Returns the range of the whole batch, which takes no further pass."""
-        if value.dim() < 2:
-            self._has_channels = False
-            low, high = torch.aminmax(value)
-            return low.item(), high.item()
-        others = [dim for dim in range(value.dim()) if dim != self._channel_dim % value.dim()]
-        lows, highs = value.amin(others), value.amax(others)
+    def add(self, lows: Tensor, highs: Tensor) -> None:
         least, greatest = self._bounds or (lows, highs)
-        if least.shape == lows.shape:
+        if lows.dim() and least.shape == lows.shape:
             self._bounds = least.minimum(lows), greatest.maximum(highs)
         else:  # An axis whose length changes, such as that of attention scores, holds no channels.
             self._has_channels = False
-        return lows.min().item(), highs.max().item()
+
+    def merge(self, other: Extremes) -> None:
+        self._has_channels &= other._has_channels
+        if other._bounds:
+            self.add(*other._bounds)
 
     def distribution(self, sample: Tensor, low: float, high: float) -> Distribution | None:
         if not (math.isfinite(low) and math.isfinite(high) and bool(sample.isfinite().all())):
             return None
-        positions = (sample.cpu().double() - low) / (high - low or 1.0)
+        positions = (sample.double() - low) / (high - low or 1.0)
         counts = (positions * BINS).long().clamp(0, BINS - 1).bincount(minlength=BINS)
         # The extremes are known although the sample may have missed them, and they set the range.
         ends = [0, -1] if high > low else [0]

@@ -9,15 +9,16 @@ from torch import Tensor
 
 from qdqlint.report import Evidence
 from qdqlint.worker.compare.distribution import Extremes
-from qdqlint.worker.compare.statistics import energy, in_memory_order
+from qdqlint.worker.compare.masks import finding_masks, rules_out_masks
+from qdqlint.worker.compare.readings import Steps
+from qdqlint.worker.compare.statistics import energy_parts, in_memory_order, total
 from qdqlint.worker.compare.subject import Site
-from qdqlint.worker.compare.tensors import masked_positions
 
 _SAMPLE = 2048
 
 
 class Ranges:
-    """Streaming statistics of the float values at one site."""
+    """Streaming statistics of the float values at one site. They are kept on the host."""
 
     def __init__(self, site: Site) -> None:
         self._site = site
@@ -26,7 +27,7 @@ class Ranges:
         self._clipping = 0.0
         self._mask: float | None = None
         self._channels: Tensor | None = None
-        self._extremes = Extremes(site.channel_dim)
+        self._extremes = Extremes()
         self._samples: list[Tensor] = []
         self.noise = 0.0
 
@@ -34,47 +35,74 @@ class Ranges:
     def is_masked(self) -> bool:
         return self._mask is not None
 
-    def add(self, value: Tensor, error: Tensor) -> None:
+    def adding_weight(self, value: Tensor) -> Steps[None]:
+        """In the weight's own dtype, since a copy of the largest one may not fit."""
+        lows, highs, sample = (each.float() for each in (yield *self._bounds(value), _sample(value)))
+        self._add_channels(torch.maximum(-lows, highs))
+        yield from self._adding(value, lows, highs, sample)
+
+    def adding(self, value: Tensor, error: Tensor) -> Steps[None]:
         value = value.float()
-        masked = masked_positions(value) if self._site.role != "weight" else None
-        if masked is not None:
-            self._mask = value[masked][0].item()
+        lows, highs, sample, sizes, noise = yield self._summary(value, error)
+        is_plain = rules_out_masks(lows.min().item(), highs.max().item())
+        if not is_plain and (masked := (yield from finding_masks(value))) is not None:
+            first = value.flatten().gather(0, masked.flatten().byte().argmax()[None])
             value, error = value.masked_fill(masked, 0), error.masked_fill(masked, 0)
-        low, high = self._extremes.add(value)
+            lows, highs, sample, sizes, noise, mask = yield *self._summary(value, error), first
+            self._mask = mask.item()
+        self.noise += total(noise)
+        self._add_channels(sizes)
+        yield from self._adding(value, lows, highs, sample)
+
+    def _summary(self, value: Tensor, error: Tensor) -> tuple[Tensor, ...]:
+        # Roots keep a few outliers from making their channel look large throughout.
+        sizes = value.abs().sqrt_().sum(self._across_channels(value))
+        return *self._bounds(value), _sample(value), sizes, energy_parts(error)
+
+    def _bounds(self, value: Tensor) -> tuple[Tensor, Tensor]:
+        dims = self._across_channels(value)
+        return value.amin(dims), value.amax(dims)
+
+    def _across_channels(self, value: Tensor) -> list[int]:
+        """The dimensions to reduce. None at all, for a vector, reduces them all."""
+        channel_dim = self._site.channel_dim % max(1, value.dim())
+        return [dim for dim in range(value.dim()) if dim != channel_dim]
+
+    def _adding(self, value: Tensor, lows: Tensor, highs: Tensor, sample: Tensor) -> Steps[None]:
+        low, high = lows.min().item(), highs.max().item()
         self._low, self._high = min(self._low, low), max(self._high, high)
         self._count += value.numel()
-        self.noise += energy(error)
-        self._add_clipping(value, low, high)
-        self._add_channels(value)
-        self._add_sample(value)
-
-    def _add_clipping(self, value: Tensor, low: float, high: float) -> None:
+        self._extremes.add(lows, highs)
+        self._add_samples([sample])
         bounds, step = self._site.qparams.real_range, self._site.qparams.scale or 0.0
         if bounds and (low < bounds[0] - step / 2 or high > bounds[1] + step / 2):
-            excess = value - value.clamp(bounds[0] - step / 2, bounds[1] + step / 2)
-            self._clipped += int(excess.count_nonzero())
-            self._clipping += energy(excess)
+            excess = value.float().clamp(bounds[0] - step / 2, bounds[1] + step / 2).sub_(value)
+            clipped, clipping = yield excess.count_nonzero(), energy_parts(excess)
+            self._clipped += int(clipped)
+            self._clipping += total(clipping)
 
-    def _add_channels(self, value: Tensor) -> None:
-        if value.dim() < 2:
-            return
-        channel_dim = self._site.channel_dim % value.dim()
-        others = [dim for dim in range(value.dim()) if dim != channel_dim]
-        # Roots keep a few outliers from making their channel look large throughout.
-        sizes = value.abs().amax(others) if self._site.role == "weight" else value.abs().sqrt_().sum(others)
+    def _add_channels(self, sizes: Tensor) -> None:
         if self._channels is None:
-            self._channels = sizes
+            self._channels = sizes if sizes.dim() else None
         elif self._channels.shape == sizes.shape:
             self._channels += sizes
 
-    def _add_sample(self, value: Tensor) -> None:
-        flat = in_memory_order(value, value)
-        stride = max(1, len(flat) // _SAMPLE)
-        while math.gcd(stride, len(flat)) > 1:  # A common factor would keep to a few channels.
-            stride += 1
-        self._samples.append(flat[::stride].clone())
+    def _add_samples(self, samples: list[Tensor]) -> None:
+        self._samples += samples
         if len(self._samples) > 8:
             self._samples = [torch.cat(self._samples)[::3].clone()]
+
+    def merge(self, other: Ranges) -> None:
+        self._low, self._high = min(self._low, other._low), max(self._high, other._high)
+        self._count += other._count
+        self._clipped += other._clipped
+        self._clipping += other._clipping
+        self._mask = other._mask if self._mask is None else self._mask
+        self.noise += other.noise
+        self._extremes.merge(other._extremes)
+        self._add_samples(other._samples)
+        if other._channels is not None:
+            self._add_channels(other._channels)
 
     def evidence(self) -> Evidence:
         sample = torch.cat(self._samples)
@@ -98,3 +126,11 @@ class Ranges:
             shared_with=self._site.shared_with,
             distribution=self._extremes.distribution(sample, self._low, self._high),
         )
+
+
+def _sample(value: Tensor) -> Tensor:
+    flat = in_memory_order(value, value)
+    stride = max(1, len(flat) // _SAMPLE)
+    while math.gcd(stride, len(flat)) > 1:  # A common factor would keep to a few channels.
+        stride += 1
+    return flat[::stride].clone()

@@ -69,23 +69,22 @@ FLOAT_RECIPE = Recipe(FLOAT, "float", None, None, None)
 class _Observed:
     """An observer, and the quantization that it arrives at."""
 
-    def __init__(self, scheme: Scheme) -> None:
+    def __init__(self, scheme: Scheme, device: torch.device) -> None:
         assert scheme.observer
-        self.observer = scheme.observer()
+        self.observer = scheme.observer().to(device)
 
     @cached_property
-    def _qparams(self) -> tuple[Tensor, Tensor]:
-        scale, zero_point = self.observer.calculate_qparams()
-        return scale.float(), zero_point.float()
+    def _qparams(self) -> tuple[Any, Any]:
+        scale, zero_point = (each.float() for each in self.observer.calculate_qparams())
+        return (scale.item(), zero_point.item()) if scale.numel() == 1 else (scale, zero_point)
 
     def __call__(self, x: Tensor) -> Tensor:
         scale, zero_point = self._qparams
-        bounds = self.observer.quant_min, self.observer.quant_max
-        if scale.numel() == 1:
-            return fake_quantize(x, scale.item(), zero_point.item(), *bounds)
-        shape = [1] * x.dim()
-        shape[self.observer.ch_axis] = -1
-        return fake_quantize(x, scale.view(shape).to(x.device), zero_point.view(shape).to(x.device), *bounds)
+        if isinstance(scale, Tensor):
+            shape = [1] * x.dim()
+            shape[self.observer.ch_axis] = -1
+            scale, zero_point = scale.view(shape).to(x.device), zero_point.view(shape).to(x.device)
+        return fake_quantize(x, scale, zero_point, self.observer.quant_min, self.observer.quant_max)
 
 
 def by_own_range(x: Tensor, qparams: QParams) -> Tensor:
@@ -115,6 +114,7 @@ class ObserverShadows:
         self._recipes: dict[int, list[Recipe]] = {}
         self._observers: dict[Hashable, _Observed] = {}
         self._fed: dict[Hashable, tuple[int, int]] = {}
+        self._last_weight: tuple[Hashable, Tensor] | None = None
 
     def add(self, layer: int, recipes: Sequence[Recipe], weight: Weight | None) -> None:
         self._recipes[layer] = list(recipes)
@@ -138,11 +138,11 @@ class ObserverShadows:
                         slot,
                     ):
                         seen.add(key)
-                        self._observed(scheme, key).observer(value.float().nan_to_num(0, 0, 0))
+                        self._observed(scheme, key, value.device).observer(value.float().nan_to_num(0, 0, 0))
 
-    def _observed(self, scheme: Scheme, key: Hashable) -> _Observed:
+    def _observed(self, scheme: Scheme, key: Hashable, device: torch.device) -> _Observed:
         if key not in self._observers:
-            self._observers[key] = _Observed(scheme)
+            self._observers[key] = _Observed(scheme, device)
         return self._observers[key]
 
     def quantizer(self, scheme: Scheme | None, call: Call, slot: int) -> Quantize:
@@ -153,8 +153,28 @@ class ObserverShadows:
         if scheme is KEEP or scheme is None:
             return lambda x: x
         if scheme.observer:
-            return self._observed(scheme, _observer_key(scheme, call, slot))
+            return self._observed(scheme, _observer_key(scheme, call, slot), call.output.device)
         return lambda x: by_own_range(x, scheme.qparams)
+
+    def quantized_weight(self, scheme: Scheme, weight: Weight) -> Tensor:
+        """Neighbouring candidates often round the weight alike, so the last result is kept."""
+        key = scheme.identity or id(scheme), weight.site
+        if not self._last_weight or self._last_weight[0] != key:
+            self._last_weight = None
+            self._last_weight = key, self._round(scheme, weight, key)
+        return self._last_weight[1]
+
+    def _round(self, scheme: Scheme, weight: Weight, key: Hashable) -> Tensor:
+        value = weight.value()
+        if scheme.observer is None:
+            return by_own_range(value, scheme.qparams)
+        is_new = key not in self._observers
+        observed = self._observed(scheme, key, value.device)
+        if is_new:
+            if hasattr(observed.observer, "ch_axis"):
+                observed.observer.ch_axis = weight.site.channel_dim
+            observed.observer(value)
+        return observed(value)
 
 
 def _site(call: Call, slot: int) -> Site | None:
@@ -200,13 +220,6 @@ class _Shadow:
         scheme = self._recipe.weight
         if self._weight is None or scheme is None:
             return None
-        if scheme is KEEP:
-            return self._weight.stored()
-        value = self._weight.value()
-        if scheme.observer is None:
-            return by_own_range(value, scheme.qparams)
-        observed = _Observed(scheme)
-        if hasattr(observed.observer, "ch_axis"):
-            observed.observer.ch_axis = self._weight.site.channel_dim
-        observed.observer(value)
-        return observed(value)
+        return (
+            self._weight.stored() if scheme is KEEP else self._family.quantized_weight(scheme, self._weight)
+        )

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,6 +12,8 @@ from torch import Tensor
 from qdqlint.report import Layer
 from qdqlint.worker.compare.outputs import counted_positions
 from qdqlint.worker.compare.probes import Probes
+from qdqlint.worker.compare.readings import Readings, Steps
+from qdqlint.worker.compare.statistics import energy_parts, total
 from qdqlint.worker.compare.subject import Site
 from qdqlint.worker.compare.trace import Noise
 
@@ -28,7 +29,11 @@ _LOPSIDED = 2.5
 _MOST_LOPSIDED = 8
 _PASSES_PER_LAYER = 0.15
 """The budget for probes and exact runs together. Brute force takes one pass per layer."""
+_MOST_PASSES = 16
+"""Beyond this the budget stops growing, or time would grow with the square of the model's depth."""
 _TRACE_PASSES = 2
+_SPOT_CHECKS = 8
+"""Of more batches than this, the others are only run exactly where these show the estimate to be off."""
 _MISSED = 2.0
 """An exact run that is this many times its estimate shows that the error meets something far from linear."""
 _NEARLY_MISSED = 1.5
@@ -37,7 +42,7 @@ _UNEXPLAINED = 4.0
 _SEARCH_STEP = 8
 
 Trial = tuple[int, int]
-"""A layer and the index of a batch."""
+"""A layer and the seed of a batch."""
 
 
 class Impact:
@@ -47,10 +52,10 @@ class Impact:
     """
 
     def __init__(self, layers: Sequence[Layer], planned: int) -> None:
-        self._layers = layers
+        self._is_convolution = [layer.op.startswith("conv") for layer in layers]
         self._probes = 0
-        self._planned = planned
-        self._batches = 0
+        self.planned = planned
+        self._seeds: list[int] = []
         self._estimates: dict[Trial, float] = defaultdict(float)
         self._results: dict[Trial, float] = {}
         self._noisy: set[int] = set()
@@ -66,44 +71,75 @@ class Impact:
         counted: Mapping[str, Tensor] | None = None,
     ) -> None:
         """`counted` narrows outputs to some positions. By default, all count that are not masked."""
-        self._batches += 1
-        for noise in noises:
-            if noise.site.layer not in self._noisy and noise.error.any():
-                self._noisy.add(noise.site.layer)
-        if not outputs or self.failure:
-            return
-        probes = Probes(outputs, counted or counted_positions(outputs), self._planned, seed)
-        self._probes = max(self._probes, probes.count)
-        try:
-            for gradients in probes.gradients([noise.edge for noise in noises]):
-                self._add_probe(probes, noises, gradients)
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:
-            # Estimates that lack some batches cannot stand beside exact runs over all of them.
-            self._estimates.clear()
-            self.failure = str(error).partition("\n")[0]
+        self._seeds.append(seed)
+        readings = Readings()
+        readings.take(self._finding_noisy(noises))
+        if outputs and not self.failure:
+            probes = Probes(outputs, counted or counted_positions(outputs), self.planned, seed)
+            self._probes = max(self._probes, probes.count)
+            try:
+                for gradients in probes.gradients([noise.edge for noise in noises]):
+                    readings.take(self._adding_probe(probes, noises, gradients))
+                    readings.finish()
+                    del gradients  # Or two sets of them would be alive during the next backward pass.
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                self._fail(str(error).partition("\n")[0])
+        readings.finish()
 
-    def _add_probe(self, probes: Probes, noises: Sequence[Noise], gradients: Sequence[Tensor | None]) -> None:
+    def _fail(self, reason: str) -> None:
+        # Estimates that lack some batches cannot stand beside exact runs over all of them.
+        self._estimates.clear()
+        self.failure = reason
+
+    def _finding_noisy(self, noises: Sequence[Noise]) -> Steps[None]:
+        unknown = [noise for noise in noises if noise.site.layer not in self._noisy]
+        energies = yield [energy_parts(noise.error) for noise in unknown]
+        self._noisy.update(
+            noise.site.layer for noise, parts in zip(unknown, energies, strict=True) if total(parts)
+        )
+
+    def _adding_probe(
+        self, probes: Probes, noises: Sequence[Noise], gradients: Sequence[Tensor | None]
+    ) -> Steps[None]:
+        def project(index: int, clean: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Tensor:
+            noise, gradient = reached[index]
+            return probes.project(clean(gradient), clean(noise.error), self._channel_dim(noise.site))
+
+        reached = [
+            (noise, found) for noise, found in zip(noises, gradients, strict=True) if found is not None
+        ]
+        projections = list((yield list(map(project, range(len(reached))))))
+        # An infinite error at a masked position meets a zero gradient.
+        spoiled = [index for index, found in enumerate(projections) if not found.isfinite().all()]
+        cleaned = yield [project(index, lambda tensor: tensor.nan_to_num(0, 0, 0)) for index in spoiled]
+        for index, projection in zip(spoiled, cleaned, strict=True):
+            projections[index] = projection
+
         by_layer: dict[int, list[Tensor]] = defaultdict(list)
-        for noise, gradient in zip(noises, gradients, strict=True):
-            if gradient is None:
-                continue
-            project = partial(probes.project, channel_dim=self._channel_dim(noise.site))
-            projection = project(gradient, noise.error)
-            if not projection.isfinite().all():
-                # An infinite error at a masked position meets a zero gradient.
-                projection = project(gradient.nan_to_num(0, 0, 0), noise.error.nan_to_num(0, 0, 0))
+        for (noise, _), projection in zip(reached, projections, strict=True):
             self.by_site[noise.site] += probes.energy([projection])
             by_layer[noise.site.layer].append(projection)
-        for layer, projections in by_layer.items():
-            self._estimates[layer, self._batches - 1] += probes.energy(projections)
+        for layer, together in by_layer.items():
+            self._estimates[layer, self._seeds[-1]] += probes.energy(together)
 
     def _channel_dim(self, site: Site) -> int:
         if site.role != "weight":
             return site.channel_dim
         # A weight's error is taken at its layer's output.
-        return 1 if self._layers[site.layer].op.startswith("conv") else -1
+        return 1 if self._is_convolution[site.layer] else -1
+
+    def merge(self, other: Impact, own_site: Callable[[Site], Site]) -> None:
+        """Before any exact run."""
+        self._seeds += other._seeds
+        self._probes = max(self._probes, other._probes)
+        self._noisy |= other._noisy
+        self._estimates.update(other._estimates)
+        for site, harm in other.by_site.items():
+            self.by_site[own_site(site)] += harm
+        if reason := self.failure or other.failure:
+            self._fail(reason)
 
     def energy(self, layer: int) -> float | None:
         """None for a layer that makes noise which neither a gradient nor an exact run has followed."""
@@ -112,10 +148,10 @@ class Impact:
         return None if is_blind else energy
 
     def is_exact(self, layer: int) -> bool:
-        return bool(self._batches) and all(trial in self._results for trial in self._trials(layer))
+        return bool(self._seeds) and all(trial in self._results for trial in self._trials(layer))
 
     def _trials(self, layer: int) -> list[Trial]:
-        return [(layer, batch) for batch in range(self._batches)]
+        return [(layer, seed) for seed in self._seeds]
 
     def _estimate(self, layer: int) -> float:
         return sum(self._estimates[trial] for trial in self._trials(layer))
@@ -132,14 +168,15 @@ class Impact:
 
         `nonlinear` layers defeat a gradient. `costs` are those of each layer's exact run, in passes.
         """
-        total = self._total()
-        largest = sorted(self._noisy, key=self._estimate, reverse=True)[:_TOP]
-        top = largest[:1] + [each for each in largest if self._estimate(each) >= _WORTH_CONFIRMING * total]
+        self._seeds.sort()
+        worthwhile = _WORTH_CONFIRMING * self._total()
+        largest = sorted(sorted(self._noisy), key=self._estimate, reverse=True)[:_TOP]
+        top = largest[:1] + [each for each in largest[1:] if self._estimate(each) >= worthwhile]
         blind = [layer for layer in worst_first if self.energy(layer) is None]
-        spare = _PASSES_PER_LAYER * len(self._noisy) - _TRACE_PASSES - self._probes
+        spare = min(_MOST_PASSES, _PASSES_PER_LAYER * len(self._noisy)) - _TRACE_PASSES - self._probes
 
         def cost(trials: Iterable[Trial]) -> float:
-            return sum(costs[trial[0]] for trial in trials if trial not in self._results) / self._batches
+            return sum(costs[trial[0]] for trial in trials if trial not in self._results) / len(self._seeds)
 
         def run(needed: Sequence[int], wanted: Sequence[int] = (), single: Sequence[Trial] = ()) -> bool:
             nonlocal spare
@@ -156,7 +193,10 @@ class Impact:
             self._results.update(run_exactly(sorted(pending)))
             return bool(pending)
 
-        run([*top, *nonlinear, *blind], single=self._lopsided())
+        spots = [trial for layer in top for trial in self._trials(layer)[:_SPOT_CHECKS]]
+        run([*nonlinear, *blind], single=[*spots, *self._lopsided()])
+        if off := self._unconfirmed([layer for layer in top if self._fails_its_spot_checks(layer)]):
+            run(off)
         run(
             self._before_misses(top, _MISSED),
             wanted=[*self._before_misses(top, _NEARLY_MISSED), *largest, *self._near_the_cut()],
@@ -166,6 +206,11 @@ class Impact:
             if not run(self._unconfirmed(worst_first)[:_SEARCH_STEP]):
                 break
 
+    def _fails_its_spot_checks(self, layer: int) -> bool:
+        spots = self._trials(layer)[:_SPOT_CHECKS]
+        exact, estimate = (sum(found[trial] for trial in spots) for found in (self._results, self._estimates))
+        return not estimate / _NEARLY_MISSED <= exact <= estimate * _NEARLY_MISSED
+
     def _before_misses(self, layers: Sequence[int], factor: float) -> list[int]:
         """What bends one layer's error bends that of the layer just before it, which passes the same way."""
         missed = (layer for layer in layers if (self.energy(layer) or 0) > factor * self._estimate(layer))
@@ -173,7 +218,7 @@ class Impact:
 
     def _near_the_cut(self) -> list[int]:
         """The layers that may or may not be among the worst, the closest call first."""
-        sizes = {layer: math.log(energy) for layer in self._noisy if (energy := self.energy(layer))}
+        sizes = {layer: math.log(energy) for layer in sorted(self._noisy) if (energy := self.energy(layer))}
         if len(sizes) <= _LISTED:
             return []
         cut = sum(sorted(sizes.values(), reverse=True)[_LISTED - 1 : _LISTED + 1]) / 2
@@ -185,7 +230,7 @@ class Impact:
         found = []
         for layer in self._near_the_cut():
             trial = max(self._trials(layer), key=self._estimates.__getitem__)
-            if self._estimates[trial] * self._batches > _LOPSIDED * self._estimate(layer):
+            if self._estimates[trial] * len(self._seeds) > _LOPSIDED * self._estimate(layer):
                 found.append(trial)
         return found[:_MOST_LOPSIDED]
 

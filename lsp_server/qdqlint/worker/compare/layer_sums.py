@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+
+from torch import Tensor
 
 from qdqlint.report import Evidence, Layer
 from qdqlint.worker.compare.evidence import Ranges
-from qdqlint.worker.compare.statistics import ErrorSums
+from qdqlint.worker.compare.masks import finding_masks, rules_out_masks
+from qdqlint.worker.compare.readings import Readings, Steps
+from qdqlint.worker.compare.statistics import ErrorSums, energy_parts, total
 from qdqlint.worker.compare.subject import Call, Site
-from qdqlint.worker.compare.tensors import masked_positions
 
 
 class LayerSums:
@@ -22,20 +25,43 @@ class LayerSums:
         self.weight_noise = 0.0
         """The error that the quantized weight alone leaves at the layer's output."""
         self.outputs = 0
+        self.fan_in = 0
         self.input_peaks: list[float] = []
         self.sites: dict[Site, None] = {}
         """Those that it reads or is charged with, in order."""
         self.output_site: Site | None = None
 
-    def add(self, call: Call) -> None:
-        self.outputs += call.output.numel()
+    def add(self, call: Call, readings: Readings) -> None:
         self.sites.update(dict.fromkeys(filter(None, call.input_sites)))
         self.output_site = call.output_site
         if call.alone:
-            self.local.add(call.output, call.alone(), self.may_hold_masks)
+            self.local.add(call.output, call.alone(), self.may_hold_masks, readings)
         if len(call.inputs) > 1:
-            peaks = [_peak(call, index) for index in range(len(call.inputs))]
-            self.input_peaks = list(map(max, peaks, self.input_peaks or peaks))
+            readings.take(self._adding_peaks(call.inputs), holds=sum(each.numel() for each in call.inputs))
+
+    def _adding_peaks(self, inputs: Sequence[Tensor]) -> Steps[None]:
+        peaks = []
+        for value in inputs:
+            peaks.append((yield from _finding_peak(value)) if value.numel() else 0.0)
+        self._add_peaks(peaks)
+
+    def _add_peaks(self, peaks: list[float]) -> None:
+        self.input_peaks = list(map(max, peaks or self.input_peaks, self.input_peaks or peaks))
+
+    def adding_weight_noise(self, error: Tensor) -> Steps[None]:
+        (parts,) = yield (energy_parts(error),)
+        self.weight_noise += total(parts)
+
+    def merge(self, other: LayerSums, own_site: Callable[[Site], Site]) -> None:
+        self.local.merge(other.local)
+        self.propagated.merge(other.propagated)
+        self.weight.merge(other.weight)
+        self.weight_noise += other.weight_noise
+        self.outputs += other.outputs
+        self.fan_in = other.fan_in
+        self._add_peaks(other.input_peaks)
+        self.sites.update(dict.fromkeys(map(own_site, other.sites)))
+        self.output_site = self.output_site or (other.output_site and own_site(other.output_site))
 
     def evidence(
         self, index: int, layers: Sequence[Layer], ranges: Mapping[Site, Ranges], harm: Mapping[Site, float]
@@ -74,10 +100,8 @@ def _share(part: float, whole: float) -> float:
     return part / whole if whole > 0 else 0.0
 
 
-def _peak(call: Call, index: int) -> float:
-    value = call.inputs[index]
-    if not value.numel():
-        return 0.0
-    masked = masked_positions(value)
-    low, high = (value if masked is None else value.masked_fill(masked, 0)).aminmax()
-    return float(max(-low.item(), high.item()))
+def _finding_peak(value: Tensor) -> Steps[float]:
+    low, high = (bound.item() for bound in (yield value.aminmax()))
+    if not rules_out_masks(low, high) and (masked := (yield from finding_masks(value))) is not None:
+        low, high = (bound.item() for bound in (yield value.masked_fill(masked, 0).aminmax()))
+    return float(max(-low, high))

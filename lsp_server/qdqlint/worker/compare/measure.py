@@ -3,228 +3,155 @@
 from __future__ import annotations
 
 import dataclasses
-import math
-from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from functools import partial
-from itertools import accumulate, product
 
 import torch
-from torch import Tensor
 
 from qdqlint.report import Layer, Output, WipedSlices
 from qdqlint.report.figures import sqnr_db
-from qdqlint.worker.compare.evidence import Ranges
-from qdqlint.worker.compare.impact import MOST_EXACT_RUNS, Impact, Trial
+from qdqlint.report.messages import MEASURES, Measure
+from qdqlint.worker.compare.confirming import Confirmation, Outputs
 from qdqlint.worker.compare.layer_sums import LayerSums
-from qdqlint.worker.compare.outputs import OutputSums, positions_of, total_noise
-from qdqlint.worker.compare.resuming import ExactRuns
-from qdqlint.worker.compare.statistics import energy
-from qdqlint.worker.compare.subject import Site, Subject, Tap
-from qdqlint.worker.compare.tensors import Batch, as_float, float_outputs, same_randomness
-from qdqlint.worker.compare.trace import NoiseTrace, float_pass, trace_noise
+from qdqlint.worker.compare.memory import Allowance
+from qdqlint.worker.compare.subject import Subject
+from qdqlint.worker.compare.tally import Tally
+from qdqlint.worker.compare.team import Alone, Team
+from qdqlint.worker.compare.tensors import Batch, float_outputs, same_randomness
+from qdqlint.worker.compare.trace import float_pass
+from qdqlint.worker.compare.watch import Watch
 
-_NONLINEAR_DB = 10.0
-"""Below this local SQNR an error is no small perturbation, and a gradient says little about it."""
-_MOST_NONLINEAR = 8
-_MIXED_RANGES = 8.0
-_BLAME_BATCHES = 2
-_SMALL_OUTPUT = 1 << 16
-_REPLAY_COST = 0.15
-"""The part of a pass that an exact run takes even for the last layer."""
-
-_Outputs = dict[str, Tensor]
+_KEPT_OUTPUTS = 1 << 19
+"""The values of float outputs that are kept in all, each of which spares an exact run its reference pass."""
+_UNLIKE_RANKS = (
+    "The ranks arrived at different scales, so the figures are those of their models taken together."
+)
 
 
 class Measurement:
-    """`planned` is about how many batches will come, which sets how many probes each one gets."""
+    """`planned` is about how many batches will come, which sets how many probes each one gets.
 
-    def __init__(self, subject: Subject, planned: int, per_layer: bool = True) -> None:
+    The output is always compared, even with no `measures`.
+    """
+
+    def __init__(
+        self,
+        subject: Subject,
+        planned: int,
+        measures: Iterable[Measure] = MEASURES,
+        memory_limit_mb: int | None = None,
+    ) -> None:
         self._subject = subject
-        self._per_layer = per_layer
-        self._outputs = OutputSums()
-        self._sums = list(map(LayerSums, subject.layers))
-        self._ranges: dict[Site, Ranges] = {}
-        self._impact = Impact(subject.layers, max(1, planned))
-        self._fan_in: dict[int, int] = {}
+        self._allowance = Allowance(measures, memory_limit_mb)
+        self._tally = Tally(subject.layers, max(1, planned))
+        self._team: Team = Alone()
+        self._seeds: list[int] = []
+        self._references: dict[int, Outputs] = {}
+        self._room = _KEPT_OUTPUTS
         self._wipes: dict[int, list[WipedSlices]] = defaultdict(list)
         self._unblamed: set[str] = set()
-        self._batches = 0
-        self._references: dict[int, _Outputs] = {}
-        """The float outputs of each batch, where they are small enough to keep."""
-        if per_layer:
-            self._add_weights()
+        if self.takes("weight"):
+            with torch.no_grad():
+                self._tally.add_weights(subject.weights)
 
-    @torch.no_grad()
-    def _add_weights(self) -> None:
-        for weight in self._subject.weights:
-            value, stored = weight.value(), weight.stored()
-            sums = self._sums[weight.site.layer]
-            sums.weight.add(value, stored, may_hold_masks=False)
-            self._fan_in[weight.site.layer] = _fan_in(value, weight.site)
-            sums.sites[weight.site] = None
-            self._ranges.setdefault(weight.site, Ranges(weight.site)).add(
-                value, stored.float() - value.float()
-            )
+    def takes(self, measure: Measure) -> bool:
+        return measure in self._allowance.measures
 
-    def add(self, batch: Batch) -> None:
-        trace, seed = NoiseTrace(), self._batches
-        tap = trace if self._per_layer else Tap()
-        reference = float_pass(self._subject, batch, seed, tap, gradients=self._per_layer)
-        with torch.no_grad():
-            self._add_quantized_pass(batch, trace, reference, seed)
-            self._add_trace(trace)
-        comparable = {name: reference[name] for name in reference if name not in self._outputs.mismatched}
-        self._impact.add(trace.noises, comparable, seed)
-        if sum(output.numel() for output in reference.values()) <= _SMALL_OUTPUT:
+    def expect(self, planned: int) -> None:
+        self._tally.impact.planned = max(1, planned)
+
+    def add(self, batch: Batch, seed: int | None = None) -> None:
+        """`seed` is the batch's alone, and decides its probes."""
+        seed = len(self._seeds) if seed is None else seed
+        self._allowance.admit(self._subject, batch, seed)
+        tally, watch = self._tally, Watch(self._tally, self._allowance.measures)
+        reference = float_pass(self._subject, batch, seed, watch, gradients=self.takes("impact"))
+        with torch.no_grad(), same_randomness(seed, batch):
+            quantized = float_outputs(self._subject.run_quantized(batch, watch.quantized_call))
+            tally.outputs.add(reference, quantized)
+        del quantized
+        watch.readings.finish()
+        tally.batches += 1
+        self._seeds.append(seed)
+        if self.takes("impact"):
+            self._keep(reference, seed)
+            try:
+                tally.impact.add(watch.trace.noises, tally.outputs.comparable(reference), seed)
+            except torch.OutOfMemoryError:
+                self._allowance.give_up("impact", "its backward pass ran out of memory")
+
+    def _keep(self, reference: Outputs, seed: int) -> None:
+        if (size := sum(output.numel() for output in reference.values())) <= self._room:
+            self._room -= size
             self._references[seed] = {name: output.detach().clone() for name, output in reference.items()}
-        self._batches += 1
 
-    def _add_quantized_pass(self, batch: Batch, trace: NoiseTrace, reference: _Outputs, seed: int) -> None:
-        expected: dict[int, deque[Tensor]] = defaultdict(deque)
-        for call in trace.calls:
-            expected[call.layer].append(call.output)
-
-        def record(layer: int, output: Tensor) -> None:
-            if expected[layer] and (value := expected[layer].popleft()).shape == output.shape:
-                sums = self._sums[layer]
-                sums.propagated.add(value, as_float(output), sums.may_hold_masks)
-
-        with same_randomness(seed, batch):
-            self._outputs.add(reference, float_outputs(self._subject.run_quantized(batch, record)))
-
-    def _add_trace(self, trace: NoiseTrace) -> None:
-        for call in trace.calls:
-            self._sums[call.layer].add(call)
-        for noise in trace.noises:
-            sums = self._sums[noise.site.layer]
-            sums.sites[noise.site] = None
-            if noise.site.role == "weight":
-                sums.weight_noise += energy(noise.error)
-            elif noise.site.quantize:
-                self._ranges.setdefault(noise.site, Ranges(noise.site)).add(noise.value, noise.error)
+    def pool(self, team: Team) -> None:
+        """Merges the statistics of all ranks, after the last batch."""
+        self._team = team
+        (self._tally, self._allowance), *others = team.gather((self._tally, self._allowance))
+        for tally, allowance in others:
+            self._tally.merge(tally)
+            self._allowance.merge(allowance)
 
     def confirm(self, batches: Sequence[Batch]) -> None:
         """Runs the doubtful and the worst layers exactly. `batches` are those that were added, in order."""
-        if not self._per_layer or not self._outputs.total.count:
+        if not self._has_impact:
             return
-        worst_first = sorted(range(len(self._sums)), key=self._local_db)
-        masked = sorted({site.layer for site, ranges in self._ranges.items() if ranges.is_masked})
-        broken = [layer for layer in worst_first if self._local_db(layer) < _NONLINEAR_DB][:_MOST_NONLINEAR]
-        run_exactly = partial(self._run_exactly, batches, total_noise)
-        self._impact.confirm(
-            run_exactly, broken + masked, worst_first, self._outputs.total.noise, self._costs()
-        )
-        self._wipes.clear()
-        for wiped in self._outputs.wiped():
-            if site := self._site_that_wipes(wiped, batches[:_BLAME_BATCHES], worst_first):
-                self._wipes[self._layer_to_change(site)].append(wiped)
-            else:
+        by_seed = {seed: partial(batches.__getitem__, index) for index, seed in enumerate(self._seeds)}
+        confirmation = Confirmation(self._subject, self._tally, by_seed, self._references, self._team)
+        confirmation.confirm_impact()
+        for wiped in self._tally.outputs.wiped():
+            if (layer := confirmation.layer_that_wipes(wiped)) is None:
                 self._unblamed.add(wiped.output)
+            else:
+                self._wipes[layer].append(wiped)
 
-    def _costs(self) -> list[float]:
-        """Of each layer's exact run, in passes: it computes only that layer and those after it."""
-        work = [sums.outputs * self._fan_in.get(index, 1) for index, sums in enumerate(self._sums)]
-        total = max(1, sum(work))
-        remaining = reversed(list(accumulate(reversed(work))))
-        return [_REPLAY_COST + (1 - _REPLAY_COST) * each / total for each in remaining]
-
-    def _local_db(self, layer: int) -> float:
-        return sqnr_db(self._sums[layer].local.signal, self._sums[layer].local.noise)
-
-    def _run_exactly(
-        self, batches: Sequence[Batch], noise: Callable[[_Outputs, _Outputs], float], trials: Sequence[Trial]
-    ) -> dict[Trial, float]:
-        def comparable(outputs: _Outputs) -> _Outputs:
-            return {name: outputs[name] for name in outputs if name not in self._outputs.mismatched}
-
-        exact, costs = {}, self._costs()
-        for seed in sorted({seed for _, seed in trials}):
-            layers = [layer for layer, batch in trials if batch == seed]
-            # Recording the float pass pays only if several runs resume from it.
-            known = self._references.get(seed) if sum(1 - costs[layer] for layer in layers) < 1 else None
-            runs = ExactRuns(self._subject, batches[seed], seed, known)
-            for layer in layers:
-                exact[layer, seed] = noise(comparable(runs.reference), comparable(runs.with_only(layer)))
-        return exact
-
-    def _site_that_wipes(
-        self, wiped: WipedSlices, batches: Sequence[Batch], worst_first: Sequence[int]
-    ) -> Site | None:
-        """Probes the lost slices alone, or where no gradient leaves them, runs the layers one by one."""
-        name, impact = wiped.output, Impact(self._subject.layers, len(batches))
-        for seed, batch in enumerate(batches):
-            trace, outputs = trace_noise(self._subject, batch, seed)
-            impact.add(trace.noises, {name: outputs[name]}, seed, {name: positions_of(wiped, outputs[name])})
-        if any(impact.by_site.values()):
-            return max(impact.by_site, key=impact.by_site.__getitem__)
-
-        def noise_there(reference: _Outputs, other: _Outputs) -> float:
-            return energy((other[name] - reference[name])[positions_of(wiped, reference[name])].float())
-
-        exact: dict[int, float] = defaultdict(float)
-        trials = list(product(worst_first[:MOST_EXACT_RUNS], range(len(batches))))
-        for (suspect, _), noise in self._run_exactly(batches, noise_there, trials).items():
-            exact[suspect] += noise
-        layer = max(exact, key=exact.__getitem__, default=None)
-        if layer is None or not exact[layer]:
-            return None
-        sums = self._sums[layer]
-        return sums.output_site or next(site for site in sums.sites if site.layer == layer)
-
-    def _layer_to_change(self, site: Site) -> int:
-        # Where a cat makes small and large values share an observer, the cat is what to change.
-        joins = (
-            index
-            for index, sums in enumerate(self._sums)
-            if self._subject.layers[index].fqn in site.shared_with
-            and sums.input_peaks
-            and max(sums.input_peaks) > _MIXED_RANGES * min(sums.input_peaks)
-        )
-        return next(joins, site.layer)
+    @property
+    def _has_impact(self) -> bool:
+        return self.takes("impact") and self._tally.outputs.total.count > 0
 
     def output(self) -> Output:
-        return dataclasses.replace(self._outputs.output(), wiped=tuple(self._outputs.wiped()))
+        outputs = self._tally.outputs
+        return dataclasses.replace(outputs.output(), wiped=tuple(outputs.wiped()))
 
     def layers(self) -> tuple[Layer, ...]:
-        described = self._subject.layers
-        signal = self._outputs.total.signal
-        judged = self._per_layer and self._outputs.total.count > 0
-        shares = self._impact.shares(len(described))
+        described, tally, impact = self._subject.layers, self._tally, self._tally.impact
+        signal, judged = tally.outputs.total.signal, self._has_impact
+        shares = impact.shares(len(described)) if judged else [None] * len(described)
+        harm = impact.by_site if judged else {}
 
         def measured(index: int, layer: Layer, sums: LayerSums) -> Layer:
-            alone = self._impact.energy(index) if judged else None
+            alone = impact.energy(index) if judged else None
             return dataclasses.replace(
                 layer,
                 local=sums.local.error(),
-                propagated=sums.propagated.error(),
+                propagated=sums.propagated.error() if self.takes("propagated") else None,
                 weight=sums.weight.error(),
-                impact=shares[index] if judged else None,
+                impact=shares[index],
                 alone_sqnr_db=None if alone is None else sqnr_db(signal, alone),
-                alone_is_exact=self._impact.is_exact(index),
+                alone_is_exact=impact.is_exact(index),
                 wipes=tuple(self._wipes.get(index, ())),
-                evidence=sums.evidence(index, described, self._ranges, self._impact.by_site),
+                evidence=sums.evidence(index, described, tally.ranges, harm),
                 input_peaks=tuple(sums.input_peaks),
-                macs=sums.outputs * self._fan_in.get(index, 0),
+                macs=sums.outputs * sums.fan_in,
             )
 
-        return tuple(map(measured, range(len(described)), described, self._sums))
+        return tuple(map(measured, range(len(described)), described, tally.layers))
 
     def notes(self) -> list[str]:
-        outputs = self._outputs
-        notes = [
+        tally, outputs = self._tally, self._tally.outputs
+        notes = [*self._allowance.notes.values(), *[_UNLIKE_RANKS] * tally.has_unlike_ranks]
+        notes += [
             f"{name} differs in shape between the models, and is left out." for name in outputs.mismatched
         ]
         notes += [f"Masked and non-finite values of {name} are left out." for name in outputs.masked]
-        if self._batches and not outputs.total.count:
+        if tally.batches and not outputs.total.count:
             notes.append("The model has no floating-point output to compare, so impact is not measured.")
-        elif blind := sum(self._impact.energy(index) is None for index in range(len(self._sums))):
-            notes.append(f"No gradient reaches {blind} layers, so their impact is not measured.")
-        if reason := self._impact.failure:
-            notes.append(f"Impact comes from exact runs alone, since the backward pass failed: {reason}")
+        elif self.takes("impact"):
+            if blind := sum(tally.impact.energy(index) is None for index in range(len(tally.layers))):
+                notes.append(f"No gradient reaches {blind} layers, so their impact is not measured.")
+            if reason := tally.impact.failure:
+                notes.append(f"Impact comes from exact runs alone, since the backward pass failed: {reason}")
         notes += [f"Part of {name} is wiped out, but by no single layer." for name in self._unblamed]
         return sorted(notes)
-
-
-def _fan_in(weight: Tensor, site: Site) -> int:
-    return math.prod(weight.shape) // weight.shape[site.channel_dim] if weight.dim() else 1

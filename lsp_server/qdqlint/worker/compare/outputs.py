@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
 from qdqlint.report import Output, WipedSlices
 from qdqlint.report.figures import sqnr_db
-from qdqlint.worker.compare.statistics import ErrorSums
-from qdqlint.worker.compare.tensors import masked_positions
+from qdqlint.worker.compare.masks import masked_positions
+from qdqlint.worker.compare.statistics import ErrorSums, in_float64
 
 NEXT_TOKEN_LOGITS = "next_token_logits"
 """The key under which a subject gives a language model's logits."""
-_TOKENS_AT_ONCE = 128
+_LOGITS_AT_ONCE = 1 << 20
 _WIPED_DB = 6.0
 """An error of half the signal's size."""
 _GOOD_TOTAL_DB = 15.0
@@ -43,13 +43,24 @@ class _NextTokens:
         self.divergence = 0.0
 
     def add(self, reference: Tensor, other: Tensor) -> None:
-        chunks = (logits.detach().flatten(0, -2).split(_TOKENS_AT_ONCE) for logits in (reference, other))
+        tokens = max(1, _LOGITS_AT_ONCE // reference.shape[-1])
+        chunks = (logits.detach().flatten(0, -2).split(tokens) for logits in (reference, other))
+        counts = []
         for x, y in zip(*chunks, strict=True):
-            unpadded = x.isfinite().any(1)
-            p, q = (logits[unpadded].cpu().double().log_softmax(1) for logits in (x, y))
-            self.positions += len(p)
-            self.agreeing += int((p.argmax(1) == q.argmax(1)).sum())
-            self.divergence += (p.exp() * (p - q)).where(p.isfinite(), 0).sum().item()
+            p, q = (in_float64(logits).log_softmax(1) for logits in (x, y))
+            unpadded = x.isfinite().any(1).to(p.device)
+            agreeing = unpadded & (p.argmax(1) == q.argmax(1))
+            divergence = (p.exp() * (p - q)).where(p.isfinite(), 0).sum()
+            counts.append(torch.stack([unpadded.sum(), agreeing.sum(), divergence]))
+        self._add(*torch.stack(counts).sum(0).tolist())
+
+    def _add(self, positions: float, agreeing: float, divergence: float) -> None:
+        self.positions += int(positions)
+        self.agreeing += int(agreeing)
+        self.divergence += divergence
+
+    def merge(self, other: _NextTokens) -> None:
+        self._add(other.positions, other.agreeing, other.divergence)
 
 
 class OutputSums:
@@ -73,7 +84,7 @@ class OutputSums:
             if index == 0 and x.dim() == 2 and x.shape[1] > 1:
                 self._agreeing += int((x.argmax(1) == y.argmax(1)).sum())
                 self._classified += len(x)
-            self._parts[name].add(x, y)
+            self._parts[name].add(x, y, may_hold_masks=name in counted)
             if self._by_slice and name == f"output[{NEXT_TOKEN_LOGITS!r}]":
                 self._tokens.add(x, y)
             if name in counted:
@@ -83,16 +94,41 @@ class OutputSums:
                 self._add_slices(name, x.float(), y.float())
 
     def _add_slices(self, name: str, x: Tensor, y: Tensor) -> None:
-        terms = (x != 0, x, x.square(), (y - x).square()) if x.dim() > 1 else ()
-        for dim in dict.fromkeys((1, x.dim() - 1) if terms else ()):
-            others = [other for other in range(x.dim()) if other != dim]
-            sums = torch.stack([term.sum(others).double() for term in terms])
-            sums = torch.cat([sums, torch.full_like(sums[:1], x.numel() // x.shape[dim])])
-            before = self._slices.get((name, dim), torch.zeros_like(sums))
+        if x.dim() < 2:
+            return
+        # One term at a time: a language model's logits are its largest tensor.
+        terms: tuple[Callable[[], Tensor], ...] = (
+            lambda: (x != 0).float(),
+            lambda: x,
+            x.square,
+            lambda: (y - x).square_(),
+        )
+        dims = list(dict.fromkeys((1, x.dim() - 1)))
+        by_term = [_slice_sums(term(), dims) for term in terms]
+        for dim, sums in zip(dims, zip(*by_term, strict=True), strict=True):
+            count = torch.full_like(sums[0], x.numel() // x.shape[dim])
+            self._merge_slices((name, dim), torch.stack([*sums, count]).cpu().double())
+
+    def _merge_slices(self, key: tuple[str, int], sums: Tensor | None) -> None:
+        if key not in self._slices:
+            self._slices[key] = sums
+        elif (before := self._slices[key]) is not None:
             # A dimension whose size varies, such as a sequence's, has no slices to speak of.
-            self._slices[name, dim] = (
-                before + sums if before is not None and before.shape == sums.shape else None
-            )
+            self._slices[key] = before + sums if sums is not None and before.shape == sums.shape else None
+
+    def merge(self, other: OutputSums) -> None:
+        for name, part in other._parts.items():
+            self._parts[name].merge(part)
+        for key, sums in other._slices.items():
+            self._merge_slices(key, sums)
+        self._agreeing += other._agreeing
+        self._classified += other._classified
+        self._tokens.merge(other._tokens)
+        self.masked |= other.masked
+        self.mismatched |= other.mismatched
+
+    def comparable(self, outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: output for name, output in outputs.items() if name not in self.mismatched}
 
     @property
     def total(self) -> ErrorSums:
@@ -135,6 +171,10 @@ class OutputSums:
                 decibels = sqnr_db(signal[lost].sum().item(), noise[lost].sum().item())
                 wiped[name] = WipedSlices(name, dim, tuple(lost.nonzero().flatten().tolist()), decibels)
         return list(wiped.values())
+
+
+def _slice_sums(term: Tensor, dims: list[int]) -> list[Tensor]:
+    return [term.sum([other for other in range(term.dim()) if other != dim]) for dim in dims]
 
 
 def positions_of(wiped: WipedSlices, output: Tensor) -> Tensor:

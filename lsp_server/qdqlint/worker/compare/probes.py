@@ -75,10 +75,11 @@ class Probes:
         kept = channel_dim % error.dim() if channel_dim and error.dim() > 1 else 0
         summed = [dim for dim in range(1, error.dim()) if dim != kept]
         sums = products.sum(summed) if summed else products
-        return sums.reshape(self._rows(error), -1, error.shape[kept] if kept else 1).sum(1).cpu().double()
+        return sums.reshape(self._rows(error), -1, error.shape[kept] if kept else 1).sum(1)
 
     def energy(self, projections: Sequence[Tensor]) -> float:
         """One probe's part in the squared output error of some errors that act together."""
+        projections = [projection.double() for projection in projections]
         # They may cancel or reinforce each other, so they add up before they are squared.
         sums: dict[int, Tensor] = {}
         for projection in projections:

@@ -14,8 +14,10 @@ from qdqlint.report import Candidate, Layer
 from qdqlint.report.figures import noise_ratio, sqnr_db
 from qdqlint.worker.compare.outputs import counted_positions
 from qdqlint.worker.compare.probes import Probes
+from qdqlint.worker.compare.readings import Readings, Steps
 from qdqlint.worker.compare.statistics import ErrorSums
 from qdqlint.worker.compare.subject import Call, Shadow, Shadows, Subject
+from qdqlint.worker.compare.team import Team
 from qdqlint.worker.compare.tensors import Batch, same_randomness
 from qdqlint.worker.compare.trace import OutputTrace, Visit, float_pass
 
@@ -30,7 +32,17 @@ _FEWER_PROBES = 4
 class _Sums:
     local: ErrorSums = dataclasses.field(default_factory=ErrorSums)
     harm: float = 0.0
-    losses: list[float] = dataclasses.field(default_factory=list)
+    loss: float = 0.0
+    losses: int = 0
+
+    def adding_harm(self, projections: Sequence[Tensor]) -> Steps[None]:
+        self.harm += sum(each.double().square().sum().item() for each in (yield projections))
+
+    def merge(self, other: _Sums) -> None:
+        self.local.merge(other.local)
+        self.harm += other.harm
+        self.loss += other.loss
+        self.losses += other.losses
 
 
 class ShadowRun:
@@ -38,6 +50,7 @@ class ShadowRun:
         self._subject = subject
         self._shadows = shadows
         self._loss = loss
+        self._readings = Readings()
         self._sums: dict[tuple[int, str | None], _Sums] = defaultdict(_Sums)
         """By layer and candidate; None is the layer as the script quantizes it."""
 
@@ -47,6 +60,16 @@ class ShadowRun:
             for seed, batch in enumerate(batches):
                 with same_randomness(seed, batch):
                     self._subject.run_float(batch, Visit(self._shadows.observe))
+
+    def add_without_probes(self, batch: Batch, seed: int) -> None:
+        """Keeps no activation, and estimates the output from local error alone."""
+
+        def visit(call: Call) -> None:
+            if call.layer in self._shadows.by_layer:
+                self._add_call(call, None, ())
+
+        float_pass(self._subject, batch, seed, Visit(visit), gradients=False)
+        self._readings.finish()
 
     def add(self, batch: Batch, seed: int, planned: int) -> None:
         trace = OutputTrace(self._shadows.by_layer.__contains__)
@@ -60,21 +83,30 @@ class ShadowRun:
                 raise
             except RuntimeError:
                 probes = None  # The main comparison met the same failure, and has said so.
-        with torch.no_grad():
-            for index, call in enumerate(trace.calls):
-                reaching = [found for probe in gradients if (found := probe[index]) is not None]
-                self._add_call(call, probes, reaching)
+        for index, call in enumerate(trace.calls):
+            reaching = [found for probe in gradients if (found := probe[index]) is not None]
+            self._add_call(call, probes, reaching)
+        self._readings.finish()
 
+    def pool(self, team: Team) -> None:
+        by_rank, self._sums = team.gather(self._sums), defaultdict(_Sums)
+        for found in by_rank:
+            for key, sums in found.items():
+                self._sums[key].merge(sums)
+
+    @torch.no_grad()
     def _add_call(self, call: Call, probes: Probes | None, gradients: Sequence[Tensor]) -> None:
         def add(key: str | None, output: Tensor) -> None:
             sums = self._sums[call.layer, key]
-            sums.local.add(call.output, output, not self._subject.layers[call.layer].weight_bytes)
+            sums.local.add(call.output, output, may_hold_masks, self._readings)
             if self._loss and key:
-                sums.losses.append(float(self._loss(call.output, output)))
-            if probes:
+                sums.loss += float(self._loss(call.output, output))
+                sums.losses += 1
+            if probes and output is not call.output:
                 error = (output.float() - call.output.float()).nan_to_num_(0, 0, 0)
-                sums.harm += sum(probes.project(found, error).square().sum().item() for found in gradients)
+                self._readings.take(sums.adding_harm([probes.project(found, error) for found in gradients]))
 
+        may_hold_masks = not self._subject.layers[call.layer].weight_bytes
         add(None, call.alone() if call.alone else call.output)
         for shadow in self._shadows.by_layer[call.layer]:
             add(shadow.candidate.key, shadow.run(call))
@@ -104,5 +136,5 @@ class ShadowRun:
             shadow.candidate,
             local_sqnr_db=sqnr_db(then.local.signal, then.local.noise),
             output_sqnr_db=estimate,
-            loss=sum(then.losses) / len(then.losses) if then.losses else None,
+            loss=then.loss / then.losses if then.losses else None,
         )

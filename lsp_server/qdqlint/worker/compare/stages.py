@@ -13,6 +13,7 @@ from torch import Tensor
 from qdqlint.report import Output
 from qdqlint.worker.compare.outputs import OutputSums
 from qdqlint.worker.compare.subject import Subject, Tap
+from qdqlint.worker.compare.team import Team
 from qdqlint.worker.compare.tensors import Batch, float_outputs, same_randomness
 
 
@@ -41,6 +42,14 @@ class TrainedStage:
             return
         self._against_float.add(outputs(partial(self._subject.run_float, tap=Tap())), fake)
         self._converted.add(fake, outputs(partial(self._subject.run_quantized, record=lambda *_: None)))
+
+    def pool(self, team: Team) -> None:
+        first, *others = team.gather((self._against_float, self._converted, self._failure))
+        self._against_float, self._converted, self._failure = first
+        for against_float, converted, failure in others:
+            self._against_float.merge(against_float)
+            self._converted.merge(converted)
+            self._failure = self._failure or failure
 
     def attach(self, output: Output) -> Output:
         return dataclasses.replace(

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from qdqlint.report.figures import Error, sqnr_db
-from qdqlint.worker.compare.tensors import MAX_MASK, masked_positions
+from qdqlint.worker.compare.masks import MAX_MASK, finding_masks
+from qdqlint.worker.compare.readings import Readings, Steps
 
 _CHUNK = 1 << 18
 """Up to this many products are summed in float32, which is good to about 1e-6; the rest is float64."""
+_BLOCK = 1 << 21
+"""A larger tensor is compared in blocks of rows, which bounds the temporaries."""
 
 
 @dataclass
@@ -23,23 +27,36 @@ class ErrorSums:
     cross: float = 0.0
     """Σ x·(y − x), from which the cosine follows without cancellation."""
 
-    def add(self, reference: Tensor, other: Tensor, may_hold_masks: bool = True) -> None:
+    def add(
+        self, reference: Tensor, other: Tensor, may_hold_masks: bool = True, readings: Readings | None = None
+    ) -> None:
         """Masked positions of `reference` are left out, since their energy would hide every error.
 
         What a weight computes is data however negative it is, so there only non-finite values are.
         """
-        x, y = reference.detach(), other.detach()
-        if x.dtype != torch.float64:
-            x, y = x.float(), y.float()
-        sums = _sums(x, y - x)
+        pending = readings or Readings()
+        for x, y in _blocks(reference.detach(), other.detach(), whole=may_hold_masks):
+            x = x if x.dtype == torch.float64 else x.float()
+            pending.take(self._adding(x, y.to(x.dtype) - x, may_hold_masks), holds=x.numel())
+        if not readings:
+            pending.finish()
+
+    def _adding(self, x: Tensor, error: Tensor, may_hold_masks: bool) -> Steps[None]:
+        sums = yield from _summing(x, error)
+        masked = None
         # Less energy than one mask constant has rules a mask out, which spares most tensors the search.
-        masked = (
-            None if sums.signal < MAX_MASK**2 else masked_positions(x) if may_hold_masks else ~x.isfinite()
-        )
+        if may_hold_masks and not sums.signal < MAX_MASK**2:
+            masked = yield from finding_masks(x)
+        elif not math.isfinite(sums.signal):
+            masked = ~x.isfinite()
         if masked is not None:
-            x, y = x[~masked], y[~masked]
-        if masked is not None or not (1e-20 < sums.signal < math.inf and math.isfinite(sums.noise)):
-            sums = _sums(x.double(), y.double() - x.double())
+            x, error = x.masked_fill(masked, 0), error.masked_fill(masked, 0)
+            sums = yield from _summing(x, error)
+        if not (1e-20 < sums.signal < math.inf and math.isfinite(sums.noise)):
+            sums = yield from _summing(in_float64(x), in_float64(error))
+        if masked is not None:
+            (left_out,) = yield (masked.sum(),)
+            sums.count -= int(left_out)
         self.merge(sums)
 
     def merge(self, other: ErrorSums) -> None:
@@ -70,15 +87,42 @@ def in_memory_order(tensor: Tensor, like: Tensor) -> Tensor:
     return tensor.reshape(-1)
 
 
-def energy(tensor: Tensor) -> float:
+def in_float64(tensor: Tensor) -> Tensor:
+    return (tensor.cpu() if tensor.is_mps else tensor).double()
+
+
+def energy_parts(tensor: Tensor) -> Tensor:
+    """Partial sums of squares, on the tensor's device. `total` adds them up."""
     flat = in_memory_order(tensor, tensor)
-    return sum(torch.dot(chunk, chunk).item() for chunk in flat.split(_CHUNK))
+    return _dots(flat, flat)
 
 
-def _sums(x: Tensor, error: Tensor) -> ErrorSums:
-    sums = ErrorSums(x.numel())
-    for a, e in zip(
-        in_memory_order(x, x).split(_CHUNK), in_memory_order(error, x).split(_CHUNK), strict=True
-    ):
-        sums.merge(ErrorSums(0, torch.dot(a, a).item(), torch.dot(e, e).item(), torch.dot(a, e).item()))
-    return sums
+def total(parts: Tensor) -> float:
+    return sum(parts.tolist(), 0.0)
+
+
+def energy(tensor: Tensor) -> float:
+    return total(energy_parts(tensor))
+
+
+def _dots(a: Tensor, b: Tensor) -> Tensor:
+    if len(a) <= _CHUNK or not a.is_cpu:  # An accelerator sums as a tree, which loses next to nothing.
+        return torch.dot(a, b)[None]
+    return torch.stack(list(map(torch.dot, a.split(_CHUNK), b.split(_CHUNK))))
+
+
+def _summing(x: Tensor, error: Tensor) -> Steps[ErrorSums]:
+    a, e = in_memory_order(x, x), in_memory_order(error, x)
+    signal, noise, cross = yield _dots(a, a), _dots(e, e), _dots(a, e)
+    return ErrorSums(len(a), total(signal), total(noise), total(cross))
+
+
+def _blocks(x: Tensor, y: Tensor, whole: bool) -> Iterator[tuple[Tensor, Tensor]]:
+    if whole or x.numel() <= _BLOCK:
+        yield x, y
+    elif len(x) == 1:
+        yield from _blocks(x[0], y[0], whole)
+    else:
+        rows = max(1, _BLOCK * len(x) // x.numel())
+        for parts in zip(x.split(rows), y.split(rows), strict=True):
+            yield from _blocks(*parts, whole)

@@ -27,6 +27,10 @@ class Site:
     channel_dim: int = -1
     shared_with: tuple[str, ...] = ()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Other ranks are told what it is, and have a model of their own to apply it to."""
+        return {**self.__dict__, "quantize": None}
+
 
 @dataclass(frozen=True)
 class Weight:

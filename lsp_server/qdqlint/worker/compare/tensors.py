@@ -14,8 +14,6 @@ from torch import Tensor
 
 SEED_OFFSET = 0x51D3_0000
 """Scripts seed with small numbers, and draws from the stream that made the weights are not independent."""
-MAX_MASK = -9e3
-_MASK_GAP = 20
 
 
 @dataclass(frozen=True)
@@ -43,6 +41,10 @@ class Batch:
     @property
     def tensors(self) -> list[Tensor]:
         return [tensor for _, tensor in named_tensors((self.args, dict(sorted(self.kwargs.items()))), "")]
+
+    @property
+    def size_in_bytes(self) -> int:
+        return sum(tensor.numel() * tensor.element_size() for tensor in self.tensors)
 
     @property
     def samples(self) -> int:
@@ -93,25 +95,6 @@ def as_float(tensor: Tensor) -> Tensor:
 def float_outputs(output: Any) -> dict[str, Tensor]:
     tensors = ((name, as_float(tensor)) for name, tensor in named_tensors(output, "output"))
     return {name: tensor for name, tensor in tensors if tensor.is_floating_point() and tensor.numel()}
-
-
-def masked_positions(tensor: Tensor) -> Tensor | None:
-    """Where `tensor` holds no data: infinities, NaN, and a negative constant far below all other values."""
-    tensor = tensor.detach()
-    low, high = (bound.item() for bound in torch.aminmax(tensor))
-    if low > MAX_MASK and high < torch.inf:
-        return None
-    masked = ~tensor.isfinite()
-    finite = tensor.masked_fill(masked, 0)
-    floor = finite.min().item()
-    if floor <= MAX_MASK:
-        # Two masks may have been added, and either may have been added to the data.
-        reach = -floor / _MASK_GAP
-        constant = (finite <= floor + 2 * reach) | ((finite - floor / 2).abs() <= reach)
-        stands_apart = finite.masked_fill(constant, 0).abs().max().item() < reach
-        if stands_apart and (not constant.all() or low == high):
-            masked |= constant
-    return masked if masked.any() else None
 
 
 @contextlib.contextmanager

@@ -17,30 +17,28 @@ from qdqlint.worker.compare.tensors import Batch, float_outputs, same_randomness
 @dataclass(frozen=True)
 class Noise:
     site: Site
-    value: Tensor
     error: Tensor
     edge: GradientEdge
 
 
 class NoiseTrace(Tap):
-    """Keeps one batch's calls, and each site's error with the handle on its gradient."""
+    """Keeps each site's error in one batch, with the handle on its gradient."""
 
     def __init__(self) -> None:
-        self.calls: list[Call] = []
         self.noises: list[Noise] = []
 
     def noise(self, site: Site, value: Tensor, quantized: Callable[[], Tensor]) -> Tensor:
-        if not value.numel():
-            return value
-        with torch.no_grad():
-            error = quantized().float() - value.float()
+        return self.keep(site, value, error_of(value, quantized)) if value.numel() else value
+
+    def keep(self, site: Site, value: Tensor, error: Tensor) -> Tensor:
         alias, edge = tracked(value)
-        self.noises.append(Noise(site, value.detach(), error, edge))
+        self.noises.append(Noise(site, error, edge))
         return alias
 
-    def call(self, layer: int, output: Tensor, describe: Callable[[], Call]) -> Tensor:
-        self.calls.append(describe())
-        return output
+
+@torch.no_grad()
+def error_of(value: Tensor, quantized: Callable[[], Tensor]) -> Tensor:
+    return quantized().float() - value.float()
 
 
 class OutputTrace(Tap):

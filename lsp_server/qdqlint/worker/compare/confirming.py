@@ -1,0 +1,134 @@
+"""Exact runs, after the last batch: they confirm the worst estimates, and find who wipes out an output."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
+from itertools import accumulate, product
+
+from torch import Tensor
+
+from qdqlint.report import WipedSlices
+from qdqlint.report.figures import sqnr_db
+from qdqlint.worker.compare.impact import MOST_EXACT_RUNS, Impact, Trial
+from qdqlint.worker.compare.outputs import positions_of, total_noise
+from qdqlint.worker.compare.resuming import ExactRuns
+from qdqlint.worker.compare.statistics import energy
+from qdqlint.worker.compare.subject import Site, Subject
+from qdqlint.worker.compare.tally import Tally
+from qdqlint.worker.compare.team import Team
+from qdqlint.worker.compare.tensors import Batch
+from qdqlint.worker.compare.trace import trace_noise
+
+_NONLINEAR_DB = 10.0
+"""Below this local SQNR an error is no small perturbation, and a gradient says little about it."""
+_MOST_NONLINEAR = 8
+_MIXED_RANGES = 8.0
+_BLAME_BATCHES = 2
+_REPLAY_COST = 0.15
+"""The part of a pass that an exact run takes even for the last layer."""
+
+Outputs = dict[str, Tensor]
+
+
+class Confirmation:
+    """Every rank decides alike, from the merged tally, and runs the trials of the batches that it holds."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        tally: Tally,
+        batches: Mapping[int, Callable[[], Batch]],
+        references: Mapping[int, Outputs],
+        team: Team,
+    ) -> None:
+        """`batches` and their float outputs, where those were kept, go by seed."""
+        self._subject = subject
+        self._tally = tally
+        self._batches = batches
+        self._references = references
+        self._team = team
+        self._worst_first = sorted(range(len(tally.layers)), key=self._local_db)
+
+    def confirm_impact(self) -> None:
+        tally = self._tally
+        masked = sorted({site.layer for site, ranges in tally.ranges.items() if ranges.is_masked})
+        broken = [layer for layer in self._worst_first if self._local_db(layer) < _NONLINEAR_DB]
+        tally.impact.confirm(
+            self._run_on_all_ranks,
+            broken[:_MOST_NONLINEAR] + masked,
+            self._worst_first,
+            tally.outputs.total.noise,
+            self._costs,
+        )
+
+    def layer_that_wipes(self, wiped: WipedSlices) -> int | None:
+        site = self._site_that_wipes(wiped, list(self._batches)[:_BLAME_BATCHES])
+        found = self._team.gather(self._layer_to_change(site) if site else None)
+        return next((layer for layer in found if layer is not None), None)
+
+    @cached_property
+    def _costs(self) -> list[float]:
+        """Of each layer's exact run, in passes: it computes only that layer and those after it."""
+        work = [sums.outputs * (sums.fan_in or 1) for sums in self._tally.layers]
+        total = max(1, sum(work))
+        remaining = reversed(list(accumulate(reversed(work))))
+        return [_REPLAY_COST + (1 - _REPLAY_COST) * each / total for each in remaining]
+
+    def _local_db(self, layer: int) -> float:
+        local = self._tally.layers[layer].local
+        return sqnr_db(local.signal, local.noise)
+
+    def _run_on_all_ranks(self, trials: Sequence[Trial]) -> dict[Trial, float]:
+        own = self._run_exactly(total_noise, [trial for trial in trials if trial[1] in self._batches])
+        return {trial: noise for found in self._team.gather(own) for trial, noise in found.items()}
+
+    def _run_exactly(
+        self, noise: Callable[[Outputs, Outputs], float], trials: Sequence[Trial]
+    ) -> dict[Trial, float]:
+        exact, comparable = {}, self._tally.outputs.comparable
+        for seed in sorted({seed for _, seed in trials}):
+            layers = [layer for layer, batch in trials if batch == seed]
+            # Recording the float pass pays only if several runs resume from it.
+            resumes = sum(1 - self._costs[layer] for layer in layers) >= 1
+            known = None if resumes else self._references.get(seed)
+            runs = ExactRuns(self._subject, self._batches[seed](), seed, known)
+            for layer in layers:
+                exact[layer, seed] = noise(comparable(runs.reference), comparable(runs.with_only(layer)))
+        return exact
+
+    def _site_that_wipes(self, wiped: WipedSlices, seeds: Sequence[int]) -> Site | None:
+        """Probes the lost slices alone, or where no gradient leaves them, runs the layers one by one."""
+        name, impact = wiped.output, Impact(self._subject.layers, len(seeds))
+        for seed in seeds:
+            trace, outputs = trace_noise(self._subject, self._batches[seed](), seed)
+            impact.add(trace.noises, {name: outputs[name]}, seed, {name: positions_of(wiped, outputs[name])})
+        if any(impact.by_site.values()):
+            return max(impact.by_site, key=impact.by_site.__getitem__)
+
+        exact: dict[int, float] = defaultdict(float)
+        trials = list(product(self._worst_first[:MOST_EXACT_RUNS], seeds))
+        for (suspect, _), noise in self._run_exactly(partial(_noise_in, wiped), trials).items():
+            exact[suspect] += noise
+        layer = max(exact, key=exact.__getitem__, default=None)
+        if layer is None or not exact[layer]:
+            return None
+        sums = self._tally.layers[layer]
+        return sums.output_site or next(site for site in sums.sites if site.layer == layer)
+
+    def _layer_to_change(self, site: Site) -> int:
+        # Where a cat makes small and large values share an observer, the cat is what to change.
+        joins = (
+            index
+            for index, sums in enumerate(self._tally.layers)
+            if self._subject.layers[index].fqn in site.shared_with
+            and sums.input_peaks
+            and max(sums.input_peaks) > _MIXED_RANGES * min(sums.input_peaks)
+        )
+        return next(joins, site.layer)
+
+
+def _noise_in(wiped: WipedSlices, reference: Outputs, other: Outputs) -> float:
+    want, got = reference[wiped.output], other[wiped.output]
+    return energy((got - want)[positions_of(wiped, want)].float())

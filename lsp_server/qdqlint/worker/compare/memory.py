@@ -1,0 +1,106 @@
+"""Estimates what the measures would keep of a batch, and gives up those that do not fit."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from qdqlint.report.messages import Measure
+from qdqlint.worker.compare.probes import tracked
+from qdqlint.worker.compare.subject import Call, Site, Subject, Tap
+from qdqlint.worker.compare.tensors import Batch
+from qdqlint.worker.compare.trace import float_pass
+
+_USABLE = 0.7
+"""Of the free memory. The rest is for temporaries and fragmentation."""
+_GROWTH = 1.25
+"""A batch is estimated anew if it is this much larger than any before."""
+_NAMES: dict[Measure, str] = {"impact": "Impact", "propagated": "Propagated error"}
+
+
+class Allowance:
+    """The measures that are taken. They only ever get fewer, so each one has seen every batch."""
+
+    def __init__(self, wanted: Iterable[Measure], limit_mb: int | None = None) -> None:
+        self.measures = set(wanted)
+        self.notes: dict[Measure, str] = {}
+        self._limit_mb = limit_mb
+        self._estimated = -1
+
+    def admit(self, subject: Subject, batch: Batch, seed: int) -> None:
+        size = sum(tensor.numel() for tensor in batch.tensors)
+        if self.measures.isdisjoint(_NAMES) or size <= _GROWTH * self._estimated:
+            return
+        self._estimated = size
+        footprint = _Footprint()
+        with torch.autograd.graph.saved_tensors_hooks(footprint.save, lambda _: torch.empty(0)):
+            float_pass(subject, batch, seed, footprint, gradients="impact" in self.measures)
+        if (free := free_bytes(footprint.device, self._limit_mb)) is None:
+            return
+        for measure in _NAMES:
+            needed = sum(footprint.needs.get(each, 0) for each in self.measures)
+            if measure in self.measures and needed > _USABLE * free:
+                self.give_up(
+                    measure,
+                    f"it would take an estimated {needed >> 20:,} MB for one batch, "
+                    f"and {int(_USABLE * free) >> 20:,} MB can be spared",
+                )
+
+    def give_up(self, measure: Measure, reason: str) -> None:
+        self.measures.discard(measure)
+        self.notes[measure] = f"{_NAMES[measure]} is not measured: {reason}. Smaller batches take less."
+
+    def merge(self, other: Allowance) -> None:
+        self.measures &= other.measures
+        self.notes = other.notes | self.notes
+
+
+class _Footprint(Tap):
+    """A float pass that counts what the real one would keep, and keeps none of it."""
+
+    def __init__(self) -> None:
+        self.needs: dict[Measure, int] = {"impact": 0, "propagated": 0}
+        self.device = torch.device("cpu")
+
+    def noise(self, site: Site, value: Tensor, quantized: Callable[[], Tensor]) -> Tensor:
+        self.needs["impact"] += value.numel() * (4 + value.element_size())  # An error and a gradient.
+        return tracked(value)[0] if torch.is_grad_enabled() and value.numel() else value
+
+    def call(self, layer: int, output: Tensor, describe: Callable[[], Call]) -> Tensor:
+        self.needs["propagated"] += output.numel() * output.element_size()
+        self.device = output.device
+        return output
+
+    def save(self, tensor: Tensor) -> None:
+        if tensor.grad_fn:  # A weight exists anyway.
+            self.needs["impact"] += tensor.numel() * tensor.element_size()
+
+
+def free_bytes(device: torch.device, limit_mb: int | None) -> int | None:
+    """None where the system does not tell."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    bounds = []
+    if (available_kb := _number("/proc/meminfo", r"MemAvailable:\s*(\d+)")) is not None:
+        bounds.append(available_kb << 10)
+    elif "SC_PHYS_PAGES" in getattr(os, "sysconf_names", ()):
+        bounds.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2)
+    if container := _number("/sys/fs/cgroup/memory.max", r"(\d+)"):
+        bounds.append(container - (_number("/sys/fs/cgroup/memory.stat", r"\banon (\d+)") or 0))
+    if limit_mb:
+        bounds.append((limit_mb << 20) - ((_number("/proc/self/status", r"RssAnon:\s*(\d+)") or 0) << 10))
+    return max(0, min(bounds)) if bounds else None
+
+
+def _number(path: str, pattern: str) -> int | None:
+    try:
+        found = re.search(pattern, Path(path).read_text())
+    except OSError:
+        return None
+    return int(found[1]) if found else None
