@@ -38,6 +38,12 @@ class SettingsError(Exception):
     """A setting is unknown or has an impossible value."""
 
 
+class WrittenPath(str):
+    """An absolute path on this machine that remembers its spelling, which a launcher's side reads anew."""
+
+    written: str
+
+
 @dataclass(frozen=True, slots=True)
 class Profile:
     """One way to run a script."""
@@ -64,6 +70,9 @@ class Settings:
     timeout_s: float = 3600.0
     memory_limit_mb: int | None = None
     run_on_save: Literal["auto", "always", "never"] = "auto"
+    launcher: tuple[str, ...] = ()
+    path_map: dict[str, str] = field(default_factory=dict)
+    torchrun: tuple[str, ...] | None = None
 
     batches: int = 8
     """0 stands for `"all"`."""
@@ -199,7 +208,17 @@ def _parsed(name: str, value: Any, base: Path) -> Any:
             raise ValueError(f'must look like "file.py:function", not {value!r}')
         return f"{_absolute(file, base)}:{function}"
     if name == "cwd" or (name == "python" and os.path.dirname(parsed)):
-        return _absolute(parsed, base)
+        path = WrittenPath(_absolute(parsed, base))
+        path.written = parsed
+        return path
+    if name in ("launcher", "torchrun") and not all(word and "\0" not in word for word in parsed):
+        raise ValueError(f"must be a list of words, none of them empty, not {value!r}")
+    if name == "launcher" and parsed and os.path.dirname(parsed[0]):
+        return (_absolute(parsed[0], base), *parsed[1:])
+    if name == "path_map":
+        if relative := [remote for remote in parsed.values() if not remote.startswith("/")]:
+            raise ValueError(f"must lead to absolute paths, not {relative[0]!r}")
+        return {os.path.realpath(_absolute(local, base)): remote for local, remote in parsed.items()}
     return parsed
 
 
@@ -210,8 +229,10 @@ def _absolute(path: str, base: Path) -> str:
 
 def _expected(hint: Any) -> str:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if type(None) in arguments:
+        return _expected(arguments[0])
     if origin is Literal:
         return " or ".join(f'"{choice}"' for choice in arguments)
     kinds = {float: "a number", int: "a whole number", str: "a string", bool: "true or false"}
     containers = {tuple: "a list of strings", dict: "a table of strings"}
-    return containers.get(origin) or kinds[arguments[0] if arguments else hint]
+    return containers.get(origin) or kinds[hint]

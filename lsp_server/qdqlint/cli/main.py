@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from qdqlint import __version__
 from qdqlint.cli import check, fix, inspect, report, rule, serve
-from qdqlint.cli.running import CANNOT_ANALYZE, UsageError
+from qdqlint.cli.running import CANNOT_ANALYZE, UsageError, assist, is_silent_rank
 from qdqlint.settings import SettingsError
 
 _COMMANDS = {"check": check, "fix": fix, "inspect": inspect, "report": report, "rule": rule, "serve": serve}
@@ -20,18 +20,26 @@ _INTERRUPTED = 130
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     split = words.index("--") if "--" in words else len(words)
-    options = _parser().parse_args(words[:split])
+    options = _parser().parse_args(_joined(words[:split]))
     options.script_args = words[split + 1 :] if "--" in words else None
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
+        if "script" in options and is_silent_rank():
+            return assist(options)
         return int(_COMMANDS[options.command].run(options))
     except (UsageError, SettingsError) as error:
         print(f"qdqlint: {error}", file=sys.stderr)
         return CANNOT_ANALYZE
     except KeyboardInterrupt:
         return _INTERRUPTED
+
+
+def _joined(words: list[str]) -> list[str]:
+    """argparse would take the value in `--torchrun --nproc-per-node=2` for a flag of ours."""
+    at = words.index("--torchrun") if "--torchrun" in words[:-1] else None
+    return words if at is None else [*words[:at], f"--torchrun={words[at + 1]}", *words[at + 2 :]]
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import dataclasses
 import os
+import shlex
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,10 +15,13 @@ from qdqlint import settings as configuration
 from qdqlint.report.messages import Until
 from qdqlint.session.cache import Cache
 from qdqlint.session.judgement import Judgement
+from qdqlint.session.launcher import is_a_rank, launcher_of
+from qdqlint.session.paths import outward
 from qdqlint.session.session import Session, on_disk
 from qdqlint.session.target import Target
 from qdqlint.session.view import View
 from qdqlint.session.workers import Observer, Workers
+from qdqlint.settings import Settings
 
 CLEAN, FINDINGS, CANNOT_ANALYZE = 0, 1, 2
 
@@ -41,6 +45,15 @@ def add_script_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="compare on at most this many batches, or on `all`",
     )
+    parser.add_argument(
+        "--launcher", metavar="COMMAND", help="start the worker through this, such as 'ssh host'; '' for none"
+    )
+    parser.add_argument(
+        "--path-map", action="append", metavar="LOCAL=REMOTE", help="where a folder is on the launcher's side"
+    )
+    parser.add_argument(
+        "--torchrun", metavar="ARGS", help="analyze on every rank, as in --torchrun='--nproc-per-node 2'"
+    )
     parser.add_argument("--no-cache", action="store_true", help="run the script even if nothing has changed")
 
 
@@ -61,6 +74,9 @@ def open_session(options: argparse.Namespace, reruns: bool = False) -> Iterator[
         "timeout-s": options.timeout,
         "batches": options.batches,
         "args": options.script_args,
+        "launcher": _words(options.launcher, "--launcher"),
+        "path-map": options.path_map and dict(map(_mapping, options.path_map)),
+        "torchrun": _words(options.torchrun, "--torchrun"),
     }
     given = {name: value for name, value in flags.items() if value is not None}
     settings = configuration.load(Path(target.script))
@@ -70,11 +86,53 @@ def open_session(options: argparse.Namespace, reruns: bool = False) -> Iterator[
     if options.profile and settings.profile != options.profile:
         raise UsageError(f"the profile `{options.profile}` is for another script")
     settings = settings.overridden(given, "the command line", Path(cwd))
+    if is_a_rank():
+        settings = _for_a_rank(settings, reruns)
+    if launcher_of(settings) and settings.path_map and not outward(settings.path_map).covers(cwd):
+        cwd = os.path.dirname(target.script)  # Ours means nothing over there.
     workers = Workers(warm=reruns)
     try:
         yield Session(target, dataclasses.replace(settings, cwd=settings.cwd or cwd), workers, Cache())
     finally:
         workers.close()
+
+
+def _words(command: str | None, flag: str) -> list[str] | None:
+    try:
+        return None if command is None else shlex.split(command)
+    except ValueError as error:
+        raise UsageError(f"{flag} cannot be split into words: {error}") from None
+
+
+def _mapping(pair: str) -> tuple[str, str]:
+    local, separator, remote = pair.partition("=/")
+    if not separator:
+        raise UsageError(f"--path-map must look like LOCAL=/REMOTE, not {pair!r}")
+    return local, f"/{remote}"
+
+
+def _for_a_rank(settings: Settings, reruns: bool) -> Settings:
+    """torchrun has started us, so the ranks exist, and we are where the script is meant to run."""
+    if reruns:  # The script's process group could not be made again in the same store.
+        raise UsageError(
+            "this runs the script more than once, so it has to start torchrun itself: "
+            "leave `torchrun` out, and give its arguments as --torchrun='--nproc-per-node 2'"
+        )
+    python = None if launcher_of(settings) else settings.python
+    return dataclasses.replace(settings, launcher=(), torchrun=None, python=python)
+
+
+def is_silent_rank() -> bool:
+    return is_a_rank() and os.environ["RANK"] != "0"
+
+
+def assist(options: argparse.Namespace) -> int:
+    """Measures this rank's shard. Rank 0 says what came of it, and has the exit status."""
+    with open_session(options) as session:
+        observer = Observer(output=lambda text: print(text, end="", file=sys.stderr, flush=True))
+        dump = getattr(options, "dump", None)
+        session.analyze(observer, getattr(options, "until", "end"), dump_dir=dump and os.path.abspath(dump))
+    return CLEAN
 
 
 def bring_up_to_date(session: Session, options: argparse.Namespace, until: Until = "end") -> bool:

@@ -16,24 +16,32 @@ from typing import IO
 import msgpack
 
 from qdqlint.report.messages import Exited, Frames, Message, decode, encode
+from qdqlint.session.launcher import GREETING, Launcher, bundle
 
 _WORKER = Path(__file__).parent.parent / "worker" / "__main__.py"
 _TAIL = 16_384
+_FAREWELL_S = 2.0
 
 
 class WorkerProcess:
-    def __init__(self, python: str, env: Mapping[str, str], cwd: str) -> None:
+    def __init__(
+        self, python: str, env: Mapping[str, str], cwd: str, launcher: Launcher | None = None
+    ) -> None:
+        """With a launcher, the other arguments are meant for its side, and it gets our own environment."""
+        self.launcher = launcher
         self.on_output: Callable[[str], None] = lambda text: None
         self.output_tail = ""
         self._messages: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._greeted = threading.Event()
         self._process = subprocess.Popen(
-            [python, str(_WORKER), os.path.dirname(msgpack.__file__)],
+            launcher.command if launcher else [python, str(_WORKER), os.path.dirname(msgpack.__file__)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             bufsize=0,
-            env=env,
-            cwd=cwd,
+            env=None if launcher else env,
+            cwd=None if launcher else cwd,
             start_new_session=True,
         )
         self.pid = self._process.pid
@@ -41,7 +49,9 @@ class WorkerProcess:
             threading.Thread(target=self._read_frames, args=(self._process.stdout,), daemon=True),
             threading.Thread(target=self._read_output, args=(self._process.stderr,), daemon=True),
         ]
-        for thread in (*self._readers, threading.Thread(target=self._await_exit, daemon=True)):
+        script = launcher.script(python, dict(env), cwd) if launcher else None
+        writer = threading.Thread(target=self._write, args=(self._process.stdin, script), daemon=True)
+        for thread in (*self._readers, writer, threading.Thread(target=self._await_exit, daemon=True)):
             thread.start()
 
     @property
@@ -49,11 +59,7 @@ class WorkerProcess:
         return self._process.returncode is None
 
     def send(self, message: Message) -> None:
-        assert self._process.stdin
-        rest = memoryview(encode(message, lambda data: msgpack.packb(data, unicode_errors="surrogateescape")))
-        with contextlib.suppress(OSError, ValueError):  # A worker that is gone shows as `Exited`.
-            while rest:
-                rest = rest[self._process.stdin.write(rest) :]
+        self._outbox.put(encode(message, lambda data: msgpack.packb(data, unicode_errors="surrogateescape")))
 
     def receive(self, timeout_s: float) -> Message | None:
         try:
@@ -62,14 +68,51 @@ class WorkerProcess:
             return None
 
     def kill(self) -> None:
+        if self.launcher and self.is_alive:
+            self._hang_up()
         if self.is_alive:
             kill_group(self.pid)
             self._process.wait()
 
+    def kill_run(self, pid: int) -> None:
+        """A pid from a launcher's side means another process here."""
+        if not self.launcher:
+            kill_group(pid)
+
+    def _hang_up(self) -> None:
+        """A launcher that is killed outright cannot give back what it holds, such as a Slurm allocation."""
+        self._outbox.put(None)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_FAREWELL_S if self._greeted.is_set() else 0)
+        self._process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_FAREWELL_S)
+
+    def _write(self, stream: IO[bytes], script: bytes | None) -> None:
+        """On a thread, since a launcher may not read for as long as its job is queued."""
+
+        def write(data: bytes) -> None:
+            rest = memoryview(data)
+            while rest:
+                rest = rest[stream.write(rest) :]
+
+        with contextlib.suppress(OSError), stream:  # A worker that is gone shows as `Exited`.
+            if script:
+                write(script)
+                self._greeted.wait()
+                write(bundle())
+            while data := self._outbox.get():
+                write(data + b"\n")  # srun passes on whole lines only.
+
     def _read_frames(self, stream: IO[bytes]) -> None:
-        frames = Frames()
+        frames, heard = Frames(), b""
         with stream:
             while data := stream.read(1 << 16):
+                if self.launcher and not self._greeted.is_set():
+                    heard = heard[-len(GREETING) :] + data  # A login may print what it likes first.
+                    if GREETING in heard:
+                        self._greeted.set()
+                    continue
                 for frame in frames.feed(data):
                     self._messages.put(decode(frame, msgpack.unpackb))
 
@@ -87,8 +130,8 @@ class WorkerProcess:
             kill_group(self.pid)
         for reader in self._readers:
             reader.join(timeout=1)  # A process that left the group may hold the pipes for ever.
-        assert self._process.stdin
-        self._process.stdin.close()
+        self._greeted.set()
+        self._outbox.put(None)
         self._messages.put(Exited(code))
 
 

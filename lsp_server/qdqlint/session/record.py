@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -10,6 +11,7 @@ from qdqlint import __version__
 from qdqlint.report import Report
 from qdqlint.report.messages import Measuring, Milestone, Receipt
 from qdqlint.report.stamps import digest, file_stamp
+from qdqlint.session.launcher import is_a_rank, launcher_of, torchrun_of
 from qdqlint.session.packages import packages_stamp
 from qdqlint.session.searches import Searched
 from qdqlint.session.target import environment, interpreter
@@ -22,6 +24,8 @@ Texts = Callable[[str], Source | None]
 
 _STEERING = ("PYTHONPATH", "CUDA_VISIBLE_DEVICES")
 """They change a run although no user code reads them."""
+_RECENT_S = 5.0
+"""Long enough to show a run's own results."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,12 +36,24 @@ class Conditions:
     variables: str
     measuring: Measuring
     version: str = __version__
+    launch: str = ""
+    """A digest of the launcher and of torchrun's arguments, if there are any."""
 
     @staticmethod
     def of(settings: Settings, cwd: str) -> Conditions:
         python, env = interpreter(settings), environment(settings)
         variables = digest(repr([sorted(settings.env.items()), *map(env.get, _STEERING)]))
-        return Conditions(python, packages_stamp(python), cwd, variables, settings.measuring)
+        packages = "" if launcher_of(settings) else packages_stamp(python)
+        return Conditions(
+            python, packages, str(cwd), variables, settings.measuring, launch=launch_of(settings)
+        )
+
+
+def launch_of(settings: Settings) -> str:
+    launcher, torchrun = launcher_of(settings), torchrun_of(settings)
+    ranks = os.environ.get("WORLD_SIZE") if is_a_rank() else None
+    is_plain = launcher is None and torchrun is None and ranks is None
+    return "" if is_plain else digest(repr((launcher, torchrun, ranks)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +73,8 @@ class Record:
     """What the script gave with an edit, by the edit's digest."""
     searches: tuple[Searched, ...] = ()
     """The last one of each conversion. They outlast the run that they started from."""
+    witnessed_at: float = field(default=0.0, compare=False)
+    """When this process last saw the files on a launcher's side. It is 0 in what comes from the cache."""
 
     def changed_text(self, texts: Texts) -> str | None:
         for path, text in self.report.sources.items():
@@ -68,12 +86,18 @@ class Record:
     def changed_surroundings(self, settings: Settings, cwd: str) -> str | None:
         now, then = Conditions.of(settings, cwd), self.conditions
         differences = {
+            "the launcher or the ranks changed": now.launch != then.launch,
             "the interpreter changed": now.python != then.python,
             "installed packages changed": (now.packages, now.version) != (then.packages, then.version),
             "the working directory changed": now.cwd != then.cwd,
             "the environment changed": now.variables != then.variables,
             "the measuring settings changed": now.measuring != then.measuring,
         }
+        reason = next((reason for reason, differs in differences.items() if differs), None)
+        if launcher_of(settings):
+            # Only the launcher could tell, and it is not started without being asked.
+            is_recent = 0 <= time.time() - self.witnessed_at < _RECENT_S
+            return reason or (None if is_recent else "files on the launcher's side may have changed")
         env = environment(settings)
         variables = (
             f"${name} changed"
@@ -85,5 +109,4 @@ class Record:
             for path, seen in self.receipt.files.items()
             if file_stamp(path) != seen
         )
-        reasons = (reason for reason, differs in differences.items() if differs)
-        return next(reasons, None) or next(variables, None) or next(files, None)
+        return reason or next(variables, None) or next(files, None)

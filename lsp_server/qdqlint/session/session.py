@@ -10,11 +10,13 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from qdqlint.report import Report
+from qdqlint.report import Failure, Report
 from qdqlint.report.messages import Depth, Request, Results, Until
 from qdqlint.report.stamps import digest
+from qdqlint.session import twins
 from qdqlint.session.cache import Cache
-from qdqlint.session.record import Conditions, Record
+from qdqlint.session.launcher import is_a_rank, launcher_of, torchrun_of
+from qdqlint.session.record import Conditions, Record, launch_of
 from qdqlint.session.searches import Searched
 from qdqlint.session.target import Target, environment, interpreter
 from qdqlint.session.workers import Observer, Workers
@@ -36,7 +38,8 @@ class Session:
         self.settings = settings
         self._workers = workers
         self._cache = cache
-        self.record: Record | None = cache.load(target, settings.args)
+        cached = cache.load(target, settings.args)
+        self.record: Record | None = cached and dataclasses.replace(cached, witnessed_at=0.0)
         """The last results. They outlast a run that fails."""
         self.failed: Report | None = None
         """The last run, if it gave no results."""
@@ -58,6 +61,8 @@ class Session:
 
     def is_answered(self, until: Until) -> bool:
         record = self.record
+        if launcher_of(self.settings) or is_a_rank():  # The ranks must all run, or none.
+            return False
         return bool(record and record.until == until and not record.report.failure and not self.staleness())
 
     def obstacle_to_rerun(self) -> str | None:
@@ -65,6 +70,8 @@ class Session:
         milestone = self.record and self.record.milestone
         if not milestone:
             return "it has not yet run at your request"
+        if self.record and self.record.conditions.launch != launch_of(self.settings):
+            return "it has not yet run at your request with this `launcher` and `torchrun`"
         if self.settings.run_on_save != "auto":
             return None if self.settings.run_on_save == "always" else '`run-on-save` is "never"'
         opt_in = '; set `run-on-save = "always"` to run it anyway'
@@ -94,7 +101,12 @@ class Session:
         searches = self.record.searches if self.record else ()
 
         def take(results: Results, over: bool) -> None:
-            report, blocked = _with_failing_source(results.report), results.receipt.blocked_write
+            report, blocked = (
+                _with_failing_source(self._localized(results.report)),
+                results.receipt.blocked_write,
+            )
+            for path in twins.differing(report) if over and launcher_of(self.settings) else ():
+                observer.output(f"qdqlint: {path} differs from the file that ran on the launcher's side.\n")
             self.interruption = (
                 blocked and f"the run stopped where it would write {os.path.basename(blocked)}"
             )
@@ -112,9 +124,10 @@ class Session:
                     milestone,
                     earlier,
                     searches=searches,
+                    witnessed_at=time.time(),
                 )
             self.failed = None if report.has_results or blocked else report
-            if over and report.has_results and self.record:
+            if over and report.has_results and self.record and not is_a_rank():
                 self._cache.store(self.target, self.settings.args, self.record)
             changed()
 
@@ -123,6 +136,14 @@ class Session:
                 take(results, over=False)
 
         take(self._execute(request, dataclasses.replace(observer, results=early)), over=True)
+
+    @property
+    def _copies(self) -> Path:
+        return self._cache.folder.resolve() / "remote"
+
+    def _localized(self, report: Report) -> Report:
+        launcher = launcher_of(self.settings)
+        return twins.with_copies(report, self._copies / digest(str(launcher))[:12]) if launcher else report
 
     def keep_search(self, searched: Searched) -> None:
         assert self.record
@@ -139,10 +160,13 @@ class Session:
         assert record
         if depth == "output" and (known := self.known_trial(overlay)):
             return known
+        if copy := next((path for path in overlay if Path(path).is_relative_to(self._copies)), None):
+            message = f"{os.path.basename(copy)} exists only on the launcher's side, so it cannot be edited."
+            return Report(self.target.script, failure=Failure("environment", message))
         request = dataclasses.replace(
             self._request(), overlay=dict(overlay), depth=depth, stop_at=record.milestone
         )
-        report = self._execute(request, observer).report
+        report = self._localized(self._execute(request, observer).report)
         if depth == "output":
             record.trials[_key(overlay)] = dataclasses.replace(report, sources={})
             self._cache.store(self.target, self.settings.args, record)
@@ -162,10 +186,15 @@ class Session:
             memory_limit_mb=settings.memory_limit_mb,
             preload=_leading_imports(self.target.script)
             + (self.record.receipt.libraries if self.record else ()),
+            torchrun=torchrun_of(settings),
+            is_rank=is_a_rank(),
         )
 
     def _execute(self, request: Request, observer: Observer) -> Results:
-        return self._workers.run(request, interpreter(self.settings), environment(self.settings), observer)
+        settings = self.settings
+        return self._workers.run(
+            request, interpreter(settings), environment(settings), observer, launcher_of(settings)
+        )
 
 
 def _key(overlay: Mapping[str, str]) -> str:

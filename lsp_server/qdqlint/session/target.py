@@ -8,6 +8,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from qdqlint.session.launcher import launcher_of, python_beside_torchrun, remote_python
 from qdqlint.settings import Settings
 
 
@@ -29,9 +30,12 @@ class Target:
 
 
 def interpreter(settings: Settings) -> str:
-    python = settings.python or sys.executable
+    if launcher_of(settings):
+        return remote_python(settings)
+    python = settings.python or python_beside_torchrun(settings) or sys.executable
     return os.path.abspath(shutil.which(python) or python)
 
 
 def environment(settings: Settings) -> dict[str, str]:
-    return {**os.environ, **settings.env}
+    """What the script gets from this side."""
+    return dict(settings.env) if launcher_of(settings) else {**os.environ, **settings.env}

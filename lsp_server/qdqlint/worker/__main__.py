@@ -1,5 +1,6 @@
 """Starts the worker in an interpreter that may have none of our packages: `python __main__.py MSGPACK_DIR`.
 
+A rank under torchrun gets one more argument: the socket that it talks to in place of stdin and stdout.
 Nothing is added to `sys.path`, so nothing of ours can shadow a package of the user's.
 """
 
@@ -35,5 +36,8 @@ if __name__ == "__main__":
 
     from qdqlint.worker.channel import Channel
     from qdqlint.worker.lifecycle import serve
+    from qdqlint.worker.torchrun import Recipe, connect
 
-    serve(Channel.from_standard_streams(_load_private_msgpack(sys.argv[1])))
+    msgpack = _load_private_msgpack(sys.argv[1])
+    channel = connect(sys.argv[2], msgpack) if sys.argv[2:] else Channel.from_standard_streams(msgpack)
+    serve(channel, Recipe((os.path.abspath(__file__), sys.argv[1])))

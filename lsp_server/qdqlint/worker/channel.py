@@ -29,6 +29,10 @@ class Channel:
         os.dup2(2, 1)
         return channel
 
+    @staticmethod
+    def from_socket(descriptor: int, msgpack: ModuleType) -> Channel:
+        return Channel(descriptor, os.dup(descriptor), msgpack)
+
     @property
     def has_message(self) -> bool:
         return bool(self._received)
@@ -41,12 +45,23 @@ class Channel:
             self._received.extend(self._frames.feed(data))
         return decode(self._received.popleft(), self.msgpack.unpackb)
 
+    def receive_ready(self) -> list[Message | None]:
+        """What one read completes, for a caller that has seen that it will not block."""
+        try:
+            data = os.read(self.incoming, 1 << 16)
+        except ConnectionError:
+            return [None]
+        return [decode(frame, self.msgpack.unpackb) for frame in self._frames.feed(data)] if data else [None]
+
     def send(self, message: Message) -> None:
         self.send_frame(encode(message, self.msgpack.Packer(unicode_errors="backslashreplace").pack))
 
     def send_frame(self, frame: bytes) -> None:
+        self.write(frame + b"\n")  # srun passes on whole lines only.
+
+    def write(self, data: bytes) -> None:
         with self._sending:
-            rest = memoryview(frame)
+            rest = memoryview(data)
             while rest:
                 rest = rest[os.write(self.outgoing, rest) :]
 

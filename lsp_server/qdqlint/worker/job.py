@@ -21,6 +21,10 @@ from qdqlint.worker.capture.dependencies import Dependencies
 from qdqlint.worker.capture.script import Script, failure_of
 from qdqlint.worker.capture.usercode import user_location
 from qdqlint.worker.channel import Channel
+from qdqlint.worker.ranks import collectives, merging
+from qdqlint.worker.ranks.board import Standing
+from qdqlint.worker.ranks.crew import Crew, first_failure
+from qdqlint.worker.ranks.will import Will
 
 if TYPE_CHECKING:
     from qdqlint.worker.analysis import Analysis
@@ -28,6 +32,7 @@ if TYPE_CHECKING:
     from qdqlint.worker.backends.trail import Trail
     from qdqlint.worker.capture.conversion import Conversion
     from qdqlint.worker.compare.tensors import Batch
+    from qdqlint.worker.ranks.gloo import LateTeam
 
 _KEPT_OCCURRENCES = 8
 _NO_QUANTIZATION = (
@@ -37,7 +42,13 @@ _NO_QUANTIZATION = (
 
 
 class Job:
-    def __init__(self, request: Request, channel: Channel) -> None:
+    def __init__(self, request: Request, channel: Channel, will: Will | None = None) -> None:
+        """Only a rank under torchrun has a `will`."""
+        self._crew = Crew(will, channel) if will else None
+        self._teams: dict[Analysis, LateTeam] = {}
+        if will:  # Ranks that set no seed draw different numbers, as they do without us.
+            goal = request.stop_at and request.stop_at.of_rank(will.seat.rank)
+            request = dataclasses.replace(request, stop_at=goal, seed=request.seed + will.seat.rank)
         self._request = request
         self._channel = channel
         self._script = Script(request, self._check_source)
@@ -53,10 +64,17 @@ class Job:
         self._started_at = time.monotonic()
         self._own_time_s = 0.0
         self._is_finishing = False
+        self._is_measuring = False
 
     def run(self) -> None:
-        watchdog.start(self._request, self._channel)
-        faulthandler.enable(2)  # The session reads the line of a crash from this.
+        crew = self._crew
+        watchdog.start(self._request, self._channel, crew.give_up if crew else None)
+        faulthandler.enable(crew.crash_dump if crew else 2)  # The line of a crash is read from this.
+        collectives.keep_wrappers_local(lambda: self._is_measuring)
+        if crew:
+            crew.start()
+            if self._has_arrived():  # Another rank converts, and this one only keeps it company.
+                collectives.after_joining(self._arrive)
         os.environ["QDQLINT"] = "1"
         seeding.seed_libraries(self._request.seed)
         listener.attach(self)
@@ -75,6 +93,7 @@ class Job:
         from qdqlint.worker.analysis import UserCodeError, own_work
 
         started_at = time.monotonic()
+        was_measuring, self._is_measuring = self._is_measuring, True
         try:
             with listener.deaf(), own_work():
                 yield
@@ -88,6 +107,7 @@ class Job:
             self._failure = Failure("internal", message, None, traceback.format_exc())
             print(self._failure.traceback, file=sys.stderr)
         finally:
+            self._is_measuring = was_measuring
             self._own_time_s += time.monotonic() - started_at
 
     def converted(self, conversion: Conversion) -> None:
@@ -99,12 +119,22 @@ class Job:
         self._occurrences[where] += 1
         if earlier := [each for each in self._analyses if each.location == where][: 1 - _KEPT_OCCURRENCES]:
             self._analyses.remove(earlier[0])
+            self._teams.pop(earlier[0], None)
         with self.guarded():
             request = self._request
+            team = self._crew.new_team() if self._crew else None
             analysis = Analysis(
-                conversion, self._occurrences[where], request.measuring, request.depth, self.progress
+                conversion,
+                self._occurrences[where],
+                request.measuring,
+                request.depth,
+                self.progress,
+                team,
+                request.memory_limit_mb,
             )
             self._analyses.append(analysis)
+            if team:
+                self._teams[analysis] = team
 
             def offer(_: object, batch: Batch) -> None:
                 if kept := conversion.replayable(batch):
@@ -113,14 +143,14 @@ class Job:
             watch_calls(conversion.result, offer, analysis.wants_inputs)
             analysis.start()
         if self._request.until == "convert":
-            self._stop()
+            self._arrive()
         self._go_on()
 
     def postpone(self, report: Callable[[], None]) -> None:
         self._postponed.append(report)
         self._advance()
         if self._request.until == "convert":
-            self._stop()
+            self._arrive()
 
     def _report_postponed(self) -> None:
         """These conversions were complete when they were postponed, whatever the script has done since."""
@@ -148,7 +178,7 @@ class Job:
         if any(trail.raised for trail in trails):  # The script is about to fail, or to try another way.
             return
         if self._request.until == "lowered" and any(trail.is_lowered for trail in trails):
-            self._stop()
+            self._arrive()
         self._go_on()
 
     def _offer(self, analysis: Analysis, batch: Batch) -> None:
@@ -158,16 +188,16 @@ class Job:
         if not is_new:
             return
         self._advance(inputs=self._milestone.inputs + 1)
-        if not analysis.wants_inputs():
+        if not analysis.wants_inputs() and not self._crew:
             with self.guarded():
                 analysis.finish()
             self._go_on()
         elif self._has_arrived():
-            self._stop()
+            self._arrive()
 
     def _go_on(self) -> None:
         if self._has_arrived():
-            self._stop()
+            self._arrive()
         self._publish()
         self.progress("Running the script")
 
@@ -197,12 +227,19 @@ class Job:
             self._report_postponed()
             if not self._has_all_models(goal):
                 self._blocked_write = path
+                self._publish()  # The other ranks may be unable to come to an end without this one.
             self._stop()
 
     def _check_source(self, source: str) -> None:
         if self._request.warm and not self._analyses and preload.steers_imports(source):
             self._channel.send(NeedsColdStart("the script sets up its own environment or import path"))
             watchdog.end_process_group()
+
+    def _arrive(self) -> None:
+        if not self._crew:
+            self._stop()
+        if not self._is_finishing:
+            self._crew.pause(self._stop)
 
     def _stop(self) -> NoReturn:
         self._finish()
@@ -211,26 +248,51 @@ class Job:
     def _finish(self) -> None:
         self._is_finishing = True
         self._report_postponed()
-        for analysis in self._analyses:
-            with self.guarded():
-                analysis.finish()
-        if not (self._analyses or self._compared or self._lowerings or self._failure):
-            self._failure = Failure("no quantization", _NO_QUANTIZATION)
-        if self._analyses and self._request.depth == "candidates":
-            self._publish()
-            for analysis in self._analyses:
-                with self.guarded():
-                    analysis.add_candidates()
-        for measure in self._lowerings.measurements(self.progress) if self._lowerings else ():
-            self._publish()
+        analyses, lowerings = self._analyses, self._lowerings
+        if self._crew:
+            self.progress("Waiting for the other ranks")
+            analyses, lowerings = self._meet(self._crew)
+        for analysis in analyses:
+            self._with_team(analysis, analysis.finish)
+        if self._request.depth == "candidates":
+            self._publish(together=True)
+            for analysis in analyses:
+                self._with_team(analysis, analysis.add_candidates)
+        for measure in lowerings.measurements(self.progress) if lowerings else ():
+            if not self._crew:
+                self._publish()
             with self.guarded():
                 measure()
-        self._publish(final=True)
+        self._publish(together=True, final=True)
 
-    def _publish(self, final: bool = False) -> None:
-        runs = (*(analysis.run for analysis in self._analyses), *self._compared)
-        lowerings = self._lowerings.reported() if self._lowerings else ()
-        report = Report(self._script.path, runs, self._failure, self._script.sources, lowerings)
+    def _meet(self, crew: Crew) -> tuple[list[Analysis], Lowerings | None]:
+        """What is left for this rank to measure, in an order that all ranks share."""
+        analyses = {merging.key_of(analysis.run): analysis for analysis in self._analyses}
+        keys = sorted(analyses)
+        standings = crew.muster(Standing("done", tuple(keys), bool(self._lowerings), self._failure))
+        self._failure = first_failure(standings)
+        for key in keys:
+            members = [rank for rank, each in enumerate(standings) if key in each.conversions]
+            self._teams[analyses[key]].form(crew.group(members))
+        is_lowered_by_another = any(each.has_lowerings for each in standings[: crew.seat.rank])
+        return [analyses[key] for key in keys], None if is_lowered_by_another else self._lowerings
+
+    def _with_team(self, analysis: Analysis, work: Callable[[], None]) -> None:
+        earlier = self._failure
+        with self.guarded():
+            work()
+        if self._crew and self._failure and self._failure is not earlier and self._teams[analysis].size > 1:
+            self._crew.fail_together(self._failure)
+
+    def _publish(self, together: bool = False, final: bool = False) -> None:
+        """`together` says that every rank is here, and that the analyses are merged."""
+        crew = self._crew
+        report = Report(self._script.path, failure=self._failure, sources=self._script.sources)
+        if together or not crew:  # A rank has no figures before the merge.
+            compared = [merging.unmerged(run, crew.seat) if crew else run for run in self._compared]
+            runs = (*(analysis.run for analysis in self._analyses), *compared)
+            lowerings = self._lowerings.reported() if self._lowerings else ()
+            report = dataclasses.replace(report, runs=runs, lowerings=lowerings)
         report = dataclasses.replace(report, is_partial=not final or self._request.until != "end")
         receipt = Receipt(
             self._dependencies.files(),
@@ -239,4 +301,10 @@ class Job:
             self._milestone,
             self._blocked_write,
         )
+        if crew and together:
+            report, receipt = merging.merged(crew.gather((report, receipt)))
+        if final and not (report.has_results or report.failure):
+            report = dataclasses.replace(report, failure=Failure("no quantization", _NO_QUANTIZATION))
         self._channel.send(Results(report, receipt, final))
+        if crew and final:
+            crew.leave()

@@ -12,12 +12,14 @@ import sys
 import threading
 
 from qdqlint.report.messages import Request
+from qdqlint.report.stamps import digest, file_stamp
 from qdqlint.worker.capture.usercode import is_user_file
 from qdqlint.worker.flows import work_ahead
 
 _STEERS_IMPORTS = re.compile(
     r"sys\.path\b|sys\.modules\b|putenv|load_dotenv|environ\s*(\[[^]]*\]\s*=(?!=)|\.\s*(setdefault|update|pop)\b)"
 )
+_SITES = tuple(folder for folder in sys.path if folder.endswith("-packages"))
 _tried: set[str] = set()
 
 
@@ -28,6 +30,8 @@ def steers_imports(source: str) -> bool:
 
 def load(request: Request) -> str | None:
     """Returns what forbids a fork, if anything does."""
+    if sys.platform != "linux":
+        return "the system's libraries may not survive a fork"
     for name in request.preload:
         if name not in sys.modules and name not in _tried and _is_library(name):
             _tried.add(name)
@@ -42,6 +46,11 @@ def load(request: Request) -> str | None:
     if own := _shadowed(request.cwd if request.module else os.path.dirname(request.script)):
         return f"the project has a module of its own named {own}"
     return None
+
+
+def packages_stamp() -> str:
+    """A distribution's folder has its version in its name."""
+    return digest("\n".join(file_stamp(folder) for folder in _SITES))
 
 
 def library_modules() -> tuple[str, ...]:

@@ -9,9 +9,10 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from typing import NoReturn
 
-from qdqlint.report import Failure
+from qdqlint.report import Failure, Location
 from qdqlint.report.messages import Aborted, Request
 from qdqlint.worker.capture.usercode import user_location
 from qdqlint.worker.channel import Channel
@@ -36,9 +37,16 @@ def die_with_parent() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def start(request: Request, channel: Channel) -> None:
+def start(request: Request, channel: Channel, give_up: Callable[[Failure], None] | None = None) -> None:
+    """`give_up` ends the run in our place."""
+
+    def abort(failure: Failure) -> None:
+        channel.send(Aborted(failure))
+        end_process_group()
+
+    limits = (request, give_up or abort)
     threading.Thread(target=_await_cancel, args=(channel,), name="qdqlint lifeline", daemon=True).start()
-    threading.Thread(target=_hold_limits, args=(request, channel), name="qdqlint limits", daemon=True).start()
+    threading.Thread(target=_hold_limits, args=limits, name="qdqlint limits", daemon=True).start()
 
 
 def _await_cancel(channel: Channel) -> None:
@@ -47,25 +55,24 @@ def _await_cancel(channel: Channel) -> None:
     end_process_group()
 
 
-def _hold_limits(request: Request, channel: Channel) -> None:
+def _hold_limits(request: Request, abort: Callable[[Failure], None]) -> None:
     deadline = time.monotonic() + request.timeout_s
     limit_mb = request.memory_limit_mb or _default_limit_mb()
     while True:
         time.sleep(0.1)
         if time.monotonic() > deadline:
             message = f"The run was stopped here after {request.timeout_s:g} s (the `timeout-s` setting)."
-            _abort(channel, Failure("timed out", message))
+            abort(Failure("timed out", message, _script_location()))
         if limit_mb and _resident_mb() > limit_mb:
             message = (
                 f"The run was stopped here for using over {limit_mb} MB (the `memory-limit-mb` setting)."
             )
-            _abort(channel, Failure("crashed", message))
+            abort(Failure("crashed", message, _script_location()))
 
 
-def _abort(channel: Channel, failure: Failure) -> NoReturn:
+def _script_location() -> Location | None:
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    channel.send(Aborted(Failure(failure.kind, failure.message, frame and user_location(frame))))
-    end_process_group()
+    return frame and user_location(frame)
 
 
 def _default_limit_mb() -> int | None:

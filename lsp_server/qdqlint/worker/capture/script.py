@@ -33,6 +33,7 @@ class Script:
         self._request = request
         self._before_running = before_running
         self.path = real_path(request.script)
+        self._overlay = {real_path(path): text for path, text in request.overlay.items()}
         self.sources: dict[str, str] = {}
 
     def run(self) -> Failure | None:
@@ -80,7 +81,7 @@ class Script:
 
     def _compile(self, filename: str) -> CodeType:
         path = real_path(filename)
-        source = self._request.overlay.get(path)
+        source = self._overlay.get(path)
         if source is None:
             with open(path, "rb") as file:
                 data = file.read()

@@ -1,0 +1,114 @@
+"""What the ranks tell each other through torchrun's store, which outlives any of them and blocks nobody."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import TYPE_CHECKING, Literal
+
+from qdqlint.report import Failure
+from qdqlint.report.plain import from_plain, to_plain
+
+if TYPE_CHECKING:
+    from torch._C._distributed_c10d import Store
+
+Phase = Literal["running", "arrived", "done", "left"]
+
+
+@dataclass(frozen=True, slots=True)
+class Seat:
+    """This process's place, as torchrun gave it. The script may change the variables later."""
+
+    rank: int
+    size: int
+    leads: bool
+    """Whether it is the first on its machine."""
+    host: str
+    port: int
+    hosts_store: bool
+    attempt: str
+
+    @staticmethod
+    def from_environment() -> Seat:
+        env = os.environ
+        rank = int(env["RANK"])
+        return Seat(
+            rank,
+            int(env["WORLD_SIZE"]),
+            rank % int(env["LOCAL_WORLD_SIZE"]) == 0,
+            env["MASTER_ADDR"],
+            int(env["MASTER_PORT"]),
+            rank == 0 and env.get("TORCHELASTIC_USE_AGENT_STORE") != "True",
+            env.get("TORCHELASTIC_RESTART_COUNT", "0"),
+        )
+
+    def named(self, failure: Failure) -> Failure:
+        return dataclasses.replace(failure, message=f"Rank {self.rank}: {failure.message}")
+
+
+@dataclass(frozen=True, slots=True)
+class Standing:
+    phase: Phase = "running"
+    conversions: tuple[str, ...] = ()
+    has_lowerings: bool = False
+    failure: Failure | None = None
+    failed_at: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Position:
+    """How far a rank has come through the script's own collectives."""
+
+    counts: dict[str, int] = field(default_factory=dict)
+    """The collectives that it has begun in each group."""
+    is_waiting: bool = False
+
+    def is_ahead_of(self, other: Position) -> bool:
+        return any(count > other.counts.get(group, count) for group, count in self.counts.items())
+
+
+class Board:
+    """One connection, for one thread."""
+
+    def __init__(self, seat: Seat) -> None:
+        from torch._C._distributed_c10d import PrefixStore, TCPStore
+
+        self._seat = seat
+        shared = TCPStore(
+            seat.host,
+            seat.port,
+            is_master=seat.hosts_store,
+            timeout=timedelta(minutes=5),
+            wait_for_workers=False,
+            multi_tenant=True,
+        )
+        self.store: Store = PrefixStore(f"qdqlint/{seat.attempt}", shared)
+        self._complete: set[str] = set()
+
+    def post(self, notice: Standing | Position) -> None:
+        self.store.set(f"{type(notice).__name__}/{self._seat.rank}", json.dumps(to_plain(notice)))
+
+    def standings(self) -> list[Standing]:
+        return [from_plain(Standing, each) for each in self._read("Standing")]
+
+    def positions(self) -> list[Position]:
+        return [from_plain(Position, each) for each in self._read("Position")]
+
+    def _read(self, kind: str) -> list[object]:
+        keys = [f"{kind}/{rank}" for rank in range(self._seat.size)]
+        if kind not in self._complete:  # Reading a missing key would wait for it.
+            for key in keys:
+                self.store.compare_set(key, "", "{}")
+            self._complete.add(kind)
+        return [json.loads(value) for value in self.store.multi_get(keys)]
+
+    def abort(self, failure: Failure) -> None:
+        """Ends the run on every rank. The first reason stands."""
+        self.store.compare_set("abort", "", json.dumps(to_plain(failure)))
+
+    def abortion(self) -> Failure | None:
+        is_set = self.store.check(["abort"])
+        return from_plain(Failure, json.loads(self.store.get("abort"))) if is_set else None

@@ -1,0 +1,91 @@
+"""The script's own use of `torch.distributed`. Every use of its private names is here."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType, ModuleType
+from typing import Any
+
+from qdqlint.worker.capture.patching import when_imported, wrap
+from qdqlint.worker.capture.usercode import is_user_file
+from qdqlint.worker.ranks.board import Position
+
+_C10D = "torch.distributed.distributed_c10d"
+_WAITING_ROOMS = tuple(os.path.join("torch", *parts, "") for parts in (("distributed",), ("nn", "parallel")))
+_BOUND_TO_A_GROUP = ("process_group", "reducer", "logger", "device_mesh")
+
+
+def position() -> Position:
+    world = getattr(sys.modules.get(_C10D), "_world", None)
+    if world is None:
+        return Position()
+    counts = {"groups made": world.group_count}
+    for group, name in list(world.pg_names.items()):
+        try:
+            counts[name] = group._get_sequence_number_for_group()
+        except RuntimeError:  # This backend does not count.
+            continue
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    return Position(counts, bool(frame and any(room in frame.f_code.co_filename for room in _WAITING_ROOMS)))
+
+
+def after_joining(callback: Callable[[], None]) -> None:
+    def join(real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+        real(*args, **kwargs)
+        callback()
+
+    when_imported(_C10D, lambda module: wrap(module, "init_process_group", join))
+
+
+def after_next_collective(callback: Callable[[], None]) -> None:
+    """Calls back once control is in the user's code again."""
+    before = position().counts
+
+    def on_event(frame: FrameType, event: str, argument: object) -> None:
+        caller = frame.f_back if event == "return" else frame if event == "c_return" else None
+        if caller and is_user_file(caller.f_code.co_filename) and position().counts != before:
+            forget_next_collective()
+            callback()
+
+    sys.setprofile(on_event)
+
+
+def forget_next_collective() -> None:
+    sys.setprofile(None)
+
+
+def keep_wrappers_local(is_our_work: Callable[[], bool]) -> None:
+    """DistributedDataParallel talks to the other ranks when it is called, and needs a group to be copied.
+
+    Our passes differ in number from rank to rank, and may come after the group is destroyed.
+    """
+
+    def forward(real: Callable[..., Any], wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not is_our_work():
+            return real(wrapper, *args, **kwargs)
+        if wrapper.device_ids:
+            import torch
+            from torch.utils._pytree import tree_map_only
+
+            args, kwargs = tree_map_only(torch.Tensor, lambda each: each.to(wrapper.device), (args, kwargs))
+        return wrapper.module(*args, **kwargs)
+
+    def get_state(real: Callable[..., Any], wrapper: Any) -> Any:
+        if not is_our_work():
+            return real(wrapper)
+        return {name: value for name, value in vars(wrapper).items() if name not in _BOUND_TO_A_GROUP}
+
+    def set_state(real: Callable[..., Any], wrapper: Any, state: dict[str, Any]) -> None:
+        if is_our_work():
+            vars(wrapper).update(state)
+        else:
+            real(wrapper, state)
+
+    def install(module: ModuleType) -> None:
+        for name, around in (("forward", forward), ("__getstate__", get_state), ("__setstate__", set_state)):
+            wrap(module.DistributedDataParallel, name, around)
+
+    when_imported("torch.nn.parallel.distributed", install)

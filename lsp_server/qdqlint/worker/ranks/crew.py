@@ -1,0 +1,166 @@
+"""One rank's dealings with the others. While the script runs it only posts notices; it merges afterwards."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+import threading
+import time
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, NoReturn, TypeVar
+
+from qdqlint.report import Failure
+from qdqlint.report.messages import Aborted
+from qdqlint.worker import watchdog
+from qdqlint.worker.capture.patching import when_imported
+from qdqlint.worker.channel import Channel
+from qdqlint.worker.ranks import collectives
+from qdqlint.worker.ranks.board import Board, Position, Standing
+from qdqlint.worker.ranks.will import Will
+
+if TYPE_CHECKING:
+    from qdqlint.worker.ranks.gloo import Group, LateTeam
+
+T = TypeVar("T")
+_POLL_S = 0.02
+_STRAGGLER_S = 5.0
+"""How long a rank that failed waits for the others to end, and one that ended lets another wait for it."""
+_CAUSE_S = 60.0
+"""How long a rank that lost a peer waits to hear what became of it."""
+_LOST_PEER = re.compile(r"(closed|reset) by (remote )?peer|Broken pipe|remote process exited", re.IGNORECASE)
+
+
+class Crew:
+    def __init__(self, will: Will, channel: Channel) -> None:
+        self.seat = will.seat
+        self.crash_dump = will.crash_dump
+        self._will = will
+        self._channel = channel
+        self._groups: dict[tuple[int, ...], Group] = {}
+        self._over = threading.Event()
+        self._lookout = threading.Thread(target=self._look_out, name="qdqlint ranks", daemon=True)
+
+    def start(self) -> None:
+        """Not before the script has imported torch, for which it may set up the environment."""
+        when_imported("torch", lambda torch: self._lookout.start())
+
+    @cached_property
+    def _board(self) -> Board:
+        return Board(self.seat)
+
+    def _look_out(self) -> None:
+        """The main thread may be stuck in a collective that a failed rank will never join."""
+        try:
+            board, posted = Board(self.seat), Position()
+            while not self._over.wait(_POLL_S):
+                if (position := collectives.position()) != posted:
+                    board.post(posted := position)
+                if failure := board.abortion():
+                    self._end(failure)
+        except Exception as error:
+            if not self._over.is_set():
+                self.give_up(Failure("environment", f"Lost touch with the other ranks: {error}"))
+
+    def _end(self, failure: Failure, news: Failure | None = None) -> NoReturn:
+        self._channel.send(Aborted(failure))
+        self._will.sign(news)
+        watchdog.end_process_group()
+
+    def give_up(self, failure: Failure) -> NoReturn:
+        """From any thread. Every rank has the same time limit, so that one is no news."""
+        named = self.seat.named(failure)
+        self._end(named, news=None if failure.kind == "timed out" else named)
+
+    def fail_together(self, failure: Failure) -> NoReturn:
+        """For a failure in the middle of a merge, which leaves the others waiting."""
+        time.sleep(_CAUSE_S if _is_an_echo(failure) else 0)
+        self._abort(self.seat.named(failure))
+
+    def _abort(self, failure: Failure) -> NoReturn:
+        self._board.abort(failure)
+        self._end(self._board.abortion() or failure)
+
+    def pause(self, stop: Callable[[], None]) -> None:
+        """This rank has come far enough, and calls `stop` once all have.
+
+        Until then it goes on only as far as it must, through the collectives that another one has begun.
+        """
+        self._board.post(Standing("arrived"))
+        while running := [
+            rank for rank, each in enumerate(self._board.standings()) if each.phase == "running"
+        ]:
+            own, positions = collectives.position(), self._board.positions()
+            if any(positions[rank].is_ahead_of(own) for rank in running):
+                collectives.after_next_collective(lambda: self.pause(stop))
+                return
+            time.sleep(_POLL_S)
+        stop()
+
+    def muster(self, own: Standing) -> list[Standing]:
+        """Waits until the script is over on every rank. Does not return if it never will be."""
+        collectives.forget_next_collective()
+        failure = own.failure and self.seat.named(own.failure)
+        self._board.post(dataclasses.replace(own, phase="done", failure=failure, failed_at=time.time()))
+        began_at = unneeded_at = time.monotonic()
+        while True:
+            standings = self._board.standings()
+            if all(each.phase in ("done", "left") for each in standings):
+                return standings
+            now, waiting = time.monotonic(), self._waiting_for_us()
+            if failure and now - began_at > (_CAUSE_S if _is_an_echo(failure) else _STRAGGLER_S):
+                self._abort(first_failure(standings) or failure)
+            if waiting is None:
+                unneeded_at = now
+            elif not failure and now - unneeded_at > _STRAGGLER_S:
+                message = f"Rank {waiting} waits in a collective, but rank {self.seat.rank} has ended."
+                self._abort(first_failure(standings) or Failure("crashed", message))
+            time.sleep(_POLL_S)
+
+    def _waiting_for_us(self) -> int | None:
+        own = collectives.position()
+        if not any(own.counts.values()):  # Its groups are destroyed, which the others notice by themselves.
+            return None
+        others = enumerate(self._board.positions())
+        return next((rank for rank, other in others if other.is_waiting and other.is_ahead_of(own)), None)
+
+    def new_team(self) -> LateTeam:
+        from qdqlint.worker.ranks.gloo import LateTeam
+
+        return LateTeam(self.seat.rank, self.seat.size)
+
+    def group(self, members: Sequence[int]) -> Group:
+        from qdqlint.worker.ranks.gloo import Group
+
+        if (key := tuple(members)) not in self._groups:
+            self._groups[key] = Group(self._board.store, key, self.seat.rank)
+        return self._groups[key]
+
+    def gather(self, value: T) -> list[T]:
+        return self.group(range(self.seat.size)).gather(value)
+
+    def leave(self) -> None:
+        """Together, since a connection that closes early fails the peer that still reads from it."""
+        self._over.set()
+        self._lookout.join()
+        self._will.sign()
+        self._board.post(Standing("left"))
+        deadline = time.monotonic() + _STRAGGLER_S
+        try:
+            while time.monotonic() < deadline and any(
+                each.phase != "left" for each in self._board.standings()
+            ):
+                time.sleep(_POLL_S)
+        except RuntimeError:  # Where rank 0 hosts the store, it has seen everyone leave.
+            pass
+        self._groups.clear()
+
+
+def first_failure(standings: Sequence[Standing]) -> Failure | None:
+    """The cause, rather than what the others made of it."""
+    failed = [(_is_an_echo(each.failure), each.failed_at, each.failure) for each in standings if each.failure]
+    return min(failed, key=lambda entry: entry[:2])[2] if failed else None
+
+
+def _is_an_echo(failure: Failure) -> bool:
+    return bool(_LOST_PEER.search(failure.message))

@@ -1,0 +1,56 @@
+"""A `Team` on a gloo group that torch's registry never hears of, so the script cannot see or end it."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from torch._C._distributed_c10d import PrefixStore, ProcessGroupGloo, Store
+
+T = TypeVar("T")
+_PATIENCE = timedelta(days=7)
+"""Shards are uneven. The run's own time limit holds, and a rank that dies is noticed by other means."""
+
+
+class Group:
+    def __init__(self, store: Store, members: Sequence[int], rank: int) -> None:
+        """All of `members` must do this together."""
+        self.rank, self.size = members.index(rank), len(members)
+        own = PrefixStore(f"gloo/{','.join(map(str, members))}", store)
+        self._gloo: Any = ProcessGroupGloo(own, self.rank, self.size, _PATIENCE) if members[1:] else None
+
+    def gather(self, value: T) -> list[T]:
+        if not self._gloo:
+            return [value]
+        data = pickle.dumps(value)
+        lengths = [int(each) for each in self._all_gather(torch.tensor([len(data)], device="cpu"))]
+        padded = torch.frombuffer(bytearray(data.ljust(max(lengths), b"\0")), dtype=torch.uint8)
+        buffers = [bytearray(max(lengths)) for _ in lengths]
+        self._all_gather(padded, [torch.frombuffer(buffer, dtype=torch.uint8) for buffer in buffers])
+        return [pickle.loads(buffer) for buffer in buffers]  # It stops before the padding.
+
+    def _all_gather(self, own: torch.Tensor, into: list[torch.Tensor] | None = None) -> list[torch.Tensor]:
+        into = into or [torch.empty_like(own) for _ in range(self.size)]
+        self._gloo.allgather([into], [own]).wait()
+        return into
+
+
+class LateTeam:
+    """The ranks that made one conversion. Which they are is only known once the script is over on all."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank, self.size = rank, size
+        self._group: Group | None = None
+
+    def form(self, group: Group) -> None:
+        self._group, self.rank, self.size = group, group.rank, group.size
+
+    def gather(self, value: T) -> list[T]:
+        if self.size == 1:
+            return [value]
+        if not self._group:
+            raise RuntimeError("the ranks cannot merge while the script is running")
+        return self._group.gather(value)
