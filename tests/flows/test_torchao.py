@@ -49,9 +49,9 @@ tokens = torch.randint(3, 96, (2, 6))
 """
 
 
-def analyze(project, *parts):
+def analyze(project, *parts, **settings):
     project.write("quantize.py", PRELUDE + "".join(map(textwrap.dedent, parts)))
-    session = project.analyze()
+    session = project.analyze(**settings)
     assert report_of(session).failure is None, project.output
     return session
 

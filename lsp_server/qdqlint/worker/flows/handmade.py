@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -179,26 +179,24 @@ def _pair(index: int, name: str, module: nn.Module, counterpart: nn.Module, orig
     site = Site(index, "weight", qparams, channel_dim=0)
     size = stored_bytes(value, qparams, 0) if qparams.quant_max else layer.weight_bytes
     layer = dataclasses.replace(layer, weight_qparams=qparams, weight_bytes=size)
-    return Pair(
-        layer, module, counterpart, alone, Weight(site, lambda: value, lambda: dequantized), whole=site
-    )
+    return Pair(layer, module, counterpart, alone, Weight(site, lambda: value, dequantized), whole=site)
 
 
 def _call(module: nn.Module, arguments: Batch) -> Any:
     return module(*arguments.args, **arguments.kwargs)
 
 
-def _stored_weight(counterpart: nn.Module, value: Tensor) -> tuple[Tensor, QParams] | None:
-    """Dequantized. None where the module holds bare integers, or rounds its weight only as it runs."""
+def _stored_weight(counterpart: nn.Module, value: Tensor) -> tuple[Callable[[], Tensor], QParams] | None:
+    """Dequantized on demand. None where the module holds bare integers, or rounds only as it runs."""
     weights = (getattr(each, "weight", None) for each in counterpart.modules())
     weight = next((each for each in weights if isinstance(each, Tensor) and each.shape == value.shape), None)
     if weight is None or _is_equal(value, weight):
         return None
     if _is_torchao(weight):
-        return tensors.dequantized(weight).detach(), tensors.weight_qparams(weight)
+        return lambda: tensors.dequantized(weight).detach(), tensors.weight_qparams(weight)
     if type(weight.data) is not Tensor or not weight.is_floating_point():
         return None
-    return weight.detach().to(value), _grid_of(weight.detach())
+    return lambda: weight.detach().to(value), _grid_of(weight.detach())
 
 
 def _is_torchao(weight: Tensor) -> bool:

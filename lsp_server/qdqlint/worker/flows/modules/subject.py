@@ -115,15 +115,17 @@ class ModuleSubject:
         def kept() -> Batch:
             return arguments.cloned()  # The model may change its tensors in place later.
 
-        @cache
         def all_alone() -> list[Tensor]:
             assert pair.alone
             with self._off_the_record(pair):
                 found = _real_tensors(pair.alone(kept().cloned()))
             return [as_float(each).to(exact.dtype) for each in found]
 
+        # Only a whole layer is asked several times, and what is cached lives as long as the trace.
+        outputs_alone = cache(all_alone) if pair.whole else all_alone
+
         def alone(position: int = 0) -> Tensor:
-            return all_alone()[position]
+            return outputs_alone()[position]
 
         def inputs() -> tuple[Tensor, ...]:
             operands = kept().args[: 1 + len(pair.further_input_sites)]

@@ -18,6 +18,7 @@ from qdqlint.worker.compare.subject import Call, Shadow, Shadows
 from qdqlint.worker.flows.modules.subject import Pair
 from qdqlint.worker.flows.recipes import GROUP_SIZE
 from qdqlint.worker.flows.torchao import tensors
+from qdqlint.worker.flows.torchao.spilled import loaded
 
 
 @dataclass(frozen=True)
@@ -127,26 +128,41 @@ class _Shadow:
         self.candidate = self._described
 
     def run(self, call: Call) -> Tensor:
-        from torchao.quantization import quantize_
-
         assert call.rerun
         value = self._pair.reference.get_parameter("weight")
-        holder = nn.Linear(value.shape[1], len(value), bias=False, device="meta")
-        holder.weight = value
-        quantize_(holder, self._config)
-        if self.candidate is self._described:
-            self.candidate = self._describe(holder.weight)
-        quantize = tensors.input_quantizer(holder.weight)
-        inputs = [quantize(each) for each in call.inputs] if quantize else call.inputs
-        return call.rerun(inputs, tensors.dequantized(holder.weight))
+        is_described = self.candidate is not self._described
+        qparams: list[QParams] = []
+        stored = value
 
-    def _describe(self, stored: Tensor) -> Candidate:
-        weight, inputs = tensors.weight_qparams(stored), tensors.input_qparams(stored)
+        def part(rows: slice) -> Tensor:
+            nonlocal stored
+            stored = self._quantized(loaded(value[rows]))
+            if not is_described:
+                qparams.append(tensors.weight_qparams(stored))
+            return tensors.dequantized(stored)
+
+        # Our own configs, which have a spelling, treat each row by itself. The user's may not.
+        blocks = tensors.row_blocks(value) if self._described.spelling else [slice(None)]
+        weight = tensors.joined(value, blocks, part)
+        if not is_described:
+            self.candidate = self._describe(value, tensors.merged(qparams), tensors.input_qparams(stored))
+        quantize = tensors.input_quantizer(stored)
+        return call.rerun([quantize(each) for each in call.inputs] if quantize else call.inputs, weight)
+
+    def _quantized(self, value: Tensor) -> nn.Parameter:
+        from torchao.quantization import quantize_
+
+        holder = nn.Linear(value.shape[1], len(value), bias=False, device="meta")
+        holder.weight = nn.Parameter(value, requires_grad=False)
+        quantize_(holder, self._config)
+        return holder.weight
+
+    def _describe(self, value: Tensor, weight: QParams, inputs: QParams | None) -> Candidate:
         now = [each.label for each in self._pair.layer.input_qparams]
         return dataclasses.replace(
             self._described,
             weight=weight,
             activation=inputs,
             changes_activations=now != ([inputs.label] if inputs else []),
-            weight_bytes=stored_bytes(stored, weight, 0),
+            weight_bytes=stored_bytes(value, weight, 0),
         )

@@ -23,7 +23,7 @@ from qdqlint.worker.capture.sidetable import SideTable
 from qdqlint.worker.capture.usercode import is_user_file, stack, user_location
 from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.flows.torchao import language
-from qdqlint.worker.flows.torchao.originals import Snapshot, is_fake_quantized, original_of
+from qdqlint.worker.flows.torchao.originals import Snapshot, is_fake_quantized, original_of, setting_aside
 from qdqlint.worker.flows.torchao.overrides import Applied
 from qdqlint.worker.flows.torchao.steps import Rule, Step, built_at, line_of, rules_of
 from qdqlint.worker.flows.torchao.subject import conversion_of
@@ -76,7 +76,7 @@ def _quantizing(
     offered = set() if is_filtered else {name for name, module in before.items() if is_linear(module)}
     if is_filtered and chooser is not None:
         call.arguments["filter_fn"] = partial(_choosing, chooser, offered)
-    with listener.deaf():
+    with listener.deaf(), setting_aside(snapshots.values(), job.guarded):
         result = real(*call.args, **call.kwargs)
 
     step = None

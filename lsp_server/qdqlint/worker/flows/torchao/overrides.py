@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from qdqlint.report import Layer, Override
+from qdqlint.worker.flows.torchao.spilled import address
 from qdqlint.worker.flows.torchao.steps import Rule, Step
 
 _CONV1D = "it is a transformers Conv1D, and torchao quantizes only nn.Linear; convert it to one first"
@@ -113,7 +114,7 @@ def _skipped(module: nn.Module, rule: Rule) -> str:
 
 def _broken_tie(layer: Layer, layers: Sequence[Layer], modules: Mapping[str, nn.Module]) -> str | None:
     def addresses(each: Layer) -> set[int]:
-        return {value.data_ptr() for value in matrices(modules[each.module]).values()}
+        return {address(value) for value in matrices(modules[each.module]).values()}
 
     own = addresses(layer)
     other = next((each for each in layers if each.quantized and own & addresses(each)), None)

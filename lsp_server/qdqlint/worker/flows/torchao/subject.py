@@ -23,11 +23,14 @@ from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.flows.modules.subject import ModuleSubject, Pair, evaluating
 from qdqlint.worker.flows.torchao import language, tensors
 from qdqlint.worker.flows.torchao.candidates import build_shadows
+from qdqlint.worker.flows.torchao.heap import return_freed_memory
 from qdqlint.worker.flows.torchao.originals import fake_quantized_model, float_model, original_of
 from qdqlint.worker.flows.torchao.overrides import Applied, judge_rules, matrices
+from qdqlint.worker.flows.torchao.spilled import address, loaded
 from qdqlint.worker.flows.torchao.twins import twin_of
 
 _RESCALED = "Weights and inputs are rescaled inside the layers; they are compared with that scaling undone."
+_NO_ROOM = "Float weights stay in memory, since no temporary folder takes them ({}). TMPDIR can name another."
 
 
 class _Subject(ModuleSubject):
@@ -35,20 +38,24 @@ class _Subject(ModuleSubject):
         super().__init__(reference, quantized, pairs, partial(build_shadows, pairs))
         self._widths = language.vocabularies(reference)
         self._unlocated = list(enumerate(pairs))
-        self._has_run = False
+        self._have_run: set[int] = set()
 
     def run_float(self, batch: Batch, tap: Tap) -> Any:
         with contextlib.ExitStack() as hooks:
             for index, pair in self._unlocated:
                 hooks.enter_context(pair.reference.register_forward_pre_hook(partial(self._locate, index)))
             output = super().run_float(language.arguments_of(batch), tap)
-        if self.layers and not self._has_run:
+        if self.layers and not self._have_run:
             raise RuntimeError("none of the model's layers ran; is its `forward` replaced by a closure?")
-        self._unlocated = [(index, pair) for index, pair in self._unlocated if not self.layers[index].calls]
+        self._unlocated = [(index, pair) for index, pair in self._unlocated if index not in self._have_run]
         return language.compared_output(output, batch, self._widths)
 
     def run_quantized(self, batch: Batch, record: Callable[[int, Tensor], None]) -> Any:
-        output = super().run_quantized(language.arguments_of(batch), record)
+        def recording(index: int, output: Tensor) -> None:
+            record(index, output)
+            return_freed_memory()
+
+        output = super().run_quantized(language.arguments_of(batch), recording)
         return language.compared_output(output, batch, self._widths)
 
     def run_other(self, model: nn.Module, batch: Batch) -> Any:
@@ -57,7 +64,7 @@ class _Subject(ModuleSubject):
             return language.compared_output(model(*arguments.args, **arguments.kwargs), batch, self._widths)
 
     def _locate(self, index: int, *_: Any) -> None:
-        self._has_run = True
+        self._have_run.add(index)
         layer, call = self.layers[index], _calling_line()
         if call and call not in layer.calls:
             self.layers[index] = dataclasses.replace(layer, calls=(*layer.calls, call))
@@ -85,6 +92,8 @@ def conversion_of(root: nn.Module, steps: Sequence[Applied], seen: BatchStore) -
     is_rescaled = any(applied.step.dialect == "rescaling" for applied in steps)
     spared = [layer.fqn for layer in layers if layer.module in last.spared and layer.op == "linear"]
     notes = [_RESCALED] * is_rescaled + [f"transformers keeps {name} in float by default." for name in spared]
+    if no_room := next(filter(None, (original_of(module).no_room for module in lives.values())), None):
+        notes.append(_NO_ROOM.format(no_room))
     run = Run(
         "torchao",
         last.called_at,
@@ -127,9 +136,9 @@ def _pair(
     original, values = original_of(live), matrices(module)
     stored = {key: each for key, each in matrices(counterpart).items() if key in original.parameters}
     qparams = {key: tensors.weight_qparams(each) for key, each in stored.items()}
-    kept = {each.data_ptr(): each for key, each in values.items() if key not in stored}
+    kept = {address(each): each for key, each in values.items() if key not in stored}
     size = sum(stored_bytes(values[key], qparams[key], 0) for key in stored)
-    size += sum(stored_bytes(each, None, 0) for address, each in kept.items() if address not in counted)
+    size += sum(stored_bytes(each, None, 0) for place, each in kept.items() if place not in counted)
     counted.update(kept)
     layer = Layer(
         name or type(module).__name__,
@@ -150,7 +159,7 @@ def _pair(
         return Pair(layer, module, counterpart, alone, whole=Site(index, "output", QParams("custom")))
     key, tensor = next(iter(stored.items()))
     site = Site(index, "weight", qparams[key], channel_dim=0)
-    weight = Weight(site, values[key].detach, partial(tensors.dequantized, tensor))
+    weight = Weight(site, partial(loaded, values[key]), partial(tensors.dequantized, tensor))
     inputs = None if isinstance(module, nn.Embedding) else tensors.input_qparams(tensor)
     layer = dataclasses.replace(layer, weight_qparams=site.qparams, input_qparams=(inputs,) if inputs else ())
     if len(original.parameters) > 1 or not tensors.is_understood(tensor):

@@ -6,7 +6,9 @@ taken at the layer's borders, where the two models still mean the same.
 
 from __future__ import annotations
 
+import dataclasses
 import math
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,11 +22,28 @@ from qdqlint.worker.flows.observers import dtype_name, with_scales
 from qdqlint.worker.flows.torchao.twins import is_plain
 
 _UNDERSTOOD = ("Int8Tensor", "Float8Tensor", "IntxUnpackedToInt8Tensor")
+_BLOCK_VALUES = 1 << 21
 
 
 def is_understood(weight: Tensor) -> bool:
     """Whether `dequantized` and `input_quantizer` together do all that the tensor's kernel does."""
     return type(weight).__name__ in _UNDERSTOOD
+
+
+def row_blocks(matrix: Tensor) -> list[slice]:
+    """torchao makes several copies of what it works on, and a vocabulary's matrix may take gigabytes."""
+    rows = max(1, _BLOCK_VALUES // max(1, matrix.shape[1]))
+    return [slice(first, min(first + rows, len(matrix))) for first in range(0, len(matrix), rows)]
+
+
+def joined(like: Tensor, blocks: Sequence[slice], part: Callable[[slice], Tensor]) -> Tensor:
+    """Holds one part at a time."""
+    if len(blocks) == 1:
+        return part(blocks[0])
+    whole = torch.empty(like.shape, dtype=like.dtype, device=like.device)
+    for rows in blocks:
+        whole[rows] = part(rows)
+    return whole
 
 
 def dequantized(weight: Any) -> Tensor:
@@ -35,9 +54,17 @@ def dequantized(weight: Any) -> Tensor:
         # A packed format shows its values to nothing but its kernel.
         identity = torch.eye(weight.shape[-1], dtype=weight.dtype, device=weight.device)
         return torch.nn.functional.linear(identity, weight).T
-    values: Tensor = weight.dequantize()
     pre_scale = getattr(weight, "act_pre_scale", None)
-    return values if pre_scale is None else (values * pre_scale).to(values.dtype)
+    has_own_rows = is_understood(weight) and weight.dim() == 2 and weight.block_size[0] == 1
+    blocks = row_blocks(weight) if has_own_rows else [slice(None)]
+
+    def part(rows: slice) -> Tensor:
+        with torch.inference_mode(weight.is_inference()):  # torchao makes a view in its base's mode only.
+            block = weight[rows] if len(blocks) > 1 else weight
+        values: Tensor = block.dequantize()
+        return values if pre_scale is None else (values * pre_scale).to(values.dtype)
+
+    return joined(weight, blocks, part)
 
 
 def weight_qparams(weight: Any) -> QParams:
@@ -67,6 +94,20 @@ def weight_qparams(weight: Any) -> QParams:
         quant_max=reach and reach - 1,
     )
     return with_scales(qparams, weight.scale.cpu(), zero_point) if is_understood(weight) else qparams
+
+
+def merged(blocks: Sequence[QParams]) -> QParams:
+    """Those of a weight whose blocks of rows have these."""
+    first = blocks[0]
+    if first.scale is None:
+        return first
+    return dataclasses.replace(
+        first,
+        symmetric=all(each.symmetric for each in blocks),
+        scale=max(each.scale or 0.0 for each in blocks),
+        scale_min=min(each.scale_min or 0.0 for each in blocks),
+        zero_point=first.zero_point if all(each.zero_point == first.zero_point for each in blocks) else None,
+    )
 
 
 def input_qparams(weight: Any) -> QParams | None:

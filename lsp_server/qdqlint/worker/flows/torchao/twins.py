@@ -7,7 +7,10 @@ from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+
+from qdqlint.worker.flows.torchao.spilled import Spilled
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -16,9 +19,17 @@ def is_plain(tensor: Tensor) -> bool:
 
 def frozen(tensor: Tensor) -> Any:
     """A parameter that `Module.to` does not reach when it moves the original, and that takes no gradient."""
-    if not is_plain(tensor):
+    if not is_plain(tensor) and not isinstance(tensor, Spilled):
         return tensor
-    return nn.Parameter(tensor.clone() if tensor.is_inference() else tensor.detach(), requires_grad=False)
+    return nn.Parameter(_for_autograd(tensor) if tensor.is_inference() else tensor.detach(), False)
+
+
+def _for_autograd(tensor: Tensor) -> Tensor:
+    """Autograd refuses a tensor that was made under `inference_mode`, but not another over its memory."""
+    if tensor.layout != torch.strided or tensor.is_quantized:
+        return tensor.clone()
+    alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    return alias.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def twin_of(root: nn.Module, stand_in: Callable[[nn.Module], nn.Module | None] = lambda _: None) -> nn.Module:

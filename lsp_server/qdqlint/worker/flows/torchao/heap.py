@@ -1,0 +1,43 @@
+"""Gives freed memory back to the system.
+
+glibc seldom reuses a freed tensor's block while a small one lives on beside it. So a loop over the layers
+that keeps a few figures of each grows by all their temporaries, which is several times the model.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import sys
+import time
+
+_LEAST_SLACK_BYTES = 32 << 20
+_SLACK_SHARE = 0.03
+_PAUSE_S = 0.01
+
+_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+_needed_bytes = 0
+_looked_at = 0.0
+
+
+def return_freed_memory() -> None:
+    """Cheap enough for every layer. It waits for some growth, since fresh pages cost time."""
+    global _needed_bytes, _looked_at
+    if not _trim or time.monotonic() < _looked_at + _PAUSE_S:
+        return
+    now = _anonymous_bytes()
+    if now > _needed_bytes + max(_LEAST_SLACK_BYTES, _SLACK_SHARE * _needed_bytes):
+        _trim(0)
+        _needed_bytes = _anonymous_bytes()
+    else:
+        _needed_bytes = min(_needed_bytes, now)
+    _looked_at = time.monotonic()
+
+
+def _anonymous_bytes() -> int:
+    try:
+        with open("/proc/self/statm", "rb", buffering=0) as file:
+            _, resident, shared = map(int, file.read().split()[:3])
+    except OSError:  # A sandbox without /proc only loses the saving.
+        return 0
+    return (resident - shared) * mmap.PAGESIZE
