@@ -7,7 +7,7 @@ import dataclasses
 from pathlib import Path
 
 from qdqlint.cli import running
-from qdqlint.cli.formats import github_format, json_format, sarif_format
+from qdqlint.cli.formats import github_format, json_format, sarif_format, text_format
 from qdqlint.report.baseline import read_baseline
 from qdqlint.report.plain import MalformedError
 from qdqlint.session.offers import Offers
@@ -52,8 +52,6 @@ def run(options: argparse.Namespace) -> int:
     elif options.format != "text":
         print({"sarif": sarif_format, "github": github_format}[options.format].render(view))
     else:
-        from qdqlint.cli.formats import text_format  # The server starts through here too, and has no rich.
-
         text_format.show(view, offers, session.record.created_at if cached and session.record else None)
     if view.report.failure:
         return running.CANNOT_ANALYZE

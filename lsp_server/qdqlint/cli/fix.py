@@ -9,7 +9,6 @@ import os
 import sys
 
 from qdqlint.cli import running
-from qdqlint.session.fixing import CannotFixError, Fixer, goal_of
 from qdqlint.source.edits import FileEdit
 from qdqlint.source.files import read_source, write_source
 
@@ -30,6 +29,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    # Every command loads this file, and `check` must start quickly.
+    from qdqlint.session.fixing import CannotFixError, Fixer, goal_of
+
     if not math.isfinite(options.target_metric if options.target_sqnr is None else options.target_sqnr):
         raise running.UsageError("the target must be a finite number")
     with running.open_session(options, reruns=True) as session:

@@ -9,8 +9,6 @@ import sys
 from pathlib import Path
 
 from qdqlint.cli import running
-from qdqlint.page.render import render
-from qdqlint.session.fixing import CannotFixError, Fixer, goal_of
 from qdqlint.session.session import Session
 from qdqlint.source.files import write_atomically
 
@@ -29,6 +27,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    from qdqlint.page.render import render  # Every command loads this file, and `check` must start quickly.
+
     target = options.target_sqnr
     if target is not None and not math.isfinite(target):
         raise running.UsageError("the target must be a finite number")
@@ -59,6 +59,8 @@ def _check_destination(path: Path) -> None:
 
 def _search(session: Session, target_sqnr_db: float) -> str | None:
     """Returns why it could not start."""
+    from qdqlint.session.fixing import CannotFixError, Fixer, goal_of
+
     try:
         with running.progress_bar() as observer:
             outcome = Fixer(session, goal_of(session.settings, target_sqnr_db, None), observer).search()

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import ast
+import importlib
 from collections.abc import Callable
 
-from qdqlint.fixes import eager, torchao
-from qdqlint.fixes.fx import dialect as fx
 from qdqlint.fixes.plan import Plan
-from qdqlint.fixes.pt2e import dialect as pt2e
 from qdqlint.fixes.workspace import NotEditableError, Workspace
 from qdqlint.report import Location, Report
 from qdqlint.source.edits import FileEdit, string_literal
@@ -16,19 +14,16 @@ from qdqlint.source.edits import FileEdit, string_literal
 Dialect = Callable[[Plan, Report, Workspace, "str | None"], None]
 """Writes a plan into a workspace. The last argument is the `candidates` setting."""
 
-_DIALECTS: dict[str, Dialect] = {
-    "pt2e": pt2e.spell,
-    "eager": eager.spell,
-    "fx": fx.spell,
-    "torchao": torchao.spell,
-}
+_DIALECTS = {"pt2e": "pt2e.dialect", "eager": "eager", "fx": "fx.dialect", "torchao": "torchao"}
+"""Modules with a `spell`. A script needs one of them, and `check` must start quickly."""
 
 
 def spell(plan: Plan, report: Report, workspace: Workspace, candidates: str | None) -> list[FileEdit]:
     run = report.runs[plan.run]
     if not run.config or run.flow not in _DIALECTS:
         raise NotEditableError("this model was not quantized from a config that qdqlint saw")
-    _DIALECTS[run.flow](plan, report, workspace, candidates)
+    dialect: Dialect = importlib.import_module(f"qdqlint.fixes.{_DIALECTS[run.flow]}").spell
+    dialect(plan, report, workspace, candidates)
     return workspace.finish()
 
 

@@ -9,11 +9,12 @@ import dataclasses
 import types
 import typing
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, Literal, TypeVar
 
 T = TypeVar("T")
 _Reader = Callable[[Any], Any]
+_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 
 
 class MalformedError(ValueError):
@@ -21,13 +22,25 @@ class MalformedError(ValueError):
 
 
 def to_plain(value: Any) -> Any:
-    if value is None or isinstance(value, str | int | float | bytes):
+    cls: Any = type(value)
+    if cls in _SCALARS:
         return value
-    if isinstance(value, tuple | list):
-        return [to_plain(item) for item in value]
+    if names := _field_names(cls):
+        return {
+            name: item if type(item := getattr(value, name)) in _SCALARS else to_plain(item) for name in names
+        }
+    if isinstance(value, (tuple, list)):
+        return [item if type(item) in _SCALARS else to_plain(item) for item in value]
     if isinstance(value, dict):
         return {key: to_plain(item) for key, item in value.items()}
+    if isinstance(value, (str, int, float, bytes)):
+        return value
     return {name: to_plain(getattr(value, name)) for name in value.__dataclass_fields__}
+
+
+@cache
+def _field_names(cls: Any) -> tuple[str, ...]:
+    return tuple(getattr(cls, "__dataclass_fields__", ()))
 
 
 def from_plain(cls: type[T], data: Any) -> T:
@@ -55,12 +68,43 @@ def _reader(hint: Any) -> _Reader:
     if origin is Literal:
         return lambda data: arguments[arguments.index(data)]
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
-        fields = {name: _reader(field) for name, field in typing.get_type_hints(hint).items()}
-        return lambda data: hint(**{key: fields[key](value) for key, value in data.items() if key in fields})
+        return _class_reader(hint)
     if hint is Any:
         return lambda data: data
     accepted = (int, float) if hint is float else hint
     return lambda data: _checked(data, accepted)
+
+
+def _class_reader(cls: type) -> _Reader:
+    """Thousands of objects have the same keys and types of values, so each such shape is checked once."""
+    hints = typing.get_type_hints(cls)
+
+    @lru_cache(maxsize=256)
+    def work_for(
+        names: tuple[str, ...], kinds: tuple[type, ...]
+    ) -> tuple[list[str], list[tuple[str, _Reader]]]:
+        return [name for name in names if name not in hints], [
+            (name, _reader(hints[name]))
+            for name, kind in zip(names, kinds, strict=True)
+            if name in hints and not _is_kept(hints[name], kind)
+        ]
+
+    def read(data: Any) -> Any:
+        unknown, nested = work_for(tuple(data), tuple(map(type, data.values())))
+        fields = data.copy()
+        for name in unknown:
+            del fields[name]
+        for name, reader in nested:
+            fields[name] = reader(fields[name])
+        return cls(**fields)
+
+    return read
+
+
+def _is_kept(hint: Any, kind: type) -> bool:
+    """Whether any value of that type is what the hint asks for."""
+    is_union = typing.get_origin(hint) in (types.UnionType, typing.Union)
+    return kind in _SCALARS and kind in (typing.get_args(hint) if is_union else (hint,))
 
 
 def _checked(data: Any, accepted: type | tuple[type, ...]) -> Any:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import logging
 import os
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,18 @@ _MOST_BYTES = 512 << 20
 log = logging.getLogger(__name__)
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """A record has no cycles, and looking for some among its new objects takes as long as making them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Cache:
     def __init__(self, folder: Path | None = None, most_bytes: int = _MOST_BYTES) -> None:
         self.folder = folder or Path(
@@ -34,7 +47,8 @@ class Cache:
 
     def load(self, target: Target, args: Sequence[str]) -> Record | None:
         try:
-            return from_plain(Record, self._read(self._entry(target, args)))
+            with _without_collections():
+                return from_plain(Record, self._read(self._entry(target, args)))
         except ValueError:
             return None
 

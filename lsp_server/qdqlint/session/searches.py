@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from qdqlint.fixes.search import Point, Search
+if TYPE_CHECKING:
+    from qdqlint.fixes.search import Point, Search
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,10 +6,7 @@ import os
 import time
 from collections import Counter
 
-from rich.cells import cell_len
-from rich.console import Console
-from rich.text import Text
-
+from qdqlint.cli.formats.styled import Console, Text, cell_len
 from qdqlint.rules import lowering_tables
 from qdqlint.rules.summary import describe_inputs, headline
 from qdqlint.rules.wording import age, counted
@@ -22,7 +19,7 @@ _MORE_LAYERS = 4
 
 
 def show(view: View, offers: Offers, cached_at: float | None) -> None:
-    console = Console(soft_wrap=True, highlight=False)
+    console = Console()
     for diagnostic in view.diagnostics:
         console.print(_block(diagnostic, view, offers))
     for index, run in enumerate(view.report.runs):

@@ -1,0 +1,50 @@
+"""Text with styles. Importing rich takes a sixth of a `check` from the cache, so only a terminal gets it."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+_CONTROLS = dict.fromkeys(map(ord, "\a\b\v\f\r"))
+_TERMINAL_SWITCHES = ("FORCE_COLOR", "TTY_COMPATIBLE")
+
+
+class Text:
+    def __init__(self, text: str = "") -> None:
+        self.pieces = [(text, "")]
+
+    @staticmethod
+    def assemble(*pieces: str | tuple[str, str]) -> Text:
+        text = Text()
+        text.pieces = [(each, "") if isinstance(each, str) else each for each in pieces]
+        return text
+
+    def append(self, text: str, style: str = "") -> Text:
+        self.pieces.append((text, style))
+        return self
+
+
+class Console:
+    def __init__(self) -> None:
+        self._rich = None
+        if sys.stdout.isatty() or any(name in os.environ for name in _TERMINAL_SWITCHES):
+            import rich.console
+
+            self._rich = rich.console.Console(soft_wrap=True, highlight=False)
+
+    def print(self, text: Text) -> None:
+        if self._rich:
+            import rich.text
+
+            self._rich.print(rich.text.Text.assemble(*text.pieces))
+        else:
+            print("".join(piece for piece, _ in text.pieces).translate(_CONTROLS).expandtabs())
+
+
+def cell_len(text: str) -> int:
+    """How wide it is in a terminal."""
+    if text.isascii() and text.isprintable():
+        return len(text)
+    import rich.cells
+
+    return rich.cells.cell_len(text)
