@@ -10,6 +10,7 @@ import ast
 from dataclasses import dataclass
 
 from qdqlint.fixes.custom import custom_config
+from qdqlint.fixes.lookup import layers_of
 from qdqlint.fixes.place import argument
 from qdqlint.fixes.plan import Keys, Plan
 from qdqlint.fixes.pt2e.definitions import percentile_observer
@@ -63,7 +64,7 @@ class _Speller:
         assert run.config
         self._config = run.config
         self._is_dynamic = run.config.dialect == "dynamic"
-        layers = run.layers_by_name()
+        layers = layers_of(run)
         self._swaps = [(layers[name], keys) for name, keys in plan.layers.items() if name in layers]
 
     def write(self) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from qdqlint.fixes.workspace import NotEditableError, Workspace
 from qdqlint.report import ConfigSource, Run
@@ -142,6 +143,7 @@ def _is_assigned_in_scope(source: Source, holder: ast.expr) -> bool:
     return any(name.id == holder.id and isinstance(name.ctx, ast.Store) for name in names)
 
 
+@lru_cache(maxsize=16)
 def resolved(source: Source, expression: ast.expr) -> ast.expr:
     """What a name stands for, if the file assigns it just once."""
     if not isinstance(expression, ast.Name):

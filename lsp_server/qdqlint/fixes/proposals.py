@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache, cached_property
 
+from qdqlint.fixes.lookup import layers_of
 from qdqlint.fixes.plan import Plan
-from qdqlint.report import Candidate, Layer, QParams, Run
+from qdqlint.report import Candidate, Layer, Location, QParams, Run
 from qdqlint.report.figures import noise_ratio, sqnr_db
 from qdqlint.report.layer import FLOAT
 
@@ -65,7 +68,17 @@ class Proposer:
     def __init__(self, run: Run, index: int) -> None:
         self._run = run
         self._index = index
-        self._layers = run.layers_by_name()
+        self._layers = layers_of(run)
+        # These two are the same for many layers, and take a pass over many.
+        self.everywhere = cache(self._everywhere)
+        self._merged = cache(self._for_siblings)
+
+    @cached_property
+    def _siblings(self) -> dict[tuple[Location | None, str], list[Layer]]:
+        found = defaultdict(list)
+        for layer in self._run.layers:
+            found[layer.definition, layer.op].append(layer)
+        return found
 
     def for_layer(self, layer: Layer) -> list[Proposal]:
         """The layer's best swaps and float, then the best one for its whole line and for the whole model."""
@@ -77,11 +90,8 @@ class Proposer:
         chosen = best[:_BEST] + [each for each in always if each not in best[:_BEST]]
         proposals = [self.swap(layer, each) for each in chosen]
 
-        siblings = [
-            each for each in self._run.layers if each.definition == layer.definition and each.op == layer.op
-        ]
-        if chosen and len(siblings) > 1 and not layer.library_definition:
-            proposals.append(self._merged(siblings, chosen[0].key))
+        if chosen and not layer.library_definition and len(self._siblings[layer.definition, layer.op]) > 1:
+            proposals.append(self._merged(layer.definition, layer.op, chosen[0].key))
         proposals += filter(
             None, (self.everywhere(each.key) for each in best[:1] if self._follows_global(layer))
         )
@@ -123,7 +133,7 @@ class Proposer:
         keys = dict.fromkeys(candidate.key for layer in self._run.layers for candidate in layer.candidates)
         yield from filter(None, map(self.everywhere, keys))
 
-    def everywhere(self, key: str) -> Proposal | None:
+    def _everywhere(self, key: str) -> Proposal | None:
         layers = [layer for layer in self._run.layers if self._follows_global(layer) and layer.candidate(key)]
         if key in (FLOAT, "default") or len(layers) < 2:
             return None
@@ -131,7 +141,8 @@ class Proposer:
         gain = sum(self._gain(self._layers[name], each) for name, each in members.items())
         return self._costed(Plan(self._index, everywhere=(key,)), members, gain)
 
-    def _merged(self, layers: Sequence[Layer], key: str) -> Proposal:
+    def _for_siblings(self, definition: Location | None, op: str, key: str) -> Proposal:
+        layers = self._siblings[definition, op]
         parts = [self.swap(layer, found) for layer in layers if (found := layer.candidate(key))]
         plan = Plan(self._index, {name: keys for part in parts for name, keys in part.plan.layers.items()})
         members = {

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from itertools import count
 
 from qdqlint.fixes.custom import custom_config
+from qdqlint.fixes.lookup import layers_of
 from qdqlint.fixes.place import argument, resolved, scope_of
 from qdqlint.fixes.plan import Plan
 from qdqlint.fixes.workspace import Code, NotEditableError, Workspace
@@ -45,7 +46,7 @@ def spell(plan: Plan, report: Report, workspace: Workspace, candidates: str | No
                 change, rule = change_for(layer)
                 if change.default and rule.scope == "global":
                     change.kept.append(_name(layer, rule))
-    layers = run.layers_by_name()
+    layers = layers_of(run)
     for name, keys in plan.layers.items():
         change, rule = change_for(layers[name])
         key = FLOAT if FLOAT in keys else keys[-1]

@@ -16,6 +16,7 @@ from qdqlint.server import (
     watching,
 )
 from qdqlint.server.server import Server
+from qdqlint.server.transport import listen
 
 
 def create() -> Server:
@@ -40,7 +41,7 @@ def serve() -> None:
     logging.getLogger("pygls").setLevel(logging.ERROR)
     server = create()
     try:
-        server.start_io()
+        listen(server)
     finally:
         server.runner.cancel_all()
         server.scripts.workers.close()

@@ -44,11 +44,10 @@ async def code_actions(ls: Server, params: types.CodeActionParams) -> list[types
 
 def _offers(script: Script, path: str, lines: range) -> list[tuple[Offer, Diagnostic | None]]:
     found: dict[str, tuple[Offer, Diagnostic | None]] = {}
-    for diagnostic in script.view.diagnostics_in(path):
-        if diagnostic.line in lines:
-            for finding in diagnostic.findings[:_FINDINGS_PER_LINE]:
-                for offer in script.offers.for_finding(finding):
-                    found.setdefault(offer.action, (offer, diagnostic))
+    for diagnostic in script.view.diagnostics_on(path, lines):
+        for finding in diagnostic.findings[:_FINDINGS_PER_LINE]:
+            for offer in script.offers.for_finding(finding):
+                found.setdefault(offer.action, (offer, diagnostic))
     if not found:
         for run, layer in script.view.layers_on(path, lines[0])[:1]:
             found = {offer.action: (offer, None) for offer in script.offers.for_layer(run, layer)}
@@ -56,7 +55,7 @@ def _offers(script: Script, path: str, lines: range) -> list[tuple[Offer, Diagno
 
 
 async def _measure(server: Server, script: Script, path: str, lines: range, wait: bool) -> None:
-    is_flagged = any(each.line in lines for each in script.view.diagnostics_in(path))
+    is_flagged = bool(script.view.diagnostics_on(path, lines))
     # A cursor that lands on a cached finding is part of opening the file, which runs nothing.
     if not (wait or (is_flagged and script.has_run)):
         return
@@ -82,9 +81,13 @@ def _actions(server: Server, script: Script, path: str, lines: range) -> list[ty
         text_document and text_document.code_action and text_document.code_action.disabled_support
     )
     actions: list[types.CodeAction] = []
+    converted: dict[int, types.Diagnostic] = {}
     for offer, diagnostic in _offers(script, path, lines):
         action = types.CodeAction(offer.title, types.CodeActionKind.QuickFix)
-        action.diagnostics = [to_lsp(diagnostic, script.view, server.documents)] if diagnostic else None
+        if diagnostic:
+            if id(diagnostic) not in converted:
+                converted[id(diagnostic)] = to_lsp(diagnostic, script.view, server.documents)
+            action.diagnostics = [converted[id(diagnostic)]]
         if offer.obstacle:
             action.disabled = types.CodeActionDisabled(f"{offer.obstacle}. The hover has the code to paste.")
         elif offer.is_pending and offer.is_swap and script.can_measure_fixes:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import time
 from collections.abc import Iterator
 
@@ -10,7 +11,6 @@ from lsprotocol import types
 
 from qdqlint.rules.wording import age, counted, decibels, percent
 from qdqlint.server import commands
-from qdqlint.server.classes import classes_by_line
 from qdqlint.server.documents import path_of
 from qdqlint.server.scripts import Script
 from qdqlint.server.server import Server
@@ -84,7 +84,8 @@ def _of_conversions(server: Server, script: Script, path: str) -> Iterator[_Lens
 
 
 def _of_classes(server: Server, script: Script, path: str, origin: str) -> Iterator[_Lens]:
-    for line, groups in sorted(classes_by_line(script.view, path).items()):
+    classes = script.view.on_lines(script.view.judgement.instances_by_class, path, range(1, sys.maxsize))
+    for line, groups in sorted(classes.items()):
         worst = max((each.layers[0] for each in groups), key=lambda layer: layer.impact or 0.0)
         place = script.view.move(worst.definition) if worst.definition else None
         if place and worst.impact is not None:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
+import json
 import os
+import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from lsprotocol import types
 from pygls.lsp.server import LanguageServer
@@ -12,6 +15,7 @@ from pygls.lsp.server import LanguageServer
 from qdqlint.report import Location
 from qdqlint.server.documents import Documents
 from qdqlint.server.scripts import Script
+from qdqlint.server.warming import warm_up
 from qdqlint.session.judgement import Diagnostic
 from qdqlint.session.view import View
 
@@ -21,29 +25,77 @@ _SEVERITIES = {
     "information": types.DiagnosticSeverity.Information,
     "hint": types.DiagnosticSeverity.Hint,
 }
+_SLICE_S = 0.002
+_PAUSE_S = 0.001
+_TYPING_S = 0.05
+_FEW = 20
+"""So many diagnostics are published at once, ahead of the next answer."""
 
 
 class Publisher:
-    def __init__(self, server: LanguageServer, documents: Documents) -> None:
+    """Works in short slices, so that hundreds of diagnostics never hold up an answer."""
+
+    def __init__(
+        self, server: LanguageServer, documents: Documents, unstructure: Callable[[object], object]
+    ) -> None:
         self._server = server
         self._documents = documents
-        self._published: dict[str, list[types.Diagnostic]] = {}
+        self._unstructure = unstructure
+        self._published: dict[str, list[str]] = {}
+        self._next_slice: asyncio.TimerHandle | None = None
 
-    def publish(self, scripts: Sequence[Script]) -> None:
-        found: dict[str, list[types.Diagnostic]] = defaultdict(list)
+    def publish(self, scripts: Sequence[Script], then: Callable[[], None], is_typing: bool) -> None:
+        """Replaces a publication that is under way. While the user types, a long one is put off."""
+        if self._next_slice:
+            self._next_slice.cancel()
+        is_long = (
+            sum(
+                len(each.view.judgement.findings_by_place) + len(each.view.judgement.outline_diagnostics)
+                for each in scripts
+            )
+            > _FEW
+        )
+        steps = self._steps(scripts, then)
+
+        def work() -> None:
+            end = time.perf_counter() + _SLICE_S
+            for _ in steps:
+                if is_long and time.perf_counter() > end:
+                    self._next_slice = asyncio.get_running_loop().call_later(_PAUSE_S, work)
+                    return
+
+        if is_typing and is_long:
+            self._next_slice = asyncio.get_running_loop().call_later(_TYPING_S, work)
+        else:
+            work()
+
+    def _steps(self, scripts: Sequence[Script], then: Callable[[], None]) -> Iterator[None]:
+        found: dict[str, list[str]] = defaultdict(list)
         for script in scripts:
             if script.session.record or script.session.failed:
                 found.setdefault(self._documents.uri(script.path), [])
+            yield from script.view.place_diagnostics()
             for path, diagnostic in self._of(script, scripts):
-                found[self._documents.uri(path)].append(diagnostic)
+                found[self._documents.uri(path)].append(json.dumps(self._unstructure(diagnostic)))
+                yield
         for uri in {**self._published, **found}:
             if self._published.get(uri) != found[uri]:
-                self._server.text_document_publish_diagnostics(
-                    types.PublishDiagnosticsParams(uri, found[uri])
-                )
+                self._send(uri, found[uri])
         self._published = dict(found)
+        then()
+        for script in scripts:
+            yield from warm_up(script.view.judgement)
 
-    def _of(self, script: Script, scripts: Sequence[Script]) -> list[tuple[str, types.Diagnostic]]:
+    def _send(self, uri: str, diagnostics: Sequence[str]) -> None:
+        """pygls would encode them all in one go."""
+        params = f'{{"uri": {json.dumps(uri)}, "diagnostics": [{", ".join(diagnostics)}]}}'
+        body = (
+            f'{{"jsonrpc": "2.0", "method": "{types.TEXT_DOCUMENT_PUBLISH_DIAGNOSTICS}", "params": {params}}}'
+        )
+        assert self._server.protocol.writer
+        self._server.protocol.writer.write(f"Content-Length: {len(body)}\r\n\r\n{body}".encode("ascii"))
+
+    def _of(self, script: Script, scripts: Sequence[Script]) -> Iterator[tuple[str, types.Diagnostic]]:
         def converted(view: View, diagnostic: Diagnostic, remark: str) -> tuple[str, types.Diagnostic]:
             is_shared = sum(each.uses(diagnostic.path) for each in scripts) > 1
             origin = f" [{os.path.basename(script.path)}]" * is_shared
@@ -56,7 +108,8 @@ class Publisher:
         # An outline repeats the findings of its model's line, so it has them only while it is open.
         outlines = filter(self._documents.is_open, script.view.judgement.outlines)
         repeated = (each for path in outlines for each in script.view.diagnostics_in(path))
-        return latest + [converted(script.view, each, stale) for each in (*earlier, *repeated)]
+        yield from latest
+        yield from (converted(script.view, each, stale) for each in (*earlier, *repeated))
 
 
 def to_lsp(diagnostic: Diagnostic, view: View, documents: Documents, remark: str = "") -> types.Diagnostic:
@@ -103,7 +156,8 @@ def _linked(
     for location, message in places:
         span = location and view.span(location)
         if location and span and (location.path, span.start.line) != (diagnostic.path, diagnostic.line):
-            related.append(
-                types.DiagnosticRelatedInformation(documents.location(location.path, span), message)
+            there = types.Location(
+                documents.uri(location.path), documents.range(view.source(location.path), span)
             )
+            related.append(types.DiagnosticRelatedInformation(there, message))
     return related

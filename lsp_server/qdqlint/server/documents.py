@@ -12,13 +12,13 @@ from lsprotocol import types
 from pygls.uris import to_fs_path
 
 from qdqlint.session.session import on_disk
-from qdqlint.source.text import Position, Source, Span, parsed
+from qdqlint.source.text import Position, Source, Span
 
 
 @dataclass(frozen=True, slots=True)
 class _Open:
     uri: str
-    text: str
+    source: Source
     version: int
 
 
@@ -37,13 +37,13 @@ class Documents:
 
     def update(self, uri: str, text: str, version: int) -> None:
         if path := path_of(uri):
-            self._open[path] = _Open(uri, text.removeprefix("\ufeff"), version)
+            self._open[path] = _Open(uri, Source(text.removeprefix("\ufeff")), version)
 
     def close(self, uri: str) -> None:
         self._open.pop(path_of(uri) or "", None)
 
     def source(self, path: str) -> Source | None:
-        return parsed(self._open[path].text) if path in self._open else on_disk(path)
+        return self._open[path].source if path in self._open else on_disk(path)
 
     def is_open(self, path: str) -> bool:
         return path in self._open

@@ -11,7 +11,6 @@ from lsprotocol import types
 from qdqlint.report import Layer
 from qdqlint.rules.summary import describe_inputs
 from qdqlint.rules.wording import age, counted, listed, percent, size
-from qdqlint.server.classes import classes_by_line
 from qdqlint.server.documents import path_of
 from qdqlint.server.layer_tables import details, figures
 from qdqlint.server.lowering_hover import of_lowerings
@@ -72,10 +71,9 @@ def _of_containers(view: View, path: str, line: int) -> Iterator[str]:
         name = outline.name_on(line)
         built = {} if name is None else {outline.run: [name]}
     else:
-        built = {each.run: each.names for each in classes_by_line(view, path).get(line, ())}
-        for (run, location), names in view.judgement.modules_by_definition.items():
-            if view.line_of(location, path) == line:
-                built[run] = built.get(run, []) + names
+        built = {each.run: each.names for each in view.on_line(view.judgement.instances_by_class, path, line)}
+        for run, names in view.on_line(view.judgement.modules_by_definition, path, line):
+            built[run] = built.get(run, []) + names
     for run, names in built.items():
         if layers := view.judgement.layers_within(run, names):
             title = listed([name or view.report.runs[run].model for name in names])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections import defaultdict
+from itertools import chain
 
 from lsprotocol import types
 
@@ -31,13 +31,12 @@ def inlay_hints(ls: Server, params: types.InlayHintParams) -> list[types.InlayHi
     hints = []
     for script in scripts:
         origin = f"{os.path.basename(script.path)}: " * (len(scripts) > 1)
-        for line, layers in _defined_on(script, path, lines).items():
-            worst = max(layers, key=lambda layer: layer.impact or 0.0)
-            which = f"{worst.fqn}, the worst of {counted(len(layers), 'layer')}" if layers[1:] else worst.fqn
+        for line, (worst, count) in _defined_on(script, path, lines).items():
+            which = f"{worst.fqn}, the worst of {counted(count, 'layer')}" if count > 1 else worst.fqn
             hints.append(
                 types.InlayHint(
-                    ls.documents.position(source, source.code_end(line)),
-                    origin + _label(worst, len(layers)) + " · stale" * bool(script.staleness),
+                    ls.documents.position(source, script.view.code_end(path, line)),
+                    origin + _label(worst, count) + " · stale" * bool(script.staleness),
                     tooltip=f"{which}: precision, local SQNR, and share of the output error",
                     padding_left=True,
                 )
@@ -45,16 +44,18 @@ def inlay_hints(ls: Server, params: types.InlayHintParams) -> list[types.InlayHi
     return hints
 
 
-def _defined_on(script: Script, path: str, lines: range) -> dict[int, list[Layer]]:
+def _defined_on(script: Script, path: str, lines: range) -> dict[int, tuple[Layer, int]]:
+    """The worst layer of each line, and how many it has."""
     view = script.view
     if path in view.judgement.outlines:
-        found = {line: [layer for _, layer in view.layers_on(path, line)] for line in lines}
+        found = {line: [[layer for _, layer in view.layers_on(path, line)]] for line in lines}
     else:
-        found = defaultdict(list)
-        for location, layers in view.judgement.layers_by_definition.items():
-            if (line := view.line_of(location, path)) and line in lines:
-                found[line] += layers
-    return {line: layers for line, layers in found.items() if any(map(_has_news, layers))}
+        found = view.on_lines(view.judgement.layers_by_definition, path, lines)
+    return {
+        line: (max((each[0] for each in lists), key=lambda layer: layer.impact or 0.0), sum(map(len, lists)))
+        for line, lists in found.items()
+        if any(map(_has_news, chain(*lists)))
+    }
 
 
 def _has_news(layer: Layer) -> bool:

@@ -45,8 +45,7 @@ def did_open(ls: Server, params: types.DidOpenTextDocumentParams) -> None:
 def did_change(ls: Server, params: types.DidChangeTextDocumentParams) -> None:
     document = params.text_document
     ls.documents.update(document.uri, ls.workspace.get_text_document(document.uri).source, document.version)
-    if ls.scripts.using(path_of(document.uri)):
-        ls.show_results()
+    ls.show_edit(path_of(document.uri))
 
 
 def did_save(ls: Server, params: types.DidSaveTextDocumentParams) -> None:

@@ -12,6 +12,7 @@ from qdqlint import settings as configuration
 from qdqlint.report import Report
 from qdqlint.server.documents import Documents
 from qdqlint.session.cache import Cache
+from qdqlint.session.drafts import Drafts
 from qdqlint.session.judgement import Judgement
 from qdqlint.session.offers import Offers
 from qdqlint.session.outline import outlines_of
@@ -28,6 +29,7 @@ class Script:
         self._outlines = outlines
         self._documents = documents
         self._judgement: Judgement | None = None
+        self._drafts = Drafts()
         self._surroundings: str | None = None
         self.has_run = False
         """Whether it has run since the server started."""
@@ -59,6 +61,7 @@ class Script:
             or self._judgement.settings != settings
         ):
             self._judgement = Judgement(report, settings, outlines_of(report, self._outlines))
+            self._drafts = Drafts()
             for outline in self._judgement.outlines.values():
                 outline.write()
         return View(self._judgement, self._documents.source)
@@ -70,7 +73,8 @@ class Script:
 
     @cached_property
     def offers(self) -> Offers:
-        return Offers(self.session, self.view)
+        view = self.view  # It may replace the drafts.
+        return Offers(self.session, view, self._drafts)
 
     @cached_property
     def staleness(self) -> str | None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from lsprotocol import types
 from pygls.lsp.server import LanguageServer
+from pygls.protocol import default_converter
 
 from qdqlint import __version__
 from qdqlint.server.diagnostics import Publisher
@@ -17,13 +18,19 @@ from qdqlint.server.status import STATUS, status_of
 
 class Server(LanguageServer):
     def __init__(self) -> None:
+        converter = default_converter()  # type: ignore[no-untyped-call]
         # pygls applies an incremental change on lines that it also splits at form feeds.
-        super().__init__("qdqlint", __version__, text_document_sync_kind=types.TextDocumentSyncKind.Full)
+        super().__init__(
+            "qdqlint",
+            __version__,
+            text_document_sync_kind=types.TextDocumentSyncKind.Full,
+            converter_factory=lambda: converter,
+        )
         self.documents = Documents(lambda: self.workspace.position_codec.client_num_units)
         self.scripts = Scripts(self.documents, self.warn)
         self.runner = Runner(self, self.show_status)
         self._status: list[dict[str, Any]] = []
-        self._publisher = Publisher(self, self.documents)
+        self._publisher = Publisher(self, self.documents, converter.unstructure)
 
     def warn(self, message: str) -> None:
         self.window_show_message(types.ShowMessageParams(types.MessageType.Warning, f"qdqlint: {message}"))
@@ -34,8 +41,13 @@ class Server(LanguageServer):
     def show_results(self) -> None:
         """Call after anything that can change what the editor should show."""
         self.scripts.forget_views()
-        self._publisher.publish(self.scripts.all())
-        self.show_status()
+        self._publisher.publish(self.scripts.all(), self.show_status, is_typing=False)
+
+    def show_edit(self, path: str | None) -> None:
+        if scripts := self.scripts.using(path):
+            for script in scripts:
+                script.forget_view()
+            self._publisher.publish(self.scripts.all(), self.show_status, is_typing=True)
 
     def show_status(self) -> None:
         status = status_of(self.scripts.all(), self.runner, self.documents)

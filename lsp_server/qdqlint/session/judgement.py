@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import ast
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from qdqlint import rules
+from qdqlint.fixes.proposals import Proposer
 from qdqlint.report import Layer, Location, Module, Report
 from qdqlint.rules.finding import Cause, Finding, Severity
 from qdqlint.rules.summary import headline
+from qdqlint.rules.wording import listed
 from qdqlint.session.outline import Outline
+from qdqlint.session.places import Places
 from qdqlint.settings import Settings
-from qdqlint.source.text import Span
+from qdqlint.source.text import Source, Span, parsed
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +53,16 @@ class Diagnostic:
         return list(dict.fromkeys(finding.layer for finding in self.findings if finding.layer))
 
 
+@dataclass(frozen=True, slots=True)
+class Instances:
+    """Those of one of the user's module classes."""
+
+    run: int
+    names: list[str]
+    layers: list[Layer]
+    """Worst first."""
+
+
 class Judgement:
     """What follows from a report and the settings alone, and so survives every keystroke."""
 
@@ -57,6 +71,16 @@ class Judgement:
         self.settings = settings
         self.outlines = {outline.path: outline for outline in outlines}
         self.findings = rules.check(report, settings)
+        self._within: dict[tuple[int, tuple[str, ...]], list[Layer]] = {}
+
+    @cached_property
+    def sources(self) -> dict[str, Source]:
+        """The texts that ran."""
+        return {path: parsed(text) for path, text in self.report.sources.items()}
+
+    @cached_property
+    def proposers(self) -> list[Proposer]:
+        return [Proposer(run, index) for index, run in enumerate(self.report.runs)]
 
     @cached_property
     def _layers(self) -> list[dict[str, Layer]]:
@@ -66,7 +90,7 @@ class Judgement:
         return self._layers[run].get(name or "")
 
     @cached_property
-    def layers_by_location(self) -> dict[Location, list[tuple[int, Layer]]]:
+    def layers_by_location(self) -> Places[list[tuple[int, Layer]]]:
         found = defaultdict(list)
         for index, run in enumerate(self.report.runs):
             for layer in run.layers:
@@ -74,30 +98,41 @@ class Judgement:
                     found[location].append((index, layer))
         for layers in found.values():
             layers.sort(key=by_impact)
-        return found
+        return Places(found.items())
 
     @cached_property
     def headlines(self) -> list[str]:
         return [" · ".join(headline(run)) for run in self.report.runs]
 
     @cached_property
-    def layers_by_definition(self) -> dict[Location | None, list[Layer]]:
+    def layers_by_definition(self) -> Places[list[Layer]]:
+        """Worst first."""
         found = defaultdict(list)
         for layer in (layer for run in self.report.runs for layer in run.layers):
             found[layer.definition].append(layer)
-        return found
+        for layers in found.values():
+            layers.sort(key=lambda layer: -(layer.impact or 0.0))
+        return Places(found.items())
 
     @cached_property
-    def modules_by_definition(self) -> dict[tuple[int, Location | None], list[str]]:
-        return self._modules_by(lambda module: module.definition)
+    def modules_by_definition(self) -> Places[tuple[int, list[str]]]:
+        """Their names, with the index of their run."""
+        modules = self._modules_by(lambda module: module.definition).items()
+        return Places((location, (run, names)) for (run, location), names in modules)
 
     @cached_property
-    def layers_by_class(self) -> dict[tuple[int, Location | None], tuple[list[str], list[Layer]]]:
-        """With the names of the instances."""
-        classes = self._modules_by(lambda module: module.class_body).items()
-        return {
-            (run, body): (names, self.layers_within(run, names)) for (run, body), names in classes if body
-        }
+    def instances_by_class(self) -> Places[Instances]:
+        """At the line of `class`."""
+        bodies = self._modules_by(lambda module: module.class_body).items()
+        paths = {body.path for (_, body), _ in bodies if body}
+        classes = {path: _class_lines(self.sources[path]) for path in paths if path in self.sources}
+        return Places(
+            (Location(body.path, line), Instances(run, names, layers))
+            for (run, body), names in bodies
+            if body
+            and (line := classes.get(body.path, {}).get(body.line))
+            and (layers := self.layers_within(run, names))
+        )
 
     def _modules_by(
         self, place: Callable[[Module], Location | None]
@@ -117,6 +152,11 @@ class Judgement:
         return found
 
     @cached_property
+    def findings_by_line(self) -> Places[list[Finding]]:
+        start = Location(self.report.script, 1)
+        return Places((place or start, each) for (place, _, _), each in self.findings_by_place.items())
+
+    @cached_property
     def findings_by_layer(self) -> dict[tuple[int | None, str | None], list[Finding]]:
         found = defaultdict(list)
         for finding in self.findings:
@@ -132,10 +172,21 @@ class Judgement:
             if finding.run == outline.run and finding.layer and finding.layer in outline.lines
         ]
 
+    def message(self, findings: list[Finding]) -> str:
+        """For those of one code on one line."""
+        worst, message = findings[0], findings[0].message
+        if len(self.report.runs) > 1 and worst.run is not None:
+            message += f" [{self.report.runs[worst.run].name}]"
+        others = [each.layer or each.message for each in findings[1:] if each.severity == worst.severity]
+        others = [each for each in dict.fromkeys(others) if each not in (worst.layer, worst.message)]
+        return f"{message}; also {listed(others)}" if others else message
+
     def layers_within(self, run: int, modules: Iterable[str]) -> list[Layer]:
         """Worst first."""
-        found = {layer.fqn: layer for module in modules for layer in self._by_ancestor[run].get(module, ())}
-        return sorted(found.values(), key=lambda layer: -(layer.impact or 0.0))
+        if (key := (run, tuple(modules))) not in self._within:
+            found = {layer.fqn: layer for name in key[1] for layer in self._by_ancestor[run].get(name, ())}
+            self._within[key] = sorted(found.values(), key=lambda layer: -(layer.impact or 0.0))
+        return self._within[key]
 
     @cached_property
     def _by_ancestor(self) -> list[dict[str, list[Layer]]]:
@@ -146,6 +197,12 @@ class Judgement:
                 for depth in range(len(parts) + 1):
                     table[".".join(parts[:depth])].append(layer)
         return tables
+
+
+def _class_lines(source: Source) -> dict[int, int]:
+    """For each line inside a class, the first line of the innermost one."""
+    classes = (node for node in source.nodes if isinstance(node, ast.ClassDef))
+    return {line: each.lineno for each in classes for line in range(each.lineno, (each.end_lineno or 0) + 1)}
 
 
 def by_impact(entry: tuple[int, Layer]) -> float:

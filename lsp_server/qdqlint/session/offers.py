@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from qdqlint.fixes import lowering, spelling
+from qdqlint.fixes import spelling
 from qdqlint.fixes.plan import Plan
-from qdqlint.fixes.proposals import Proposal, Proposer
-from qdqlint.fixes.verdict import Verdict, change, judge
+from qdqlint.fixes.verdict import Verdict
 from qdqlint.fixes.workspace import NotEditableError, Workspace
 from qdqlint.report import Layer
 from qdqlint.report.layer import FLOAT
 from qdqlint.rules.finding import Finding
-from qdqlint.rules.wording import size
+from qdqlint.session.drafts import Drafts
 from qdqlint.session.session import Session
 from qdqlint.session.view import View
 from qdqlint.session.workers import Observer
@@ -53,7 +52,8 @@ class Offer:
 class Offers:
     """Reads what is known, and runs nothing unless `measure` is called."""
 
-    def __init__(self, session: Session, view: View) -> None:
+    def __init__(self, session: Session, view: View, drafts: Drafts | None = None) -> None:
+        self._drafts = drafts or Drafts()
         self._session = session
         self._view = view
         self._report = view.report
@@ -61,8 +61,6 @@ class Offers:
         self.is_current = bool(
             record and record.report is view.report and not record.changed_text(view.source)
         )
-        self._proposers = [Proposer(run, index) for index, run in enumerate(view.report.runs)]
-        self._drafts: dict[tuple[int, str], list[Offer]] = {}
 
     def for_finding(self, finding: Finding) -> list[Offer]:
         if finding.run is None:
@@ -74,10 +72,13 @@ class Offers:
 
     def for_layer(self, run: int, layer: Layer) -> list[Offer]:
         """Best first, and without those that were measured and do not help."""
-        if (run, layer.fqn) not in self._drafts:
-            drafts = (self._draft(proposal) for proposal in self._proposers[run].for_layer(layer))
-            self._drafts[run, layer.fqn] = list({draft.action: draft for draft in drafts}.values())
-        offers = self._ranked(self._drafts[run, layer.fqn])
+        drafts = {each.action: each for each in self._drafts.for_layer(run, layer, self._view)}.values()
+        offers = self._ranked(
+            [
+                Offer(each.action, each.plan, each.edits, each.estimate, obstacle=each.obstacle)
+                for each in drafts
+            ]
+        )
         return [each for each in offers if not (layer.wipes and each.verdict and not each.verdict.restores)]
 
     def measure(self, offers: Sequence[Offer], observer: Observer) -> None:
@@ -87,18 +88,6 @@ class Offers:
 
     def _workspace(self) -> Workspace:
         return Workspace(self._view.source, self._view.move)
-
-    def _draft(self, proposal: Proposal) -> Offer:
-        plan, run = proposal.plan, self._report.runs[proposal.plan.run]
-        action = plan.title(run) + f" in {run.name}" * (len(self._report.runs) > 1)
-        effect = change(run.output.sqnr_db, proposal.estimate_db(run), about=True)
-        risks = lowering.risks(plan, self._report)
-        estimate = ", ".join([effect, size(proposal.added_bytes, signed=True), *risks])
-        try:
-            edits = spelling.spell(plan, self._report, self._workspace(), self._session.settings.candidates)
-        except NotEditableError as error:
-            return Offer(action, plan, estimate=estimate, obstacle=error)
-        return Offer(action, plan, edits, estimate)
 
     def _renaming(self, finding: Finding) -> Iterator[Offer]:
         if finding.location and finding.quoted and finding.suggestion and finding.run is not None:
@@ -113,10 +102,11 @@ class Offers:
                 yield Offer(action, plan, obstacle=error)
 
     def _ranked(self, drafts: list[Offer]) -> list[Offer]:
-        offers = []
+        offers, record = [], self._session.record
+        has_trials = self.is_current and record and record.trials
         for draft in drafts:
-            trial = self._session.known_trial(draft.overlay) if draft.edits and self.is_current else None
-            verdict = judge(draft.plan, self._report, trial) if trial else None
+            trial = self._session.known_trial(draft.overlay) if draft.edits and has_trials else None
+            verdict = self._drafts.verdict(draft.plan, self._report, trial) if trial else None
             if (draft.edits or draft.obstacle) and not (verdict and verdict.objection):
                 offers.append(replace(draft, verdict=verdict))
         figures = [

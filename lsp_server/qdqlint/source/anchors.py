@@ -3,41 +3,104 @@
 from __future__ import annotations
 
 import ast
-import difflib
+from collections.abc import Iterator
 from functools import cached_property, lru_cache
 
 from qdqlint.report import Location
-from qdqlint.source.text import Source
+from qdqlint.source.alignment import Alignment
+from qdqlint.source.folding import Folding
+from qdqlint.source.ranges import span_of
+from qdqlint.source.text import Position, Source, Span
 
-_SIMILAR = 0.5
+_span_then = lru_cache(maxsize=1 << 13)(span_of)
+"""The old text is the same for every keystroke."""
 
 
 class Anchors:
     def __init__(self, old: Source, new: Source) -> None:
         self._old, self._new = old, new
-        self._same_text = old.lines == new.lines
+        self._same_text = old is new or old.lines == new.lines
 
     @cached_property
     def same_meaning(self) -> bool:
-        return self._same_text or (self._new.meaning is not None and self._old.meaning == self._new.meaning)
+        return self._same_text or self._alike is not None
 
     def move(self, location: Location) -> Location | None:
         """None for a line that is gone."""
         if self._same_text:
             return location
-        line = self._lines.get(location.line)
+        end, kept = location.call_end, self._alignment.kept_around(location.line)
+        if kept and (not end or end[0] in kept.old):
+            shift = kept.shift
+            return Location(location.path, location.line + shift, end and (end[0] + shift, end[1]))
+        line = self._alignment.new_line(location.line)
         if line is not None and self._old.line(location.line) == self._new.line(line):
-            end = location.call_end
-            end_line = end and self._lines.get(end[0])
+            end_line = end and self._alignment.new_line(end[0])
             if not end or (end_line and self._old.line(end[0]) == self._new.line(end_line)):
                 return Location(location.path, line, (end_line, end[1]) if end and end_line else None)
-        if self.same_meaning and (moved := self._by_syntax(location)):
+        if moved := self._by_syntax(location):
             return moved
         return None if line is None else Location(location.path, line)
 
+    def span(self, location: Location, quoted: str | None = None) -> Span | None:
+        """What to underline now for a location in the old text."""
+        if self._same_text:
+            return _span_then(self._old, location, quoted)
+        if not (moved := self.move(location)):
+            return None
+        fold = self._folding.around(moved.line)
+        is_untouched = self._old.line(location.line) == self._new.line(moved.line)
+        if (fold and moved.line - location.line == fold.shift) or (
+            is_untouched and not self._folding.new.tree
+        ):
+            then = _span_then(self._old, location, quoted)
+            return Span(Position(moved.line, then.start.column), Position(moved.line, then.end.column))
+        return span_of(self._new if fold else self._folding.new, moved, quoted)
+
+    def stand_in(self, line: int) -> tuple[Source, int]:
+        """A line that reads as this one of the new text does, in a text that is quick to tokenize."""
+        if self._same_text:
+            return self._old, line
+        fold = self._folding.around(line)
+        return (self._old, line - fold.shift) if fold else (self._folding.new, line)
+
+    def origins(self, lines: range) -> Iterator[range]:
+        """Old lines. A location that is now on `lines` had its own line or its call's end among them."""
+        if self._same_text:
+            yield lines
+            return
+        for kept in self._alignment.kept:
+            start, stop = max(lines.start, kept.new.start), min(lines.stop, kept.new.stop)
+            yield range(start - kept.shift, stop - kept.shift)
+        yield from (edited.old for edited in self._alignment.edited)
+
+    @cached_property
+    def _alignment(self) -> Alignment:
+        return Alignment(self._old.lines, self._new.lines)
+
+    @cached_property
+    def _folding(self) -> Folding:
+        return Folding(self._old, self._new, self._alignment)
+
+    @cached_property
+    def _alike(self) -> tuple[Source, Source] | None:
+        """Two texts with one syntax tree that hold all the edits, unless the meaning changed."""
+        then, now = self._folding.old.meaning, self._folding.new.meaning
+        if then is None or now is None:
+            return None
+        if then == now:
+            return self._folding.old, self._folding.new
+        # The same parts in another order. The diff may have paired the wrong one of two equal statements.
+        is_unclear = len(then) == len(now) and sorted(then) == sorted(now)
+        is_alike = is_unclear and self._new.meaning is not None and self._old.meaning == self._new.meaning
+        return (self._old, self._new) if is_alike else None
+
     def _by_syntax(self, location: Location) -> Location | None:
-        call = self._old.calls_by_end.get(location.call_end) if location.call_end else None
-        node = call or next(iter(self._old.nodes_on(location.line)), None)
+        if not self._alike:
+            return None
+        old = self._alike[0]
+        call = old.calls_by_end.get(location.call_end) if location.call_end else None
+        node = call or next(iter(old.nodes_on(location.line)), None)
         if node is None:
             return None
         twin = self._twins[node]
@@ -49,38 +112,10 @@ class Anchors:
 
     @cached_property
     def _twins(self) -> dict[ast.AST, ast.expr | ast.stmt]:
-        return dict(zip(self._old.nodes, self._new.nodes, strict=True))
-
-    @cached_property
-    def _lines(self) -> dict[int, int]:
-        old, new = ([line.strip() for line in source.lines] for source in (self._old, self._new))
-        # Typing changes one place, so most of the file needs no diff.
-        shortest = min(len(old), len(new))
-        head = next((index for index in range(shortest) if old[index] != new[index]), shortest)
-        tail = next((n for n in range(shortest - head) if old[-1 - n] != new[-1 - n]), shortest - head)
-        pairs = [(index, index) for index in range(head)]
-        pairs += [(len(old) - n, len(new) - n) for n in range(1, tail + 1)]
-        matcher = difflib.SequenceMatcher(
-            None, old[head : len(old) - tail], new[head : len(new) - tail], False
-        )
-        for tag, *bounds in matcher.get_opcodes():
-            before, after = (
-                range(head + bounds[0], head + bounds[1]),
-                range(head + bounds[2], head + bounds[3]),
-            )
-            if tag == "equal" or len(before) == len(after) == 1:
-                pairs += zip(before, after, strict=True)
-            elif len(before) * len(after) <= 400:
-                pairs += filter(None, (_most_alike(index, old, new, after) for index in before))
-        return {before + 1: after + 1 for before, after in pairs}
+        assert self._alike
+        return dict(zip(self._alike[0].nodes, self._alike[1].nodes, strict=True))
 
 
-def _most_alike(index: int, old: list[str], new: list[str], among: range) -> tuple[int, int] | None:
-    scored = ((difflib.SequenceMatcher(None, old[index], new[other]).ratio(), -other) for other in among)
-    ratio, other = max(scored, default=(0.0, 0))
-    return (index, -other) if ratio >= _SIMILAR else None
-
-
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=32)
 def anchors(old: Source, new: Source) -> Anchors:
     return Anchors(old, new)

@@ -9,10 +9,12 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from qdqlint.source.text import Position, Source, Span, parsed
 
 _INDENT = "    "
+_PLAIN = re.compile(r"[\w.]*", re.ASCII)
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +53,8 @@ class Import:
 
 def string_literal(text: str, quote: str = '"') -> str:
     """ASCII only, so that it fits a file of any encoding."""
+    if _PLAIN.fullmatch(text):
+        return f'"{text}"' if quote == '"' else f"'{text}'"
     escaped = "".join(json.dumps(char)[1:-1] if ord(char) < 128 else ascii(char)[1:-1] for char in text)
     return f'"{escaped}"' if quote == '"' else "'" + escaped.replace('\\"', '"').replace("'", "\\'") + "'"
 
@@ -69,14 +73,7 @@ class Editor:
 
     @property
     def quote(self) -> str:
-        strings = (
-            node
-            for node in self.source.nodes
-            if isinstance(node, ast.Constant) and isinstance(node.value, str)
-        )
-        marks = [self.source.segment(node)[-3:] for node in strings]
-        marks = [mark[-1:] for mark in marks if mark not in ('"""', "'''")]
-        return "'" if marks.count("'") > marks.count('"') else '"'
+        return _usual_quote(self.source)
 
     def _styled(self, code: str, indent: str) -> str:
         lines = [
@@ -236,6 +233,16 @@ class Editor:
         return FileEdit(self.path, self.source.text, tuple(sorted(self._edits, key=lambda edit: edit.span)))
 
 
+@lru_cache(maxsize=4)
+def _usual_quote(source: Source) -> str:
+    strings = (
+        node for node in source.nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)
+    )
+    marks = [source.segment(node)[-3:] for node in strings]
+    marks = [mark[-1:] for mark in marks if mark not in ('"""', "'''")]
+    return "'" if marks.count("'") > marks.count('"') else '"'
+
+
 def _module_of(node: ast.Import | ast.ImportFrom) -> str:
     return node.names[0].name if isinstance(node, ast.Import) else node.module or ""
 
@@ -244,6 +251,7 @@ def _is_standard(module: str) -> bool:
     return module.partition(".")[0] in sys.stdlib_module_names
 
 
+@lru_cache(maxsize=4096)
 def _bound_names(statement: ast.stmt) -> set[str]:
     match statement:
         case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) | ast.ClassDef(name):

@@ -16,7 +16,7 @@ _COMMON_WORDS = {"convert": "quantization", "quantize": "quantization", "compare
 
 
 def conversion_lines(source: Source | None) -> list[int]:
-    if source is None:
+    if source is None or not any(name in source.text for name in (*_UNMISTAKABLE, *_COMMON_WORDS)):
         return []
     imported = {}
     for node in source.nodes:

@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import compress, count
 
 _LINE_END = re.compile(r"\r\n|\r|\n")
 """Unlike `str.splitlines`, Python and LSP do not end a line at a form feed."""
@@ -35,8 +36,11 @@ class Span:
 class Source:
     def __init__(self, text: str) -> None:
         self.text = text
-        self.lines = _LINE_END.split(text)
-        self._starts = [0, *(match.end() for match in _LINE_END.finditer(text))]
+        self.lines = (text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text).split("\n")
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return [0, *(match.end() for match in _LINE_END.finditer(self.text))]
 
     @property
     def newline(self) -> str:
@@ -80,11 +84,7 @@ class Source:
     @cached_property
     def nodes(self) -> list[ast.expr | ast.stmt]:
         """Outermost first, in an order that formatting does not change."""
-        return (
-            [node for node in ast.walk(self.tree) if isinstance(node, ast.expr | ast.stmt)]
-            if self.tree
-            else []
-        )
+        return [node for node in self._parents if isinstance(node, (ast.expr, ast.stmt))]
 
     @cached_property
     def _nodes_by_line(self) -> dict[int, list[ast.expr | ast.stmt]]:
@@ -104,8 +104,14 @@ class Source:
 
     @cached_property
     def _parents(self) -> dict[ast.AST, ast.AST]:
-        nodes = ast.walk(self.tree) if self.tree else ()
-        return {child: parent for parent in nodes for child in ast.iter_child_nodes(parent)}
+        """In the order of `ast.walk`."""
+        parents: dict[ast.AST, ast.AST] = {}
+        queue: list[ast.AST] = [self.tree] if self.tree else []
+        for parent in queue:
+            for child in ast.iter_child_nodes(parent):
+                parents[child] = parent
+                queue.append(child)
+        return parents
 
     def parent(self, node: ast.AST) -> ast.AST | None:
         return self._parents.get(node)
@@ -138,12 +144,14 @@ class Source:
     @cached_property
     def _comments(self) -> dict[int, str]:
         found = {}
+        numbers = list(compress(count(1), self.lines))  # A folded text is mostly empty lines.
         try:
-            for token in tokenize.generate_tokens(io.StringIO("\n".join(self.lines)).readline):
+            for token in tokenize.generate_tokens(io.StringIO("\n".join(filter(None, self.lines))).readline):
                 if token.type == tokenize.COMMENT:
-                    found[token.start[0]] = token.string
+                    found[numbers[token.start[0] - 1]] = token.string
         except (tokenize.TokenError, SyntaxError):
-            return dict(enumerate(self.lines, 1))  # Half-typed code must not bring silenced lines back.
+            # Half-typed code must not bring silenced lines back.
+            return {number: self.line(number) for number in numbers}
         return found
 
     def code_end(self, number: int) -> Position:

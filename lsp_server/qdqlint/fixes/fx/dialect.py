@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from qdqlint.fixes.fx import qconfigs
 from qdqlint.fixes.fx.qconfigs import QConfig
+from qdqlint.fixes.lookup import layers_of
 from qdqlint.fixes.place import Place, argument, is_valid_at, locate
 from qdqlint.fixes.plan import Keys, Plan
 from qdqlint.fixes.workspace import Code, NotEditableError, Workspace
@@ -42,7 +43,7 @@ class _Speller:
         self._candidates = candidates
         self._is_dict = self._run.config is not None and self._run.config.dialect == "fx-dict"
         self._global = next((rule for rule in reversed(self._run.overrides) if rule.scope == "global"), None)
-        by_name = self._run.layers_by_name()
+        by_name = layers_of(self._run)
         self._swaps = [(by_name[name], keys) for name, keys in plan.layers.items() if name in by_name]
 
     def write(self) -> None:
@@ -94,7 +95,8 @@ class _Speller:
         for layer, keys in self._swaps:
             rule = self._global if layer.override is None else self._run.overrides[layer.override]
             inherited = everywhere if rule is self._global else ()
-            qconfig = self._qconfig(rule, inherited + keys, [layer, *self._run.layers], place)
+            others = () if all(map(layer.candidate, inherited + keys)) else self._run.layers
+            qconfig = self._qconfig(rule, inherited + keys, [layer, *others], place)
             rules |= dict.fromkeys(_selectors(layer, place.editor.quote if place else '"'), qconfig)
         return rules
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import ast
 from collections import defaultdict
 
+from qdqlint.fixes.lookup import layers_of
 from qdqlint.fixes.place import Place, argument, is_valid_at, locate, receiver, resolved
 from qdqlint.fixes.plan import Keys, Plan
 from qdqlint.fixes.pt2e import arm, configs
@@ -49,7 +50,8 @@ class _Speller:
         self._run = report.runs[plan.run]
         self._workspace = workspace
         self._candidates = candidates
-        self._layers = self._run.layers_by_name()
+        self._layers = layers_of(self._run)
+        self._rule_calls: dict[str, list[ast.Call]] = {}
         rules = [rule for rule in self._run.overrides if rule.scope == "global"]
         self._global = max(reversed(rules), key=lambda rule: len(rule.taken), default=None)
 
@@ -111,9 +113,13 @@ class _Speller:
             raise NotEditableError("the Arm quantizer is a member of another one", self._snippet())
         composite = Composite(place, self._workspace)
         members: dict[tuple[str, Code | None], list[Layer]] = defaultdict(list)
+        known: dict[tuple[int | None, Keys], Code | None] = {}
         for name, keys in self._plan.layers.items():
             if layer := self._layers.get(name):
-                config = None if FLOAT in keys else self._config(layer, keys, place)
+                # Only Arm's configs depend on more of a layer than its rule.
+                if (layer.override, keys) not in known:
+                    known[layer.override, keys] = None if FLOAT in keys else self._config(layer, keys, place)
+                config = known[layer.override, keys]
                 if composite.exists or place.is_shared or not self._name_rule_works(layer, keys):
                     members[self._dialect(layer), config].append(layer)
                     self._remove_name_rule(layer, place)
@@ -192,8 +198,10 @@ class _Speller:
         return dialect == "xnnpack" and layer.op == "linear" and is_unfused and FLOAT not in keys
 
     def _name_rules(self, layer: Layer, place: Place) -> list[ast.Call]:
-        calls = place.rule_calls(_NAME_RULES.get(self._dialect(layer), ""))
-        named = ((call, argument(call, 0, "module_name")) for call in calls)
+        method = _NAME_RULES.get(self._dialect(layer), "")
+        if method not in self._rule_calls:
+            self._rule_calls[method] = list(place.rule_calls(method))
+        named = ((call, argument(call, 0, "module_name")) for call in self._rule_calls[method])
         return [call for call, name in named if isinstance(name, ast.Constant) and name.value == layer.fqn]
 
     def _write_name_rule(self, layer: Layer, config: Code | None, place: Place) -> None:
