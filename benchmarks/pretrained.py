@@ -61,6 +61,13 @@ def _photographs(count: int, batch_size: int, statistics: tuple[list[float], ...
     return [(batch,) for batch in torch.stack(images[:count]).split(batch_size)]
 
 
+def crops(batches: int) -> list[Tensor]:
+    """Batches of 2×3×160×160, each image from another place or magnification of a photograph."""
+    images = [batch[0] for (batch,) in _photographs(32, 1, _IMAGENET)]
+    windows = [image[:, at : at + 160, at : at + 160] for at in (32, 0, 64) for image in images]
+    return [torch.stack(windows[2 * index : 2 * index + 2]) for index in range(batches)]
+
+
 def resnet18() -> Workload:
     return timm.create_model("resnet18.a1_in1k", pretrained=True), _photographs(32, 4, _IMAGENET)
 

@@ -46,6 +46,19 @@ def test_batches_that_went_to_disk_count_like_the_others(project):
     assert [run.output.sqnr_db] == pytest.approx(told(project.output), abs=0.01)
 
 
+def test_all_batches_can_be_streamed(project):
+    (run,) = runs_of(
+        project,
+        """
+        model, seen, unseen = mlp(), noise(4, 8, count=12), [x * 2 for x in noise(4, 8, count=30)]
+        compare(model, quantize(model, seen), seen + unseen)
+        """,
+        batches="all",
+    )
+    assert run.inputs == Inputs("script", calibrated=12, held_out=30)
+    assert [run.output.sqnr_db] == pytest.approx(told(project.output), abs=0.01)
+
+
 def test_the_inputs_and_metric_settings(project):
     project.write(
         "evaluation.py",

@@ -46,10 +46,10 @@ class Ranges:
         lows, highs, sample, sizes, noise = yield self._summary(value, error)
         is_plain = rules_out_masks(lows.min().item(), highs.max().item())
         if not is_plain and (masked := (yield from finding_masks(value))) is not None:
-            first = value.flatten().gather(0, masked.flatten().byte().argmax()[None])
+            least = value.where(masked, math.inf).min()
             value, error = value.masked_fill(masked, 0), error.masked_fill(masked, 0)
-            lows, highs, sample, sizes, noise, mask = yield *self._summary(value, error), first
-            self._mask = mask.item()
+            lows, highs, sample, sizes, noise, mask = yield *self._summary(value, error), least
+            self._add_mask(mask.item())
         self.noise += total(noise)
         self._add_channels(sizes)
         yield from self._adding(value, lows, highs, sample)
@@ -81,6 +81,9 @@ class Ranges:
             self._clipped += int(clipped)
             self._clipping += total(clipping)
 
+    def _add_mask(self, mask: float | None) -> None:
+        self._mask = min((each for each in (self._mask, mask) if each is not None), default=None)
+
     def _add_channels(self, sizes: Tensor) -> None:
         if self._channels is None:
             self._channels = sizes if sizes.dim() else None
@@ -97,7 +100,7 @@ class Ranges:
         self._count += other._count
         self._clipped += other._clipped
         self._clipping += other._clipping
-        self._mask = other._mask if self._mask is None else self._mask
+        self._add_mask(other._mask)
         self.noise += other.noise
         self._extremes.merge(other._extremes)
         self._add_samples(other._samples)

@@ -33,7 +33,9 @@ _MOST_PASSES = 16
 """Beyond this the budget stops growing, or time would grow with the square of the model's depth."""
 _TRACE_PASSES = 2
 _SPOT_CHECKS = 8
-"""Of more batches than this, the others are only run exactly where these show the estimate to be off."""
+"""Of more batches than this, only these are run exactly, and correct the estimate for the others."""
+_USELESS = 5.0
+"""An estimate that its spot checks find off by this factor is replaced on every batch."""
 _MISSED = 2.0
 """An exact run that is this many times its estimate shows that the error meets something far from linear."""
 _NEARLY_MISSED = 1.5
@@ -58,6 +60,8 @@ class Impact:
         self._seeds: list[int] = []
         self._estimates: dict[Trial, float] = defaultdict(float)
         self._results: dict[Trial, float] = {}
+        self._corrections: dict[int, float] = {}
+        """Exact over estimated, for the layers whose spot checks have run."""
         self._noisy: set[int] = set()
         self.by_site: dict[Site, float] = defaultdict(float)
         self.failure: str | None = None
@@ -143,7 +147,8 @@ class Impact:
 
     def energy(self, layer: int) -> float | None:
         """None for a layer that makes noise which neither a gradient nor an exact run has followed."""
-        energy = sum(self._results.get(trial, self._estimates[trial]) for trial in self._trials(layer))
+        factor = self._corrections.get(layer, 1.0)
+        energy = sum(self._results.get(each, factor * self._estimates[each]) for each in self._trials(layer))
         is_blind = layer in self._noisy and not self.is_exact(layer) and not 0 < energy < math.inf
         return None if is_blind else energy
 
@@ -169,6 +174,8 @@ class Impact:
         `nonlinear` layers defeat a gradient. `costs` are those of each layer's exact run, in passes.
         """
         self._seeds.sort()
+        # The budget is that of the spot checks, however many batches there are.
+        checked = len(self._spots(0))
         worthwhile = _WORTH_CONFIRMING * self._total()
         largest = sorted(sorted(self._noisy), key=self._estimate, reverse=True)[:_TOP]
         top = largest[:1] + [each for each in largest[1:] if self._estimate(each) >= worthwhile]
@@ -176,40 +183,54 @@ class Impact:
         spare = min(_MOST_PASSES, _PASSES_PER_LAYER * len(self._noisy)) - _TRACE_PASSES - self._probes
 
         def cost(trials: Iterable[Trial]) -> float:
-            return sum(costs[trial[0]] for trial in trials if trial not in self._results) / len(self._seeds)
+            return sum(costs[trial[0]] for trial in trials if trial not in self._results) / checked
 
-        def run(needed: Sequence[int], wanted: Sequence[int] = (), single: Sequence[Trial] = ()) -> bool:
+        def run(trials: Iterable[Trial], wanted: Sequence[int] = ()) -> bool:
             nonlocal spare
-            room = MOST_EXACT_RUNS - sum(map(self.is_exact, self._noisy))
-            layers = self._unconfirmed(needed)[:room]
-            pending = {*single, *(trial for layer in layers for trial in self._trials(layer))}
+            pending = set(trials) - self._results.keys()
             spare -= 1 + cost(pending)  # One pass is the float reference.
-            for layer in self._unconfirmed(wanted)[: room - len(layers)]:
-                more = set(self._trials(layer)) - pending
+            for layer in self._with_room(wanted):
+                more = set(self._spots(layer)) - pending
                 if cost(more) <= spare:
                     spare -= cost(more)
                     pending |= more
             pending -= self._results.keys()
-            self._results.update(run_exactly(sorted(pending)))
+            self._add_results(run_exactly(sorted(pending)))
             return bool(pending)
 
-        spots = [trial for layer in top for trial in self._trials(layer)[:_SPOT_CHECKS]]
-        run([*nonlinear, *blind], single=[*spots, *self._lopsided()])
-        if off := self._unconfirmed([layer for layer in top if self._fails_its_spot_checks(layer)]):
-            run(off)
+        def spots(layers: Sequence[int]) -> list[Trial]:
+            return [trial for layer in self._with_room(layers) for trial in self._spots(layer)]
+
+        def whole(layers: Sequence[int]) -> list[Trial]:
+            return [trial for layer in self._with_room(layers) for trial in self._trials(layer)]
+
+        run([*spots(top), *whole([*nonlinear, *blind]), *self._lopsided()])
         run(
-            self._before_misses(top, _MISSED),
+            spots(self._before_misses(top, _MISSED)),
             wanted=[*self._before_misses(top, _NEARLY_MISSED), *largest, *self._near_the_cut()],
         )
+        useless = [each for each, factor in self._corrections.items() if not 1 / _USELESS < factor < _USELESS]
+        run(trial for layer in useless for trial in self._trials(layer))
         # Some of the error may take a path that has no gradient, beside one that has.
         while not real_noise <= _UNEXPLAINED * self._total():
-            if not run(self._unconfirmed(worst_first)[:_SEARCH_STEP]):
+            if not run(whole(self._unconfirmed(worst_first)[:_SEARCH_STEP])):
                 break
 
-    def _fails_its_spot_checks(self, layer: int) -> bool:
-        spots = self._trials(layer)[:_SPOT_CHECKS]
-        exact, estimate = (sum(found[trial] for trial in spots) for found in (self._results, self._estimates))
-        return not estimate / _NEARLY_MISSED <= exact <= estimate * _NEARLY_MISSED
+    def _add_results(self, results: Mapping[Trial, float]) -> None:
+        self._results.update(results)
+        for layer in sorted({layer for layer, _ in results}):
+            spots = self._spots(layer)
+            if all(trial in self._results for trial in spots):
+                exact, estimate = (
+                    sum(map(each.__getitem__, spots)) for each in (self._results, self._estimates)
+                )
+                self._corrections[layer] = exact / estimate if estimate else math.inf
+
+    def _spots(self, layer: int) -> list[Trial]:
+        return self._trials(layer)[:_SPOT_CHECKS]
+
+    def _with_room(self, layers: Sequence[int]) -> list[int]:
+        return self._unconfirmed(layers)[: max(0, MOST_EXACT_RUNS - len(self._corrections))]
 
     def _before_misses(self, layers: Sequence[int], factor: float) -> list[int]:
         """What bends one layer's error bends that of the layer just before it, which passes the same way."""
@@ -235,7 +256,9 @@ class Impact:
         return found[:_MOST_LOPSIDED]
 
     def _unconfirmed(self, layers: Sequence[int]) -> list[int]:
-        return [layer for layer in dict.fromkeys(layers) if layer in self._noisy and not self.is_exact(layer)]
+        return [
+            each for each in dict.fromkeys(layers) if each in self._noisy and each not in self._corrections
+        ]
 
     def _total(self) -> float:
         return sum(self.energy(layer) or 0.0 for layer in self._noisy)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from functools import cache, partial
 from types import ModuleType
 from typing import Any
@@ -24,11 +24,21 @@ def scheme_of(observer: Any) -> Scheme | None:
     """`observer` makes one, as a qconfig's fields do."""
     if observer is None:
         return None
-    qparams = describe_observer(observer())
+    made = observer()
+    qparams = describe_observer(made)
     if qparams.dtype == "float32":
         return None
     observes = not qparams.dynamic and qparams.dtype.startswith(("int", "uint")) and not qparams.group_size
-    return Scheme(qparams, observer if observes else None, identity=observer)
+    return Scheme(qparams, observer if observes else None, identity=_settings_of(made))
+
+
+def _settings_of(observer: Any) -> Hashable:
+    """Equal for observers that were made alike, by whichever factory."""
+    parts = ((type(each), vars(each)) for each in observer.modules())
+    return tuple(
+        (kind, repr([(name, value) for name, value in state.items() if name != "_modules"]))
+        for kind, state in parts
+    )
 
 
 class Cookbook:

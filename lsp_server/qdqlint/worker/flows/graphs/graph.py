@@ -153,6 +153,9 @@ class SwitchableGraph:
         if node in self.needless_in_place and not owns_input:
             args = (args[0].clone(), *args[1:])
         target: Any = self.attributes[node] if node.op == "call_module" else node.target
+        if target is torch.ops.aten.max_pool2d.default and _pools_slowly(args[0]):
+            pooled = target(args[0].contiguous(memory_format=torch.channels_last), *args[1:], **kwargs)
+            return pooled.contiguous()
         return target(*args, **kwargs)
 
     @torch.no_grad()
@@ -170,6 +173,11 @@ class SwitchableGraph:
         if not spec:
             return leaves
         return pytree.tree_unflatten(list(leaves) if isinstance(leaves, tuple | list) else [leaves], spec)
+
+
+def _pools_slowly(x: Tensor) -> bool:
+    """The CPU kernel is vectorized only over channels that lie last, and gives the same values there."""
+    return x.is_cpu and x.dim() == 4 and x.shape[1] >= 8 and x.is_contiguous()
 
 
 def _needed(graph: fx.Graph) -> list[Node]:
