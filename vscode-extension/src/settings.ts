@@ -15,20 +15,25 @@ export function firstFolder(): vscode.Uri | undefined {
 export function serverSettings(): Record<string, unknown> {
   const entries = NAMES.map((name): [string, unknown] => [
     name.replace(/[A-Z]/g, (capital) => `-${capital.toLowerCase()}`),
-    name === "python" ? configuredPython() : userValue(name),
+    name === "python" && !hasLauncher() ? configuredPython() : userValue(name),
   ]);
   return Object.fromEntries(entries.filter(([, value]) => value !== undefined));
 }
 
-/** An absolute path, or a bare name to look up on PATH. */
+/** An absolute path, or a bare name to look up on PATH. With a launcher, the setting is not for this machine. */
 export function configuredPython(): string | undefined {
   const value = userValue("python");
-  if (typeof value !== "string") {
+  if (typeof value !== "string" || hasLauncher()) {
     return undefined;
   }
   const folder = firstFolder()?.fsPath ?? homedir();
   const python = value.replace("${workspaceFolder}", () => folder).replace(/^~(?=[/\\])/, () => homedir());
   return path.basename(python) === python ? python : path.resolve(folder, python);
+}
+
+function hasLauncher(): boolean {
+  const launcher = userValue("launcher");
+  return Array.isArray(launcher) && launcher.length > 0 && path.basename(String(launcher[0])) !== "torchrun";
 }
 
 function userValue(name: string): unknown {

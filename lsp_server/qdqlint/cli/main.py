@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from qdqlint import __version__
 from qdqlint.cli import check, fix, inspect, report, rule, serve
-from qdqlint.cli.running import CANNOT_ANALYZE, UsageError, assist, is_silent_rank
+from qdqlint.cli.running import CANNOT_ANALYZE, UsageError
 from qdqlint.settings import SettingsError
 
 _COMMANDS = {"check": check, "fix": fix, "inspect": inspect, "report": report, "rule": rule, "serve": serve}
@@ -26,8 +26,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        if "script" in options and is_silent_rank():
-            return assist(options)
         return int(_COMMANDS[options.command].run(options))
     except (UsageError, SettingsError) as error:
         print(f"qdqlint: {error}", file=sys.stderr)

@@ -10,6 +10,7 @@ import shlex
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NoReturn
 
 from qdqlint import settings as configuration
 from qdqlint.report.messages import Until
@@ -92,7 +93,10 @@ def open_session(options: argparse.Namespace, reruns: bool = False) -> Iterator[
         cwd = os.path.dirname(target.script)  # Ours means nothing over there.
     workers = Workers(warm=reruns)
     try:
-        yield Session(target, dataclasses.replace(settings, cwd=settings.cwd or cwd), workers, Cache())
+        session = Session(target, dataclasses.replace(settings, cwd=settings.cwd or cwd), workers, Cache())
+        if is_a_rank() and os.environ["RANK"] != "0":
+            _assist(session, options)
+        yield session
     finally:
         workers.close()
 
@@ -122,17 +126,14 @@ def _for_a_rank(settings: Settings, reruns: bool) -> Settings:
     return dataclasses.replace(settings, launcher=(), torchrun=None, python=python)
 
 
-def is_silent_rank() -> bool:
-    return is_a_rank() and os.environ["RANK"] != "0"
-
-
-def assist(options: argparse.Namespace) -> int:
-    """Measures this rank's shard. Rank 0 says what came of it, and has the exit status."""
-    with open_session(options) as session:
-        observer = Observer(output=lambda text: print(text, end="", file=sys.stderr, flush=True))
-        dump = getattr(options, "dump", None)
-        session.analyze(observer, getattr(options, "until", "end"), dump_dir=dump and os.path.abspath(dump))
-    return CLEAN
+def _assist(session: Session, options: argparse.Namespace) -> NoReturn:
+    """Measures this rank's shard. Rank 0 alone says what came of it, and has the exit status."""
+    observer = Observer(output=lambda text: print(text, end="", file=sys.stderr, flush=True))
+    dump = getattr(options, "dump", None)
+    session.analyze(observer, getattr(options, "until", "end"), dump_dir=dump and os.path.abspath(dump))
+    if session.failed and session.failed.failure and session.failed.failure.kind == "environment":
+        raise UsageError(session.failed.failure.message)  # The other ranks may never hear of this one.
+    sys.exit(CLEAN)
 
 
 def bring_up_to_date(session: Session, options: argparse.Namespace, until: Until = "end") -> bool:

@@ -61,7 +61,7 @@ class Following:
 
     def follow(self) -> Results | NeedsColdStart:
         worker, request, observer = self._worker, self._request, self._observer
-        worker.on_output, worker.output_tail = lambda text: observer.output(self._homeward.text(text)), ""
+        worker.listen(lambda text: observer.output(self._homeward.text(text)))
         worker.send(self._sent)
         observer.progress(f"Starting `{worker.launcher}`" if worker.launcher else "Importing libraries", None)
         results = Results(Report(request.script), Receipt())

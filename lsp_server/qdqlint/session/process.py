@@ -29,7 +29,8 @@ class WorkerProcess:
     ) -> None:
         """With a launcher, the other arguments are meant for its side, and it gets our own environment."""
         self.launcher = launcher
-        self.on_output: Callable[[str], None] = lambda text: None
+        self._on_output: Callable[[str], None] | None = None
+        self._hearing = threading.Lock()
         self.output_tail = ""
         self._messages: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
@@ -57,6 +58,15 @@ class WorkerProcess:
     @property
     def is_alive(self) -> bool:
         return self._process.returncode is None
+
+    def listen(self, on_output: Callable[[str], None]) -> None:
+        """The first listener also gets what came before it, which is all that a failing launcher says."""
+        with self._hearing:
+            if self._on_output:
+                self.output_tail = ""
+            elif self.output_tail:
+                on_output(self.output_tail)
+            self._on_output = on_output
 
     def send(self, message: Message) -> None:
         self._outbox.put(encode(message, lambda data: msgpack.packb(data, unicode_errors="surrogateescape")))
@@ -121,8 +131,10 @@ class WorkerProcess:
         with stream:
             while data := stream.read(1 << 16):
                 text = decoder.decode(data)
-                self.output_tail = (self.output_tail + text)[-_TAIL:]
-                self.on_output(text)
+                with self._hearing:
+                    self.output_tail = (self.output_tail + text)[-_TAIL:]
+                    if self._on_output:
+                        self._on_output(text)
 
     def _await_exit(self) -> None:
         code = self._process.wait()

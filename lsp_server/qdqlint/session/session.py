@@ -13,7 +13,7 @@ from pathlib import Path
 from qdqlint.report import Failure, Report
 from qdqlint.report.messages import Depth, Request, Results, Until
 from qdqlint.report.stamps import digest
-from qdqlint.session import twins
+from qdqlint.session import paths, twins
 from qdqlint.session.cache import Cache
 from qdqlint.session.launcher import is_a_rank, launcher_of, torchrun_of
 from qdqlint.session.record import Conditions, Record, launch_of
@@ -88,6 +88,9 @@ class Session:
     ) -> None:
         """A run that the user asked for. `changed` is called whenever there are new results."""
         request = dataclasses.replace(self._request(), until=until, seed=secrets.randbits(31))
+        if dump_dir and (launcher := launcher_of(self.settings)):
+            there = paths.outward(launcher.path_map).path(dump_dir)
+            observer.output(f"qdqlint: the artifacts are written on the launcher's side, under {there}.\n")
         self._run(dataclasses.replace(request, dump_dir=dump_dir), observer, changed)
 
     def refresh(self, observer: Observer, changed: Callable[[], None] = lambda: None) -> None:
@@ -203,12 +206,12 @@ def _key(overlay: Mapping[str, str]) -> str:
 
 def _with_failing_source(report: Report) -> Report:
     """A worker that died could not send the text that its failure refers to."""
-    paths = [
+    named = [
         report.script,
         *([report.failure.location.path] if report.failure and report.failure.location else []),
     ]
     missing = {
-        path: text for path in paths if path not in report.sources and (text := read_source(path)) is not None
+        path: text for path in named if path not in report.sources and (text := read_source(path)) is not None
     }
     return dataclasses.replace(report, sources=report.sources | missing)
 

@@ -64,13 +64,11 @@ class Job:
         self._started_at = time.monotonic()
         self._own_time_s = 0.0
         self._is_finishing = False
-        self._is_measuring = False
 
     def run(self) -> None:
         crew = self._crew
         watchdog.start(self._request, self._channel, crew.give_up if crew else None)
         faulthandler.enable(crew.crash_dump if crew else 2)  # The line of a crash is read from this.
-        collectives.keep_wrappers_local(lambda: self._is_measuring)
         if crew:
             crew.start()
             if self._has_arrived():  # Another rank converts, and this one only keeps it company.
@@ -93,9 +91,8 @@ class Job:
         from qdqlint.worker.analysis import UserCodeError, own_work
 
         started_at = time.monotonic()
-        was_measuring, self._is_measuring = self._is_measuring, True
         try:
-            with listener.deaf(), own_work():
+            with listener.deaf(), own_work(), collectives.local_wrappers():
                 yield
         except UserCodeError as error:
             cause = failure_of(error.__cause__ or error)
@@ -107,7 +104,6 @@ class Job:
             self._failure = Failure("internal", message, None, traceback.format_exc())
             print(self._failure.traceback, file=sys.stderr)
         finally:
-            self._is_measuring = was_measuring
             self._own_time_s += time.monotonic() - started_at
 
     def converted(self, conversion: Conversion) -> None:
@@ -282,13 +278,17 @@ class Job:
         with self.guarded():
             work()
         if self._crew and self._failure and self._failure is not earlier and self._teams[analysis].size > 1:
+            self._publish()
             self._crew.fail_together(self._failure)
 
     def _publish(self, together: bool = False, final: bool = False) -> None:
         """`together` says that every rank is here, and that the analyses are merged."""
         crew = self._crew
         report = Report(self._script.path, failure=self._failure, sources=self._script.sources)
-        if together or not crew:  # A rank has no figures before the merge.
+        if crew and not together:  # A rank has no figures before the merge.
+            merged = (analysis.run for analysis in self._analyses if analysis.run.inputs.batches)
+            report = dataclasses.replace(report, runs=tuple(merged))
+        else:
             compared = [merging.unmerged(run, crew.seat) if crew else run for run in self._compared]
             runs = (*(analysis.run for analysis in self._analyses), *compared)
             lowerings = self._lowerings.reported() if self._lowerings else ()

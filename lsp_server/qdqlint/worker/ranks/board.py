@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import TYPE_CHECKING, Literal
 
-from qdqlint.report import Failure
+from qdqlint.report import Failure, Location
 from qdqlint.report.plain import from_plain, to_plain
 
 if TYPE_CHECKING:
@@ -64,7 +64,8 @@ class Position:
 
     counts: dict[str, int] = field(default_factory=dict)
     """The collectives that it has begun in each group."""
-    is_waiting: bool = False
+    waits_at: Location | None = None
+    """The user's line, while the rank is inside `torch.distributed`."""
 
     def is_ahead_of(self, other: Position) -> bool:
         return any(count > other.counts.get(group, count) for group, count in self.counts.items())

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import threading
-from collections.abc import Callable
-from types import FrameType, ModuleType
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 from qdqlint.worker.capture.patching import when_imported, wrap
-from qdqlint.worker.capture.usercode import is_user_file
+from qdqlint.worker.capture.usercode import is_user_file, user_location
 from qdqlint.worker.ranks.board import Position
 
 _C10D = "torch.distributed.distributed_c10d"
@@ -29,7 +30,8 @@ def position() -> Position:
         except RuntimeError:  # This backend does not count.
             continue
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    return Position(counts, bool(frame and any(room in frame.f_code.co_filename for room in _WAITING_ROOMS)))
+    is_waiting = frame and any(room in frame.f_code.co_filename for room in _WAITING_ROOMS)
+    return Position(counts, user_location(frame) if is_waiting else None)
 
 
 def after_joining(callback: Callable[[], None]) -> None:
@@ -57,35 +59,37 @@ def forget_next_collective() -> None:
     sys.setprofile(None)
 
 
-def keep_wrappers_local(is_our_work: Callable[[], bool]) -> None:
+@contextlib.contextmanager
+def local_wrappers() -> Iterator[None]:
     """DistributedDataParallel talks to the other ranks when it is called, and needs a group to be copied.
 
     Our passes differ in number from rank to rank, and may come after the group is destroyed.
     """
+    from torch.nn.parallel import DistributedDataParallel
 
-    def forward(real: Callable[..., Any], wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_our_work():
-            return real(wrapper, *args, **kwargs)
-        if wrapper.device_ids:
-            import torch
-            from torch.utils._pytree import tree_map_only
+    local = {"forward": _forward, "__getstate__": _get_state, "__setstate__": _set_state}
+    real = {name: getattr(DistributedDataParallel, name) for name in local}
+    try:
+        for name, method in local.items():
+            setattr(DistributedDataParallel, name, method)
+        yield
+    finally:
+        for name, method in real.items():
+            setattr(DistributedDataParallel, name, method)
 
-            args, kwargs = tree_map_only(torch.Tensor, lambda each: each.to(wrapper.device), (args, kwargs))
-        return wrapper.module(*args, **kwargs)
 
-    def get_state(real: Callable[..., Any], wrapper: Any) -> Any:
-        if not is_our_work():
-            return real(wrapper)
-        return {name: value for name, value in vars(wrapper).items() if name not in _BOUND_TO_A_GROUP}
+def _forward(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if wrapper.device_ids:
+        import torch
+        from torch.utils._pytree import tree_map_only
 
-    def set_state(real: Callable[..., Any], wrapper: Any, state: dict[str, Any]) -> None:
-        if is_our_work():
-            vars(wrapper).update(state)
-        else:
-            real(wrapper, state)
+        args, kwargs = tree_map_only(torch.Tensor, lambda each: each.to(wrapper.device), (args, kwargs))
+    return wrapper.module(*args, **kwargs)
 
-    def install(module: ModuleType) -> None:
-        for name, around in (("forward", forward), ("__getstate__", get_state), ("__setstate__", set_state)):
-            wrap(module.DistributedDataParallel, name, around)
 
-    when_imported("torch.nn.parallel.distributed", install)
+def _get_state(wrapper: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(wrapper).items() if name not in _BOUND_TO_A_GROUP}
+
+
+def _set_state(wrapper: Any, state: dict[str, Any]) -> None:
+    vars(wrapper).update(state)

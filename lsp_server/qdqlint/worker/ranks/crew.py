@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _POLL_S = 0.02
+_SKEW_S = 1.0
+"""How far apart the ranks' clocks may have started."""
 _STRAGGLER_S = 5.0
 """How long a rank that failed waits for the others to end, and one that ended lets another wait for it."""
 _CAUSE_S = 60.0
@@ -38,6 +40,8 @@ class Crew:
         self._will = will
         self._channel = channel
         self._groups: dict[tuple[int, ...], Group] = {}
+        self._news: Failure | None = None
+        self._is_idle = False
         self._over = threading.Event()
         self._lookout = threading.Thread(target=self._look_out, name="qdqlint ranks", daemon=True)
 
@@ -56,11 +60,15 @@ class Crew:
             while not self._over.wait(_POLL_S):
                 if (position := collectives.position()) != posted:
                     board.post(posted := position)
+                if self._news:
+                    board.abort(self._news)
                 if failure := board.abortion():
                     self._end(failure)
         except Exception as error:
             if not self._over.is_set():
-                self.give_up(Failure("environment", f"Lost touch with the other ranks: {error}"))
+                self._end(
+                    self.seat.named(Failure("environment", f"Lost touch with the other ranks: {error}"))
+                )
 
     def _end(self, failure: Failure, news: Failure | None = None) -> NoReturn:
         self._channel.send(Aborted(failure))
@@ -68,13 +76,18 @@ class Crew:
         watchdog.end_process_group()
 
     def give_up(self, failure: Failure) -> NoReturn:
-        """From any thread. Every rank has the same time limit, so that one is no news."""
+        """All ranks run out of time at once, and one that only waits is not the one to name."""
         named = self.seat.named(failure)
+        if self._lookout.is_alive():
+            if failure.kind == "timed out" and (self._is_idle or collectives.position().waits_at):
+                time.sleep(_SKEW_S)
+            self._news = named
+            time.sleep(_SKEW_S)  # The lookout passes it on, and ends this process.
         self._end(named, news=None if failure.kind == "timed out" else named)
 
     def fail_together(self, failure: Failure) -> NoReturn:
         """For a failure in the middle of a merge, which leaves the others waiting."""
-        time.sleep(_CAUSE_S if _is_an_echo(failure) else 0)
+        time.sleep(_CAUSE_S if _is_an_echo(failure) else _SKEW_S)  # Those that fail alike are publishing.
         self._abort(self.seat.named(failure))
 
     def _abort(self, failure: Failure) -> NoReturn:
@@ -100,21 +113,26 @@ class Crew:
     def muster(self, own: Standing) -> list[Standing]:
         """Waits until the script is over on every rank. Does not return if it never will be."""
         collectives.forget_next_collective()
+        self._is_idle = True
         failure = own.failure and self.seat.named(own.failure)
         self._board.post(dataclasses.replace(own, phase="done", failure=failure, failed_at=time.time()))
         began_at = unneeded_at = time.monotonic()
         while True:
             standings = self._board.standings()
             if all(each.phase in ("done", "left") for each in standings):
+                self._is_idle = False
                 return standings
             now, waiting = time.monotonic(), self._waiting_for_us()
-            if failure and now - began_at > (_CAUSE_S if _is_an_echo(failure) else _STRAGGLER_S):
-                self._abort(first_failure(standings) or failure)
+            if failure:
+                patience_s = _CAUSE_S if _is_an_echo(failure) else _STRAGGLER_S if waiting is None else 0.0
+                if now - began_at >= patience_s:
+                    self._abort(first_failure(standings) or failure)
             if waiting is None:
                 unneeded_at = now
             elif not failure and now - unneeded_at > _STRAGGLER_S:
                 message = f"Rank {waiting} waits in a collective, but rank {self.seat.rank} has ended."
-                self._abort(first_failure(standings) or Failure("crashed", message))
+                line = self._board.positions()[waiting].waits_at
+                self._abort(first_failure(standings) or Failure("crashed", message, line))
             time.sleep(_POLL_S)
 
     def _waiting_for_us(self) -> int | None:
@@ -122,7 +140,7 @@ class Crew:
         if not any(own.counts.values()):  # Its groups are destroyed, which the others notice by themselves.
             return None
         others = enumerate(self._board.positions())
-        return next((rank for rank, other in others if other.is_waiting and other.is_ahead_of(own)), None)
+        return next((rank for rank, other in others if other.waits_at and other.is_ahead_of(own)), None)
 
     def new_team(self) -> LateTeam:
         from qdqlint.worker.ranks.gloo import LateTeam

@@ -1,0 +1,84 @@
+"""A warm worker only saves time."""
+
+import os
+import sys
+
+import pytest
+
+from qdqlint.session.workers import Workers
+from tests.project import Project, report_of
+from tests.session.processes import assert_all_end
+
+TELLS_ITS_WORKER = "import os\nprint('started by', os.getppid())\n"
+
+
+def starter_of(project, **settings):
+    project.analyze(**settings)
+    return int(project.output.partition("started by")[2].split()[0])
+
+
+@pytest.fixture
+def own(tmp_path):
+    """A project whose worker has not imported torch."""
+    project = Project(tmp_path, Workers(idle_s=1))
+    yield project
+    project.workers.close()
+
+
+def test_warm_and_cold_runs_give_identical_reports_also_after_an_edit(project):
+    model = (
+        "from torch import nn\ndef build():\n    return nn.Sequential(nn.Linear(8, {0}), nn.Linear({0}, 4))\n"
+    )
+    project.write(
+        "quantize.py",
+        """
+        import torch
+        from torch.ao import quantization
+        from model import build
+
+        torch.manual_seed(0)
+        model = quantization.QuantWrapper(build()).eval()
+        model.qconfig = quantization.default_qconfig
+        prepared = quantization.prepare(model)
+        for _ in range(2):
+            prepared(torch.randn(16, 8))
+        quantization.convert(prepared)(torch.randn(16, 8))
+        """,
+    )
+    warm, reports = project.workers, []
+    for width in (16, 32):  # The file keeps its size, and likely its second, which fools a bytecode cache.
+        project.write("model.py", model.format(width))
+        for project.workers in (warm, Workers(warm=False)):
+            reports.append(report_of(project.analyze()))
+    assert reports[0].failure is None
+    assert reports[0] == reports[1]
+    assert reports[2] == reports[3]
+    assert reports[0].runs[0].output.sqnr_db != reports[2].runs[0].output.sqnr_db
+
+
+def test_an_idle_worker_exits_and_the_next_run_gets_a_new_one(own):
+    own.write("quantize.py", TELLS_ITS_WORKER)
+    worker = starter_of(own)
+    assert worker != os.getpid()
+    assert_all_end([worker])
+    assert starter_of(own) not in (worker, os.getpid())
+
+
+def test_a_script_that_steers_its_imports_gets_an_interpreter_of_its_own(own):
+    own.write("quantize.py", TELLS_ITS_WORKER + "os.environ['OMP_NUM_THREADS'] = '1'\n")
+    assert starter_of(own) == os.getpid()
+    assert own.output.count("started by") == 1
+
+
+def test_no_fork_follows_a_library_that_starts_a_thread(own, tmp_path):
+    (site := tmp_path / "site-packages").mkdir()
+    thread = "threading.Thread(target=time.sleep, args=(60,), daemon=True)"
+    (site / "busy.py").write_text(f"import threading, time\n{thread}.start()\n")
+    own.write("quantize.py", "import busy\n" + TELLS_ITS_WORKER)
+    assert starter_of(own, env={"PYTHONPATH": str(site)}) == os.getpid()
+
+
+def test_other_systems_get_a_new_interpreter(own, monkeypatch):
+    own.write("quantize.py", TELLS_ITS_WORKER)
+    monkeypatch.setattr(sys, "platform", "darwin")
+    assert starter_of(own) == os.getpid()
