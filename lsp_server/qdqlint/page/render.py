@@ -9,6 +9,7 @@ from importlib import resources
 from string import Template
 
 from qdqlint.page.content import content_of
+from qdqlint.report.collector import without_collections
 from qdqlint.session.record import Record
 from qdqlint.session.view import View
 
@@ -20,6 +21,7 @@ _SCRIPTS = (
 """They share one scope, in this order."""
 
 
+@without_collections()
 def render(view: View, record: Record | None, stale: str | None = None) -> str:
     """`stale` says why the results may no longer hold."""
     style = _read("style.css")

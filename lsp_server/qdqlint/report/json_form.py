@@ -10,6 +10,7 @@ from qdqlint.report.plain import to_plain
 from qdqlint.report.run import Run
 
 SCHEMA = 1
+_SAFE = {type(None), bool, int, str}
 _INTERNAL = ("tree", "call_end", "override", "beaten_by", "call_orders", "distribution")
 
 
@@ -36,7 +37,11 @@ def lowering_to_json(lowering: Lowering) -> dict[str, Any]:
 def _strict(value: Any) -> Any:
     """JSON has no infinity and no NaN."""
     if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items() if key not in _INTERNAL}
+        return {
+            key: item if type(item) in _SAFE else _strict(item)
+            for key, item in value.items()
+            if key not in _INTERNAL
+        }
     if isinstance(value, list):
         return [_strict(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

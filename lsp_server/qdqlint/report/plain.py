@@ -12,6 +12,8 @@ from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any, Literal, TypeVar
 
+from qdqlint.report.collector import without_collections
+
 T = TypeVar("T")
 _Reader = Callable[[Any], Any]
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
@@ -43,6 +45,7 @@ def _field_names(cls: Any) -> tuple[str, ...]:
     return tuple(getattr(cls, "__dataclass_fields__", ()))
 
 
+@without_collections()
 def from_plain(cls: type[T], data: Any) -> T:
     try:
         return typing.cast(T, _reader(typing.cast(Any, cls))(data))

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import gc
+import dataclasses
 import logging
 import os
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import msgpack
 import platformdirs
 
+from qdqlint.report import Report
+from qdqlint.report.collector import without_collections
 from qdqlint.report.plain import from_plain, to_plain
 from qdqlint.report.stamps import digest
 from qdqlint.session.record import Record
@@ -26,16 +28,14 @@ _MOST_BYTES = 512 << 20
 log = logging.getLogger(__name__)
 
 
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """A record has no cycles, and looking for some among its new objects takes as long as making them."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+def _pack(data: Any) -> bytes:
+    return bytes(msgpack.packb(data, unicode_errors="surrogateescape"))
+
+
+def _joined(packed: dict[str, bytes]) -> bytes:
+    """A map of values that are packed already."""
+    header = msgpack.Packer().pack_map_header(len(packed))
+    return b"".join([header, *(part for key, value in packed.items() for part in (_pack(key), value))])
 
 
 class Cache:
@@ -44,10 +44,11 @@ class Cache:
             os.environ.get("QDQLINT_CACHE_DIR") or platformdirs.user_cache_dir("qdqlint")
         )
         self._most_bytes = most_bytes
+        self._last_reports: dict[int, tuple[Report, bytes]] = {}
 
     def load(self, target: Target, args: Sequence[str]) -> Record | None:
         try:
-            with _without_collections():
+            with without_collections():
                 return from_plain(Record, self._read(self._entry(target, args)))
         except ValueError:
             return None
@@ -55,10 +56,10 @@ class Cache:
     def store(self, target: Target, args: Sequence[str], record: Record) -> None:
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._write(self._entry(target, args), to_plain(record))
+            self._write(self._entry(target, args), self._packed(record))
             for path in record.report.sources:
                 if not target.module and target.script not in (scripts := self.scripts_using(path)):
-                    self._write(self._index(path), [*scripts, target.script])
+                    self._write(self._index(path), _pack([*scripts, target.script]))
             self._evict()
         except OSError as error:
             log.warning("The results could not be cached in %s: %s", self.folder, error.strerror)
@@ -81,8 +82,21 @@ class Cache:
         except (OSError, ValueError, TypeError, msgpack.UnpackException):
             return None
 
-    def _write(self, file: Path, data: Any) -> None:
-        body = msgpack.packb(data, unicode_errors="surrogateescape")
+    @without_collections()
+    def _packed(self, record: Record) -> bytes:
+        """A record is stored again after each trial, which adds one report and changes none."""
+        trials, known = dict(record.trials), self._last_reports
+        self._last_reports = reports = {
+            id(each): known.get(id(each)) or (each, _pack(to_plain(each)))
+            for each in (record.report, *trials.values())
+        }
+        rest = to_plain(dataclasses.replace(record, report=Report(""), trials={}))
+        fields = {name: _pack(value) for name, value in rest.items()}
+        fields["report"] = reports[id(record.report)][1]
+        fields["trials"] = _joined({key: reports[id(each)][1] for key, each in trials.items()})
+        return _joined(fields)
+
+    def _write(self, file: Path, body: bytes) -> None:
         write_atomically(file, msgpack.packb([_FORMAT, zlib.crc32(body), body]))
 
     def _evict(self) -> None:

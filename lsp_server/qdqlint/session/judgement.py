@@ -71,6 +71,7 @@ class Judgement:
         self.settings = settings
         self.outlines = {outline.path: outline for outline in outlines}
         self.findings = rules.check(report, settings)
+        self._messages: dict[tuple[Location | None, str | None, str], str] = {}
         self._within: dict[tuple[int, tuple[str, ...]], list[Layer]] = {}
 
     @cached_property
@@ -174,6 +175,14 @@ class Judgement:
 
     def message(self, findings: list[Finding]) -> str:
         """For those of one code on one line."""
+        worst = findings[0]
+        if findings is not self.findings_by_place.get(place := (worst.location, worst.quoted, worst.code)):
+            return self._message(findings)
+        if place not in self._messages:
+            self._messages[place] = self._message(findings)
+        return self._messages[place]
+
+    def _message(self, findings: list[Finding]) -> str:
         worst, message = findings[0], findings[0].message
         if len(self.report.runs) > 1 and worst.run is not None:
             message += f" [{self.report.runs[worst.run].name}]"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
+from weakref import WeakKeyDictionary
 
 from qdqlint.report import Location
 from qdqlint.source.alignment import Alignment
@@ -12,13 +13,14 @@ from qdqlint.source.folding import Folding
 from qdqlint.source.ranges import span_of
 from qdqlint.source.text import Position, Source, Span
 
-_span_then = lru_cache(maxsize=1 << 13)(span_of)
+_old_spans: WeakKeyDictionary[Source, dict[tuple[Location, str | None], Span]] = WeakKeyDictionary()
 """The old text is the same for every keystroke."""
 
 
 class Anchors:
     def __init__(self, old: Source, new: Source) -> None:
         self._old, self._new = old, new
+        self._old_spans = _old_spans.setdefault(old, {})
         self._same_text = old is new or old.lines == new.lines
 
     @cached_property
@@ -45,7 +47,7 @@ class Anchors:
     def span(self, location: Location, quoted: str | None = None) -> Span | None:
         """What to underline now for a location in the old text."""
         if self._same_text:
-            return _span_then(self._old, location, quoted)
+            return self._old_span(location, quoted)
         if not (moved := self.move(location)):
             return None
         fold = self._folding.around(moved.line)
@@ -53,9 +55,13 @@ class Anchors:
         if (fold and moved.line - location.line == fold.shift) or (
             is_untouched and not self._folding.new.tree
         ):
-            then = _span_then(self._old, location, quoted)
+            then = self._old_span(location, quoted)
             return Span(Position(moved.line, then.start.column), Position(moved.line, then.end.column))
         return span_of(self._new if fold else self._folding.new, moved, quoted)
+
+    def _old_span(self, location: Location, quoted: str | None) -> Span:
+        key = location, quoted
+        return self._old_spans.get(key) or self._old_spans.setdefault(key, span_of(self._old, *key))
 
     def stand_in(self, line: int) -> tuple[Source, int]:
         """A line that reads as this one of the new text does, in a text that is quick to tokenize."""

@@ -251,7 +251,7 @@ def _is_standard(module: str) -> bool:
     return module.partition(".")[0] in sys.stdlib_module_names
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=512)
 def _bound_names(statement: ast.stmt) -> set[str]:
     match statement:
         case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) | ast.ClassDef(name):

@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import compress, count
 
+from qdqlint.report.collector import without_collections
+
 _LINE_END = re.compile(r"\r\n|\r|\n")
 """Unlike `str.splitlines`, Python and LSP do not end a line at a form feed."""
 _IGNORE = re.compile(r"#\s*qdqlint:\s*ignore(?:\[([^\]]*)\]|(?![\w\[]))")
@@ -67,7 +69,7 @@ class Source:
     def tree(self) -> ast.Module | None:
         """None while the text does not parse."""
         try:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), without_collections():
                 warnings.simplefilter("ignore")
                 return ast.parse(self.text)
         except (SyntaxError, ValueError, RecursionError, MemoryError):
@@ -103,6 +105,7 @@ class Source:
         }
 
     @cached_property
+    @without_collections()
     def _parents(self) -> dict[ast.AST, ast.AST]:
         """In the order of `ast.walk`."""
         parents: dict[ast.AST, ast.AST] = {}
