@@ -110,6 +110,28 @@ def test_half_precision_and_later_casts_agree_with_plain_torch(project):
     assert [layer.alone_sqnr_db for layer in firsts] == pytest.approx(figures(project, "alone"), abs=0.7)
 
 
+def test_the_quick_backward_pass_gives_torchs_gradients(project):
+    analyze(
+        project,
+        HELPERS,
+        """
+        from qdqlint.worker.flows.modules.half_precision import QuickBackward
+        quantize_(reference, Int8WeightOnlyConfig())
+        for dtype in torch.bfloat16, torch.float16:
+            layers = nn.Linear(600, 500), nn.ReLU(inplace=True), nn.Linear(500, 7, bias=False)
+            model, x = nn.Sequential(*layers).to(dtype), torch.randn(2, 3, 600).to(dtype).requires_grad_()
+            want = model(x)
+            with QuickBackward():
+                got = model(x)
+            assert got.equal(want) and got.grad_fn.name() != want.grad_fn.name()
+            print("gradient", decibels(*(torch.autograd.grad(y, x, want)[0] for y in (want, got))))
+        """,
+    )
+    bf16, fp16 = figures(project, "gradient")
+    assert bf16 > 45
+    assert fp16 > 60
+
+
 def test_a_vocabulary_taken_in_blocks_agrees_with_the_whole(project):
     session = analyze(
         project,

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from qdqlint.report import Layer
 from qdqlint.worker.compare.subject import Call, Shadows, Site, Tap, Weight
 from qdqlint.worker.compare.tensors import Batch, as_float, map_tensors, named_tensors
+from qdqlint.worker.flows.modules.half_precision import QuickBackward, is_half_on_cpu
 
 _Change = Callable[[Batch, Sequence[Tensor]], Sequence[Tensor]]
 """From a call's arguments and outputs to the outputs that the pass goes on with."""
@@ -58,6 +59,7 @@ class ModuleSubject:
         self._quantized_model = quantized_model
         self._pairs = pairs
         self._aside = False
+        self._is_half_on_cpu = any(map(is_half_on_cpu, float_model.parameters()))
 
     def run_float(self, batch: Batch, tap: Tap) -> Any:
         hooks = [(pair.reference, partial(self._tapped, tap, i)) for i, pair in enumerate(self._pairs)]
@@ -66,6 +68,8 @@ class ModuleSubject:
                 if (site := pair.input_site) and site.layer == index and not pair.whole:
                     before = partial(self._tapped_input, tap, site)
                     stack.enter_context(pair.reference.register_forward_pre_hook(before))
+            if self._is_half_on_cpu and torch.is_grad_enabled():
+                stack.enter_context(QuickBackward())
             return self._run(self._float_model, batch, hooks)
 
     def _tapped_input(self, tap: Tap, site: Site, _: nn.Module, args: tuple[Any, ...]) -> Any:
