@@ -6,7 +6,7 @@ come in two shapes: 10 lines that define 500 layers each, and a 10,000-line file
 
 A round is a keystroke and the hover that follows it at once, then a hover, a code action and a screen's inlay
 hints at a random layer, each after a random pause, so that they also meet the republishing of diagnostics.
-Most keystrokes leave the file without a syntax tree, and the edits add up over ten places. The code action is
+Many keystrokes leave the file without a syntax tree, and the edits add up over ten places. The code action is
 the one that an editor sends when the cursor moves, on a line with a finding; it waits for no trial.
 """
 
@@ -31,6 +31,7 @@ _SHAPES = {"on 10 lines": 10, "a line each": _LAYERS}
 _TARGET_MS = 20
 _PLACES = 10
 _TYPED = ("self.act = nn.ELU()", "# Try a wider one.")
+_INDENT = 8
 _SCREEN = 100
 _LONGEST_PAUSE_S = 0.04
 _AUTOMATIC = 2
@@ -108,17 +109,16 @@ class _Typist:
         self._client = client
         self._document = {"uri": project.model.as_uri()}
         self._random = random.Random(0)
-        self._text = project.model.read_text("utf-8").split("\n")
         self._lines = [line - 1 for line in project.definitions]
         """Where each definition is now."""
         self._times: dict[str, list[float]] = defaultdict(list)
 
     def work(self) -> dict[str, list[float]]:
-        for version, text in enumerate(self._keystrokes(), 1):
+        for version, edit in enumerate(self._keystrokes(), 1):
             started = time.perf_counter()
             change = {
                 "textDocument": {**self._document, "version": version},
-                "contentChanges": [{"text": text}],
+                "contentChanges": [edit],
             }
             self._client.notify("textDocument/didChange", change)
             self._hover("Re-anchoring after a keystroke", started)
@@ -127,14 +127,16 @@ class _Typist:
             self._inlay_hints(self._pause())
         return self._times
 
-    def _keystrokes(self) -> Iterator[str]:
+    def _keystrokes(self) -> Iterator[dict[str, Any]]:
+        def insertion(line: int, column: int, text: str) -> dict[str, Any]:
+            cursor = {"line": line, "character": column}
+            return {"range": {"start": cursor, "end": cursor}, "text": text}
+
         for place in range(_PLACES):
             at, typed = self._random.choice(self._lines), _TYPED[place % len(_TYPED)]
-            self._text.insert(at, "")
             self._lines = [line + (line >= at) for line in self._lines]
-            for length in range(len(typed) + 1):
-                self._text[at] = " " * 8 + typed[:length]
-                yield "\n".join(self._text)
+            yield insertion(at, 0, " " * _INDENT + "\n")
+            yield from (insertion(at, column, key) for column, key in enumerate(typed, _INDENT))
 
     def _pause(self) -> float:
         time.sleep(self._random.uniform(0, _LONGEST_PAUSE_S))

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import bisect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from lsprotocol import types
 from pygls.uris import to_fs_path
 
+from qdqlint.server.buffer import Buffer
 from qdqlint.session.session import on_disk
 from qdqlint.source.text import Position, Source, Span
 
@@ -34,12 +35,26 @@ class Documents:
     def __init__(self, units: Callable[[], Callable[[str], int]]) -> None:
         self._units = units
         self._open: dict[str, _Open] = {}
+        self._buffers: dict[str, Buffer] = {}
 
-    def update(self, uri: str, text: str, version: int) -> None:
+    def open(self, uri: str, text: str, version: int) -> None:
+        self._buffers[uri] = Buffer(text, self._units())
+        self._update(uri, text, version)
+
+    def change(self, uri: str, changes: Sequence[types.TextDocumentContentChangeEvent], version: int) -> None:
+        if uri not in self._buffers:  # An editor has to open a file first, but the disk is a fair guess.
+            source = on_disk(path_of(uri) or "")
+            self._buffers[uri] = Buffer(source.text if source else "", self._units())
+        for change in changes:
+            self._buffers[uri].apply(change)
+        self._update(uri, self._buffers[uri].text, version)
+
+    def _update(self, uri: str, text: str, version: int) -> None:
         if path := path_of(uri):
             self._open[path] = _Open(uri, Source(text.removeprefix("\ufeff")), version)
 
     def close(self, uri: str) -> None:
+        self._buffers.pop(uri, None)
         self._open.pop(path_of(uri) or "", None)
 
     def source(self, path: str) -> Source | None:

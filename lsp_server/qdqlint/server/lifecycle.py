@@ -34,7 +34,7 @@ def shutdown(ls: Server, params: None) -> None:
 
 def did_open(ls: Server, params: types.DidOpenTextDocumentParams) -> None:
     document = params.text_document
-    ls.documents.update(document.uri, document.text, document.version)
+    ls.documents.open(document.uri, document.text, document.version)
     if path := path_of(document.uri):
         ls.scripts.recall(path)
         for script in ls.scripts.using(path):
@@ -44,7 +44,7 @@ def did_open(ls: Server, params: types.DidOpenTextDocumentParams) -> None:
 
 def did_change(ls: Server, params: types.DidChangeTextDocumentParams) -> None:
     document = params.text_document
-    ls.documents.update(document.uri, ls.workspace.get_text_document(document.uri).source, document.version)
+    ls.documents.change(document.uri, params.content_changes, document.version)
     ls.show_edit(path_of(document.uri))
 
 

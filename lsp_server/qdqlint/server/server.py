@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 from lsprotocol import types
 from pygls.lsp.server import LanguageServer
-from pygls.protocol import default_converter
+from pygls.protocol import LanguageServerProtocol, default_converter, lsp_method
 
 from qdqlint import __version__
 from qdqlint.server.diagnostics import Publisher
@@ -16,16 +17,17 @@ from qdqlint.server.scripts import Scripts
 from qdqlint.server.status import STATUS, status_of
 
 
+class _Protocol(LanguageServerProtocol):
+    @lsp_method(types.TEXT_DOCUMENT_DID_CHANGE)
+    def lsp_text_document__did_change(self, params: types.DidChangeTextDocumentParams) -> Iterator[Any]:
+        """`Documents` applies the changes, so pygls's copy of the text is not kept up."""
+        yield self.fm.features[types.TEXT_DOCUMENT_DID_CHANGE], (params,), None
+
+
 class Server(LanguageServer):
     def __init__(self) -> None:
         converter = default_converter()  # type: ignore[no-untyped-call]
-        # pygls applies an incremental change on lines that it also splits at form feeds.
-        super().__init__(
-            "qdqlint",
-            __version__,
-            text_document_sync_kind=types.TextDocumentSyncKind.Full,
-            converter_factory=lambda: converter,
-        )
+        super().__init__("qdqlint", __version__, protocol_cls=_Protocol, converter_factory=lambda: converter)
         self.documents = Documents(lambda: self.workspace.position_codec.client_num_units)
         self.scripts = Scripts(self.documents, self.warn)
         self.runner = Runner(self, self.show_status)
