@@ -14,7 +14,7 @@ from typing import Any, Literal
 from qdqlint.expectations import Expectations, read_expectations
 from qdqlint.report.baseline import BaselineRun
 from qdqlint.report.lowering import Tolerance
-from qdqlint.report.messages import Measuring
+from qdqlint.report.messages import MEASURES, Measure, Measuring
 from qdqlint.report.plain import MalformedError, from_plain
 from qdqlint.suggestions import did_you_mean
 
@@ -76,6 +76,7 @@ class Settings:
 
     batches: int = 8
     """0 stands for `"all"`."""
+    measures: tuple[Measure, ...] = MEASURES
     inputs: str | None = None
     metric: str | None = None
     metric_goal: Literal["max", "min"] = "max"
@@ -107,7 +108,8 @@ class Settings:
     @property
     def measuring(self) -> Measuring:
         tolerance = Tolerance(self.atol, self.rtol, self.qtol)
-        return Measuring(self.batches, self.inputs, self.metric, self.candidates, self.loss, tolerance)
+        functions = self.inputs, self.metric, self.candidates, self.loss
+        return Measuring(self.batches, *functions, tolerance, self.measures)
 
     def overridden(self, table: Mapping[str, Any], origin: str, base: Path) -> Settings:
         """These settings with `table` over them. Its relative paths start at `base`."""
@@ -185,6 +187,10 @@ def _parsed(name: str, value: Any, base: Path) -> Any:
         if value != "all":
             raise ValueError(f'must be a whole number, not {value!r}; "all" takes every batch')
         return 0
+    if name == "measures" and isinstance(value, list | tuple):
+        if unknown := [str(each) for each in value if each not in MEASURES]:
+            raise ValueError(f"names the unknown measure `{unknown[0]}`{did_you_mean(unknown[0], MEASURES)}")
+        return tuple(each for each in MEASURES if each in value)
     hint = _HINTS[name]
     try:
         parsed = getattr(from_plain(Settings, {name: value}), name)

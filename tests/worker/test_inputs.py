@@ -46,7 +46,7 @@ def test_batches_that_went_to_disk_count_like_the_others(project):
     assert [run.output.sqnr_db] == pytest.approx(told(project.output), abs=0.01)
 
 
-def test_all_batches_can_be_streamed(project):
+def test_all_batches_can_be_streamed_through_one_measure(project):
     (run,) = runs_of(
         project,
         """
@@ -54,7 +54,12 @@ def test_all_batches_can_be_streamed(project):
         compare(model, quantize(model, seen), seen + unseen)
         """,
         batches="all",
+        measures=["propagated"],
     )
+    last = run.layers[-1]
+    assert (last.local, last.weight, last.impact, last.candidates) == (None, None, None, ())
+    assert last.propagated_sqnr_db == pytest.approx(told(project.output)[0], abs=0.01)
+    assert run.notes == ("The `measures` setting leaves out: local, weight, impact.",)
     assert run.inputs == Inputs("script", calibrated=12, held_out=30)
     assert [run.output.sqnr_db] == pytest.approx(told(project.output), abs=0.01)
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from qdqlint.report import Inputs, Run
-from qdqlint.report.messages import Depth, Measuring
+from qdqlint.report.messages import MEASURES, Depth, Measuring
 from qdqlint.worker.capture.conversion import Conversion
 from qdqlint.worker.capture.script import load_function
 from qdqlint.worker.compare.measure import Measurement
@@ -196,6 +196,8 @@ class Analysis:
             noise = is_noise(used) and not any(map(repeats_tokens, used))
             calibration = dataclasses.replace(calibration, noise=noise)
         notes = [*self._described.notes, *self._measurement.notes(), *self._trained.notes()]
+        if left_out := [each for each in MEASURES if each not in self._measuring.measures]:
+            notes.append(f"The `measures` setting leaves out: {', '.join(left_out)}.")
         if self._finished and not self._inputs.batches:
             notes.append(_NO_INPUTS)
         self.run = dataclasses.replace(

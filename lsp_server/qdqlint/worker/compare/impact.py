@@ -176,7 +176,7 @@ class Impact:
         self._seeds.sort()
         # The budget is that of the spot checks, however many batches there are.
         checked = len(self._spots(0))
-        worthwhile = _WORTH_CONFIRMING * self._total()
+        worthwhile = _WORTH_CONFIRMING * self._total() if len(self._noisy) > _TOP else 0.0
         largest = sorted(sorted(self._noisy), key=self._estimate, reverse=True)[:_TOP]
         top = largest[:1] + [each for each in largest[1:] if self._estimate(each) >= worthwhile]
         blind = [layer for layer in worst_first if self.energy(layer) is None]

@@ -153,5 +153,9 @@ class Measurement:
                 notes.append(f"No gradient reaches {blind} layers, so their impact is not measured.")
             if reason := tally.impact.failure:
                 notes.append(f"Impact comes from exact runs alone, since the backward pass failed: {reason}")
+        elif self.takes("local"):
+            notes += [
+                f"Part of {each.output} is wiped out. Impact would tell by what." for each in outputs.wiped()
+            ]
         notes += [f"Part of {name} is wiped out, but by no single layer." for name in self._unblamed]
         return sorted(notes)

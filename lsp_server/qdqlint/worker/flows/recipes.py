@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from functools import cache, partial
 from types import ModuleType
 from typing import Any
@@ -32,7 +32,7 @@ def scheme_of(observer: Any) -> Scheme | None:
     return Scheme(qparams, observer if observes else None, identity=_settings_of(made))
 
 
-def _settings_of(observer: Any) -> Hashable:
+def _settings_of(observer: Any) -> tuple[object, ...]:
     """Equal for observers that were made alike, by whichever factory."""
     parts = ((type(each), vars(each)) for each in observer.modules())
     return tuple(
