@@ -7,7 +7,7 @@ import dataclasses
 import inspect
 import linecache
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from types import FrameType
@@ -149,5 +149,13 @@ def _functions(filename: str) -> dict[int, ast.FunctionDef]:
         tree = ast.parse("".join(linecache.getlines(filename)))
     except (SyntaxError, ValueError):
         return {}
-    functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+    functions = (node for node in _statements(tree) if isinstance(node, ast.FunctionDef))
     return {(node.decorator_list[0] if node.decorator_list else node).lineno: node for node in functions}
+
+
+def _statements(node: ast.AST) -> Iterator[ast.AST]:
+    """Without entering expressions, which are most of a library's file."""
+    for block in ("body", "orelse", "finalbody", "handlers", "cases"):
+        for child in getattr(node, block, ()):
+            yield child
+            yield from _statements(child)
