@@ -45,7 +45,11 @@ def n_shadows(model: nn.Module, batches: Sequence[Tensor]) -> object:
     suite.loggers_set_enabled(shadowed, True)
     for batch in batches:
         shadowed(batch)
-    return suite.extract_results_n_shadows_model(shadowed)
+    results = suite.extract_results_n_shadows_model(shadowed)
+    compared = suite.create_results_comparison(suite.group_results_by_subgraph(results))
+    if {len(layer["candidates"]) for layer in compared.values()} != {len(_CANDIDATES)}:
+        raise RuntimeError("N-shadows did not compare every candidate.")
+    return compared
 
 
 def _recipe(observer: str, per_channel: bool) -> Recipe:
@@ -70,7 +74,7 @@ def shadows(subject: Subject, inputs: Sequence[Tensor]) -> object:
 def rows() -> list[Row]:
     model, batches = timm.create_model("resnet18.a1_in1k", pretrained=True).eval(), crops(8)
     converted = Converted(model, batches)
-    theirs = cost_of(partial(n_shadows, model, batches))
+    theirs = cost_of(partial(n_shadows, model, batches), repeats=1)
     ours = cost_of(lambda: shadows(converted.conversion().subject, batches))
     speedup = theirs.cpu_s / ours.cpu_s
     return [

@@ -236,7 +236,7 @@ class Analysis:
         shadows.calibrate(calibration if len(calibration) else self.batches)
         for index, (seed, chosen) in enumerate(self._added.items()):
             self._progress("Comparing candidates", index / len(self._added))
-            if self._measurement.takes("impact"):
+            if self._measurement.can_probe_candidates:
                 shadows.add(chosen.load(), seed, self._inputs.batches)
             else:
                 shadows.add_without_probes(chosen.load(), seed)

@@ -29,7 +29,7 @@ _LOPSIDED = 2.5
 _MOST_LOPSIDED = 8
 _PASSES_PER_LAYER = 0.15
 """The budget for probes and exact runs together. Brute force takes one pass per layer."""
-_MOST_PASSES = 16
+_MOST_PASSES = 24
 """Beyond this the budget stops growing, or time would grow with the square of the model's depth."""
 _TRACE_PASSES = 2
 _SPOT_CHECKS = 8

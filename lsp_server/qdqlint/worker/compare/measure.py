@@ -58,6 +58,10 @@ class Measurement:
     def takes(self, measure: Measure) -> bool:
         return measure in self._allowance.measures
 
+    @property
+    def can_probe_candidates(self) -> bool:
+        return self._allowance.probes_candidates
+
     def expect(self, planned: int) -> None:
         self._tally.impact.planned = max(1, planned)
 

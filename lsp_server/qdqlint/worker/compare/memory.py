@@ -20,6 +20,8 @@ _USABLE = 0.7
 """Of the free memory. The rest is for temporaries and fragmentation."""
 _GROWTH = 1.25
 """A batch is estimated anew if it is this much larger than any before."""
+_CANDIDATE_COPIES = 10
+"""Probing the candidates keeps each layer's inputs, its output, and up to eight gradients of that."""
 _NAMES: dict[Measure, str] = {"impact": "Impact", "propagated": "Propagated error"}
 
 
@@ -31,6 +33,11 @@ class Allowance:
         self.notes: dict[Measure, str] = {}
         self._limit_mb = limit_mb
         self._estimated = -1
+        self._candidates_fit = True
+
+    @property
+    def probes_candidates(self) -> bool:
+        return self._candidates_fit and "impact" in self.measures
 
     def admit(self, subject: Subject, batch: Batch, seed: int) -> None:
         size = sum(tensor.numel() for tensor in batch.tensors)
@@ -42,6 +49,8 @@ class Allowance:
             float_pass(subject, batch, seed, footprint, gradients="impact" in self.measures)
         if (free := free_bytes(footprint.device, self._limit_mb)) is None:
             return
+        for_candidates = footprint.needs["impact"] + _CANDIDATE_COPIES * footprint.needs["propagated"]
+        self._candidates_fit &= for_candidates <= _USABLE * free
         for measure in _NAMES:
             needed = sum(footprint.needs.get(each, 0) for each in self.measures)
             if measure in self.measures and needed > _USABLE * free:
@@ -57,6 +66,7 @@ class Allowance:
 
     def merge(self, other: Allowance) -> None:
         self.measures &= other.measures
+        self._candidates_fit &= other._candidates_fit
         self.notes = other.notes | self.notes
 
 
