@@ -24,6 +24,7 @@ def main() -> None:
     if unknown := [part for part in options.parts if part not in _PARTS]:
         parser.error(f"unknown part {unknown[0]}")
     print("| what | measured | result | target |\n|---|---|---|---|", flush=True)
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package comes compiled.
     for part in options.parts or _PARTS:
         threads = {"OMP_NUM_THREADS": "1"} if part in _ON_ONE_THREAD else {}
         command = [sys.executable, "-m", __package__, "--rows-of", part]

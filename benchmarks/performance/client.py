@@ -25,6 +25,9 @@ class Client:
     def __init__(self, root: Path, cache: Path) -> None:
         self.heard: Counter[str] = Counter()
         """How many messages of each method the server has sent."""
+        self.diagnostics: dict[str, list[Any]] = {}
+        self.running: set[str] = set()
+        """The tokens of the progress bars that have not ended."""
         self._process = subprocess.Popen(
             [sys.executable, "-m", "qdqlint", "serve"],
             stdin=subprocess.PIPE,
@@ -73,6 +76,14 @@ class Client:
             if "method" not in message:
                 self._answers.put(message)
                 continue
-            self.heard[message["method"]] += 1
+            self._hear(message["method"], message.get("params"))
             if "id" in message:
                 self._send({"id": message["id"], "result": None})
+
+    def _hear(self, method: str, params: Any) -> None:
+        self.heard[method] += 1
+        if method == "textDocument/publishDiagnostics":
+            self.diagnostics[params["uri"]] = params["diagnostics"]
+        elif method == "$/progress":
+            note = self.running.discard if params["value"]["kind"] == "end" else self.running.add
+            note(params["token"])
