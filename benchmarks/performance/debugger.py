@@ -27,9 +27,13 @@ def debug(converted: Converted, batches: Sequence[Tensor]) -> list[object]:
     return [result.sqnr for summary in summaries.values() for result in summary.results]
 
 
-def rows() -> list[Row]:
+def _workload() -> tuple[Converted, list[Tensor]]:
     batches = crops(40)
-    converted = Converted(timm.create_model("resnet18.a1_in1k", pretrained=True), batches[:8])
+    return Converted(timm.create_model("resnet18.a1_in1k", pretrained=True), batches[:8]), batches
+
+
+def rows() -> list[Row]:
+    converted, batches = _workload()
     theirs = cost_of(partial(debug, converted, batches))
     propagated = cost_of(partial(converted.analyze, batches, ("propagated",)))
     whole, few = (cost_of(partial(converted.analyze, batches[:count])) for count in (40, 4))
@@ -65,3 +69,15 @@ def rows() -> list[Row]:
             abs(growth) <= 0.1,
         ),
     ]
+
+
+def print_profile() -> None:
+    """The operators that take the most time in the whole comparison."""
+    converted, batches = _workload()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        converted.analyze(batches)
+    print(profile.key_averages().table(sort_by="self_cpu_time_total", row_limit=8))
+
+
+if __name__ == "__main__":
+    print_profile()

@@ -52,7 +52,7 @@ def _time(cache: Path, *command: str) -> float:
     started = time.perf_counter()
     environment = {**os.environ, "QDQLINT_CACHE_DIR": str(cache)}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    if "SQNR" not in done.stdout or done.returncode not in (0, 1):
+    if " dB" not in done.stdout or done.returncode not in (0, 1):
         raise RuntimeError(f"{command} failed:\n{done.stdout}{done.stderr}")
     return time.perf_counter() - started
 
@@ -89,7 +89,7 @@ def _messages(client: Client, script: Path) -> list[str]:
 
 
 def _are_new(messages: list[str], before: list[str]) -> bool:
-    return bool(messages) and messages != before and not any("stale" in each for each in messages)
+    return messages != before and not any("stale" in each for each in messages)
 
 
 def _await_quiet(client: Client) -> None:

@@ -29,8 +29,8 @@ _LOPSIDED = 2.5
 _MOST_LOPSIDED = 8
 _PASSES_PER_LAYER = 0.15
 """The budget for probes and exact runs together. Brute force takes one pass per layer."""
-_MOST_PASSES = 24
-"""Beyond this the budget stops growing, or time would grow with the square of the model's depth."""
+_MOST_CLOSE_CALLS = 16
+"""Or time would grow with the square of the model's depth, for a ranking of layers that are much alike."""
 _TRACE_PASSES = 2
 _SPOT_CHECKS = 8
 """Of more batches than this, only these are run exactly, and correct the estimate for the others."""
@@ -180,7 +180,7 @@ class Impact:
         largest = sorted(sorted(self._noisy), key=self._estimate, reverse=True)[:_TOP]
         top = largest[:1] + [each for each in largest[1:] if self._estimate(each) >= worthwhile]
         blind = [layer for layer in worst_first if self.energy(layer) is None]
-        spare = min(_MOST_PASSES, _PASSES_PER_LAYER * len(self._noisy)) - _TRACE_PASSES - self._probes
+        spare = _PASSES_PER_LAYER * len(self._noisy) - _TRACE_PASSES - self._probes
 
         def cost(trials: Iterable[Trial]) -> float:
             return sum(costs[trial[0]] for trial in trials if trial not in self._results) / checked
@@ -244,7 +244,7 @@ class Impact:
             return []
         cut = sum(sorted(sizes.values(), reverse=True)[_LISTED - 1 : _LISTED + 1]) / 2
         near = [layer for layer, size in sizes.items() if abs(size - cut) < math.log(_DOUBT)]
-        return sorted(near, key=lambda layer: abs(sizes[layer] - cut))
+        return sorted(near, key=lambda layer: abs(sizes[layer] - cut))[:_MOST_CLOSE_CALLS]
 
     def _lopsided(self) -> list[Trial]:
         """The batches on which close calls rest. A few probes say little about one sample."""
