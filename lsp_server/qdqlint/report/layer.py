@@ -14,6 +14,8 @@ Obstacle = Literal["random", "data-dependent shape", "stateful", "control flow",
 
 FLOAT = "float"
 """The key of the candidate that leaves a layer unquantized."""
+CUSTOM = "custom:"
+"""Starts the key of a candidate from the `candidates` setting. Its name follows."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ from typing import Any
 from torch.ao.quantization import observer
 
 from qdqlint.report import Layer, QParams
-from qdqlint.report.layer import FLOAT
+from qdqlint.report.layer import CUSTOM, FLOAT
 from qdqlint.worker.compare.fake_quant import FLOAT_RECIPE, KEEP, ObserverShadows, Recipe, Scheme
 from qdqlint.worker.compare.subject import Shadows
 from qdqlint.worker.flows.modules.subject import Pair
@@ -51,4 +51,4 @@ def _standard(cookbook: Cookbook, layer: Layer, is_qat: bool) -> Iterator[Recipe
 
 def _custom(name: str, qconfig: Any, layer: Layer) -> Recipe:
     output = scheme_of(qconfig.activation) if layer.output_qparams else KEEP
-    return Recipe(f"custom:{name}", name, scheme_of(qconfig.weight), KEEP, output)
+    return Recipe(CUSTOM + name, name, scheme_of(qconfig.weight), KEEP, output)

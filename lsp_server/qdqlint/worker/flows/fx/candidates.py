@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.ao.quantization import observer as observers
 
 from qdqlint.report import Layer, QParams
+from qdqlint.report.layer import CUSTOM
 from qdqlint.worker.compare.fake_quant import FLOAT_RECIPE, KEEP, ObserverShadows, Recipe, Scheme
 from qdqlint.worker.compare.subject import Shadows
 from qdqlint.worker.flows.fx import mappings
@@ -39,7 +40,7 @@ class Candidates:
     def shadows(
         self, layers: Sequence[Layer], calls: Sequence[list[Group]], custom: dict[str, Any]
     ) -> Shadows:
-        extra = [_recipe_of(f"custom:{name}", name, qconfig) for name, qconfig in custom.items()]
+        extra = [_recipe_of(CUSTOM + name, name, qconfig) for name, qconfig in custom.items()]
         own = [
             mappings.rules_of(each, None)
             for multi in mappings.multi_mappings

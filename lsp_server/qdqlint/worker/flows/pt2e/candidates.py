@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 from qdqlint.report import Layer, QParams
+from qdqlint.report.layer import CUSTOM
 from qdqlint.worker.compare.fake_quant import ObserverShadows, Recipe
 from qdqlint.worker.compare.subject import Shadows, Site, Weight
 from qdqlint.worker.flows.graphs import ops
@@ -35,7 +36,7 @@ def build_shadows(
     custom: dict[str, Any],
 ) -> Shadows:
     cookbook = Cookbook(importlib.import_module("torchao.quantization.pt2e.observer"))
-    extra = [_recipe_of(f"custom:{name}", name, config) for name, config in custom.items()]
+    extra = [_recipe_of(CUSTOM + name, name, config) for name, config in custom.items()]
     family = ObserverShadows()
     for index, (layer, groups) in enumerate(zip(layers, calls, strict=True)):
         group = next((each for each in groups if each.is_quantized), groups[0])

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from qdqlint.report import Candidate, Layer, QParams
-from qdqlint.report.layer import FLOAT
+from qdqlint.report.layer import CUSTOM, FLOAT
 from qdqlint.worker.compare.fake_quant import stored_bytes
 from qdqlint.worker.compare.subject import Call, Shadow, Shadows
 from qdqlint.worker.flows.modules.subject import Pair
@@ -99,7 +99,7 @@ def build_shadows(pairs: Sequence[Pair], custom: Mapping[str, Any]) -> Shadows:
                 choices = [("default", "quantized", _like_the_others(layers, fan_in))]
             found += [_Shadow(pair, key, name, each.build(), str(each)) for key, name, each in choices]
             if layer.quantized:
-                found += [_Shadow(pair, f"custom:{name}", name, each) for name, each in custom.items()]
+                found += [_Shadow(pair, CUSTOM + name, name, each) for name, each in custom.items()]
         if layer.quantized:
             found.append(_Float(module))
         if found:
