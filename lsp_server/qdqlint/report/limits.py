@@ -1,0 +1,8 @@
+"""The most that qdqlint takes on. Each is far above what real projects bring, and is refused at once."""
+
+MOST_LAYERS = 50_000
+"""Quantized layers in one model."""
+MOST_MESSAGE_BYTES = 256 << 20
+"""One message between a worker and its session, and so one report."""
+MOST_SOURCE_BYTES = 16 << 20
+"""One Python file of the user's."""
