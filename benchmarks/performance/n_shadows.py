@@ -21,7 +21,7 @@ from benchmarks.performance.forked import cost_of
 from benchmarks.performance.row import Row
 from benchmarks.pretrained import crops
 from qdqlint.worker.analysis import own_work
-from qdqlint.worker.compare.fake_quant import ObserverShadows, Recipe
+from qdqlint.worker.compare.observed import ObserverShadows, Recipe
 from qdqlint.worker.compare.shadows import ShadowRun
 from qdqlint.worker.compare.subject import Subject
 from qdqlint.worker.compare.tensors import Batch

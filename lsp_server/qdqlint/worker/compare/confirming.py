@@ -11,9 +11,10 @@ from torch import Tensor
 
 from qdqlint.report import WipedSlices
 from qdqlint.report.figures import sqnr_db
-from qdqlint.worker.compare.impact import MOST_EXACT_RUNS, Impact, Trial
+from qdqlint.worker.compare.impact import Impact, Trial
 from qdqlint.worker.compare.outputs import positions_of, total_noise
 from qdqlint.worker.compare.resuming import ExactRuns
+from qdqlint.worker.compare.scrutiny import MOST_EXACT_RUNS, Scrutiny
 from qdqlint.worker.compare.statistics import energy
 from qdqlint.worker.compare.subject import Site, Subject
 from qdqlint.worker.compare.tally import Tally
@@ -55,13 +56,8 @@ class Confirmation:
         tally = self._tally
         masked = sorted({site.layer for site, ranges in tally.ranges.items() if ranges.is_masked})
         broken = [layer for layer in self._worst_first if self._local_db(layer) < _NONLINEAR_DB]
-        tally.impact.confirm(
-            self._run_on_all_ranks,
-            broken[:_MOST_NONLINEAR] + masked,
-            self._worst_first,
-            tally.outputs.total.noise,
-            self._costs,
-        )
+        scrutiny = Scrutiny(tally.impact, self._run_on_all_ranks, self._costs)
+        scrutiny.confirm(broken[:_MOST_NONLINEAR] + masked, self._worst_first, tally.outputs.total.noise)
 
     def layer_that_wipes(self, wiped: WipedSlices) -> int | None:
         site = self._site_that_wipes(wiped, list(self._batches)[:_BLAME_BATCHES])

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from qdqlint.report import QParams
-from qdqlint.worker.compare.fake_quant import FLOAT_RECIPE, KEEP, Recipe, Scheme
+from qdqlint.worker.compare.observed import FLOAT_RECIPE, KEEP, Recipe, Scheme
 from qdqlint.worker.flows.observers import describe_observer
 
 GROUP_SIZE = 32

@@ -10,7 +10,7 @@ from torch.ao.quantization import observer
 
 from qdqlint.report import Layer, QParams
 from qdqlint.report.layer import CUSTOM, FLOAT
-from qdqlint.worker.compare.fake_quant import FLOAT_RECIPE, KEEP, ObserverShadows, Recipe, Scheme
+from qdqlint.worker.compare.observed import FLOAT_RECIPE, KEEP, ObserverShadows, Recipe, Scheme
 from qdqlint.worker.compare.subject import Shadows
 from qdqlint.worker.flows.modules.subject import Pair
 from qdqlint.worker.flows.recipes import Cookbook, scheme_of

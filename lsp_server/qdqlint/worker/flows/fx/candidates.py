@@ -13,7 +13,7 @@ from torch.ao.quantization import observer as observers
 
 from qdqlint.report import Layer, QParams
 from qdqlint.report.layer import CUSTOM
-from qdqlint.worker.compare.fake_quant import FLOAT_RECIPE, KEEP, ObserverShadows, Recipe, Scheme
+from qdqlint.worker.compare.observed import FLOAT_RECIPE, KEEP, ObserverShadows, Recipe, Scheme
 from qdqlint.worker.compare.subject import Shadows
 from qdqlint.worker.flows.fx import mappings
 from qdqlint.worker.flows.fx.graph import TracedGraph

@@ -10,7 +10,7 @@ from typing import Any
 
 from qdqlint.report import Layer, QParams
 from qdqlint.report.layer import CUSTOM
-from qdqlint.worker.compare.fake_quant import ObserverShadows, Recipe
+from qdqlint.worker.compare.observed import ObserverShadows, Recipe
 from qdqlint.worker.compare.subject import Shadows, Site, Weight
 from qdqlint.worker.flows.graphs import ops
 from qdqlint.worker.flows.graphs.graph import SwitchableGraph

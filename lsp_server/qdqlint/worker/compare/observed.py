@@ -1,0 +1,184 @@
+"""Shadows that are made of observers: the candidates of every flow whose qconfigs are."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qdqlint.report import Candidate, QParams
+from qdqlint.report.layer import FLOAT
+from qdqlint.worker.compare.fake_quant import by_own_range, fake_quantize, stored_bytes
+from qdqlint.worker.compare.subject import Call, Quantize, Shadows, Site, Weight
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """How a candidate quantizes a tensor. Without an observer, the range is the tensor's own."""
+
+    qparams: QParams
+    observer: Callable[[], Any] | None = None
+    identity: Hashable = None
+    """Equal for schemes whose observers would see and do the same, so that one can serve them all."""
+
+
+KEEP = Scheme(QParams("unchanged"))
+"""The tensor stays quantized as the script has it."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A candidate qconfig. None leaves a tensor in float."""
+
+    key: str
+    name: str
+    weight: Scheme | None = KEEP
+    inputs: Scheme | None = KEEP
+    output: Scheme | None = KEEP
+
+
+FLOAT_RECIPE = Recipe(FLOAT, "float", None, None, None)
+
+
+class _Observed:
+    """An observer, and the quantization that it arrives at."""
+
+    def __init__(self, scheme: Scheme, device: torch.device) -> None:
+        assert scheme.observer
+        self.observer = scheme.observer().to(device)
+
+    @cached_property
+    def _qparams(self) -> tuple[Any, Any]:
+        scale, zero_point = (each.float() for each in self.observer.calculate_qparams())
+        return (scale.item(), zero_point.item()) if scale.numel() == 1 else (scale, zero_point)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        scale, zero_point = self._qparams
+        if isinstance(scale, Tensor):
+            shape = [1] * x.dim()
+            shape[self.observer.ch_axis] = -1
+            scale, zero_point = scale.view(shape).to(x.device), zero_point.view(shape).to(x.device)
+        return fake_quantize(x, scale, zero_point, self.observer.quant_min, self.observer.quant_max)
+
+
+class ObserverShadows:
+    """Builds the shadows of one model, which share observers wherever they watch the same tensor alike."""
+
+    def __init__(self) -> None:
+        self._shadows = Shadows()
+        self._recipes: dict[int, list[Recipe]] = {}
+        self._observers: dict[Hashable, _Observed] = {}
+        self._fed: dict[Hashable, tuple[int, int]] = {}
+        self._last_weight: tuple[Hashable, Tensor] | None = None
+
+    def add(self, layer: int, recipes: Sequence[Recipe], weight: Weight | None) -> None:
+        self._recipes[layer] = list(recipes)
+        self._shadows.by_layer[layer] = [_Shadow(self, recipe, weight) for recipe in recipes]
+        if any(scheme and scheme.observer for recipe in recipes for scheme in (recipe.inputs, recipe.output)):
+            self._shadows.observe = self._observe
+
+    def build(self) -> Shadows:
+        return self._shadows
+
+    def _observe(self, call: Call) -> None:
+        seen = set()
+        for recipe in self._recipes.get(call.layer, ()):
+            tensors = [(recipe.inputs, slot, value) for slot, value in enumerate(call.inputs)]
+            for scheme, slot, value in [*tensors, (recipe.output, -1, call.output)]:
+                if scheme and scheme.observer and value.numel():
+                    key = _observer_key(scheme, call, slot)
+                    # A tensor that several layers touch is observed by the first one only.
+                    if key not in seen and self._fed.setdefault(key, (call.layer, slot)) == (
+                        call.layer,
+                        slot,
+                    ):
+                        seen.add(key)
+                        self._observed(scheme, key, value.device).observer(value.float().nan_to_num(0, 0, 0))
+
+    def _observed(self, scheme: Scheme, key: Hashable, device: torch.device) -> _Observed:
+        if key not in self._observers:
+            self._observers[key] = _Observed(scheme, device)
+        return self._observers[key]
+
+    def quantizer(self, scheme: Scheme | None, call: Call, slot: int) -> Quantize:
+        """What `scheme` does to an input of `call`, or for slot -1 to its output."""
+        site = _site(call, slot)
+        if scheme is KEEP and site and site.quantize:
+            return site.quantize
+        if scheme is KEEP or scheme is None:
+            return lambda x: x
+        if scheme.observer:
+            return self._observed(scheme, _observer_key(scheme, call, slot), call.output.device)
+        return lambda x: by_own_range(x, scheme.qparams)
+
+    def quantized_weight(self, scheme: Scheme, weight: Weight) -> Tensor:
+        """Neighbouring candidates often round the weight alike, so the last result is kept."""
+        key = scheme.identity or id(scheme), weight.site
+        if not self._last_weight or self._last_weight[0] != key:
+            self._last_weight = None
+            self._last_weight = key, self._round(scheme, weight, key)
+        return self._last_weight[1]
+
+    def _round(self, scheme: Scheme, weight: Weight, key: Hashable) -> Tensor:
+        value = weight.value()
+        if scheme.observer is None:
+            return by_own_range(value, scheme.qparams)
+        is_new = key not in self._observers
+        observed = self._observed(scheme, key, value.device)
+        if is_new:
+            if hasattr(observed.observer, "ch_axis"):
+                observed.observer.ch_axis = weight.site.channel_dim
+            observed.observer(value)
+        return observed(value)
+
+
+def _site(call: Call, slot: int) -> Site | None:
+    return call.output_site if slot < 0 else call.input_sites[slot] if call.input_sites else None
+
+
+def _observer_key(scheme: Scheme, call: Call, slot: int) -> Hashable:
+    return scheme.identity or id(scheme), _site(call, slot) or (call.layer, slot)
+
+
+class _Shadow:
+    def __init__(self, family: ObserverShadows, recipe: Recipe, weight: Weight | None) -> None:
+        self._family = family
+        self._recipe = recipe
+        self._weight = weight
+        weight_qparams, size = None, 0
+        if weight:
+            if recipe.weight:
+                weight_qparams = weight.site.qparams if recipe.weight is KEEP else recipe.weight.qparams
+            size = stored_bytes(weight.value(), weight_qparams, weight.site.channel_dim)
+        activation = recipe.inputs
+        self.candidate = Candidate(
+            recipe.key,
+            recipe.name,
+            local_sqnr_db=0.0,
+            weight=weight_qparams,
+            activation=activation.qparams if activation and activation is not KEEP else None,
+            changes_activations=activation is not KEEP,
+            weight_bytes=size,
+        )
+
+    def run(self, call: Call) -> Tensor:
+        recipe, quantizer = self._recipe, self._family.quantizer
+        if recipe is FLOAT_RECIPE:
+            return call.output
+        output = call.output
+        if call.rerun:
+            inputs = [quantizer(recipe.inputs, call, slot)(value) for slot, value in enumerate(call.inputs)]
+            output = call.rerun(inputs, self._quantized_weight())
+        return quantizer(recipe.output, call, -1)(output)
+
+    def _quantized_weight(self) -> Tensor | None:
+        scheme = self._recipe.weight
+        if self._weight is None or scheme is None:
+            return None
+        return (
+            self._weight.stored() if scheme is KEEP else self._family.quantized_weight(scheme, self._weight)
+        )

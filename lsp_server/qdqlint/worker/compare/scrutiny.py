@@ -1,0 +1,132 @@
+"""Decides which estimates of impact are worth an exact run, and replaces them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from qdqlint.worker.compare.impact import Impact, Trial
+
+MOST_EXACT_RUNS = 48
+_TOP = 3
+_WORTH_CONFIRMING = 0.2
+_LISTED = 10
+"""Spare runs go to the question of which layers are among this many worst."""
+_DOUBT = 3.0
+"""An estimate within this factor of the last listed one may be on the wrong side of it."""
+_LOPSIDED = 2.5
+"""A batch that makes this many times its part of an estimate mostly has one clipped sample to show for it."""
+_MOST_LOPSIDED = 8
+_PASSES_PER_LAYER = 0.15
+"""The budget for probes and exact runs together. Brute force takes one pass per layer."""
+_MOST_CLOSE_CALLS = 16
+"""Or time would grow with the square of the model's depth, for a ranking of layers that are much alike."""
+_TRACE_PASSES = 2
+_USELESS = 5.0
+"""An estimate that its spot checks find off by this factor is replaced on every batch."""
+_MISSED = 2.0
+"""An exact run that is this many times its estimate shows that the error meets something far from linear."""
+_NEARLY_MISSED = 1.5
+_UNEXPLAINED = 4.0
+"""The real error may be this many times the sum of the layers' before we distrust every estimate."""
+_SEARCH_STEP = 8
+
+
+class Scrutiny:
+    """`costs` are those of each layer's exact run, in passes."""
+
+    def __init__(
+        self,
+        impact: Impact,
+        run_exactly: Callable[[Sequence[Trial]], Mapping[Trial, float]],
+        costs: Sequence[float],
+    ) -> None:
+        self._impact = impact
+        self._run_exactly = run_exactly
+        self._costs = costs
+        # In passes over the spot checks' batches, however many others there are.
+        self._spare = _PASSES_PER_LAYER * len(impact.noisy) - _TRACE_PASSES - impact.probes
+        self._checked = len(impact.spots(0))
+
+    def confirm(self, nonlinear: Sequence[int], worst_first: Sequence[int], real_noise: float) -> None:
+        """`nonlinear` layers defeat a gradient."""
+        impact = self._impact
+        worthwhile = _WORTH_CONFIRMING * impact.total_energy() if len(impact.noisy) > _TOP else 0.0
+        largest = sorted(sorted(impact.noisy), key=impact.estimate, reverse=True)[:_TOP]
+        top = largest[:1] + [each for each in largest[1:] if impact.estimate(each) >= worthwhile]
+        blind = [layer for layer in worst_first if impact.energy(layer) is None]
+
+        self._run([*self._spots(top), *self._whole([*nonlinear, *blind]), *self._lopsided()])
+        self._run(
+            self._spots(self._before_misses(top, _MISSED)),
+            wanted=[*self._before_misses(top, _NEARLY_MISSED), *largest, *self._near_the_cut()],
+        )
+        useless = [
+            each for each, factor in impact.corrections.items() if not 1 / _USELESS < factor < _USELESS
+        ]
+        self._run(trial for layer in useless for trial in impact.trials(layer))
+        # Some of the error may take a path that has no gradient, beside one that has.
+        while not real_noise <= _UNEXPLAINED * impact.total_energy():
+            if not self._run(self._whole(self._unconfirmed(worst_first)[:_SEARCH_STEP])):
+                break
+
+    def _run(self, needed: Iterable[Trial], wanted: Sequence[int] = ()) -> bool:
+        """`wanted` layers are run as far as the budget goes. Returns whether anything was run."""
+        done = self._impact.results.keys()
+        pending = set(needed) - done
+        self._spare -= 1 + self._cost(pending)  # One pass is the float reference.
+        for layer in self._with_room(wanted):
+            more = set(self._impact.spots(layer)) - pending - done
+            if self._cost(more) <= self._spare:
+                self._spare -= self._cost(more)
+                pending |= more
+        self._impact.add_results(self._run_exactly(sorted(pending)))
+        return bool(pending)
+
+    def _cost(self, trials: Iterable[Trial]) -> float:
+        return sum(self._costs[layer] for layer, _ in sorted(trials)) / self._checked
+
+    def _spots(self, layers: Sequence[int]) -> list[Trial]:
+        return [trial for layer in self._with_room(layers) for trial in self._impact.spots(layer)]
+
+    def _whole(self, layers: Sequence[int]) -> list[Trial]:
+        return [trial for layer in self._with_room(layers) for trial in self._impact.trials(layer)]
+
+    def _with_room(self, layers: Sequence[int]) -> list[int]:
+        return self._unconfirmed(layers)[: max(0, MOST_EXACT_RUNS - len(self._impact.corrections))]
+
+    def _before_misses(self, layers: Sequence[int], factor: float) -> list[int]:
+        """What bends one layer's error bends that of the layer just before it, which passes the same way."""
+        missed = (
+            layer
+            for layer in layers
+            if (self._impact.energy(layer) or 0) > factor * self._impact.estimate(layer)
+        )
+        return [each for layer in missed for each in self._unconfirmed(range(layer))[-1:]]
+
+    def _near_the_cut(self) -> list[int]:
+        """The layers that may or may not be among the worst, the closest call first."""
+        sizes = {
+            layer: math.log(energy)
+            for layer in sorted(self._impact.noisy)
+            if (energy := self._impact.energy(layer))
+        }
+        if len(sizes) <= _LISTED:
+            return []
+        cut = sum(sorted(sizes.values(), reverse=True)[_LISTED - 1 : _LISTED + 1]) / 2
+        near = [layer for layer, size in sizes.items() if abs(size - cut) < math.log(_DOUBT)]
+        return sorted(near, key=lambda layer: abs(sizes[layer] - cut))[:_MOST_CLOSE_CALLS]
+
+    def _lopsided(self) -> list[Trial]:
+        """The batches on which close calls rest. A few probes say little about one sample."""
+        found, impact = [], self._impact
+        for layer in self._near_the_cut():
+            trials = sorted(impact.trials(layer))
+            trial = max(trials, key=impact.estimates.__getitem__)
+            if impact.estimates[trial] * len(trials) > _LOPSIDED * impact.estimate(layer):
+                found.append(trial)
+        return found[:_MOST_LOPSIDED]
+
+    def _unconfirmed(self, layers: Iterable[int]) -> list[int]:
+        noisy, confirmed = self._impact.noisy, self._impact.corrections
+        return [layer for layer in dict.fromkeys(layers) if layer in noisy and layer not in confirmed]
