@@ -1,27 +1,53 @@
-"""Changes a library's names at the moment of its import, before anyone else can take a reference."""
+"""Changes a library's names at the moment of its import, before anyone else can take a reference.
+
+Where the library differs from what we expect, that is recorded as a gap and never raised in the script.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
+import inspect
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from importlib.machinery import ModuleSpec
+from itertools import accumulate
 from types import ModuleType
 from typing import Any
 
+from qdqlint.worker.capture import gaps
+from qdqlint.worker.capture.versions import TESTED
+
 Around = Callable[..., Any]
 """Gets the real function first, then the arguments that were meant for it."""
+
+_LIBRARIES = (*TESTED, "transformers")
+_SIGNS_OF_CHANGE = (AttributeError, ImportError, LookupError, TypeError, ValueError)
+_flow: ContextVar[str | None] = ContextVar("flow", default=None)
 
 
 class UnsupportedVersionError(Exception):
     """A library is not built the way that its adapter expects."""
 
 
+@contextlib.contextmanager
+def adapting(library: str, flow: str | None = None) -> Iterator[None]:
+    """For code that installs wrappers. What it finds missing, now or on a later import, concerns `flow`."""
+    before = _flow.set(flow)
+    try:
+        yield
+    except Exception as error:
+        gaps.record(library, "a name that it relies on has changed", flow, error)
+    finally:
+        _flow.reset(before)
+
+
 class _Finder:
     def __init__(self) -> None:
-        self.callbacks: dict[str, list[Callable[[ModuleType], None]]] = defaultdict(list)
+        self.callbacks: dict[str, list[tuple[Callable[[ModuleType], None], str | None]]] = defaultdict(list)
         self._finding: set[str] = set()
 
     def find_spec(
@@ -40,8 +66,9 @@ class _Finder:
 
     def _execute(self, real: Callable[[ModuleType], None], module: ModuleType) -> None:
         real(module)
-        for callback in self.callbacks.pop(module.__name__, ()):
-            callback(module)
+        for callback, flow in self.callbacks.pop(module.__name__, ()):
+            with adapting(_library_of(module), flow):
+                callback(module)
 
 
 _finder = _Finder()
@@ -49,15 +76,37 @@ _finder = _Finder()
 
 def when_imported(name: str, callback: Callable[[ModuleType], None]) -> None:
     if name in sys.modules:
-        callback(sys.modules[name])
+        with adapting(name.partition(".")[0], _flow.get()):
+            callback(sys.modules[name])
         return
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
-    _finder.callbacks[name].append(callback)
+    _finder.callbacks[name].append((callback, _flow.get()))
+
+
+def missing_modules() -> Iterator[gaps.Gap]:
+    """Of those that we still wait for, the ones that an imported package turns out not to have."""
+    for name, callbacks in list(_finder.callbacks.items()):
+        library, *_ = packages = list(accumulate(name.split("."), "{}.{}".format))
+        absent = next((each for each in packages if each not in sys.modules), library)
+        is_package = hasattr(sys.modules.get(absent.rpartition(".")[0]), "__path__")
+        if library in TESTED and absent != library and not (is_package and importlib.util.find_spec(absent)):
+            yield gaps.Gap(library, f"it has no module {name}", callbacks[0][1])
+
+
+def has(owner: Any, name: str) -> bool:
+    """For a name that we cannot do without: its absence is a gap."""
+    if not hasattr(owner, name):
+        gaps.record(_library_of(owner), f"it has no {_path(owner, name)}", _flow.get())
+    return hasattr(owner, name)
 
 
 def wrap(owner: Any, name: str, around: Around) -> None:
-    real = getattr(owner, name)
+    if not has(owner, name):
+        return
+    real, library = getattr(owner, name), _library_of(owner)
+    if library in _LIBRARIES:
+        around = functools.partial(_shielded, library, _path(owner, name), around)
 
     @functools.wraps(real, updated=() if isinstance(real, type) else functools.WRAPPER_UPDATES)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -73,3 +122,61 @@ def wrap_if_present(owner: Any, name: str, around: Around) -> None:
         owner = getattr(owner, parent, None)
     if hasattr(owner, name):
         wrap(owner, name, around)
+
+
+def _library_of(owner: Any) -> str:
+    return _path(owner, "").partition(".")[0]
+
+
+def _path(owner: Any, name: str) -> str:
+    if isinstance(owner, ModuleType):
+        return f"{owner.__name__}.{name}"
+    cls = owner if isinstance(owner, type) else type(owner)
+    return f"{cls.__module__}.{cls.__name__}.{name}"
+
+
+class _Witness:
+    """Stands for the real function, and keeps what came of the first call that it accepted."""
+
+    def __init__(self, real: Callable[..., Any]) -> None:
+        self.__wrapped__ = real
+        self.__name__ = getattr(real, "__name__", "")
+        self.results: list[Any] = []
+        self.has_raised = False
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            result = self.__wrapped__(*args, **kwargs)
+        except Exception as error:
+            is_refused = isinstance(error, TypeError) and not _accepts(self.__wrapped__, args, kwargs)
+            self.has_raised = not is_refused
+            raise
+        self.results = self.results or [result]
+        return result
+
+
+def _accepts(function: Callable[..., Any], args: Any, kwargs: Any) -> bool:
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    except ValueError:  # Native code has no signature, so its verdict stands.
+        pass
+    return True
+
+
+def _shielded(
+    library: str, path: str, around: Around, real: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Whatever becomes of `around`, the caller gets what the real function returns or raises."""
+    witness = _Witness(real)
+    try:
+        return around(witness, *args, **kwargs)
+    except _SIGNS_OF_CHANGE as error:
+        if witness.has_raised:
+            raise
+        fault = error
+    # If this raises too, the call itself was wrong.
+    result = witness.results[0] if witness.results else real(*args, **kwargs)
+    gaps.record(library, f"its wrapper does not fit {path}", error=fault)
+    return result

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import importlib
 import sys
 from types import ModuleType
 
 from qdqlint.worker.capture.dependencies import watch_native_io
-from qdqlint.worker.capture.patching import when_imported
+from qdqlint.worker.capture.patching import adapting, when_imported
 
 
 def watch_libraries() -> None:
@@ -18,22 +19,19 @@ def watch_libraries() -> None:
 def work_ahead() -> None:
     """Does once, in a warm worker, what the imported libraries would do anew in each run."""
     if "torch" in sys.modules:
-        from qdqlint.worker.flows.pt2e import patterns
+        with adapting("executorch", "no flow"):  # If this fails, runs only take longer.
+            from qdqlint.worker.flows.pt2e import patterns
 
-        patterns.export_ahead()
+            patterns.export_ahead()
 
 
 def _watch_torch(torch: ModuleType) -> None:
-    from qdqlint.worker.capture.constructions import record_constructions
-    from qdqlint.worker.capture.sidetable import follow_copies
-    from qdqlint.worker.flows.eager import hooks as eager
-    from qdqlint.worker.flows.fx import hooks as fx
-    from qdqlint.worker.flows.pt2e import hooks as pt2e
-    from qdqlint.worker.flows.torchao import hooks as torchao
+    with adapting("torch"):
+        from qdqlint.worker.capture.constructions import record_constructions
+        from qdqlint.worker.capture.sidetable import follow_copies
 
-    follow_copies(torch)
-    record_constructions()
-    pt2e.install()
-    torchao.install()
-    eager.install()
-    fx.install()
+        follow_copies(torch)
+        record_constructions()
+    for flow in ("pt2e", "torchao", "eager", "fx"):
+        with adapting("torch", flow):  # A torch that drops one API leaves the others working.
+            importlib.import_module(f"{__name__}.{flow}.hooks").install()

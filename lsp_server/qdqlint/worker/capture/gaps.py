@@ -1,0 +1,64 @@
+"""Where a library is not built the way that we expect. The script goes on, and the report says so."""
+
+from __future__ import annotations
+
+import dataclasses
+import traceback
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from qdqlint.report import Failure, Report
+from qdqlint.worker.capture import versions
+
+
+@dataclass(frozen=True)
+class Gap:
+    library: str
+    what: str
+    flow: str | None = None
+    """Only runs of this flow are affected, or only lowerings if it is `lowering`. None if any may be."""
+    traceback: str = ""
+
+    def __str__(self) -> str:
+        return f"qdqlint cannot follow {versions.described(self.library)}: {self.what}."
+
+
+_gaps: dict[tuple[str, str | None], Gap] = {}
+
+
+def record(library: str, what: str, flow: str | None = None, error: Exception | None = None) -> None:
+    trace = ""
+    if error:
+        summary = str(error).partition("\n")[0]
+        what += f" ({type(error).__name__}: {summary})"
+        trace = "".join(traceback.format_exception(error))
+    _gaps.setdefault((what, flow), Gap(library, what, flow, trace))
+
+
+def disclosed(report: Report, final: bool, more: Iterable[Gap] = ()) -> Report:
+    """A gap that may have changed the results is the report's failure, and any other is a note."""
+    gaps = [*_gaps.values(), *more]
+    notes = (*versions.untested(), *dict.fromkeys(map(str, gaps)))
+    runs = tuple(dataclasses.replace(run, notes=(*run.notes, *notes)) for run in report.runs)
+    lowerings = tuple(dataclasses.replace(each, notes=(*each.notes, *notes)) for each in report.lowerings)
+    report = dataclasses.replace(report, runs=runs, lowerings=lowerings)
+
+    failure = report.failure
+    if failure and failure.kind != "internal":
+        return report
+    flows = {None, *(run.flow for run in runs), *("lowering" for _ in lowerings)}
+    is_empty = (final or failure) and not report.has_results
+    if causes := [gap for gap in gaps if gap.flow in flows] or (gaps if is_empty else []):
+        message = (
+            f"{causes[0]} This is no fault of the script, but figures may be missing or wrong. "
+            f"Use a tested release of {causes[0].library}, or a newer qdqlint."
+        )
+        trace = causes[0].traceback or (failure.traceback if failure else "")
+        failure = Failure("internal", message, None, trace)
+    elif failure:
+        failure = dataclasses.replace(failure, message=_joined(failure.message, *versions.untested()))
+    return dataclasses.replace(report, failure=failure)
+
+
+def _joined(message: str, *sentences: str) -> str:
+    return " ".join([message.removesuffix(".") + ".", *sentences]) if sentences else message
