@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from types import ModuleType
 
-from qdqlint.worker.capture.patching import when_imported
+from qdqlint.worker.capture.patching import adapting, when_imported
 
 
 def watch_backends() -> None:
     """After `watch_libraries`, so that these wrappers lie outside those of the flows."""
-    when_imported("torch", _install)
+    with adapting("torch", "lowering"):
+        when_imported("torch", _install)
 
 
 def _install(torch: ModuleType) -> None:

@@ -79,8 +79,8 @@ def install() -> None:
 
 
 def _wrap_entry_points(module: ModuleType) -> None:
-    wrap_if_present(module, "to_edge", _entering)
-    wrap_if_present(module, "to_edge_transform_and_lower", _entering)
+    wrap(module, "to_edge", _entering)
+    wrap(module, "to_edge_transform_and_lower", _entering)
     wrap(module.EdgeProgramManager, "transform", _transforming)
     wrap(module.EdgeProgramManager, "to_backend", _partitioning)
     wrap(module.EdgeProgramManager, "to_executorch", _serializing)
