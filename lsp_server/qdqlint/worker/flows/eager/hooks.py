@@ -139,7 +139,7 @@ def _preparing(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _calibrating(prepared: nn.Module, batch: Batch) -> None:
     if (preparation := _preparations.get(prepared)) and (job := listener.current()):
-        with job.guarded():
+        with job.recording():
             preparation.calibration.add(batch)
 
 

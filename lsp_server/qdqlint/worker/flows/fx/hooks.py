@@ -109,7 +109,7 @@ def _follow(prepared: nn.Module, preparation: Preparation) -> None:
 
 def _calibrating(prepared: nn.Module, batch: Batch) -> None:
     if (preparation := _preparations.get(prepared)) and (job := listener.current()):
-        with job.guarded():
+        with job.recording():
             preparation.calibration.add(batch)
 
 

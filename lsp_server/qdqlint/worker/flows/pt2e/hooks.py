@@ -101,7 +101,7 @@ def _followed_by_norm(model: fx.GraphModule) -> set[str]:
 
 def _calibrating(prepared: nn.Module, batch: Batch) -> None:
     if (preparation := _preparations.get(prepared)) and (job := listener.current()):
-        with job.guarded():
+        with job.recording():
             preparation.calibration.add(batch)
 
 

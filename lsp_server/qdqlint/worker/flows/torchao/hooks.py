@@ -117,7 +117,7 @@ def _is_preparation(config: Any) -> bool:
 def _watch_preparation(model: nn.Module) -> None:
     def receive(module: nn.Module, batch: Batch) -> None:
         if (seen := _seen.get(module)) is not None and (job := listener.current()):
-            with job.guarded():
+            with job.recording():
                 if kept := language.replayable(batch):
                     seen.add(kept)
 
