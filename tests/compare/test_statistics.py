@@ -3,6 +3,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from qdqlint.report import Run
+from qdqlint.rules.summary import headline
 from qdqlint.worker.compare.outputs import OutputSums
 from qdqlint.worker.compare.statistics import ErrorSums
 from tests.compare.flow import sqnr_db
@@ -67,3 +69,10 @@ def test_wiped_columns_and_small_outputs_are_found():
     y[:, 7:] = 0
     (wiped,) = summed({"output": x}, {"output": y}).wiped()
     assert (wiped.dim, wiped.indices) == (1, (7, 8, 9))
+
+
+def test_the_headline_names_an_output_that_the_total_hides():
+    (x, y), (small, rough) = pair(64, 10), (each / 100 for each in pair(64, 4, noise=0.1))
+    outputs = summed({"logits": x, "boxes": small}, {"logits": y, "boxes": rough}).output()
+    expected = f"output {sqnr_db(x, y):.1f} dB ({sqnr_db(small, rough):.1f} dB in boxes)"
+    assert headline(Run("pt2e", None, output=outputs))[0] == expected

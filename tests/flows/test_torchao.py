@@ -331,3 +331,17 @@ def test_compiled_models_are_compared_uncompiled(project):
         """,
     )
     assert agrees_with_the_script(project, session)
+
+
+def test_a_tied_table_of_several_names_is_reported_once(project):
+    session = analyze(
+        project,
+        """
+        model = nn.ModuleDict({name: nn.Embedding(32, 16) for name in ("shared", "encoder", "decoder")})
+        model.head = nn.Linear(16, 32)
+        model.head.weight = model.encoder.weight = model.decoder.weight = model.shared.weight
+        quantize_(model, Int8WeightOnlyConfig())
+        """,
+    )
+    (run,) = session.record.report.runs
+    assert [layer.fqn for layer in run.layers if layer.left_in_float] == ["shared"]

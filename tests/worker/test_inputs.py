@@ -102,3 +102,21 @@ def test_a_failing_setting_is_named_on_its_line(project):
     failure = report_of(project.analyze(inputs="evaluation.py:batches")).failure
     assert "`inputs` setting failed: ZeroDivisionError" in failure.message
     assert text_at(failure.location) == "return 1 / 0"
+
+
+def test_a_model_with_too_many_layers_is_refused_on_its_line(project):
+    write_script(
+        project,
+        """
+        from qdqlint.worker import analysis
+
+        analysis.MOST_LAYERS = 1
+        quantize(mlp(), noise(4, 8))
+        print("went on")
+        """,
+    )
+    failure = report_of(project.analyze()).failure
+    assert failure.message == "The model has 2 layers, and qdqlint takes at most 1."
+    assert failure.kind != "internal"
+    assert text_at(failure.location).endswith("# the conversion")
+    assert "went on" in project.output

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from qdqlint.report import Inputs, Layer, Run
+from qdqlint.report import Inputs, Layer, Output, Run
 from qdqlint.rules.wording import counted, decibels, number, percent, size
 
 FIGURES_HEADER = ("layer", "precision", "local SQNR", "propagated", "weight", "impact")
+_HIDDEN_DB = 2.0
 
 
 def headline(run: Run) -> list[str]:
     output = run.output
     weighted = [layer for layer in run.layers if layer.weight_bytes]
-    parts = [f"output {decibels(output.sqnr_db)}" if output.total else "output not measured"]
+    parts = [
+        f"output {decibels(output.sqnr_db)}{_worst_part(output)}" if output.total else "output not measured"
+    ]
     if output.quantized_metric is not None and output.float_metric is not None:
         parts.append(f"metric {number(output.float_metric)} → {number(output.quantized_metric)}")
     elif output.top1_agreement is not None:
@@ -23,6 +26,14 @@ def headline(run: Run) -> list[str]:
         parts.append(f"next-token agreement {percent(output.next_token_agreement)}")
     quantized = sum(layer.quantized for layer in weighted)
     return [*parts, f"{quantized:,} of {counted(len(weighted), 'layer')} quantized", size(run.weight_bytes)]
+
+
+def _worst_part(output: Output) -> str:
+    """An output of small values, such as boxes beside logits, hardly counts in the total."""
+    name = min(output.parts, key=lambda each: output.parts[each].sqnr_db, default=None)
+    if name is None or output.total is None or output.parts[name].sqnr_db > output.total.sqnr_db - _HIDDEN_DB:
+        return ""
+    return f" ({decibels(output.parts[name].sqnr_db)} in {name})"
 
 
 def describe_inputs(inputs: Inputs) -> str:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from qdqlint.report import Inputs, Run
+from qdqlint.report.limits import MOST_LAYERS
 from qdqlint.report.messages import MEASURES, Depth, Measuring
 from qdqlint.worker.capture.conversion import Conversion
 from qdqlint.worker.capture.script import load_function
@@ -34,7 +35,7 @@ _NO_INPUTS = (
 
 
 class UserCodeError(Exception):
-    """A function that the settings name has failed."""
+    """What the user gave cannot be measured: a function that the settings name, or the model."""
 
 
 @contextlib.contextmanager
@@ -73,6 +74,10 @@ class Analysis:
         team: Team | None = None,
         memory_limit_mb: int | None = None,
     ) -> None:
+        if (layers := len(conversion.run.layers)) > MOST_LAYERS:
+            raise UserCodeError(
+                f"The model has {layers:,} layers, and qdqlint takes at most {MOST_LAYERS:,}."
+            )
         self.conversion = conversion
         self._team = team or Alone()
         self._measuring = measuring

@@ -57,7 +57,7 @@ class Confirmation:
         masked = sorted({site.layer for site, ranges in tally.ranges.items() if ranges.is_masked})
         broken = [layer for layer in self._worst_first if self._local_db(layer) < _NONLINEAR_DB]
         scrutiny = Scrutiny(tally.impact, self._run_on_all_ranks, self._costs)
-        scrutiny.confirm(broken[:_MOST_NONLINEAR] + masked, self._worst_first, tally.outputs.total.noise)
+        scrutiny.confirm(broken[:_MOST_NONLINEAR] + masked, self._worst_first, tally.outputs.total)
 
     def layer_that_wipes(self, wiped: WipedSlices) -> int | None:
         site = self._site_that_wipes(wiped, list(self._batches)[:_BLAME_BATCHES])

@@ -5,11 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from qdqlint.report.figures import noise_ratio
 from qdqlint.worker.compare.impact import Impact, Trial
+from qdqlint.worker.compare.statistics import ErrorSums
 
 MOST_EXACT_RUNS = 48
 _TOP = 3
 _WORTH_CONFIRMING = 0.2
+_ALARMING_DB = 23.0
+"""A layer that alone seems to take the output under this is about to be reported, or to just escape that."""
+_MOST_ALARMING = 5
 _LISTED = 10
 """Spare runs go to the question of which layers are among this many worst."""
 _DOUBT = 3.0
@@ -48,15 +53,17 @@ class Scrutiny:
         self._spare = _PASSES_PER_LAYER * len(impact.noisy) - _TRACE_PASSES - impact.probes
         self._checked = len(impact.spots(0))
 
-    def confirm(self, nonlinear: Sequence[int], worst_first: Sequence[int], real_noise: float) -> None:
+    def confirm(self, nonlinear: Sequence[int], worst_first: Sequence[int], output: ErrorSums) -> None:
         """`nonlinear` layers defeat a gradient."""
         impact = self._impact
         worthwhile = _WORTH_CONFIRMING * impact.total_energy() if len(impact.noisy) > _TOP else 0.0
-        largest = sorted(sorted(impact.noisy), key=impact.estimate, reverse=True)[:_TOP]
+        ranked = sorted(sorted(impact.noisy), key=impact.estimate, reverse=True)
+        largest, alarming = ranked[:_TOP], output.signal * noise_ratio(_ALARMING_DB)
         top = largest[:1] + [each for each in largest[1:] if impact.estimate(each) >= worthwhile]
+        reported = [each for each in ranked[:_MOST_ALARMING] if impact.estimate(each) > alarming]
         blind = [layer for layer in worst_first if impact.energy(layer) is None]
 
-        self._run([*self._spots(top), *self._whole([*nonlinear, *blind]), *self._lopsided()])
+        self._run([*self._spots([*top, *reported]), *self._whole([*nonlinear, *blind]), *self._lopsided()])
         self._run(
             self._spots(self._before_misses(top, _MISSED)),
             wanted=[*self._before_misses(top, _NEARLY_MISSED), *largest, *self._near_the_cut()],
@@ -66,7 +73,7 @@ class Scrutiny:
         ]
         self._run(trial for layer in useless for trial in impact.trials(layer))
         # Some of the error may take a path that has no gradient, beside one that has.
-        while not real_noise <= _UNEXPLAINED * impact.total_energy():
+        while not output.noise <= _UNEXPLAINED * impact.total_energy():
             if not self._run(self._whole(self._unconfirmed(worst_first)[:_SEARCH_STEP])):
                 break
 

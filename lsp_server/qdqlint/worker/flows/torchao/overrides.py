@@ -118,7 +118,7 @@ def _broken_tie(layer: Layer, layers: Sequence[Layer], modules: Mapping[str, nn.
 
     own = addresses(layer)
     other = next((each for each in layers if each.quantized and own & addresses(each)), None)
-    if other is None:
+    if other is None or not layer.weight_bytes:  # Without bytes, it is a further name for a float weight.
         return None
     return (
         f"its weight was tied to that of {other.fqn}, which got a quantized copy, so the model now stores "
