@@ -1,9 +1,10 @@
-"""Parses the arguments, and turns every expected failure into a message and an exit status."""
+"""Parses the arguments, and turns every failure into a message and an exit status."""
 
 from __future__ import annotations
 
 import argparse
 import io
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -11,10 +12,11 @@ from collections.abc import Sequence
 from qdqlint import __version__
 from qdqlint.cli import check, fix, inspect, report, rule, serve
 from qdqlint.cli.running import CANNOT_ANALYZE, UsageError
+from qdqlint.session.fault_log import own_fault
 from qdqlint.settings import SettingsError
 
 _COMMANDS = {"check": check, "fix": fix, "inspect": inspect, "report": report, "rule": rule, "serve": serve}
-_INTERRUPTED = 130
+_INTERRUPTED, _UNHEARD = 130, 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -26,12 +28,20 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        return int(_COMMANDS[options.command].run(options))
+        status = int(_COMMANDS[options.command].run(options))
+        sys.stdout.flush()
+        return status
     except (UsageError, SettingsError) as error:
         print(f"qdqlint: {error}", file=sys.stderr)
         return CANNOT_ANALYZE
     except KeyboardInterrupt:
         return _INTERRUPTED
+    except BrokenPipeError:  # As under `| head`. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _UNHEARD
+    except Exception as error:
+        print(own_fault(error), file=sys.stderr)
+        return CANNOT_ANALYZE
 
 
 def _joined(words: list[str]) -> list[str]:

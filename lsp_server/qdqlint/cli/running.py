@@ -128,7 +128,7 @@ def _for_a_rank(settings: Settings, reruns: bool) -> Settings:
 
 def _assist(session: Session, options: argparse.Namespace) -> NoReturn:
     """Measures this rank's shard. Rank 0 alone says what came of it, and has the exit status."""
-    observer = Observer(output=lambda text: print(text, end="", file=sys.stderr, flush=True))
+    observer = Observer(output=_echo)
     dump = getattr(options, "dump", None)
     session.analyze(observer, getattr(options, "until", "end"), dump_dir=dump and os.path.abspath(dump))
     if session.failed and session.failed.failure and session.failed.failure.kind == "environment":
@@ -151,6 +151,11 @@ def view_of(session: Session) -> View:
     return View(Judgement(report, session.settings), on_disk)
 
 
+def _echo(text: str) -> None:
+    with contextlib.suppress(BrokenPipeError):  # Nobody listens any more, which must not end the script.
+        print(text, end="", file=sys.stderr, flush=True)
+
+
 @contextlib.contextmanager
 def progress_bar() -> Iterator[Observer]:
     """On stderr, below the script's own output. Where that is no terminal, each stage gets one line."""
@@ -160,9 +165,9 @@ def progress_bar() -> Iterator[Observer]:
         def say(message: str, fraction: float | None) -> None:
             if message not in said:
                 said.append(message)
-                print(f"qdqlint: {message}", file=sys.stderr, flush=True)
+                _echo(f"qdqlint: {message}\n")
 
-        yield Observer(say, lambda text: print(text, end="", file=sys.stderr, flush=True))
+        yield Observer(say, _echo)
         return
 
     from rich.console import Console

@@ -9,7 +9,10 @@ import signal
 from qdqlint.report.location import Location
 from qdqlint.report.run import Failure
 
+OWN_FAULT = "qdqlint failed, through no fault of the script"
 _FRAME = re.compile(r'^  File "(.+)", line (\d+) in ', re.MULTILINE)
+_THREAD = re.compile(r"^(Current thread|Thread) 0x.*$", re.MULTILINE)
+_ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
 _NOT_FOUND = 127
 
 
@@ -19,18 +22,48 @@ def explain_exit(code: int, output: str, project: str, started: bool) -> Failure
             f"The interpreter ended with status {code} before the script started. {_last_words(output, 1)}"
         )
         return Failure("environment", message.strip(), traceback=output)
-    if code >= 0:
-        return Failure(
-            "crashed", f"The script ended its process with status {code} (`os._exit`, or a library)."
-        )
-    names = {member.value: member.name for member in signal.Signals}
-    message = f"The script was killed by {names.get(-code, f'signal {-code}')}."
-    if names.get(-code) == "SIGKILL":
-        message += " That is how the system ends a process when memory runs out."
-    dump = output.rpartition("Current thread")[2]
-    frames = (Location(os.path.realpath(path), int(line)) for path, line in _FRAME.findall(dump))
+    # Nothing is written on these ends, so a dump would be that of a child process.
+    dump = "" if code >= 0 or signal_name(-code) == "SIGKILL" else output.rpartition("Fatal Python error")[2]
+    frames = (Location(os.path.realpath(each.path), each.line) for stack in stacks_in(dump) for each in stack)
     own = (each for each in frames if each.path.startswith(project) and "-packages" not in each.path)
-    return Failure("crashed", message, next(own, None), dump)
+    return Failure("crashed", describe_death(code), next(own, None), dump)
+
+
+def describe_death(code: int) -> str:
+    if code >= 0:
+        return f"The script ended its process with status {code} (`os._exit`, or a library)."
+    message = f"The script was killed by {signal_name(-code)}."
+    if signal_name(-code) == "SIGKILL":
+        message += " That is how the system ends a process when memory runs out."
+    return message
+
+
+def signal_name(number: int) -> str:
+    return {member.value: member.name for member in signal.Signals}.get(number, f"signal {number}")
+
+
+def stacks_in(dump: str) -> list[list[Location]]:
+    """What `faulthandler` wrote, innermost frame first: the current thread's, then from the main one's on."""
+    parts = _THREAD.split(dump)[1:]
+    threads = sorted(zip(parts[-2::-2], parts[::-2], strict=True), key=lambda each: each[0] == "Thread")
+    stacks = (
+        [Location(_unescaped(path), int(line)) for path, line in _FRAME.findall(text)] for _, text in threads
+    )
+    return [stack for stack in stacks if stack]
+
+
+def _unescaped(path: str) -> str:
+    """`faulthandler` writes ASCII only."""
+    return path if os.path.exists(path) else _ESCAPE.sub(lambda match: chr(int(match[1][1:], 16)), path)
+
+
+def summary_of(error: BaseException) -> str:
+    try:
+        text = str(error)
+    except Exception:  # The script's own `__str__`.
+        text = ""
+    line = text.strip().partition("\n")[0][:500]
+    return f"{type(error).__name__}: {line}".removesuffix(": ")
 
 
 def explain_launcher_exit(launcher: str, code: int, output: str, started: bool) -> Failure:

@@ -14,6 +14,9 @@ from pygls.lsp.server import LanguageServer
 _PATIENCE_S = 2.0
 _LOG_EVERY_S = 0.1
 _MOST_CHARACTERS = 20_000
+_FLOOD_CHARACTERS = 500_000
+_FLOOD_EVERY_S, _FLOOD_MOST_CHARACTERS = 5.0, 2_000
+"""Once a run has logged that much. An editor keeps all that it is sent."""
 
 
 class ProgressBar:
@@ -58,15 +61,20 @@ class OutputLog:
         self._text = ""
         self._dropped = 0
         self._is_due = False
+        self._sent = 0
 
     def write(self, text: str) -> None:
+        is_flood = self._sent > _FLOOD_CHARACTERS
+        every_s, most = (
+            (_FLOOD_EVERY_S, _FLOOD_MOST_CHARACTERS) if is_flood else (_LOG_EVERY_S, _MOST_CHARACTERS)
+        )
         with self._lock:
             self._text += text
-            self._dropped += max(0, len(self._text) - _MOST_CHARACTERS)
-            self._text = self._text[-_MOST_CHARACTERS:]
+            self._dropped += max(0, len(self._text) - most)
+            self._text = self._text[-most:]
             was_due, self._is_due = self._is_due, True
         if not was_due and not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(lambda: self._loop.call_later(_LOG_EVERY_S, self.flush))
+            self._loop.call_soon_threadsafe(lambda: self._loop.call_later(every_s, self.flush))
 
     def flush(self, everything: bool = False) -> None:
         with self._lock:
@@ -75,4 +83,5 @@ class OutputLog:
             ).rpartition("\n")
             dropped, self._dropped, self._is_due = self._dropped, 0, False
         if text := f"[{dropped:,} characters left out]\n" * bool(dropped) + lines:
+            self._sent += len(text)
             self._server.window_log_message(types.LogMessageParams(types.MessageType.Log, text))

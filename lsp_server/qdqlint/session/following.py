@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -61,7 +62,7 @@ class Following:
 
     def follow(self) -> Results | NeedsColdStart:
         worker, request, observer = self._worker, self._request, self._observer
-        worker.listen(lambda text: observer.output(self._homeward.text(text)))
+        worker.listen(self._hear)
         worker.send(self._sent)
         observer.progress(f"Starting `{worker.launcher}`" if worker.launcher else "Importing libraries", None)
         results = Results(Report(request.script), Receipt())
@@ -101,6 +102,9 @@ class Following:
         failure = self._failure or self._explain(message)
         return dataclasses.replace(results, report=dataclasses.replace(results.report, failure=failure))
 
+    def _hear(self, text: str) -> None:
+        self._observer.output(self._homeward.text(text) if self._worker.launcher else text)
+
     def _receive(self) -> Message | None:
         message = self._worker.receive(0.05)
         if not self._worker.launcher or not isinstance(message, Results | Aborted):
@@ -126,7 +130,8 @@ class Following:
 
     def _end(self) -> None:
         """Ends the run, and keeps a warm worker if it answers."""
-        if self._sent.is_supervised and (self._pid or self._sent.torchrun is not None):
+        is_heard = self._sent.is_supervised or os.name == "posix"  # On Windows it could end only itself.
+        if is_heard and (self._pid or self._sent.torchrun is not None):
             self._worker.send(Cancel())
             deadline = time.monotonic() + _GRACE_S
             while time.monotonic() < deadline:

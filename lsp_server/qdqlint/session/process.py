@@ -8,6 +8,7 @@ import os
 import queue
 import signal
 import subprocess
+import sys
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -15,7 +16,8 @@ from typing import IO
 
 import msgpack
 
-from qdqlint.report.messages import Exited, Frames, Message, decode, encode
+from qdqlint.report.messages import Aborted, Exited, Frames, Message, decode, encode
+from qdqlint.session import fault_log
 from qdqlint.session.launcher import GREETING, Launcher, bundle
 
 _WORKER = Path(__file__).parent.parent / "worker" / "__main__.py"
@@ -35,6 +37,7 @@ class WorkerProcess:
         self._messages: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._greeted = threading.Event()
+        self._drained = threading.Event()
         self._process = subprocess.Popen(
             launcher.command if launcher else [python, str(_WORKER), os.path.dirname(msgpack.__file__)],
             stdin=subprocess.PIPE,
@@ -80,9 +83,12 @@ class WorkerProcess:
     def kill(self) -> None:
         if self.launcher and self.is_alive:
             self._hang_up()
+        elif self.is_alive and sys.platform == "linux":
+            self._terminate()  # The worker then ends what has left its group, which only it can find.
         if self.is_alive:
             kill_group(self.pid)
             self._process.wait()
+        self._drained.wait(_FAREWELL_S)
 
     def kill_run(self, pid: int) -> None:
         """A pid from a launcher's side means another process here."""
@@ -94,6 +100,9 @@ class WorkerProcess:
         self._outbox.put(None)
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_FAREWELL_S if self._greeted.is_set() else 0)
+        self._terminate()
+
+    def _terminate(self) -> None:
         self._process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_FAREWELL_S)
@@ -124,7 +133,7 @@ class WorkerProcess:
                         self._greeted.set()
                     continue
                 for frame in frames.feed(data):
-                    self._messages.put(decode(frame, msgpack.unpackb))
+                    self._messages.put(_decoded(frame))
 
     def _read_output(self, stream: IO[bytes]) -> None:
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -142,9 +151,18 @@ class WorkerProcess:
             kill_group(self.pid)
         for reader in self._readers:
             reader.join(timeout=1)  # A process that left the group may hold the pipes for ever.
+        self._drained.set()
         self._greeted.set()
         self._outbox.put(None)
         self._messages.put(Exited(code))
+
+
+def _decoded(frame: bytes) -> Message:
+    """An error must not end the reader, or the run would wait for its time limit."""
+    try:
+        return decode(frame, msgpack.unpackb)
+    except Exception as error:
+        return Aborted(fault_log.failure_of(error))
 
 
 def kill_group(pid: int) -> None:

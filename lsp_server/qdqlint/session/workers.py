@@ -11,7 +11,7 @@ from functools import partial
 
 from qdqlint.report import Failure, Report
 from qdqlint.report.messages import NeedsColdStart, Receipt, Request, Results
-from qdqlint.session import paths
+from qdqlint.session import fault_log, paths
 from qdqlint.session.following import CancelledError, Following, Observer
 from qdqlint.session.launcher import Launcher
 from qdqlint.session.packages import packages_stamp
@@ -38,17 +38,26 @@ class Workers:
         launcher: Launcher | None = None,
     ) -> Results:
         """With a launcher, `python` and `env` are meant for its side. Paths in and out are this machine's."""
+        logging = dataclasses.replace(observer, results=lambda early: observer.results(_with_log(early)))
+        return _with_log(self._run(request, python, env, logging, launcher))
+
+    def _run(
+        self,
+        request: Request,
+        python: str,
+        env: Mapping[str, str],
+        observer: Observer,
+        launcher: Launcher | None,
+    ) -> Results:
         request = dataclasses.replace(request, idle_s=self._idle_s)
         cwd = paths.sent_out(request, launcher.path_map).cwd if launcher else request.cwd
         start = partial(WorkerProcess, python, env, cwd, launcher)
         with self._running:
             try:
                 if self._can_be_warm(request, launcher):
-                    if results := self._run_warm(
-                        request, _identity(python, env, cwd, launcher), start, observer
-                    ):
+                    identity = _identity(python, env, cwd, launcher)
+                    if results := self._run_warm(request, identity, start, observer):
                         return results
-                    self._cold_scripts.add((request.script, str(launcher)))
                 return _run_cold(request, start(), observer)
             except OSError as error:
                 if launcher:
@@ -77,11 +86,14 @@ class Workers:
         run = Following(self._warm[1], forked, observer)
         outcome = run.follow()
         if isinstance(outcome, NeedsColdStart) and not (outcome.is_outdated and is_reused):
+            self._cold_scripts.add((request.script, str(self._warm[1].launcher)))
             return None
         # It may have just ended for being idle, or have lost its connection while the laptop slept.
         if isinstance(outcome, NeedsColdStart) or (is_reused and run.was_never_taken):
             self.close()
             return self._run_warm(request, identity, start, observer)
+        if run.was_never_taken and not self._warm[1].launcher:
+            return None  # A library crashed on import. In the script, that has a line.
         self._libraries = outcome.receipt.libraries
         return outcome
 
@@ -89,6 +101,10 @@ class Workers:
         if self._warm:
             self._warm[1].kill()
             self._warm, self._libraries = None, ()
+
+
+def _with_log(results: Results) -> Results:
+    return dataclasses.replace(results, report=fault_log.with_log(results.report))
 
 
 def _identity(python: str, env: Mapping[str, str], cwd: str, launcher: Launcher | None) -> object:

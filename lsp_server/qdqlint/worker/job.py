@@ -7,20 +7,23 @@ import dataclasses
 import faulthandler
 import os
 import sys
+import threading
 import time
-import traceback
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, NoReturn
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Concatenate, NoReturn, ParamSpec
 
 from qdqlint.report import Failure, Location, Report, Run
-from qdqlint.report.messages import Milestone, NeedsColdStart, Progress, Receipt, Request, Results
+from qdqlint.report.crashes import describe_death
+from qdqlint.report.messages import Aborted, Milestone, NeedsColdStart, Progress, Receipt, Request, Results
 from qdqlint.worker import preload, watchdog
-from qdqlint.worker.capture import listener, seeding
+from qdqlint.worker.blackbox import BlackBox
+from qdqlint.worker.capture import descriptors, gaps, listener, patching, seeding
 from qdqlint.worker.capture.dependencies import Dependencies
-from qdqlint.worker.capture.script import Script, failure_of
+from qdqlint.worker.capture.script import Script
 from qdqlint.worker.capture.usercode import user_location
 from qdqlint.worker.channel import Channel
+from qdqlint.worker.guard import Guard
 from qdqlint.worker.ranks import collectives, merging
 from qdqlint.worker.ranks.board import Standing
 from qdqlint.worker.ranks.crew import Crew, first_failure
@@ -40,10 +43,24 @@ _NO_QUANTIZATION = (
     "For other ways to quantize, call `qdqlint.compare(float_model, quantized_model, inputs)`."
 )
 
+P = ParamSpec("P")
+
+
+def _in_turn(method: Callable[Concatenate[Job, P], None]) -> Callable[Concatenate[Job, P], None]:
+    """For what any of the script's threads may call."""
+
+    def waiting(job: Job, /, *args: P.args, **kwargs: P.kwargs) -> None:
+        with job._guard.turn():
+            method(job, *args, **kwargs)
+
+    return waiting
+
 
 class Job:
-    def __init__(self, request: Request, channel: Channel, will: Will | None = None) -> None:
-        """Only a rank under torchrun has a `will`."""
+    def __init__(
+        self, request: Request, channel: Channel, box: BlackBox | None = None, will: Will | None = None
+    ) -> None:
+        """Only a supervised run has a `box`, and only a rank under torchrun a `will`."""
         self._crew = Crew(will, channel) if will else None
         self._teams: dict[Analysis, LateTeam] = {}
         if will:  # Ranks that set no seed draw different numbers, as they do without us.
@@ -52,23 +69,24 @@ class Job:
         self._request = request
         self._channel = channel
         self._script = Script(request, self._check_source)
-        self._dependencies = Dependencies(request.project, self._before_write)
+        self._box = box
+        self._guard = Guard(box)
+        self._pid = os.getpid()
+        with descriptors.reserving():
+            self._dependencies = Dependencies(request.project, self._refuse_write, request.stop_at)
         self._analyses: list[Analysis] = []
         self._compared: list[Run] = []
         self._lowerings: Lowerings | None = None
         self._postponed: list[Callable[[], None]] = []
         self._occurrences: Counter[Location | None] = Counter()
         self._milestone = Milestone()
-        self._failure: Failure | None = None
         self._blocked_write: str | None = None
         self._started_at = time.monotonic()
-        self._own_time_s = 0.0
         self._is_finishing = False
 
     def run(self) -> None:
         crew = self._crew
-        watchdog.start(self._request, self._channel, crew.give_up if crew else None)
-        faulthandler.enable(crew.crash_dump if crew else 2)  # The line of a crash is read from this.
+        self._take_precautions()
         if crew:
             crew.start()
             if self._has_arrived():  # Another rank converts, and this one only keeps it company.
@@ -78,34 +96,52 @@ class Job:
         listener.attach(self)
         self._dependencies.record()
         self._channel.send(Progress("Running the script"))
-        self._failure = self._script.run() or self._failure
-        self._finish()
+        failure = self._script.run()
+        with self._guard.turn():
+            self._guard.note(failure)
+            if self._request.stop_at:  # Its exit handlers would save what it has now.
+                self._stop()
+            self._finish()
         listener.attach(None)
 
+    def _take_precautions(self) -> None:
+        """Where a supervisor can do it all, the script meets no thread of ours."""
+        if self._box:
+            self._box.switch_on()
+        else:
+            faulthandler.enable(2)  # The session reads the line of a crash from this.
+        if not self._box or sys.platform != "linux":
+            watchdog.end_on_cancel(self._channel)
+        if self._crew or not self._box:
+            watchdog.hold_limits(self._request, self._crew.give_up if self._crew else self._abort)
+        descriptors.reserve(self._channel.incoming, self._channel.outgoing)
+        descriptors.shield()
+        self._real_exit, os._exit = os._exit, self._exit
+
+    def _abort(self, failure: Failure) -> NoReturn:
+        self._channel.send(Aborted(failure))
+        watchdog.end_process_group()
+
+    def _exit(self, status: int) -> NoReturn:
+        """Scripts end with `os._exit(0)` to get past a library that hangs on exit."""
+        if os.getpid() != self._pid or not listener.current() or self._is_finishing:
+            self._real_exit(status)
+        with self._guard.turn():
+            if status or not (self._milestone.conversions or self._milestone.lowerings or self._postponed):
+                self._guard.note(Failure("crashed", describe_death(status & 0xFF), user_location()))
+            self._stop()
+
+    @_in_turn
     def progress(self, message: str, fraction: float | None = None) -> None:
         self._channel.send(Progress(message, fraction))
 
-    @contextlib.contextmanager
-    def guarded(self) -> Iterator[None]:
-        """For our own work in the middle of the script, which must go on whatever happens to us."""
-        from qdqlint.worker.analysis import UserCodeError, own_work
+    def guarded(self) -> contextlib.AbstractContextManager[None]:
+        return self._guard.measuring()
 
-        started_at = time.monotonic()
-        try:
-            with listener.deaf(), own_work(), collectives.local_wrappers():
-                yield
-        except UserCodeError as error:
-            cause = failure_of(error.__cause__ or error)
-            self._failure = dataclasses.replace(
-                cause, message=str(error), location=cause.location or user_location()
-            )
-        except Exception as error:
-            message = f"qdqlint failed, through no fault of the script: {type(error).__name__}: {error}"
-            self._failure = Failure("internal", message, None, traceback.format_exc())
-            print(self._failure.traceback, file=sys.stderr)
-        finally:
-            self._own_time_s += time.monotonic() - started_at
+    def recording(self) -> contextlib.AbstractContextManager[None]:
+        return self._guard.recording()
 
+    @_in_turn
     def converted(self, conversion: Conversion) -> None:
         from qdqlint.worker.analysis import Analysis
         from qdqlint.worker.capture.calls import watch_calls
@@ -142,6 +178,7 @@ class Job:
             self._arrive()
         self._go_on()
 
+    @_in_turn
     def postpone(self, report: Callable[[], None]) -> None:
         self._postponed.append(report)
         self._advance()
@@ -155,6 +192,7 @@ class Job:
             self._postponed.pop(0)()
         self._milestone = dataclasses.replace(reached, conversions=self._milestone.conversions)
 
+    @_in_turn
     def compared(self, run: Run) -> None:
         self._advance(conversions=self._milestone.conversions + 1)
         self._occurrences[run.location] += 1
@@ -164,6 +202,7 @@ class Job:
         self._compared.append(dataclasses.replace(run, occurrence=self._occurrences[run.location]))
         self._go_on()
 
+    @_in_turn
     def lowered(self, earlier: Sequence[Trail], trails: Sequence[Trail]) -> None:
         from qdqlint.worker.backends.lowerings import Lowerings
 
@@ -177,14 +216,17 @@ class Job:
             self._arrive()
         self._go_on()
 
+    @_in_turn
     def _offer(self, analysis: Analysis, batch: Batch) -> None:
         is_new = False
-        with self.guarded():
-            is_new = analysis.offer(batch)
+        with self.recording():
+            is_new = analysis.wants_inputs() and analysis.offer(batch)
         if not is_new:
             return
         self._advance(inputs=self._milestone.inputs + 1)
-        if not analysis.wants_inputs() and not self._crew:
+        # Threads would run the model, and draw random numbers, in the middle of our passes.
+        is_alone = threading.current_thread() is threading.main_thread()
+        if not analysis.wants_inputs() and not self._crew and is_alone:
             with self.guarded():
                 analysis.finish()
             self._go_on()
@@ -198,13 +240,13 @@ class Job:
         self.progress("Running the script")
 
     def _advance(self, **counts: int) -> None:
-        self._milestone = Milestone(
+        reached = Milestone(
             counts.get("conversions", self._milestone.conversions),
             counts.get("inputs", self._milestone.inputs),
-            elapsed_s=time.monotonic() - self._started_at - self._own_time_s,
-            written=self._dependencies.first_written,
+            elapsed_s=time.monotonic() - self._started_at - self._guard.time_s,
             lowerings=counts.get("lowerings", self._milestone.lowerings),
         )
+        self._milestone = self._dependencies.writes.so_far(reached)
 
     def _has_arrived(self) -> bool:
         goal, now = self._request.stop_at, self._milestone
@@ -213,21 +255,22 @@ class Job:
     def _has_all_models(self, goal: Milestone) -> bool:
         return self._milestone.conversions >= goal.conversions and self._milestone.lowerings >= goal.lowerings
 
-    def _before_write(self, path: str) -> None:
-        """An edit can move the milestone, and our run must not write what the user's did not."""
-        goal = self._request.stop_at
-        if goal is not None and goal.written is None:
-            if self._is_finishing:  # The writer is a function that the settings name.
-                raise PermissionError(f"a run that qdqlint starts may not write {path}")
-            self._is_finishing = True
-            self._report_postponed()
-            if not self._has_all_models(goal):
-                self._blocked_write = path
-                self._publish()  # The other ranks may be unable to come to an end without this one.
-            self._stop()
+    @_in_turn
+    def _refuse_write(self, path: str) -> None:
+        """Ends a run that we started, where it would write what the user's had not by its milestone."""
+        if self._is_finishing:  # The writer is a function that the settings name.
+            raise PermissionError(f"a run that qdqlint starts may not write {path}")
+        assert self._request.stop_at
+        self._is_finishing = True
+        self._report_postponed()
+        if not self._has_all_models(self._request.stop_at):
+            self._blocked_write = path
+            self._publish()  # The other ranks may be unable to come to an end without this one.
+        self._stop()
 
     def _check_source(self, source: str) -> None:
-        if self._request.warm and not self._analyses and preload.steers_imports(source):
+        is_early = self._request.warm and not self._analyses and os.getpid() == self._pid
+        if is_early and preload.steers_imports(source):
             self._channel.send(NeedsColdStart("the script sets up its own environment or import path"))
             watchdog.end_process_group()
 
@@ -265,8 +308,8 @@ class Job:
         """What is left for this rank to measure, in an order that all ranks share."""
         analyses = {merging.key_of(analysis.run): analysis for analysis in self._analyses}
         keys = sorted(analyses)
-        standings = crew.muster(Standing("done", tuple(keys), bool(self._lowerings), self._failure))
-        self._failure = first_failure(standings)
+        standings = crew.muster(Standing("done", tuple(keys), bool(self._lowerings), self._guard.failure))
+        self._guard.failure = first_failure(standings)
         for key in keys:
             members = [rank for rank, each in enumerate(standings) if key in each.conversions]
             self._teams[analyses[key]].form(crew.group(members))
@@ -274,17 +317,22 @@ class Job:
         return [analyses[key] for key in keys], None if is_lowered_by_another else self._lowerings
 
     def _with_team(self, analysis: Analysis, work: Callable[[], None]) -> None:
-        earlier = self._failure
+        earlier = self._guard.failure
         with self.guarded():
             work()
-        if self._crew and self._failure and self._failure is not earlier and self._teams[analysis].size > 1:
+        if (
+            self._crew
+            and self._guard.failure
+            and self._guard.failure is not earlier
+            and self._teams[analysis].size > 1
+        ):
             self._publish()
-            self._crew.fail_together(self._failure)
+            self._crew.fail_together(self._guard.failure)
 
     def _publish(self, together: bool = False, final: bool = False) -> None:
         """`together` says that every rank is here, and that the analyses are merged."""
         crew = self._crew
-        report = Report(self._script.path, failure=self._failure, sources=self._script.sources)
+        report = Report(self._script.path, failure=self._guard.failure, sources=self._script.sources)
         if crew and not together:  # A rank has no figures before the merge.
             merged = (analysis.run for analysis in self._analyses if analysis.run.inputs.batches)
             report = dataclasses.replace(report, runs=tuple(merged))
@@ -298,13 +346,15 @@ class Job:
             self._dependencies.files(),
             self._dependencies.environment,
             preload.library_modules() if final else (),
-            self._milestone,
+            self._dependencies.writes.with_those_since(self._milestone),
             self._blocked_write,
         )
         if crew and together:
             report, receipt = merging.merged(crew.gather((report, receipt)))
+        report = gaps.disclosed(report, final, patching.missing_modules())
         if final and not (report.has_results or report.failure):
-            report = dataclasses.replace(report, failure=Failure("no quantization", _NO_QUANTIZATION))
+            failure = self._script.thread_failure or Failure("no quantization", _NO_QUANTIZATION)
+            report = dataclasses.replace(report, failure=failure)
         self._channel.send(Results(report, receipt, final))
         if crew and final:
             crew.leave()

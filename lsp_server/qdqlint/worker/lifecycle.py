@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import select
+import sys
+from collections.abc import Iterator
 
 from qdqlint.report import Failure
 from qdqlint.report.messages import Aborted, Exited, NeedsColdStart, Request, Started
-from qdqlint.worker import preload, supervisor
+from qdqlint.worker import preload, supervisor, threadpools, watchdog
 from qdqlint.worker.backends import watch_backends
+from qdqlint.worker.blackbox import BlackBox
+from qdqlint.worker.capture import blame
 from qdqlint.worker.channel import Channel
 from qdqlint.worker.flows import watch_libraries
 from qdqlint.worker.job import Job
@@ -20,6 +25,22 @@ from qdqlint.worker.torchrun import Recipe, run_ranks
 
 
 def serve(channel: Channel, recipe: Recipe) -> None:
+    with _owning_up(channel):
+        _serve(channel, recipe)
+
+
+@contextlib.contextmanager
+def _owning_up(channel: Channel) -> Iterator[None]:
+    """The script's errors never come this far."""
+    try:
+        yield
+    except Exception as error:
+        with contextlib.suppress(ConnectionError):  # The session's end was the reason.
+            channel.send(Aborted(blame.own_error(error)))
+        watchdog.end_process_group()
+
+
+def _serve(channel: Channel, recipe: Recipe) -> None:
     watch_libraries()
     watch_backends()
     packages = preload.packages_stamp()
@@ -32,20 +53,22 @@ def serve(channel: Channel, recipe: Recipe) -> None:
             channel.send(Exited(1))
         elif request.torchrun is not None:
             channel.send(Exited(run_ranks(request, channel, recipe)))
-        elif not request.is_supervised:
+        elif not request.is_supervised and sys.platform != "linux":  # There a fork is safe, and cheap.
             channel.send(Started(os.getpid()))
             Job(request, channel).run()
             return
         elif request.warm and preload.packages_stamp() != packages:
             channel.send(NeedsColdStart("the installed packages changed", is_outdated=True))
             return
-        elif request.warm and (obstacle := preload.load(request)):
+        elif request.warm and (obstacle := preload.load(request, channel)):
             channel.send(NeedsColdStart(obstacle))
             return
         else:
             will = Will(Seat.from_environment()) if request.is_rank else None
-            if child_channel := supervisor.fork(request, channel, will):
-                Job(request, child_channel, will).run()
+            if child_channel := supervisor.fork(request, channel, box := BlackBox(), will):
+                with _owning_up(child_channel):
+                    threadpools.after_fork()
+                    Job(request, child_channel, box, will).run()
                 if request.warm:
                     exit_quickly()
                 return

@@ -13,7 +13,9 @@ import threading
 
 from qdqlint.report.messages import Request
 from qdqlint.report.stamps import digest, file_stamp
+from qdqlint.worker import threadpools, watchdog
 from qdqlint.worker.capture.usercode import is_user_file
+from qdqlint.worker.channel import Channel
 from qdqlint.worker.flows import work_ahead
 
 _STEERS_IMPORTS = re.compile(
@@ -28,17 +30,20 @@ def steers_imports(source: str) -> bool:
     return bool(_STEERS_IMPORTS.search(source))
 
 
-def load(request: Request) -> str | None:
+def load(request: Request, channel: Channel) -> str | None:
     """Returns what forbids a fork, if anything does."""
     if sys.platform != "linux":
         return "the system's libraries may not survive a fork"
-    for name in request.preload:
-        if name not in sys.modules and name not in _tried and _is_library(name):
-            _tried.add(name)
-            # The script will meet the same failure itself, on its own line.
-            with contextlib.suppress(Exception, SystemExit):
-                importlib.import_module(name)
-    work_ahead()
+    threadpools.watch()
+    with watchdog.ending_on_hangup(channel):
+        for name in request.preload:
+            if name not in sys.modules and name not in _tried and _is_library(name):
+                _tried.add(name)
+                # The script will meet the same failure itself, on its own line.
+                with contextlib.suppress(Exception, SystemExit):
+                    importlib.import_module(name)
+        work_ahead()
+    threadpools.before_fork()
     if threading.active_count() > 1:
         return "a library started a thread on import"
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():

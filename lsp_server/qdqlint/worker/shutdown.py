@@ -7,9 +7,9 @@ import contextlib
 import ctypes
 import gc
 import io
-import os
 import sys
 import threading
+from os import _exit  # The script gets another one.
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import NoReturn
 
@@ -25,10 +25,10 @@ def exit_quickly() -> NoReturn:
     # The libraries' objects are frozen, so this sees only the files that the run left open.
     files = [each for each in gc.get_objects() if issubclass(type(each), io.IOBase)]
     for file in (*files, sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError, AttributeError):  # It is closed, or was never opened.
+        with contextlib.suppress(Exception):  # It is closed, was never opened, or is the script's own kind.
             file.flush()
     ctypes.CDLL(None).fflush(None)
-    os._exit(0)
+    _exit(0)
 
 
 def _release_user_modules() -> None:

@@ -1,4 +1,4 @@
-"""Runs a script in a forked child with a process group of its own, and sees to it that the group ends."""
+"""Runs a script in a forked child, holds it to its limits, and sees to it that all that it starts ends."""
 
 from __future__ import annotations
 
@@ -8,25 +8,34 @@ import os
 import select
 import signal
 import sys
+import time
 from collections.abc import Iterator
 
-from qdqlint.report.messages import Exited, Frames, Request, Started
+from qdqlint.report import Failure
+from qdqlint.report.crashes import describe_death
+from qdqlint.report.messages import Aborted, Exited, Frames, Request, Started
+from qdqlint.worker import descendants, watchdog
+from qdqlint.worker.blackbox import BlackBox, stop_signal
 from qdqlint.worker.channel import Channel
+from qdqlint.worker.limits import Limits
 from qdqlint.worker.ranks.will import Will
-from qdqlint.worker.watchdog import die_with_parent
+
+_LAST_WORDS_S = 1.0
 
 
-def fork(request: Request, channel: Channel, will: Will | None) -> Channel | None:
+def fork(request: Request, channel: Channel, box: BlackBox, will: Will | None) -> Channel | None:
     """Returns in the child with its channel, and in the parent once the child is gone."""
     lifeline, lifeline_end = os.pipe()
     frames, frames_end = os.pipe()
     sys.stdout.flush()
     if request.warm:
         gc.freeze()  # Or the child's collector would copy every page that the libraries occupy.
+    descendants.adopt_orphans()
+    of_libraries = descendants.children()
     pid = os.fork()
     if pid == 0:
         os.setpgid(0, 0)
-        die_with_parent()
+        watchdog.die_with_parent()
         channel.close()
         os.close(lifeline_end)
         os.close(frames)
@@ -35,57 +44,84 @@ def fork(request: Request, channel: Channel, will: Will | None) -> Channel | Non
         os.setpgid(pid, pid)
     os.close(lifeline)
     os.close(frames_end)
-    code = None
-    try:
-        with _unwinding_on_signals():
+    child = _Child(pid, None if will else Limits(request, pid))  # Ranks agree on which one to name.
+    with _deferring_signals() as signals:
+        try:
             folders = tuple(map(os.path.realpath, request.folders))
             channel.send(Started(pid, folders, leads=not will or will.seat.leads))
-            code = _relay(pid, frames, channel)
-    finally:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(pid, signal.SIGKILL)
-        if code is None:
-            os.waitpid(pid, 0)
-        os.close(lifeline_end)
-        os.close(frames)
-    if will and code is not None:
-        will.execute(code, request.project, channel)
-    with contextlib.suppress(ConnectionError):  # The session's end was the reason.
-        channel.send(Exited(-signal.SIGKILL if code is None else code))
+            child.relay(frames, channel, signals)
+        finally:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(pid, signal.SIGKILL)
+            if child.code is None:
+                os.kill(pid, signal.SIGKILL)  # It may have joined another group.
+                os.waitpid(pid, 0)
+            descendants.end_all(spared=of_libraries)
+            os.close(lifeline_end)
+            os.close(frames)
+    _report_end(child, channel, box, will)
     return None
 
 
+def _report_end(child: _Child, channel: Channel, box: BlackBox, will: Will | None) -> None:
+    if child.passed:
+        channel.send(Aborted(box.located(child.passed)))
+    elif child.code is not None:
+        death = box.explain(child.code) if not (will and will.is_signed) else None
+        if will:
+            will.execute(death or Failure("crashed", describe_death(child.code)), channel)
+        elif death:
+            channel.send(Aborted(death))
+    box.close()
+    channel.send(Exited(-signal.SIGKILL if child.code is None else child.code))
+
+
 @contextlib.contextmanager
-def _unwinding_on_signals() -> Iterator[None]:
-    """These are how sshd, Slurm and torchrun end what they started."""
-    numbers = (signal.SIGTERM, signal.SIGHUP)
-    handlers = [signal.signal(number, lambda number, frame: sys.exit(128 + number)) for number in numbers]
+def _deferring_signals() -> Iterator[list[int]]:
+    """These are how the session, sshd, Slurm and torchrun end what they started. We clean up first."""
+    numbers, received = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT), list[int]()
+    handlers = [signal.signal(number, lambda number, frame: received.append(number)) for number in numbers]
     try:
-        yield
+        yield received
     finally:
         for number, handler in zip(numbers, handlers, strict=True):
             signal.signal(number, handler)
+    if received:
+        sys.exit(128 + received[0])
 
 
-def _relay(pid: int, source: int, channel: Channel) -> int | None:
-    """Returns the child's exit status, or None if the session called the run off.
+class _Child:
+    def __init__(self, pid: int, limits: Limits | None) -> None:
+        self._pid = pid
+        self._limits = limits
+        self.code: int | None = None
+        """Stays None if the run was called off."""
+        self.passed: Failure | None = None
 
-    Only whole frames are passed on, so that a child that dies in mid-frame cannot garble the channel.
-    """
-    frames = Frames()
-    watched = [source, channel.incoming]
-    code = None
-    while not channel.has_message:
-        # The end of the pipe is no sign of the child's: its own children hold it open.
-        if code is None and (state := os.waitpid(pid, os.WNOHANG))[0]:
-            code = os.waitstatus_to_exitcode(state[1])
-        ready = select.select(watched, [], [], 0.02 if code is None else 0)[0]
-        if channel.incoming in ready or (code is not None and not ready):
-            break
-        if ready:
-            data = os.read(source, 1 << 16)
-            if not data:
-                watched.remove(source)
-            for frame in frames.feed(data):
-                channel.send_frame(frame)
-    return code
+    def relay(self, source: int, channel: Channel, signals: list[int]) -> None:
+        """Only whole frames are passed on, so a child that dies in mid-frame cannot garble the channel."""
+        frames = Frames()
+        watched = [source, channel.incoming]
+        deadline = float("inf")
+        while not (channel.has_message or signals or time.monotonic() > deadline):
+            self._reap()  # The end of the pipe is no sign of the child's: its own children hold it open.
+            if self.code is None and self._limits and not self.passed:
+                self.passed = self._limits.passed()
+                if self.passed:
+                    os.kill(self._pid, stop_signal())
+                    deadline = time.monotonic() + _LAST_WORDS_S
+            ready = select.select(watched, [], [], 0.02 if self.code is None else 0)[0]
+            if channel.incoming in ready or (self.code is not None and not ready):
+                break
+            if ready:
+                data = os.read(source, 1 << 16)
+                if not data:
+                    watched.remove(source)
+                for frame in frames.feed(data):
+                    channel.send_frame(frame)
+
+    def _reap(self) -> None:
+        """Also the orphans that have come to us, which the script may be waiting to see go."""
+        while self.code is None and (state := os.waitpid(-1, os.WNOHANG))[0]:
+            if state[0] == self._pid:
+                self.code = os.waitstatus_to_exitcode(state[1])

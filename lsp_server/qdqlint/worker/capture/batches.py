@@ -12,6 +12,7 @@ from typing import IO
 import torch
 from torch import Tensor
 
+from qdqlint.worker.capture import descriptors
 from qdqlint.worker.compare.tensors import Batch, as_float
 
 _IN_MEMORY = 2 << 20
@@ -92,7 +93,9 @@ class BatchStore:
     def _spill(self, tensor: Tensor) -> Tensor | _Spilled:
         if type(tensor) is not Tensor:  # A subclass could only be read back as a pickle.
             return tensor
-        self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+        if not self._file:
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+            descriptors.reserve_file(self._file)
         start = self._file.seek(0, io.SEEK_END)
         torch.save(tensor, self._file)
         return _Spilled(start, self._file.tell() - start)

@@ -6,6 +6,8 @@ A forward hook would be pickled with the model, and compiled by TorchScript. `Mo
 
 from __future__ import annotations
 
+import contextlib
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -28,6 +30,8 @@ class _Watcher:
 
 _watchers: SideTable[_Watcher] = SideTable(copied=lambda watcher: watcher)
 _preludes: SideTable[Callable[[nn.Module], None] | None] = SideTable(copied=lambda prelude: prelude)
+_turns: SideTable[contextlib.AbstractContextManager[Any]] = SideTable()
+"""Other threads wait for a prelude, or their calls would go unseen."""
 
 
 def watch_calls(
@@ -42,7 +46,7 @@ def watch_calls(
 
 def before_next_call(model: nn.Module, prelude: Callable[[nn.Module], None]) -> None:
     """`prelude` gets `model` or its copy, in time to start watching that very call."""
-    _preludes[model] = prelude
+    _preludes[model], _turns[model] = prelude, threading.RLock()
     _intercept()
 
 
@@ -50,11 +54,19 @@ def wants_call(model: nn.Module) -> bool:
     """Announces a call that is about to be made."""
     if not listener.current() or torch._C._is_tracing():
         return False
+    if turn := _turns.get(model):
+        with turn:
+            _play_prelude(model)
+    else:
+        _play_prelude(model)
+    watcher = _watchers.get(model)
+    return watcher is not None and watcher.is_interested()
+
+
+def _play_prelude(model: nn.Module) -> None:
     if prelude := _preludes.get(model):
         _preludes[model] = None
         prelude(model)
-    watcher = _watchers.get(model)
-    return watcher is not None and watcher.is_interested()
 
 
 def report_call(model: nn.Module, batch: Batch) -> None:
@@ -81,10 +93,13 @@ class _Interceptor:
 
 def _watched_call(module: nn.Module, watcher: _Watcher, /, *args: Any, **kwargs: Any) -> Any:
     batch: Batch | None = None
-    tensors = Batch(args, kwargs).tensors
-    if tensors and not any(isinstance(tensor, FakeTensor) or tensor.is_meta for tensor in tensors):
-        batch = Batch(args, kwargs, torch.get_rng_state()).cloned()
-    output = module._call_impl(*args, **kwargs)
+    if job := listener.current():
+        with job.recording():
+            tensors = Batch(args, kwargs).tensors
+            if tensors and not any(isinstance(tensor, FakeTensor) or tensor.is_meta for tensor in tensors):
+                batch = Batch(args, kwargs, torch.get_rng_state()).cloned()
+    real: Callable[..., Any] = module._call_impl
+    output = real(*args, **kwargs)
     if batch:
         watcher.receive(module, batch)
     return output

@@ -21,6 +21,9 @@ class Listener(Protocol):
     def guarded(self) -> contextlib.AbstractContextManager[None]:
         """Reports what the block raises as our own fault, and lets the script go on."""
 
+    def recording(self) -> contextlib.AbstractContextManager[None]:
+        """The same for work that runs no model. It leaves the generators to the script's other threads."""
+
     def converted(self, conversion: Conversion) -> None: ...
 
     def postpone(self, report: Callable[[], None]) -> None:

@@ -3,29 +3,26 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import importlib.util
 import linecache
 import os
 import sys
 import threading
-import traceback
 from collections.abc import Callable
 from functools import cache
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType, ModuleType
 from typing import Any
 
-from qdqlint.report import Failure, Location
+from qdqlint.report import Failure
+from qdqlint.report.limits import MOST_SOURCE_BYTES, too_large
 from qdqlint.report.messages import Request
+from qdqlint.worker.capture.failures import explain_errors, failure_of
 from qdqlint.worker.capture.patching import wrap
-from qdqlint.worker.capture.usercode import is_user_file, location_in, real_path
+from qdqlint.worker.capture.usercode import is_user_file, real_path
 
-_explainers: list[Callable[[BaseException], str | None]] = []
-
-
-def explain_errors(explain: Callable[[BaseException], str | None]) -> None:
-    """`explain` has better words for some of a library's errors, and None for the others."""
-    _explainers.append(explain)
+__all__ = ["Script", "explain_errors", "load_function", "say"]
 
 
 class Script:
@@ -35,24 +32,36 @@ class Script:
         self.path = real_path(request.script)
         self._overlay = {real_path(path): text for path, text in request.overlay.items()}
         self.sources: dict[str, str] = {}
+        self.thread_failure: Failure | None = None
+        """The first that ended a thread other than the main one."""
 
     def run(self) -> Failure | None:
+        """Returns only in the process that called it, however the script forks."""
         wrap(SourceFileLoader, "get_code", self._get_code)
+        wrap(threading, "excepthook", self._note_thread_failure)
+        pid, recursion_limit = os.getpid(), sys.getrecursionlimit()
+        error: BaseException | None = None
         try:
             self._execute()
-        except SystemExit as error:
-            if error.code not in (None, 0):
-                if not isinstance(error.code, int):
-                    print(error.code, file=sys.stderr)
-                return failure_of(error)
-        except BaseException as error:
-            failure = failure_of(error)
-            print(failure.traceback, file=sys.stderr, end="")
-            return failure
-        for thread in threading.enumerate():
-            if thread is not threading.current_thread() and not thread.daemon and not _is_pooled(thread):
-                thread.join()
-        return None
+        except BaseException as raised:
+            error = raised
+        sys.setrecursionlimit(max(recursion_limit, sys.getrecursionlimit()))
+        is_success = error is None or (isinstance(error, SystemExit) and error.code in (None, 0))
+        failure = failure_of(error) if error is not None and not is_success else None
+        if failure and not isinstance(error, SystemExit):
+            say(failure.traceback)
+        if os.getpid() != pid:
+            raise error if isinstance(error, SystemExit) else SystemExit(int(not is_success))
+        if isinstance(error, SystemExit) and not isinstance(error.code, int | None):
+            say(f"{error.code}\n")
+        while not failure and (threads := list(filter(_is_awaited, threading.enumerate()))):
+            threads[0].join()
+        return failure
+
+    def _note_thread_failure(self, real: Callable[..., None], arguments: threading.ExceptHookArgs) -> None:
+        if isinstance(arguments.exc_value, Exception):
+            self.thread_failure = self.thread_failure or failure_of(arguments.exc_value)
+        real(arguments)
 
     def _execute(self) -> None:
         request = self._request
@@ -84,6 +93,8 @@ class Script:
         source = self._overlay.get(path)
         if source is None:
             with open(path, "rb") as file:
+                if (size := os.fstat(file.fileno()).st_size) > MOST_SOURCE_BYTES:
+                    raise ImportError(too_large(os.path.basename(path), size, MOST_SOURCE_BYTES))
                 data = file.read()
             try:
                 source = importlib.util.decode_source(data)
@@ -101,6 +112,17 @@ class Script:
         return compile(source, filename, "exec", dont_inherit=True)
 
 
+def say(text: str) -> None:
+    """Among the script's output, if it has left us a way there."""
+    with contextlib.suppress(Exception):
+        sys.stderr.write(text)
+
+
+def _is_awaited(thread: threading.Thread) -> bool:
+    is_other = thread is not threading.current_thread()
+    return is_other and thread.is_alive() and not thread.daemon and not _is_pooled(thread)
+
+
 def _is_pooled(thread: threading.Thread) -> bool:
     """An executor's idle threads end only when the interpreter does."""
     target = getattr(thread, "_target", None) or type(thread)
@@ -114,34 +136,6 @@ def _main_spec(name: str) -> ModuleSpec:
     if not spec or not spec.origin:
         raise ModuleNotFoundError(f"No module named {name}")
     return spec
-
-
-def failure_of(error: BaseException) -> Failure:
-    location, first = None, None
-    entry = error.__traceback__
-    while entry:
-        if is_user_file(entry.tb_frame.f_code.co_filename):
-            location = location_in(entry.tb_frame.f_code, entry.tb_lasti, entry.tb_lineno)
-            first = first or entry
-        entry = entry.tb_next
-    text = "".join(traceback.format_exception(type(error), error, first))
-    summary = str(error).strip().partition("\n")[0][:500]
-
-    if isinstance(error, SyntaxError) and error.filename and is_user_file(error.filename):
-        location, summary = Location(real_path(error.filename), error.lineno or 1), error.msg
-    if isinstance(error, SystemExit):
-        return Failure("raised", f"The script exited with {error.code!r}.", location, text)
-    if isinstance(error, ModuleNotFoundError) and error.name in ("torch", "torchao"):
-        message = (
-            f"{sys.executable} has no {error.name}. Choose the interpreter that you run this script with "
-            f"(the `python` setting), or install it there: {sys.executable} -m pip install {error.name}"
-        )
-        return Failure("environment", message, location, text)
-    if explanation := next(filter(None, (explain(error) for explain in _explainers)), None):
-        return Failure("raised", explanation, location, text)
-    if isinstance(error, EOFError) and "reading a line" in summary:
-        summary += " (under qdqlint a script has no keyboard input)"
-    return Failure("raised", f"{type(error).__name__}: {summary}".removesuffix(": "), location, text)
 
 
 @cache

@@ -36,7 +36,6 @@ _LOST_PEER = re.compile(r"(closed|reset) by (remote )?peer|Broken pipe|remote pr
 class Crew:
     def __init__(self, will: Will, channel: Channel) -> None:
         self.seat = will.seat
-        self.crash_dump = will.crash_dump
         self._will = will
         self._channel = channel
         self._groups: dict[tuple[int, ...], Group] = {}

@@ -61,6 +61,8 @@ def _receipt(receipts: Sequence[Receipt]) -> Receipt:
             next((each.written for each in milestones if each.written), None),
             max(each.lowerings for each in milestones),
             tuple((each.conversions, each.inputs, each.lowerings) for each in milestones),
+            programs=max((each.programs for each in milestones), key=len),
+            saved_later=tuple({path: None for each in milestones for path in each.saved_later}),
         ),
         next((receipt.blocked_write for receipt in receipts if receipt.blocked_write), None),
     )

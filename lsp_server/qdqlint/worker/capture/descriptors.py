@@ -1,0 +1,63 @@
+"""Keeps our files open in a script that closes every descriptor, as code that daemonizes does.
+
+Else the run could not report, and its next write would land in whichever file the script opened next.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import weakref
+from collections.abc import Iterator
+from typing import IO
+
+_reserved: set[int] = set()
+
+
+def reserve(*descriptors: int) -> None:
+    _reserved.update(descriptors)
+
+
+def reserve_file(file: IO[bytes]) -> None:
+    """For as long as the object lives."""
+    _reserved.add(file.fileno())
+    weakref.finalize(file, _reserved.discard, file.fileno())
+
+
+@contextlib.contextmanager
+def reserving() -> Iterator[None]:
+    """What the block leaves open."""
+    before = _open_now()
+    yield
+    _reserved.update(_open_now() - before)
+
+
+def shield() -> None:
+    closer = _Closer()
+    os.close, os.closerange = closer.close, closer.closerange
+
+
+def _open_now() -> set[int]:
+    names = os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else ()
+    return {int(name) for name in names if os.path.exists(f"/dev/fd/{name}")}  # The listing has one itself.
+
+
+class _Closer:
+    """Its bound methods stand in for built-ins: like those, they do not bind again as a class's attribute."""
+
+    def __init__(self) -> None:
+        self._close, self._closerange = os.close, os.closerange
+        self._pid = os.getpid()
+
+    def close(self, fd: int) -> None:
+        if fd in _reserved and os.getpid() == self._pid:
+            raise OSError(errno.EBADF, os.strerror(errno.EBADF))
+        self._close(fd)
+
+    def closerange(self, low: int, high: int, /) -> None:
+        for kept in sorted(_reserved) if os.getpid() == self._pid else ():
+            if low <= kept < high:
+                self._closerange(low, kept)
+                low = kept + 1
+        self._closerange(low, high)

@@ -1,0 +1,127 @@
+"""Says what an exception means for the user, and on which of their lines."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+import sys
+import traceback
+from collections.abc import Callable
+from types import TracebackType
+
+from qdqlint.report import Failure, Location
+from qdqlint.report.crashes import summary_of
+from qdqlint.worker.capture import blame
+from qdqlint.worker.capture.usercode import is_user_file, location_in, real_path
+
+_LONGEST_TRACEBACK = 50_000
+_FROM_AFAR = "Traceback (most recent call last):"
+_FRAME = re.compile(r'^  File "(.+)", line (\d+), in ', re.MULTILINE)
+_NO_MEMORY = re.compile(r"can't allocate memory|not enough memory|out of memory|std::bad_alloc")
+_ARGUMENTS = "Give its arguments after `--`, or in the `args` setting."
+_explainers: list[Callable[[BaseException], str | None]] = []
+
+
+def explain_errors(explain: Callable[[BaseException], str | None]) -> None:
+    """`explain` has better words for some of a library's errors, and None for the others."""
+    _explainers.append(explain)
+
+
+def failure_of(error: BaseException, may_be_ours: bool = True) -> Failure:
+    if may_be_ours and (ours := _own_error_behind(error)):
+        return blame.own_error(ours)
+    entries = _user_entries(error)
+    text = "".join(traceback.format_exception(type(error), error, entries[0] if entries else None))
+    location = _location(entries[-1]) if entries else None
+    failure = Failure("raised", summary_of(error), location, text[-_LONGEST_TRACEBACK:])
+    return _explained_exit(error, failure) if isinstance(error, SystemExit) else _explained(error, failure)
+
+
+def _own_error_behind(error: BaseException) -> BaseException | None:
+    """A script or its framework may catch an error of ours, and raise another or exit."""
+    seen: set[int] = set()
+    link: BaseException | None = error
+    while link and id(link) not in seen:
+        if blame.has_caused(link):
+            return link
+        seen.add(id(link))
+        link = link.__context__ if isinstance(link, SystemExit) else link.__cause__
+        if link and not _user_entries(link):  # It never reached the script, so it was dealt with.
+            break
+    return None
+
+
+def _user_entries(error: BaseException) -> list[TracebackType]:
+    entries, entry = [], error.__traceback__
+    while entry:
+        if is_user_file(entry.tb_frame.f_code.co_filename):
+            entries.append(entry)
+        entry = entry.tb_next
+    return entries
+
+
+def _location(entry: TracebackType) -> Location:
+    return location_in(entry.tb_frame.f_code, entry.tb_lasti, entry.tb_lineno)
+
+
+def _explained(error: BaseException, failure: Failure) -> Failure:
+    def saying(message: str, location: Location | None = None) -> Failure:
+        return dataclasses.replace(failure, message=message, location=location or failure.location)
+
+    if isinstance(error, SyntaxError) and error.filename and is_user_file(error.filename):
+        where = Location(real_path(error.filename), max(1, error.lineno or 1))
+        return saying(f"{type(error).__name__}: {error.msg}", where)
+    if isinstance(error, ModuleNotFoundError) and error.name in ("torch", "torchao"):
+        message = (
+            f"{sys.executable} has no {error.name}. Choose the interpreter that you run this script with "
+            f"(the `python` setting), or install it there: {sys.executable} -m pip install {error.name}"
+        )
+        return dataclasses.replace(failure, kind="environment", message=message)
+    if explanation := next(filter(None, (explain(error) for explain in _explainers)), None):
+        return saying(explanation)
+    if isinstance(error, EOFError) and "reading a line" in failure.message:
+        return saying(f"{failure.message} (under qdqlint a script has no keyboard input)")
+    if isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError) and _NO_MEMORY.search(failure.message)
+    ):
+        return saying(f"The script ran out of memory. {failure.message}")
+    if remote := _remote_traceback(error):
+        own = [
+            Location(real_path(path), int(line))
+            for path, line in _FRAME.findall(remote)
+            if is_user_file(path)
+        ]
+        said = next((line for line in remote.split("\n") if line[:1].isalpha()), failure.message)
+        return saying(f"{said[:500]} (in a child process)", own[-1] if own else None)
+    return failure
+
+
+def _remote_traceback(error: BaseException) -> str | None:
+    """Data loaders and process pools hand on a worker's error with its traceback as text."""
+    is_pooled = "RemoteTraceback" in type(error.__cause__).__name__
+    texts = [str(error.__cause__)] if is_pooled else [each for each in error.args if isinstance(each, str)]
+    found = (text for text in texts if _FROM_AFAR in text and (is_pooled or text.startswith("Caught ")))
+    return next((text.rpartition(_FROM_AFAR)[2] for text in found), None)
+
+
+def _explained_exit(error: SystemExit, failure: Failure) -> Failure:
+    """Argument parsers, click and Hydra print what is wrong, and then exit with a mere number."""
+    exited = f"The script exited with {repr(error.code)[:500]}"
+    cause, location = error.__context__, failure.location
+    if complaint := _parsers_complaint(error):
+        message = f"{exited}: {complaint[:500].removesuffix('.')}. {_ARGUMENTS}"
+    elif isinstance(cause, Exception):
+        inner = failure_of(cause)
+        message, location = f"{exited}, after {inner.message}", inner.location or location
+    else:
+        message = f"{exited}."
+    return dataclasses.replace(failure, message=message, location=location)
+
+
+def _parsers_complaint(error: SystemExit) -> str | None:
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_globals.get("__name__") == "argparse" and frame.f_code.co_name == "error":
+            return str(frame.f_locals["message"])
+    cause = error.__context__
+    is_clicks = any(cls.__name__ == "UsageError" for cls in type(cause).__mro__)
+    return str(cause.format_message()) if is_clicks and cause and hasattr(cause, "format_message") else None

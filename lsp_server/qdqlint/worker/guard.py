@@ -1,0 +1,75 @@
+"""Our own work in the middle of the script, which must go on whatever happens to us."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import sys
+import threading
+import time
+from collections.abc import Iterator
+
+from qdqlint.report import Failure
+from qdqlint.worker.blackbox import BlackBox
+from qdqlint.worker.capture import blame, listener
+from qdqlint.worker.capture.failures import failure_of
+from qdqlint.worker.capture.script import say
+from qdqlint.worker.capture.usercode import user_location
+from qdqlint.worker.ranks import collectives
+
+_RECURSION_LIMIT = 3000
+
+
+class Guard:
+    def __init__(self, box: BlackBox | None) -> None:
+        self._box = box
+        self._lock = threading.RLock()
+        self.failure: Failure | None = None
+        self.time_s = 0.0
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """One of the script's threads at a time, with a stack of a size that the script has no say in."""
+        with self._lock:
+            limit = sys.getrecursionlimit()
+            sys.setrecursionlimit(max(limit, _RECURSION_LIMIT))
+            try:
+                yield
+            finally:
+                sys.setrecursionlimit(limit)
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        with self.turn(), self._box.measuring() if self._box else contextlib.nullcontext(), listener.deaf():
+            started_at = time.monotonic()
+            try:
+                yield
+            except Exception as error:
+                self.failure = blame.own_error(error)
+                say(self.failure.traceback)
+            finally:
+                self.time_s += time.monotonic() - started_at
+
+    @contextlib.contextmanager
+    def measuring(self) -> Iterator[None]:
+        with self.recording():
+            from qdqlint.worker.analysis import UserCodeError, own_work
+
+            try:
+                with own_work(), collectives.local_wrappers():
+                    yield
+            except UserCodeError as error:
+                cause = failure_of(error.__cause__ or error, may_be_ours=False)
+                location = cause.location or user_location()
+                self.failure = dataclasses.replace(cause, message=str(error), location=location)
+
+    def note(self, failure: Failure | None) -> None:
+        """The script's failure may follow from ours, so it does not hide it."""
+        if failure and self.failure and self.failure.kind == "internal":
+            if failure.kind != "internal":
+                message = (
+                    f"{self.failure.message.removesuffix('.')}. Later the script failed: {failure.message}"
+                )
+                self.failure = dataclasses.replace(self.failure, message=message)
+        elif failure:
+            self.failure = failure

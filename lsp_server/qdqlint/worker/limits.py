@@ -1,0 +1,68 @@
+"""The time and the memory that a run may take."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+import time
+
+from qdqlint.report import Failure
+from qdqlint.report.messages import Request
+from qdqlint.worker import descendants
+
+_DEFAULT_MEMORY_SHARE = 0.9
+_CENSUS_EVERY_S = 1.0
+
+
+class Limits:
+    def __init__(self, request: Request, pid: int) -> None:
+        """`pid` runs the script, and is this process or its child."""
+        self._pid = pid
+        self._timeout_s = request.timeout_s
+        self._memory_mb = request.memory_limit_mb or _default_memory_mb()
+        self._started_at = self._counted_at = time.monotonic()
+
+    def passed(self) -> Failure | None:
+        if time.monotonic() - self._started_at > self._timeout_s:
+            message = f"The run was stopped here after {self._timeout_s:g} s (the `timeout-s` setting)."
+            return Failure("timed out", message)
+        if self._memory_mb and self._uses_more_than(self._memory_mb):
+            usage = f"over {self._memory_mb} MB (the `memory-limit-mb` setting)"
+            return Failure("crashed", f"The run was stopped here for using {usage}.")
+        return None
+
+    def _uses_more_than(self, limit_mb: int) -> bool:
+        if _resident_mb(self._pid) > limit_mb:
+            return True
+        if time.monotonic() - self._counted_at < _CENSUS_EVERY_S:
+            return False
+        family = {self._pid, *descendants.everyone()}
+        # Forks share pages, which the quick sum counts for each of them.
+        is_over = all(sum(map(size_mb, family)) > limit_mb for size_mb in (_resident_mb, _share_mb))
+        self._counted_at = time.monotonic()
+        return is_over
+
+
+def _default_memory_mb() -> int | None:
+    if sys.platform != "linux":
+        return None
+    return int(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * _DEFAULT_MEMORY_SHARE) >> 20
+
+
+def _resident_mb(pid: int) -> int:
+    """Without mapped files. An address-space limit would not do: CUDA reserves terabytes."""
+    return _read_mb(f"/proc/{pid}/status", rb"RssAnon:\s*(\d+)")
+
+
+def _share_mb(pid: int) -> int:
+    return _read_mb(f"/proc/{pid}/smaps_rollup", rb"Pss_Anon:\s*(\d+)")
+
+
+def _read_mb(path: str, kilobytes: bytes) -> int:
+    try:
+        with open(path, "rb") as file:
+            found = re.search(kilobytes, file.read())
+    except OSError:  # The process is gone, or the system has no such file.
+        return 0
+    return int(found[1]) >> 10 if found else 0
