@@ -1,17 +1,26 @@
 import dataclasses
 import json
+import math
 import types
 import typing
 
 import msgpack
+import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from qdqlint.report import Report
-from qdqlint.report.json_form import lowering_to_json, run_to_json
-from qdqlint.report.plain import from_plain, to_plain
+from qdqlint.report.baseline import read_baseline
+from qdqlint.report.json_form import SCHEMA, lowering_to_json, run_to_json
+from qdqlint.report.plain import MalformedError, from_plain, to_plain
 
-SCALARS = {int: st.integers(-(2**31), 2**31), float: st.floats(allow_nan=False), str: st.text(max_size=3)}
+SURROGATES = {"unicode_errors": "surrogatepass"}
+SCALARS = {
+    int: st.integers(-(2**31), 2**31),
+    float: st.floats() | st.sampled_from([math.nan, math.inf, -math.inf]),
+    # A user's key may be the name of one of our fields.
+    str: st.text(max_size=3) | st.sampled_from(["\udce9", "\ud800", "🙂\0", "tree", "override"]),
+}
 
 
 def values(hint):
@@ -31,12 +40,35 @@ def values(hint):
 # Shrinking so large a value takes minutes.
 @settings(
     derandomize=True,
-    max_examples=20,
+    max_examples=30,
     deadline=None,
     suppress_health_check=list(HealthCheck),
     phases=[Phase.generate],
 )
 @given(values(Report))
-def test_a_report_survives_msgpack_and_makes_strict_json(report):
-    assert from_plain(Report, msgpack.unpackb(msgpack.packb(to_plain(report)))) == report
-    json.dumps([*map(run_to_json, report.runs), *map(lowering_to_json, report.lowerings)], allow_nan=False)
+def test_a_report_survives_each_of_its_forms(report):
+    plain = to_plain(report)
+    unpacked = msgpack.unpackb(msgpack.packb(plain, **SURROGATES), **SURROGATES)
+    for data in (plain, unpacked):
+        assert repr(from_plain(Report, data)) == repr(report)  # NaN equals nothing.
+
+    runs, lowerings = [*map(run_to_json, report.runs)], [*map(lowering_to_json, report.lowerings)]
+    text = json.dumps({"schema": SCHEMA, "runs": runs, "lowerings": lowerings}, allow_nan=False)
+    (run,), (written,), (baseline,) = report.runs, json.loads(text)["runs"], read_baseline(text.encode())
+    (layer,) = run.layers
+    assert written["output"]["parts"].keys() == run.output.parts.keys()
+    assert (written["layers"][0]["fqn"], written["layers"][0]["impact"]) == (layer.fqn, finite(layer.impact))
+    assert baseline.sqnr_db == finite(run.output.sqnr_db)
+    if layer.local or layer.weight:
+        assert baseline.layers.get(layer.fqn) == finite(layer.own_sqnr_db)
+
+
+def finite(figure):
+    return figure if figure is not None and math.isfinite(figure) else None
+
+
+@pytest.mark.parametrize("figure", ["NaN", "-Infinity", '"20"', "[" * 100_000], ids=lambda each: each[:9])
+def test_a_baseline_that_no_run_could_fall_short_of_is_refused(figure):
+    text = f'{{"schema": 1, "runs": [{{"layers": [], "output": {{"sqnr_db": {figure}}}}}]}}'
+    with pytest.raises(MalformedError):
+        read_baseline(text.encode())

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from qdqlint import rules
+from qdqlint.printable import printable
 from qdqlint.report import Layer, Report, Run
 from qdqlint.report.json_form import run_to_json
 from qdqlint.rules.finding import Finding
@@ -82,14 +83,17 @@ class Comparison:
         body = "".join(row("td", cells) for cells in self._rows())
         remarks = "".join(f"<li>{html.escape(remark)}</li>" for remark in self._remarks())
         table = f"<table><thead>{row('th', FIGURES_HEADER)}</thead><tbody>{body}</tbody></table>"
-        return f"<p><b>{html.escape(self._title())}</b></p>{table}<ul>{remarks}</ul>"
+        body = f"<p><b>{html.escape(self._title())}</b></p>{table}<ul>{remarks}</ul>"
+        # Jupyter would typeset what stands between two dollar signs.
+        return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
 
     def _title(self) -> str:
-        return f"{self.run.model}: {', '.join(headline(self.run))}; {describe_inputs(self.run.inputs)}"
+        figures = ", ".join(headline(self.run))
+        return f"{printable(self.run.model)}: {figures}; {describe_inputs(self.run.inputs)}"
 
     def _rows(self) -> list[tuple[str, ...]]:
         worst = sorted(self.layers, key=lambda layer: -(layer.impact or 0.0))[:_MOST_ROWS]
-        return [(layer.fqn, *figures_of(layer)) for layer in worst]
+        return [(printable(layer.fqn), *figures_of(layer)) for layer in worst]
 
     def _remarks(self) -> list[str]:
         hidden = len(self.layers) - _MOST_ROWS
@@ -97,4 +101,4 @@ class Comparison:
         for finding in self.findings:
             cause = f"; {finding.cause.text}" if finding.cause else ""
             remarks.append(f"{finding.severity}[{finding.code}] {finding.message}{cause}")
-        return [*remarks, *self.run.notes]
+        return [printable(each) for each in (*remarks, *self.run.notes)]

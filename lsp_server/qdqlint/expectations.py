@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from qdqlint.report.lowering import STAGES, StageName
-from qdqlint.suggestions import did_you_mean
+from qdqlint.suggestions import SURELY_MEANT, did_you_mean, nearest
 
+KEYS = ("min-sqnr-db", "max-partitions", *STAGES)
+_BOUNDS = ("at-least", "at-most")
 _TABLES = ("operators", "placeholder-dtypes", "operator-dtypes", "tosa-operators", "tosa-dtypes")
 _ONLY_AT = {"annotations": "transformed", "tosa-operators": "lowered", "tosa-dtypes": "lowered"}
 _DTYPE = re.compile(r"(q?u?int|b?float|complex)\d+\w*|bool")
@@ -61,7 +63,7 @@ class Expectations:
 
 def read_expectations(value: Any) -> Expectations:
     """Raises a `ValueError` whose text goes on from the setting's name."""
-    table = _table(value, "", ("min-sqnr-db", "max-partitions", *STAGES))
+    table = _table(value, "", KEYS)
     sqnr_db, partitions = table.get("min-sqnr-db"), table.get("max-partitions")
     if sqnr_db is not None and (type(sqnr_db) not in (int, float) or not math.isfinite(sqnr_db)):
         raise _wrong("min-sqnr-db", "a number", sqnr_db)
@@ -96,12 +98,16 @@ def _counts(stage: StageName, value: Any) -> Iterator[ExpectedCount]:
 def _flattened(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """TOML reads an unquoted `aten.add.Tensor = 1` as nested tables."""
     for key, value in table.items():
-        if isinstance(value, dict) and value and not value.keys() & {"at-least", "at-most"}:
-            if nearly := value.keys() & {"min", "max", "at_least", "at_most"}:
+        if isinstance(value, dict) and value and not value.keys() & _BOUNDS:
+            if nearly := [each for each in value if _is_nearly_a_bound(each)]:
                 raise ValueError(f"has `{prefix}{key}.{min(nearly)}`; bounds are `at-least` and `at-most`")
             yield from _flattened(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value
+
+
+def _is_nearly_a_bound(key: str) -> bool:
+    return key in ("min", "max") or bool(nearest(key, _BOUNDS, SURELY_MEANT))
 
 
 def _annotations(value: Any) -> ExpectedAnnotations:
@@ -120,7 +126,7 @@ def _annotations(value: Any) -> ExpectedAnnotations:
 def _bounds(value: Any, path: str) -> Bounds:
     if not (isinstance(value, dict) and value):
         return Bounds(_count(value, path), value)
-    limits = _table(value, path, ("at-least", "at-most"))
+    limits = _table(value, path, _BOUNDS)
     counts = {key: _count(limit, f"{path}.{key}") for key, limit in limits.items()}
     bounds = Bounds(counts.get("at-least", 0), counts.get("at-most"))
     if not bounds.admit(bounds.least):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
 import sys
 import typing
@@ -11,12 +12,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from qdqlint import expectations
 from qdqlint.expectations import Expectations, read_expectations
+from qdqlint.printable import printable
 from qdqlint.report.baseline import BaselineRun
 from qdqlint.report.lowering import Tolerance
 from qdqlint.report.messages import MEASURES, Measure, Measuring
 from qdqlint.report.plain import MalformedError, from_plain
-from qdqlint.suggestions import did_you_mean
+from qdqlint.suggestions import SURELY_MEANT, did_you_mean, nearest
 
 CODES = (
     "low-sqnr",
@@ -117,8 +120,7 @@ class Settings:
         for key, value in table.items():
             name = key.replace("-", "_")
             if name not in _HINTS:
-                known = [known.replace("_", "-") for known in _HINTS]
-                raise SettingsError(f"{origin}: unknown setting `{key}`{did_you_mean(key, known)}")
+                raise _unknown(key, origin)
             try:
                 is_nested = name == "profiles"
                 changes[name] = (
@@ -132,6 +134,14 @@ class Settings:
 
 
 _HINTS = {name: hint for name, hint in typing.get_type_hints(Settings).items() if name != "baseline"}
+_KEYS = [name.replace("_", "-") for name in _HINTS]
+
+
+def _unknown(key: str, origin: str, *more: str) -> SettingsError:
+    nested = (f"expect.{each}" for each in expectations.KEYS)
+    return SettingsError(
+        f"{origin}: unknown setting `{printable(key)}`{did_you_mean(key, (*_KEYS, *nested, *more))}"
+    )
 
 
 def load(script: Path) -> Settings:
@@ -147,14 +157,30 @@ def load(script: Path) -> Settings:
         if not file.is_file():
             continue
         try:
-            table = tomllib.loads(file.read_text(encoding="utf-8-sig")).get("tool", {}).get("qdqlint")
+            document = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+            table = document.get("tool", {}).get("qdqlint")
+        except UnicodeError:
+            raise SettingsError(f"{file}: TOML must be saved as UTF-8, and this is not") from None
         except (OSError, ValueError, AttributeError) as error:
             raise SettingsError(f"{file}: {error}") from None
         if isinstance(table, dict):
             return Settings().overridden(table, str(file), folder)
         if table is not None:
             raise SettingsError(f"{file}: `tool.qdqlint` must be a table")
+        if header := _mistyped_header(document):
+            raise SettingsError(f"{file}: unknown table `[{header}]`; did you mean `[tool.qdqlint]`?")
     return Settings()
+
+
+def _mistyped_header(document: Mapping[str, Any]) -> str | None:
+    """Its settings would be passed over in silence."""
+    for outer, table in document.items():
+        if nearest(outer, ["qdqlint"], SURELY_MEANT):
+            return outer
+        for inner in table if isinstance(table, dict) and nearest(outer, ["tool"], SURELY_MEANT) else ():
+            if nearest(inner, ["qdqlint"], SURELY_MEANT):
+                return f"{outer}.{inner}"
+    return None
 
 
 def project_root(script: Path) -> Path:
@@ -172,7 +198,10 @@ def _profiles(tables: Any, origin: str, base: Path) -> dict[str, Profile]:
             raise ValueError(
                 f"has a profile `{name}` whose `script` is no path, or that names other profiles"
             )
-        checked = Settings().overridden(rest, f"{origin}, profile `{name}`", base)
+        where = f"{origin}, profile `{name}`"
+        if unknown := [key for key in rest if key.replace("-", "_") not in _HINTS]:
+            raise _unknown(unknown[0], where, "script")
+        checked = Settings().overridden(rest, where, base)
         fields = (key.replace("-", "_") for key in rest)
         profiles[name] = Profile(
             script and os.path.realpath(base / script), {key: getattr(checked, key) for key in fields}
@@ -182,7 +211,11 @@ def _profiles(tables: Any, origin: str, base: Path) -> dict[str, Profile]:
 
 def _parsed(name: str, value: Any, base: Path) -> Any:
     if name == "expect":
+        if isinstance(value, dict) and (misplaced := [key for key in value if key in _KEYS]):
+            raise ValueError(f"has the setting `{misplaced[0]}`, which belongs above that table")
         return read_expectations(value)
+    if name == "profile" and isinstance(value, dict):
+        raise ValueError("must be a profile's name, not a table; did you mean `profiles`?")
     if name == "batches" and isinstance(value, str):
         if value != "all":
             raise ValueError(f'must be a whole number, not {value!r}; "all" takes every batch')
@@ -195,11 +228,16 @@ def _parsed(name: str, value: Any, base: Path) -> Any:
     try:
         parsed = getattr(from_plain(Settings, {name: value}), name)
     except MalformedError:
-        raise ValueError(f"must be {_expected(hint)}, not {value!r}") from None
+        choices = typing.get_args(hint) if typing.get_origin(hint) is Literal else ()
+        raise ValueError(
+            f"must be {_expected(hint)}, not {value!r}{did_you_mean(str(value), choices)}"
+        ) from None
     if isinstance(value, bool) != (hint is bool):
         raise ValueError(f"must be {_expected(hint)}, not {value!r}")
     if parsed is None:
         return None
+    if name == "sqnr_threshold_db" and not math.isfinite(parsed):
+        raise ValueError(f"must be a finite number, not {value!r}")
     if name in ("batches", "timeout_s", "memory_limit_mb") and not parsed > 0:
         raise ValueError(f"must be above 0, not {value!r}")
     if name in ("baseline_margin_db", "atol", "rtol", "qtol") and not parsed >= 0:

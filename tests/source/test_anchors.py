@@ -1,3 +1,7 @@
+import ast
+import random
+
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -5,6 +9,8 @@ from qdqlint.report import Location
 from qdqlint.source.anchors import anchors
 from qdqlint.source.ranges import span_of
 from qdqlint.source.text import Position, Source, Span
+from tests.fixes.dialects import CONFIGS
+from tests.fixes.formatting import NEWLINES, reformatted
 
 MODEL = "class Net:\n    def __init__(self):\n        self.a = Linear(1, 2); self.b = Linear(3, 4)\n"
 SECOND = Location("model.py", 3, (3, 52))
@@ -61,3 +67,17 @@ def test_a_line_that_was_not_touched_is_found_wherever_it_went(changes):
     for line, text in enumerate(old, 1):
         if text in new:
             assert carried.move(Location("", line)).line == new.index(text) + 1
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_every_call_is_found_again_after_any_reformatting(seed):
+    def calls(text):
+        found = (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Call))
+        return [Location("", each.func.end_lineno, (each.end_lineno, each.end_col_offset)) for each in found]
+
+    rng = random.Random(seed)
+    for config in CONFIGS.values():
+        old, new = (reformatted(config.text * 2, rng, '"', rng.choice(NEWLINES)) for _ in range(2))
+        carried = anchors(Source(old), Source(new))
+        assert carried.same_meaning
+        assert [carried.move(each) for each in calls(old)] == calls(new), f"{old}\n=====\n{new}"

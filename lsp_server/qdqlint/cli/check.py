@@ -8,6 +8,7 @@ from pathlib import Path
 
 from qdqlint.cli import running
 from qdqlint.cli.formats import github_format, json_format, sarif_format, text_format
+from qdqlint.printable import printable
 from qdqlint.report.baseline import read_baseline
 from qdqlint.report.plain import MalformedError
 from qdqlint.session.offers import Offers
@@ -74,5 +75,5 @@ def _verify(view: View, offers: Offers) -> None:
     pending = [offer for finding in worst for offer in offers.for_finding(finding) if offer.is_pending]
     with running.progress_bar() as observer:
         for index, offer in enumerate(pending):
-            observer.progress(f"Measuring: {offer.action}", index / len(pending))
+            observer.progress(f"Measuring: {printable(offer.action)}", index / len(pending))
             offers.measure([offer], Observer())

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import argparse
-import difflib
 import math
 import os
 import sys
+from collections.abc import Sequence
 
 from qdqlint.cli import running
+from qdqlint.printable import printable
+from qdqlint.report.installed import is_installed
 from qdqlint.source.edits import FileEdit
-from qdqlint.source.files import read_source, write_source
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -38,13 +39,13 @@ def run(options: argparse.Namespace) -> int:
         running.bring_up_to_date(session, options)
         if failure := running.view_of(session).report.failure:
             where = f"{failure.location.path}:{failure.location.line}: " if failure.location else ""
-            raise running.UsageError(f"{where}{failure.message}")
+            raise running.UsageError(printable(where + failure.message))
         try:
             with running.progress_bar() as observer:
                 goal = goal_of(session.settings, options.target_sqnr, options.target_metric)
                 outcome = Fixer(session, goal, observer).search()
         except CannotFixError as error:
-            raise running.UsageError(str(error)) from None
+            raise running.UsageError(printable(str(error))) from None
 
     # With --diff, stdout is a patch and nothing else.
     account = sys.stderr if options.diff else sys.stdout
@@ -59,35 +60,22 @@ def run(options: argparse.Namespace) -> int:
     print(*outcome.summary, sep="\n", file=account)
     if not outcome.edits:
         print("The target is met already, so nothing was changed.", file=account)
-    elif options.diff:
-        print("".join(map(_patch, outcome.edits)), end="")
     else:
-        _write(outcome.edits)
+        deliver(outcome.edits, as_patch=options.diff)
     return running.CLEAN
 
 
-def _write(edits: list[FileEdit]) -> None:
+def deliver(edits: Sequence[FileEdit], as_patch: bool) -> None:
+    from qdqlint.source.saving import NotSavedError, patch, save
+
+    try:
+        if as_patch:
+            sys.stdout.buffer.write(b"".join(map(patch, edits)))
+            return
+        if installed := next((edit.path for edit in edits if is_installed(edit.path)), None):
+            raise NotSavedError(f"{installed} is part of an installed package")
+        save(edits)
+    except NotSavedError as error:
+        raise running.UsageError(f"{error}, so nothing was written") from None
     for edit in edits:
-        if read_source(edit.path) != edit.before:
-            raise running.UsageError(f"{edit.path} changed during the search, so nothing was written")
-        if not os.access(edit.path, os.W_OK) or {"site-packages", "dist-packages"} & set(
-            edit.path.split(os.sep)
-        ):
-            raise running.UsageError(
-                f"{edit.path} is read-only or installed, so nothing was written; try --diff"
-            )
-    for edit in edits:
-        try:
-            write_source(edit.path, edit.after)
-        except (OSError, UnicodeError) as error:
-            raise running.UsageError(f"{edit.path} could not be written, and is unchanged: {error}") from None
-        print(f"Wrote {os.path.relpath(edit.path)}.")
-
-
-def _patch(edit: FileEdit) -> str:
-    def lines(text: str) -> list[str]:
-        *whole, rest = text.split("\n")
-        return [f"{line}\n" for line in whole] + [f"{rest}\n\\ No newline at end of file\n"] * bool(rest)
-
-    name = os.path.relpath(edit.path).replace(os.sep, "/")
-    return "".join(difflib.unified_diff(lines(edit.before), lines(edit.after), f"a/{name}", f"b/{name}"))
+        print(f"Wrote {printable(os.path.relpath(edit.path))}.")

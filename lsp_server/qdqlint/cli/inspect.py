@@ -10,6 +10,7 @@ from pathlib import Path
 
 from qdqlint.cli import running
 from qdqlint.cli.formats import json_format
+from qdqlint.printable import printable
 from qdqlint.report.json_form import SCHEMA
 from qdqlint.rules.wording import counted
 
@@ -53,7 +54,7 @@ def run(options: argparse.Namespace) -> int:
         print(f"Wrote {counted(written, 'file')} under {options.dump}.", file=sys.stderr)
     if failure := report.failure:
         place = f"{failure.location.path}:{failure.location.line}: " if failure.location else ""
-        raise running.UsageError(place + failure.message)
+        raise running.UsageError(printable(place + failure.message))
     if not report.lowerings:
         raise running.UsageError(_NO_LOWERING)
     return running.CLEAN

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 from qdqlint.cli import running
+from qdqlint.printable import printable
 from qdqlint.session.session import Session
 from qdqlint.source.files import write_atomically
 
@@ -43,7 +44,7 @@ def run(options: argparse.Namespace) -> int:
         _write(options.output, render(view, session.record, stale))
     print(f"Wrote {options.output}.")
     if problem:
-        raise running.UsageError(problem)
+        raise running.UsageError(printable(problem))
     return running.CLEAN
 
 
@@ -65,7 +66,7 @@ def _search(session: Session, target_sqnr_db: float) -> str | None:
         with running.progress_bar() as observer:
             outcome = Fixer(session, goal_of(session.settings, target_sqnr_db, None), observer).search()
     except CannotFixError as error:
-        return f"no search was run: {error}"
+        return f"there is no search to show: {error}"
     if outcome.reached and not outcome.edits:
         print("The target is met already, so there was nothing to search for.", file=sys.stderr)
     else:

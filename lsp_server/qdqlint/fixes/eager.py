@@ -16,8 +16,9 @@ from qdqlint.fixes.plan import Keys, Plan
 from qdqlint.fixes.pt2e.definitions import percentile_observer
 from qdqlint.fixes.workspace import Code, Definition, NotEditableError, Workspace
 from qdqlint.report import Layer, Override, QParams, Report
-from qdqlint.report.layer import FLOAT
+from qdqlint.report.layer import CUSTOM, FLOAT
 from qdqlint.source.edits import Editor, Import, string_literal
+from qdqlint.source.layout import inline, primary
 from qdqlint.source.ranges import callee
 
 _LIBRARY = "torch.ao.quantization"
@@ -91,7 +92,7 @@ class _Speller:
         )
         if not is_simple or not editor.stands_alone(statement):
             raise self._not_editable("the model is not handed over in a statement of its own")
-        return _Place(editor, call, statement, editor.source.segment(model))
+        return _Place(editor, call, statement, inline(editor.source, model))
 
     def _not_editable(self, reason: str) -> NotEditableError:
         lines = [self._line(layer, keys, "model", '"', "") for layer, keys in self._swaps]
@@ -155,12 +156,10 @@ class _Speller:
     def _rewrite(self, editor: Editor, assignment: ast.Assign, keys: Keys, layer: Layer) -> None:
         source, base, fields = editor.source, assignment.value, {}
         if isinstance(base, ast.Call) and isinstance(base.func, ast.Attribute) and callee(base) == "_replace":
-            fields = {each.arg: Code(source.segment(each.value)) for each in base.keywords if each.arg}
+            fields = {each.arg: Code(inline(source, each.value)) for each in base.keywords if each.arg}
             base = base.func.value if len(fields) == len(base.keywords) else base
-        text = source.segment(base)
-        is_primary = isinstance(base, ast.Name | ast.Attribute | ast.Call | ast.Subscript)
-        value = self._changed(text if is_primary else f"({text})", keys, layer, editor.path, fields)
-        editor.replace(source.span(assignment.value), self._workspace.use(editor, value, assignment))
+        value = self._changed(primary(source, base), keys, layer, editor.path, fields)
+        editor.rewrite(assignment.value, self._workspace.use(editor, value, assignment))
 
     def _line(self, layer: Layer, keys: Keys, model: str, quote: str, path: str) -> Code:
         def qconfig_of(name: str) -> str:
@@ -184,7 +183,7 @@ class _Speller:
         for key in keys:
             if key == FLOAT:
                 return Code("None")
-            if key.startswith("custom:"):
+            if key.startswith(CUSTOM):
                 base, fields = custom_config(key, self._candidates, path), {}
             elif self._is_dynamic:
                 base, fields = _name(_DYNAMIC[key]), {}

@@ -10,6 +10,7 @@ from functools import lru_cache
 from qdqlint.fixes.workspace import NotEditableError, Workspace
 from qdqlint.report import ConfigSource, Run
 from qdqlint.source.edits import Editor
+from qdqlint.source.layout import binds_tightly, inline
 from qdqlint.source.ranges import callee
 from qdqlint.source.text import Source
 
@@ -36,15 +37,20 @@ class Place:
         inside = set(ast.walk(self.expression))
         for call in source.calls_by_end.values():
             if callee(call) == method and scope_of(source, call) is scope_of(source, self.expression):  # noqa: SIM102
-                if call in inside or source.segment(receiver(call)) == self.variable:
+                if call in inside or self.is_variable(receiver(call)):
                     yield call
+
+    def is_variable(self, node: ast.expr) -> bool:
+        return self.variable is not None and ast.unparse(node) == ast.unparse(ast.parse(self.variable))
 
     def add_call(self, call: str) -> None:
         """Calls one more method on the config."""
         if self.statement:
             self.editor.add_after(self.statement, f"{self.variable}.{call}")
+        elif binds_tightly(self.expression):
+            self.editor.surround(self.expression, "", f".{call}")
         else:
-            self.editor.insert(self.editor.source.span(self.expression).end, f".{call}")
+            self.editor.surround(self.expression, "(", f").{call}")
 
 
 def scope_of(source: Source, node: ast.AST) -> ast.AST:
@@ -121,7 +127,7 @@ def _where_it_is_built(config: ConfigSource, workspace: Workspace) -> Place | No
         statement = block
     if not editor.stands_alone(statement):
         return None
-    return Place(editor, expression, start, source.segment(holder), statement)
+    return Place(editor, expression, start, inline(source, holder), statement)
 
 
 def _is_exact(config: ConfigSource) -> bool:

@@ -11,7 +11,7 @@ from qdqlint.fixes.lookup import layers_of
 from qdqlint.fixes.plan import Plan
 from qdqlint.report import Candidate, Layer, Location, QParams, Run
 from qdqlint.report.figures import noise_ratio, sqnr_db
-from qdqlint.report.layer import FLOAT
+from qdqlint.report.layer import CUSTOM, FLOAT
 
 HELPS_DB = 0.2
 _CLEARLY_DB = 3.0
@@ -86,7 +86,7 @@ class Proposer:
             return [self.swap(layer, default)]
         useful = [each for each in ranked_candidates(layer) if layer.wipes or self._is_promising(layer, each)]
         best = [each for each in useful if each.key != FLOAT and not _is_outdone(layer, each)]
-        always = [each for each in useful if each.key in (FLOAT, "dynamic") or each.key.startswith("custom:")]
+        always = [each for each in useful if each.key in (FLOAT, "dynamic") or each.key.startswith(CUSTOM)]
         chosen = best[:_BEST] + [each for each in always if each not in best[:_BEST]]
         proposals = [self.swap(layer, each) for each in chosen]
 

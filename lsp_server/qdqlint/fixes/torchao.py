@@ -14,8 +14,9 @@ from qdqlint.fixes.place import argument, resolved, scope_of
 from qdqlint.fixes.plan import Plan
 from qdqlint.fixes.workspace import Code, NotEditableError, Workspace
 from qdqlint.report import Layer, Location, Override, Report, Run
-from qdqlint.report.layer import FLOAT
+from qdqlint.report.layer import CUSTOM, FLOAT
 from qdqlint.source.edits import Editor, Import, string_literal
+from qdqlint.source.layout import inline, primary
 from qdqlint.source.ranges import callee
 
 _HOME = "torchao.quantization"
@@ -58,14 +59,16 @@ def spell(plan: Plan, report: Report, workspace: Workspace, candidates: str | No
 def _name(layer: Layer, rule: Override) -> str:
     name = layer.module.removeprefix(rule.prefix).removeprefix(".")
     # Under a module's name, transformers would quantize the bias too.
-    return f"{name}.weight" if rule.dialect == "transformers" else name
+    name = f"{name}.weight" if rule.dialect == "transformers" else name
+    # `FqnToConfig` would take these for a pattern, and for the default.
+    return f"re:{re.escape(name)}" if name.startswith("re:") or name == "_default" else name
 
 
 def _config(layer: Layer, key: str, rule: Override, candidates: str | None) -> Code:
     candidate = layer.candidate(key)
     if key == FLOAT:
         code = Code("None")
-    elif key.startswith("custom:"):
+    elif key.startswith(CUSTOM):
         code = custom_config(key, candidates, rule.used.path if rule.used else "")
     elif candidate and candidate.spelling:
         names = sorted(
@@ -116,7 +119,7 @@ class _Change:
         if self._is_by_name():
             self._extend(workspace, editor, given, entries, default)
             return
-        old = _text(editor, given)
+        old = inline(editor.source, given)
         entries = {**dict.fromkeys(self.kept, old), **entries}
         if entries:
             workspace.use(editor, Code("", (_BY_NAME,)), given)
@@ -136,7 +139,7 @@ class _Change:
             items.insert(0, self._filtered(editor, call, chooser, default))
         else:
             items += _items(editor, {self._weights_pattern() if self._is_loading else "_default": default})
-        editor.replace(editor.source.span(given), f"FqnToConfig({_braced(items, given.col_offset)})")
+        editor.rewrite(given, f"FqnToConfig({_braced(items, given.col_offset)})")
         if chooser:
             editor.replace(editor.source.span(chooser), "None")
         elif not self._is_loading:
@@ -156,9 +159,8 @@ class _Change:
             next(each for n in count() if (each := word + "_" * n) not in taken)
             for word in ("name", "module")
         )
-        test = _text(editor, chooser)
-        test = test if isinstance(chooser, ast.Name | ast.Attribute | ast.Call) else f"({test})"
-        modules = f"{_text(editor, model)}.named_modules()"
+        test = primary(editor.source, chooser)
+        modules = f"{primary(editor.source, model)}.named_modules()"
         return f"**{{{name}: {config} for {name}, {module} in {modules} if {test}({module}, {name})}}"
 
     def _weights_pattern(self) -> str:
@@ -182,12 +184,8 @@ class _Change:
             raise self._refusal("the `_default` entry is not written out in your code")
         if table is None:
             workspace.use(editor, Code("", (_BY_NAME,)), given)
-            old = _text(editor, given)
-            old = (
-                old if isinstance(given, ast.Name | ast.Attribute | ast.Call | ast.Subscript) else f"({old})"
-            )
-            items = [f"**{old}.fqn_to_config", *_items(editor, entries)]
-            editor.replace(source.span(given), f"FqnToConfig({_braced(items, given.col_offset)})")
+            items = [f"**{primary(source, given)}.fqn_to_config", *_items(editor, entries)]
+            editor.rewrite(given, f"FqnToConfig({_braced(items, given.col_offset)})")
             return
         workspace.use(editor, Code(""), table)
         pairs = zip(table.keys, table.values, strict=True)
@@ -196,7 +194,7 @@ class _Change:
             if "_default" not in written:
                 raise self._refusal("the `_default` entry is not written out in your code")
             entries = {
-                **dict.fromkeys(self.kept, _text(editor, written["_default"])),
+                **dict.fromkeys(self.kept, inline(editor.source, written["_default"])),
                 **entries,
                 "_default": default,
             }
@@ -213,9 +211,7 @@ class _Change:
             assert table.keys[0]
             editor.add_items(table.keys[0], _items(editor, fresh))
         else:  # What is unpacked may hold the same name, and the last one counts.
-            last = table.values[-1]
-            gap = "\n" if last.lineno > table.lineno else " "
-            editor.surround(last, "", "".join(f",{gap}{item}" for item in _items(editor, fresh)))
+            editor.add_last(table, _items(editor, fresh))
 
     def _table(self, editor: Editor, given: ast.expr) -> ast.Dict | None:
         """The dict that the config is made of, if the file writes it out."""
@@ -236,10 +232,6 @@ def _calls(editor: Editor, call: ast.Call, function: str) -> bool:
     imports = (node for node in editor.source.nodes if isinstance(node, ast.ImportFrom))
     aliases = {alias.asname for node in imports for alias in node.names if alias.name == function}
     return callee(call) in {function, *aliases}
-
-
-def _text(editor: Editor, node: ast.expr) -> str:
-    return editor.source.segment(node) if node.lineno == node.end_lineno else ast.unparse(node)
 
 
 def _items(editor: Editor, entries: Mapping[str, str]) -> list[str]:

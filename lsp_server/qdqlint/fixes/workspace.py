@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import ast
+import os
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from qdqlint.report import Location
 from qdqlint.source.edits import Editor, FileEdit, Import
+from qdqlint.source.imports import add_imports
 from qdqlint.source.ranges import call_at
 from qdqlint.source.text import Source
 
@@ -102,6 +104,19 @@ class Workspace:
             fresh = [each for each in needs if isinstance(each, Import) or not editor.binding(each.name)]
             definitions, imports = _sorted_needs(fresh)
             with editor.ahead():
-                editor.add_imports(imports, above)
+                add_imports(editor, imports, above)
                 editor.add_definitions([each.code for each in definitions], above)
-        return [edit for editor in self._editors.values() if (edit := editor.finish()).edits]
+        return [
+            _encodable(edit, each.source) for each in self._editors.values() if (edit := each.finish()).edits
+        ]
+
+
+def _encodable(edit: FileEdit, source: Source) -> FileEdit:
+    """Strings are escaped, but a name cannot be, and an editor may save a `?` for what an encoding lacks."""
+    added = "\n".join(each.text for each in edit.edits)
+    try:
+        added.encode(source.encoding)
+    except UnicodeEncodeError as error:
+        reason = f"{os.path.basename(edit.path)} is in {source.encoding}, which has no {added[error.start]!r}"
+        raise NotEditableError(reason, added.strip()) from None
+    return edit

@@ -20,20 +20,30 @@ class BaselineRun:
 def read_baseline(data: bytes) -> tuple[BaselineRun, ...]:
     """Bytes, since PowerShell saves a command's output as UTF-16."""
     try:
-        document = json.loads(data)
+        document = json.loads(data, parse_constant=_refuse)
         if document["schema"] != SCHEMA:
             raise MalformedError(f"it has schema {document['schema']!r}, and this release reads {SCHEMA}")
         if not document["runs"]:
             raise MalformedError("it holds no conversion")
         return tuple(_run(run) for run in document["runs"])
-    except (KeyError, TypeError, json.JSONDecodeError, UnicodeError) as error:
+    except (KeyError, TypeError, json.JSONDecodeError, UnicodeError, RecursionError) as error:
         raise MalformedError(f"it is not the output of `check --format json` ({error!r})") from None
+
+
+def _refuse(constant: str) -> None:
+    """Nothing is worse than NaN, so every run would pass."""
+    raise MalformedError(f"it holds {constant}, which `check --format json` never writes")
 
 
 def _run(run: Any) -> BaselineRun:
     layers = {}
     for layer in run["layers"]:
-        figures = (layer["local_sqnr_db"], layer["weight_sqnr_db"], None if layer["quantized"] else EXACT_DB)
-        if known := [figure for figure in figures if figure is not None]:
-            layers[layer["fqn"]] = known[0]
+        # As `Layer.own_sqnr_db`. A local figure that is not finite is null, and the weight's is no stand-in.
+        figure = layer["local_sqnr_db"]
+        if figure is None and not layer.get("local"):
+            figure = layer["weight_sqnr_db"]
+            if figure is None and not (layer["quantized"] or layer.get("weight")):
+                figure = EXACT_DB
+        if figure is not None:
+            layers[layer["fqn"]] = figure
     return from_plain(BaselineRun, {"sqnr_db": run["output"]["sqnr_db"], "layers": layers})

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
+from functools import cache
 from typing import Any
 
 from qdqlint.report.lowering import Lowering
-from qdqlint.report.plain import to_plain
 from qdqlint.report.run import Run
 
 SCHEMA = 1
@@ -15,33 +15,41 @@ _INTERNAL = ("tree", "call_end", "override", "beaten_by", "call_orders", "distri
 
 
 def run_to_json(run: Run) -> dict[str, Any]:
-    data = to_plain(run)
+    data: dict[str, Any] = _strict(run)
     data["name"] = run.name
-    data["output"]["sqnr_db"] = run.output.sqnr_db
+    data["output"]["sqnr_db"] = _strict(run.output.sqnr_db)
     for layer, entry in zip(run.layers, data["layers"], strict=True):
-        entry["local_sqnr_db"] = layer.local_sqnr_db
-        entry["propagated_sqnr_db"] = layer.propagated_sqnr_db
-        entry["weight_sqnr_db"] = layer.weight_sqnr_db
-    return dict(_strict(data))
+        entry["local_sqnr_db"] = _strict(layer.local_sqnr_db)
+        entry["propagated_sqnr_db"] = _strict(layer.propagated_sqnr_db)
+        entry["weight_sqnr_db"] = _strict(layer.weight_sqnr_db)
+    return data
 
 
 def lowering_to_json(lowering: Lowering) -> dict[str, Any]:
-    data = to_plain(lowering)
+    data: dict[str, Any] = _strict(lowering)
     data["name"] = lowering.name
     for stage, entry in zip(lowering.stages, data["stages"], strict=True):
         if stage.comparison:
             entry["comparison"]["mismatch"] = stage.comparison.is_mismatch
-    return dict(_strict(data))
+    return data
 
 
 def _strict(value: Any) -> Any:
     """JSON has no infinity and no NaN."""
-    if isinstance(value, dict):
-        return {
-            key: item if type(item) in _SAFE else _strict(item)
-            for key, item in value.items()
-            if key not in _INTERNAL
-        }
-    if isinstance(value, list):
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, (tuple, list)):
         return [_strict(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    cls: Any = type(value)
+    if names := _public_fields(cls):
+        return {
+            name: item if type(item := getattr(value, name)) in _SAFE else _strict(item) for name in names
+        }
+    return value
+
+
+@cache
+def _public_fields(cls: Any) -> tuple[str, ...]:
+    return tuple(name for name in getattr(cls, "__dataclass_fields__", ()) if name not in _INTERNAL)

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
 
 from lsprotocol import types
+from pygls.exceptions import JsonRpcException, JsonRpcInvalidParams
 
+from qdqlint.printable import printable
+from qdqlint.report.plain import MalformedError, from_plain, to_plain
 from qdqlint.server import runs
 from qdqlint.server.diagnostics import to_lsp
 from qdqlint.server.documents import path_of
 from qdqlint.server.runner import Urgency
 from qdqlint.server.scripts import Script
 from qdqlint.server.server import Server
+from qdqlint.server.workspace_edits import HeldEdit, are_current, takes_versions
+from qdqlint.server.workspace_edits import workspace_edit as workspace_edit
 from qdqlint.session.judgement import Diagnostic
 from qdqlint.session.offers import Offer
-from qdqlint.source.edits import FileEdit
 
 _FINDINGS_PER_LINE = 3
 _PATIENCE_S = 60.0
@@ -23,8 +26,11 @@ _PATIENCE_WITHOUT_A_FINDING_S = 10.0
 
 
 def register(server: Server) -> None:
-    options = types.CodeActionOptions(code_action_kinds=[types.CodeActionKind.QuickFix])
+    options = types.CodeActionOptions(
+        code_action_kinds=[types.CodeActionKind.QuickFix], resolve_provider=True
+    )
     server.feature(types.TEXT_DOCUMENT_CODE_ACTION, options)(code_actions)
+    server.feature(types.CODE_ACTION_RESOLVE)(resolve)
 
 
 async def code_actions(ls: Server, params: types.CodeActionParams) -> list[types.CodeAction]:
@@ -32,14 +38,15 @@ async def code_actions(ls: Server, params: types.CodeActionParams) -> list[types
     if not path or (only and types.CodeActionKind.QuickFix not in only):
         return []
     lines = range(params.range.start.line + 1, params.range.end.line + 2)
-    actions = []
-    for script in ls.scripts.using(path):
+    scripts, version = ls.scripts.using(path), ls.documents.version(path)
+    for script in scripts:
         # An editor asks at every move of the cursor. Only a user who opens the menu waits for trials.
         await _measure(
             ls, script, path, lines, wait=params.context.trigger_kind != types.CodeActionTriggerKind.Automatic
         )
-        actions += _actions(ls, script, path, lines)
-    return actions
+    if ls.documents.version(path) != version:  # The lines that were asked about may be others by now.
+        return []
+    return [action for script in scripts for action in _actions(ls, script, path, lines)]
 
 
 def _offers(script: Script, path: str, lines: range) -> list[tuple[Offer, Diagnostic | None]]:
@@ -82,8 +89,14 @@ def _actions(server: Server, script: Script, path: str, lines: range) -> list[ty
     )
     actions: list[types.CodeAction] = []
     converted: dict[int, types.Diagnostic] = {}
-    for offer, diagnostic in _offers(script, path, lines):
-        action = types.CodeAction(offer.title, types.CodeActionKind.QuickFix)
+    offers = _offers(script, path, lines)
+    if not all(are_current(server, offer.edits) for offer, _ in offers):
+        script.forget_view()
+        offers = _offers(script, path, lines)
+    # An editor that takes no versions cannot refuse an old edit, so it gets one only once it is chosen.
+    is_held_back = _resolves_edits(server) and not takes_versions(server)
+    for offer, diagnostic in offers:
+        action = types.CodeAction(printable(offer.title), types.CodeActionKind.QuickFix)
         if diagnostic:
             if id(diagnostic) not in converted:
                 converted[id(diagnostic)] = to_lsp(diagnostic, script.view, server.documents)
@@ -92,33 +105,34 @@ def _actions(server: Server, script: Script, path: str, lines: range) -> list[ty
             action.disabled = types.CodeActionDisabled(f"{offer.obstacle}. The hover has the code to paste.")
         elif offer.is_pending and offer.is_swap and script.can_measure_fixes:
             action.title, action.disabled = (
-                offer.action,
+                printable(offer.action),
                 types.CodeActionDisabled("Its effect is not measured yet."),
             )
         else:
-            action.edit = workspace_edit(server, offer.edits)
-            action.is_preferred = diagnostic is not None and not any(each.edit for each in actions)
-        if action.edit or (shows_disabled and diagnostic):
+            if is_held_back:
+                action.data = to_plain(HeldEdit.of(offer.edits))
+            else:
+                action.edit = workspace_edit(server, offer.edits)
+            action.is_preferred = diagnostic is not None and all(each.disabled for each in actions)
+        if not action.disabled or (shows_disabled and diagnostic):
             actions.append(action)
     return actions
 
 
-def workspace_edit(server: Server, edits: Sequence[FileEdit]) -> types.WorkspaceEdit:
-    """With versions where the client takes them, so that it refuses an edit that was made for other text."""
-    documents = server.documents
-    changes = {
-        edit.path: [types.TextEdit(documents.range(edit.source, each.span), each.text) for each in edit.edits]
-        for edit in edits
-    }
-    workspace = server.client_capabilities.workspace
-    if not (workspace and workspace.workspace_edit and workspace.workspace_edit.document_changes):
-        return types.WorkspaceEdit({documents.uri(path): found for path, found in changes.items()})
-    return types.WorkspaceEdit(
-        document_changes=[
-            types.TextDocumentEdit(
-                types.OptionalVersionedTextDocumentIdentifier(documents.uri(path), documents.version(path)),
-                found,
-            )
-            for path, found in changes.items()
-        ]
-    )
+def _resolves_edits(server: Server) -> bool:
+    text_document = server.client_capabilities.text_document
+    support = text_document and text_document.code_action and text_document.code_action.resolve_support
+    return bool(support and "edit" in support.properties)
+
+
+def resolve(ls: Server, action: types.CodeAction) -> types.CodeAction:
+    if action.data is not None:
+        try:
+            edits = from_plain(HeldEdit, action.data).released(ls)
+        except MalformedError as error:
+            raise JsonRpcInvalidParams(f"The action's data is {error}.") from None
+        if edits is None:
+            message = "The text has changed since this fix was offered. Ask for it again."
+            raise JsonRpcException(message, types.LSPErrorCodes.ContentModified)
+        action.edit = workspace_edit(ls, edits)
+    return action

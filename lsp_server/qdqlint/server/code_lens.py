@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from lsprotocol import types
 
+from qdqlint.printable import printable
 from qdqlint.rules.wording import age, counted, decibels, percent
 from qdqlint.server import commands
 from qdqlint.server.documents import path_of
@@ -42,6 +43,7 @@ def code_lenses(ls: Server, params: types.CodeLensParams) -> list[types.CodeLens
 
 
 def _command(title: str, name: str, *arguments: object) -> types.Command:
+    title = printable(title).replace("$(", "\\$(")  # VS Code would draw an icon.
     return types.Command(title, name, arguments=list(arguments))
 
 

@@ -6,6 +6,7 @@ import re
 
 from lsprotocol import types
 
+from qdqlint.printable import printable
 from qdqlint.rules.summary import precision
 from qdqlint.rules.wording import decibels, percent
 from qdqlint.server.documents import path_of
@@ -35,7 +36,7 @@ def completion(ls: Server, params: types.CompletionParams) -> list[types.Complet
     )
     if not span:
         return None
-    replaced = ls.documents.range(source, span)
+    replaced, encoding = ls.documents.range(source, span), source.encoding
     items: dict[str, types.CompletionItem] = {}
     for script in ls.scripts.using(path):
         for index, run in enumerate(script.view.report.runs):
@@ -47,12 +48,17 @@ def completion(ls: Server, params: types.CompletionParams) -> list[types.Complet
                     and f"{precision(layer)} · {decibels(layer.local_sqnr_db)} · {percent(layer.impact)}"
                 )
                 items[name] = types.CompletionItem(
-                    name,
+                    printable(name),
                     kind=types.CompletionItemKind.Field if layer else types.CompletionItemKind.Module,
                     detail=figures if isinstance(figures, str) else summaries.get(name),
-                    text_edit=types.TextEdit(replaced, re.sub(r"""(['"\\])""", r"\\\1", name)),
+                    text_edit=types.TextEdit(replaced, _inside_a_string(name, encoding)),
                 )
     return list(items.values())
+
+
+def _inside_a_string(name: str, encoding: str) -> str:
+    text = printable(re.sub(r"""(['"\\])""", r"\\\1", name))
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _name_being_typed(source: Source, cursor: Position) -> Span | None:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from lsprotocol import types
 from pygls.lsp.server import LanguageServer
 
+from qdqlint.printable import printable
 from qdqlint.report import Location
 from qdqlint.server.documents import Documents
 from qdqlint.server.scripts import Script
@@ -70,18 +71,19 @@ class Publisher:
             work()
 
     def _steps(self, scripts: Sequence[Script], then: Callable[[], None]) -> Iterator[None]:
-        found: dict[str, list[str]] = defaultdict(list)
+        by_path: dict[str, list[str]] = defaultdict(list)
         for script in scripts:
             if script.session.record or script.session.failed:
-                found.setdefault(self._documents.uri(script.path), [])
+                by_path.setdefault(script.path, [])
             yield from script.view.place_diagnostics()
             for path, diagnostic in self._of(script, scripts):
-                found[self._documents.uri(path)].append(json.dumps(self._unstructure(diagnostic)))
+                by_path[path].append(json.dumps(self._unstructure(diagnostic)))
                 yield
+        found = {uri: each for path, each in by_path.items() for uri in self._documents.uris(path)}
         for uri in {**self._published, **found}:
-            if self._published.get(uri) != found[uri]:
+            if self._published.get(uri) != found.setdefault(uri, []):
                 self._send(uri, found[uri])
-        self._published = dict(found)
+        self._published = found
         then()
         for script in scripts:
             yield from warm_up(script.view.judgement)
@@ -113,10 +115,10 @@ class Publisher:
 
 
 def to_lsp(diagnostic: Diagnostic, view: View, documents: Documents, remark: str = "") -> types.Diagnostic:
-    cause = f"\ncause: {diagnostic.cause.text}" if diagnostic.cause else ""
+    cause = f"\ncause: {printable(diagnostic.cause.text)}" if diagnostic.cause else ""
     return types.Diagnostic(
         documents.range(view.source(diagnostic.path), diagnostic.span),
-        f"{diagnostic.message}{remark}{cause}",
+        printable(diagnostic.message + remark) + cause,
         _SEVERITIES[diagnostic.severity],
         diagnostic.code,
         source="qdqlint",
@@ -159,5 +161,5 @@ def _linked(
             there = types.Location(
                 documents.uri(location.path), documents.range(view.source(location.path), span)
             )
-            related.append(types.DiagnosticRelatedInformation(there, message))
+            related.append(types.DiagnosticRelatedInformation(there, printable(message)))
     return related

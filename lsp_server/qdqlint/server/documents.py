@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import bisect
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from weakref import WeakSet
 
 from lsprotocol import types
-from pygls.uris import to_fs_path
 
 from qdqlint.server.buffer import Buffer
+from qdqlint.server.uris import Spellings
+from qdqlint.server.uris import path_of as path_of
 from qdqlint.session.session import on_disk
 from qdqlint.source.text import Position, Source, Span
+
+_BOM = "\ufeff"
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,22 +25,21 @@ class _Open:
     version: int
 
 
-def path_of(uri: str) -> str | None:
-    """Links are resolved, as they are in reports. None for what is not a file."""
-    path = to_fs_path(uri) if uri.startswith("file:") else None
-    return os.path.realpath(path) if path else None
-
-
 class Documents:
     """`units` gives the function that measures a string in the negotiated encoding."""
 
     def __init__(self, units: Callable[[], Callable[[str], int]]) -> None:
         self._units = units
-        self._open: dict[str, _Open] = {}
+        self._open: dict[str, list[_Open]] = {}
+        """A file may be open through several links. The one last typed in comes first, and counts."""
         self._buffers: dict[str, Buffer] = {}
+        self._after_a_bom: WeakSet[Source] = WeakSet()
+        """Most editors keep a BOM to themselves. One that sends it also counts it in its columns."""
+        self.spellings = Spellings()
 
     def open(self, uri: str, text: str, version: int) -> None:
         self._buffers[uri] = Buffer(text, self._units())
+        self.spellings.learn(uri.rpartition("/")[0])
         self._update(uri, text, version)
 
     def change(self, uri: str, changes: Sequence[types.TextDocumentContentChangeEvent], version: int) -> None:
@@ -51,14 +52,19 @@ class Documents:
 
     def _update(self, uri: str, text: str, version: int) -> None:
         if path := path_of(uri):
-            self._open[path] = _Open(uri, Source(text.removeprefix("\ufeff")), version)
+            source = Source(text.removeprefix(_BOM))
+            if text.startswith(_BOM):
+                self._after_a_bom.add(source)
+            others = (each for each in self._open.get(path, ()) if each.uri != uri)
+            self._open[path] = [_Open(uri, source, version), *others]
 
     def close(self, uri: str) -> None:
         self._buffers.pop(uri, None)
-        self._open.pop(path_of(uri) or "", None)
+        left = {path: [each for each in links if each.uri != uri] for path, links in self._open.items()}
+        self._open = {path: links for path, links in left.items() if links}
 
     def source(self, path: str) -> Source | None:
-        return self._open[path].source if path in self._open else on_disk(path)
+        return self._open[path][0].source if path in self._open else on_disk(path)
 
     def is_open(self, path: str) -> bool:
         return path in self._open
@@ -66,20 +72,30 @@ class Documents:
     def column(self, source: Source, position: types.Position) -> int:
         """In code points."""
         line, units = source.line(position.line + 1), self._units()
-        return bisect.bisect_left(range(len(line)), position.character, key=lambda end: units(line[:end]))
+        character = position.character - self._hidden_units(source, position.line + 1)
+        return bisect.bisect_left(range(len(line)), character, key=lambda end: units(line[:end]))
 
     def location(self, path: str, span: Span) -> types.Location:
         return types.Location(self.uri(path), self.range(self.source(path), span))
 
     def uri(self, path: str) -> str:
-        return self._open[path].uri if path in self._open else Path(path).as_uri()
+        return self._open[path][0].uri if path in self._open else self.spellings.uri(path)
+
+    def uris(self, path: str) -> list[str]:
+        """All under which the editor has the text that counts."""
+        links = self._open.get(path, [])
+        return [each.uri for each in links if each.source.text == links[0].source.text] or [self.uri(path)]
 
     def version(self, path: str) -> int | None:
-        return self._open[path].version if path in self._open else None
+        return self._open[path][0].version if path in self._open else None
 
     def position(self, source: Source | None, position: Position) -> types.Position:
         before = source.line(position.line)[: position.column] if source else ""
-        return types.Position(position.line - 1, len(before) if before.isascii() else self._units()(before))
+        character = len(before) if before.isascii() else self._units()(before)
+        return types.Position(position.line - 1, character + self._hidden_units(source, position.line))
+
+    def _hidden_units(self, source: Source | None, line: int) -> int:
+        return self._units()(_BOM) if line == 1 and source in self._after_a_bom else 0
 
     def range(self, source: Source | None, span: Span) -> types.Range:
         return types.Range(self.position(source, span.start), self.position(source, span.end))

@@ -7,6 +7,7 @@ from itertools import chain
 
 from lsprotocol import types
 
+from qdqlint.printable import printable
 from qdqlint.report import Layer
 from qdqlint.rules.summary import precision
 from qdqlint.rules.wording import counted, decibels, percent
@@ -36,8 +37,8 @@ def inlay_hints(ls: Server, params: types.InlayHintParams) -> list[types.InlayHi
             hints.append(
                 types.InlayHint(
                     ls.documents.position(source, script.view.code_end(path, line)),
-                    origin + _label(worst, count) + " · stale" * bool(script.staleness),
-                    tooltip=f"{which}: precision, local SQNR, and share of the output error",
+                    printable(origin) + _label(worst, count) + " · stale" * bool(script.staleness),
+                    tooltip=f"{printable(which)}: precision, local SQNR, and share of the output error",
                     padding_left=True,
                 )
             )

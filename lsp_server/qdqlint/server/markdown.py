@@ -5,10 +5,18 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
+from qdqlint.printable import printable
+
+_MARKUP = re.compile(
+    r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])"
+    r"|:(?=//)|(?<=www)\.|@"  # What would become a link.
+    r"|^[-+](?=[- ]|$)"  # What would start a list or a rule.
+)
+_NUMBERED = re.compile(r"^\d+(?=[.)](?: |$))")
+
 
 def escaped(text: str) -> str:
-    text = re.sub(r"([\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", " ".join(text.split()))
-    return text.replace("://", "\\://")
+    return _NUMBERED.sub(r"\g<0>\\", _MARKUP.sub(r"\\\g<0>", printable(text).strip()))
 
 
 def code_block(code: str) -> str:

@@ -10,6 +10,7 @@ from qdqlint.fixes.plan import Plan
 from qdqlint.fixes.search import Goal, Point, Search
 from qdqlint.fixes.verdict import change, failure_of, others_changed
 from qdqlint.fixes.workspace import NotEditableError, Workspace
+from qdqlint.printable import printable
 from qdqlint.report import Report, Run
 from qdqlint.report.messages import Depth
 from qdqlint.rules.wording import counted, decibels, listed, number, percent, size
@@ -19,6 +20,7 @@ from qdqlint.session.session import Session, on_disk
 from qdqlint.session.view import View
 from qdqlint.session.workers import Observer
 from qdqlint.settings import Settings
+from qdqlint.source.anchors import anchors
 from qdqlint.source.edits import FileEdit, TextEdit
 from qdqlint.source.text import Position, Source, Span, parsed
 
@@ -26,7 +28,7 @@ _MOST_NAMES = 12
 
 
 class CannotFixError(Exception):
-    """The search cannot even start. The message says why."""
+    """The search cannot start, or its result does not hold. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -72,9 +74,12 @@ class Fixer:
         for before, after in zip(self._first.runs, self._report.runs, strict=True):
             summary.append(_comparison(before, after, named=len(self._first.runs) > 1))
         summary += [f"The edit {move}." for move in lowering.moves(self._first, self._report)]
+        self._check_texts()
+        summary = [printable(line) for line in summary]
         reached = all(map(self._goal.is_met, self._report.runs))
         if not reached and self._obstacle:
-            summary += [f"Some swaps cannot be written for you: {self._obstacle}.", self._obstacle.snippet]
+            summary.append(printable(f"Some swaps cannot be written for you: {self._obstacle}."))
+            summary.append(self._obstacle.snippet)
         edits = [_difference(path, self._original[path], text) for path, text in self._overlay.items()]
         return Outcome(reached, edits, summary)
 
@@ -87,6 +92,12 @@ class Fixer:
             if self._goal.measure(run) is None:
                 what = "output SQNR" if self._goal.is_sqnr else "metric: name one in the `metric` setting"
                 raise CannotFixError(" ".join([f"{run.name} has no {what}.", *run.notes]))
+
+    def _check_texts(self) -> None:
+        """Trials read from the disk whatever they do not edit."""
+        for path, then in self._original.items():
+            if not ((now := on_disk(path)) and anchors(then, now).same_meaning):
+                raise CannotFixError(f"{path} changed during the search, so its result was dropped.")
 
     def _search_run(self, index: int) -> list[str]:
         if self._overlay:

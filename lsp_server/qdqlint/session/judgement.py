@@ -10,6 +10,7 @@ from functools import cached_property
 
 from qdqlint import rules
 from qdqlint.fixes.proposals import Proposer
+from qdqlint.printable import printable
 from qdqlint.report import Layer, Location, Module, Report
 from qdqlint.rules.finding import Cause, Finding, Severity
 from qdqlint.rules.summary import headline
@@ -42,7 +43,7 @@ class Diagnostic:
 
     @property
     def full_text(self) -> str:
-        return self.message + (f"\ncause: {self.cause.text}" if self.cause else "")
+        return printable(self.message) + (f"\ncause: {printable(self.cause.text)}" if self.cause else "")
 
     @property
     def line(self) -> int:

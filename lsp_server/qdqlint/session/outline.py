@@ -9,6 +9,7 @@ import stat
 from collections import defaultdict
 from pathlib import Path
 
+from qdqlint.printable import printable
 from qdqlint.report import Location, Report, Run
 from qdqlint.report.stamps import digest
 from qdqlint.source.files import read_source, write_atomically
@@ -49,7 +50,7 @@ class Outline:
         self._add("", 0)
 
     def _add(self, name: str, depth: int) -> None:
-        label = f"({_one_line(name.rpartition('.')[2])}): " if name else ""
+        label = f"({_label(name)}): " if name else ""
         summary, children = _one_line(self._summaries[name]), self._children.get(name, ())
         self._text.append("  " * depth + label + (summary.removesuffix(")") if children else summary))
         self.lines[name], self._names[len(self._text)] = len(self._text), name
@@ -66,10 +67,8 @@ class Outline:
 
     def span(self, name: str) -> Span:
         line = self.lines[name]
-        text = self._text[line - 1]
-        return Span(
-            Position(line, text.find("(") + 1), Position(line, max(text.find("):"), text.find("(") + 1))
-        )
+        start = self._text[line - 1].find("(") + 1
+        return Span(Position(line, start), Position(line, start + len(_label(name))))
 
     def write(self) -> None:
         text, file = "\n".join([*self._text, ""]), Path(self.path)
@@ -84,5 +83,9 @@ class Outline:
             log.warning("The outline could not be written to %s: %s", self.path, error.strerror)
 
 
+def _label(name: str) -> str:
+    return printable(name.rpartition(".")[2])
+
+
 def _one_line(text: str) -> str:
-    return " ".join(text.split())
+    return printable(" ".join(text.split()))

@@ -6,11 +6,11 @@ import ast
 import contextlib
 import json
 import re
-import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
+from qdqlint.source import layout
 from qdqlint.source.text import Position, Source, Span, parsed
 
 _INDENT = "    "
@@ -69,51 +69,109 @@ class Editor:
         self.path = path
         self._edits: list[TextEdit] = []
         blocks = (node.body[0] for node in source.tree.body if isinstance(getattr(node, "body", None), list))  # type: ignore[attr-defined]
-        self._unit = next(filter(None, (source.indent(node.lineno) for node in blocks)), _INDENT)
+        self._unit = next(filter(None, (self._indent(node.lineno) for node in blocks)), _INDENT)
 
     @property
     def quote(self) -> str:
         return _usual_quote(self.source)
 
-    def _styled(self, code: str, indent: str) -> str:
-        lines = [
+    def _indent(self, line: int) -> str:
+        return self.source.indent(line).rpartition("\f")[2]
+
+    def _write(self, span: Span, code: str, like: int) -> None:
+        """Further lines are indented like the line `like`."""
+        first, *rest = (
             re.sub(rf"^(?:{_INDENT})+", lambda m: self._unit * (len(m[0]) // 4), line)
             for line in code.split("\n")
-        ]
-        return self.source.newline.join([lines[0], *(indent + line if line else "" for line in lines[1:])])
+        )
+        indent, newline = self._indent(like), self.source.newline(span.start.line)
+        self._edits.append(TextEdit(span, newline.join([first, *(line and indent + line for line in rest)])))
 
     def replace(self, span: Span, code: str) -> None:
-        self._edits.append(TextEdit(span, self._styled(code, self.source.indent(span.start.line))))
+        """The comments of the old code move above its statement."""
+        if comments := layout.comments_within(self.source, span):
+            statements = (node for node in self.source.nodes if isinstance(node, ast.stmt))
+            around = (node for node in statements if self.source.span(node).start <= span.start)
+            with self.ahead():
+                line = layout.line_of_statement(self.source, max(around, key=self.source.span))
+                self._add_lines(line, "\n".join(comments))
+        self._write(span, code, span.start.line)
+
+    def rewrite(self, node: ast.expr, code: str) -> None:
+        """Where `code` holds the node's own text, that stays as it is laid out."""
+        before, kept, after = code.rpartition(layout.inline(self.source, node))
+        if kept:
+            self.surround(node, before, after)
+        else:
+            self.replace(self.source.span(node), code)
 
     def insert(self, position: Position, code: str) -> None:
-        self.replace(Span(position, position), code)
+        self._write(Span(position, position), code, position.line)
 
     def surround(self, node: ast.expr, before: str, after: str) -> None:
         span = self.source.span(node)
-        self.insert(span.start, before)
-        self._edits.append(
-            TextEdit(Span(span.end, span.end), self._styled(after, self.source.indent(node.lineno)))
-        )
+        for position, code in ((span.start, before), (span.end, after)):
+            if code:
+                self._write(Span(position, position), code, node.lineno)
 
     def add_after(self, statement: ast.stmt, code: str) -> None:
         """On a line of its own, past the statement's comment."""
-        last = statement.end_lineno or statement.lineno
-        end = Position(last, len(self.source.line(last)))
-        self._edits.append(
-            TextEdit(Span(end, end), self._styled(f"\n{code}", self.source.indent(statement.lineno)))
-        )
+        end = self._end_of(statement.end_lineno or statement.lineno)
+        self._write(Span(end, end), f"\n{code}", statement.lineno)
 
     def add_before(self, statement: ast.stmt, code: str) -> None:
         """Above the statement's decorators, and above the comment that introduces it."""
-        first = min(node.lineno for node in (statement, *getattr(statement, "decorator_list", ())))
-        while first > 3 and self.source.line(first - 1).lstrip().startswith("#"):
+        line = layout.line_of_statement(self.source, statement)
+        self._add_lines(self._introduction(statement), code, like=line)
+
+    def _introduction(self, statement: ast.stmt) -> int:
+        """The first line of the comment above it. The first two lines may name an interpreter or encoding."""
+        first = layout.line_of_statement(self.source, statement)
+        earlier = layout.statement_before(self.source, statement)
+        highest = max(3, (earlier.end_lineno or 0) + 1 if earlier else 0)
+        while first > highest and self.source.line(first - 1).lstrip().startswith("#"):
             first -= 1
-        self.insert(Position(first, len(self.source.indent(first))), f"{code}\n")
-        self._indent_the_rest(first)
+        return first
+
+    def _add_lines(self, line: int, code: str, like: int | None = None) -> None:
+        start = Position(line, 0)
+        self._write(Span(start, start), f"{code}\n", like or line)
+        if not code.startswith("\n"):
+            self._edits[-1] = TextEdit(Span(start, start), self._indent(like or line) + self._edits[-1].text)
+
+    def _end_of(self, line: int) -> Position:
+        return Position(line, len(self.source.line(line)))
 
     def remove(self, statement: ast.stmt) -> None:
-        last = statement.end_lineno or statement.lineno
-        self.replace(Span(Position(statement.lineno, 0), Position(last + 1, 0)), "")
+        """It stands alone, and not on the first line. Its comments stay."""
+        span = self.source.span(statement)
+        comments = [*layout.comments_within(self.source, span), self.source.comment(span.end.line)]
+        # With the line end before it, so that code can still be added after it.
+        lines = Span(self._end_of(span.start.line - 1), self._end_of(span.end.line))
+        self._write(lines, "".join(f"\n{each}" for each in comments if each), statement.lineno)
+
+    def remove_method_call(self, call: ast.Call) -> None:
+        """Leaves `a` of `a.b(c)`."""
+        assert isinstance(call.func, ast.Attribute)
+        source, method_end = self.source, self.source.span(call.func).end
+        start = layout.end_with_brackets(source, call.func.value, method_end)
+        if layout.comments_within(source, Span(start, method_end)):
+            start = source.position(
+                source.offset(start) + layout.punctuation(source, start, method_end).find(".")
+            )
+        self._replace_rest(call, start, "")
+
+    def replace_method_call(self, call: ast.Call, code: str) -> None:
+        """`code` takes the place of `b(c)` in `a.b(c)`."""
+        assert isinstance(call.func, ast.Attribute)
+        method_end = self.source.span(call.func).end
+        self._replace_rest(call, Position(method_end.line, method_end.column - len(call.func.attr)), code)
+
+    def _replace_rest(self, call: ast.Call, start: Position, code: str) -> None:
+        method_end, end = self.source.span(call.func).end, self.source.span(call).end
+        # The brackets of `(a.b)(c)` have to close.
+        closing = layout.punctuation(self.source, method_end, end).partition("(")[0].count(")")
+        self.replace(Span(start, end), code + ")" * closing)
 
     def stands_alone(self, statement: ast.stmt) -> bool:
         """Whether nothing but a comment shares its lines."""
@@ -122,38 +180,38 @@ class Editor:
         return span.start.column == len(self.source.indent(span.start.line)) and rest[:1] in ("", "#")
 
     def add_argument(self, call: ast.Call, code: str) -> None:
-        given: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
-        closing = self.source.span(call).end
-        if not given:
-            self.insert(Position(closing.line, closing.column - 1), code)
-            return
-        last = max(given, key=self.source.span)
-        end = self.source.span(last).end
-        between = self.source.text[self.source.offset(end) : self.source.offset(closing) - 1]
-        if ")" in re.sub(r"#.*", "", between):  # The last argument is in brackets of its own.
-            comma = "" if re.sub(r"#.*", "", between).rstrip().endswith(",") else ","
-            self.insert(Position(closing.line, closing.column - 1), f"{comma} {code}")
-        elif last.lineno > call.func.end_lineno and end.line < closing.line:  # type: ignore[operator]
-            indent = self.source.indent(last.lineno)
-            self._edits.append(TextEdit(Span(end, end), self._styled(f",\n{code}", indent)))
+        self.add_last(call, [code])
+
+    def add_last(self, container: ast.Call | ast.Dict, items: Sequence[str]) -> None:
+        source, end = self.source, self.source.span(container).end
+        closing = Position(end.line, end.column - 1)
+        given: Sequence[ast.expr | ast.keyword]
+        if isinstance(container, ast.Call):
+            given, opening = [*container.args, *container.keywords], source.span(container.func).end
         else:
-            self.insert(end, f", {code}")
+            given, opening = container.values, source.span(container).start
+        if not given:
+            self.insert(closing, ", ".join(items))
+            return
+        last = max(given, key=source.span)
+        end = layout.end_with_brackets(source, last, closing)
+        gap = "\n" if last.lineno > opening.line and end.line < closing.line else " "
+        self._write(Span(end, end), "".join(f",{gap}{item}" for item in items), last.lineno)
 
     def add_items(self, before: ast.expr | ast.alias, items: Sequence[str]) -> None:
-        """Into a list, a dict, a call or an import, ahead of the item that starts with `before`."""
-        start = self.source.span(before).start
-        if start.column == len(self.source.indent(start.line)):
-            self.insert(start, "".join(f"{item},\n" for item in items))
-            self._indent_the_rest(start.line)
+        """Into a list, a dict or an import, ahead of the item that starts with `before`."""
+        start = layout.start_with_brackets(self.source, before)
+        if start.column == len(self.source.indent(start.line)) and not self._is_continued(start.line):
+            self._add_lines(start.line, "\n".join(f"{item}," for item in items))
         else:
             self.insert(start, "".join(item.replace("\n", "") + ", " for item in items))
 
-    def remove_item(self, item: ast.expr, following: ast.expr) -> None:
-        self.replace(Span(self.source.span(item).start, self.source.span(following).start), "")
+    def _is_continued(self, line: int) -> bool:
+        """By a backslash, and so perhaps outside brackets."""
+        return self.source.line(line - 1).endswith("\\")
 
-    def _indent_the_rest(self, line: int) -> None:
-        last = self._edits.pop()
-        self._edits.append(TextEdit(last.span, last.text + self.source.indent(line)))
+    def remove_item(self, item: ast.expr, following: ast.expr) -> None:
+        self.replace(Span(*(layout.start_with_brackets(self.source, each) for each in (item, following))), "")
 
     def binding(self, name: str, above: ast.stmt | None = None) -> ast.stmt | None:
         """The module-level statement that gives `name` its meaning, if one does so above `above`."""
@@ -170,55 +228,9 @@ class Editor:
         assert isinstance(statement, ast.stmt)
         return statement
 
-    def add_imports(self, imports: Iterable[Import], above: ast.stmt) -> None:
-        missing = sorted({each for each in imports if not self.binding(each.name or each.module, above)})
-        earlier = self._tree.body[: self._tree.body.index(above)]
-        present = [
-            node
-            for node in earlier
-            if isinstance(node, ast.Import | ast.ImportFrom) and self.stands_alone(node)
-        ]
-        by_module: dict[str, list[str]] = {}
-        for each in missing:
-            by_module.setdefault(each.module, []).extend(filter(None, [each.name]))
-        for module, names in by_module.items():
-            if names and self._extend_import(present, module, names):
-                continue
-            line = f"from {module} import {', '.join(names)}" if names else f"import {module}"
-            is_standard = _is_standard(module)
-            kin = [node for node in present if _is_standard(_module_of(node)) == is_standard]
-            kin = [
-                node for node in kin if _module_of(node).partition(".")[0] == module.partition(".")[0]
-            ] or kin
-            smaller = [
-                node
-                for node in kin
-                if (isinstance(node, ast.ImportFrom), _module_of(node)) <= (bool(names), module)
-            ]
-            future = [node for node in present if _module_of(node) == "__future__"]
-            if smaller or (future and not kin[1:]) or (present and not is_standard):
-                self.add_after((smaller or kin or present)[-1], line)
-            else:
-                self.add_before(next((node for node in kin or present if node not in future), above), line)
-
-    def _extend_import(self, present: Sequence[ast.stmt], module: str, names: Sequence[str]) -> bool:
-        for node in present:
-            if isinstance(node, ast.ImportFrom) and (node.module, node.level) == (module, 0):
-                before = [each for each in node.names if each.name > names[0]]
-                if before:
-                    self.add_items(before[0], names)
-                elif node.names[0].name != "*":
-                    last = node.names[-1]
-                    gap = "\n" if last.lineno > node.lineno else " "
-                    self.insert(self.source.span(last).end, "".join(f",{gap}{name}" for name in names))
-                return True
-        return False
-
     def add_definitions(self, definitions: Sequence[str], above: ast.stmt) -> None:
         if definitions:
-            first = min(node.lineno for node in (above, *getattr(above, "decorator_list", ())))
-            while first > 1 and self.source.line(first - 1).lstrip().startswith("#"):
-                first -= 1
+            first = self._introduction(above)
             blank = next((n for n in range(2) if self.source.line(first - 1 - n).strip()), 2)
             self.add_before(above, "\n" * (2 - blank) + "\n\n\n".join(definitions) + "\n\n")
 
@@ -241,14 +253,6 @@ def _usual_quote(source: Source) -> str:
     marks = [source.segment(node)[-3:] for node in strings]
     marks = [mark[-1:] for mark in marks if mark not in ('"""', "'''")]
     return "'" if marks.count("'") > marks.count('"') else '"'
-
-
-def _module_of(node: ast.Import | ast.ImportFrom) -> str:
-    return node.names[0].name if isinstance(node, ast.Import) else node.module or ""
-
-
-def _is_standard(module: str) -> bool:
-    return module.partition(".")[0] in sys.stdlib_module_names
 
 
 @lru_cache(maxsize=512)

@@ -15,6 +15,7 @@ from functools import cached_property, lru_cache
 from itertools import compress, count
 
 from qdqlint.report.collector import without_collections
+from qdqlint.source.files import encoding_of
 
 _LINE_END = re.compile(r"\r\n|\r|\n")
 """Unlike `str.splitlines`, Python and LSP do not end a line at a form feed."""
@@ -44,17 +45,26 @@ class Source:
     def _starts(self) -> list[int]:
         return [0, *(match.end() for match in _LINE_END.finditer(self.text))]
 
-    @property
-    def newline(self) -> str:
-        match = _LINE_END.search(self.text)
+    def newline(self, number: int) -> str:
+        """The end of that line, or of the one above it where it has none."""
+        line = max(1, min(number, len(self.lines) - 1))
+        match = _LINE_END.search(self.text, self._starts[line - 1])
         return match.group() if match else "\n"
+
+    @property
+    def encoding(self) -> str:
+        """The one that its coding line names."""
+        try:
+            return encoding_of("\n".join(self.lines[:2]).encode("ascii", "replace"))
+        except SyntaxError:  # Python knows no such encoding, and says so when the file is run.
+            return "utf-8"
 
     def line(self, number: int) -> str:
         return self.lines[number - 1] if 1 <= number <= len(self.lines) else ""
 
     def indent(self, number: int) -> str:
         line = self.line(number)
-        return line[: len(line) - len(line.lstrip(" \t"))]
+        return line[: len(line) - len(line.lstrip(" \t\f"))]
 
     def offset(self, position: Position) -> int:
         if position.line > len(self.lines):
@@ -138,7 +148,10 @@ class Source:
 
     def segment(self, node: ast.expr | ast.stmt | ast.keyword) -> str:
         span = self.span(node)
-        return self.text[self.offset(span.start) : self.offset(span.end)]
+        return self.between(span.start, span.end)
+
+    def between(self, start: Position, end: Position) -> str:
+        return self.text[self.offset(start) : self.offset(end)]
 
     def line_span(self, number: int) -> Span:
         end = len(self.line(number).rstrip())
@@ -157,10 +170,13 @@ class Source:
             return {number: self.line(number) for number in numbers}
         return found
 
+    def comment(self, number: int) -> str:
+        return self._comments.get(number, "") if "#" in self.line(number) else ""
+
     def code_end(self, number: int) -> Position:
         """The end of a line's code, ahead of its comment."""
         line = self.line(number).rstrip()
-        comment = self._comments.get(number, "").rstrip() if "#" in line else ""
+        comment = self.comment(number).rstrip()
         return Position(number, len(line.removesuffix(comment).rstrip() if comment.startswith("#") else line))
 
     def ignores(self, line: int, code: str) -> bool:

@@ -42,8 +42,9 @@ def lowerings(view: View) -> list[dict[str, Any]]:
             return [followed(item) for item in value]
         if not isinstance(value, dict):
             return value
-        if value.keys() == {"path", "line"} and (moved := view.move(Location(**value))):
-            return value | {"line": moved.line}
+        if value.keys() == {"path", "line"} and isinstance(value["path"], str):
+            moved = view.move(Location(**value))
+            return value | {"line": moved.line} if moved else value
         return {key: followed(item) for key, item in value.items()}
 
     return [followed(lowering_to_json(lowering)) for lowering in view.report.lowerings]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import os
+import re
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -38,7 +40,7 @@ def _result(diagnostic: Diagnostic, root: Path) -> dict[str, Any]:
     path, span = Path(diagnostic.path), diagnostic.span
     artifact = {"uri": path.as_uri()}
     if path.is_relative_to(root):
-        artifact = {"uri": quote(path.relative_to(root).as_posix()), "uriBaseId": "ROOT"}
+        artifact = {"uri": quote(os.fsencode(path.relative_to(root).as_posix())), "uriBaseId": "ROOT"}
     region = {
         "startLine": span.start.line,
         "startColumn": span.start.column + 1,
@@ -49,8 +51,8 @@ def _result(diagnostic: Diagnostic, root: Path) -> dict[str, Any]:
         "physicalLocation": {"artifactLocation": artifact, "region": region},
         "logicalLocations": [{"fullyQualifiedName": name} for name in diagnostic.layers],
     }
-    # In a SARIF message, square brackets make a link.
-    text = diagnostic.full_text.replace("[", "\\[").replace("]", "\\]")
+    # In a SARIF message, square brackets make a link, and braces a placeholder.
+    text = re.sub(r"(\\*)([\[\]])", r"\1\1\\\2", diagnostic.full_text).replace("{", "{{").replace("}", "}}")
     return {
         "ruleId": diagnostic.code,
         "level": _LEVELS[diagnostic.severity],

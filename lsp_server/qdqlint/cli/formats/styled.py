@@ -5,22 +5,30 @@ from __future__ import annotations
 import os
 import sys
 
-_CONTROLS = dict.fromkeys(map(ord, "\a\b\v\f\r"))
+from qdqlint.printable import printable
+
 _TERMINAL_SWITCHES = ("FORCE_COLOR", "TTY_COMPATIBLE")
 
 
 class Text:
+    """A line ends only where `end_line` says so, whatever the pieces hold."""
+
     def __init__(self, text: str = "") -> None:
-        self.pieces = [(text, "")]
+        self.pieces = [(printable(text), "")]
 
     @staticmethod
     def assemble(*pieces: str | tuple[str, str]) -> Text:
         text = Text()
-        text.pieces = [(each, "") if isinstance(each, str) else each for each in pieces]
+        for piece in pieces:
+            text.append(*((piece,) if isinstance(piece, str) else piece))
         return text
 
     def append(self, text: str, style: str = "") -> Text:
-        self.pieces.append((text, style))
+        self.pieces.append((printable(text), style))
+        return self
+
+    def end_line(self) -> Text:
+        self.pieces.append(("\n", ""))
         return self
 
 
@@ -38,7 +46,7 @@ class Console:
 
             self._rich.print(rich.text.Text.assemble(*text.pieces))
         else:
-            print("".join(piece for piece, _ in text.pieces).translate(_CONTROLS).expandtabs())
+            print("".join(piece for piece, _ in text.pieces))
 
 
 def cell_len(text: str) -> int:

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 
 from qdqlint.cli.formats.styled import Console, Text, cell_len
+from qdqlint.printable import printable
 from qdqlint.rules import lowering_tables
 from qdqlint.rules.summary import describe_inputs, headline
 from qdqlint.rules.wording import age, counted
@@ -54,30 +55,34 @@ def _block(diagnostic: Diagnostic, view: View, offers: Offers) -> Text:
     text = Text.assemble(
         (f"{_shortest(diagnostic.path)}:{diagnostic.line}:{span.start.column + 1}: ", "bold"),
         (f"{diagnostic.severity}[{diagnostic.code}] ", style),
-        f"{diagnostic.message}\n",
-    )
+        diagnostic.message,
+    ).end_line()
     gutter = " " * (max(3, len(str(diagnostic.line))) + 1)
     if source := view.source(diagnostic.path):
         line = source.line(diagnostic.line)
-        start, end = (cell_len(line[: each.column].expandtabs(4)) for each in (span.start, span.end))
-        text.append(f"{gutter}|\n{diagnostic.line:>{len(gutter) - 1}} | ", "dim").append(
-            f"{line.expandtabs(4)}\n"
-        )
-        text.append(f"{gutter}| ", "dim").append(" " * start + "^" * max(1, end - start) + "\n", style)
-    for label, note in _notes(diagnostic, offers):
-        text.append(f"{gutter}= ", "dim").append(f"{label}: ", "bold").append(
-            note.replace("\n", f"\n{gutter}  ") + "\n"
-        )
+        start, end = (cell_len(_shown(line[: each.column])) for each in (span.start, span.end))
+        text.append(f"{gutter}|", "dim").end_line()
+        text.append(f"{diagnostic.line:>{len(gutter) - 1}} | ", "dim").append(_shown(line)).end_line()
+        text.append(f"{gutter}| ", "dim").append(" " * start + "^" * max(1, end - start), style).end_line()
+    for label, note, *code in _notes(diagnostic, offers):
+        text.append(f"{gutter}= ", "dim").append(f"{label}: ", "bold").append(note).end_line()
+        for line in code:
+            text.append(f"{gutter}  {_shown(line)}").end_line()
     return text
 
 
-def _notes(diagnostic: Diagnostic, offers: Offers) -> list[tuple[str, str]]:
+def _shown(code: str) -> str:
+    return printable(code.replace("\f", "").expandtabs(4))
+
+
+def _notes(diagnostic: Diagnostic, offers: Offers) -> list[tuple[str, ...]]:
+    """Each is a label, a remark, and lines of code."""
     worst, *others = diagnostic.findings
-    notes = [("cause", worst.cause.text)] if worst.cause else []
+    notes: list[tuple[str, ...]] = [("cause", worst.cause.text)] if worst.cause else []
     for offer in offers.for_finding(worst)[:1] if diagnostic.severity == "warning" else ():
         notes.append(("fix", offer.title))
         if offer.obstacle:
-            notes.append(("by hand", f"{offer.obstacle}\n{offer.obstacle.snippet}".strip()))
+            notes.append(("by hand", str(offer.obstacle), *offer.obstacle.snippet.splitlines()))
     for other in [each for each in others if each.severity == worst.severity and each.cause][:_MORE_LAYERS]:
         notes.append(("also", f"{other.message}; {other.cause.text if other.cause else ''}"))
     return notes

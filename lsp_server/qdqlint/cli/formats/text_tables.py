@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table as Grid
 from rich.text import Text
 
+from qdqlint.printable import printable
 from qdqlint.report import Lowering
 from qdqlint.rules.lowering_tables import Table, headline, notes, tables
 
@@ -22,11 +23,13 @@ def show(lowerings: Sequence[Lowering]) -> None:
         console.width = _UNBOUNDED
     for lowering in lowerings:
         figures = ", ".join(headline(lowering))
-        console.print(Text.assemble((lowering.name, "bold"), f": {figures}" * bool(figures)))
+        console.print(
+            Text.assemble((printable(lowering.name), "bold"), f": {printable(figures)}" * bool(figures))
+        )
         for note in notes(lowering):
-            console.print(Text(f"  note: {note}"))
+            console.print(Text(f"  note: {printable(note)}"))
         for table in tables(lowering):
-            console.print(Text(f"\n{table.title}", "bold"))
+            console.print(Text(f"\n{printable(table.title)}", "bold"))
             console.print(_grid(table))
         console.print()
 
@@ -35,7 +38,7 @@ def _grid(table: Table) -> Grid:
     grid = Grid(box=box.SIMPLE_HEAD, show_edge=False, header_style="dim", collapse_padding=True)
     for index, heading in enumerate(table.header):
         is_text = index < table.text_columns
-        grid.add_column(Text(heading), justify="left" if is_text else "right", overflow="fold")
+        grid.add_column(Text(printable(heading)), justify="left" if is_text else "right", overflow="fold")
     for row in table.rows:
-        grid.add_row(*map(Text, row))
+        grid.add_row(*(Text(printable(cell)) for cell in row))
     return grid

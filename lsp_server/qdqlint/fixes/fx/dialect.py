@@ -14,6 +14,7 @@ from qdqlint.fixes.plan import Keys, Plan
 from qdqlint.fixes.workspace import Code, NotEditableError, Workspace
 from qdqlint.report import Layer, Override, Report
 from qdqlint.source.edits import Import, string_literal
+from qdqlint.source.layout import binds_tightly, inline
 
 _BY_ORDER = "set_module_name_object_type_order"
 _SETTERS = {
@@ -55,9 +56,7 @@ class _Speller:
         for (method, selector), qconfig in self._rules(place).items():
             text = self._workspace.use(place.editor, qconfig, place.start)
             if earlier := list(self._earlier_qconfigs(place, method, selector)):
-                place.editor.replace(
-                    place.editor.source.span(max(earlier, key=place.editor.source.span)), text
-                )
+                place.editor.rewrite(max(earlier, key=place.editor.source.span), text)
             else:
                 added.append(_call(method, self._workspace.use(place.editor, selector, place.start), text))
         if place.statement:
@@ -85,8 +84,7 @@ class _Speller:
             return Code(f"QConfigMapping.from_dict({mapping})", (Import(qconfigs.LIBRARY, "QConfigMapping"),))
         if place.is_shared and not _is_a_copy(place.expression):
             return Code(f"copy.deepcopy({mapping})", (Import("copy"),))
-        is_tight = isinstance(place.expression, ast.Name | ast.Attribute | ast.Call | ast.Subscript)
-        return Code(mapping if is_tight else f"({mapping})")
+        return Code(mapping if binds_tightly(place.expression) else f"({mapping})")
 
     def _rules(self, place: Place | None) -> dict[_Selector, Code]:
         rules: dict[_Selector, Code] = {}
@@ -117,11 +115,11 @@ class _Speller:
             given = _qconfig_argument(call)
             in_a_loop = any(isinstance(each, ast.For | ast.While) for each in editor.source.ancestors(call))
             if given and not in_a_loop and is_valid_at(place, editor, given):
-                return QConfig.parse(given)
+                return QConfig.parse(editor.source, given)
         if place.variable or (not self._is_dict and isinstance(place.expression, ast.Name)):
-            mapping = Code(place.variable or ast.unparse(place.expression))
+            mapping = Code(place.variable or inline(place.editor.source, place.expression))
         else:
-            mapping = self._own(place, ast.unparse(place.expression))
+            mapping = self._own(place, inline(place.editor.source, place.expression))
         if rule and rule.scope == "global":
             return QConfig(mapping.inside("", ".global_qconfig"))
         if rule and rule.scope in _TABLES:

@@ -12,8 +12,10 @@ from qdqlint.fixes.plan import Keys
 from qdqlint.fixes.pt2e.definitions import percentile_observer
 from qdqlint.fixes.workspace import Code, NotEditableError
 from qdqlint.report import Layer, QParams
-from qdqlint.report.layer import FLOAT
+from qdqlint.report.layer import CUSTOM, FLOAT
 from qdqlint.source.edits import Import
+from qdqlint.source.layout import inline, primary
+from qdqlint.source.text import Source
 
 LIBRARY = "torch.ao.quantization"
 _OBSERVERS = {
@@ -40,17 +42,15 @@ class QConfig:
     """By the field of `base` that each replaces."""
 
     @staticmethod
-    def parse(expression: ast.expr) -> QConfig:
+    def parse(source: Source, expression: ast.expr) -> QConfig:
         """Takes an earlier swap apart, so that a new one replaces it."""
         match expression:
             case ast.Call(ast.Attribute(base, "_replace"), [], keywords) if all(
                 each.arg for each in keywords
             ):
-                observers = {str(each.arg): Code(ast.unparse(each.value)) for each in keywords}
-                return QConfig(QConfig.parse(base).code, observers)
-            case ast.Name() | ast.Attribute() | ast.Call() | ast.Subscript():
-                return QConfig(Code(ast.unparse(expression)))
-        return QConfig(Code(f"({ast.unparse(expression)})"))
+                observers = {str(each.arg): Code(inline(source, each.value)) for each in keywords}
+                return QConfig(QConfig.parse(source, base).code, observers)
+        return QConfig(Code(primary(source, expression)))
 
     @property
     def code(self) -> Code:
@@ -67,8 +67,7 @@ class QConfig:
 
 
 def needs_a_base(keys: Keys) -> bool:
-    whole = (FLOAT, "dynamic", "float16", "custom", "multi")
-    return not any(key.partition(":")[0] in whole for key in keys)
+    return not any(key in (FLOAT, "dynamic", "float16") or key.startswith((CUSTOM, "multi:")) for key in keys)
 
 
 def changed(
@@ -80,7 +79,7 @@ def changed(
         found = next(filter(None, (layer.candidate(key) for layer in layers)), None)
         if key == FLOAT:
             return Code("None")
-        if key.startswith("custom:"):
+        if key.startswith(CUSTOM):
             qconfig = QConfig(custom_config(key, candidates, path))
         elif key == "dynamic":
             qconfig = QConfig(_named("per_channel_dynamic_qconfig"))

@@ -17,8 +17,6 @@ from qdqlint.fixes.pt2e.definitions import ARM_IN_LAYERS
 from qdqlint.fixes.workspace import Code, NotEditableError, Workspace
 from qdqlint.report import Layer, Run
 from qdqlint.source.edits import string_literal
-from qdqlint.source.ranges import callee
-from qdqlint.source.text import Position, Span
 
 _LEGACY = "arm-legacy"
 _WIDTHS = {"int8": ARM_A8W8, "int16": ARM_A16W8}
@@ -66,9 +64,7 @@ def write_rule(selector: str, rule: Code, place: Place, workspace: Workspace) ->
     text = workspace.use(editor, rule, place.start)
     earlier = list(_rules_for(selector, place))
     for call in earlier:
-        method_end = editor.source.span(call.func).end
-        start = Position(method_end.line, method_end.column - len(callee(call)))
-        editor.replace(Span(start, editor.source.span(call).end), text)
+        editor.replace_method_call(call, text)
     if not earlier:
         place.add_call(text)
 

@@ -12,6 +12,7 @@ from qdqlint.fixes.pt2e.definitions import COMPOSABLE, IN_LAYERS, KEEP_FLOAT
 from qdqlint.fixes.workspace import Code, NotEditableError, Workspace
 from qdqlint.report import Layer
 from qdqlint.source.edits import Import, string_literal
+from qdqlint.source.layout import block_of, inline
 from qdqlint.source.ranges import callee
 
 _WIDTH = 80
@@ -73,13 +74,13 @@ class Composite:
         place, source = self._place, self._place.editor.source
         nearby: list[ast.AST] = [place.expression, *list(source.ancestors(place.expression))[1:2]]
         if place.statement:
-            block = getattr(source.parent(place.statement), "body", [])
+            block = block_of(source, place.statement)
             later = (
                 each
                 for each in block
                 if each.lineno > place.statement.lineno and isinstance(each, ast.Assign)
             )
-            nearby += [each.value for each in later if source.segment(each.targets[0]) == place.variable][:1]
+            nearby += [each.value for each in later if place.is_variable(each.targets[0])][:1]
         for node in nearby:
             match node:
                 case ast.Call(args=[ast.List([_, *_] as members)]) if callee(node) == COMPOSABLE.name:
@@ -133,7 +134,7 @@ class Composite:
                     for each in call.args
                     if isinstance(each, ast.Constant) and isinstance(each.value, str)
                 ]
-                kept = [editor.source.segment(each) for each in given if each.value not in names]
+                kept = [inline(editor.source, each) for each in given if each.value not in names]
                 is_all_it_does = callee(call) == IN_LAYERS.name or ast.unparse(call.func).count(".") == 1
                 if given and not kept and is_all_it_does:
                     editor.remove_item(member, following)

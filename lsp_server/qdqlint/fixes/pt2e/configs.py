@@ -9,6 +9,7 @@ from qdqlint.fixes.custom import custom_config
 from qdqlint.fixes.plan import Keys
 from qdqlint.fixes.pt2e.definitions import OBSERVERS, WITH_ACTIVATIONS, WITH_WEIGHTS, percentile_observer
 from qdqlint.fixes.workspace import Code, Definition, NotEditableError
+from qdqlint.report.layer import CUSTOM
 from qdqlint.source.edits import Import
 from qdqlint.source.ranges import callee
 
@@ -137,7 +138,7 @@ def split_keys(keys: Keys, factory: Factory | None, dialect: str) -> tuple[dict[
 def changed(config: Code, steps: list[str], candidates: str | None, path: str) -> Code:
     """`candidates` is the setting of that name, and `path` the file that the code goes into."""
     for key in steps:
-        if key.startswith("custom:"):
+        if key.startswith(CUSTOM):
             config = custom_config(key, candidates, path)
         elif key in _STEPS:
             helper, arguments, needs = _STEPS[key]

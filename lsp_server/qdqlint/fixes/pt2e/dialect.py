@@ -19,8 +19,8 @@ from qdqlint.fixes.workspace import Code, NotEditableError, Workspace
 from qdqlint.report import Layer, Override, Report
 from qdqlint.report.layer import FLOAT
 from qdqlint.source.edits import Editor, string_literal
+from qdqlint.source.layout import block_of, inline
 from qdqlint.source.ranges import callee
-from qdqlint.source.text import Span
 
 _NAME_RULES = {"xnnpack": "set_module_name", "x86": "set_module_name_qconfig"}
 _RULES = (
@@ -153,9 +153,9 @@ class _Speller:
                 values.update((keyword.arg, keyword.value) for keyword in made.keywords if keyword.arg)
                 if all(is_valid_at(place, editor, value) for value in values.values()):
                     switches, steps = configs.split_keys(inherited + keys, factory, dialect)
-                    texts = {name: ast.unparse(value) for name, value in values.items()} | switches
+                    texts = {name: inline(editor.source, value) for name, value in values.items()} | switches
                     known = is_valid_at(place, editor, made.func)
-                    function = ast.unparse(made.func) if known else factory.name.name
+                    function = inline(editor.source, made.func) if known else factory.name.name
                     call = f"{function}({', '.join(f'{name}={text}' for name, text in texts.items())})"
                     return configs.changed(
                         Code(call, () if known else (factory.name,)),
@@ -164,7 +164,9 @@ class _Speller:
                         place.editor.path,
                     )
             if is_valid_at(place, editor, given):
-                return self._changed(ast.unparse(given), inherited + keys, dialect, place.editor.path)
+                return self._changed(
+                    inline(editor.source, given), inherited + keys, dialect, place.editor.path
+                )
         holds_the_rule = arm.is_the_quantizer(self._run) or (
             self._run.config and self._run.config.dialect == dialect
         )
@@ -211,7 +213,7 @@ class _Speller:
         call = f"{_NAME_RULES[self._dialect(layer)]}({string_literal(layer.fqn, editor.quote)}, {text})"
         if any(given):
             for old in filter(None, given):
-                editor.replace(editor.source.span(old), text)
+                editor.rewrite(old, text)
         else:
             place.add_call(call)
 
@@ -221,8 +223,8 @@ class _Speller:
             statement = source.parent(call)
             assert isinstance(call.func, ast.Attribute)
             if not isinstance(statement, ast.Expr) or call.func.value is not receiver(call):
-                editor.replace(Span(source.span(call.func.value).end, source.span(call).end), "")
-            elif editor.stands_alone(statement) and len(getattr(source.parent(statement), "body", ())) > 1:
+                editor.remove_method_call(call)
+            elif editor.stands_alone(statement) and len(block_of(source, statement)) > 1:
                 editor.remove(statement)
 
     def _snippet(self) -> str:

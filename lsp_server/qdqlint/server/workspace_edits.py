@@ -1,0 +1,71 @@
+"""Edits as the editor takes them. One that was computed for other text must never be applied."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lsprotocol import types
+
+from qdqlint.report.stamps import digest
+from qdqlint.server.server import Server
+from qdqlint.source.edits import FileEdit, TextEdit
+
+
+@dataclass(frozen=True, slots=True)
+class _HeldFile:
+    path: str
+    digest: str
+    edits: tuple[TextEdit, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class HeldEdit:
+    """What an editor keeps for us until the user chooses it."""
+
+    files: tuple[_HeldFile, ...]
+
+    @staticmethod
+    def of(edits: Sequence[FileEdit]) -> HeldEdit:
+        return HeldEdit(tuple(_HeldFile(each.path, digest(each.before), each.edits) for each in edits))
+
+    def released(self, server: Server) -> list[FileEdit] | None:
+        """None if one of its files has changed."""
+        edits = []
+        for file in self.files:
+            now = server.documents.source(file.path)
+            if not now or digest(now.text) != file.digest:
+                return None
+            edits.append(FileEdit(file.path, now.text, file.edits))
+        return edits
+
+
+def are_current(server: Server, edits: Sequence[FileEdit]) -> bool:
+    """A file that is not open may have changed on disk without a word from the editor."""
+    return all((now := server.documents.source(each.path)) and now.text == each.before for each in edits)
+
+
+def takes_versions(server: Server) -> bool:
+    workspace = server.client_capabilities.workspace
+    return bool(workspace and workspace.workspace_edit and workspace.workspace_edit.document_changes)
+
+
+def workspace_edit(server: Server, edits: Sequence[FileEdit]) -> types.WorkspaceEdit:
+    """With versions where the client takes them, so that it refuses an edit that was made for other text."""
+    documents = server.documents
+
+    def converted(edit: FileEdit) -> list[types.TextEdit]:
+        source = documents.source(edit.path) or edit.source
+        return [types.TextEdit(documents.range(source, each.span), each.text) for each in edit.edits]
+
+    if not takes_versions(server):
+        return types.WorkspaceEdit({documents.uri(edit.path): converted(edit) for edit in edits})
+    identified = types.OptionalVersionedTextDocumentIdentifier
+    return types.WorkspaceEdit(
+        document_changes=[
+            types.TextDocumentEdit(
+                identified(documents.uri(edit.path), documents.version(edit.path)), converted(edit)
+            )
+            for edit in edits
+        ]
+    )

@@ -1,0 +1,67 @@
+"""Adds imports where their kin are."""
+
+from __future__ import annotations
+
+import ast
+import sys
+from collections.abc import Iterable, Sequence
+
+from qdqlint.source.edits import Editor, Import
+from qdqlint.source.layout import block_of
+
+
+def add_imports(editor: Editor, imports: Iterable[Import], above: ast.stmt) -> None:
+    missing = sorted({each for each in imports if not editor.binding(each.name or each.module, above)})
+    block = block_of(editor.source, above)
+    earlier = block[: block.index(above)]
+    present = [
+        node
+        for node in earlier
+        if isinstance(node, ast.Import | ast.ImportFrom) and editor.stands_alone(node)
+    ]
+    by_module: dict[str, list[str]] = {}
+    for each in missing:
+        by_module.setdefault(each.module, []).extend(filter(None, [each.name]))
+    # First, since a name and a new line may both go at the end of one import.
+    extended = {
+        each for each, names in by_module.items() if names and _extend_import(editor, present, each, names)
+    }
+    for module, names in by_module.items():
+        if module in extended:
+            continue
+        line = f"from {module} import {', '.join(names)}" if names else f"import {module}"
+        is_standard = _is_standard(module)
+        kin = [node for node in present if _is_standard(_module_of(node)) == is_standard]
+        kin = [node for node in kin if _module_of(node).partition(".")[0] == module.partition(".")[0]] or kin
+        smaller = [
+            node
+            for node in kin
+            if (isinstance(node, ast.ImportFrom), _module_of(node)) <= (bool(names), module)
+        ]
+        future = [node for node in present if _module_of(node) == "__future__"]
+        if smaller or (future and not kin[1:]) or (present and not is_standard):
+            editor.add_after((smaller or kin or present)[-1], line)
+        else:
+            editor.add_before(next((node for node in kin or present if node not in future), above), line)
+
+
+def _extend_import(editor: Editor, present: Sequence[ast.stmt], module: str, names: Sequence[str]) -> bool:
+    for node in present:
+        if isinstance(node, ast.ImportFrom) and (node.module, node.level) == (module, 0):
+            before = [each for each in node.names if each.name > names[0]]
+            if before:
+                editor.add_items(before[0], names)
+            elif node.names[0].name != "*":
+                last = node.names[-1]
+                gap = "\n" if last.lineno > node.lineno and editor.source.segment(node)[-1] == ")" else " "
+                editor.insert(editor.source.span(last).end, "".join(f",{gap}{name}" for name in names))
+            return True
+    return False
+
+
+def _module_of(node: ast.Import | ast.ImportFrom) -> str:
+    return node.names[0].name if isinstance(node, ast.Import) else node.module or ""
+
+
+def _is_standard(module: str) -> bool:
+    return module.partition(".")[0] in sys.stdlib_module_names

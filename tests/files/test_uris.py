@@ -1,0 +1,52 @@
+import os
+
+import pytest
+
+from qdqlint.server.uris import Spellings, path_of, spelled_path
+
+
+@pytest.mark.parametrize(
+    ("uri", "path"),
+    [
+        ("file:///c%3A/My%20Models/q.py", r"C:\My Models\q.py"),
+        ("file:///c%3a/q.py", r"C:\q.py"),
+        ("file:///C:/q.py", r"C:\q.py"),
+        ("file:/c:/q.py", r"C:\q.py"),
+        ("file:///c:", "C:\\"),
+        ("FILE://localhost/d:/100%25/%F0%9F%99%82.py", r"D:\100%\🙂.py"),
+        ("file://server/share/c%24/q.py", r"\\server\share\c$\q.py"),
+        ("file:////server/share/q.py", r"\\server\share\q.py"),
+        ("file://wsl%24/Ubuntu/q.py", r"\\wsl$\Ubuntu\q.py"),
+        ("untitled:Untitled-1", None),
+    ],
+)
+def test_windows(uri, path):
+    assert spelled_path(uri, windows=True) == path
+
+
+@pytest.mark.parametrize(
+    ("uri", "path"),
+    [
+        ("file:///a%20b/100%2525/%23%3F;x.py", "/a b/100%25/#?;x.py"),
+        ("file:///größe/a b.py", "/größe/a b.py"),
+        ("file://localhost/q.py", "/q.py"),
+        ("file:///C%3A/q.py", "/C:/q.py"),
+        ("file:///caf%E9.py", os.fsdecode(b"/caf\xe9.py")),
+        ("file:///a%00.py", None),
+        ("file://server/q.py", None),
+        ("git:/q.py?ref", None),
+    ],
+)
+def test_posix(uri, path):
+    assert spelled_path(uri, windows=False) == path
+
+
+def test_a_folder_is_spelled_as_the_editor_spelled_it(tmp_path):
+    (real := tmp_path.resolve() / "real" / "c:").mkdir(parents=True)
+    (tmp_path / "link").symlink_to(real.parent)
+    spellings, link, file = Spellings(), (tmp_path / "link").as_uri(), str(real / "a b%.py")
+    assert spellings.uri(file) == (real / "a b%.py").as_uri()
+    spellings.learn(f"{link}/c%3a/")
+    assert spellings.uri(file) == f"{link}/c%3a/a%20b%25.py"
+    assert path_of(spellings.uri(file)) == file
+    assert spellings.uri(str(real.parent / "other.py")) == f"{link}/other.py"
