@@ -1,6 +1,5 @@
 """A warm worker only saves time."""
 
-import os
 import sys
 
 import pytest
@@ -9,7 +8,8 @@ from qdqlint.session.workers import Workers
 from tests.project import Project, report_of
 from tests.session.processes import assert_all_end
 
-TELLS_ITS_WORKER = "import os\nprint('started by', os.getppid())\n"
+TELLS_ITS_WORKER = "import gc, os\nprint('started by', os.getppid() if gc.get_freeze_count() else 0)\n"
+NEW_INTERPRETER = 0
 
 
 def starter_of(project, **settings):
@@ -59,14 +59,14 @@ def test_warm_and_cold_runs_give_identical_reports_also_after_an_edit(project):
 def test_an_idle_worker_exits_and_the_next_run_gets_a_new_one(own):
     own.write("quantize.py", TELLS_ITS_WORKER)
     worker = starter_of(own)
-    assert worker != os.getpid()
+    assert worker != NEW_INTERPRETER
     assert_all_end([worker])
-    assert starter_of(own) not in (worker, os.getpid())
+    assert starter_of(own) not in (worker, NEW_INTERPRETER)
 
 
 def test_a_script_that_steers_its_imports_gets_an_interpreter_of_its_own(own):
     own.write("quantize.py", TELLS_ITS_WORKER + "os.environ['OMP_NUM_THREADS'] = '1'\n")
-    assert starter_of(own) == os.getpid()
+    assert starter_of(own) == NEW_INTERPRETER
     assert own.output.count("started by") == 1
 
 
@@ -75,10 +75,10 @@ def test_no_fork_follows_a_library_that_starts_a_thread(own, tmp_path):
     thread = "threading.Thread(target=time.sleep, args=(60,), daemon=True)"
     (site / "busy.py").write_text(f"import threading, time\n{thread}.start()\n")
     own.write("quantize.py", "import busy\n" + TELLS_ITS_WORKER)
-    assert starter_of(own, env={"PYTHONPATH": str(site)}) == os.getpid()
+    assert starter_of(own, env={"PYTHONPATH": str(site)}) == NEW_INTERPRETER
 
 
 def test_other_systems_get_a_new_interpreter(own, monkeypatch):
     own.write("quantize.py", TELLS_ITS_WORKER)
     monkeypatch.setattr(sys, "platform", "darwin")
-    assert starter_of(own) == os.getpid()
+    assert starter_of(own) == NEW_INTERPRETER

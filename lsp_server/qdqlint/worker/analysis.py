@@ -29,7 +29,7 @@ from qdqlint.worker.selection import Chosen, Loaded, Selection, own_share
 _JUDGED_FOR_NOISE = 4
 _UNLIKE_MODELS = "The ranks hold different models, so these are the figures of rank 0 alone."
 _NO_INPUTS = (
-    "The script gave the model no input, so only weight error is measured. "
+    "The script gave the model no input outside compiled code, so only weight error is measured. "
     'Set `inputs = "file.py:function"` to a function that returns some batches.'
 )
 

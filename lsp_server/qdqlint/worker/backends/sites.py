@@ -25,7 +25,8 @@ class Sites:
             site = Site(group.fqn, places.get(group.fqn))
             for node in group.nodes:
                 if names := nodes.lineage(node):
-                    self._by_lineage[(*names, node.meta["original_name"])] = site
+                    own = (*names, node.meta["original_name"])
+                    self._by_lineage[own] = site
                     self._by_lineage.setdefault(names, site)
 
     def of(self, node: Node) -> Site:

@@ -24,6 +24,11 @@ from qdqlint.worker.compare.watch import Watch
 
 _KEPT_OUTPUTS = 1 << 19
 """The values of float outputs that are kept in all, each of which spares an exact run its reference pass."""
+_NO_FLOAT_OUTPUT = "The model has no floating-point output to compare, so impact is not measured."
+_NOT_FINITE = (
+    "The float model's own output is all NaN or inf, so there is nothing to compare. "
+    "The fault lies in its weights or inputs, not in quantization."
+)
 _UNLIKE_RANKS = (
     "The ranks arrived at different scales, so the figures are those of their models taken together."
 )
@@ -151,7 +156,7 @@ class Measurement:
         ]
         notes += [f"Masked and non-finite values of {name} are left out." for name in outputs.masked]
         if tally.batches and not outputs.total.count:
-            notes.append("The model has no floating-point output to compare, so impact is not measured.")
+            notes.append(_NOT_FINITE if outputs.masked else _NO_FLOAT_OUTPUT)
         elif self.takes("impact"):
             if blind := sum(tally.impact.energy(index) is None for index in range(len(tally.layers))):
                 notes.append(f"No gradient reaches {blind} layers, so their impact is not measured.")

@@ -82,8 +82,9 @@ class OutputSums:
                 continue
             x = x.detach()
             if index == 0 and x.dim() == 2 and x.shape[1] > 1:
-                self._agreeing += int((x.argmax(1) == y.argmax(1)).sum())
-                self._classified += len(x)
+                has_classes = x.isfinite().any(1)
+                self._agreeing += int((has_classes & (x.argmax(1) == y.argmax(1))).sum())
+                self._classified += int(has_classes.sum())
             self._parts[name].add(x, y, may_hold_masks=name in counted)
             if self._by_slice and name == f"output[{NEXT_TOKEN_LOGITS!r}]":
                 self._tokens.add(x, y)

@@ -19,8 +19,8 @@ from qdqlint.worker.capture.batches import BatchStore
 from qdqlint.worker.capture.calls import watch_calls
 from qdqlint.worker.capture.constructions import Origin, origins_of, tree_of
 from qdqlint.worker.capture.conversion import Conversion
+from qdqlint.worker.capture.failures import explain_errors
 from qdqlint.worker.capture.patching import wrap, wrap_if_present
-from qdqlint.worker.capture.script import explain_errors
 from qdqlint.worker.capture.sidetable import SideTable
 from qdqlint.worker.capture.usercode import is_user_file, stack, user_location
 from qdqlint.worker.compare.tensors import Batch

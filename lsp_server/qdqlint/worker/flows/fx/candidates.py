@@ -133,5 +133,9 @@ class _Saturating:
         limits = torch.iinfo(self._observer.dtype)
         self.quant_min, self.quant_max = limits.min, limits.max
 
+    def to(self, device: torch.device) -> _Saturating:
+        self._observer.to(device)
+        return self
+
     def __call__(self, x: Tensor) -> None:
         self._observer(x)

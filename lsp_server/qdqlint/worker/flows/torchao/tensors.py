@@ -19,6 +19,7 @@ from qdqlint.report import QParams
 from qdqlint.report.figures import Granularity
 from qdqlint.worker.compare.subject import Quantize
 from qdqlint.worker.flows.observers import dtype_name, with_scales
+from qdqlint.worker.flows.torchao import legacy
 from qdqlint.worker.flows.torchao.twins import is_plain
 
 _UNDERSTOOD = ("Int8Tensor", "Float8Tensor", "IntxUnpackedToInt8Tensor")
@@ -27,7 +28,7 @@ _BLOCK_VALUES = 1 << 21
 
 def is_understood(weight: Tensor) -> bool:
     """Whether `dequantized` and `input_quantizer` together do all that the tensor's kernel does."""
-    return type(weight).__name__ in _UNDERSTOOD
+    return type(weight).__name__ in _UNDERSTOOD or legacy.is_int8(weight)
 
 
 def row_blocks(matrix: Tensor) -> list[slice]:
@@ -50,6 +51,8 @@ def dequantized(weight: Any) -> Tensor:
     if is_plain(weight):
         plain: Tensor = weight.detach()
         return plain
+    if legacy.is_int8(weight):
+        return legacy.dequantized(weight)
     if type(weight).dequantize is Tensor.dequantize:
         # A packed format shows its values to nothing but its kernel.
         identity = torch.eye(weight.shape[-1], dtype=weight.dtype, device=weight.device)
@@ -68,6 +71,8 @@ def dequantized(weight: Any) -> Tensor:
 
 
 def weight_qparams(weight: Any) -> QParams:
+    if legacy.is_int8(weight):
+        return legacy.weight_qparams(weight)
     kind, data = type(weight).__name__, getattr(weight, "qdata", None)
     if "Int4" in kind:
         dtype = "int4"
@@ -111,6 +116,8 @@ def merged(blocks: Sequence[QParams]) -> QParams:
 
 
 def input_qparams(weight: Any) -> QParams | None:
+    if legacy.is_int8(weight):
+        return legacy.input_qparams(weight)
     int8: dict[str, Any] = {"quant_min": -128, "quant_max": 127}
     if getattr(weight, "activation_quantization", None):
         return QParams("int8", "per-token", dynamic=True, symmetric=False, **int8)
@@ -130,7 +137,8 @@ def input_qparams(weight: Any) -> QParams | None:
 
 
 def input_quantizer(weight: Any) -> Quantize | None:
-    return partial(_quantized_input, weight) if is_understood(weight) and input_qparams(weight) else None
+    quantized = legacy.quantized_input if legacy.is_int8(weight) else _quantized_input
+    return partial(quantized, weight) if is_understood(weight) and input_qparams(weight) else None
 
 
 def _quantized_input(weight: Any, x: Tensor) -> Any:
