@@ -25,8 +25,9 @@ _SCRIPTS = (
 def render(view: View, record: Record | None, stale: str | None = None) -> str:
     """`stale` says why the results may no longer hold."""
     style = _read("style.css")
+    notices = f"/*\n{_read('vendor/THIRD-PARTY-NOTICES.txt')}*/"
     scripts = [
-        "\n".join(_read(f"vendor/{name}") for name in _LIBRARIES),
+        "\n".join([notices, *(_read(f"vendor/{name}") for name in _LIBRARIES)]),
         "\n".join(['"use strict";', *(_read(f"scripts/{name}.js") for name in _SCRIPTS)]),
     ]
     policy = (

@@ -10,6 +10,11 @@ from dataclasses import dataclass
 from qdqlint.report import Failure, Report
 from qdqlint.worker.capture import versions
 
+_ADVICE = (
+    "This is no fault of the script, but figures may be missing or wrong. "
+    "Use a tested release, or a newer qdqlint."
+)
+
 
 @dataclass(frozen=True)
 class Gap:
@@ -47,14 +52,12 @@ def disclosed(report: Report, final: bool, more: Iterable[Gap] = ()) -> Report:
     if failure and failure.kind != "internal":
         return report
     flows = {None, *(run.flow for run in runs), *("lowering" for _ in lowerings)}
+    # Without results, nothing tells which flow the script took.
     is_empty = (final or failure) and not report.has_results
-    if causes := [gap for gap in gaps if gap.flow in flows] or (gaps if is_empty else []):
-        message = (
-            f"{causes[0]} This is no fault of the script, but figures may be missing or wrong. "
-            f"Use a tested release of {causes[0].library}, or a newer qdqlint."
-        )
-        trace = causes[0].traceback or (failure.traceback if failure else "")
-        failure = Failure("internal", message, None, trace)
+    if causes := [gap for gap in gaps if is_empty or gap.flow in flows]:
+        message = " ".join([*dict.fromkeys(map(str, causes)), _ADVICE])
+        traces = [*(gap.traceback for gap in causes), failure.traceback if failure else ""]
+        failure = Failure("internal", message, None, "".join(traces))
     elif failure:
         failure = dataclasses.replace(failure, message=_joined(failure.message, *versions.untested()))
     return dataclasses.replace(report, failure=failure)

@@ -145,10 +145,11 @@ class _Witness:
         self.has_raised = False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        real = self.__wrapped__
         try:
-            result = self.__wrapped__(*args, **kwargs)
+            result = real(*args, **kwargs)
         except Exception as error:
-            is_refused = isinstance(error, TypeError) and not _accepts(self.__wrapped__, args, kwargs)
+            is_refused = isinstance(error, TypeError) and not _accepts(real, args, kwargs)
             self.has_raised = not is_refused
             raise
         self.results = self.results or [result]
@@ -169,14 +170,14 @@ def _shielded(
     library: str, path: str, around: Around, real: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """Whatever becomes of `around`, the caller gets what the real function returns or raises."""
-    witness = _Witness(real)
+    real = _Witness(real)
     try:
-        return around(witness, *args, **kwargs)
+        return around(real, *args, **kwargs)
     except _SIGNS_OF_CHANGE as error:
-        if witness.has_raised:
+        if real.has_raised:
             raise
         fault = error
     # If this raises too, the call itself was wrong.
-    result = witness.results[0] if witness.results else real(*args, **kwargs)
+    result = real.results[0] if real.results else real(*args, **kwargs)
     gaps.record(library, f"its wrapper does not fit {path}", error=fault)
     return result
