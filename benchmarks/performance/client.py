@@ -9,7 +9,7 @@ import queue
 import subprocess
 import sys
 import threading
-from collections import Counter
+from collections import Counter, deque
 from pathlib import Path
 from typing import IO, Any
 
@@ -28,12 +28,17 @@ class Client:
         self.diagnostics: dict[str, list[Any]] = {}
         self.running: set[str] = set()
         """The tokens of the progress bars that have not ended."""
+        self.status: list[Any] = []
+        self.log: deque[str] = deque(maxlen=100)
+        self.errors: list[str] = []
+        """Those that the server showed to the user."""
         self._process = subprocess.Popen(
             [sys.executable, "-m", "qdqlint", "serve"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env={**os.environ, "QDQLINT_CACHE_DIR": str(cache)},
         )
+        self.pid = self._process.pid
         self._answers: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
         self._ids = itertools.count()
         self._writing = threading.Lock()
@@ -84,6 +89,12 @@ class Client:
         self.heard[method] += 1
         if method == "textDocument/publishDiagnostics":
             self.diagnostics[params["uri"]] = params["diagnostics"]
+        elif method == "qdqlint/status":
+            self.status = params["scripts"]
+        elif method == "window/logMessage":
+            self.log.append(params["message"])
+        elif method == "window/showMessage" and params["type"] == 1:
+            self.errors.append(params["message"])
         elif method == "$/progress":
             note = self.running.discard if params["value"]["kind"] == "end" else self.running.add
             note(params["token"])

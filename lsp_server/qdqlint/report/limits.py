@@ -4,5 +4,9 @@ MOST_LAYERS = 50_000
 """Quantized layers in one model."""
 MOST_MESSAGE_BYTES = 256 << 20
 """One message between a worker and its session, and so one report."""
-MOST_SOURCE_BYTES = 16 << 20
+MOST_SOURCE_BYTES = 8 << 20
 """One Python file of the user's."""
+
+
+def too_large(what: str, size: int, most: int) -> str:
+    return f"{what} has {size / (1 << 20):,.1f} MB, and qdqlint takes at most {most / (1 << 20):,g} MB."

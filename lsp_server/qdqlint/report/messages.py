@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from qdqlint.report.limits import MOST_MESSAGE_BYTES, too_large
 from qdqlint.report.lowering import Tolerance
 from qdqlint.report.plain import from_plain, to_plain
 from qdqlint.report.run import Failure, Report
@@ -45,12 +46,18 @@ class Milestone:
     """Calls that took a program a stage further, from `to_edge` to `to_executorch`."""
     ranks: tuple[tuple[int, int, int], ...] = ()
     """Under torchrun, each rank's own conversions, inputs and lowerings."""
+    programs: tuple[str, ...] = ()
+    """Those that the script's own code had started by then."""
+    writes: int = 0
+    """How many times it had written, anywhere."""
+    saved_later: tuple[str, ...] = ()
+    """The files that it replaced afterwards, anywhere."""
 
     def of_rank(self, rank: int) -> Milestone:
         if rank >= len(self.ranks):
             return self
         conversions, inputs, lowerings = self.ranks[rank]
-        return Milestone(conversions, inputs, self.elapsed_s, self.written, lowerings)
+        return replace(self, conversions=conversions, inputs=inputs, lowerings=lowerings, ranks=())
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,6 +172,12 @@ _MAGIC = b"QDQ1"
 
 def encode(message: Message, pack: Callable[[Any], bytes]) -> bytes:
     body = pack([type(message).__name__, to_plain(message)])
+    if len(body) > MOST_MESSAGE_BYTES:
+        reason = too_large("The report", len(body), MOST_MESSAGE_BYTES)
+        if not isinstance(message, Results):
+            raise ValueError(too_large("A message", len(body), MOST_MESSAGE_BYTES))
+        failure = Failure("environment", f"{reason} Convert fewer models in one run.")
+        return encode(Results(Report(message.report.script, failure=failure), Receipt(), message.final), pack)
     return _HEADER.pack(_MAGIC, len(body)) + body
 
 
@@ -184,9 +197,15 @@ class Frames:
         self._buffer += data
         frames = []
         while (start := self._buffer.find(_MAGIC)) >= 0 and len(self._buffer) >= start + _HEADER.size:
-            end = start + _HEADER.size + _HEADER.unpack_from(self._buffer, start)[1]
+            size = _HEADER.unpack_from(self._buffer, start)[1]
+            if size > MOST_MESSAGE_BYTES:  # Printed text that happens to have the magic in it.
+                del self._buffer[: start + len(_MAGIC)]
+                continue
+            end = start + _HEADER.size + size
             if len(self._buffer) < end:
                 break
             frames.append(bytes(self._buffer[start:end]))
             del self._buffer[:end]
+        if start < 0:
+            del self._buffer[: -len(_MAGIC)]
         return frames

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+import sys
+from typing import cast
 
 from qdqlint.server import (
     code_actions,
@@ -15,6 +17,7 @@ from qdqlint.server import (
     lifecycle,
     watching,
 )
+from qdqlint.server.protocol import Protocol
 from qdqlint.server.server import Server
 from qdqlint.server.transport import listen
 
@@ -45,3 +48,5 @@ def serve() -> None:
     finally:
         server.runner.cancel_all()
         server.scripts.workers.close()
+    if not cast(Protocol, server.protocol).was_shut_down:
+        sys.exit(1)  # As the specification asks.

@@ -10,11 +10,11 @@ from lsprotocol import types
 from pygls.exceptions import JsonRpcInvalidParams
 
 from qdqlint.server import runs
-from qdqlint.server.code_actions import workspace_edit
-from qdqlint.server.documents import path_of
 from qdqlint.server.runner import Task, Urgency
 from qdqlint.server.scripts import Script
 from qdqlint.server.server import Server
+from qdqlint.server.uris import path_of
+from qdqlint.server.workspace_edits import workspace_edit
 from qdqlint.session.fixing import CannotFixError, Fixer, Outcome, goal_of
 from qdqlint.session.workers import Observer
 from qdqlint.settings import SettingsError

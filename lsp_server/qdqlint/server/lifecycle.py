@@ -8,8 +8,8 @@ from typing import Any
 from lsprotocol import types
 
 from qdqlint.server import runs
-from qdqlint.server.documents import path_of
 from qdqlint.server.server import Server
+from qdqlint.server.uris import path_of
 
 
 def register(server: Server) -> None:
@@ -24,6 +24,8 @@ def register(server: Server) -> None:
 
 def initialize(ls: Server, params: types.InitializeParams) -> None:
     uris = [folder.uri for folder in params.workspace_folders or ()] or [params.root_uri or ""]
+    for uri in uris:
+        ls.documents.spellings.learn(uri)
     ls.scripts.folders = list(filter(None, map(path_of, uris)))
     ls.scripts.editor_settings = _table(params.initialization_options, "settings") or {}
 

@@ -10,9 +10,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
 
-from lsprotocol import types
+from pygls.exceptions import PyglsError
 from pygls.lsp.server import LanguageServer
 
+from qdqlint.printable import printable
 from qdqlint.server.progress import OutputLog, ProgressBar
 from qdqlint.session.workers import CancelledError, Observer
 
@@ -92,10 +93,7 @@ class Runner:
                 await self._perform(task)
             except Exception as error:
                 log.exception("%s failed", task.title)
-                message = (
-                    f"qdqlint failed, through no fault of your script: {error!r}. Its log has the traceback."
-                )
-                self._server.window_show_message(types.ShowMessageParams(types.MessageType.Error, message))
+                self._server.report_server_error(error, PyglsError)
             finally:
                 self._running = None
                 task.over.set()
@@ -117,7 +115,7 @@ class Runner:
         if not task.is_a_trial:
             observer.progress, observer.output = report, output.write
             output.write(f"── {task.title} ──\n")
-        await bar.begin(task.title)
+        await bar.begin(printable(task.title))
         try:
             with contextlib.suppress(CancelledError):
                 await asyncio.to_thread(task.work, observer)
@@ -130,3 +128,4 @@ class Runner:
             raise
         finally:
             bar.end("Cancelled" if task.cancelled.is_set() else None)
+            self._server.work_done_progress.tokens.clear()  # pygls 2 keeps them, and with them the task.

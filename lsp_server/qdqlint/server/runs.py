@@ -27,9 +27,9 @@ def after_save(server: Server, script: Script) -> None:
     if not session.record or not (session.staleness() or session.failed):
         return
     if obstacle := session.obstacle_to_rerun():
-        if session.settings.run_on_save != "never" and not script.explained:
+        if session.settings.run_on_save != "never" and obstacle != script.explained:
             server.inform(f"{os.path.basename(script.path)} is not run on save, because {obstacle}.")
-        script.explained = True
+        script.explained = obstacle
         return
     changed = publisher(server, script)
 
@@ -68,11 +68,16 @@ def _submit(server: Server, script: Script, urgency: Urgency, work: Callable[[Ob
 def measure(server: Server, script: Script, offers: Sequence[Offer], urgency: Urgency) -> list[Task]:
     if not script.can_measure_fixes or server.runner.run_in_progress(script.path):
         return []
-    known = script.offers
+    known, record = script.offers, script.session.record
+
+    def trial(offer: Offer, observer: Observer) -> None:
+        # While it waited, another run may have ended, or the settings may have changed.
+        now = script.session.record
+        if now and record and now.report is record.report and not script.session.obstacle_to_rerun():
+            known.measure([offer], observer)
+
     return [
-        server.runner.submit(
-            Task(script.path, f"Measuring: {offer.action}", urgency, partial(known.measure, [offer]))
-        )
+        server.runner.submit(Task(script.path, f"Measuring: {offer.action}", urgency, partial(trial, offer)))
         for offer in offers
         if offer.is_pending
     ]

@@ -33,8 +33,8 @@ class Script:
         self._surroundings: str | None = None
         self.has_run = False
         """Whether it has run since the server started."""
-        self.explained = False
-        """Whether the user has been told why a save does not run this script."""
+        self.explained: str | None = None
+        """What the user was last told of why a save does not run this script."""
         self.check_surroundings()
 
     @property
@@ -63,7 +63,8 @@ class Script:
             self._judgement = Judgement(report, settings, outlines_of(report, self._outlines))
             self._drafts = Drafts()
             for outline in self._judgement.outlines.values():
-                outline.write()
+                if not os.path.islink(outline.path):  # A cache in a workspace could lead anywhere.
+                    outline.write()
         return View(self._judgement, self._documents.source)
 
     @cached_property

@@ -2,32 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import sys
 from typing import Any
 
 from lsprotocol import types
+from pygls.exceptions import FeatureRequestError
 from pygls.lsp.server import LanguageServer
-from pygls.protocol import LanguageServerProtocol, default_converter, lsp_method
+from pygls.protocol import default_converter
 
 from qdqlint import __version__
+from qdqlint.printable import printable
 from qdqlint.server.diagnostics import Publisher
 from qdqlint.server.documents import Documents
+from qdqlint.server.protocol import Protocol
 from qdqlint.server.runner import Runner
 from qdqlint.server.scripts import Scripts
 from qdqlint.server.status import STATUS, status_of
-
-
-class _Protocol(LanguageServerProtocol):
-    @lsp_method(types.TEXT_DOCUMENT_DID_CHANGE)
-    def lsp_text_document__did_change(self, params: types.DidChangeTextDocumentParams) -> Iterator[Any]:
-        """`Documents` applies the changes, so pygls's copy of the text is not kept up."""
-        yield self.fm.features[types.TEXT_DOCUMENT_DID_CHANGE], (params,), None
+from qdqlint.session.fault_log import own_fault
 
 
 class Server(LanguageServer):
     def __init__(self) -> None:
         converter = default_converter()  # type: ignore[no-untyped-call]
-        super().__init__("qdqlint", __version__, protocol_cls=_Protocol, converter_factory=lambda: converter)
+        super().__init__("qdqlint", __version__, protocol_cls=Protocol, converter_factory=lambda: converter)
         self.documents = Documents(lambda: self.workspace.position_codec.client_num_units)
         self.scripts = Scripts(self.documents, self.warn)
         self.runner = Runner(self, self.show_status)
@@ -35,10 +32,16 @@ class Server(LanguageServer):
         self._publisher = Publisher(self, self.documents, converter.unstructure)
 
     def warn(self, message: str) -> None:
-        self.window_show_message(types.ShowMessageParams(types.MessageType.Warning, f"qdqlint: {message}"))
+        self.window_show_message(types.ShowMessageParams(types.MessageType.Warning, _plain(message)))
 
     def inform(self, message: str) -> None:
-        self.window_show_message(types.ShowMessageParams(types.MessageType.Info, f"qdqlint: {message}"))
+        self.window_show_message(types.ShowMessageParams(types.MessageType.Info, _plain(message)))
+
+    def report_server_error(self, error: Exception, source: object) -> None:
+        """A request's own answer tells of its error."""
+        if source is not FeatureRequestError:
+            message = own_fault(sys.exc_info()[1] or error)  # pygls passes on a summary only.
+            self.window_show_message(types.ShowMessageParams(types.MessageType.Error, message))
 
     def show_results(self) -> None:
         """Call after anything that can change what the editor should show."""
@@ -65,3 +68,8 @@ class Server(LanguageServer):
             self.workspace_code_lens_refresh(None)
         if workspace and workspace.inlay_hint and workspace.inlay_hint.refresh_support:
             self.workspace_inlay_hint_refresh(None)
+
+
+def _plain(message: str) -> str:
+    """It may quote a workspace's text, and VS Code turns `[a](command:b)` into a link that runs `b`."""
+    return f"qdqlint: {printable(message)}".replace("](", "] (")

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from lsprotocol import types
 
-from qdqlint.server.documents import path_of
 from qdqlint.server.server import Server
+from qdqlint.server.uris import path_of
 
 _PATTERNS = (
     "**/*.py",
@@ -57,6 +57,8 @@ def did_change_watched_files(ls: Server, params: types.DidChangeWatchedFilesPara
 
 
 def did_change_workspace_folders(ls: Server, params: types.DidChangeWorkspaceFoldersParams) -> None:
+    for folder in params.event.added:
+        ls.documents.spellings.learn(folder.uri)
     removed, added = (
         {path for each in folders if (path := path_of(each.uri))}
         for folders in (params.event.removed, params.event.added)

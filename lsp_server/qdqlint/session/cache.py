@@ -6,6 +6,8 @@ import contextlib
 import dataclasses
 import logging
 import os
+import stat
+import time
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,12 +26,14 @@ from qdqlint.source.files import write_atomically
 
 _FORMAT = 1
 _MOST_BYTES = 512 << 20
+_ABANDONED_S = 3600
+"""The age at which a half-written file is one whose process was killed."""
 
 log = logging.getLogger(__name__)
 
 
 def _pack(data: Any) -> bytes:
-    return bytes(msgpack.packb(data, unicode_errors="surrogateescape"))
+    return bytes(msgpack.packb(data, unicode_errors="surrogatepass"))
 
 
 def _joined(packed: dict[str, bytes]) -> bytes:
@@ -47,16 +51,20 @@ class Cache:
         self._last_reports: dict[int, tuple[Report, bytes]] = {}
 
     def load(self, target: Target, args: Sequence[str]) -> Record | None:
+        entry = self._entry(target, args)
         try:
             with without_collections():
-                return from_plain(Record, self._read(self._entry(target, args)))
+                record = from_plain(Record, data := self._read(entry))
         except ValueError:
             return None
+        is_of_script = bool(target.module) or record.report.script == target.script
+        return record if data.get("entry") == entry.name or ("entry" not in data and is_of_script) else None
 
     def store(self, target: Target, args: Sequence[str], record: Record) -> None:
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._write(self._entry(target, args), self._packed(record))
+            entry = self._entry(target, args)
+            self._write(entry, self._packed(record, entry.name))
             for path in record.report.sources:
                 if not target.module and target.script not in (scripts := self.scripts_using(path)):
                     self._write(self._index(path), _pack([*scripts, target.script]))
@@ -76,36 +84,52 @@ class Cache:
 
     def _read(self, file: Path) -> Any:
         try:
+            if not file.is_file() or file.stat().st_size > _MOST_BYTES:
+                return None
             version, checksum, body = msgpack.unpackb(file.read_bytes())
             intact = version == _FORMAT and checksum == zlib.crc32(body)
-            return msgpack.unpackb(body, unicode_errors="surrogateescape") if intact else None
+            return msgpack.unpackb(body, unicode_errors="surrogatepass") if intact else None
         except (OSError, ValueError, TypeError, msgpack.UnpackException):
             return None
 
     @without_collections()
-    def _packed(self, record: Record) -> bytes:
+    def _packed(self, record: Record, entry: str) -> bytes:
         """A record is stored again after each trial, which adds one report and changes none."""
-        trials, known = dict(record.trials), self._last_reports
+        # A trial that was killed or ran out of time may do better another day.
+        trials = {
+            key: each
+            for key, each in dict(record.trials).items()
+            if not each.failure or each.failure.kind == "raised"
+        }
+        known = self._last_reports
         self._last_reports = reports = {
             id(each): known.get(id(each)) or (each, _pack(to_plain(each)))
             for each in (record.report, *trials.values())
         }
         rest = to_plain(dataclasses.replace(record, report=Report(""), trials={}))
-        fields = {name: _pack(value) for name, value in rest.items()}
+        fields = {name: _pack(value) for name, value in (rest | {"entry": entry}).items()}
         fields["report"] = reports[id(record.report)][1]
         fields["trials"] = _joined({key: reports[id(each)][1] for key, each in trials.items()})
         return _joined(fields)
 
     def _write(self, file: Path, body: bytes) -> None:
+        if file.is_symlink():  # It would be written through.
+            file.unlink()
         write_atomically(file, msgpack.packb([_FORMAT, zlib.crc32(body), body]))
 
     def _evict(self) -> None:
         entries = []
         for file in self.folder.iterdir():
-            if file.suffix in (".record", ".index") or ".record." in file.name:
-                with contextlib.suppress(FileNotFoundError):  # Another process may be evicting too.
-                    status = file.stat()
+            if {".record", ".index"}.isdisjoint(file.suffixes):
+                continue
+            with contextlib.suppress(FileNotFoundError):  # Another process may be evicting too.
+                status = file.lstat()
+                if stat.S_ISDIR(status.st_mode):
+                    continue
+                if file.suffix != ".tmp":
                     entries.append((status.st_mtime, status.st_size, file))
+                elif time.time() - status.st_mtime > _ABANDONED_S:
+                    file.unlink()
         total = 0
         for position, (_, size, file) in enumerate(sorted(entries, reverse=True)):
             total += size

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from qdqlint import __version__
 from qdqlint.report import Report
 from qdqlint.report.messages import Measuring, Milestone, Receipt
-from qdqlint.report.stamps import digest, file_stamp
+from qdqlint.report.stamps import digest, has_changed
 from qdqlint.session.launcher import is_a_rank, launcher_of, torchrun_of
 from qdqlint.session.packages import packages_stamp
 from qdqlint.session.searches import Searched
@@ -38,15 +38,24 @@ class Conditions:
     version: str = __version__
     launch: str = ""
     """A digest of the launcher and of torchrun's arguments, if there are any."""
+    program: str = ""
+    """A digest of every setting that chooses which code runs."""
 
     @staticmethod
     def of(settings: Settings, cwd: str) -> Conditions:
         python, env = interpreter(settings), environment(settings)
         variables = digest(repr([sorted(settings.env.items()), *map(env.get, _STEERING)]))
         packages = "" if launcher_of(settings) else packages_stamp(python)
+        launch, program = launch_of(settings), program_of(settings, cwd)
         return Conditions(
-            python, packages, str(cwd), variables, settings.measuring, launch=launch_of(settings)
+            python, packages, str(cwd), variables, settings.measuring, launch=launch, program=program
         )
+
+
+def program_of(settings: Settings, cwd: str) -> str:
+    functions = settings.inputs, settings.metric, settings.candidates, settings.loss
+    where = interpreter(settings), cwd, launch_of(settings)
+    return digest(repr((where, sorted(settings.env.items()), settings.args, functions)))
 
 
 def launch_of(settings: Settings) -> str:
@@ -73,6 +82,8 @@ class Record:
     """What the script gave with an edit, by the edit's digest."""
     searches: tuple[Searched, ...] = ()
     """The last one of each conversion. They outlast the run that they started from."""
+    consent: str = ""
+    """Proves that this user asked for a run of `conditions.program`."""
     witnessed_at: float = field(default=0.0, compare=False)
     """When this process last saw the files on a launcher's side. It is 0 in what comes from the cache."""
 
@@ -107,6 +118,6 @@ class Record:
         files = (
             f"{os.path.basename(path)} changed"
             for path, seen in self.receipt.files.items()
-            if file_stamp(path) != seen
+            if path not in self.report.sources and has_changed(path, seen)
         )
         return reason or next(variables, None) or next(files, None)

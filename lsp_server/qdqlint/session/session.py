@@ -11,12 +11,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from qdqlint.report import Failure, Report
-from qdqlint.report.messages import Depth, Request, Results, Until
+from qdqlint.report.limits import MOST_SOURCE_BYTES, too_large
+from qdqlint.report.messages import Depth, Receipt, Request, Results, Until
 from qdqlint.report.stamps import digest
 from qdqlint.session import paths, twins
 from qdqlint.session.cache import Cache
+from qdqlint.session.consent import consent_to
 from qdqlint.session.launcher import is_a_rank, launcher_of, torchrun_of
-from qdqlint.session.record import Conditions, Record, launch_of
+from qdqlint.session.record import Conditions, Record, program_of
 from qdqlint.session.searches import Searched
 from qdqlint.session.target import Target, environment, interpreter
 from qdqlint.session.workers import Observer, Workers
@@ -25,11 +27,23 @@ from qdqlint.source.files import read_source
 from qdqlint.source.text import Source, parsed
 
 _QUICK_S = 60
+_OTHER_PROGRAM = (
+    "it has not yet run at your request with this `python`, `env`, `cwd` and `launcher`, "
+    "and the functions that the settings name"
+)
 
 
 def on_disk(path: str) -> Source | None:
-    text = read_source(path)
+    text = read_source(path) if 0 <= _size(path) <= MOST_SOURCE_BYTES else None
     return None if text is None else parsed(text)
+
+
+def _size(path: str) -> int:
+    """Negative for what is no file: reading a pipe would never end."""
+    try:
+        return os.path.getsize(path) if os.path.isfile(path) else -1
+    except OSError:
+        return -1
 
 
 class Session:
@@ -67,17 +81,25 @@ class Session:
 
     def obstacle_to_rerun(self) -> str | None:
         """Why we may not run the script without being asked."""
-        milestone = self.record and self.record.milestone
-        if not milestone:
+        record = self.record
+        milestone = record and record.milestone
+        if not (record and milestone) or record.consent != self._consent_to(record.conditions):
             return "it has not yet run at your request"
-        if self.record and self.record.conditions.launch != launch_of(self.settings):
-            return "it has not yet run at your request with this `launcher` and `torchrun`"
+        if record.conditions.program != program_of(self.settings, self.cwd):
+            return _OTHER_PROGRAM
         if self.settings.run_on_save != "auto":
             return None if self.settings.run_on_save == "always" else '`run-on-save` is "never"'
         opt_in = '; set `run-on-save = "always"` to run it anyway'
         if milestone.written:
             return f"it writes {os.path.basename(milestone.written)} before it is done quantizing{opt_in}"
+        if milestone.programs:
+            return (
+                f"it starts `{milestone.programs[0]}`, which may write, before it is done quantizing{opt_in}"
+            )
         return f"it takes {milestone.elapsed_s:.0f} s{opt_in}" if milestone.elapsed_s >= _QUICK_S else None
+
+    def _consent_to(self, conditions: Conditions) -> str:
+        return consent_to(repr((self.target.script, self.target.module, conditions.program)))
 
     def analyze(
         self,
@@ -87,19 +109,29 @@ class Session:
         dump_dir: str | None = None,
     ) -> None:
         """A run that the user asked for. `changed` is called whenever there are new results."""
-        request = dataclasses.replace(self._request(), until=until, seed=secrets.randbits(31))
-        if dump_dir and (launcher := launcher_of(self.settings)):
+        settings = self.settings
+        request = dataclasses.replace(self._request(settings), until=until, seed=secrets.randbits(31))
+        if dump_dir and (launcher := launcher_of(settings)):
             there = paths.outward(launcher.path_map).path(dump_dir)
             observer.output(f"qdqlint: the artifacts are written on the launcher's side, under {there}.\n")
-        self._run(dataclasses.replace(request, dump_dir=dump_dir), observer, changed)
+        self._run(dataclasses.replace(request, dump_dir=dump_dir), settings, observer, changed)
 
     def refresh(self, observer: Observer, changed: Callable[[], None] = lambda: None) -> None:
         """A run that we start. It ends where the user's last one had given us all that we need."""
         assert self.record
-        self._run(dataclasses.replace(self._request(), stop_at=self.record.milestone), observer, changed)
+        settings = self.settings
+        request = dataclasses.replace(self._request(settings), stop_at=self.record.milestone)
+        if self.record.conditions.program == program_of(settings, request.cwd):
+            self._run(request, settings, observer, changed)
+        else:
+            self.interruption = _OTHER_PROGRAM
 
-    def _run(self, request: Request, observer: Observer, changed: Callable[[], None]) -> None:
-        conditions = Conditions.of(self.settings, request.cwd)
+    def _run(
+        self, request: Request, settings: Settings, observer: Observer, changed: Callable[[], None]
+    ) -> None:
+        """With the settings that it began with: the editor may lay others in their place at any time."""
+        conditions = Conditions.of(settings, request.cwd)
+        consent = self.record.consent if request.stop_at and self.record else self._consent_to(conditions)
         earlier = tuple(run.output.sqnr_db for run in self.record.report.runs) if self.record else ()
         searches = self.record.searches if self.record else ()
 
@@ -108,11 +140,9 @@ class Session:
                 _with_failing_source(self._localized(results.report)),
                 results.receipt.blocked_write,
             )
-            for path in twins.differing(report) if over and launcher_of(self.settings) else ():
+            for path in twins.differing(report) if over and launcher_of(settings) else ():
                 observer.output(f"qdqlint: {path} differs from the file that ran on the launcher's side.\n")
-            self.interruption = (
-                blocked and f"the run stopped where it would write {os.path.basename(blocked)}"
-            )
+            self.interruption = blocked and f"the run {_stopped_at(blocked)}"
             if report.has_results and not blocked:
                 until = "milestone" if request.stop_at else request.until
                 milestone = request.stop_at or results.receipt.milestone
@@ -127,18 +157,19 @@ class Session:
                     milestone,
                     earlier,
                     searches=searches,
+                    consent=consent,
                     witnessed_at=time.time(),
                 )
             self.failed = None if report.has_results or blocked else report
             if over and report.has_results and self.record and not is_a_rank():
-                self._cache.store(self.target, self.settings.args, self.record)
+                self._cache.store(self.target, settings.args, self.record)
             changed()
 
         def early(results: Results) -> None:
             if results.report.has_results and not results.final:
                 take(results, over=False)
 
-        take(self._execute(request, dataclasses.replace(observer, results=early)), over=True)
+        take(self._execute(request, settings, dataclasses.replace(observer, results=early)), over=True)
 
     @property
     def _copies(self) -> Path:
@@ -159,24 +190,33 @@ class Session:
 
     def trial(self, overlay: Mapping[str, str], observer: Observer, depth: Depth = "output") -> Report:
         """What the script gives with `overlay` in place of some files. Nothing is written."""
-        record = self.record
+        record, settings = self.record, self.settings
         assert record
         if depth == "output" and (known := self.known_trial(overlay)):
             return known
         if copy := next((path for path in overlay if Path(path).is_relative_to(self._copies)), None):
             message = f"{os.path.basename(copy)} exists only on the launcher's side, so it cannot be edited."
-            return Report(self.target.script, failure=Failure("environment", message))
+            return self._refusal(message)
         request = dataclasses.replace(
-            self._request(), overlay=dict(overlay), depth=depth, stop_at=record.milestone
+            self._request(settings), overlay=dict(overlay), depth=depth, stop_at=record.milestone
         )
-        report = self._localized(self._execute(request, observer).report)
+        if record.conditions.program != program_of(settings, request.cwd):
+            return self._refusal(f"The script was not run, because {_OTHER_PROGRAM}.")
+        results = self._execute(request, settings, observer)
+        report = self._localized(results.report)
+        if edited := _edited_between(record.report, report, overlay):
+            return self._refusal(f"{os.path.basename(edited)} changed while the fix was measured.")
+        if blocked := results.receipt.blocked_write:
+            report = self._refusal(f"The trial {_stopped_at(blocked)}.")
         if depth == "output":
             record.trials[_key(overlay)] = dataclasses.replace(report, sources={})
-            self._cache.store(self.target, self.settings.args, record)
+            self._cache.store(self.target, settings.args, record)
         return report
 
-    def _request(self) -> Request:
-        settings = self.settings
+    def _refusal(self, message: str) -> Report:
+        return Report(self.target.script, failure=Failure("environment", message))
+
+    def _request(self, settings: Settings) -> Request:
         return Request(
             self.target.script,
             self.cwd,
@@ -193,8 +233,10 @@ class Session:
             is_rank=is_a_rank(),
         )
 
-    def _execute(self, request: Request, observer: Observer) -> Results:
-        settings = self.settings
+    def _execute(self, request: Request, settings: Settings, observer: Observer) -> Results:
+        if (size := _size(request.script)) > MOST_SOURCE_BYTES:
+            reason = too_large(os.path.basename(request.script), size, MOST_SOURCE_BYTES)
+            return Results(self._refusal(reason), Receipt())
         return self._workers.run(
             request, interpreter(settings), environment(settings), observer, launcher_of(settings)
         )
@@ -204,6 +246,19 @@ def _key(overlay: Mapping[str, str]) -> str:
     return digest(repr(sorted((path, parsed(text).meaning) for path, text in overlay.items())))
 
 
+def _stopped_at(write: str) -> str:
+    return f"stopped where it would write {os.path.basename(write)}"
+
+
+def _edited_between(earlier: Report, trial: Report, overlay: Mapping[str, str]) -> str | None:
+    """An undo would make the earlier results fresh again, and with them a trial of other code."""
+    for path, text in trial.sources.items():
+        before = earlier.sources.get(path, text)
+        if path not in overlay and text != before and parsed(text).meaning != parsed(before).meaning:
+            return path
+    return None
+
+
 def _with_failing_source(report: Report) -> Report:
     """A worker that died could not send the text that its failure refers to."""
     named = [
@@ -211,7 +266,7 @@ def _with_failing_source(report: Report) -> Report:
         *([report.failure.location.path] if report.failure and report.failure.location else []),
     ]
     missing = {
-        path: text for path in named if path not in report.sources and (text := read_source(path)) is not None
+        path: source.text for path in named if path not in report.sources and (source := on_disk(path))
     }
     return dataclasses.replace(report, sources=report.sources | missing)
 

@@ -23,6 +23,8 @@ def with_copies(report: Report, folder: Path) -> Report:
             copy = folder / digest(path)[:12] / os.path.basename(path)
             try:
                 copy.parent.mkdir(parents=True, exist_ok=True)
+                if copy.is_symlink():  # It would be written through.
+                    copy.unlink()
                 write_atomically(copy, text.encode("utf-8", "replace"))
                 copy.chmod(0o400)
             except OSError as error:

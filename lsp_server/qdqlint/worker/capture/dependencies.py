@@ -1,160 +1,168 @@
-"""The files and environment variables that a run reads, and the project files that it writes."""
+"""The files and environment variables that a run depends on."""
 
 from __future__ import annotations
 
+import contextlib
 import os
-import sys
 import tempfile
-from collections.abc import Callable
-from functools import partial
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-from qdqlint.report.stamps import digest, file_stamp
-from qdqlint.worker.capture.patching import when_imported, wrap, wrap_if_present
-from qdqlint.worker.capture.usercode import is_installed, is_user_file, stack
+from qdqlint.report.installed import is_installed
+from qdqlint.report.messages import Milestone
+from qdqlint.report.stamps import digest, file_stamp, presence_stamp, settled_stamp
+from qdqlint.worker.capture import accesses, listener
+from qdqlint.worker.capture.accesses import watch_native_io as watch_native_io
+from qdqlint.worker.capture.writes import Writes
 
-_READS = {"os.listdir", "os.scandir", "sqlite3.connect"}
-_WRITES = {
-    "os.link": (1,),
-    "os.remove": (0,),
-    "os.rename": (0, 1),
-    "os.rmdir": (0,),
-    "os.symlink": (1,),
-    "os.truncate": (0,),
-    "shutil.rmtree": (0,),
-}
-_EVENTS = frozenset({"open", "os.mkdir", *_READS, *_WRITES})
-_WRITING = os.O_WRONLY | os.O_RDWR | os.O_APPEND | os.O_TRUNC
 _NOT_DATA = ("/proc/", "/sys/", "/dev/", "/run/", "/etc/")
 
-# Native code opens files without an audit event: module, function, position of the path, whether it writes.
-_NATIVE_IO = (
-    ("safetensors", "safe_open", 0, False),
-    ("safetensors.torch", "save_file", 1, True),
-    ("torch", "save", 1, True),
-    ("torch", "export.save", 1, True),
-    ("torch", "export.load", 0, False),
-    ("torch", "jit.save", 1, True),
-    ("torch", "jit.load", 0, False),
-    ("torch", "jit.RecursiveScriptModule.save", 1, True),
-    ("torchvision.io.image", "read_file", 0, False),
-    ("cv2", "imread", 0, False),
-    ("cv2", "imwrite", 0, True),
-    ("h5py", "File.__init__", 1, False),
-    ("pyarrow", "memory_map", 0, False),
-    ("pyarrow.parquet", "read_table", 0, False),
-    ("soundfile", "SoundFile.__init__", 1, False),
-)
-_recording: Dependencies | None = None
 
-
-def watch_native_io() -> None:
-    def opening(position: int, writes: bool, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if _recording:
-            named = (
-                kwargs[key] for key in ("f", "filename", "path", "name", "file", "source") if key in kwargs
-            )
-            _recording.touch(args[position] if position < len(args) else next(named, None), writes)
-        return real(*args, **kwargs)
-
-    def install(function: str, position: int, writes: bool, module: ModuleType) -> None:
-        wrap_if_present(module, function, partial(opening, position, writes))
-        if function == "save":  # Pickle finds a function by its home module.
-            module.serialization.save = module.save
-
-    for module, *entry in _NATIVE_IO:
-        when_imported(module, partial(install, *entry))  # type: ignore[arg-type]
+class _Thread(threading.local):
+    is_busy = False
+    """Whether the files that it touches are touched by us."""
 
 
 class Dependencies:
-    def __init__(self, project: str, before_write: Callable[[str], None]) -> None:
-        self._project = os.path.join(os.path.realpath(project), "")
-        self._before_write = before_write
+    def __init__(self, project: str, refuse: Callable[[str], None], goal: Milestone | None) -> None:
+        self._writes = Writes(project, goal, refuse)
         self._pid = os.getpid()
+        self._thread = _Thread()
         self._stamps: dict[str, str] = {}
+        self._presences: dict[str, str] = {}
         self._written: set[str] = set()
-        self._busy = False
-        self._read_by_children = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
-        self.first_written: str | None = None
+        self._folders_made: set[str] = set()
+        self._given_to_programs: set[str] = set()
+        self._children = tempfile.TemporaryFile("w+b", buffering=0)  # noqa: SIM115
+        """Where forked children, such as a data loader's, tell what they did."""
+        self._heard_bytes = 0
+        self._initial_environment: dict[str, str] = {}
         self.environment: dict[str, str] = {}
 
+    @property
+    def writes(self) -> Writes:
+        self._hear_children()
+        return self._writes
+
     def record(self) -> None:
-        global _recording
-        _recording = self
-        audit = self._audit
-        sys.addaudithook(lambda event, arguments: audit(event, arguments) if event in _EVENTS else None)
-        wrap(type(os.environ), "__getitem__", partial(self._read_variable, dict(os.environ)))
+        self._initial_environment = dict(os.environ)
+        accesses.watch(self)
 
     def files(self) -> dict[str, str]:
-        self._read_by_children.seek(0)
-        for path in map(os.fsdecode, self._read_by_children.read().split(b"\0")[:-1]):
-            if path not in self._stamps:
-                self._stamps[path] = file_stamp(path)
-        return {path: stamp for path, stamp in self._stamps.items() if not _was_temporary(path)}
+        self._hear_children()
+        with self._own_access():
+            stamps = {path: self._as_left(path, stamp) for path, stamp in dict(self._presences).items()}
+            stamps |= {
+                path: file_stamp(path) for path in list(self._given_to_programs) if os.path.isfile(path)
+            }
+            stamps |= self._stamps
+            return {path: stamp for path, stamp in stamps.items() if not _was_temporary(path)}
 
-    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open":
-            self.touch(arguments[0], bool(arguments[2] & _WRITING))
-        elif event == "os.mkdir":
-            self._make_folder(os.path.realpath(os.fsdecode(arguments[0])))
-        elif event in _WRITES:
-            # A name relative to a folder's descriptor belongs to a tree that was announced as a whole.
-            if event not in ("os.remove", "os.rmdir") or arguments[1] in (None, -1):
-                for position in _WRITES[event]:
-                    self.touch(arguments[position], writes=True)
-        elif not self._busy and not _is_import_machinery():
-            self.touch(arguments[0] or ".", writes=False)
+    def _as_left(self, path: str, stamp: str) -> str:
+        """What the script tests for and then makes, such as a checkpoint, the next run may read."""
+        if self._written.isdisjoint((path, *map(str, Path(path).parents))) and path not in self._folders_made:
+            return stamp
+        return file_stamp(path) if os.path.isfile(path) else presence_stamp(path)
 
-    def _make_folder(self, path: str) -> None:
-        """Does not count as written, since the next run will find the folder there."""
-        is_ours = os.getpid() == self._pid and path.startswith(self._project) and not is_installed(path)
-        if is_ours and "__pycache__" not in path and not os.path.exists(path):
-            self._before_write(path)
-
-    def touch(self, name: Any, writes: bool) -> None:
-        if self._busy or not isinstance(name, str | bytes | os.PathLike):
-            return
-        path = os.path.abspath(os.fsdecode(name))
-        if is_installed(path) or path.startswith(_NOT_DATA) or "__pycache__" in path or "\0" in path:
-            return
-        if os.getpid() != self._pid:
-            if not writes:
-                self._read_by_children.write(os.fsencode(path) + b"\0")
-        elif writes:
-            self._written.add(path)
-            if os.path.realpath(path).startswith(self._project):
-                self._before_write(path)
-                self.first_written = self.first_written or path
-        elif path not in self._stamps and path not in self._written and not path.endswith(".py"):
-            self._busy = True
-            try:
+    def read(self, name: Any) -> None:
+        if (path := self._path(name)) and path not in self._stamps and path not in self._written:
+            with self._own_access():
                 if not (os.path.isdir(path) and _is_scratch(path)):
-                    self._stamps[path] = file_stamp(path)
-            finally:
-                self._busy = False
+                    self._note("read", path, settled_stamp(path))
 
-    def _read_variable(
-        self, initial: dict[str, str], real: Callable[..., Any], environ: Any, name: Any
-    ) -> Any:
-        if environ is os.environ and isinstance(name, str) and name not in self.environment:
-            frames = (frame.f_code.co_filename for frame in stack(sys._getframe(2)))
-            reader = next((file for file in frames if not _is_environ_plumbing(file)), "<none>")
-            if is_user_file(reader) and name != "QDQLINT":
-                self.environment[name] = digest(initial.get(name))
-        return real(environ, name)
+    def measured(self, name: Any) -> None:
+        if path := self._path(name):
+            with self._own_access():
+                is_file = os.path.isfile(path)
+            self.read(path) if is_file else self.tested(path, by_user=True)
 
+    def tested(self, name: Any, by_user: bool) -> None:
+        path = self._path(name)
+        # Elsewhere, libraries look for their own caches.
+        if path and (by_user or path.startswith(self._writes.project)):  # noqa: SIM102
+            if path not in self._presences and path not in self._written:
+                with self._own_access():
+                    self._note("tested", path, presence_stamp(path))
 
-def _is_environ_plumbing(filename: str) -> bool:
-    return filename.endswith(("<frozen os>", "_collections_abc>", f"{os.sep}os.py", "_collections_abc.py"))
+    def wrote(self, name: Any, replaces: bool = True) -> None:
+        if path := self._path(name):
+            self._check(path)
+            # What the functions in the settings write, they have to write in a trial too.
+            is_the_scripts = listener.current() is not None or os.getpid() != self._pid
+            self._note("replaced" if replaces and is_the_scripts else "wrote", path)
 
+    def made_folder(self, name: Any) -> None:
+        """Does not count as written, since the next run will find the folder there."""
+        if path := self._path(name):
+            with self._own_access():
+                is_new = not os.path.exists(path)
+            if is_new:
+                self._check(path)
+                self._note("made", path)
 
-def _is_import_machinery() -> bool:
-    """Imports list every folder on the path, but depend only on the modules that they find."""
-    files = (frame.f_code.co_filename for frame in stack(sys._getframe(1)))
-    caller = next(file for file in files if file != __file__)
-    return "importlib" in caller or "pkgutil" in caller or "pkg_resources" in caller
+    def started(self, words: list[str]) -> None:
+        if listener.current():
+            self._writes.start(os.path.basename(words[0]))
+            self._given_to_programs.update(filter(None, map(self._path, words)))
+
+    def read_variable(self, name: str) -> None:
+        if name not in self.environment and name != "QDQLINT":
+            self._note("variable", name, digest(self._initial_environment.get(name)))
+
+    def _path(self, name: Any) -> str | None:
+        """None for what is not the user's data."""
+        if self._thread.is_busy or not isinstance(name, str | bytes | os.PathLike):
+            return None
+        try:
+            path = os.path.abspath(os.fsdecode(name))
+        except FileNotFoundError:  # The working directory is gone, and with it all that it held.
+            return None
+        is_data = not (
+            is_installed(path) or path.startswith(_NOT_DATA) or "__pycache__" in path or "\0" in path
+        )
+        return path if is_data else None
+
+    @contextlib.contextmanager
+    def _own_access(self) -> Iterator[None]:
+        before, self._thread.is_busy = self._thread.is_busy, True
+        try:
+            yield
+        finally:
+            self._thread.is_busy = before
+
+    def _check(self, path: str) -> None:
+        with self._own_access():
+            is_forbidden = self._writes.forbids(path)
+        if is_forbidden and os.getpid() == self._pid:
+            self._writes.refuse(path)
+        elif is_forbidden:
+            raise PermissionError(f"a run that qdqlint starts may not write {path}")
+
+    def _note(self, deed: str, path: str, stamp: str = "") -> None:
+        if os.getpid() != self._pid:
+            self._children.write(os.fsencode(f"{deed}\0{path}\0{stamp}\0"))
+        match deed:
+            case "read":
+                self._stamps.setdefault(path, stamp)
+            case "tested":
+                self._presences.setdefault(path, stamp)
+            case "variable":
+                self.environment.setdefault(path, stamp)
+            case "made":
+                self._folders_made.add(path)
+            case _:
+                self._written.add(path)
+                self._writes.note(path, replaces=deed == "replaced")
+
+    def _hear_children(self) -> None:
+        if unheard := os.fstat(self._children.fileno()).st_size - self._heard_bytes:
+            data = os.pread(self._children.fileno(), unheard, self._heard_bytes)
+            fields = iter(data.split(b"\0")[:-1])
+            for entry in zip(fields, fields, fields, strict=False):
+                self._heard_bytes += sum(map(len, entry)) + len(entry)
+                self._note(*map(os.fsdecode, entry))
 
 
 def _was_temporary(path: str) -> bool:

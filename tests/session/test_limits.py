@@ -1,0 +1,38 @@
+"""What is past a limit is refused at once, by name."""
+
+import os
+
+import msgpack
+import pytest
+
+from qdqlint.report import Report, messages
+from qdqlint.report.limits import MOST_SOURCE_BYTES
+from qdqlint.report.messages import Frames, Progress, Receipt, Results, decode, encode
+from qdqlint.session.session import on_disk
+
+
+@pytest.mark.parametrize("name", ["quantize.py", "tables.py"])
+def test_a_source_file_that_is_too_large(project, name):
+    project.write("quantize.py", "import tables\n")
+    project.write(name, "x = 1\n" * (MOST_SOURCE_BYTES // 4))
+    message = project.analyze().failed.failure.message
+    assert message.endswith(f"{name} has 12.0 MB, and qdqlint takes at most 8 MB.")
+
+
+def test_a_pipe_is_no_source(tmp_path):
+    os.mkfifo(tmp_path / "model.py")
+    assert on_disk(str(tmp_path / "model.py")) is None
+
+
+def test_a_report_that_is_too_large_becomes_a_failure(monkeypatch):
+    monkeypatch.setattr(messages, "MOST_MESSAGE_BYTES", 1 << 20)
+    results = Results(Report("a.py", sources={"a.py": "#" * (2 << 20)}), Receipt(), final=True)
+    sent = decode(encode(results, msgpack.packb), msgpack.unpackb)
+    assert sent.final
+    assert "The report has 2.0 MB, and qdqlint takes at most 1 MB." in sent.report.failure.message
+
+
+def test_noise_that_announces_a_huge_frame_does_not_hold_up_the_next():
+    frame, frames = encode(Progress("next"), msgpack.packb), Frames()
+    stream = b"hello QDQ1 from a login script\n" + frame
+    assert [each for byte in stream for each in frames.feed(bytes([byte]))] == [frame]
