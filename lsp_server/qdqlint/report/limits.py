@@ -2,8 +2,8 @@
 
 MOST_LAYERS = 50_000
 """Quantized layers in one model."""
-MOST_MESSAGE_BYTES = 256 << 20
-"""One message between a worker and its session, and so one report."""
+MOST_MESSAGE_BYTES = 512 << 20
+"""One message between a worker and its session, and so one report. A layer takes about 5 KB."""
 MOST_SOURCE_BYTES = 8 << 20
 """One Python file of the user's."""
 
