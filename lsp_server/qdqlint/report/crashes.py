@@ -6,6 +6,7 @@ import os
 import re
 import signal
 
+from qdqlint.report.installed import is_installed
 from qdqlint.report.location import Location
 from qdqlint.report.run import Failure
 
@@ -25,7 +26,7 @@ def explain_exit(code: int, output: str, project: str, started: bool) -> Failure
     # Nothing is written on these ends, so a dump would be that of a child process.
     dump = "" if code >= 0 or signal_name(-code) == "SIGKILL" else output.rpartition("Fatal Python error")[2]
     frames = (Location(os.path.realpath(each.path), each.line) for stack in stacks_in(dump) for each in stack)
-    own = (each for each in frames if each.path.startswith(project) and "-packages" not in each.path)
+    own = (each for each in frames if each.path.startswith(project) and not is_installed(each.path))
     return Failure("crashed", describe_death(code), next(own, None), dump)
 
 
@@ -62,7 +63,7 @@ def summary_of(error: BaseException) -> str:
         text = str(error)
     except Exception:  # The script's own `__str__`.
         text = ""
-    line = text.strip().partition("\n")[0][:500]
+    line = text.strip().partition("\n")[0][:500].encode(errors="backslashreplace").decode()
     return f"{type(error).__name__}: {line}".removesuffix(": ")
 
 

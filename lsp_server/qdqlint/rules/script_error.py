@@ -2,6 +2,8 @@
 
 It sits on the deepest line of the user's code, else on the script's first line. Whatever was measured before
 the failure is still reported. For hand-made quantization, call `qdqlint.compare` in the script.
+
+A fault of qdqlint's own has this code too. Its message says so, and names a log to attach to a bug report.
 """
 
 from __future__ import annotations

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -72,7 +73,7 @@ class WorkerProcess:
             self._on_output = on_output
 
     def send(self, message: Message) -> None:
-        self._outbox.put(encode(message, lambda data: msgpack.packb(data, unicode_errors="surrogateescape")))
+        self._outbox.put(encode(message, lambda data: msgpack.packb(data, unicode_errors="surrogatepass")))
 
     def receive(self, timeout_s: float) -> Message | None:
         try:
@@ -160,7 +161,7 @@ class WorkerProcess:
 def _decoded(frame: bytes) -> Message:
     """An error must not end the reader, or the run would wait for its time limit."""
     try:
-        return decode(frame, msgpack.unpackb)
+        return decode(frame, partial(msgpack.unpackb, unicode_errors="surrogatepass"))
     except Exception as error:
         return Aborted(fault_log.failure_of(error))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections import deque
+from functools import partial
 from types import ModuleType
 
 from qdqlint.report.messages import Frames, Message, decode, encode
@@ -15,6 +16,7 @@ class Channel:
         self.incoming = incoming
         self.outgoing = outgoing
         self.msgpack = msgpack
+        self._unpack = partial(msgpack.unpackb, unicode_errors="surrogatepass")  # As in file names.
         self._frames = Frames()
         self._received: deque[bytes] = deque()
         self._sending = threading.Lock()
@@ -43,7 +45,7 @@ class Channel:
             if not (data := os.read(self.incoming, 1 << 16)):
                 return None
             self._received.extend(self._frames.feed(data))
-        return decode(self._received.popleft(), self.msgpack.unpackb)
+        return decode(self._received.popleft(), self._unpack)
 
     def receive_ready(self) -> list[Message | None]:
         """What one read completes, for a caller that has seen that it will not block."""
@@ -51,10 +53,10 @@ class Channel:
             data = os.read(self.incoming, 1 << 16)
         except ConnectionError:
             return [None]
-        return [decode(frame, self.msgpack.unpackb) for frame in self._frames.feed(data)] if data else [None]
+        return [decode(frame, self._unpack) for frame in self._frames.feed(data)] if data else [None]
 
     def send(self, message: Message) -> None:
-        self.send_frame(encode(message, self.msgpack.Packer(unicode_errors="backslashreplace").pack))
+        self.send_frame(encode(message, self.msgpack.Packer(unicode_errors="surrogatepass").pack))
 
     def send_frame(self, frame: bytes) -> None:
         self.write(frame + b"\n")  # srun passes on whole lines only.

@@ -24,7 +24,9 @@ def content_key(batch: Batch) -> bytes:
     for tensor in batch.tensors:
         digest.update(repr((tensor.shape, tensor.dtype)).encode())
         dense = as_float(tensor).to_dense().cpu().contiguous()
-        digest.update(dense.view(-1).view(torch.uint8).numpy().data)
+        if data := bytearray(dense.nbytes):  # Neither torch nor torchao brings NumPy along.
+            torch.frombuffer(data, dtype=torch.uint8).copy_(dense.view(-1).view(torch.uint8))
+            digest.update(data)
     plain = [value for value in (*batch.args, *batch.kwargs.values()) if isinstance(value, int | float | str)]
     digest.update(repr(plain).encode())
     return digest.digest()

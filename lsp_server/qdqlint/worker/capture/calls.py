@@ -18,8 +18,11 @@ from torch import nn
 from torch._subclasses import FakeTensor
 
 from qdqlint.worker.capture import listener
+from qdqlint.worker.capture.patching import has
 from qdqlint.worker.capture.sidetable import SideTable
 from qdqlint.worker.compare.tensors import Batch
+
+_NAME = "_compiled_call_impl"
 
 
 @dataclass(frozen=True)
@@ -76,29 +79,44 @@ def report_call(model: nn.Module, batch: Batch) -> None:
 
 
 def _intercept() -> None:
-    if not isinstance(vars(nn.Module).get("_compiled_call_impl"), _Interceptor):
-        nn.Module._compiled_call_impl = _Interceptor()  # type: ignore[assignment]
+    if isinstance(vars(nn.Module).get(_NAME), _Interceptor):
+        return
+    if has(nn.Module, _NAME) and has(nn.Module, "_call_impl"):
+        setattr(nn.Module, _NAME, _Interceptor())
 
 
 class _Interceptor:
     def __get__(self, module: nn.Module | None, owner: type) -> Callable[..., Any] | None:
         if module is None or torch.compiler.is_compiling():
             return None
+        compiled: Callable[..., Any] | None = vars(module).get(_NAME)
+        unwatched = compiled
         # A model that `torch.compile` has wrapped is seen only through its wrapper.
         for watched in (module, vars(module).get("_modules", {}).get("_orig_mod")):
             if watched is not None and wants_call(watched) and (watcher := _watchers.get(watched)):
-                return partial(_watched_call, module, watcher)
-        return None
+                return partial(_watched_call, compiled or module._call_impl, module, watcher)
+            if _watchers.get(watched) and listener.current():
+                # torch asks twice for one call, and another thread may use up our interest in between.
+                unwatched = compiled or module._call_impl
+        return unwatched
+
+    def __set__(self, module: nn.Module, compiled: Callable[..., Any] | None) -> None:
+        """`Module.compile` sets this, which would otherwise hide the descriptor."""
+        vars(module)[_NAME] = compiled
+
+    def __delete__(self, module: nn.Module) -> None:
+        del vars(module)[_NAME]
 
 
-def _watched_call(module: nn.Module, watcher: _Watcher, /, *args: Any, **kwargs: Any) -> Any:
+def _watched_call(
+    real: Callable[..., Any], module: nn.Module, watcher: _Watcher, /, *args: Any, **kwargs: Any
+) -> Any:
     batch: Batch | None = None
     if job := listener.current():
         with job.recording():
             tensors = Batch(args, kwargs).tensors
             if tensors and not any(isinstance(tensor, FakeTensor) or tensor.is_meta for tensor in tensors):
                 batch = Batch(args, kwargs, torch.get_rng_state()).cloned()
-    real: Callable[..., Any] = module._call_impl
     output = real(*args, **kwargs)
     if batch:
         watcher.receive(module, batch)

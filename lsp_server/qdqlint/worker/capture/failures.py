@@ -7,7 +7,7 @@ import re
 import sys
 import traceback
 from collections.abc import Callable
-from types import TracebackType
+from types import MethodType, TracebackType
 
 from qdqlint.report import Failure, Location
 from qdqlint.report.crashes import summary_of
@@ -18,6 +18,7 @@ _LONGEST_TRACEBACK = 50_000
 _FROM_AFAR = "Traceback (most recent call last):"
 _FRAME = re.compile(r'^  File "(.+)", line (\d+), in ', re.MULTILINE)
 _NO_MEMORY = re.compile(r"can't allocate memory|not enough memory|out of memory|std::bad_alloc")
+_NO_HISTOGRAM = re.compile(r"histc: range of .* is not finite")
 _ARGUMENTS = "Give its arguments after `--`, or in the `args` setting."
 _explainers: list[Callable[[BaseException], str | None]] = []
 
@@ -85,6 +86,10 @@ def _explained(error: BaseException, failure: Failure) -> Failure:
         isinstance(error, RuntimeError) and _NO_MEMORY.search(failure.message)
     ):
         return saying(f"The script ran out of memory. {failure.message}")
+    if isinstance(error, RuntimeError) and _NO_HISTOGRAM.search(failure.message):
+        return saying(
+            f"{failure.message}: an observer was given NaN or inf, by the inputs or the float model"
+        )
     if remote := _remote_traceback(error):
         own = [
             Location(real_path(path), int(line))
@@ -107,8 +112,8 @@ def _remote_traceback(error: BaseException) -> str | None:
 def _explained_exit(error: SystemExit, failure: Failure) -> Failure:
     """Argument parsers, click and Hydra print what is wrong, and then exit with a mere number."""
     exited = f"The script exited with {repr(error.code)[:500]}"
-    cause, location = error.__context__, failure.location
-    if complaint := _parsers_complaint(error):
+    cause, location = error.__context__ or _kept_by_click(error), failure.location
+    if complaint := _parsers_complaint(error, cause):
         message = f"{exited}: {complaint[:500].removesuffix('.')}. {_ARGUMENTS}"
     elif isinstance(cause, Exception):
         inner = failure_of(cause)
@@ -118,10 +123,22 @@ def _explained_exit(error: SystemExit, failure: Failure) -> Failure:
     return dataclasses.replace(failure, message=message, location=location)
 
 
-def _parsers_complaint(error: SystemExit) -> str | None:
+def _kept_by_click(error: SystemExit) -> BaseException | None:
+    """Newer releases leave the `except` block before they exit, and keep only the error's `show`."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    values = (
+        value
+        for frame in frames
+        if frame.f_globals.get("__name__") == "click.core"
+        for value in frame.f_locals.values()
+    )
+    owners = (value.__self__ for value in values if isinstance(value, MethodType))
+    return next((owner for owner in owners if isinstance(owner, Exception)), None)
+
+
+def _parsers_complaint(error: SystemExit, cause: BaseException | None) -> str | None:
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if frame.f_globals.get("__name__") == "argparse" and frame.f_code.co_name == "error":
             return str(frame.f_locals["message"])
-    cause = error.__context__
     is_clicks = any(cls.__name__ == "UsageError" for cls in type(cause).__mro__)
     return str(cause.format_message()) if is_clicks and cause and hasattr(cause, "format_message") else None

@@ -5,8 +5,10 @@ from __future__ import annotations
 import builtins
 import contextlib
 import importlib.util
+import io
 import linecache
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable
@@ -18,11 +20,9 @@ from typing import Any
 from qdqlint.report import Failure
 from qdqlint.report.limits import MOST_SOURCE_BYTES, too_large
 from qdqlint.report.messages import Request
-from qdqlint.worker.capture.failures import explain_errors, failure_of
+from qdqlint.worker.capture.failures import failure_of
 from qdqlint.worker.capture.patching import wrap
 from qdqlint.worker.capture.usercode import is_user_file, real_path
-
-__all__ = ["Script", "explain_errors", "load_function", "say"]
 
 
 class Script:
@@ -97,16 +97,12 @@ class Script:
                     raise ImportError(too_large(os.path.basename(path), size, MOST_SOURCE_BYTES))
                 data = file.read()
             try:
-                source = importlib.util.decode_source(data)
+                source = importlib.util.decode_source(re.sub(rb"\r\n?", b"\n", data))
             except (SyntaxError, UnicodeError):
                 return compile(data, filename, "exec", dont_inherit=True)  # Raises, in Python's own words.
         else:
-            linecache.cache[filename] = (
-                len(source),
-                None,
-                [f"{line}\n" for line in source.split("\n")],
-                filename,
-            )
+            lines = io.StringIO(f"{source}\n", newline=None).readlines()
+            linecache.cache[filename] = (len(source), None, lines, filename)
         self.sources[path] = source
         self._before_running(source)
         return compile(source, filename, "exec", dont_inherit=True)

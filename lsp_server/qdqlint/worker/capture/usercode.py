@@ -4,19 +4,14 @@ from __future__ import annotations
 
 import os
 import sys
-import sysconfig
 from collections.abc import Iterator
 from functools import cache
 from itertools import islice
 from types import CodeType, FrameType
 
 from qdqlint.report import Location
+from qdqlint.report.installed import is_installed
 
-_OUR_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(os.path.realpath(__file__))))
-_LIBRARY_ROOTS = tuple(
-    os.path.join(os.path.realpath(folder), "") for folder in (sysconfig.get_path("stdlib"), _OUR_FOLDER)
-)
-_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 _DOWNLOADED_CODE = tuple(
     os.path.join("", *parts, "") for parts in (("huggingface", "modules"), ("torch", "hub"))
 )
@@ -27,17 +22,13 @@ def real_path(path: str) -> str:
     return os.path.realpath(path)
 
 
-def is_installed(path: str) -> bool:
-    return path.startswith(_LIBRARY_ROOTS) or not _LIBRARY_FOLDERS.isdisjoint(path.split(os.sep))
-
-
 @cache
 def is_user_file(filename: str) -> bool:
     if filename.startswith("<") or not os.path.isabs(filename):
         return False
     path = real_path(filename)
     generated = "torchinductor_" in path or any(folder in path for folder in _DOWNLOADED_CODE)
-    return not (is_installed(filename) or is_installed(path) or generated)
+    return not (is_installed(filename) or generated)
 
 
 def stack(frame: FrameType | None) -> Iterator[FrameType]:
