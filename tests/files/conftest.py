@@ -5,6 +5,7 @@ import pytest
 from lsprotocol import types
 from pytest_lsp import client_capabilities
 
+from qdqlint.cli import running
 from qdqlint.cli.main import main
 from tests.editor import SETTINGS, Editor
 
@@ -40,7 +41,7 @@ def qdqlint(project, monkeypatch, capsysbinary):
     """The command line in this process. Returns the exit status, stdout and stderr."""
     project.write("pyproject.toml", "[tool.qdqlint]\nenv = { PYTEST_CURRENT_TEST = '' }\n")
     monkeypatch.chdir(project.root)
-    monkeypatch.setenv("QDQLINT_CACHE_DIR", str(project.cache.folder))
+    monkeypatch.setattr(running, "Cache", lambda: project.cache)  # A new environment takes a new worker.
     monkeypatch.delenv("GITHUB_WORKSPACE", raising=False)
 
     def run(*arguments):

@@ -94,7 +94,7 @@ def linked(project, monkeypatch):
     return path
 
 
-def test_fix_and_its_patch_only_add_lines_to_an_awkward_file(project, qdqlint, linked):
+def test_fix_and_its_patch_only_add_to_an_awkward_file(project, qdqlint, linked):
     before = linked.read_bytes()
     status, patch, errors = qdqlint("fix", "quantize.py", "--target-sqnr", "25", "--diff")
     assert (status, linked.read_bytes()) == (0, before), errors
@@ -106,7 +106,7 @@ def test_fix_and_its_patch_only_add_lines_to_an_awkward_file(project, qdqlint, l
     assert qdqlint("fix", "quantize.py", "--target-sqnr", "25")[0] == 0
     after = linked.read_bytes()
     assert after == patched != before
-    assert [line for line in after.split(b"\r\n") if b"qconfig" not in line] == before.split(b"\r\n")
+    assert re.sub(rb"\t.*\.qconfig = .*\n|\w+_qconfig, ", b"", after) == before
     assert after.count(b"\n") == after.count(b"\r\n")
     assert (project.root / "quantize.py").is_symlink()
     assert stat.S_IMODE(linked.stat().st_mode) == 0o750
@@ -114,6 +114,7 @@ def test_fix_and_its_patch_only_add_lines_to_an_awkward_file(project, qdqlint, l
     assert project.printed_sqnr() >= 25
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("change", "complaint"),
     [
@@ -134,3 +135,16 @@ def test_a_file_that_is_saved_while_fix_searches_is_left_alone(
     status, _, errors = qdqlint("fix", "quantize.py", "--target-sqnr", "25")
     assert (status, linked.read_bytes()) == (2, theirs)
     assert complaint in errors
+
+
+@pytest.mark.system
+def test_an_interrupted_fix_says_what_it_had_found_and_writes_nothing(qdqlint, linked, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    before = linked.read_bytes()
+    monkeypatch.setattr(Session, "keep_search", interrupt)
+    status, _, errors = qdqlint("fix", "quantize.py", "--target-sqnr", "25")
+    assert (status, linked.read_bytes()) == (130, before)
+    assert "Trial 1: use per-channel weights for " in errors
+    assert re.search(r"The best so far:\nUse .+ for .*\nMeasured: output ", errors), errors

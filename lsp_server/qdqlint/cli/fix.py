@@ -40,10 +40,17 @@ def run(options: argparse.Namespace) -> int:
         if failure := running.view_of(session).report.failure:
             where = f"{failure.location.path}:{failure.location.line}: " if failure.location else ""
             raise running.UsageError(printable(where + failure.message))
+        fixer = None
         try:
             with running.progress_bar() as observer:
                 goal = goal_of(session.settings, options.target_sqnr, options.target_metric)
-                outcome = Fixer(session, goal, observer).search()
+                outcome = (fixer := Fixer(session, goal, observer)).search()
+        except KeyboardInterrupt:
+            if best := fixer and fixer.best_so_far():
+                print(
+                    "Interrupted, so nothing was changed. The best so far:", *best, sep="\n", file=sys.stderr
+                )
+            raise
         except CannotFixError as error:
             raise running.UsageError(printable(str(error))) from None
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from qdqlint.report import Run
-from qdqlint.report.layer import FLOAT
+from qdqlint.report.layer import CUSTOM, FLOAT
 from qdqlint.rules.wording import listed
 
 Keys = tuple[str, ...]
@@ -19,6 +19,7 @@ _PHRASES = {
     "per-tensor": "use per-tensor weights for {}",
     "dynamic": "use dynamic quantization for {}",
     "weight-only": "quantize only the weights of {}",
+    "float16": "use float16 weights and a float input for {}",
     "int4-groups": "use 4-bit weight groups for {}",
     "min-max": "use a min-max observer for {}",
     "histogram": "use a histogram observer for {}",
@@ -42,9 +43,9 @@ class Plan:
     def steps(self, run: Run, most_names: int = 3) -> list[str]:
         by_key: dict[str, list[str]] = defaultdict(list)
         for name, keys in self.layers.items():
-            for key in keys:
+            for key in _in_effect(keys, run):
                 by_key[key].append(name)
-        steps = [_phrase(key, run).format("all layers") for key in self.everywhere]
+        steps = [_phrase(key, run).format("all layers") for key in _in_effect(self.everywhere, run)]
         return steps + [_phrase(key, run).format(listed(names, most_names)) for key, names in by_key.items()]
 
     def title(self, run: Run) -> str:
@@ -54,6 +55,14 @@ class Plan:
 
 def _joined(first: Keys, second: Keys) -> Keys:
     return tuple(key for key in first if key not in (*second, FLOAT)) + second
+
+
+def _in_effect(keys: Keys, run: Run) -> Keys:
+    """Without those that a later one replaces, being a whole config and no change to one."""
+    all_whole = run.flow == "torchao" or bool(run.config and run.config.dialect == "dynamic")
+    whole = (FLOAT, "float16", *["dynamic"] * (run.flow == "fx"))
+    starts = [index for index, key in enumerate(keys) if all_whole or key in whole or key.startswith(CUSTOM)]
+    return keys[max(starts, default=0) :]
 
 
 def _phrase(key: str, run: Run) -> str:

@@ -59,6 +59,10 @@ def _is_outdone(layer: Layer, candidate: Candidate) -> bool:
     return shrinks and any(each.local_sqnr_db > candidate.local_sqnr_db for each in alike)
 
 
+def _ends_static_activations(candidate: Candidate) -> bool:
+    return candidate.changes_activations and (candidate.activation is None or candidate.activation.dynamic)
+
+
 def _suffers_in_activations(layer: Layer) -> bool:
     weight = sum(each.impact_share for each in layer.evidence if each.role == "weight")
     return bool(layer.wipes) or weight < 1 - _MATTERS
@@ -139,6 +143,12 @@ class Proposer:
             return None
         members = {layer.fqn: found for layer in layers if (found := layer.candidate(key))}
         gain = sum(self._gain(self._layers[name], each) for name, each in members.items())
+        if all(map(_ends_static_activations, members.values())):
+            # An add or a mul has no such candidate, but goes to float under that config.
+            others = (
+                each for each in self._run.layers if self._follows_global(each) and not each.weight_qparams
+            )
+            gain += sum(each.impact or 0.0 for each in others if each.fqn not in members)
         return self._costed(Plan(self._index, everywhere=(key,)), members, gain)
 
     def _for_siblings(self, definition: Location | None, op: str, key: str) -> Proposal:

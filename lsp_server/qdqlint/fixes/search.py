@@ -61,11 +61,15 @@ class Search:
     tried: list[Point] = field(default_factory=list)
 
     def best(self) -> Point:
-        """The cheapest point that meets the goal, or else the one that came nearest."""
         point, taken = self._climb()
         if taken and self.goal.is_met(point.run):
             self._take_back(point, taken)
-            return min((each for each in self.tried if self.goal.is_met(each.run)), key=self._real_cost)
+        return self.best_so_far()
+
+    def best_so_far(self) -> Point:
+        """The cheapest point that meets the goal, or else the one that came nearest."""
+        if met := [each for each in self.tried if self.goal.is_met(each.run)]:
+            return min(met, key=self._real_cost)
         return max([self.start, *self.tried], key=lambda each: self.goal.score(each.run))
 
     def _try(self, plan: Plan, depth: Depth) -> Point | None:

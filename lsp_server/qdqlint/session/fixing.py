@@ -13,7 +13,7 @@ from qdqlint.fixes.workspace import NotEditableError, Workspace
 from qdqlint.printable import printable
 from qdqlint.report import Report, Run
 from qdqlint.report.messages import Depth
-from qdqlint.rules.wording import counted, decibels, listed, number, percent, size
+from qdqlint.rules.wording import decibels, listed, number, percent, size
 from qdqlint.session.judgement import Judgement
 from qdqlint.session.searches import Searched
 from qdqlint.session.session import Session, on_disk
@@ -64,6 +64,7 @@ class Fixer:
         self._overlay: dict[str, str] = {}
         self._obstacle: NotEditableError | None = None
         self._attempts = 0
+        self._search: Search | None = None
 
     def search(self) -> Outcome:
         self._check_start()
@@ -82,6 +83,14 @@ class Fixer:
             summary.append(self._obstacle.snippet)
         edits = [_difference(path, self._original[path], text) for path, text in self._overlay.items()]
         return Outcome(reached, edits, summary)
+
+    def best_so_far(self) -> list[str]:
+        """For a search that was interrupted."""
+        if not self._search or (best := self._search.best_so_far()) is self._search.start:
+            return []
+        start = self._search.start.run
+        lines = f"{best.plan.title(start)}.", _comparison(start, best.run, named=len(self._first.runs) > 1)
+        return [printable(line) for line in lines]
 
     def _check_start(self) -> None:
         for run in self._first.runs:
@@ -103,7 +112,7 @@ class Fixer:
         if self._overlay:
             self._report = self._session.trial(self._overlay, self._observer, "candidates")
         start = self._report.runs[index]
-        search = Search(Point(Plan(index), start), self._goal, self._attempt, self._can_spell)
+        self._search = search = Search(Point(Plan(index), start), self._goal, self._attempt, self._can_spell)
         best = search.best()
         self._session.keep_search(Searched.of(search, best, self._results_at))
         if best.run is start:
@@ -134,16 +143,14 @@ class Fixer:
 
     def _attempt(self, plan: Plan, depth: Depth) -> Run | None:
         self._attempts += 1
-        what = counted(len(plan.layers), "layer") if plan.layers else "the global config"
-        self._observer.progress(f"Trial {self._attempts}: changing {what}", None)
+        what = printable(", and ".join(plan.steps(self._report.runs[plan.run], most_names=2)))
+        self._observer.progress(f"Trial {self._attempts}: {what}", None)
         quiet = Observer(cancelled=self._observer.cancelled)
         trial: Report = self._session.trial(self._spelled(plan), quiet, depth)
         if failure_of(self._first, trial):
             return None
         run = trial.runs[plan.run]
-        self._observer.progress(
-            f"Trial {self._attempts}: {decibels(run.output.sqnr_db)} with {what} changed", None
-        )
+        self._observer.progress(f"Trial {self._attempts}: {decibels(run.output.sqnr_db)}", None)
         return run
 
 

@@ -73,7 +73,9 @@ class Outline:
     def write(self) -> None:
         text, file = "\n".join([*self._text, ""]), Path(self.path)
         try:
-            if read_source(self.path) != text:
+            if file.is_symlink():  # A cache in a workspace could lead anywhere.
+                log.warning("The outline was not written, since %s is a link.", self.path)
+            elif read_source(self.path) != text:
                 file.parent.mkdir(parents=True, exist_ok=True)
                 if file.exists():
                     file.chmod(stat.S_IRUSR | stat.S_IWUSR)  # Windows does not replace a read-only file.

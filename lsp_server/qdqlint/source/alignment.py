@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import difflib
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import compress, count
@@ -13,6 +14,7 @@ from typing import NamedTuple
 _SIMILAR = 0.5
 _MOST_PAIRS = 400
 _PIVOTS = 8
+_NEAR_LINES = 40
 
 
 class Stretch(NamedTuple):
@@ -56,6 +58,22 @@ class Alignment:
             self._pairs[edited] = _paired(_stripped(self._old, edited.old), _stripped(self._new, edited.new))
         found = self._pairs[edited].get(old_line - edited.old.start)
         return None if found is None else edited.new.start + found
+
+    def rewritten(self, old_line: int, words: re.Pattern[str]) -> int | None:
+        """The edited line that still has these words, which tell a layer from neighbours that look alike."""
+        paired = self.new_line(old_line)
+        if not 0 < old_line <= len(self._old) or (paired and words.search(self._new[paired - 1])):
+            return paired
+        before = bisect.bisect_right(self._kept_starts, old_line) - 1
+        middle = paired or old_line + (self.kept[before].shift if before >= 0 else 0)
+        near = range(max(0, middle - _NEAR_LINES), min(len(self._new), middle + _NEAR_LINES))
+        found = (
+            (_likeness(self._old[old_line - 1].strip(), self._new[index].strip()), index + 1)
+            for index in near
+            if words.search(self._new[index]) and not any(index + 1 in each.new for each in self.kept)
+        )
+        ratio, line = max(found, default=(0.0, 0))
+        return line if ratio >= _SIMILAR else None
 
 
 def _kept(old: list[str], new: list[str], old_start: int, new_start: int) -> Iterator[Stretch]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
 from weakref import WeakKeyDictionary
@@ -42,7 +43,18 @@ class Anchors:
                 return Location(location.path, line, (end_line, end[1]) if end and end_line else None)
         if moved := self._by_syntax(location):
             return moved
-        return None if line is None else Location(location.path, line)
+        line = self._alignment.rewritten(location.line, self._words(location, None)) or line
+        return None if line is None else self._same_call(location, line) or Location(location.path, line)
+
+    def _same_call(self, location: Location, line: int) -> Location | None:
+        """An edited line may have gained other statements and calls."""
+        new, words = self._folding.new, self._words(location, None)
+        calls = (node for node in new.nodes_on(line) if location.call_end and isinstance(node, ast.Call))
+        places = (
+            Location(location.path, line, (each.end_lineno or 0, each.end_col_offset or 0)) for each in calls
+        )
+        same = [each for each in places if words.fullmatch(_underlined(new, span_of(new, each)))]
+        return same[0] if len(same) == 1 else None
 
     def span(self, location: Location, quoted: str | None = None) -> Span | None:
         """What to underline now for a location in the old text."""
@@ -57,7 +69,16 @@ class Anchors:
         ):
             then = self._old_span(location, quoted)
             return Span(Position(moved.line, then.start.column), Position(moved.line, then.end.column))
+        if not self._folding.new.tree:
+            found = list(self._words(location, quoted).finditer(self._new.line(moved.line)))
+            if len(found) == 1:
+                return Span(*(Position(moved.line, column) for column in found[0].span()))
         return span_of(self._new if fold else self._folding.new, moved, quoted)
+
+    def _words(self, location: Location, quoted: str | None) -> re.Pattern[str]:
+        """Finds what was underlined."""
+        words = _underlined(self._old, self._old_span(location, quoted))
+        return re.compile(rf"(?<![\w.]){re.escape(words)}(?!\w)")
 
     def _old_span(self, location: Location, quoted: str | None) -> Span:
         key = location, quoted
@@ -120,6 +141,10 @@ class Anchors:
     def _twins(self) -> dict[ast.AST, ast.expr | ast.stmt]:
         assert self._alike
         return dict(zip(self._alike[0].nodes, self._alike[1].nodes, strict=True))
+
+
+def _underlined(source: Source, span: Span) -> str:
+    return source.line(span.start.line)[span.start.column : span.end.column]
 
 
 @lru_cache(maxsize=32)

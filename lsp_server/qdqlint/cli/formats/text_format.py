@@ -17,6 +17,7 @@ from qdqlint.session.view import View
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "information": "bold blue", "hint": "bold cyan"}
 _MORE_LAYERS = 4
+_ABOUT_FIXES = "`--verify-fixes` measures every fix, and `qdqlint fix` writes those that reach a target."
 
 
 def show(view: View, offers: Offers, cached_at: float | None) -> None:
@@ -34,6 +35,9 @@ def show(view: View, offers: Offers, cached_at: float | None) -> None:
         console.print(Text.assemble((lowering.name, "bold"), f": {figures}" * bool(figures)))
         for note in lowering_tables.notes(lowering):
             console.print(Text(f"  note: {note}"))
+    warnings = (each.findings[0] for each in view.diagnostics if each.severity == "warning")
+    if any(offer.is_pending and offer.is_swap for each in warnings for offer in offers.for_finding(each)):
+        console.print(Text(_ABOUT_FIXES))
     counts = Counter(each.severity for each in view.diagnostics)
     found = [counted(counts[severity], severity) for severity in ("error", "warning") if counts[severity]]
     origin = "" if cached_at is None else f" (cached {age(time.time() - cached_at)})"
@@ -79,12 +83,17 @@ def _notes(diagnostic: Diagnostic, offers: Offers) -> list[tuple[str, ...]]:
     """Each is a label, a remark, and lines of code."""
     worst, *others = diagnostic.findings
     notes: list[tuple[str, ...]] = [("cause", worst.cause.text)] if worst.cause else []
-    for offer in offers.for_finding(worst)[:1] if diagnostic.severity == "warning" else ():
-        notes.append(("fix", offer.title))
+    found = offers.for_finding(worst) if diagnostic.severity == "warning" else []
+    for offer in found[:1]:
+        more = f"; {counted(len(found) - 1, 'other fix', 'other fixes')}" * (len(found) > 1)
+        notes.append(("fix", offer.title + more))
         if offer.obstacle:
             notes.append(("by hand", str(offer.obstacle), *offer.obstacle.snippet.splitlines()))
-    for other in [each for each in others if each.severity == worst.severity and each.cause][:_MORE_LAYERS]:
+    alike = [each for each in others if each.severity == worst.severity and each.cause]
+    for other in alike[:_MORE_LAYERS]:
         notes.append(("also", f"{other.message}; {other.cause.text if other.cause else ''}"))
+    if len(alike) > _MORE_LAYERS:
+        notes.append(("also", f"and {len(alike) - _MORE_LAYERS:,} more"))
     return notes
 
 
