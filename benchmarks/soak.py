@@ -207,7 +207,7 @@ class Soak:
     def until(self, condition: Callable[[], Any], what: str) -> Any:
         deadline = time.monotonic() + _PATIENCE_S
         while not (result := condition()):
-            require(time.monotonic() < deadline, f"waited {_PATIENCE_S} s for {what}")
+            require(time.monotonic() < deadline, f"waited {_PATIENCE_S} s for {what}: {self.client.status}")
             time.sleep(0.03)
         return result
 

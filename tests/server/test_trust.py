@@ -186,6 +186,7 @@ def test_vs_code_keeps_the_extension_off_until_the_workspace_is_trusted():
     assert manifest["capabilities"]["untrustedWorkspaces"]["supported"] is False
 
 
+@pytest.mark.system
 async def test_a_workspaces_text_is_no_link_in_a_message(project, editor):
     file = project.write("quantize.py", "")
     project.cache.store(Target(str(file)), (), record_of("#", str(file)))

@@ -97,7 +97,7 @@ class Runner:
             finally:
                 self._running = None
                 task.over.set()
-                self._changed()
+        self._changed()  # Also for a task that was cancelled before its turn.
 
     async def _perform(self, task: Task) -> None:
         def cancel() -> None:

@@ -63,8 +63,7 @@ class Script:
             self._judgement = Judgement(report, settings, outlines_of(report, self._outlines))
             self._drafts = Drafts()
             for outline in self._judgement.outlines.values():
-                if not os.path.islink(outline.path):  # A cache in a workspace could lead anywhere.
-                    outline.write()
+                outline.write()
         return View(self._judgement, self._documents.source)
 
     @cached_property
