@@ -13,6 +13,8 @@ from tests.scripts.flows import FLOWS, assert_right, runs_in, write
 from tests.worker.scripts import text_at, told
 
 IMPORTS = "import sys, threading, torch\nfrom quantizing import *\n"
+QUICK = {"measures": ["propagated"]}
+"""Where only the way in which inputs arrive is at stake, and not what our passes make of them."""
 PARSERS = {
     "argparse": """
         import argparse, sys
@@ -64,7 +66,7 @@ def analyze(project, body, **settings):
 @pytest.mark.parametrize("parser", PARSERS)
 def test_a_script_with_arguments(project, parser):
     write(project, PARSERS[parser])
-    assert_right(project, project.analyze(args=["--flow", "pt2e"]), ["pt2e"])
+    assert_right(project, project.analyze(args=["--flow", "pt2e"], **QUICK), ["pt2e"])
 
     failure = report_of(project.analyze()).failure
     assert "--flow" in failure.message
@@ -75,7 +77,7 @@ def test_a_script_with_arguments(project, parser):
 def test_hydra(project):
     write(project, HYDRA)
     project.write("conf/config.yaml", "flow: eager\nbatches: 2\nhydra:\n  job:\n    chdir: true\n")
-    session = project.analyze(args=["flow=pt2e"])
+    session = project.analyze(args=["flow=pt2e"], **QUICK)
     assert_right(project, session, ["pt2e"])
     assert f"working in {project.root / 'outputs'}" in project.output
     assert session.staleness() is None
@@ -101,7 +103,7 @@ def test_a_module_with_relative_imports_and_paths(project, module, file):
     project.write("tools/__init__.py", "")
     project.write("data/count.json", "3")
     project.write("data/flow", "eager")
-    settings = dataclasses.replace(project.session().settings, cwd=str(project.root))
+    settings = dataclasses.replace(project.session(**QUICK).settings, cwd=str(project.root))
     session = Session(Target.of_module(module, str(project.root)), settings, project.workers, project.cache)
     printed = []
     session.analyze(Observer(output=printed.append))
@@ -117,7 +119,7 @@ def test_a_module_with_relative_imports_and_paths(project, module, file):
     [("os._exit(0)", None), ("sys.exit(3)", "exited with 3"), ("os._exit(4)", "with status 4")],
 )
 def test_the_figures_outlast_any_exit(project, ending, message):
-    session = analyze(project, f"import os\ncheck('torchao', noise())\n{ending}")
+    session = analyze(project, f"import os\ncheck('torchao', noise())\n{ending}", **QUICK)
     report = report_of(session)
     assert [run.output.sqnr_db for run in report.runs] == pytest.approx(told(project.output), abs=0.05)
     if message:
@@ -148,7 +150,7 @@ LOADER = """
     ("count", "start"), [(2, "fork"), pytest.param(1, "spawn", marks=pytest.mark.system)]
 )
 def test_a_data_loader_with_workers_and_a_short_last_batch(project, count, start):
-    runs = assert_right(project, analyze(project, LOADER.format(count, start)))
+    runs = assert_right(project, analyze(project, LOADER.format(count, start), **QUICK))
     assert [run.inputs.batches for run in runs] == [3] * 4
 
 
@@ -173,7 +175,7 @@ def test_threads_calibrate_and_evaluate(project):
         sys.setswitchinterval(1e-5)
         threading.Thread(target=main).start()
         """
-    runs = assert_right(project, analyze(project, body))
+    runs = assert_right(project, analyze(project, body, **QUICK))
     assert [run.inputs.batches for run in runs] == [8] * 4
 
 
@@ -197,7 +199,7 @@ def test_threads_draw_the_random_numbers_that_they_would_without_us(project):
         torch.manual_seed(1)
         print("oracle", json.dumps(sorted(drawn) == sorted(each.sum().item() for each in noise(60))))
         """
-    (run,) = runs_in(project, analyze(project, body))
+    (run,) = runs_in(project, analyze(project, body, **QUICK))
     assert told(project.output) == [True]
     assert run.calibration.batches == 60
 
@@ -229,7 +231,7 @@ def test_torch_compile(project, flow):
 
         check("{flow}", noise(), compiled)
         """
-    assert_right(project, analyze(project, body), [flow] * 3)
+    assert_right(project, analyze(project, body, **QUICK), [flow] * 3)
 
 
 def test_calls_from_inside_compiled_code(project):
@@ -237,7 +239,7 @@ def test_calls_from_inside_compiled_code(project):
         for flow in FLOWS[:2]:
             check(flow, noise(), wrapped=lambda model: torch.compile(lambda x: model(x) * 1, backend="eager"))
         """
-    calibrated, unseen = runs_in(project, analyze(project, body))
+    calibrated, unseen = runs_in(project, analyze(project, body, **QUICK))
     assert calibrated.output.sqnr_db == pytest.approx(told(project.output)[0], abs=0.05)
     assert unseen.output.sqnr_db is None
     assert any("`inputs = " in note for note in unseen.notes)

@@ -1,6 +1,7 @@
 """Whatever a script does, it is one `script-error` on the best line, or no trouble."""
 
 import json
+import os
 import re
 import subprocess
 import textwrap
@@ -42,6 +43,20 @@ def test_in_a_session(light, name):
         assert_all_end(pids_in(light.output))
 
 
+@pytest.mark.parametrize("light_workers", ["cold"], indirect=True)
+@pytest.mark.parametrize("name", ["segfault", "endless loop", "os._exit", "closes every descriptor"])
+def test_on_a_system_that_has_no_supervisor(light, tmp_path, name):
+    (site := tmp_path / "site-packages").mkdir()
+    (site / "sitecustomize.py").write_text(
+        "import sys, sysconfig\nsysconfig.get_paths()\nsys.platform = 'other'"
+    )
+    write(light, case := CASES[name])
+    script = light.root / "quantize.py"
+    script.write_text(script.read_text().replace("\n", f"; assert os.getppid() == {os.getpid()}\n", 1))
+    found = diagnostics_of(light.analyze(env={"PYTHONPATH": str(site)}, **case.settings))
+    assert_as_expected(case, [(each.code, each.line, each.message) for each in found])
+
+
 @pytest.mark.system
 @pytest.mark.parametrize("name", CASES)
 def test_on_the_command_line(project, start_cli, name):
@@ -70,7 +85,7 @@ async def test_in_an_editor_which_keeps_the_last_good_results(project, editor):
         editor.open(script)
         assert "31.5 dB" in str(await analyzed(editor, script)), name
         editor.type(script, case.text)
-        editor.save(script)
+        write(project, case, script)
         lenses = await analyzed(editor, script)
         await editor.until(
             lambda script=script, case=case: bool(editor.diagnostics(script)) == bool(case.words)

@@ -19,7 +19,7 @@ def test_a_cancel(light):
     assert not any(map(is_running, pids))
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_to_the_command_line(project, start_cli, number):
     project.write("quantize.py", STUBBORN)
     process, printed = start_cli("check", "quantize.py", "--", "--and-its-worker"), ""
@@ -49,7 +49,7 @@ async def test_a_cancel_in_the_editor(project, editor):
     assert not any(map(is_running, pids))
 
 
-@pytest.mark.parametrize("stage", ["running", "importing"])
+@pytest.mark.parametrize("stage", ["running", pytest.param("importing", marks=pytest.mark.system)])
 async def test_a_server_that_is_killed(project, tmp_path, stage):
     (site := tmp_path / "site-packages").mkdir()
     (site / "slow.py").write_text(

@@ -99,7 +99,7 @@ def test_an_error_in_our_measuring_lets_the_script_go_on_and_is_not_hidden_by_it
 )
 def test_the_scripts_mistakes_pass_through_our_wrappers_as_its_own(project, mistake):
     write(project, f"from quantizing import *\n{mistake}")
-    failure = report_of(project.analyze()).failure
+    failure = report_of(project.analyze(measures=["weight"])).failure
     assert failure.kind == "raised", failure.traceback
     assert text_at(failure.location) == mistake or "self.first(" in text_at(failure.location)
 

@@ -130,6 +130,18 @@ CASES = {
         signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
         """
     ),
+    "its alarm goes off while we measure": Case(
+        """
+        from qdqlint.worker.capture import listener
+        def give_up(*_):
+            raise TimeoutError  # here
+        signal.signal(signal.SIGALRM, give_up)
+        with listener.current().recording():
+            signal.raise_signal(signal.SIGALRM)
+        """,
+        "TimeoutError",
+    ),
+    "stops itself": Case("signal.raise_signal(signal.SIGSTOP)", "`timeout-s`", _SHORT),
     "joins every thread": Case(
         "[each.join() for each in threading.enumerate() if each is not threading.current_thread()]"
     ),

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import signal
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Iterator
 
 from qdqlint.report import Failure
@@ -45,6 +47,11 @@ class Guard:
             try:
                 yield
             except Exception as error:
+                if _is_from_a_signal(error):
+                    cause = failure_of(error)
+                    message = f"A signal handler raised while qdqlint was measuring: {cause.message}"
+                    self.failure = dataclasses.replace(cause, message=message)
+                    raise
                 self.failure = blame.own_error(error)
                 say(self.failure.traceback)
             finally:
@@ -73,3 +80,9 @@ class Guard:
                 self.failure = dataclasses.replace(self.failure, message=message)
         elif failure:
             self.failure = failure
+
+
+def _is_from_a_signal(error: Exception) -> bool:
+    """Such as the script's own alarm, which goes off in whatever code happens to run."""
+    handlers = [getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()]
+    return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
