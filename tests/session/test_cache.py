@@ -83,12 +83,14 @@ def test_what_a_script_only_looks_at_counts_too(project):
         "../elsewhere": "os.path.exists('../elsewhere')",
         "images/e.png": "glob.glob('images/*.png')",
         "later/f.png": "list(pathlib.Path('later').rglob('*.png'))",
+        "samples/999": "[os.path.exists(f'samples/{n}') for n in range(1000)]",
         "local.py": "try:\n    import local\nexcept ImportError:\n    pass",
     }
-    for name in ("images/old.png", "sized", "there", "config.py"):
+    for name in ("images/old.png", "samples/0", "sized", "there", "config.py"):
         project.write(name, "1")
     reads = "os.path.getsize('sized'), os.path.exists('there'), exec(open('config.py').read())"
     session = analyzed(project, "\n".join([*looks.values(), reads]))
+    assert len(session.record.receipt.files) < 300
     for name in looks:
         assert session.staleness() is None
         file = project.write(name, "")

@@ -6,6 +6,7 @@ import contextlib
 import os
 import tempfile
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ from qdqlint.worker.capture.accesses import watch_native_io as watch_native_io
 from qdqlint.worker.capture.writes import Writes
 
 _NOT_DATA = ("/proc/", "/sys/", "/dev/", "/run/", "/etc/")
+_MOST_TESTS = 200
+"""In one folder. Past that, as in a data set, its list of names stands for them all."""
 
 
 class _Thread(threading.local):
@@ -32,6 +35,7 @@ class Dependencies:
         self._thread = _Thread()
         self._stamps: dict[str, str] = {}
         self._presences: dict[str, str] = {}
+        self._tests_by_folder: Counter[str] = Counter()
         self._written: set[str] = set()
         self._folders_made: set[str] = set()
         self._given_to_programs: set[str] = set()
@@ -80,11 +84,19 @@ class Dependencies:
 
     def tested(self, name: Any, by_user: bool) -> None:
         path = self._path(name)
-        # Elsewhere, libraries look for their own caches.
-        if path and (by_user or path.startswith(self._writes.project)):  # noqa: SIM102
-            if path not in self._presences and path not in self._written:
-                with self._own_access():
-                    self._note("tested", path, presence_stamp(path))
+        if not path or path in self._presences or path in self._written:
+            return
+        # Outside the project, libraries look for their own caches.
+        if (folder := os.path.dirname(path)) in self._stamps or not (
+            by_user or path.startswith(self._writes.project)
+        ):
+            return
+        self._tests_by_folder[folder] += 1
+        if self._tests_by_folder[folder] > _MOST_TESTS:
+            self.read(folder)
+        else:
+            with self._own_access():
+                self._note("tested", path, presence_stamp(path))
 
     def wrote(self, name: Any, replaces: bool = True) -> None:
         if path := self._path(name):
