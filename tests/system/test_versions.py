@@ -84,3 +84,18 @@ def test_every_file_of_ours_compiles_on_the_oldest_python():
     files = list((oldest.ROOT / "lsp_server").rglob("*.py"))
     assert files
     subprocess.run([oldest.python(), "-W", "error", "-c", compiling, *files], check=True)
+
+
+def test_dynamo_traces_through_our_wrappers(project, settings):
+    script = """
+        import torch
+
+        class Net(torch.nn.Module):
+            def forward(self, x):
+                return torch.nn.Softmax(dim=0)(x)
+
+        print("traced", torch.compile(Net(), backend="eager", fullgraph=True)(torch.ones(4)).tolist())
+    """
+    project.write("quantize.py", script)
+    project.analyze(**settings)
+    assert "traced [0.25, 0.25, 0.25, 0.25]" in project.output

@@ -104,13 +104,17 @@ def has(owner: Any, name: str) -> bool:
 def wrap(owner: Any, name: str, around: Around) -> None:
     if not has(owner, name):
         return
-    real, library = getattr(owner, name), _library_of(owner)
-    if library in _LIBRARIES:
-        around = functools.partial(_shielded, library, _path(owner, name), around)
+    real, library, path = getattr(owner, name), _library_of(owner), _path(owner, name)
+    torch: Any = sys.modules.get("torch")
 
     @functools.wraps(real, updated=() if isinstance(real, type) else functools.WRAPPER_UPDATES)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(real, *args, **kwargs)
+        if library not in _LIBRARIES:
+            return around(real, *args, **kwargs)
+        # Dynamo traces through here where a `forward` constructs a module, and could not follow our work.
+        if library == "torch" and torch.compiler.is_dynamo_compiling():
+            return real(*args, **kwargs)
+        return _shielded(library, path, around, real, *args, **kwargs)
 
     setattr(owner, name, wrapper)
 
