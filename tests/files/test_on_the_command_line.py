@@ -47,7 +47,7 @@ def test_every_format_points_at_the_layer(project, qdqlint, saving):
     assert carets.count("^") == len(UNDERLINED)
 
 
-@pytest.mark.parametrize("name", [name for name in SAVINGS if name != "latin-1 and cr"])
+@pytest.mark.parametrize("name", ["mixed", "bom", "form feeds", "latin-1 and cr", "odd path"])
 def test_the_place_that_a_real_run_reports_is_found_in_the_file(project, qdqlint, name):
     saving = SAVINGS[name]
     text = 'größe = "🙂"\nif größe:\n    é = "🙂"; größe.upper(); größe.index("x")\n'
