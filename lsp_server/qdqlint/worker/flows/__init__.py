@@ -6,7 +6,7 @@ import importlib
 import sys
 from types import ModuleType
 
-from qdqlint.worker.capture.dependencies import watch_native_io
+from qdqlint.worker.capture.accesses import watch_native_io
 from qdqlint.worker.capture.patching import adapting, when_imported
 
 
