@@ -1,7 +1,7 @@
 """The most that qdqlint takes on. Each is far above what real projects bring, and is refused at once."""
 
 MOST_LAYERS = 50_000
-"""Quantized layers in one model."""
+"""Layers in one model."""
 MOST_MESSAGE_BYTES = 512 << 20
 """One message between a worker and its session, and so one report. A layer takes about 5 KB."""
 MOST_SOURCE_BYTES = 8 << 20
