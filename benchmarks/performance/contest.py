@@ -15,8 +15,9 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from qdqlint.report import Run
 from qdqlint.report.messages import MEASURES, Measure, Measuring
-from qdqlint.worker.analysis import Analysis, own_work
+from qdqlint.worker.analysis import Analysis
 from qdqlint.worker.capture.conversion import Conversion
+from qdqlint.worker.capture.shield import own_work
 from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.flows.graphs.exports import export_behind
 from qdqlint.worker.flows.graphs.graph import SwitchableGraph, observers_by_node

@@ -20,7 +20,7 @@ from benchmarks.performance.contest import Converted
 from benchmarks.performance.forked import cost_of
 from benchmarks.performance.row import Row
 from benchmarks.pretrained import crops
-from qdqlint.worker.analysis import own_work
+from qdqlint.worker.capture.shield import own_work
 from qdqlint.worker.compare.observed import ObserverShadows, Recipe
 from qdqlint.worker.compare.shadows import ShadowRun
 from qdqlint.worker.compare.subject import Subject

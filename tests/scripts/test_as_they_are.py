@@ -5,9 +5,11 @@ import textwrap
 
 import pytest
 
+from qdqlint.rules import bad_calibration
 from qdqlint.session.session import Session
 from qdqlint.session.target import Target
 from qdqlint.session.workers import Observer
+from qdqlint.settings import Settings
 from tests.project import report_of
 from tests.scripts.flows import FLOWS, assert_right, runs_in, write
 from tests.worker.scripts import text_at, told
@@ -302,4 +304,5 @@ def test_a_float_model_with_a_weight_that_is_not_finite(project):
     for run in report.runs:
         assert run.output.sqnr_db is None
         assert any("NaN or inf" in note for note in run.notes)
+    assert [finding.run for finding in bad_calibration.check(report, Settings())] == list(range(7))
     assert "an observer was given NaN or inf" in report.failure.message  # The histogram refuses NaN.

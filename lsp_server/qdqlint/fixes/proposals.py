@@ -144,12 +144,21 @@ class Proposer:
         members = {layer.fqn: found for layer in layers if (found := layer.candidate(key))}
         gain = sum(self._gain(self._layers[name], each) for name, each in members.items())
         if all(map(_ends_static_activations, members.values())):
-            # An add or a mul has no such candidate, but goes to float under that config.
-            others = (
-                each for each in self._run.layers if self._follows_global(each) and not each.weight_qparams
-            )
-            gain += sum(each.impact or 0.0 for each in others if each.fqn not in members)
+            gain += sum(each.impact or 0.0 for each in self._left_in_float_by(members))
         return self._costed(Plan(self._index, everywhere=(key,)), members, gain)
+
+    def _left_in_float_by(self, members: dict[str, Candidate]) -> list[Layer]:
+        """Without static activations an add goes to float, and so does what a float op makes for a linear."""
+
+        def changes(layer: Layer) -> bool:
+            return layer.fqn in members or (self._follows_global(layer) and not layer.weight_qparams)
+
+        def is_spared(layer: Layer) -> bool:
+            if layer.quantized:
+                return changes(layer)
+            return bool(layer.readers) and all(changes(self._layers[name]) for name in layer.readers)
+
+        return [layer for layer in self._run.layers if layer.fqn not in members and is_spared(layer)]
 
     def _for_siblings(self, definition: Location | None, op: str, key: str) -> Proposal:
         layers = self._siblings[definition, op]

@@ -102,6 +102,8 @@ class Output:
     converted_against_fake: Error | None = None
     """Under QAT, the converted model against the fake-quantized one that was trained."""
     fake_against_float: Error | None = None
+    is_void: bool = False
+    """Whether the float model's own output is NaN or inf throughout."""
 
     @property
     def sqnr_db(self) -> float | None:

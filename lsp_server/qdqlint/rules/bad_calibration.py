@@ -1,7 +1,8 @@
 """Observers that feed the output saw no data, only constants, or NaN or inf, so their scales mean nothing.
 
 The usual reason is a calibration loop that calls the float model instead of the prepared one. Every layer of
-such a model looks bad, so `low-sqnr` stays silent until this is put right.
+such a model looks bad, so `low-sqnr` stays silent until this is put right. A float model whose own output
+is all NaN or inf is reported here too, with or without observers.
 """
 
 from __future__ import annotations
@@ -37,3 +38,10 @@ def check(report: Report, settings: Settings) -> Iterator[Finding]:
             what, why = _FAULTS[fault]
             message = f"the observers of {listed(run.calibration.affected)} {what}"
             yield Finding(CODE, "error", run.location, message, Cause(fault.replace(" ", "-"), why), index)
+        elif run.output.is_void:
+            cause = Cause(
+                "not-finite", "its weights or its inputs hold such values; quantization is not at fault"
+            )
+            yield Finding(
+                CODE, "error", run.location, "the float model's output is all NaN or inf", cause, index
+            )

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import random
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
@@ -17,13 +15,14 @@ from qdqlint.report.limits import MOST_LAYERS
 from qdqlint.report.messages import MEASURES, Depth, Measuring
 from qdqlint.worker.capture.conversion import Conversion
 from qdqlint.worker.capture.script import load_function
+from qdqlint.worker.capture.shield import UserCodeError, running_setting
 from qdqlint.worker.compare.measure import Measurement
 from qdqlint.worker.compare.randomness import is_noise, repeats_tokens
 from qdqlint.worker.compare.shadows import ShadowRun
 from qdqlint.worker.compare.stages import TrainedStage
 from qdqlint.worker.compare.subject import Tap
 from qdqlint.worker.compare.team import Alone, Team
-from qdqlint.worker.compare.tensors import Batch, same_randomness
+from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.selection import Chosen, Loaded, Selection, own_share
 
 _JUDGED_FOR_NOISE = 4
@@ -32,30 +31,6 @@ _NO_INPUTS = (
     "The script gave the model no input outside compiled code, so only weight error is measured. "
     'Set `inputs = "file.py:function"` to a function that returns some batches.'
 )
-
-
-class UserCodeError(Exception):
-    """What the user gave cannot be measured: a function that the settings name, or the model."""
-
-
-@contextlib.contextmanager
-def own_work() -> Iterator[None]:
-    """Shields the script's random numbers and warnings from our passes, and our passes from its modes."""
-    state = random.getstate()
-    try:
-        with torch.inference_mode(False), torch.no_grad(), same_randomness(0), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        random.setstate(state)
-
-
-@contextlib.contextmanager
-def _setting(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise UserCodeError(f"The `{name}` setting failed: {type(error).__name__}: {error}") from error
 
 
 class Analysis:
@@ -126,7 +101,7 @@ class Analysis:
 
     def _from_setting(self) -> Iterator[Batch]:
         assert self._measuring.inputs
-        with _setting("inputs"):
+        with running_setting("inputs"):
             items = islice(load_function(self._measuring.inputs)(), self._measuring.batches or None)
             for index, item in enumerate(items):
                 batch = Batch.of(item).cloned()
@@ -218,7 +193,7 @@ class Analysis:
         if not self._measuring.metric:
             return
         self._progress("Evaluating the metric", None)
-        with _setting("metric"):
+        with running_setting("metric"):
             metric = load_function(self._measuring.metric)
             before, after = (float(metric(model)) for model in self.conversion.runnable())
         output = dataclasses.replace(self.run.output, float_metric=before, quantized_metric=after)
@@ -230,10 +205,10 @@ class Analysis:
             return
         custom: dict[str, Any] = {}
         if self._measuring.candidates:
-            with _setting("candidates"):
+            with running_setting("candidates"):
                 custom = dict(load_function(self._measuring.candidates)())
         subject, calibration = self.conversion.subject, self.conversion.calibration
-        with _setting("candidates") if custom else contextlib.nullcontext():
+        with running_setting("candidates") if custom else contextlib.nullcontext():
             shadows = ShadowRun(
                 subject, subject.shadows(custom), self._loss if self._measuring.loss else None
             )
@@ -255,5 +230,5 @@ class Analysis:
 
     def _loss(self, reference: torch.Tensor, candidate: torch.Tensor) -> float:
         assert self._measuring.loss
-        with _setting("loss"):
+        with running_setting("loss"):
             return float(load_function(self._measuring.loss)(reference, candidate))

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from qdqlint.report import Run
 from qdqlint.report.messages import Measuring
-from qdqlint.worker.analysis import Analysis, UserCodeError, own_work
+from qdqlint.worker.analysis import Analysis
 from qdqlint.worker.capture import listener
+from qdqlint.worker.capture.shield import UserCodeError, own_work
 from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.flows.handmade import conversion_of
 

@@ -60,7 +60,7 @@ class Guard:
     @contextlib.contextmanager
     def measuring(self) -> Iterator[None]:
         with self.recording():
-            from qdqlint.worker.analysis import UserCodeError, own_work
+            from qdqlint.worker.capture.shield import UserCodeError, own_work
 
             try:
                 with own_work(), collectives.local_wrappers():

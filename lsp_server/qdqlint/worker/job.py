@@ -9,11 +9,10 @@ import os
 import sys
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Concatenate, NoReturn, ParamSpec
 
-from qdqlint.report import Failure, Location, Report, Run
+from qdqlint.report import Failure, Report, Run
 from qdqlint.report.crashes import describe_death
 from qdqlint.report.messages import Aborted, Milestone, NeedsColdStart, Progress, Receipt, Request, Results
 from qdqlint.worker import preload, watchdog
@@ -24,20 +23,17 @@ from qdqlint.worker.capture.script import Script
 from qdqlint.worker.capture.usercode import user_location
 from qdqlint.worker.channel import Channel
 from qdqlint.worker.guard import Guard
+from qdqlint.worker.harvest import Harvest
 from qdqlint.worker.ranks import collectives, merging
-from qdqlint.worker.ranks.board import Standing
-from qdqlint.worker.ranks.crew import Crew, first_failure
+from qdqlint.worker.ranks.crew import Crew
 from qdqlint.worker.ranks.will import Will
 
 if TYPE_CHECKING:
     from qdqlint.worker.analysis import Analysis
-    from qdqlint.worker.backends.lowerings import Lowerings
     from qdqlint.worker.backends.trail import Trail
     from qdqlint.worker.capture.conversion import Conversion
     from qdqlint.worker.compare.tensors import Batch
-    from qdqlint.worker.ranks.gloo import LateTeam
 
-_KEPT_OCCURRENCES = 8
 _NO_QUANTIZATION = (
     "The script converted no model through a quantization API that qdqlint knows. "
     "For other ways to quantize, call `qdqlint.compare(float_model, quantized_model, inputs)`."
@@ -62,7 +58,6 @@ class Job:
     ) -> None:
         """Only a supervised run has a `box`, and only a rank under torchrun a `will`."""
         self._crew = Crew(will, channel) if will else None
-        self._teams: dict[Analysis, LateTeam] = {}
         if will:  # Ranks that set no seed draw different numbers, as they do without us.
             goal = request.stop_at and request.stop_at.of_rank(will.seat.rank)
             request = dataclasses.replace(request, stop_at=goal, seed=request.seed + will.seat.rank)
@@ -74,11 +69,8 @@ class Job:
         self._pid = os.getpid()
         with descriptors.reserving():
             self._dependencies = Dependencies(request.project, self._refuse_write, request.stop_at)
-        self._analyses: list[Analysis] = []
-        self._compared: list[Run] = []
-        self._lowerings: Lowerings | None = None
+        self._harvest = Harvest(request, self._crew)
         self._postponed: list[Callable[[], None]] = []
-        self._occurrences: Counter[Location | None] = Counter()
         self._milestone = Milestone()
         self._blocked_write: str | None = None
         self._started_at = time.monotonic()
@@ -143,30 +135,11 @@ class Job:
 
     @_in_turn
     def converted(self, conversion: Conversion) -> None:
-        from qdqlint.worker.analysis import Analysis
         from qdqlint.worker.capture.calls import watch_calls
 
         self._advance(conversions=self._milestone.conversions + 1)
-        where = conversion.run.location
-        self._occurrences[where] += 1
-        if earlier := [each for each in self._analyses if each.location == where][: 1 - _KEPT_OCCURRENCES]:
-            self._analyses.remove(earlier[0])
-            self._teams.pop(earlier[0], None)
         with self.guarded():
-            request = self._request
-            team = self._crew.new_team() if self._crew else None
-            analysis = Analysis(
-                conversion,
-                self._occurrences[where],
-                request.measuring,
-                request.depth,
-                self.progress,
-                team,
-                request.memory_limit_mb,
-            )
-            self._analyses.append(analysis)
-            if team:
-                self._teams[analysis] = team
+            analysis = self._harvest.add_conversion(conversion, self.progress)
 
             def offer(_: object, batch: Batch) -> None:
                 if kept := conversion.replayable(batch):
@@ -195,21 +168,14 @@ class Job:
     @_in_turn
     def compared(self, run: Run) -> None:
         self._advance(conversions=self._milestone.conversions + 1)
-        self._occurrences[run.location] += 1
-        earlier = [each for each in self._compared if each.location == run.location]
-        if len(earlier) >= _KEPT_OCCURRENCES:
-            self._compared.remove(earlier[0])
-        self._compared.append(dataclasses.replace(run, occurrence=self._occurrences[run.location]))
+        self._harvest.add_comparison(run)
         self._go_on()
 
     @_in_turn
     def lowered(self, earlier: Sequence[Trail], trails: Sequence[Trail]) -> None:
-        from qdqlint.worker.backends.lowerings import Lowerings
-
         self._advance(lowerings=self._milestone.lowerings + 1)
         with self.guarded():
-            self._lowerings = self._lowerings or Lowerings(self._request, self._analyses, _KEPT_OCCURRENCES)
-            self._lowerings.extend(earlier, trails)
+            self._harvest.add_lowering(earlier, trails)
         if any(trail.raised for trail in trails):  # The script is about to fail, or to try another way.
             return
         if self._request.until == "lowered" and any(trail.is_lowered for trail in trails):
@@ -269,7 +235,7 @@ class Job:
         self._stop()
 
     def _check_source(self, source: str) -> None:
-        is_early = self._request.warm and not self._analyses and os.getpid() == self._pid
+        is_early = self._request.warm and not self._harvest.analyses and os.getpid() == self._pid
         if is_early and preload.steers_imports(source):
             self._channel.send(NeedsColdStart("the script sets up its own environment or import path"))
             watchdog.end_process_group()
@@ -287,10 +253,10 @@ class Job:
     def _finish(self) -> None:
         self._is_finishing = True
         self._report_postponed()
-        analyses, lowerings = self._analyses, self._lowerings
+        analyses, lowerings = self._harvest.analyses, self._harvest.lowerings
         if self._crew:
             self.progress("Waiting for the other ranks")
-            analyses, lowerings = self._meet(self._crew)
+            analyses, lowerings, self._guard.failure = self._harvest.meet(self._crew, self._guard.failure)
         for analysis in analyses:
             self._with_team(analysis, analysis.finish)
         if self._request.depth == "candidates":
@@ -304,43 +270,20 @@ class Job:
                 measure()
         self._publish(together=True, final=True)
 
-    def _meet(self, crew: Crew) -> tuple[list[Analysis], Lowerings | None]:
-        """What is left for this rank to measure, in an order that all ranks share."""
-        analyses = {merging.key_of(analysis.run): analysis for analysis in self._analyses}
-        keys = sorted(analyses)
-        standings = crew.muster(Standing("done", tuple(keys), bool(self._lowerings), self._guard.failure))
-        self._guard.failure = first_failure(standings)
-        for key in keys:
-            members = [rank for rank, each in enumerate(standings) if key in each.conversions]
-            self._teams[analyses[key]].form(crew.group(members))
-        is_lowered_by_another = any(each.has_lowerings for each in standings[: crew.seat.rank])
-        return [analyses[key] for key in keys], None if is_lowered_by_another else self._lowerings
-
     def _with_team(self, analysis: Analysis, work: Callable[[], None]) -> None:
         earlier = self._guard.failure
         with self.guarded():
             work()
-        if (
-            self._crew
-            and self._guard.failure
-            and self._guard.failure is not earlier
-            and self._teams[analysis].size > 1
-        ):
+        failure = self._guard.failure
+        if self._crew and failure and failure is not earlier and self._harvest.is_shared(analysis):
             self._publish()
-            self._crew.fail_together(self._guard.failure)
+            self._crew.fail_together(failure)
 
     def _publish(self, together: bool = False, final: bool = False) -> None:
         """`together` says that every rank is here, and that the analyses are merged."""
         crew = self._crew
         report = Report(self._script.path, failure=self._guard.failure, sources=self._script.sources)
-        if crew and not together:  # A rank has no figures before the merge.
-            merged = (analysis.run for analysis in self._analyses if analysis.run.inputs.batches)
-            report = dataclasses.replace(report, runs=tuple(merged))
-        else:
-            compared = [merging.unmerged(run, crew.seat) if crew else run for run in self._compared]
-            runs = (*(analysis.run for analysis in self._analyses), *compared)
-            lowerings = self._lowerings.reported() if self._lowerings else ()
-            report = dataclasses.replace(report, runs=runs, lowerings=lowerings)
+        report = self._harvest.added_to(report, together)
         report = dataclasses.replace(report, is_partial=not final or self._request.until != "end")
         receipt = Receipt(
             self._dependencies.files(),

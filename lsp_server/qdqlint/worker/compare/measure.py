@@ -122,7 +122,8 @@ class Measurement:
 
     def output(self) -> Output:
         outputs = self._tally.outputs
-        return dataclasses.replace(outputs.output(), wiped=tuple(outputs.wiped()))
+        is_void = bool(outputs.masked) and not outputs.total.count
+        return dataclasses.replace(outputs.output(), wiped=tuple(outputs.wiped()), is_void=is_void)
 
     def layers(self) -> tuple[Layer, ...]:
         described, tally, impact = self._subject.layers, self._tally, self._tally.impact

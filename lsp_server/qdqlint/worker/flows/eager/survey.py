@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from qdqlint.report import Location, QParams
-from qdqlint.worker.analysis import UserCodeError
 from qdqlint.worker.capture.batches import content_key
+from qdqlint.worker.capture.shield import UserCodeError
 from qdqlint.worker.capture.usercode import is_user_file, location_of, stack
 from qdqlint.worker.compare.fake_quant import fake_quantize
 from qdqlint.worker.compare.statistics import energy
