@@ -18,8 +18,9 @@ from qdqlint.fixes.plan import Plan
 from qdqlint.fixes.workspace import Workspace
 from qdqlint.report.layer import FLOAT
 from qdqlint.session.cache import Cache
+from qdqlint.session.disk import on_disk
 from qdqlint.session.fixing import Fixer, goal_of
-from qdqlint.session.session import Session, on_disk
+from qdqlint.session.session import Session
 from qdqlint.session.target import Target
 from qdqlint.session.workers import Observer, Workers
 from qdqlint.settings import Settings

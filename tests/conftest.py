@@ -1,7 +1,14 @@
+import signal
+
 import pytest
 
 from qdqlint.session.workers import Workers
 from tests.project import Project
+
+
+def pytest_configure():
+    # A background job ignores SIGINT, and the processes that tests interrupt would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -6,8 +6,9 @@ import textwrap
 from pathlib import Path
 
 from qdqlint.session.cache import Cache
+from qdqlint.session.disk import on_disk
 from qdqlint.session.judgement import Judgement
-from qdqlint.session.session import Session, on_disk
+from qdqlint.session.session import Session
 from qdqlint.session.target import Target
 from qdqlint.session.view import View
 from qdqlint.session.workers import Observer

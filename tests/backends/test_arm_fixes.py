@@ -11,9 +11,9 @@ from qdqlint.fixes.verdict import judge, unmet_promise
 from qdqlint.fixes.workspace import NotEditableError, Workspace
 from qdqlint.report import ConfigSource, Failure, Layer, Location, Lowering, Override, QParams, Report, Run
 from qdqlint.report.lowering import Comparison, Deviation, Stage, StageFailure
+from qdqlint.session.disk import on_disk
 from qdqlint.session.judgement import Judgement
 from qdqlint.session.offers import Offers
-from qdqlint.session.session import on_disk
 from qdqlint.session.view import View
 from qdqlint.session.workers import Observer
 from qdqlint.source.anchors import anchors
@@ -149,6 +149,7 @@ def view_of(session):
     return View(Judgement(report_of(session), session.settings), on_disk)
 
 
+@pytest.mark.system
 def test_fixes_are_measured_through_the_lowering(project):
     project.write("quantize.py", SCRIPT + LOWERING)
     session = project.analyze()

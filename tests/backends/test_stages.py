@@ -281,6 +281,7 @@ def test_state_that_a_stage_loses(project):
     )
 
 
+@pytest.mark.system
 def test_the_float_program_lowered_by_mistake(project):
     session = analyze(
         project,

@@ -5,7 +5,7 @@ import pytest
 from qdqlint.fixes import spelling
 from qdqlint.fixes.plan import Plan
 from qdqlint.fixes.workspace import Workspace
-from qdqlint.session.session import on_disk
+from qdqlint.session.disk import on_disk
 
 pytestmark = pytest.mark.system
 

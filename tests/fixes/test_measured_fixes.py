@@ -9,10 +9,10 @@ from qdqlint.fixes import spelling
 from qdqlint.fixes.plan import Plan
 from qdqlint.fixes.verdict import unmet_promise
 from qdqlint.fixes.workspace import Workspace
+from qdqlint.session.disk import on_disk
 from qdqlint.session.fixing import Fixer, goal_of
 from qdqlint.session.judgement import Judgement
 from qdqlint.session.offers import Offers
-from qdqlint.session.session import on_disk
 from qdqlint.session.view import View
 from qdqlint.session.workers import Observer
 from tests.project import diagnostics_of, report_of
@@ -230,6 +230,7 @@ def candidates():
 """
 
 
+@pytest.mark.system
 def test_fix_writes_an_edit_that_reaches_the_users_metric(project, monkeypatch, capsys):
     project.write("config.py", XNNPACK)
     project.write("evaluation.py", EVALUATION)

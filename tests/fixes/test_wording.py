@@ -39,7 +39,8 @@ def test_a_global_swap_away_from_static_activations_also_spares_the_ops_without_
     weighted = {"weight_qparams": QParams("int8"), "impact": 0.15, "candidates": (swap,), "override": 0}
     layers = (
         *(Layer(name, "linear", True, **weighted) for name in "ab"),
-        Layer("add", "add", True, impact=0.7, override=0),
+        Layer("add", "add", True, impact=0.4, override=0),
+        Layer("gelu", "gelu", False, impact=0.3, readers=("b",)),
     )
     rule = Override("global", "", None, covered=("a", "b", "add"))
     run = Run("pt2e", None, output=Output(Error(10.0)), layers=layers, overrides=(rule,))

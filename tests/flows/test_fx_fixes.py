@@ -3,9 +3,9 @@ import pytest
 from qdqlint.fixes.plan import Plan
 from qdqlint.fixes.spelling import spell
 from qdqlint.fixes.workspace import NotEditableError, Workspace
+from qdqlint.session.disk import on_disk
 from qdqlint.session.judgement import Judgement
 from qdqlint.session.offers import Offers
-from qdqlint.session.session import on_disk
 from qdqlint.session.view import View
 from qdqlint.session.workers import Observer
 from tests.flows.fx_scripts import analyze

@@ -9,9 +9,9 @@ from qdqlint.fixes import spelling
 from qdqlint.fixes.plan import Plan
 from qdqlint.fixes.workspace import NotEditableError, Workspace
 from qdqlint.rules.summary import headline
+from qdqlint.session.disk import on_disk
 from qdqlint.session.judgement import Judgement
 from qdqlint.session.offers import Offers
-from qdqlint.session.session import on_disk
 from qdqlint.session.view import View
 from qdqlint.session.workers import Observer
 from tests.project import diagnostics_of, report_of

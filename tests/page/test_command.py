@@ -19,8 +19,9 @@ def unpacked(data):
 def test_the_distribution_agrees_with_torch():
     torch.manual_seed(0)
     batches = [torch.randn(2, 130, 5) * torch.arange(1.0, 131).view(-1, 1) for _ in range(3)]
-    values, extremes = torch.cat(batches), Extremes(channel_dim=1)
-    assert [extremes.add(each) for each in batches] == [(each.min(), each.max()) for each in batches]
+    values, extremes = torch.cat(batches), Extremes()
+    for batch in batches:
+        extremes.add(batch.amin([0, 2]), batch.amax([0, 2]))
     found = extremes.distribution(values.flatten(), values.min().item(), values.max().item())
     assert unpacked(found.histogram) == values.double().histc(64).tolist()
     groups = values.split(found.channels_per_group, dim=1)
@@ -31,9 +32,9 @@ def test_the_distribution_agrees_with_torch():
 
 
 def test_tensors_without_channels_or_without_a_range():
-    extremes = Extremes(channel_dim=-1)
+    extremes = Extremes()
     for length in (3, 4):
-        extremes.add(torch.ones(2, length))
+        extremes.add(torch.ones(length), torch.ones(length))
     constant = extremes.distribution(torch.ones(14), 1.0, 1.0)
     assert (unpacked(constant.histogram), constant.channel_ranges) == ([14] + [0] * 63, b"")
     assert extremes.distribution(torch.tensor([1.0, torch.nan]), 1.0, 1.0) is None

@@ -8,7 +8,7 @@ import pytest
 from qdqlint.report import Report, messages
 from qdqlint.report.limits import MOST_SOURCE_BYTES
 from qdqlint.report.messages import Frames, Progress, Receipt, Results, decode, encode
-from qdqlint.session.session import on_disk
+from qdqlint.session.disk import on_disk
 
 
 @pytest.mark.parametrize("name", ["quantize.py", "tables.py"])

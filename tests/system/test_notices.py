@@ -7,8 +7,8 @@ import pytest
 
 from qdqlint.page.render import render
 from qdqlint.report import Report
+from qdqlint.session.disk import on_disk
 from qdqlint.session.judgement import Judgement
-from qdqlint.session.session import on_disk
 from qdqlint.session.view import View
 from qdqlint.settings import Settings
 from tests.editors.tools import ROOT, extension

@@ -4,7 +4,7 @@ import pytest
 
 from qdqlint.report import Inputs
 from tests.project import report_of
-from tests.worker.scripts import runs_of, text_at, told, write_script
+from tests.worker.scripts import analyze, runs_of, text_at, told, write_script
 
 
 def test_selection(project):
@@ -31,10 +31,14 @@ def test_selection(project):
     assert example.calibration.fault == "no data"  # Weight observers need a call too.
 
 
-def test_batches_that_went_to_disk_count_like_the_others(project):
-    (run,) = runs_of(
+def test_batches_that_went_to_disk_count_like_the_others_and_as_no_write(project):
+    session = analyze(
         project,
         """
+        import os, tempfile
+
+        tempfile.tempdir = os.getcwd()
+
         class Corner(nn.Sequential):
             def forward(self, x):
                 return super().forward(x[:, :8])
@@ -42,6 +46,8 @@ def test_batches_that_went_to_disk_count_like_the_others(project):
         check(Corner(*mlp()), [torch.rand(8, 400_000) * gain for gain in (1, 2, 3, 9)])
         """,
     )
+    (run,) = session.record.report.runs
+    assert session.obstacle_to_rerun() is None
     assert run.inputs == Inputs("script", calibrated=4)
     assert [run.output.sqnr_db] == pytest.approx(told(project.output), abs=0.01)
 

@@ -144,6 +144,7 @@ def test_attention_that_a_quantizer_skips_is_reported(project):
     ]
 
 
+@pytest.mark.system
 def test_distilbert_on_real_text(project):
     session = analyze(
         project,
@@ -179,6 +180,7 @@ def test_distilbert_on_real_text(project):
     assert {finding.layer for each in diagnostics_of(session) for finding in each.findings} == hurt
 
 
+@pytest.mark.system
 def test_mobilenet_v3(project):
     session = analyze(
         project,

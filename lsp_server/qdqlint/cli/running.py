@@ -15,10 +15,11 @@ from typing import NoReturn
 from qdqlint import settings as configuration
 from qdqlint.report.messages import Until
 from qdqlint.session.cache import Cache
+from qdqlint.session.disk import on_disk
 from qdqlint.session.judgement import Judgement
 from qdqlint.session.launcher import is_a_rank, launcher_of
 from qdqlint.session.paths import outward
-from qdqlint.session.session import Session, on_disk
+from qdqlint.session.session import Session
 from qdqlint.session.target import Target
 from qdqlint.session.view import View
 from qdqlint.session.workers import Observer, Workers

@@ -11,12 +11,11 @@ from qdqlint.printable import printable
 from qdqlint.report.plain import MalformedError, from_plain, to_plain
 from qdqlint.server import runs
 from qdqlint.server.diagnostics import to_lsp
-from qdqlint.server.documents import path_of
 from qdqlint.server.runner import Urgency
 from qdqlint.server.scripts import Script
 from qdqlint.server.server import Server
-from qdqlint.server.workspace_edits import HeldEdit, are_current, takes_versions
-from qdqlint.server.workspace_edits import workspace_edit as workspace_edit
+from qdqlint.server.uris import path_of
+from qdqlint.server.workspace_edits import HeldEdit, are_current, takes_versions, workspace_edit
 from qdqlint.session.judgement import Diagnostic
 from qdqlint.session.offers import Offer
 

@@ -12,9 +12,9 @@ from lsprotocol import types
 from qdqlint.printable import printable
 from qdqlint.rules.wording import age, counted, decibels, percent
 from qdqlint.server import commands
-from qdqlint.server.documents import path_of
 from qdqlint.server.scripts import Script
 from qdqlint.server.server import Server
+from qdqlint.server.uris import path_of
 from qdqlint.settings import SettingsError
 from qdqlint.source.entry_points import conversion_lines
 

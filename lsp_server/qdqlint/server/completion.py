@@ -9,8 +9,8 @@ from lsprotocol import types
 from qdqlint.printable import printable
 from qdqlint.rules.summary import precision
 from qdqlint.rules.wording import decibels, percent
-from qdqlint.server.documents import path_of
 from qdqlint.server.server import Server
+from qdqlint.server.uris import path_of
 from qdqlint.source.text import Position, Source, Span
 
 _TAKES_NAMES = re.compile(

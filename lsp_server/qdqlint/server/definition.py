@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from lsprotocol import types
 
 from qdqlint.report import Location
-from qdqlint.server.documents import path_of
 from qdqlint.server.server import Server
+from qdqlint.server.uris import path_of
 from qdqlint.session.view import View
 from qdqlint.source.text import Position, Source
 

@@ -10,9 +10,8 @@ from weakref import WeakSet
 from lsprotocol import types
 
 from qdqlint.server.buffer import Buffer
-from qdqlint.server.uris import Spellings
-from qdqlint.server.uris import path_of as path_of
-from qdqlint.session.session import on_disk
+from qdqlint.server.uris import Spellings, path_of
+from qdqlint.session.disk import on_disk
 from qdqlint.source.text import Position, Source, Span
 
 _BOM = "\ufeff"

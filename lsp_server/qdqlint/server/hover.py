@@ -11,12 +11,12 @@ from lsprotocol import types
 from qdqlint.report import Layer
 from qdqlint.rules.summary import describe_inputs
 from qdqlint.rules.wording import age, counted, listed, percent, size
-from qdqlint.server.documents import path_of
 from qdqlint.server.layer_tables import details, figures
 from qdqlint.server.lowering_hover import of_lowerings
 from qdqlint.server.markdown import code_block, escaped
 from qdqlint.server.scripts import Script
 from qdqlint.server.server import Server
+from qdqlint.server.uris import path_of
 from qdqlint.session.view import View
 
 

@@ -11,9 +11,9 @@ from qdqlint.printable import printable
 from qdqlint.report import Layer
 from qdqlint.rules.summary import precision
 from qdqlint.rules.wording import counted, decibels, percent
-from qdqlint.server.documents import path_of
 from qdqlint.server.scripts import Script
 from qdqlint.server.server import Server
+from qdqlint.server.uris import path_of
 
 
 def register(server: Server) -> None:

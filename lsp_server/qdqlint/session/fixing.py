@@ -14,9 +14,10 @@ from qdqlint.printable import printable
 from qdqlint.report import Report, Run
 from qdqlint.report.messages import Depth
 from qdqlint.rules.wording import decibels, listed, number, percent, size
+from qdqlint.session.disk import on_disk
 from qdqlint.session.judgement import Judgement
 from qdqlint.session.searches import Searched
-from qdqlint.session.session import Session, on_disk
+from qdqlint.session.session import Session
 from qdqlint.session.view import View
 from qdqlint.session.workers import Observer
 from qdqlint.settings import Settings

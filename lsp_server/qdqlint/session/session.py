@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import dataclasses
 import os
 import secrets
@@ -17,33 +16,20 @@ from qdqlint.report.stamps import digest
 from qdqlint.session import paths, twins
 from qdqlint.session.cache import Cache
 from qdqlint.session.consent import consent_to
+from qdqlint.session.disk import file_size, leading_imports, on_disk, with_failing_source
 from qdqlint.session.launcher import is_a_rank, launcher_of, torchrun_of
 from qdqlint.session.record import Conditions, Record, program_of
 from qdqlint.session.searches import Searched
 from qdqlint.session.target import Target, environment, interpreter
 from qdqlint.session.workers import Observer, Workers
 from qdqlint.settings import Settings, project_root
-from qdqlint.source.files import read_source
-from qdqlint.source.text import Source, parsed
+from qdqlint.source.text import parsed
 
 _QUICK_S = 60
 _OTHER_PROGRAM = (
     "it has not yet run at your request with this `python`, `env`, `cwd` and `launcher`, "
     "and the functions that the settings name"
 )
-
-
-def on_disk(path: str) -> Source | None:
-    text = read_source(path) if 0 <= _size(path) <= MOST_SOURCE_BYTES else None
-    return None if text is None else parsed(text)
-
-
-def _size(path: str) -> int:
-    """Negative for what is no file: reading a pipe would never end."""
-    try:
-        return os.path.getsize(path) if os.path.isfile(path) else -1
-    except OSError:
-        return -1
 
 
 class Session:
@@ -137,7 +123,7 @@ class Session:
 
         def take(results: Results, over: bool) -> None:
             report, blocked = (
-                _with_failing_source(self._localized(results.report)),
+                with_failing_source(self._localized(results.report)),
                 results.receipt.blocked_write,
             )
             for path in twins.differing(report) if over and launcher_of(settings) else ():
@@ -227,14 +213,14 @@ class Session:
             seed=self.record.seed if self.record else 0,
             timeout_s=settings.timeout_s,
             memory_limit_mb=settings.memory_limit_mb,
-            preload=_leading_imports(self.target.script)
+            preload=leading_imports(self.target.script)
             + (self.record.receipt.libraries if self.record else ()),
             torchrun=torchrun_of(settings),
             is_rank=is_a_rank(),
         )
 
     def _execute(self, request: Request, settings: Settings, observer: Observer) -> Results:
-        if (size := _size(request.script)) > MOST_SOURCE_BYTES:
+        if (size := file_size(request.script)) > MOST_SOURCE_BYTES:
             reason = too_large(os.path.basename(request.script), size, MOST_SOURCE_BYTES)
             return Results(self._refusal(reason), Receipt())
         return self._workers.run(
@@ -257,31 +243,3 @@ def _edited_between(earlier: Report, trial: Report, overlay: Mapping[str, str]) 
         if path not in overlay and text != before and parsed(text).meaning != parsed(before).meaning:
             return path
     return None
-
-
-def _with_failing_source(report: Report) -> Report:
-    """A worker that died could not send the text that its failure refers to."""
-    named = [
-        report.script,
-        *([report.failure.location.path] if report.failure and report.failure.location else []),
-    ]
-    missing = {
-        path: source.text for path in named if path not in report.sources and (source := on_disk(path))
-    }
-    return dataclasses.replace(report, sources=report.sources | missing)
-
-
-def _leading_imports(script: str) -> tuple[str, ...]:
-    source = on_disk(script)
-    names: list[str] = []
-    for statement in source.tree.body if source and source.tree else ():
-        match statement:
-            case ast.Import(aliases):
-                names += [alias.name for alias in aliases]
-            case ast.ImportFrom(str(module), _, 0):
-                names.append(module)
-            case ast.Expr(ast.Constant()) | ast.ImportFrom():
-                pass
-            case _:
-                break
-    return tuple(names)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from qdqlint.worker.capture import descriptors
+from qdqlint.worker.capture.dependencies import own_access
 from qdqlint.worker.compare.tensors import Batch, as_float
 
 _IN_MEMORY = 2 << 20
@@ -96,7 +97,8 @@ class BatchStore:
         if type(tensor) is not Tensor:  # A subclass could only be read back as a pickle.
             return tensor
         if not self._file:
-            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+            with own_access():
+                self._file = tempfile.TemporaryFile()  # noqa: SIM115
             descriptors.reserve_file(self._file)
         start = self._file.seek(0, io.SEEK_END)
         torch.save(tensor, self._file)

@@ -15,7 +15,6 @@ from qdqlint.report.installed import is_installed
 from qdqlint.report.messages import Milestone
 from qdqlint.report.stamps import digest, file_stamp, presence_stamp, settled_stamp
 from qdqlint.worker.capture import accesses, listener
-from qdqlint.worker.capture.accesses import watch_native_io as watch_native_io
 from qdqlint.worker.capture.writes import Writes
 
 _NOT_DATA = ("/proc/", "/sys/", "/dev/", "/run/", "/etc/")
@@ -28,11 +27,23 @@ class _Thread(threading.local):
     """Whether the files that it touches are touched by us."""
 
 
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def own_access() -> Iterator[None]:
+    """For files that are neither read nor written by the script, though they may lie in its project."""
+    before, _thread.is_busy = _thread.is_busy, True
+    try:
+        yield
+    finally:
+        _thread.is_busy = before
+
+
 class Dependencies:
     def __init__(self, project: str, refuse: Callable[[str], None], goal: Milestone | None) -> None:
         self._writes = Writes(project, goal, refuse)
         self._pid = os.getpid()
-        self._thread = _Thread()
         self._stamps: dict[str, str] = {}
         self._presences: dict[str, str] = {}
         self._tests_by_folder: Counter[str] = Counter()
@@ -56,7 +67,7 @@ class Dependencies:
 
     def files(self) -> dict[str, str]:
         self._hear_children()
-        with self._own_access():
+        with own_access():
             stamps = {path: self._as_left(path, stamp) for path, stamp in dict(self._presences).items()}
             stamps |= {
                 path: file_stamp(path) for path in list(self._given_to_programs) if os.path.isfile(path)
@@ -72,13 +83,13 @@ class Dependencies:
 
     def read(self, name: Any) -> None:
         if (path := self._path(name)) and path not in self._stamps and path not in self._written:
-            with self._own_access():
+            with own_access():
                 if not (os.path.isdir(path) and _is_scratch(path)):
                     self._note("read", path, settled_stamp(path))
 
     def measured(self, name: Any) -> None:
         if path := self._path(name):
-            with self._own_access():
+            with own_access():
                 is_file = os.path.isfile(path)
             self.read(path) if is_file else self.tested(path, by_user=True)
 
@@ -95,7 +106,7 @@ class Dependencies:
         if self._tests_by_folder[folder] > _MOST_TESTS:
             self.read(folder)
         else:
-            with self._own_access():
+            with own_access():
                 self._note("tested", path, presence_stamp(path))
 
     def wrote(self, name: Any, replaces: bool = True) -> None:
@@ -108,7 +119,7 @@ class Dependencies:
     def made_folder(self, name: Any) -> None:
         """Does not count as written, since the next run will find the folder there."""
         if path := self._path(name):
-            with self._own_access():
+            with own_access():
                 is_new = not os.path.exists(path)
             if is_new:
                 self._check(path)
@@ -125,7 +136,7 @@ class Dependencies:
 
     def _path(self, name: Any) -> str | None:
         """None for what is not the user's data."""
-        if self._thread.is_busy or not isinstance(name, str | bytes | os.PathLike):
+        if _thread.is_busy or not isinstance(name, str | bytes | os.PathLike):
             return None
         try:
             path = os.path.abspath(os.fsdecode(name))
@@ -136,16 +147,8 @@ class Dependencies:
         )
         return path if is_data else None
 
-    @contextlib.contextmanager
-    def _own_access(self) -> Iterator[None]:
-        before, self._thread.is_busy = self._thread.is_busy, True
-        try:
-            yield
-        finally:
-            self._thread.is_busy = before
-
     def _check(self, path: str) -> None:
-        with self._own_access():
+        with own_access():
             is_forbidden = self._writes.forbids(path)
         if is_forbidden and os.getpid() == self._pid:
             self._writes.refuse(path)

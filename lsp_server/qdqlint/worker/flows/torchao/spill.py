@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import mmap
 import os
 import shutil
@@ -12,7 +11,8 @@ import threading
 import weakref
 from dataclasses import dataclass
 from functools import cache
-from typing import IO
+
+from qdqlint.worker.capture.dependencies import own_access
 
 _FILE_BYTES = 1 << 30
 """A file is only freed as a whole, so one must not serve every model of a long script."""
@@ -22,22 +22,9 @@ class NoRoomError(Exception):
     """Its message gives each folder that was tried, with the reason."""
 
 
-def _nameless_file(folder: str) -> IO[bytes]:
-    if os.name != "posix":
-        return tempfile.TemporaryFile(buffering=0, dir=folder)
-    # Python's own functions raise audit events, which would count as the script's writing there.
-    libc = ctypes.CDLL(None, use_errno=True)
-    path = ctypes.create_string_buffer(os.fsencode(os.path.join(folder, "qdqlint-XXXXXX")))
-    if (descriptor := libc.mkstemp(path)) < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    libc.unlink(path)
-    os.set_inheritable(descriptor, False)
-    return open(descriptor, "r+b", buffering=0)
-
-
 class _File:
     def __init__(self, folder: str) -> None:
-        self.stream = _nameless_file(folder)
+        self.stream = tempfile.TemporaryFile(buffering=0, dir=folder)  # noqa: SIM115
         weakref.finalize(self, self.stream.close).atexit = False
         self.folder = folder
         self.size = 0
@@ -73,7 +60,7 @@ _writing = threading.Lock()
 
 def write(data: memoryview) -> Extent:
     reasons = []
-    with _writing:
+    with _writing, own_access():
         for folder in _folders():
             try:
                 return _file_with_room(folder, len(data)).append(data)
