@@ -1,6 +1,7 @@
 """`qdqlint.compare`, against plain torch."""
 
 import copy
+import json
 
 import pytest
 import torch
@@ -219,3 +220,12 @@ def test_in_a_script_the_comparison_joins_the_report(project):
     session = project.analyze()
     project.check_markers(session)
     assert session.record.report.runs[0].output.sqnr_db == pytest.approx(project.printed_sqnr(), abs=0.01)
+
+
+def test_a_comparison_as_a_dict_is_json_with_the_figures(model, x):
+    quantized = copy.deepcopy(model)
+    quantized.head.weight.copy_(rounded(model.head.weight, 4))
+    data = json.loads(json.dumps(qdqlint.compare(model, quantized, x).to_dict(), allow_nan=False))
+    assert data["output"]["sqnr_db"] == sqnr(model(x), quantized(x))
+    (head,) = (layer for layer in data["layers"] if layer["fqn"] == "head")
+    assert head["weight_sqnr_db"] == sqnr(model.head.weight, quantized.head.weight)

@@ -223,6 +223,7 @@ def test_rounding_that_adds_up_is_only_a_hint(project):
     assert [each.severity for each in diagnostics_of(session)] == ["hint"]
 
 
+@pytest.mark.system
 def test_healthy_models_get_no_finding(project):
     session = analyze(
         project,

@@ -164,6 +164,7 @@ convert_pt2e(twin)
     )
 
 
+@pytest.mark.system
 def test_the_search_takes_the_cheapest_swaps_and_gives_up_honestly(project):
     project.write("config.py", XNNPACK)
     project.write("quantize.py", SCRIPT.format(fault=DEAD_ROW))

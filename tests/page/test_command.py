@@ -40,6 +40,7 @@ def test_tensors_without_channels_or_without_a_range():
     assert extremes.distribution(torch.tensor([1.0, torch.nan]), 1.0, 1.0) is None
 
 
+@pytest.mark.system
 def test_a_search_is_drawn_and_nothing_is_edited(project, monkeypatch):
     project.copy("weight_range")
     before = {path: path.read_bytes() for path in project.root.glob("*.py")}
