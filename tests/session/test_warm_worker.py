@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from qdqlint.session.workers import Workers
+from qdqlint.session.workers import CancelledError, Observer, Workers
 from tests.project import Project, report_of
 from tests.session.processes import assert_all_end
 
@@ -62,6 +62,15 @@ def test_an_idle_worker_exits_and_the_next_run_gets_a_new_one(own):
     assert worker != NEW_INTERPRETER
     assert_all_end([worker])
     assert starter_of(own) not in (worker, NEW_INTERPRETER)
+
+
+def test_a_cancel_before_the_run_has_started_keeps_the_worker(project):
+    project.write("quantize.py", TELLS_ITS_WORKER)
+    worker, observer = starter_of(project), Observer()
+    observer.cancelled.set()
+    with pytest.raises(CancelledError):
+        project.session().analyze(observer)
+    assert starter_of(project) == worker != NEW_INTERPRETER
 
 
 def test_a_script_that_steers_its_imports_gets_an_interpreter_of_its_own(own):

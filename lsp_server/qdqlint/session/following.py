@@ -46,7 +46,11 @@ class Observer:
 
 
 class Following:
-    def __init__(self, worker: WorkerProcess, request: Request, observer: Observer) -> None:
+    def __init__(
+        self, worker: WorkerProcess, request: Request, observer: Observer, is_ready: bool = False
+    ) -> None:
+        """A worker that `is_ready` has its libraries, and is worth a moment's wait if we cancel early."""
+        self._is_ready = is_ready
         self._worker = worker
         self._request = request
         self._observer = observer
@@ -131,7 +135,7 @@ class Following:
     def _end(self) -> None:
         """Ends the run, and keeps a warm worker if it answers."""
         is_heard = self._sent.is_supervised or os.name == "posix"  # On Windows it could end only itself.
-        if is_heard and (self._pid or self._sent.torchrun is not None):
+        if is_heard and (self._pid or self._is_ready or self._sent.torchrun is not None):
             self._worker.send(Cancel())
             deadline = time.monotonic() + _GRACE_S
             while time.monotonic() < deadline:

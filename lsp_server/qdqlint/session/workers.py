@@ -83,7 +83,7 @@ class Workers:
             self.close()
             self._warm = identity, start()
         forked = dataclasses.replace(request, warm=True, preload=request.preload + self._libraries)
-        run = Following(self._warm[1], forked, observer)
+        run = Following(self._warm[1], forked, observer, is_ready=is_reused)
         outcome = run.follow()
         if isinstance(outcome, NeedsColdStart) and not (outcome.is_outdated and is_reused):
             self._cold_scripts.add((request.script, str(self._warm[1].launcher)))
