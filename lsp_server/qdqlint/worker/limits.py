@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
 import time
 
 from qdqlint.report import Failure
 from qdqlint.report.messages import Request
-from qdqlint.worker import descendants
+from qdqlint.worker import descendants, procfs
 
 _DEFAULT_MEMORY_SHARE = 0.9
 _CENSUS_EVERY_S = 1.0
@@ -51,18 +50,9 @@ def _default_memory_mb() -> int | None:
 
 
 def _resident_mb(pid: int) -> int:
-    """Without mapped files. An address-space limit would not do: CUDA reserves terabytes."""
-    return _read_mb(f"/proc/{pid}/status", rb"RssAnon:\s*(\d+)")
+    """An address-space limit would not do: CUDA reserves terabytes."""
+    return procfs.anonymous_bytes(pid) >> 20
 
 
 def _share_mb(pid: int) -> int:
-    return _read_mb(f"/proc/{pid}/smaps_rollup", rb"Pss_Anon:\s*(\d+)")
-
-
-def _read_mb(path: str, kilobytes: bytes) -> int:
-    try:
-        with open(path, "rb") as file:
-            found = re.search(kilobytes, file.read())
-    except OSError:  # The process is gone, or the system has no such file.
-        return 0
-    return int(found[1]) >> 10 if found else 0
+    return (procfs.number_in(f"/proc/{pid}/smaps_rollup", rb"Pss_Anon:\s*(\d+)") or 0) >> 10

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Callable, Iterable
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -15,6 +13,7 @@ from qdqlint.worker.compare.probes import tracked
 from qdqlint.worker.compare.subject import Call, Site, Subject, Tap
 from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.compare.trace import float_pass
+from qdqlint.worker.procfs import anonymous_bytes, number_in
 
 _USABLE = 0.7
 """Of the free memory. The rest is for temporaries and fragmentation."""
@@ -97,20 +96,12 @@ def free_bytes(device: torch.device, limit_mb: int | None) -> int | None:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     bounds = []
-    if (available_kb := _number("/proc/meminfo", r"MemAvailable:\s*(\d+)")) is not None:
+    if (available_kb := number_in("/proc/meminfo", rb"MemAvailable:\s*(\d+)")) is not None:
         bounds.append(available_kb << 10)
     elif "SC_PHYS_PAGES" in getattr(os, "sysconf_names", ()):
         bounds.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2)
-    if container := _number("/sys/fs/cgroup/memory.max", r"(\d+)"):
-        bounds.append(container - (_number("/sys/fs/cgroup/memory.stat", r"\banon (\d+)") or 0))
+    if container := number_in("/sys/fs/cgroup/memory.max", rb"(\d+)"):
+        bounds.append(container - (number_in("/sys/fs/cgroup/memory.stat", rb"\banon (\d+)") or 0))
     if limit_mb:
-        bounds.append((limit_mb << 20) - ((_number("/proc/self/status", r"RssAnon:\s*(\d+)") or 0) << 10))
+        bounds.append((limit_mb << 20) - anonymous_bytes())
     return max(0, min(bounds)) if bounds else None
-
-
-def _number(path: str, pattern: str) -> int | None:
-    try:
-        found = re.search(pattern, Path(path).read_text())
-    except OSError:
-        return None
-    return int(found[1]) if found else None

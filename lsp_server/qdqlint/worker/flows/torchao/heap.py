@@ -7,9 +7,10 @@ that keeps a few figures of each grows by all their temporaries, which is severa
 from __future__ import annotations
 
 import ctypes
-import mmap
 import sys
 import time
+
+from qdqlint.worker.procfs import anonymous_bytes
 
 _LEAST_SLACK_BYTES = 32 << 20
 _SLACK_SHARE = 0.03
@@ -25,19 +26,10 @@ def return_freed_memory() -> None:
     global _needed_bytes, _looked_at
     if not _trim or time.monotonic() < _looked_at + _PAUSE_S:
         return
-    now = _anonymous_bytes()
+    now = anonymous_bytes()
     if now > _needed_bytes + max(_LEAST_SLACK_BYTES, _SLACK_SHARE * _needed_bytes):
         _trim(0)
-        _needed_bytes = _anonymous_bytes()
+        _needed_bytes = anonymous_bytes()
     else:
         _needed_bytes = min(_needed_bytes, now)
     _looked_at = time.monotonic()
-
-
-def _anonymous_bytes() -> int:
-    try:
-        with open("/proc/self/statm", "rb", buffering=0) as file:
-            _, resident, shared = map(int, file.read().split()[:3])
-    except OSError:  # A sandbox without /proc only loses the saving.
-        return 0
-    return (resident - shared) * mmap.PAGESIZE
