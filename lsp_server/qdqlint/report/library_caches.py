@@ -1,0 +1,48 @@
+"""Where libraries keep what they download and compile. Nothing in these folders is the user's work."""
+
+from __future__ import annotations
+
+import getpass
+import os
+import tempfile
+from collections.abc import Mapping
+
+
+def code_caches(env: Mapping[str, str]) -> list[str]:
+    """The folders from which libraries import Python code that they downloaded or generated."""
+    return _folders(
+        env.get("HF_MODULES_CACHE") or os.path.join(_hugging_face(env), "modules"),
+        os.path.join(env.get("TORCH_HOME") or os.path.join(_user_cache(env), "torch"), "hub"),
+        inductor_cache(env),
+    )
+
+
+def library_caches(env: Mapping[str, str]) -> list[str]:
+    """All of them, as real paths."""
+    named = ("hub", "xet", "assets", "datasets")
+    return code_caches(env) + _folders(
+        *(env.get(f"HF_{name.upper()}_CACHE") or os.path.join(_hugging_face(env), name) for name in named),
+        env.get("TORCH_EXTENSIONS_DIR") or os.path.join(_user_cache(env), "torch_extensions"),
+        env.get("TRITON_CACHE_DIR") or "~/.triton/cache",
+        env.get("CUDA_CACHE_PATH") or "~/.nv/ComputeCache",
+    )
+
+
+def inductor_cache(env: Mapping[str, str]) -> str:
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # A container may run under a number that has no name.
+        user = "unknown"
+    return env.get("TORCHINDUCTOR_CACHE_DIR") or os.path.join(tempfile.gettempdir(), f"torchinductor_{user}")
+
+
+def _hugging_face(env: Mapping[str, str]) -> str:
+    return env.get("HF_HOME") or os.path.join(_user_cache(env), "huggingface")
+
+
+def _user_cache(env: Mapping[str, str]) -> str:
+    return env.get("XDG_CACHE_HOME") or "~/.cache"
+
+
+def _folders(*paths: str) -> list[str]:
+    return [os.path.realpath(os.path.expanduser(path)) for path in paths]
