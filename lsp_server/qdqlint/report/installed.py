@@ -4,9 +4,17 @@ from __future__ import annotations
 
 import os
 import sysconfig
-from functools import cache
 
 _FOLDERS = frozenset({"site-packages", "dist-packages"})
+# Found at import, because `sysconfig` reads files and variables, and the hooks that see those reads call us.
+# `site-packages` may itself be a link to a folder of another name.
+_ROOTS = tuple(
+    os.path.join(os.path.normcase(os.path.realpath(folder)), "")
+    for folder in (
+        *map(sysconfig.get_path, ("stdlib", "purelib")),
+        os.path.dirname(os.path.dirname(__file__)),
+    )
+)
 
 
 def is_installed(path: str) -> bool:
@@ -16,11 +24,4 @@ def is_installed(path: str) -> bool:
 
 def _lies_in_a_library(path: str) -> bool:
     path = os.path.normcase(path)
-    return not _FOLDERS.isdisjoint(path.split(os.sep)) or path.startswith(_roots())
-
-
-@cache
-def _roots() -> tuple[str, ...]:
-    # `site-packages` may itself be a link to a folder of another name.
-    folders = [*map(sysconfig.get_path, ("stdlib", "purelib")), os.path.dirname(os.path.dirname(__file__))]
-    return tuple(os.path.join(os.path.normcase(os.path.realpath(folder)), "") for folder in folders)
+    return not _FOLDERS.isdisjoint(path.split(os.sep)) or path.startswith(_ROOTS)
