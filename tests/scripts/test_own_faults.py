@@ -51,7 +51,7 @@ def test_an_error_of_ours_after_the_script(light):
 
 
 def test_a_crash_in_our_code(light):
-    body = "from qdqlint.worker import preload\npreload.library_modules = os.abort"
+    body = "from qdqlint.worker.process import preload\npreload.library_modules = os.abort"
     light.write("quantize.py", Case(body).text)
     session = light.analyze()
     assert "SIGABRT" in report_of(session).failure.message

@@ -11,7 +11,7 @@ import pytest
 
 from qdqlint.report import Failure, Location, Report
 from qdqlint.report.messages import Measuring, Request
-from qdqlint.session import paths, process
+from qdqlint.session import host, paths
 from qdqlint.session.launcher import launcher_of, torchrun_of
 from qdqlint.session.target import interpreter
 from qdqlint.session.workers import Observer, Workers
@@ -123,8 +123,8 @@ def test_a_launcher_starts_unasked_only_after_it_was_asked_for(launched):
 
 def test_cancelling_signals_no_pid_from_over_there(launched, monkeypatch):
     launched.write("quantize.py", SLEEPER)
-    signalled, kill_group = [], process.kill_group
-    monkeypatch.setattr(process, "kill_group", lambda pid: (signalled.append(pid), kill_group(pid)))
+    signalled, kill_group = [], host.kill_group
+    monkeypatch.setattr(host, "kill_group", lambda pid: (signalled.append(pid), kill_group(pid)))
     pids = interrupt(launched.session(), cancel)
     launched.workers.close()
     assert_all_end(pids)

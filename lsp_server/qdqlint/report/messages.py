@@ -61,6 +61,16 @@ class Milestone:
 
 
 @dataclass(frozen=True, slots=True)
+class Setup:
+    """What a run showed about whether the script's libraries may be imported ahead of it."""
+
+    files: tuple[str, ...] = ()
+    """The user files that ran before its first conversion."""
+    steers_imports: bool = False
+    """Whether it changed the environment or the import path in a way that a library may notice."""
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     script: str
     cwd: str
@@ -80,6 +90,7 @@ class Request:
     memory_limit_mb: int | None = None
     warm: bool = False
     preload: tuple[str, ...] = ()
+    earlier_setup: Setup | None = None
     dump_dir: str | None = None
     """Where the artifacts of each lowering are written, as an absolute path."""
     idle_s: float = 600.0
@@ -112,6 +123,7 @@ class Receipt:
     milestone: Milestone = field(default_factory=Milestone)
     blocked_write: str | None = None
     """The file whose writing ended a run that we started, short of its milestone."""
+    setup: Setup | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,6 +155,8 @@ class NeedsColdStart:
     reason: str
     is_outdated: bool = False
     """Whether a new warm worker would do."""
+    is_worker_kept: bool = False
+    """Whether the reason lies in the user's code alone. `Exited` then follows, and the worker stays."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -23,7 +22,7 @@ from qdqlint.report.messages import (
     Results,
     Started,
 )
-from qdqlint.session import paths
+from qdqlint.session import host, paths
 from qdqlint.session.process import WorkerProcess
 
 _GRACE_S = 3.0
@@ -70,6 +69,7 @@ class Following:
         worker.send(self._sent)
         observer.progress(f"Starting `{worker.launcher}`" if worker.launcher else "Importing libraries", None)
         results = Results(Report(request.script), Receipt())
+        refusal: NeedsColdStart | None = None
         deadline = time.monotonic() + max(request.timeout_s, 600.0)
         try:
             while not isinstance(message := self._receive(), Exited):
@@ -92,6 +92,8 @@ class Following:
                             deadline = min(deadline, time.monotonic() + _SHUTDOWN_S)
                     case Aborted():
                         self._failure = self._failure or message.failure
+                    case NeedsColdStart(is_worker_kept=True):
+                        refusal = message
                     case NeedsColdStart():
                         self._end()
                         return message
@@ -101,8 +103,8 @@ class Following:
         finally:
             if self._pid and not worker.is_alive:
                 worker.kill_run(self._pid)
-        if results.final:
-            return results
+        if refusal or results.final:
+            return refusal or results
         failure = self._failure or self._explain(message)
         return dataclasses.replace(results, report=dataclasses.replace(results.report, failure=failure))
 
@@ -134,7 +136,7 @@ class Following:
 
     def _end(self) -> None:
         """Ends the run, and keeps a warm worker if it answers."""
-        is_heard = self._sent.is_supervised or os.name == "posix"  # On Windows it could end only itself.
+        is_heard = self._sent.is_supervised or host.has_process_groups()  # Else it could end only itself.
         if is_heard and (self._pid or self._is_ready or self._sent.torchrun is not None):
             self._worker.send(Cancel())
             deadline = time.monotonic() + _GRACE_S

@@ -6,9 +6,7 @@ import codecs
 import contextlib
 import os
 import queue
-import signal
 import subprocess
-import sys
 import threading
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -18,12 +16,13 @@ from typing import IO
 import msgpack
 
 from qdqlint.report.messages import Aborted, Exited, Frames, Message, decode, encode
-from qdqlint.session import fault_log
+from qdqlint.session import fault_log, host
 from qdqlint.session.launcher import GREETING, Launcher, bundle
 
 _WORKER = Path(__file__).parent.parent / "worker" / "__main__.py"
 _TAIL = 16_384
 _FAREWELL_S = 2.0
+_KILLED_S = 10.0
 
 
 class WorkerProcess:
@@ -84,17 +83,18 @@ class WorkerProcess:
     def kill(self) -> None:
         if self.launcher and self.is_alive:
             self._hang_up()
-        elif self.is_alive and sys.platform == "linux":
-            self._terminate()  # The worker then ends what has left its group, which only it can find.
+        elif self.is_alive and host.worker_ends_its_descendants():
+            self._terminate()
         if self.is_alive:
-            kill_group(self.pid)
-            self._process.wait()
+            host.kill_tree(self._process)
+            with contextlib.suppress(subprocess.TimeoutExpired):  # A stuck driver can hold a killed process.
+                self._process.wait(_KILLED_S)
         self._drained.wait(_FAREWELL_S)
 
     def kill_run(self, pid: int) -> None:
-        """A pid from a launcher's side means another process here."""
-        if not self.launcher:
-            kill_group(pid)
+        """A pid from a launcher's side means another process here. So, on Windows, may one that has ended."""
+        if not self.launcher and (self.is_alive or host.has_process_groups()):
+            host.kill_group(pid)
 
     def _hang_up(self) -> None:
         """A launcher that is killed outright cannot give back what it holds, such as a Slurm allocation."""
@@ -148,8 +148,8 @@ class WorkerProcess:
 
     def _await_exit(self) -> None:
         code = self._process.wait()
-        if os.name == "posix":
-            kill_group(self.pid)
+        if host.has_process_groups():
+            host.kill_group(self.pid)
         for reader in self._readers:
             reader.join(timeout=1)  # A process that left the group may hold the pipes for ever.
         self._drained.set()
@@ -164,11 +164,3 @@ def _decoded(frame: bytes) -> Message:
         return decode(frame, partial(msgpack.unpackb, unicode_errors="surrogatepass"))
     except Exception as error:
         return Aborted(fault_log.failure_of(error))
-
-
-def kill_group(pid: int) -> None:
-    if os.name == "posix":
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(pid, signal.SIGKILL)
-    else:
-        subprocess.run(["taskkill", "/F", "/T", "/PID", str(pid)], capture_output=True, check=False)

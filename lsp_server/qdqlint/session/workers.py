@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import sys
 import threading
 from collections.abc import Callable, Mapping
 from functools import partial
 
 from qdqlint.report import Failure, Report
-from qdqlint.report.messages import NeedsColdStart, Receipt, Request, Results
-from qdqlint.session import fault_log, paths
+from qdqlint.report.messages import NeedsColdStart, Receipt, Request, Results, Setup
+from qdqlint.session import fault_log, host, paths
 from qdqlint.session.following import CancelledError, Following, Observer
 from qdqlint.session.launcher import Launcher
 from qdqlint.session.packages import packages_stamp
@@ -27,6 +26,7 @@ class Workers:
         self._warm: tuple[object, WorkerProcess] | None = None
         self._libraries: tuple[str, ...] = ()
         self._cold_scripts: set[tuple[str, str]] = set()
+        self._setups: dict[tuple[str, str], Setup] = {}
         self._running = threading.Lock()
 
     def run(
@@ -39,7 +39,13 @@ class Workers:
     ) -> Results:
         """With a launcher, `python` and `env` are meant for its side. Paths in and out are this machine's."""
         logging = dataclasses.replace(observer, results=lambda early: observer.results(_with_log(early)))
-        return _with_log(self._run(request, python, env, logging, launcher))
+        key = request.script, str(launcher)
+        request = dataclasses.replace(request, earlier_setup=self._setups.get(key, request.earlier_setup))
+        results = self._run(request, python, env, logging, launcher)
+        # A run that ended early has shown too few of the script's files.
+        if (setup := results.receipt.setup) and (results.report.has_results or setup.steers_imports):
+            self._setups[key] = setup
+        return _with_log(results)
 
     def _run(
         self,
@@ -70,7 +76,7 @@ class Workers:
     def _can_be_warm(self, request: Request, launcher: Launcher | None) -> bool:
         """A launcher's side says for itself whether it can fork."""
         has_ranks = request.is_rank or request.torchrun is not None
-        can_fork = launcher is not None or sys.platform == "linux"
+        can_fork = launcher is not None or host.can_keep_a_warm_worker()
         is_known_cold = (request.script, str(launcher)) in self._cold_scripts
         return self._may_be_warm and can_fork and not has_ranks and not is_known_cold
 
@@ -85,6 +91,8 @@ class Workers:
         forked = dataclasses.replace(request, warm=True, preload=request.preload + self._libraries)
         run = Following(self._warm[1], forked, observer, is_ready=is_reused)
         outcome = run.follow()
+        if isinstance(outcome, NeedsColdStart) and outcome.is_worker_kept and not self._warm[1].launcher:
+            return None  # Asking is quick, and the next edit may change the answer.
         if isinstance(outcome, NeedsColdStart) and not (outcome.is_outdated and is_reused):
             self._cold_scripts.add((request.script, str(self._warm[1].launcher)))
             return None

@@ -34,10 +34,10 @@ if __name__ == "__main__":
         del sys.path[0]
     _load_ourselves()
 
-    from qdqlint.worker.channel import Channel
     from qdqlint.worker.lifecycle import serve
-    from qdqlint.worker.torchrun import Recipe, connect
+    from qdqlint.worker.process.channel import Channel
+    from qdqlint.worker.process.torchrun import WorkerCommand, connect
 
     msgpack = _load_private_msgpack(sys.argv[1])
     channel = connect(sys.argv[2], msgpack) if sys.argv[2:] else Channel.from_standard_streams(msgpack)
-    serve(channel, Recipe((os.path.abspath(__file__), sys.argv[1])))
+    serve(channel, WorkerCommand((os.path.abspath(__file__), sys.argv[1])))

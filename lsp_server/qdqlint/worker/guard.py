@@ -12,19 +12,19 @@ import traceback
 from collections.abc import Iterator
 
 from qdqlint.report import Failure
-from qdqlint.worker.blackbox import BlackBox
 from qdqlint.worker.capture import blame, listener
 from qdqlint.worker.capture.failures import failure_of
 from qdqlint.worker.capture.script import say
 from qdqlint.worker.capture.usercode import user_location
+from qdqlint.worker.process.crash_recorder import CrashRecorder
 from qdqlint.worker.ranks import collectives
 
 _RECURSION_LIMIT = 3000
 
 
 class Guard:
-    def __init__(self, box: BlackBox | None) -> None:
-        self._box = box
+    def __init__(self, recorder: CrashRecorder | None) -> None:
+        self._recorder = recorder
         self._lock = threading.RLock()
         self.failure: Failure | None = None
         self.time_s = 0.0
@@ -42,7 +42,11 @@ class Guard:
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        with self.turn(), self._box.measuring() if self._box else contextlib.nullcontext(), listener.deaf():
+        with (
+            self.turn(),
+            self._recorder.measuring() if self._recorder else contextlib.nullcontext(),
+            listener.deaf(),
+        ):
             started_at = time.monotonic()
             try:
                 yield

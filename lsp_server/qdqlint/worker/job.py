@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import faulthandler
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -14,19 +13,20 @@ from typing import TYPE_CHECKING, Concatenate, NoReturn, ParamSpec
 
 from qdqlint.report import Failure, Report, Run
 from qdqlint.report.crashes import describe_death
-from qdqlint.report.messages import Aborted, Milestone, NeedsColdStart, Progress, Receipt, Request, Results
-from qdqlint.worker import preload, watchdog
-from qdqlint.worker.blackbox import BlackBox
+from qdqlint.report.messages import Aborted, Milestone, Progress, Receipt, Request, Results
 from qdqlint.worker.capture import descriptors, gaps, listener, patching, seeding
 from qdqlint.worker.capture.dependencies import Dependencies
 from qdqlint.worker.capture.script import Script
 from qdqlint.worker.capture.usercode import user_location
-from qdqlint.worker.channel import Channel
 from qdqlint.worker.guard import Guard
 from qdqlint.worker.harvest import Harvest
+from qdqlint.worker.process import host, preload, watchdog
+from qdqlint.worker.process.channel import Channel
+from qdqlint.worker.process.crash_recorder import CrashRecorder
+from qdqlint.worker.process.steering import SteeringWatcher
 from qdqlint.worker.ranks import collectives, merging
 from qdqlint.worker.ranks.crew import Crew
-from qdqlint.worker.ranks.will import Will
+from qdqlint.worker.ranks.death_notifier import RankDeathNotifier
 
 if TYPE_CHECKING:
     from qdqlint.worker.analysis import Analysis
@@ -54,18 +54,23 @@ def _in_turn(method: Callable[Concatenate[Job, P], None]) -> Callable[Concatenat
 
 class Job:
     def __init__(
-        self, request: Request, channel: Channel, box: BlackBox | None = None, will: Will | None = None
+        self,
+        request: Request,
+        channel: Channel,
+        recorder: CrashRecorder | None = None,
+        notifier: RankDeathNotifier | None = None,
     ) -> None:
-        """Only a supervised run has a `box`, and only a rank under torchrun a `will`."""
-        self._crew = Crew(will, channel) if will else None
-        if will:  # Ranks that set no seed draw different numbers, as they do without us.
-            goal = request.stop_at and request.stop_at.of_rank(will.seat.rank)
-            request = dataclasses.replace(request, stop_at=goal, seed=request.seed + will.seat.rank)
+        """Only a supervised run has a `recorder`, and only a rank under torchrun a `notifier`."""
+        self._crew = Crew(notifier, channel) if notifier else None
+        if notifier:  # Ranks that set no seed draw different numbers, as they do without us.
+            goal = request.stop_at and request.stop_at.of_rank(notifier.seat.rank)
+            request = dataclasses.replace(request, stop_at=goal, seed=request.seed + notifier.seat.rank)
         self._request = request
         self._channel = channel
-        self._script = Script(request, self._check_source)
-        self._box = box
-        self._guard = Guard(box)
+        self._script = Script(request, lambda source: self._steering.note_files(self._script.sources))
+        self._steering = SteeringWatcher(request, lambda: not self._harvest.analyses)
+        self._recorder = recorder
+        self._guard = Guard(recorder)
         self._pid = os.getpid()
         with descriptors.reserving():
             self._dependencies = Dependencies(request.project, self._refuse_write, request.stop_at)
@@ -87,6 +92,7 @@ class Job:
         seeding.seed_libraries(self._request.seed)
         listener.attach(self)
         self._dependencies.record()
+        self._steering.start()
         self._channel.send(Progress("Running the script"))
         failure = self._script.run()
         with self._guard.turn():
@@ -98,13 +104,13 @@ class Job:
 
     def _take_precautions(self) -> None:
         """Where a supervisor can do it all, the script meets no thread of ours."""
-        if self._box:
-            self._box.switch_on()
+        if self._recorder:
+            self._recorder.start()
         else:
             faulthandler.enable(2)  # The session reads the line of a crash from this.
-        if not self._box or sys.platform != "linux":
+        if not self._recorder or not host.can_follow_descendants():
             watchdog.end_on_cancel(self._channel)
-        if self._crew or not self._box:
+        if self._crew or not self._recorder:
             watchdog.hold_limits(self._request, self._crew.give_up if self._crew else self._abort)
         descriptors.reserve(self._channel.incoming, self._channel.outgoing)
         descriptors.shield()
@@ -112,7 +118,7 @@ class Job:
 
     def _abort(self, failure: Failure) -> NoReturn:
         self._channel.send(Aborted(failure))
-        watchdog.end_process_group()
+        host.end_process_group()
 
     def _exit(self, status: int) -> NoReturn:
         """Scripts end with `os._exit(0)` to get past a library that hangs on exit."""
@@ -234,12 +240,6 @@ class Job:
             self._publish()  # The other ranks may be unable to come to an end without this one.
         self._stop()
 
-    def _check_source(self, source: str) -> None:
-        is_early = self._request.warm and not self._harvest.analyses and os.getpid() == self._pid
-        if is_early and preload.steers_imports(source):
-            self._channel.send(NeedsColdStart("the script sets up its own environment or import path"))
-            watchdog.end_process_group()
-
     def _arrive(self) -> None:
         if not self._crew:
             self._stop()
@@ -248,7 +248,7 @@ class Job:
 
     def _stop(self) -> NoReturn:
         self._finish()
-        watchdog.end_process_group()
+        host.end_process_group()
 
     def _finish(self) -> None:
         self._is_finishing = True
@@ -282,7 +282,9 @@ class Job:
     def _publish(self, together: bool = False, final: bool = False) -> None:
         """`together` says that every rank is here, and that the analyses are merged."""
         crew = self._crew
-        report = Report(self._script.path, failure=self._guard.failure, sources=self._script.sources)
+        self._steering.check_path()
+        failure = self._steering.failure or self._guard.failure
+        report = Report(self._script.path, failure=failure, sources=self._script.sources)
         report = self._harvest.added_to(report, together)
         report = dataclasses.replace(report, is_partial=not final or self._request.until != "end")
         receipt = Receipt(
@@ -291,6 +293,7 @@ class Job:
             preload.library_modules() if final else (),
             self._dependencies.writes.with_those_since(self._milestone),
             self._blocked_write,
+            setup=self._steering.setup,
         )
         if crew and together:
             report, receipt = merging.merged(crew.gather((report, receipt)))

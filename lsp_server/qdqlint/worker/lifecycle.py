@@ -5,42 +5,40 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-import select
-import sys
 from collections.abc import Iterator
 
 from qdqlint.report import Failure
 from qdqlint.report.messages import Aborted, Exited, NeedsColdStart, Request, Started
-from qdqlint.worker import preload, supervisor, threadpools, watchdog
 from qdqlint.worker.backends import watch_backends
-from qdqlint.worker.blackbox import BlackBox
 from qdqlint.worker.capture import blame
-from qdqlint.worker.channel import Channel
 from qdqlint.worker.flows import watch_libraries
 from qdqlint.worker.job import Job
+from qdqlint.worker.process import host, preload, steering, supervisor, threadpools
+from qdqlint.worker.process.channel import Channel
+from qdqlint.worker.process.crash_recorder import CrashRecorder
+from qdqlint.worker.process.shutdown import exit_quickly
+from qdqlint.worker.process.torchrun import WorkerCommand, run_ranks
 from qdqlint.worker.ranks.board import Seat
-from qdqlint.worker.ranks.will import Will
-from qdqlint.worker.shutdown import exit_quickly
-from qdqlint.worker.torchrun import Recipe, run_ranks
+from qdqlint.worker.ranks.death_notifier import RankDeathNotifier
 
 
-def serve(channel: Channel, recipe: Recipe) -> None:
-    with _owning_up(channel):
-        _serve(channel, recipe)
+def serve(channel: Channel, command: WorkerCommand) -> None:
+    with _reporting_own_faults(channel):
+        _serve(channel, command)
 
 
 @contextlib.contextmanager
-def _owning_up(channel: Channel) -> Iterator[None]:
+def _reporting_own_faults(channel: Channel) -> Iterator[None]:
     """The script's errors never come this far."""
     try:
         yield
     except Exception as error:
         with contextlib.suppress(ConnectionError):  # The session's end was the reason.
             channel.send(Aborted(blame.own_error(error)))
-        watchdog.end_process_group()
+        host.end_process_group()
 
 
-def _serve(channel: Channel, recipe: Recipe) -> None:
+def _serve(channel: Channel, command: WorkerCommand) -> None:
     watch_libraries()
     watch_backends()
     packages = preload.packages_stamp()
@@ -52,33 +50,45 @@ def _serve(channel: Channel, recipe: Recipe) -> None:
             channel.send(Aborted(Failure("environment", obstacle)))
             channel.send(Exited(1))
         elif request.torchrun is not None:
-            channel.send(Exited(run_ranks(request, channel, recipe)))
-        elif not request.is_supervised and sys.platform != "linux":  # There a fork is safe, and cheap.
+            channel.send(Exited(run_ranks(request, channel, command)))
+        elif not (request.is_supervised or host.can_follow_descendants()):  # A supervisor would add little.
             channel.send(Started(os.getpid()))
-            Job(request, channel).run()
+            _run(request, channel)
             return
         elif request.warm and preload.packages_stamp() != packages:
             channel.send(NeedsColdStart("the installed packages changed", is_outdated=True))
             return
+        elif request.warm and steering.is_expected(request):
+            reason = "the script sets up its own environment or import path"
+            channel.send(NeedsColdStart(reason, is_worker_kept=True))
+            channel.send(Exited(0))
         elif request.warm and (obstacle := preload.load(request, channel)):
             channel.send(NeedsColdStart(obstacle))
             return
         else:
-            will = Will(Seat.from_environment()) if request.is_rank else None
-            if child_channel := supervisor.fork(request, channel, box := BlackBox(), will):
-                with _owning_up(child_channel):
-                    threadpools.after_fork()
-                    Job(request, child_channel, box, will).run()
+            notifier = RankDeathNotifier(Seat.from_environment()) if request.is_rank else None
+            if child_channel := supervisor.fork(request, channel, recorder := CrashRecorder(), notifier):
+                with _reporting_own_faults(child_channel):
+                    _run(request, child_channel, recorder, notifier)
                 if request.warm:
                     exit_quickly()
                 return
 
 
+def _run(
+    request: Request,
+    channel: Channel,
+    recorder: CrashRecorder | None = None,
+    notifier: RankDeathNotifier | None = None,
+) -> None:
+    """The run's process begins here, forked or not. We have started no thread, and no user code has run."""
+    threadpools.after_fork()
+    Job(request, channel, recorder, notifier).run()
+
+
 def _next_request(channel: Channel, idle_s: float | None) -> Request | None:
     while True:
-        if os.name == "posix" and not (
-            channel.has_message or select.select([channel.incoming], [], [], idle_s)[0]
-        ):
+        if not (channel.has_message or host.wait_for_input(channel.incoming, idle_s)):
             return None
         try:
             message = channel.receive()
@@ -89,7 +99,7 @@ def _next_request(channel: Channel, idle_s: float | None) -> Request | None:
 
 
 def _obstacle(request: Request) -> str | None:
-    if request.is_supervised and not hasattr(os, "fork"):
+    if request.is_supervised and not host.can_fork():
         return "Ranks and launchers need Linux or macOS on the machine that runs the script."
     if request.is_remote and not (request.module or os.path.isfile(request.script)):
         return f"The launcher's side has no file {request.script}. Copy it there, or correct `path-map`."

@@ -14,7 +14,7 @@ from typing import IO, NoReturn, TypeVar
 
 import torch
 
-from qdqlint.worker.watchdog import die_with_parent
+from qdqlint.worker.process import host
 
 T = TypeVar("T")
 _LONGEST_MESSAGE = 400
@@ -34,8 +34,8 @@ def summary(error: BaseException) -> str:
 
 
 def isolated(work: Callable[[], T]) -> T:
-    """What `work` prints, imports or patches stays in the child, on systems that can fork."""
-    if not hasattr(os, "fork"):
+    """What `work` prints, imports or patches stays in the child, on systems where a fork is safe."""
+    if not host.can_fork_with_libraries():
         outcome = _outcome(work)
     else:
         with tempfile.TemporaryFile() as answer, tempfile.TemporaryFile() as log:
@@ -66,7 +66,7 @@ def _outcome(work: Callable[[], T]) -> T | NativeError | UnavailableError:
 def _serve(work: Callable[[], T], answer: IO[bytes], log: IO[bytes]) -> NoReturn:
     code = 1
     try:
-        die_with_parent()
+        host.die_with_parent()
         faulthandler.disable()  # Its traceback would be taken for a crash of the script.
         for descriptor in (1, 2):
             os.dup2(log.fileno(), descriptor)

@@ -13,7 +13,7 @@ from qdqlint.worker.compare.probes import tracked
 from qdqlint.worker.compare.subject import Call, Site, Subject, Tap
 from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.compare.trace import float_pass
-from qdqlint.worker.procfs import anonymous_bytes, number_in
+from qdqlint.worker.process.procfs import anonymous_bytes, number_in
 
 _USABLE = 0.7
 """Of the free memory. The rest is for temporaries and fragmentation."""

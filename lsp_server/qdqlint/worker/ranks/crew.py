@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from qdqlint.report import Failure
 from qdqlint.report.messages import Aborted
-from qdqlint.worker import watchdog
 from qdqlint.worker.capture.patching import when_imported
-from qdqlint.worker.channel import Channel
+from qdqlint.worker.process import host
+from qdqlint.worker.process.channel import Channel
 from qdqlint.worker.ranks import collectives
 from qdqlint.worker.ranks.board import Board, Position, Standing
-from qdqlint.worker.ranks.will import Will
+from qdqlint.worker.ranks.death_notifier import RankDeathNotifier
 
 if TYPE_CHECKING:
     from qdqlint.worker.ranks.gloo import Group, LateTeam
@@ -34,9 +34,9 @@ _LOST_PEER = re.compile(r"(closed|reset) by (remote )?peer|Broken pipe|remote pr
 
 
 class Crew:
-    def __init__(self, will: Will, channel: Channel) -> None:
-        self.seat = will.seat
-        self._will = will
+    def __init__(self, notifier: RankDeathNotifier, channel: Channel) -> None:
+        self.seat = notifier.seat
+        self._notifier = notifier
         self._channel = channel
         self._groups: dict[tuple[int, ...], Group] = {}
         self._news: Failure | None = None
@@ -71,8 +71,8 @@ class Crew:
 
     def _end(self, failure: Failure, news: Failure | None = None) -> NoReturn:
         self._channel.send(Aborted(failure))
-        self._will.sign(news)
-        watchdog.end_process_group()
+        self._notifier.expect_end(news)
+        host.end_process_group()
 
     def give_up(self, failure: Failure) -> NoReturn:
         """All ranks run out of time at once, and one that only waits is not the one to name."""
@@ -160,7 +160,7 @@ class Crew:
         """Together, since a connection that closes early fails the peer that still reads from it."""
         self._over.set()
         self._lookout.join()
-        self._will.sign()
+        self._notifier.expect_end()
         self._board.post(Standing("left"))
         deadline = time.monotonic() + _STRAGGLER_S
         try:

@@ -74,14 +74,14 @@ def _start() -> None:
     files = json.loads(zlib.decompress(bundle))
     sys.meta_path.insert(0, _Importer(files))
 
-    from qdqlint.worker.channel import Channel
     from qdqlint.worker.lifecycle import serve
-    from qdqlint.worker.torchrun import Recipe
+    from qdqlint.worker.process.channel import Channel
+    from qdqlint.worker.process.torchrun import WorkerCommand
 
     msgpack = importlib.import_module("_qdqlint_msgpack.fallback")
     is_rank = incoming == outgoing
     channel = Channel.from_socket(incoming, msgpack) if is_rank else Channel.from_standard_streams(msgpack)
-    serve(channel, Recipe(("-c", files["qdqlint/worker/bootstrap.py"]), header + bundle))
+    serve(channel, WorkerCommand(("-c", files["qdqlint/worker/process/bootstrap.py"]), header + bundle))
 
 
 if __name__ == "__main__":

@@ -15,14 +15,14 @@ from dataclasses import dataclass
 from types import ModuleType
 
 from qdqlint.report.messages import Cancel, Exited, Request, Started
-from qdqlint.worker.channel import Channel
-from qdqlint.worker.watchdog import die_with_parent
+from qdqlint.worker.process.channel import Channel
+from qdqlint.worker.process.host import die_with_parent
 
 _GRACE_S = 2.0
 
 
 @dataclass(frozen=True)
-class Recipe:
+class WorkerCommand:
     """How to start another worker like this one. The path of its socket is the last argument."""
 
     arguments: tuple[str, ...]
@@ -36,22 +36,22 @@ def connect(address: str, msgpack: ModuleType) -> Channel:
     return Channel.from_socket(line.detach(), msgpack)
 
 
-def run_ranks(request: Request, session: Channel, recipe: Recipe) -> int:
+def run_ranks(request: Request, session: Channel, command: WorkerCommand) -> int:
     """Returns the exit status of the leading rank, or torchrun's if that never ran."""
     assert request.torchrun is not None
     ranks: list[Channel] = []
     # Only the user can enter this folder, and so reach the socket.
-    with tempfile.TemporaryDirectory(prefix="qdqlint-") as folder, socket.socket(socket.AF_UNIX) as door:
-        door.bind(address := os.path.join(folder, "ranks"))
-        door.listen(128)
+    with tempfile.TemporaryDirectory(prefix="qdqlint-") as folder, socket.socket(socket.AF_UNIX) as server:
+        server.bind(address := os.path.join(folder, "ranks"))
+        server.listen(128)
         torchrun = [sys.executable, "-m", "torch.distributed.run", f"--log-dir={folder}", *request.torchrun]
         agent = subprocess.Popen(
-            [*torchrun, "--no-python", sys.executable, *recipe.arguments, address],
+            [*torchrun, "--no-python", sys.executable, *command.arguments, address],
             cwd=request.cwd,
             preexec_fn=die_with_parent,
         )
         try:
-            return _relay(request, session, recipe, door, agent, ranks)
+            return _relay(request, session, command, server, agent, ranks)
         finally:
             _dismiss(ranks)
             agent.kill()
@@ -61,8 +61,8 @@ def run_ranks(request: Request, session: Channel, recipe: Recipe) -> int:
 def _relay(
     request: Request,
     session: Channel,
-    recipe: Recipe,
-    door: socket.socket,
+    command: WorkerCommand,
+    server: socket.socket,
     agent: subprocess.Popen[bytes],
     ranks: list[Channel],
 ) -> int:
@@ -70,13 +70,13 @@ def _relay(
     leader: Channel | None = None
     code: int | None = None
     while code is None or ranks:
-        lines = [session.incoming, door.fileno(), *(rank.incoming for rank in ranks)]
+        lines = [session.incoming, server.fileno(), *(rank.incoming for rank in ranks)]
         ready = select.select(lines, [], [], 0.05)[0]
         if session.has_message or session.incoming in ready or (not ready and agent.poll() is not None):
             return (agent.returncode or 0) if code is None else code
-        if door.fileno() in ready:
-            ranks.append(rank := Channel.from_socket(door.accept()[0].detach(), session.msgpack))
-            rank.write(recipe.preamble)
+        if server.fileno() in ready:
+            ranks.append(rank := Channel.from_socket(server.accept()[0].detach(), session.msgpack))
+            rank.write(command.preamble)
             rank.send(dataclasses.replace(request, torchrun=None, is_rank=True))
         for rank in [each for each in ranks if each.incoming in ready]:
             for message in rank.receive_ready():

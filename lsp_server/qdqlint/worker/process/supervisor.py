@@ -14,28 +14,30 @@ from collections.abc import Iterator
 from qdqlint.report import Failure
 from qdqlint.report.crashes import describe_death
 from qdqlint.report.messages import Aborted, Exited, Frames, Request, Started
-from qdqlint.worker import descendants, watchdog
-from qdqlint.worker.blackbox import BlackBox, stop_signal
-from qdqlint.worker.channel import Channel
-from qdqlint.worker.limits import Limits
-from qdqlint.worker.ranks.will import Will
+from qdqlint.worker.process import descendants, host
+from qdqlint.worker.process.channel import Channel
+from qdqlint.worker.process.crash_recorder import CrashRecorder
+from qdqlint.worker.process.limits import Limits
+from qdqlint.worker.ranks.death_notifier import RankDeathNotifier
 
-_LAST_WORDS_S = 1.0
+_STACK_DUMP_S = 1.0
 
 
-def fork(request: Request, channel: Channel, box: BlackBox, will: Will | None) -> Channel | None:
+def fork(
+    request: Request, channel: Channel, recorder: CrashRecorder, notifier: RankDeathNotifier | None
+) -> Channel | None:
     """Returns in the child with its channel, and in the parent once the child is gone."""
     lifeline, lifeline_end = os.pipe()
     frames, frames_end = os.pipe()
     sys.stdout.flush()
     if request.warm:
         gc.freeze()  # Or the child's collector would copy every page that the libraries occupy.
-    descendants.adopt_orphans()
+    host.adopt_orphans()
     of_libraries = descendants.children()
     pid = os.fork()
     if pid == 0:
         os.setpgid(0, 0)
-        watchdog.die_with_parent()
+        host.die_with_parent()
         channel.close()
         os.close(lifeline_end)
         os.close(frames)
@@ -44,11 +46,11 @@ def fork(request: Request, channel: Channel, box: BlackBox, will: Will | None) -
         os.setpgid(pid, pid)
     os.close(lifeline)
     os.close(frames_end)
-    child = _Child(pid, None if will else Limits(request, pid))  # Ranks agree on which one to name.
+    child = _Child(pid, None if notifier else Limits(request, pid))  # Ranks agree on which one to name.
     with _deferring_signals() as signals:
         try:
             folders = tuple(map(os.path.realpath, request.folders))
-            channel.send(Started(pid, folders, leads=not will or will.seat.leads))
+            channel.send(Started(pid, folders, leads=not notifier or notifier.seat.leads))
             child.relay(frames, channel, signals)
         finally:
             with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -59,20 +61,22 @@ def fork(request: Request, channel: Channel, box: BlackBox, will: Will | None) -
             descendants.end_all(spared=of_libraries)
             os.close(lifeline_end)
             os.close(frames)
-    _report_end(child, channel, box, will)
+    _report_end(child, channel, recorder, notifier)
     return None
 
 
-def _report_end(child: _Child, channel: Channel, box: BlackBox, will: Will | None) -> None:
+def _report_end(
+    child: _Child, channel: Channel, recorder: CrashRecorder, notifier: RankDeathNotifier | None
+) -> None:
     if child.passed:
-        channel.send(Aborted(box.located(child.passed)))
+        channel.send(Aborted(recorder.located(child.passed)))
     elif child.code is not None:
-        death = box.explain(child.code) if not (will and will.is_signed) else None
-        if will:
-            will.execute(death or Failure("crashed", describe_death(child.code)), channel)
+        death = recorder.explain(child.code) if not (notifier and notifier.was_expected) else None
+        if notifier:
+            notifier.notify(death or Failure("crashed", describe_death(child.code)), channel)
         elif death:
             channel.send(Aborted(death))
-    box.close()
+    recorder.close()
     channel.send(Exited(-signal.SIGKILL if child.code is None else child.code))
 
 
@@ -108,8 +112,8 @@ class _Child:
             if self.code is None and self._limits and not self.passed:
                 self.passed = self._limits.passed()
                 if self.passed:
-                    os.kill(self._pid, stop_signal())
-                    deadline = time.monotonic() + _LAST_WORDS_S
+                    os.kill(self._pid, host.stop_signal())
+                    deadline = time.monotonic() + _STACK_DUMP_S
             ready = select.select(watched, [], [], 0.02 if self.code is None else 0)[0]
             if channel.incoming in ready or (self.code is not None and not ready):
                 break

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import os
-import sys
 import time
 
 from qdqlint.report import Failure
 from qdqlint.report.messages import Request
-from qdqlint.worker import descendants, procfs
+from qdqlint.worker.process import descendants, host, procfs
 
 _DEFAULT_MEMORY_SHARE = 0.9
 _CENSUS_EVERY_S = 1.0
@@ -44,9 +42,8 @@ class Limits:
 
 
 def _default_memory_mb() -> int | None:
-    if sys.platform != "linux":
-        return None
-    return int(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * _DEFAULT_MEMORY_SHARE) >> 20
+    memory_bytes = host.memory_to_share_bytes()
+    return int(memory_bytes * _DEFAULT_MEMORY_SHARE) >> 20 if memory_bytes else None
 
 
 def _resident_mb(pid: int) -> int:

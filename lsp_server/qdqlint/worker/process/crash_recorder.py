@@ -11,7 +11,6 @@ import faulthandler
 import mmap
 import os
 import signal
-import sys
 import tempfile
 from collections.abc import Iterator
 
@@ -19,26 +18,22 @@ from qdqlint.report import Failure, Location
 from qdqlint.report.crashes import describe_death, signal_name, stacks_in
 from qdqlint.worker.capture import blame, descriptors
 from qdqlint.worker.capture.usercode import is_user_file, real_path
+from qdqlint.worker.process import host
 
 _CHEAPER = "The settings `batches` and `measures` make that cheaper."
 
 
-def stop_signal() -> int:
-    """Makes a run write down its stacks, and end. Scripts have no use for it."""
-    return signal.SIGRTMAX - 1 if sys.platform == "linux" else signal.SIGVTALRM
-
-
-class BlackBox:
-    """Made before the fork, so that both sides hold it."""
+class CrashRecorder:
+    """Tells where a run was when it died. Made before the fork, so that both sides hold it."""
 
     def __init__(self) -> None:
         self._dump = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._is_measuring = mmap.mmap(-1, 1)
 
-    def switch_on(self) -> None:
+    def start(self) -> None:
         descriptors.reserve(self._dump.fileno())
         faulthandler.enable(self._dump)
-        faulthandler.register(stop_signal(), self._dump, chain=True)
+        faulthandler.register(host.stop_signal(), self._dump, chain=True)
         os.register_at_fork(after_in_child=lambda: faulthandler.enable(2))  # Their crashes are not the run's.
 
     @contextlib.contextmanager
@@ -57,7 +52,7 @@ class BlackBox:
         )
 
     def explain(self, code: int) -> Failure | None:
-        """None where the box knows no more than the exit status says."""
+        """None where the recorder knows no more than the exit status says."""
         dump = self._read()
         if dump:
             with contextlib.suppress(OSError):

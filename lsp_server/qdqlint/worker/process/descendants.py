@@ -3,24 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 import signal
-import sys
 from collections import defaultdict
 from collections.abc import Collection
 
-_PR_SET_CHILD_SUBREAPER = 36
-
-
-def adopt_orphans() -> None:
-    """A process that calls `setsid` or forks twice leaves its group, but not our family."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+from qdqlint.worker.process import host
 
 
 def children() -> set[int]:
-    if sys.platform != "linux":
+    if not host.can_follow_descendants():
         return set()
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
@@ -52,7 +44,7 @@ def end_all(spared: Collection[int] = ()) -> None:
 
 def _by_parent() -> dict[int, list[int]]:
     by_parent: dict[int, list[int]] = defaultdict(list)
-    for name in filter(str.isdecimal, os.listdir("/proc") if sys.platform == "linux" else ()):
+    for name in filter(str.isdecimal, os.listdir("/proc") if host.can_follow_descendants() else ()):
         with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as file:
             by_parent[int(file.read().rpartition(b")")[2].split()[1])].append(int(name))
     return by_parent

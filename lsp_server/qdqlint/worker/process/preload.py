@@ -7,35 +7,27 @@ import importlib
 import importlib.machinery
 import importlib.util
 import os
-import re
 import sys
 import threading
 
 from qdqlint.report.messages import Request
 from qdqlint.report.stamps import digest, file_stamp
-from qdqlint.worker import threadpools, watchdog
 from qdqlint.worker.capture.usercode import is_user_file
-from qdqlint.worker.channel import Channel
 from qdqlint.worker.flows import work_ahead
+from qdqlint.worker.process import accelerators, host, threadpools, watchdog
+from qdqlint.worker.process.channel import Channel
 
-_STEERS_IMPORTS = re.compile(
-    r"sys\.path\b|sys\.modules\b|putenv|load_dotenv|environ\s*(\[[^]]*\]\s*=(?!=)|\.\s*(setdefault|update|pop)\b)"
-)
 _SITES = tuple(folder for folder in sys.path if folder.endswith("-packages"))
 _tried: set[str] = set()
 
 
-def steers_imports(source: str) -> bool:
-    """Whether this code may set up the environment or the path for libraries that it imports later."""
-    return bool(_STEERS_IMPORTS.search(source))
-
-
 def load(request: Request, channel: Channel) -> str | None:
     """Returns what forbids a fork, if anything does."""
-    if sys.platform != "linux":
+    if not host.can_fork_with_libraries():
         return "the system's libraries may not survive a fork"
     threadpools.watch()
-    with watchdog.ending_on_hangup(channel):
+    modules_before = len(sys.modules)
+    with watchdog.ending_on_hangup(channel), accelerators.sparing_the_driver():
         for name in request.preload:
             if name not in sys.modules and name not in _tried and _is_library(name):
                 _tried.add(name)
@@ -46,11 +38,20 @@ def load(request: Request, channel: Channel) -> str | None:
     threadpools.before_fork()
     if threading.active_count() > 1:
         return "a library started a thread on import"
-    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-        return "a library started CUDA on import"
-    if own := _shadowed(request.cwd if request.module else os.path.dirname(request.script)):
+    if len(sys.modules) > modules_before and accelerators.would_be_lost_in_a_fork():
+        return "a library started an accelerator on import"
+    if own := _shadowed(first_on_path(request)):
         return f"the project has a module of its own named {own}"
     return None
+
+
+def holds_only(names: set[str]) -> bool:
+    """Whether nothing else has been imported ahead of a script."""
+    return _tried <= names
+
+
+def first_on_path(request: Request) -> str:
+    return request.cwd if request.module else os.path.dirname(os.path.realpath(request.script))
 
 
 def packages_stamp() -> str:

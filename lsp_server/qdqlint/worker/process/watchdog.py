@@ -3,41 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import dataclasses
 import os
 import select
-import signal
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from os import _exit  # The script gets another one.
-from typing import NoReturn
 
 from qdqlint.report import Failure
 from qdqlint.report.messages import Request
 from qdqlint.worker.capture.usercode import user_location
-from qdqlint.worker.channel import Channel
-from qdqlint.worker.limits import Limits
-
-_PR_SET_PDEATHSIG = 1
-
-
-def end_process_group() -> NoReturn:
-    """Exits without unwinding, so that no `finally` block or exit handler of the script runs."""
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
-            stream.flush()
-    if os.name == "posix" and os.getpgrp() == os.getpid():
-        os.killpg(0, signal.SIGKILL)
-    _exit(0)
-
-
-def die_with_parent() -> None:
-    """The kernel's help, for a script that never lets go of the interpreter lock."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+from qdqlint.worker.process.channel import Channel
+from qdqlint.worker.process.host import end_process_group
+from qdqlint.worker.process.limits import Limits
 
 
 def end_on_cancel(channel: Channel) -> None:
