@@ -93,7 +93,7 @@ WRONG = Comparison("edge", 3.0, Deviation("output", outside=1))
             "the edit breaks the lowering: crash",
         ),
         ((EDGE, Stage("lowered", comparison=WRONG)), "with the edit, the lowered stage leaves tolerance"),
-        ((EDGE, LOWERED), None),
+        ((EDGE, LOWERED), "the edited script fails: no rescale"),
     ],
 )
 def test_an_edit_that_breaks_the_lowering_is_not_offered(stages, objection):

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from qdqlint.fixes import lowering
 from qdqlint.fixes.plan import Plan
 from qdqlint.fixes.proposals import HELPS_DB
-from qdqlint.report import Candidate, Layer, QParams, Report, Run
+from qdqlint.report import Candidate, Failure, Layer, QParams, Report, Run
 from qdqlint.report.layer import FLOAT
 from qdqlint.rules.wording import decibels, listed, size
 
@@ -30,16 +30,59 @@ def change(before: float | None, after: float | None, about: bool = False) -> st
 
 
 def failure_of(baseline: Report, trial: Report) -> str | None:
-    if len(trial.runs) == len(baseline.runs):
-        return lowering.breakage(baseline, trial)
-    return (
-        f"the edited script fails: {trial.failure.message}"
-        if trial.failure
-        else "the edit changes the conversions"
-    )
+    """What the script did before the edit and does not do after it."""
+    has_all_runs = len(trial.runs) == len(baseline.runs)
+    if has_all_runs and (breakage := lowering.breakage(baseline, trial)):
+        return breakage
+    if trial.failure and not (has_all_runs and _failed_alike(baseline.failure, trial.failure)):
+        return f"the edited script fails: {trial.failure.message}"
+    return None if has_all_runs else "the edit changes the conversions"
+
+
+def _failed_alike(old: Failure | None, new: Failure) -> bool:
+    """What follows an exception's name may speak of nodes, which an edit renames."""
+    return old is not None and old.message.partition(":")[0] == new.message.partition(":")[0]
+
+
+def needs_control(baseline: Report, trial: Report) -> bool:
+    """Whether only a run without the edit can tell if the edit is the cause of what the trial gave.
+
+    An edit may well change the float output: under QAT, or where a model is fed a quantized model's output.
+    """
+    if trial.failure and trial.failure.kind == "environment":
+        return False
+    return bool(failure_of(baseline, trial) or _with_other_float_output(baseline, trial))
+
+
+def unrelated_failure(baseline: Report, trial: Report, control: Report | None) -> Failure | None:
+    """Why a trial says nothing about its edit. `control` is a second run of the script without an edit."""
+    for failure in (trial.failure, control and control.failure):
+        if failure and failure.kind == "environment":
+            return failure
+    if not control:
+        return None
+    if failure_of(baseline, control):
+        failure = control.failure or Failure("environment", "it converts or lowers other models")
+        message = f"Even without an edit, the script does not run as it did before: {failure.message}"
+        return replace(failure, message=message)
+    if run := _with_other_float_output(baseline, control):
+        message = (
+            "The float model's output differs between two runs of the same script, so trials cannot be "
+            "compared. Give the script the same data and weights in every run."
+        )
+        return Failure("environment", message, run.location)
+    return None
+
+
+def _with_other_float_output(baseline: Report, other: Report) -> Run | None:
+    for old, new in zip(baseline.runs, other.runs, strict=True):
+        if old.fingerprint and new.fingerprint and old.fingerprint.differs_from(new.fingerprint):
+            return old
+    return None
 
 
 def judge(plan: Plan, baseline: Report, trial: Report) -> Verdict:
+    """For a trial that has no `unrelated_failure`."""
     if failure := failure_of(baseline, trial):
         return Verdict(objection=failure)
     before, after = baseline.runs[plan.run], trial.runs[plan.run]

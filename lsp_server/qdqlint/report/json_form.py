@@ -11,7 +11,7 @@ from qdqlint.report.run import Run
 
 SCHEMA = 1
 _SAFE = {type(None), bool, int, str}
-_INTERNAL = ("tree", "call_end", "override", "beaten_by", "call_orders", "distribution")
+_INTERNAL = ("tree", "call_end", "override", "beaten_by", "call_orders", "distribution", "fingerprint")
 
 
 def run_to_json(run: Run) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from pathlib import PurePath
 from typing import Literal
 
 from qdqlint.report.figures import Error
+from qdqlint.report.fingerprint import Fingerprint
 from qdqlint.report.layer import Layer, WipedSlices
 from qdqlint.report.location import Location
 from qdqlint.report.lowering import Lowering
@@ -128,6 +129,8 @@ class Run:
     inputs: Inputs = field(default_factory=Inputs)
     notes: tuple[str, ...] = ()
     """What could not be measured, and why."""
+    fingerprint: Fingerprint | None = None
+    """Of the float model's output, once all batches are compared."""
 
     @property
     def name(self) -> str:

@@ -95,7 +95,8 @@ def _actions(server: Server, script: Script, path: str, lines: range) -> list[ty
     # An editor that takes no versions cannot refuse an old edit, so it gets one only once it is chosen.
     is_held_back = _resolves_edits(server) and not takes_versions(server)
     for offer, diagnostic in offers:
-        action = types.CodeAction(printable(offer.title), types.CodeActionKind.QuickFix)
+        title = f"{offer.title}. Not measured: {offer.not_measured}" if offer.not_measured else offer.title
+        action = types.CodeAction(printable(title), types.CodeActionKind.QuickFix)
         if diagnostic:
             if id(diagnostic) not in converted:
                 converted[id(diagnostic)] = to_lsp(diagnostic, script.view, server.documents)

@@ -10,7 +10,7 @@ from qdqlint.fixes.plan import Plan
 from qdqlint.fixes.proposals import Proposal
 from qdqlint.fixes.verdict import Verdict, change, judge
 from qdqlint.fixes.workspace import NotEditableError, Workspace
-from qdqlint.report import Layer, Location, Report
+from qdqlint.report import Failure, Layer, Location, Report
 from qdqlint.rules.wording import size
 from qdqlint.session.view import View
 from qdqlint.source.edits import FileEdit
@@ -35,6 +35,8 @@ class Drafts:
         # By the identity of a proposal or its plan, which `_proposals` keeps alive. Layers share some.
         self._drafts: dict[int, Draft] = {}
         self._verdicts: dict[int, tuple[Report, Verdict]] = {}
+        self.refusals: dict[str, Failure] = {}
+        """By action, why the last trial said nothing. The session does not keep every such trial."""
 
     def for_layer(self, run: int, layer: Layer, view: View) -> Iterator[Draft]:
         if (run, layer.fqn) not in self._proposals:

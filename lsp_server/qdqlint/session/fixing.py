@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+from collections import Counter
 from dataclasses import dataclass
 
 from qdqlint.fixes import lowering, spelling
@@ -11,9 +12,10 @@ from qdqlint.fixes.search import Goal, Point, Search
 from qdqlint.fixes.verdict import change, failure_of, others_changed
 from qdqlint.fixes.workspace import NotEditableError, Workspace
 from qdqlint.printable import printable
-from qdqlint.report import Report, Run
+from qdqlint.report import Location, Report, Run
 from qdqlint.report.messages import Depth
-from qdqlint.rules.wording import decibels, listed, number, percent, size
+from qdqlint.rules.wording import counted, decibels, listed, number, percent, size
+from qdqlint.session.controlled_trials import run_trial, with_line
 from qdqlint.session.disk import on_disk
 from qdqlint.session.judgement import Judgement
 from qdqlint.session.searches import Searched
@@ -26,10 +28,16 @@ from qdqlint.source.edits import FileEdit, TextEdit
 from qdqlint.source.text import Position, Source, Span, parsed
 
 _MOST_NAMES = 12
+_MOST_REASONS = 5
 
 
 class CannotFixError(Exception):
-    """The search cannot start, or its result does not hold. The message says why."""
+    """The search cannot start or go on, or its result does not hold. Its text says why, and where."""
+
+    def __init__(self, message: str, location: Location | None = None) -> None:
+        super().__init__(f"{location.path}:{location.line}: {message}" if location else message)
+        self.message = message
+        self.location = location
 
 
 @dataclass(frozen=True)
@@ -65,6 +73,7 @@ class Fixer:
         self._overlay: dict[str, str] = {}
         self._obstacle: NotEditableError | None = None
         self._attempts = 0
+        self._failures: Counter[str] = Counter()
         self._search: Search | None = None
 
     def search(self) -> Outcome:
@@ -76,6 +85,7 @@ class Fixer:
         for before, after in zip(self._first.runs, self._report.runs, strict=True):
             summary.append(_comparison(before, after, named=len(self._first.runs) > 1))
         summary += [f"The edit {move}." for move in lowering.moves(self._first, self._report)]
+        summary += self._failed_trials()
         self._check_texts()
         summary = [printable(line) for line in summary]
         reached = all(map(self._goal.is_met, self._report.runs))
@@ -92,6 +102,15 @@ class Fixer:
         start = self._search.start.run
         lines = f"{best.plan.title(start)}.", _comparison(start, best.run, named=len(self._first.runs) > 1)
         return [printable(line) for line in lines]
+
+    def _failed_trials(self) -> list[str]:
+        if not self._failures:
+            return []
+        reasons = self._failures.most_common(_MOST_REASONS)
+        lines = [f"  {reason} ({counted(count, 'trial')})" for reason, count in reasons]
+        if others := len(self._failures) - len(reasons):
+            lines.append(f"  and {counted(others, 'other reason')}")
+        return [f"{self._failures.total()} of {counted(self._attempts, 'trial')} failed:", *lines]
 
     def _check_start(self) -> None:
         for run in self._first.runs:
@@ -111,7 +130,7 @@ class Fixer:
 
     def _search_run(self, index: int) -> list[str]:
         if self._overlay:
-            self._report = self._session.trial(self._overlay, self._observer, "candidates")
+            self._report = self._repeated(self._overlay, "candidates")
         start = self._report.runs[index]
         self._search = search = Search(Point(Plan(index), start), self._goal, self._attempt, self._can_spell)
         best = search.best()
@@ -119,11 +138,25 @@ class Fixer:
         if best.run is start:
             return []
         overlay = self._spelled(best.plan)
-        self._report, self._overlay = self._session.trial(overlay, self._observer), overlay
+        self._report, self._overlay = self._repeated(overlay, "output"), overlay
         steps = best.plan.steps(start, _MOST_NAMES)
         if not best.plan.everywhere and (others := others_changed(best.plan, start, best.run)):
             steps.append(f"these rules also change {listed(others, _MOST_NAMES)}")
         return [step[:1].upper() + step[1:] + "." for step in steps]
+
+    def _trial(self, overlay: dict[str, str], observer: Observer, depth: Depth) -> Report:
+        trial = run_trial(self._session, overlay, observer, depth)
+        if trial.unrelated:
+            raise CannotFixError(trial.unrelated.message, trial.unrelated.location)
+        return trial.report
+
+    def _repeated(self, overlay: dict[str, str], depth: Depth) -> Report:
+        """A trial of an edit that has worked before."""
+        trial = self._trial(overlay, self._observer, depth)
+        if reason := failure_of(self._first, trial):
+            location = trial.failure.location if trial.failure else None
+            raise CannotFixError(f"The best edit did not hold in a second run: {reason}", location)
+        return trial
 
     def _spelled(self, plan: Plan) -> dict[str, str]:
         def texts(path: str) -> Source | None:
@@ -147,8 +180,10 @@ class Fixer:
         what = printable(", and ".join(plan.steps(self._report.runs[plan.run], most_names=2)))
         self._observer.progress(f"Trial {self._attempts}: {what}", None)
         quiet = Observer(cancelled=self._observer.cancelled)
-        trial: Report = self._session.trial(self._spelled(plan), quiet, depth)
-        if failure_of(self._first, trial):
+        trial = self._trial(self._spelled(plan), quiet, depth)
+        if reason := failure_of(self._first, trial):
+            self._failures[with_line(reason, trial.failure.location if trial.failure else None)] += 1
+            self._observer.progress(f"Trial {self._attempts}: failed", None)
             return None
         run = trial.runs[plan.run]
         self._observer.progress(f"Trial {self._attempts}: {decibels(run.output.sqnr_db)}", None)

@@ -9,9 +9,10 @@ from qdqlint.fixes import spelling
 from qdqlint.fixes.plan import Plan
 from qdqlint.fixes.verdict import Verdict
 from qdqlint.fixes.workspace import NotEditableError, Workspace
-from qdqlint.report import Layer
+from qdqlint.report import Failure, Layer
 from qdqlint.report.layer import FLOAT
 from qdqlint.rules.finding import Finding
+from qdqlint.session.controlled_trials import recall_trial, run_trial, with_line
 from qdqlint.session.drafts import Drafts
 from qdqlint.session.session import Session
 from qdqlint.session.view import View
@@ -30,6 +31,8 @@ class Offer:
     verdict: Verdict | None = None
     """None until the edited text has run."""
     obstacle: NotEditableError | None = None
+    not_measured: str | None = None
+    """Why its trial said nothing about the edit, which leaves the estimate."""
 
     @property
     def overlay(self) -> dict[str, str]:
@@ -37,7 +40,8 @@ class Offer:
 
     @property
     def is_pending(self) -> bool:
-        return bool(self.edits) and self.verdict is None
+        """Whether a trial has yet to be tried."""
+        return bool(self.edits) and self.verdict is None and self.not_measured is None
 
     @property
     def is_swap(self) -> bool:
@@ -83,8 +87,11 @@ class Offers:
 
     def measure(self, offers: Sequence[Offer], observer: Observer) -> None:
         for offer in offers:
-            if offer.is_pending:
-                self._session.trial(offer.overlay, observer)
+            if offer.is_pending and (failure := run_trial(self._session, offer.overlay, observer).unrelated):
+                self._drafts.refusals[offer.action] = failure
+
+    def _described(self, failure: Failure) -> str:
+        return with_line(failure.message, failure.location and self._view.move(failure.location))
 
     def _workspace(self) -> Workspace:
         return Workspace(self._view.source, self._view.move)
@@ -105,8 +112,11 @@ class Offers:
         offers, record = [], self._session.record
         has_trials = self.is_current and record and record.trials
         for draft in drafts:
-            trial = self._session.known_trial(draft.overlay) if draft.edits and has_trials else None
-            verdict = self._drafts.verdict(draft.plan, self._report, trial) if trial else None
+            trial = recall_trial(self._session, draft.overlay) if draft.edits and has_trials else None
+            if failure := trial.unrelated if trial else self._drafts.refusals.get(draft.action):
+                offers.append(replace(draft, not_measured=self._described(failure)))
+                continue
+            verdict = self._drafts.verdict(draft.plan, self._report, trial.report) if trial else None
             if (draft.edits or draft.obstacle) and not (verdict and verdict.objection):
                 offers.append(replace(draft, verdict=verdict))
         figures = [

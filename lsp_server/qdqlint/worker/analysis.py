@@ -187,6 +187,7 @@ class Analysis:
             calibration=calibration,
             inputs=self._inputs,
             notes=tuple(notes),
+            fingerprint=self._measurement.fingerprint() if self._finished else None,
         )
 
     def _add_metric(self) -> None:

@@ -73,6 +73,7 @@ def _fix(offer: Offer) -> dict[str, Any]:
     return {
         "title": offer.title,
         "measured": offer.verdict is not None,
+        "not_measured": offer.not_measured,
         "output_sqnr_db": offer.verdict and offer.verdict.sqnr_db,
         "not_editable": offer.obstacle and str(offer.obstacle),
         "snippet": offer.obstacle and offer.obstacle.snippet,

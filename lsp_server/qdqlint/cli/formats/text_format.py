@@ -87,6 +87,8 @@ def _notes(diagnostic: Diagnostic, offers: Offers) -> list[tuple[str, ...]]:
     for offer in found[:1]:
         more = f"; {counted(len(found) - 1, 'other fix', 'other fixes')}" * (len(found) > 1)
         notes.append(("fix", offer.title + more))
+        if offer.not_measured:
+            notes.append(("not measured", offer.not_measured))
         if offer.obstacle:
             notes.append(("by hand", str(offer.obstacle), *offer.obstacle.snippet.splitlines()))
     alike = [each for each in others if each.severity == worst.severity and each.cause]

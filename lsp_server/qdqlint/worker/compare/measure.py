@@ -11,6 +11,7 @@ import torch
 
 from qdqlint.report import Layer, Output, WipedSlices
 from qdqlint.report.figures import sqnr_db
+from qdqlint.report.fingerprint import Fingerprint
 from qdqlint.report.messages import MEASURES, Measure
 from qdqlint.worker.compare.confirming import Confirmation, Outputs
 from qdqlint.worker.compare.layer_sums import LayerSums
@@ -79,6 +80,7 @@ class Measurement:
         with torch.no_grad(), same_randomness(seed, batch):
             quantized = float_outputs(self._subject.run_quantized(batch, watch.quantized_call))
             tally.outputs.add(reference, quantized)
+            tally.fingerprint.add(reference.values())
         del quantized
         watch.readings.finish()
         tally.batches += 1
@@ -124,6 +126,9 @@ class Measurement:
         outputs = self._tally.outputs
         is_void = bool(outputs.masked) and not outputs.total.count
         return dataclasses.replace(outputs.output(), wiped=tuple(outputs.wiped()), is_void=is_void)
+
+    def fingerprint(self) -> Fingerprint:
+        return self._tally.fingerprint.fingerprint()
 
     def layers(self) -> tuple[Layer, ...]:
         described, tally, impact = self._subject.layers, self._tally, self._tally.impact

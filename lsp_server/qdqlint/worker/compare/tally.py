@@ -11,6 +11,7 @@ from torch import Tensor
 from qdqlint.report import Layer
 from qdqlint.report.layer import Role
 from qdqlint.worker.compare.evidence import Ranges
+from qdqlint.worker.compare.fingerprint import FingerprintSums
 from qdqlint.worker.compare.impact import Impact
 from qdqlint.worker.compare.layer_sums import LayerSums
 from qdqlint.worker.compare.outputs import OutputSums
@@ -23,6 +24,7 @@ class Tally:
     def __init__(self, layers: Sequence[Layer], planned: int) -> None:
         self.batches = 0
         self.outputs = OutputSums()
+        self.fingerprint = FingerprintSums()
         self.layers = list(map(LayerSums, layers))
         self.ranges: dict[Site, Ranges] = {}
         self.impact = Impact(layers, planned)
@@ -63,6 +65,7 @@ class Tally:
         self.has_unlike_ranks |= any(site.qparams != twin.qparams for site, twin in twins.items())
         self.batches += other.batches
         self.outputs.merge(other.outputs)
+        self.fingerprint.merge(other.fingerprint)
         self.impact.merge(other.impact, twins.__getitem__)
         for sums, others in zip(self.layers, other.layers, strict=True):
             sums.merge(others, twins.__getitem__)
