@@ -68,6 +68,7 @@ def _wrap_entry_points(module: ModuleType) -> None:
     wrap(module, "prepare_qat_pt2e", _preparing)
     wrap(module, "convert_pt2e", _converting)
     wrap_if_present(module, "constant_fold", _folding)
+    wrap_if_present(module, "_fold_quantize_into_mutable_buffers", _folding)
 
 
 def _preparing(
@@ -117,15 +118,17 @@ def _converting(real: Callable[..., Any], model: fx.GraphModule, *args: Any, **k
         return real(model, *args, **kwargs)
     job.progress("Converting")
     observers = observers_by_node(model)
-    graphs: list[SwitchableGraph | None] = []
+    graphs: dict[fx.GraphModule, SwitchableGraph | None] = {}
     trained = None
     with job.guarded():
         trained = _as_trained(model)
 
     def snapshot(unfolded: fx.GraphModule) -> None:
-        graphs.append(None)
+        if unfolded in graphs:  # An earlier step has begun to fold it.
+            return
+        graphs[unfolded] = None
         with job.guarded():
-            graphs[-1] = SwitchableGraph(unfolded, observers, trained is not None)
+            graphs[unfolded] = SwitchableGraph(unfolded, observers, trained is not None)
 
     _before_folding.append(snapshot)
     try:
@@ -139,7 +142,8 @@ def _converting(real: Callable[..., Any], model: fx.GraphModule, *args: Any, **k
         if not graphs and kwargs.get("fold_quantize", args[1] if len(args) > 1 else True):
             raise UnsupportedVersionError("this torchao's convert_pt2e does not call constant_fold")
         # The bodies of loops are converted first, so the model's own graph is the last.
-        if graph := graphs[-1] if graphs else SwitchableGraph(converted, observers, trained is not None):
+        graph = graphs.popitem()[1] if graphs else SwitchableGraph(converted, observers, trained is not None)
+        if graph:
             preparation = _preparations.get(model) or Preparation(export_behind(model), Rules(None, model))
             conversion = conversion_of(graph, preparation, converted)
     if conversion:
