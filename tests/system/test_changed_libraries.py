@@ -1,6 +1,8 @@
-"""A torch and a torchao of the future: the installed ones, with names changed in their source."""
+"""Other releases of torch and torchao: the installed ones, with names changed in their source."""
 
+import contextlib
 import re
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -13,7 +15,7 @@ from tests.system.flow_scripts import EAGER, FX, MODEL, PT2E, TORCHAO
 pytestmark = pytest.mark.system
 
 INSTALLED = Path(sysconfig.get_path("purelib"))
-TORCH = "torch 9.1.0 (tested: 2.11 to 2.14)"
+TORCH = "torch 9.1.0 (tested: 2.11 to 2.16)"
 AO = "torchao 7.0.0 (tested: 0.17 to 0.18)"
 
 
@@ -61,6 +63,14 @@ def future(tmp_path_factory):
     overlay.replace("torchao/quantization/pt2e/quantize_pt2e.py", r"(?<![.\w])quantizer\b", "recipe")
     for package in ("torch/ao/quantization", "torch/quantization", "torchao"):
         overlay.replace(f"{package}/**/*.py", r"\b_remove_qconfig\b", "_drop_qconfig")
+    # As in torchao 0.19, another step folds part of the graph before `constant_fold` is called.
+    overlay.replace(
+        "torchao/quantization/pt2e/quantize_pt2e.py",
+        r"(?s)\n( +)(constant_fold\(model, _quant_node_constraint\).*)",
+        r"\n\1_fold_quantize_into_mutable_buffers(model)\n\1\2\n"
+        r"def _fold_quantize_into_mutable_buffers(model, fold=constant_fold):\n"
+        r"    fold(model, _quant_node_constraint)\n",
+    )
     workers = Workers()
     yield workers, {"PYTHONPATH": str(overlay.site)}
     workers.close()
@@ -106,3 +116,19 @@ def test_a_call_that_the_library_rejects_is_still_the_scripts(future, tmp_path):
     failure = report_of(session).failure
     assert (failure.kind, failure.location.line) == ("raised", 10)
     assert "unexpected keyword argument 'config'" in failure.message
+
+
+def test_a_torch_that_is_too_old_is_named_whether_or_not_it_works(tmp_path):
+    overlay = Overlay(tmp_path)
+    overlay.replace("torch/version.py", r"__version__ = '.*'", "__version__ = '2.1.2'")
+    overlay.replace("torch/ao/quantization/quantize_fx.py", r"\b_convert_fx\b", "_lower_fx")
+    words = "torch 2.1.2 is too old: qdqlint needs 2.11 or newer"
+    env = {"PYTHONPATH": str(overlay.site)}
+    with contextlib.closing(Workers()) as workers:
+        project, session = analyzed((workers, env), tmp_path, FX)
+        (error,) = diagnostics_of(session)
+        assert error.message.startswith(words)
+        assert f"Upgrade it for {sys.executable}" in error.message
+
+        project.write("quantize.py", EAGER)
+        assert project.run(env=env).notes[0].startswith(words)

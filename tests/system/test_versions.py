@@ -1,5 +1,6 @@
-"""Every flow on the oldest libraries that we support."""
+"""Every flow on the oldest and on the newest libraries that we support."""
 
+import re
 import subprocess
 
 import pytest
@@ -7,34 +8,53 @@ import pytest
 from qdqlint.session.fixing import Fixer, goal_of
 from qdqlint.session.workers import Observer, Workers
 from tests.project import Project, report_of
-from tests.system import oldest
-from tests.system.flow_scripts import MODEL, SCRIPTS
+from tests.system.environments import KEEPS_BYTECODE, NEWEST, OLDEST, ROOT
+from tests.system.flow_scripts import EAGER, MODEL, SCRIPTS
 
 pytestmark = pytest.mark.system
 
 
+@pytest.fixture(scope="module", params=[OLDEST, NEWEST], ids=lambda each: each.name)
+def environment(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def old_workers():
+def workers(environment):
     shared = Workers()
     yield shared
     shared.close()
 
 
 @pytest.fixture
-def project(tmp_path, old_workers):
-    project = Project(tmp_path, old_workers)
+def project(tmp_path, workers):
+    project = Project(tmp_path, workers)
     project.write("model.py", MODEL)
     return project
 
 
 @pytest.fixture
-def settings():
-    return {"python": str(oldest.python()), "env": oldest.KEEPS_BYTECODE}
+def settings(environment):
+    return {"python": str(environment.python), "env": KEEPS_BYTECODE}
+
+
+def only_on(environment):
+    return pytest.mark.parametrize("environment", [environment], ids=[environment.name], indirect=True)
+
+
+def assert_is_fixed(project, session, settings):
+    target_db = project.printed_sqnr() + 3
+    outcome = Fixer(session, goal_of(session.settings, target_db, None), Observer()).search()
+    assert outcome.reached, outcome.summary
+    (edit,) = outcome.edits
+    project.write("quantize.py", edit.after)
+    project.analyze(**settings)
+    assert project.printed_sqnr() >= target_db
 
 
 @pytest.mark.parametrize("flow", SCRIPTS)
 def test_a_flow_is_measured_and_fixed(flow, project, settings):
-    script = project.write("quantize.py", SCRIPTS[flow])
+    project.write("quantize.py", SCRIPTS[flow])
     session = project.analyze(**settings)
     report = report_of(session)
     assert report.failure is None, project.output
@@ -43,16 +63,58 @@ def test_a_flow_is_measured_and_fixed(flow, project, settings):
     assert run.output.sqnr_db == pytest.approx(project.printed_sqnr(), abs=0.1)
     if flow != "pt2e":  # That quantizer gives each row a scale of its own.
         assert max(run.layers, key=lambda layer: layer.impact or 0).fqn == "middle"
-
-    target_db = project.printed_sqnr() + 3
-    outcome = Fixer(session, goal_of(session.settings, target_db, None), Observer()).search()
-    assert outcome.reached, outcome.summary
-    (edit,) = outcome.edits
-    script.write_text(edit.after)
-    project.analyze(**settings)
-    assert project.printed_sqnr() >= target_db
+    assert_is_fixed(project, session, settings)
 
 
+@only_on(NEWEST)
+def test_a_loader_whose_workers_come_from_a_fork_server(project, settings):
+    """Python 3.14's default. Each of them imports the script again."""
+    script = """
+        import multiprocessing
+
+        from model import evaluate, load
+        from torch.ao.quantization import convert, default_qconfig, fuse_modules, prepare
+        from torch.utils.data import DataLoader
+
+
+        def doubled(batch):
+            return 2 * batch
+
+
+        if __name__ == "__main__":
+            print("started by", multiprocessing.get_start_method())
+            model, batches = load(stubs=True)
+            batches = list(DataLoader(batches, batch_size=None, collate_fn=doubled, num_workers=1))
+            model = fuse_modules(model, [["first", "relu"], ["middle", "second_relu"]])
+            model.qconfig = default_qconfig
+            prepared = prepare(model)
+            for batch in batches:
+                prepared(batch)
+            evaluate(convert(prepared), batches)
+    """
+    project.write("quantize.py", script)
+    session = project.analyze(**settings)
+    assert "started by forkserver" in project.output
+    (run,) = report_of(session).runs
+    assert run.output.sqnr_db == pytest.approx(project.printed_sqnr(), abs=0.1)
+    assert_is_fixed(project, session, settings)
+
+
+@only_on(NEWEST)
+def test_we_cause_no_warning(project, environment, monkeypatch):
+    def kinds(output):
+        return set(re.findall(r"\b\w+Warning: .*", output))
+
+    env = {**KEEPS_BYTECODE, "PYTHONWARNINGS": "default"}
+    script = project.write("quantize.py", EAGER)
+    project.run(python=str(environment.python), env=env)
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    plain = subprocess.run([environment.python, script], capture_output=True, text=True, check=True)
+    assert kinds(project.output) == kinds(plain.stderr) != set()
+
+
+@only_on(OLDEST)
 @pytest.mark.parametrize(
     ("config", "inputs"),
     [("Int8WeightOnlyConfig", []), ("Int8DynamicActivationInt8WeightConfig", [("int8", "per-token")])],
@@ -77,13 +139,13 @@ def test_the_int8_tensors_that_later_releases_dropped_are_understood(config, inp
     assert first.local_sqnr_db == pytest.approx(project.printed_sqnr(), abs=0.05)
 
 
-def test_every_file_of_ours_compiles_on_the_oldest_python():
+def test_every_file_of_ours_compiles_without_a_warning(environment):
     compiling = (
         "import sys, pathlib; [compile(pathlib.Path(p).read_bytes(), p, 'exec') for p in sys.argv[1:]]"
     )
-    files = list((oldest.ROOT / "lsp_server").rglob("*.py"))
+    files = list((ROOT / "lsp_server").rglob("*.py"))
     assert files
-    subprocess.run([oldest.python(), "-W", "error", "-c", compiling, *files], check=True)
+    subprocess.run([environment.python, "-W", "error", "-c", compiling, *files], check=True)
 
 
 def test_dynamo_traces_through_our_wrappers(project, settings):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -41,7 +42,10 @@ def record(library: str, what: str, flow: str | None = None, error: Exception | 
 
 
 def disclosed(report: Report, final: bool, more: Iterable[Gap] = ()) -> Report:
-    """A gap that may have changed the results is the report's failure, and any other is a note."""
+    """A gap that may have changed the results is the report's failure, and any other is a note.
+
+    Where a library is too old, the failure says that in place of the gaps that follow from it.
+    """
     gaps = [*_gaps.values(), *more]
     notes = (*versions.untested(), *dict.fromkeys(map(str, gaps)))
     runs = tuple(dataclasses.replace(run, notes=(*run.notes, *notes)) for run in report.runs)
@@ -49,15 +53,20 @@ def disclosed(report: Report, final: bool, more: Iterable[Gap] = ()) -> Report:
     report = dataclasses.replace(report, runs=runs, lowerings=lowerings)
 
     failure = report.failure
+    too_old = versions.too_old()
     if failure and failure.kind != "internal":
-        return report
+        failure = dataclasses.replace(failure, message=_joined(failure.message, *too_old))
+        return dataclasses.replace(report, failure=failure)
     flows = {None, *(run.flow for run in runs), *("lowering" for _ in lowerings)}
     # Without results, nothing tells which flow the script took.
     is_empty = (final or failure) and not report.has_results
-    if causes := [gap for gap in gaps if is_empty or gap.flow in flows]:
-        message = " ".join([*dict.fromkeys(map(str, causes)), _ADVICE])
-        traces = [*(gap.traceback for gap in causes), failure.traceback if failure else ""]
-        failure = Failure("internal", message, None, "".join(traces))
+    causes = [gap for gap in gaps if is_empty or gap.flow in flows]
+    traces = "".join([*(gap.traceback for gap in causes), failure.traceback if failure else ""])
+    if too_old and (causes or failure or is_empty):
+        advice = f"Upgrade it for {sys.executable}, or choose another interpreter (the `python` setting)."
+        failure = Failure("environment", " ".join([*too_old, advice]), None, traces)
+    elif causes:
+        failure = Failure("internal", " ".join([*dict.fromkeys(map(str, causes)), _ADVICE]), None, traces)
     elif failure:
         failure = dataclasses.replace(failure, message=_joined(failure.message, *versions.untested()))
     return dataclasses.replace(report, failure=failure)

@@ -105,14 +105,14 @@ def wrap(owner: Any, name: str, around: Around) -> None:
     if not has(owner, name):
         return
     real, library, path = getattr(owner, name), _library_of(owner), _path(owner, name)
-    torch: Any = sys.modules.get("torch")
+    is_dynamo_compiling = getattr(sys.modules.get("torch.compiler"), "is_dynamo_compiling", lambda: False)
 
     @functools.wraps(real, updated=() if isinstance(real, type) else functools.WRAPPER_UPDATES)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if library not in _LIBRARIES:
             return around(real, *args, **kwargs)
         # Dynamo traces through here where a `forward` constructs a module, and could not follow our work.
-        if library == "torch" and torch.compiler.is_dynamo_compiling():
+        if library == "torch" and is_dynamo_compiling():
             return real(*args, **kwargs)
         return _shielded(library, path, around, real, *args, **kwargs)
 

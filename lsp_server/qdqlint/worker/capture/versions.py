@@ -6,8 +6,8 @@ import os
 import re
 import sys
 
-TESTED = {"torch": ("2.11", "2.14"), "torchao": ("0.17", "0.18"), "executorch": ("1.5", "1.5")}
-"""The series in `constraints-oldest.txt` and `constraints.txt`."""
+TESTED = {"torch": ("2.11", "2.16"), "torchao": ("0.17", "0.18"), "executorch": ("1.5", "1.6")}
+"""The oldest and the newest series that the tests run on, as `docs/install.md` lists them."""
 
 
 def described(library: str) -> str:
@@ -20,12 +20,26 @@ def described(library: str) -> str:
 
 def untested() -> list[str]:
     """A sentence for each imported library that lies outside its range."""
-    return [
+    others = [
         f"qdqlint has not been tested with {described(library)}."
-        for library, (oldest, newest) in TESTED.items()
-        if library in sys.modules
-        and not _series(oldest) <= _series(_imported_version(library)) <= _series(newest)
+        for library, series in _imported_series().items()
+        if not series or series > _series(TESTED[library][1])
     ]
+    return [*too_old(), *others]
+
+
+def too_old() -> list[str]:
+    """A sentence for each imported library below its range. pip lets it stay, so only we can say so."""
+    return [
+        f"{library} {_imported_version(library)} is too old: qdqlint needs {TESTED[library][0]} or newer, "
+        "and may fail or give wrong figures with this one."
+        for library, series in _imported_series().items()
+        if series and series < _series(TESTED[library][0])
+    ]
+
+
+def _imported_series() -> dict[str, list[int]]:
+    return {library: _series(_imported_version(library)) for library in TESTED if sys.modules.get(library)}
 
 
 def _series(version: str) -> list[int]:
