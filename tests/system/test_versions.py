@@ -114,6 +114,16 @@ def test_we_cause_no_warning(project, environment, monkeypatch):
     assert kinds(project.output) == kinds(plain.stderr) != set()
 
 
+def test_a_buffer_with_half_a_character_still_has_its_comments(environment):
+    """An editor may send a lone surrogate, which the tokenizer refuses since Python 3.12."""
+    asking = r"""
+from qdqlint.source.text import Source
+print(Source('a = "\ud83d"\nb = 1  # qdqlint: ignore').ignores(2, "low-sqnr"))
+"""
+    answer = subprocess.check_output([environment.python, "-c", asking], cwd=ROOT / "lsp_server", text=True)
+    assert answer == "True\n"
+
+
 @only_on(OLDEST)
 @pytest.mark.parametrize(
     ("config", "inputs"),

@@ -165,7 +165,7 @@ class Source:
             for token in tokenize.generate_tokens(io.StringIO("\n".join(filter(None, self.lines))).readline):
                 if token.type == tokenize.COMMENT:
                     found[numbers[token.start[0] - 1]] = token.string
-        except (tokenize.TokenError, SyntaxError):
+        except (tokenize.TokenError, SyntaxError, UnicodeError):
             # Half-typed code must not bring silenced lines back.
             return {number: self.line(number) for number in numbers}
         return found
