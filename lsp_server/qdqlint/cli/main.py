@@ -24,8 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     split = words.index("--") if "--" in words else len(words)
     options = _parser().parse_args(_joined(words[:split]))
     options.script_args = words[split + 1 :] if "--" in words else None
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    _choose_encodings()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         status = int(_COMMANDS[options.command].run(options))
@@ -42,6 +41,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         print(own_fault(error), file=sys.stderr)
         return CANNOT_ANALYZE
+
+
+def _choose_encodings() -> None:
+    """A pipe on Windows gets a code page by default, which has no arrows and may lack a source's letters."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            is_default = not (stream.isatty() or os.environ.get("PYTHONIOENCODING"))
+            stream.reconfigure(encoding="utf-8" if is_default else None, errors="backslashreplace")
 
 
 def _joined(words: list[str]) -> list[str]:

@@ -14,7 +14,11 @@ OWN_FAULT = "qdqlint failed, through no fault of the script"
 _FRAME = re.compile(r'^  File "(.+)", line (\d+) in ', re.MULTILINE)
 _THREAD = re.compile(r"^(Current thread|Thread) 0x.*$", re.MULTILINE)
 _ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
+_DUMP_START = re.compile(r"Fatal Python error|Windows fatal exception")
 _NOT_FOUND = 127
+_WINDOWS_ABORT = 3
+_WINDOWS_EXCEPTIONS = 0x80000000
+"""On Windows a crash ends a process with its exception's code, from this one up."""
 
 
 def explain_exit(code: int, output: str, project: str, started: bool) -> Failure:
@@ -23,14 +27,19 @@ def explain_exit(code: int, output: str, project: str, started: bool) -> Failure
             f"The interpreter ended with status {code} before the script started. {_last_words(output, 1)}"
         )
         return Failure("environment", message.strip(), traceback=output)
-    # Nothing is written on these ends, so a dump would be that of a child process.
-    dump = "" if code >= 0 or signal_name(-code) == "SIGKILL" else output.rpartition("Fatal Python error")[2]
-    frames = (Location(os.path.realpath(each.path), each.line) for stack in stacks_in(dump) for each in stack)
+    # Nothing is written on other ends, so a dump would be that of a child process.
+    is_abort = code == _WINDOWS_ABORT and "Fatal Python error: Aborted" in output
+    is_crash = is_abort or code >= _WINDOWS_EXCEPTIONS or (code < 0 and signal_name(-code) != "SIGKILL")
+    dump = _DUMP_START.split(output)[-1] if is_crash else ""
+    in_files = (each for stack in stacks_in(dump) for each in stack if not each.path.startswith("<"))
+    frames = (Location(os.path.realpath(each.path), each.line) for each in in_files)
     own = (each for each in frames if each.path.startswith(project) and not is_installed(each.path))
-    return Failure("crashed", describe_death(code), next(own, None), dump)
+    return Failure("crashed", describe_death(-signal.SIGABRT if is_abort else code), next(own, None), dump)
 
 
 def describe_death(code: int) -> str:
+    if code >= _WINDOWS_EXCEPTIONS:
+        return f"The script crashed with the Windows exception 0x{code:08X}."
     if code >= 0:
         return f"The script ended its process with status {code} (`os._exit`, or a library)."
     message = f"The script was killed by {signal_name(-code)}."

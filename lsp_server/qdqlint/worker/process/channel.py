@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import os
+import sys
 import threading
 from collections import deque
 from functools import partial
@@ -29,6 +31,9 @@ class Channel:
         os.dup2(nothing, 0)
         os.close(nothing)
         os.dup2(2, 1)
+        for stream in (sys.stdout, sys.stderr):  # The session reads UTF-8, whatever the system's code page.
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(encoding="utf-8", errors=stream.errors)
         return channel
 
     @staticmethod
