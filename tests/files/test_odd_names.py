@@ -70,13 +70,24 @@ def test_on_the_command_line(project, qdqlint, monkeypatch, name):
 
     result = json.loads(check(name, "sarif"))["runs"][0]["results"][0]
     assert result["locations"][0]["logicalLocations"] == [{"fullyQualifiedName": name}]
-    assert not re.search(r"[][{}]", re.sub(r"\\[][\\]|{{|}}", "", result["message"]["text"]))
+    unescaped = re.sub(r"\\[][]|{{|}}", "", result["message"]["text"])
+    assert not re.search(r"[{}]|\[[^][]*\]\(.*\)", unescaped), "a placeholder or a link"
 
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
     coloured = check(name, "text")
     assert shown(name) in coloured
     assert controls(re.sub(r"\x1b\[[\d;]*m", "", coloured)) == {"\n"}
+
+
+@pytest.mark.parametrize(
+    ("name", "written"),
+    [("heads[0]", "heads[0]"), ("a\\[b] {0}", "a\\[b] {{0}}"), ("heads[0](1)", "heads\\[0\\](1)")],
+)
+def test_sarif_escapes_only_brackets_that_would_make_a_link(project, qdqlint, name, written):
+    saved(project, Saving(), (name, "head"))
+    document = json.loads(qdqlint("check", "quantize.py", "--format", "sarif")[1])
+    assert document["runs"][0]["results"][0]["message"]["text"].startswith(f"{written}: 5.0 dB")
 
 
 async def test_in_the_editor(project, start_editor):

@@ -15,6 +15,7 @@ from qdqlint.session.judgement import Diagnostic
 from qdqlint.session.view import View
 
 _LEVELS = {"error": "error", "warning": "warning", "information": "note", "hint": "note"}
+_LINK_TEXT = re.compile(r"\[((?:\\.|[^][\\])*)\](?=\([^)]*\))")
 
 
 def render(view: View) -> str:
@@ -51,11 +52,14 @@ def _result(diagnostic: Diagnostic, root: Path) -> dict[str, Any]:
         "physicalLocation": {"artifactLocation": artifact, "region": region},
         "logicalLocations": [{"fullyQualifiedName": name} for name in diagnostic.layers],
     }
-    # In a SARIF message, square brackets make a link, and braces a placeholder.
-    text = re.sub(r"(\\*)([\[\]])", r"\1\1\\\2", diagnostic.full_text).replace("{", "{{").replace("}", "}}")
     return {
         "ruleId": diagnostic.code,
         "level": _LEVELS[diagnostic.severity],
-        "message": {"text": text},
+        "message": {"text": _literal(diagnostic.full_text)},
         "locations": [location],
     }
+
+
+def _literal(text: str) -> str:
+    """Braces make a placeholder (§3.11.5). Brackets are plain text unless they make a link (§3.11.6)."""
+    return _LINK_TEXT.sub(r"\\[\1\\]", text).replace("{", "{{").replace("}", "}}")
