@@ -7,14 +7,12 @@ import sys
 from collections.abc import Iterator
 from functools import cache
 from itertools import islice
+from pathlib import PurePath
 from types import CodeType, FrameType
 
 from qdqlint.report import Location
 from qdqlint.report.installed import is_installed
-
-_DOWNLOADED_CODE = tuple(
-    os.path.join("", *parts, "") for parts in (("huggingface", "modules"), ("torch", "hub"))
-)
+from qdqlint.report.library_caches import code_caches
 
 
 @cache
@@ -24,11 +22,10 @@ def real_path(path: str) -> str:
 
 @cache
 def is_user_file(filename: str) -> bool:
-    if filename.startswith("<") or not os.path.isabs(filename):
+    if filename.startswith("<") or not os.path.isabs(filename) or is_installed(filename):
         return False
-    path = real_path(filename)
-    generated = "torchinductor_" in path or any(folder in path for folder in _DOWNLOADED_CODE)
-    return not (is_installed(filename) or generated)
+    # Asked for each file, since the script may have moved a cache by now.
+    return not any(map(PurePath(real_path(filename)).is_relative_to, code_caches(os.environ)))
 
 
 def stack(frame: FrameType | None) -> Iterator[FrameType]:
