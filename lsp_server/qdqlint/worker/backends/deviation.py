@@ -12,6 +12,7 @@ from torch import Tensor
 from qdqlint.report.figures import EXACT_DB
 from qdqlint.report.lowering import Deviation, Tolerance
 from qdqlint.worker.backends.program import Leaves
+from qdqlint.worker.compare.devices import in_float64
 from qdqlint.worker.compare.statistics import ErrorSums
 
 _DYNAMIC_STEPS = 64
@@ -45,14 +46,14 @@ def deviation_of(
         return Deviation(name)
     if not isinstance(found, Tensor | int | float):
         return Deviation(name, malformed=f"is {type(found).__name__}, and no tensor")
-    expected, found = torch.as_tensor(expected), torch.as_tensor(found)
+    expected, found = (torch.as_tensor(each, device="cpu") for each in (expected, found))
     if expected.shape != found.shape:
         return Deviation(name, malformed=f"has the shape {list(found.shape)}, not {list(expected.shape)}")
     if not expected.numel():
         return Deviation(name)
     step = precision.step(expected)
     want, got = (
-        (torch.view_as_real(each) if each.is_complex() else each).double() for each in (expected, found)
+        in_float64(torch.view_as_real(each) if each.is_complex() else each) for each in (expected, found)
     )
     allowed = tolerance.atol + tolerance.rtol * want.abs().nan_to_num(0, 0) + tolerance.qtol * (step or 0)
     is_same = (want == got) | (want.isnan() & got.isnan())

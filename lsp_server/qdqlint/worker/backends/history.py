@@ -22,6 +22,7 @@ from qdqlint.worker.capture import listener
 from qdqlint.worker.capture.patching import when_imported, wrap, wrap_if_present
 from qdqlint.worker.capture.sidetable import SideTable
 from qdqlint.worker.capture.usercode import user_location
+from qdqlint.worker.compare.devices import in_float64
 from qdqlint.worker.flows.graphs import ops
 from qdqlint.worker.flows.graphs.exports import Export, export_behind
 
@@ -118,7 +119,7 @@ def _scales(program: Program) -> set[float]:
     given = (argument for node in filter(nodes.is_dequantize, program.calls) for argument in node.args[1:2])
     scales = (program.attributes.get(each) if isinstance(each, Node) else each for each in given)
     return {
-        float(each.double().sum() if isinstance(each, Tensor) else each)
+        float(in_float64(each).sum() if isinstance(each, Tensor) else each)
         for each in scales
         if isinstance(each, Tensor | float)
     }

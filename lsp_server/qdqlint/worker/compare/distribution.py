@@ -7,6 +7,7 @@ import math
 from torch import Tensor
 
 from qdqlint.report.distribution import BINS, Distribution
+from qdqlint.worker.compare.devices import in_float64
 
 
 class Extremes:
@@ -31,7 +32,7 @@ class Extremes:
     def distribution(self, sample: Tensor, low: float, high: float) -> Distribution | None:
         if not (math.isfinite(low) and math.isfinite(high) and bool(sample.isfinite().all())):
             return None
-        positions = (sample.double() - low) / (high - low or 1.0)
+        positions = (in_float64(sample) - low) / (high - low or 1.0)
         counts = (positions * BINS).long().clamp(0, BINS - 1).bincount(minlength=BINS)
         # The extremes are known although the sample may have missed them, and they set the range.
         ends = [0, -1] if high > low else [0]

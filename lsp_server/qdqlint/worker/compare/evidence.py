@@ -111,7 +111,7 @@ class Ranges:
         sample = torch.cat(self._samples)
         magnitudes = sample.abs()
         magnitudes = magnitudes[magnitudes > 0]
-        sizes = torch.ones(1) if self._channels is None else self._channels
+        sizes = sample.new_ones(1) if self._channels is None else self._channels
         sizes = sizes if self._site.role == "weight" else sizes.square()
         median = sizes[sizes > 0].median().item()
         return Evidence(

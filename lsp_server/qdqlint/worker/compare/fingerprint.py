@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from qdqlint.report.fingerprint import Fingerprint
+from qdqlint.worker.compare.devices import in_float64
 from qdqlint.worker.compare.masks import masked_positions
 
 _PROJECTIONS = 4
@@ -43,6 +44,6 @@ def _sample(output: Tensor) -> Tensor:
     step = output.numel() // _MOST_VALUES + 1
     while math.gcd(step, output.numel()) > 1:  # It would stay within some of the channels.
         step += 1
-    values = output.detach().flatten()[::step].cpu().double()
+    values = in_float64(output.detach().flatten()[::step].cpu())
     masked = masked_positions(values)
     return values if masked is None else values.masked_fill(masked, 0)

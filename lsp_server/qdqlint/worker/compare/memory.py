@@ -44,7 +44,7 @@ class Allowance:
             return
         self._estimated = size
         footprint = _Footprint()
-        with torch.autograd.graph.saved_tensors_hooks(footprint.save, lambda _: torch.empty(0)):
+        with torch.autograd.graph.saved_tensors_hooks(footprint.save, lambda _: torch.empty(0, device="cpu")):
             float_pass(subject, batch, seed, footprint, gradients="impact" in self.measures)
         if (free := free_bytes(footprint.device, self._limit_mb)) is None:
             return

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from qdqlint.report import Candidate, QParams
 from qdqlint.report.layer import FLOAT
+from qdqlint.worker.compare.devices import standard_defaults
 from qdqlint.worker.compare.fake_quant import by_own_range, fake_quantize, stored_bytes
 from qdqlint.worker.compare.subject import Call, Quantize, Shadows, Site, Weight
 
@@ -47,11 +48,17 @@ FLOAT_RECIPE = Recipe(FLOAT, "float", None, None, None)
 class _Observed:
     """An observer, and the quantization that it arrives at."""
 
+    @standard_defaults()
     def __init__(self, scheme: Scheme, device: torch.device) -> None:
         assert scheme.observer
         self.observer = scheme.observer().to(device)
 
+    @standard_defaults()
+    def observe(self, x: Tensor) -> None:
+        self.observer(x)
+
     @cached_property
+    @standard_defaults()
     def _qparams(self) -> tuple[Any, Any]:
         scale, zero_point = (each.float() for each in self.observer.calculate_qparams())
         return (scale.item(), zero_point.item()) if scale.numel() == 1 else (scale, zero_point)
@@ -97,7 +104,7 @@ class ObserverShadows:
                         slot,
                     ):
                         seen.add(key)
-                        self._observed(scheme, key, value.device).observer(value.float().nan_to_num(0, 0, 0))
+                        self._observed(scheme, key, value.device).observe(value.float().nan_to_num(0, 0, 0))
 
     def _observed(self, scheme: Scheme, key: Hashable, device: torch.device) -> _Observed:
         if key not in self._observers:
@@ -132,7 +139,7 @@ class ObserverShadows:
         if is_new:
             if hasattr(observed.observer, "ch_axis"):
                 observed.observer.ch_axis = weight.site.channel_dim
-            observed.observer(value)
+            observed.observe(value)
         return observed(value)
 
 

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from qdqlint.report import Output, WipedSlices
 from qdqlint.report.figures import sqnr_db
+from qdqlint.worker.compare.devices import in_float64
 from qdqlint.worker.compare.masks import masked_positions
-from qdqlint.worker.compare.statistics import ErrorSums, in_float64
+from qdqlint.worker.compare.statistics import ErrorSums
 
 NEXT_TOKEN_LOGITS = "next_token_logits"
 """The key under which a subject gives a language model's logits."""
@@ -108,7 +109,7 @@ class OutputSums:
         by_term = [_slice_sums(term(), dims) for term in terms]
         for dim, sums in zip(dims, zip(*by_term, strict=True), strict=True):
             count = torch.full_like(sums[0], x.numel() // x.shape[dim])
-            self._merge_slices((name, dim), torch.stack([*sums, count]).cpu().double())
+            self._merge_slices((name, dim), in_float64(torch.stack([*sums, count]).cpu()))
 
     def _merge_slices(self, key: tuple[str, int], sums: Tensor | None) -> None:
         if key not in self._slices:

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from qdqlint.worker.compare.devices import in_float64
 from qdqlint.worker.compare.tensors import SEED_OFFSET
 
 _ESTIMATES = 48
@@ -79,7 +80,7 @@ class Probes:
 
     def energy(self, projections: Sequence[Tensor]) -> float:
         """One probe's part in the squared output error of some errors that act together."""
-        projections = [projection.double() for projection in projections]
+        projections = list(map(in_float64, projections))
         # They may cancel or reinforce each other, so they add up before they are squared.
         sums: dict[int, Tensor] = {}
         for projection in projections:
@@ -110,10 +111,12 @@ class Probes:
 
 
 def _signs(like: Tensor, generator: torch.Generator) -> Tensor:
-    return (torch.randint(2, like.shape, generator=generator, dtype=torch.int8) * 2 - 1).to(like)
+    """Drawn on the CPU, so that every device gets the same."""
+    bits = torch.randint(2, like.shape, generator=generator, dtype=torch.int8, device="cpu")
+    return (bits * 2 - 1).to(like)
 
 
 def _walsh(row: int, like: Tensor) -> Tensor:
     """A row of the Hadamard matrix, tiled to the shape of `like`."""
-    pattern = torch.tensor([(-1) ** (row & column).bit_count() for column in range(_MOST_PROBES)]).to(like)
+    pattern = like.new_tensor([(-1) ** (row & column).bit_count() for column in range(_MOST_PROBES)])
     return pattern.repeat(-(-like.numel() // _MOST_PROBES))[: like.numel()].view(like.shape)

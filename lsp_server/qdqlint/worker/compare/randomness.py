@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from qdqlint.worker.compare.devices import in_float64
 from qdqlint.worker.compare.tensors import Batch
 
 _FEWEST = 32
@@ -37,7 +38,7 @@ def repeats_tokens(batch: Batch) -> bool:
 def _middle(tensor: Tensor) -> Tensor:
     flat = tensor.detach().flatten()
     start = max(0, (len(flat) - _MOST // 2) // 2)
-    return flat[start : start + _MOST // 2].cpu().real.double()
+    return in_float64(flat[start : start + _MOST // 2].cpu().real)
 
 
 def _is_uncorrelated(values: Tensor) -> bool:
@@ -48,7 +49,7 @@ def _is_uncorrelated(values: Tensor) -> bool:
 
 def _has_a_textbook_shape(values: Tensor) -> bool:
     ordered = values.sort().values
-    ranks = (torch.arange(len(ordered), dtype=torch.float64) + 0.5) / len(ordered)
+    ranks = (torch.arange(len(ordered), dtype=ordered.dtype, device=ordered.device) + 0.5) / len(ordered)
     normal = torch.special.ndtr((ordered - ordered.mean()) / ordered.std())
     uniform = (ordered - ordered[0]) / (ordered[-1] - ordered[0])
     # Whole numbers leave steps in the distribution.

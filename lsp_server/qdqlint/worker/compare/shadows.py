@@ -12,6 +12,7 @@ from torch import Tensor
 
 from qdqlint.report import Candidate, Layer
 from qdqlint.report.figures import noise_ratio, sqnr_db
+from qdqlint.worker.compare.devices import in_float64
 from qdqlint.worker.compare.outputs import counted_positions
 from qdqlint.worker.compare.probes import Probes
 from qdqlint.worker.compare.readings import Readings, Steps
@@ -36,7 +37,7 @@ class _Sums:
     losses: int = 0
 
     def adding_harm(self, projections: Sequence[Tensor]) -> Steps[None]:
-        self.harm += sum(each.double().square().sum().item() for each in (yield projections))
+        self.harm += sum(in_float64(each).square().sum().item() for each in (yield projections))
 
     def merge(self, other: _Sums) -> None:
         self.local.merge(other.local)

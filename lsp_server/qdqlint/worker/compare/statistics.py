@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from qdqlint.report.figures import Error, sqnr_db
+from qdqlint.worker.compare.devices import in_float64
 from qdqlint.worker.compare.masks import MAX_MASK, finding_masks
 from qdqlint.worker.compare.readings import Readings, Steps
 
@@ -85,10 +86,6 @@ def in_memory_order(tensor: Tensor, like: Tensor) -> Tensor:
     if not like.is_contiguous():
         tensor = tensor.permute(sorted(range(like.dim()), key=like.stride, reverse=True))
     return tensor.reshape(-1)
-
-
-def in_float64(tensor: Tensor) -> Tensor:
-    return (tensor.cpu() if tensor.is_mps else tensor).double()
 
 
 def energy_parts(tensor: Tensor) -> Tensor:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from qdqlint.worker.compare.devices import seeded_generators
 
 SEED_OFFSET = 0x51D3_0000
 """Scripts seed with small numbers, and draws from the stream that made the weights are not independent."""
@@ -33,6 +35,12 @@ class Batch:
     def cloned(self) -> Batch:
         with torch.inference_mode(False):
             return self.mapped(lambda tensor: tensor.detach().clone())
+
+    def beside(self, weights: Iterable[Tensor]) -> Batch:
+        """A model that was calibrated on an accelerator is often moved to the CPU to be converted."""
+        if all(tensor.is_cpu for tensor in self.tensors) or {each.device.type for each in weights} != {"cpu"}:
+            return self
+        return self.mapped(Tensor.cpu)
 
     def mapped(self, change: Callable[[Any], Any], leaf: type = Tensor) -> Batch:
         args, kwargs = map_tensors(change, (self.args, self.kwargs), leaf)
@@ -100,11 +108,7 @@ def float_outputs(output: Any) -> dict[str, Tensor]:
 @contextlib.contextmanager
 def same_randomness(seed: int, batch: Batch | None = None) -> Iterator[None]:
     """Makes random ops draw alike in every pass, and leaves the script's generators as they were."""
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    with torch.random.fork_rng(devices=list(devices)):
-        torch.default_generator.manual_seed(SEED_OFFSET + seed)
+    with seeded_generators(SEED_OFFSET + seed):
         if batch and batch.random_state is not None:
             torch.set_rng_state(batch.random_state)
-        for device in devices:
-            torch.cuda.default_generators[device].manual_seed(SEED_OFFSET + seed)
         yield

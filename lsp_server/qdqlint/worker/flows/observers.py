@@ -11,6 +11,7 @@ import torch
 from qdqlint.report import Calibration, QParams
 from qdqlint.report.figures import Granularity
 from qdqlint.worker.capture.batches import BatchStore
+from qdqlint.worker.compare.devices import in_float64
 
 _KINDS = {
     "Histogram": "histogram",
@@ -61,8 +62,8 @@ def describe_observer(observer: Any) -> QParams:
 
 
 def with_scales(qparams: QParams, scale: Any, zero_point: Any) -> QParams:
-    scales = torch.as_tensor(scale, dtype=torch.float64).flatten()
-    zero_points = torch.as_tensor(0 if zero_point is None else zero_point).double().flatten()
+    scales = in_float64(scale).flatten()
+    zero_points = in_float64(0 if zero_point is None else zero_point).flatten()
     uniform = bool((zero_points == zero_points[0]).all() and zero_points[0].isfinite())
     return dataclasses.replace(
         qparams,

@@ -43,4 +43,8 @@ def without_fake_quantization(model: M) -> M:
 
 
 def runner(model: nn.Module) -> Callable[[Batch], Any]:
-    return lambda batch: model(*batch.args, **batch.kwargs)
+    def run(batch: Batch) -> Any:
+        batch = batch.beside(model.parameters())
+        return model(*batch.args, **batch.kwargs)
+
+    return run

@@ -12,6 +12,7 @@ from torch.ao.nn.intrinsic.modules.fused import _FusedModule
 
 from qdqlint.report import QParams
 from qdqlint.report.figures import Granularity
+from qdqlint.worker.compare.devices import in_float64
 from qdqlint.worker.flows.eager.twins import Functional
 from qdqlint.worker.flows.observers import dtype_name, with_scales
 
@@ -103,8 +104,8 @@ def _qparams(weights: list[Tensor]) -> QParams:
     low, high = _BOUNDS.get(dtype, (None, None))
     per_tensor = first.qscheme() in (torch.per_tensor_affine, torch.per_tensor_symmetric)
     if per_tensor:
-        scales = torch.tensor([each.q_scale() for each in weights], dtype=torch.float64)
-        zero_points = torch.tensor([each.q_zero_point() for each in weights])
+        scales = in_float64([each.q_scale() for each in weights])
+        zero_points = in_float64([each.q_zero_point() for each in weights])
     else:
         scales = torch.cat([each.q_per_channel_scales() for each in weights])
         zero_points = torch.cat([each.q_per_channel_zero_points() for each in weights])

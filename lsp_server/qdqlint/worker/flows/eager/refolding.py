@@ -65,6 +65,6 @@ def _norms_by_producer(model: nn.Module, example: Batch) -> dict[nn.Module, str]
         for module in names:
             if isinstance(module, (*_FOLDABLE, nn.modules.batchnorm._BatchNorm)):
                 hooks.enter_context(module.register_forward_hook(note))
-        batch = example.cloned()
+        batch = example.beside(model.parameters()).cloned()
         model(*batch.args, **batch.kwargs)
     return norms

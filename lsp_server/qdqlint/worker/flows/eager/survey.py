@@ -71,7 +71,7 @@ class Survey:
             for module in self._model.modules():
                 if not isinstance(module, torch.jit.ScriptModule):
                     hooks.enter_context(module.register_forward_hook(self._note, with_kwargs=True))
-            batch = batch.cloned()
+            batch = batch.beside(self._model.parameters()).cloned()
             try:
                 self._model(*batch.args, **batch.kwargs)
             except Exception as error:

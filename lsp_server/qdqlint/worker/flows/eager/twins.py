@@ -63,7 +63,7 @@ def fake_quantized(prepared: nn.Module) -> Callable[[Batch], Any]:
     twin = frozen_copy(prepared).apply(disable_observer)
 
     def run(batch: Batch) -> Any:
-        batch = batch.cloned()
+        batch = batch.beside(twin.parameters()).cloned()
         return twin(*batch.args, **batch.kwargs)
 
     return run

@@ -168,6 +168,7 @@ class TracedGraph(SwitchableGraph):
                     del values[operand]
 
     def _inputs(self, batch: Batch) -> dict[Node, Any]:
+        batch = batch.beside(self.tensors())
         args, kwargs = map_tensors(as_float, (list(batch.args), dict(batch.kwargs)))
         values: dict[Node, Any] = {}
         for node in (node for node in self.nodes if node.op == "placeholder"):

@@ -82,7 +82,8 @@ class KernelSubject(GraphSubject):
     def run_quantized(
         self, batch: Batch, record: Callable[[int, Tensor], None], comparable_only: bool = True
     ) -> Any:
-        return _Recorder(self._model, self._layer_at, record).run(*self._arguments(batch.cloned()))
+        batch = batch.beside(self._graph.tensors()).cloned()
+        return _Recorder(self._model, self._layer_at, record).run(*self._arguments(batch))
 
     def _arguments(self, batch: Batch) -> list[Any]:
         placeholders = [node for node in self._model.graph.nodes if node.op == "placeholder"]

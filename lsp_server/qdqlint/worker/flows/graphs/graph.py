@@ -9,12 +9,12 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache, reduce
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 from torch.fx import Node
 from torch.fx import _pytree as fx_pytree
 from torch.fx.node import map_arg
@@ -125,6 +125,7 @@ class SwitchableGraph:
 
     def bind(self, batch: Batch) -> dict[Node, Any]:
         """The values of the placeholders and attributes at the start of a pass."""
+        batch = batch.beside(self.tensors())
         batch = batch.cloned() if self.mutates else batch
         placeholders = [node for node in self.nodes if node.op == "placeholder"]
         if self._signature:
@@ -144,6 +145,13 @@ class SwitchableGraph:
         values.update((node, copy.deepcopy(values[node])) for node in self.buffers)
         values.update(zip(placeholders, leaves, strict=True))
         return values
+
+    def tensors(self) -> Iterator[Tensor]:
+        for value in self.attributes.values():
+            if isinstance(value, nn.Module):
+                yield from value.parameters()
+            elif isinstance(value, Tensor):
+                yield value
 
     def evaluate(self, node: Node, values: Mapping[Node, Any], owns_input: bool = False) -> Any:
         args: Any = map_arg(node.args, values.__getitem__)

@@ -104,7 +104,7 @@ class ModuleSubject:
             replacements = dict(zip(map(id, outputs), changed, strict=True))
             return map_tensors(lambda tensor: replacements.get(id(tensor), tensor), output)
 
-        batch = batch.cloned()
+        batch = batch.beside(self._float_model.parameters()).cloned()
         with contextlib.ExitStack() as stack:
             stack.enter_context(evaluating(model))
             for module, change in hooks:

@@ -33,7 +33,7 @@ def weight_qparams(weight: Any) -> QParams:
     qparams = QParams(
         "int8", granularity, symmetric=True, group_size=group_size, quant_min=-128, quant_max=127
     )
-    return with_scales(qparams, scale.cpu(), zero_point)
+    return with_scales(qparams, scale, zero_point)
 
 
 def input_qparams(weight: Any) -> QParams | None:

@@ -98,7 +98,7 @@ def weight_qparams(weight: Any) -> QParams:
         quant_min=reach and -reach,
         quant_max=reach and reach - 1,
     )
-    return with_scales(qparams, weight.scale.cpu(), zero_point) if is_understood(weight) else qparams
+    return with_scales(qparams, weight.scale, zero_point) if is_understood(weight) else qparams
 
 
 def merged(blocks: Sequence[QParams]) -> QParams:
@@ -133,7 +133,7 @@ def input_qparams(weight: Any) -> QParams | None:
     # Under a pre-scale, the static range is not one of the layer's real input.
     if scale is None or weight.act_pre_scale is not None:
         return qparams
-    return with_scales(qparams, scale.cpu(), weight.act_quant_zero_point)
+    return with_scales(qparams, scale, weight.act_quant_zero_point)
 
 
 def input_quantizer(weight: Any) -> Quantize | None:

@@ -1,0 +1,51 @@
+"""What differs between the devices that a model may be on.
+
+The script may have changed torch's default device, and its `forward` relies on that during our passes too. So
+the default stays as it is, and every tensor that we make names its device.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_WITH_FLOAT64 = ("cpu", "cuda")
+
+
+def in_float64(values: Any) -> Tensor:
+    """A tensor, or numbers. They end up on the CPU unless their device is known to have that type."""
+    if not isinstance(values, Tensor):
+        return torch.tensor(values, dtype=torch.float64, device="cpu")
+    return (values if values.device.type in _WITH_FLOAT64 else values.cpu()).double()
+
+
+@contextlib.contextmanager
+def standard_defaults() -> Iterator[None]:
+    """For a library's code that works for us alone, and does not name the device and dtype of its tensors."""
+    with contextlib.ExitStack() as defaults:
+        if torch.get_default_device().type != "cpu":  # This slows every op down.
+            defaults.enter_context(torch.device("cpu"))
+        defaults.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        yield
+
+
+@contextlib.contextmanager
+def seeded_generators(seed: int) -> Iterator[None]:
+    """Those of the CPU and of every accelerator in use, which get their states back afterwards."""
+    generators = [torch.default_generator]
+    for backend in (torch.cuda, torch.xpu):
+        if backend.is_initialized():
+            generators += backend.default_generators
+    with contextlib.ExitStack() as states:
+        for generator in generators:
+            states.callback(generator.set_state, generator.get_state())
+            generator.manual_seed(seed)
+        if torch.backends.mps.is_available():  # It does not show its generator.
+            states.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
+            torch.mps.manual_seed(seed)
+        yield
