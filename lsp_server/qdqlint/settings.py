@@ -73,6 +73,8 @@ class Settings:
     timeout_s: float = 3600.0
     memory_limit_mb: int | None = None
     run_on_save: Literal["auto", "always", "never"] = "auto"
+    allow_writes: bool = False
+    ignore_changes: tuple[str, ...] = ()
     launcher: tuple[str, ...] = ()
     path_map: dict[str, str] = field(default_factory=dict)
     torchrun: tuple[str, ...] | None = None

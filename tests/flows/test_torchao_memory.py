@@ -227,7 +227,7 @@ def test_the_spill_is_no_file_of_the_scripts(project):
         project, HELPERS, "import tempfile\ntempfile.tempdir = os.path.abspath('scratch')", SMALL
     )
     assert figures(project, "spilled")[0] >= 0.75
-    assert session.record.receipt.milestone.written is None
+    assert not any("scratch" in path for path in session.record.receipt.writes.paths)
     assert not any("scratch" in path for path in session.record.receipt.files)
     assert [each.name for each in (project.root / "scratch").iterdir()] == ["kept.txt"]
 

@@ -83,7 +83,10 @@ def test_hydra(project):
     assert_right(project, session, ["pt2e"])
     assert f"working in {project.root / 'outputs'}" in project.output
     assert session.staleness() is None
-    assert "before it is done quantizing" in session.obstacle_to_rerun()
+    outputs = set(project.root.rglob("*"))
+    assert session.obstacle_to_rerun() is None
+    assert session.trial({}, Observer()).runs
+    assert set(project.root.rglob("*")) == outputs
     project.write("conf/config.yaml", "flow: eager\nbatches: 0\n")
     assert session.staleness() == "config.yaml changed"
 

@@ -46,7 +46,7 @@ def test_an_error_of_ours_that_surfaces_in_the_script(light, handling):
 
 
 def test_an_error_of_ours_after_the_script(light):
-    light.write("quantize.py", "from qdqlint.worker import job\njob.Receipt = None")
+    light.write("quantize.py", "from qdqlint.worker import job\njob.Results = None")
     assert "in _publish" in log_of(light.analyze())
 
 

@@ -56,7 +56,6 @@ def test_what_makes_results_stale(project, monkeypatch):
 
     helper.write_text("# The model's.\n\nWIDTH = (8)\n")
     project.write("unrelated.py", "x = 2\n")
-    monkeypatch.setenv("NEVER_READ", "1")
     assert project.session(**{"sqnr-threshold-db": 30}).staleness() is None
 
     helper.write_text("WIDTH = 9\n")
@@ -86,9 +85,9 @@ def test_what_a_script_only_looks_at_counts_too(project):
         "samples/999": "[os.path.exists(f'samples/{n}') for n in range(1000)]",
         "local.py": "try:\n    import local\nexcept ImportError:\n    pass",
     }
-    for name in ("images/old.png", "samples/0", "sized", "there", "config.py"):
+    for name in ("images/old.png", "samples/0", "sized", "../there", "config.py"):
         project.write(name, "1")
-    reads = "os.path.getsize('sized'), os.path.exists('there'), exec(open('config.py').read())"
+    reads = "os.path.getsize('sized'), os.path.exists(os.path.join(os.pardir, 'there')), exec(open('config.py').read())"
     session = analyzed(project, "\n".join([*looks.values(), reads]))
     assert len(session.record.receipt.files) < 300
     for name in looks:
@@ -96,7 +95,7 @@ def test_what_a_script_only_looks_at_counts_too(project):
         file = project.write(name, "")
         assert session.staleness(), name
         shutil.rmtree(file.parent) if name.startswith("later") else file.unlink()
-    project.write("there", "only its presence was asked for")
+    project.write("../there", "only its presence was asked for")
     assert session.staleness() is None
     for name in ("config.py", "sized"):
         project.write(name, "22")

@@ -33,19 +33,19 @@ def test_a_run_that_we_start_ends_at_the_milestone(project):
 @pytest.mark.parametrize(
     "write", ["open('new', 'w')", "torch.save(1, 'new')", "os.makedirs('new/deep')", "os.symlink('a', 'new')"]
 )
-def test_a_run_that_we_start_stops_before_a_new_write(project, write):
+def test_a_save_measures_a_script_with_a_new_write_and_writes_nothing(project, write):
     session = analyze(project, QUANTIZE)
     before = session.record
     write_script(project, f"import os\n{write}\n{QUANTIZE}")
     session.refresh(Observer())
-    assert session.interruption == "the run stopped where it would write new"
-    assert session.record is before
+    assert session.record is not before
+    assert session.staleness() is None
     assert files_of(project) == ["quantize.py"]
 
 
-def test_a_script_that_writes_first_is_not_run_unasked(project):
+def test_a_script_that_writes_first_runs_on_save(project):
     session = analyze(project, f"torch.save(1, 'early.pt')\n{QUANTIZE}")
-    assert "writes early.pt" in session.obstacle_to_rerun()
+    assert session.obstacle_to_rerun() is None
 
 
 def test_a_trial_runs_the_overlay_and_leaves_the_file(project):

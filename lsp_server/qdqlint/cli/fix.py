@@ -27,24 +27,26 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="the value that the `metric` setting must reach; without one, top-1 agreement from 0 to 1",
     )
     parser.add_argument("--diff", action="store_true", help="print the edit instead of writing it")
+    parser.add_argument(
+        "--verify-to-end", action="store_true", help="run the whole edited script before the edit is written"
+    )
 
 
 def run(options: argparse.Namespace) -> int:
     # Every command loads this file, and `check` must start quickly.
-    from qdqlint.session.fixing import CannotFixError, Fixer, goal_of
+    from qdqlint.session.fixing import REST_NOT_RUN, CannotFixError, Fixer, bring_up_to_date, goal_of
 
     if not math.isfinite(options.target_metric if options.target_sqnr is None else options.target_sqnr):
         raise running.UsageError("the target must be a finite number")
     with running.open_session(options, reruns=True) as session:
-        running.bring_up_to_date(session, options)
-        if failure := running.view_of(session).report.failure:
-            where = f"{failure.location.path}:{failure.location.line}: " if failure.location else ""
-            raise running.UsageError(printable(where + failure.message))
         fixer = None
         try:
             with running.progress_bar() as observer:
+                bring_up_to_date(session, observer, anew=options.no_cache)
                 goal = goal_of(session.settings, options.target_sqnr, options.target_metric)
                 outcome = (fixer := Fixer(session, goal, observer)).search()
+                if options.verify_to_end and outcome.reached and outcome.edits:
+                    fixer.verify_to_end()
         except KeyboardInterrupt:
             if best := fixer and fixer.best_so_far():
                 print(
@@ -68,6 +70,8 @@ def run(options: argparse.Namespace) -> int:
     if not outcome.edits:
         print("The target is met already, so nothing was changed.", file=account)
     else:
+        rest = "The edited script ran to its end."
+        print(rest if options.verify_to_end else f"{REST_NOT_RUN}; `--verify-to-end` runs it.", file=account)
         deliver(outcome.edits, as_patch=options.diff)
     return running.CLEAN
 

@@ -56,6 +56,12 @@ def add_script_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--torchrun", metavar="ARGS", help="analyze on every rank, as in --torchrun='--nproc-per-node 2'"
     )
+    parser.add_argument(
+        "--allow-writes",
+        action="store_true",
+        default=None,
+        help="let the runs that qdqlint starts itself change your files",
+    )
     parser.add_argument("--no-cache", action="store_true", help="run the script even if nothing has changed")
 
 
@@ -75,6 +81,7 @@ def open_session(options: argparse.Namespace, reruns: bool = False) -> Iterator[
         "python": options.python,
         "timeout-s": options.timeout,
         "batches": options.batches,
+        "allow-writes": options.allow_writes,
         "args": options.script_args,
         "launcher": _words(options.launcher, "--launcher"),
         "path-map": options.path_map and dict(map(_mapping, options.path_map)),
@@ -140,6 +147,7 @@ def _assist(session: Session, options: argparse.Namespace) -> NoReturn:
 def bring_up_to_date(session: Session, options: argparse.Namespace, until: Until = "end") -> bool:
     """Returns whether the cache had the answer."""
     if not options.no_cache and session.is_answered(until):
+        session.keep_own_streams()
         return True
     with progress_bar() as observer:
         session.analyze(observer, until)

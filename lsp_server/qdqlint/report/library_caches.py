@@ -22,10 +22,19 @@ def library_caches(env: Mapping[str, str]) -> list[str]:
     named = ("hub", "xet", "assets", "datasets")
     return code_caches(env) + _folders(
         *(env.get(f"HF_{name.upper()}_CACHE") or os.path.join(_hugging_face(env), name) for name in named),
-        env.get("TORCH_EXTENSIONS_DIR") or os.path.join(_user_cache(env), "torch_extensions"),
-        env.get("TRITON_CACHE_DIR") or "~/.triton/cache",
-        env.get("CUDA_CACHE_PATH") or "~/.nv/ComputeCache",
+        *compile_caches(env).values(),
     )
+
+
+def compile_caches(env: Mapping[str, str]) -> dict[str, str]:
+    """Those that compilers write, by the variable that moves each."""
+    defaults = {
+        "TORCHINDUCTOR_CACHE_DIR": inductor_cache(env),
+        "TORCH_EXTENSIONS_DIR": os.path.join(_user_cache(env), "torch_extensions"),
+        "TRITON_CACHE_DIR": "~/.triton/cache",
+        "CUDA_CACHE_PATH": "~/.nv/ComputeCache",
+    }
+    return {name: _folders(env.get(name) or default)[0] for name, default in defaults.items()}
 
 
 def inductor_cache(env: Mapping[str, str]) -> str:

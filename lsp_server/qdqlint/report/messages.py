@@ -16,6 +16,7 @@ Until = Literal["convert", "lowered", "end"]
 Depth = Literal["output", "layers", "candidates"]
 Measure = Literal["local", "propagated", "weight", "impact"]
 MEASURES: tuple[Measure, ...] = ("local", "propagated", "weight", "impact")
+ALLOW_WRITES = "`--allow-writes`, or the `allow-writes` setting, lets qdqlint's own runs write your files"
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +42,7 @@ class Milestone:
     """Inputs kept for the comparison after they were given to a quantized model."""
     elapsed_s: float = 0.0
     written: str | None = None
-    """A file in the project that the script had written by then."""
+    """Only in records of 0.1.0, like `writes` and `saved_later`."""
     lowerings: int = 0
     """Calls that took a program a stage further, from `to_edge` to `to_executorch`."""
     ranks: tuple[tuple[int, int, int], ...] = ()
@@ -49,9 +50,7 @@ class Milestone:
     programs: tuple[str, ...] = ()
     """Those that the script's own code had started by then."""
     writes: int = 0
-    """How many times it had written, anywhere."""
     saved_later: tuple[str, ...] = ()
-    """The files that it replaced afterwards, anywhere."""
 
     def of_rank(self, rank: int) -> Milestone:
         if rank >= len(self.ranks):
@@ -71,6 +70,31 @@ class Setup:
 
 
 @dataclass(frozen=True, slots=True)
+class Writes:
+    """The real paths that a run changed through calls that we can redirect."""
+
+    written: tuple[str, ...] = ()
+    removed: tuple[str, ...] = ()
+    """Files or whole folders, like `renamed_to`."""
+    renamed_to: tuple[str, ...] = ()
+
+    @property
+    def paths(self) -> frozenset[str]:
+        return frozenset((*self.written, *self.removed, *self.renamed_to))
+
+
+@dataclass(frozen=True, slots=True)
+class Precedent:
+    """What the user's own run did, on a system that cannot refuse writes. Ours may do no more."""
+
+    libraries: tuple[str, ...] = ()
+    """Those that the user's code imports, and whose native code may write."""
+    programs: tuple[str, ...] = ()
+    unredirectable_write: str | None = None
+    """A file that the run changed by other means than we can redirect."""
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     script: str
     cwd: str
@@ -82,6 +106,10 @@ class Request:
     until: Until = "end"
     stop_at: Milestone | None = None
     """Set for a run that we start ourselves."""
+    is_protected: bool = False
+    """Whether the run must change no file of the user's."""
+    scratch: str | None = None
+    precedent: Precedent = field(default_factory=Precedent)
     overlay: dict[str, str] = field(default_factory=dict)
     """Text that stands in for user files."""
     seed: int = 0
@@ -122,7 +150,12 @@ class Receipt:
     """The modules worth importing ahead of the next run."""
     milestone: Milestone = field(default_factory=Milestone)
     blocked_write: str | None = None
-    """The file whose writing ended a run that we started, short of its milestone."""
+    """Only in records of 0.1.0."""
+    links: dict[str, str] = field(default_factory=dict)
+    """Where the links that were followed led."""
+    writes: Writes = field(default_factory=Writes)
+    precedent: Precedent | None = None
+    """Of an unprotected run, if the system cannot refuse writes."""
     setup: Setup | None = None
 
 

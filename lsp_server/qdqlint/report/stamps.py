@@ -23,6 +23,10 @@ def file_stamp(path: str) -> str:
             return digest("\n".join(sorted(set(os.listdir(path)) - {"__pycache__"})))
     except (OSError, ValueError):
         return _ABSENT
+    return status_stamp(status)
+
+
+def status_stamp(status: os.stat_result) -> str:
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}:{status.st_ino}"
 
 
@@ -41,6 +45,18 @@ def settled_stamp(path: str) -> str:
 def presence_stamp(path: str) -> str:
     """For a path that was only tested for."""
     return _FOLDER if os.path.isdir(path) else _FILE if os.path.exists(path) else _ABSENT
+
+
+def link_stamp(path: str) -> str:
+    try:
+        return os.readlink(path)
+    except (OSError, ValueError):
+        return _ABSENT
+
+
+def is_within(path: str, folder: str) -> bool:
+    """A folder is within itself."""
+    return os.path.join(os.path.normcase(path), "").startswith(os.path.join(os.path.normcase(folder), ""))
 
 
 def has_changed(path: str, stamp: str) -> bool:

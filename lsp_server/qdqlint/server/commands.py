@@ -15,7 +15,7 @@ from qdqlint.server.scripts import Script
 from qdqlint.server.server import Server
 from qdqlint.server.uris import path_of
 from qdqlint.server.workspace_edits import workspace_edit
-from qdqlint.session.fixing import CannotFixError, Fixer, Outcome, goal_of
+from qdqlint.session.fixing import REST_NOT_RUN, CannotFixError, Fixer, Outcome, bring_up_to_date, goal_of
 from qdqlint.session.workers import Observer
 from qdqlint.settings import SettingsError
 from qdqlint.source.entry_points import conversion_lines
@@ -90,11 +90,8 @@ def fix(ls: Server, *arguments: Any) -> None:
     session, changed, loop = script.session, runs.publisher(ls, script), asyncio.get_running_loop()
 
     def search(observer: Observer) -> None:
-        if session.staleness() or session.failed:
-            session.analyze(observer, changed=changed)
         try:
-            if session.failed or not session.record or session.record.report.failure:
-                raise CannotFixError("The script fails, so there is nothing to fix yet.")
+            bring_up_to_date(session, observer, changed)
             outcome = Fixer(session, goal_of(session.settings, sqnr_db, metric), observer).search()
         except CannotFixError as error:
             loop.call_soon_threadsafe(ls.warn, str(error))
@@ -125,7 +122,7 @@ def _conclude(server: Server, outcome: Outcome) -> None:
         server.workspace_apply_edit(
             types.ApplyWorkspaceEditParams(workspace_edit(server, outcome.edits), "qdqlint fix")
         )
-        server.inform(summary)
+        server.inform(f"{summary} {REST_NOT_RUN}.")
 
 
 def script_of(server: Server, arguments: tuple[Any, ...]) -> Script:

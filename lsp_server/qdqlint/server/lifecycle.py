@@ -54,7 +54,9 @@ def did_save(ls: Server, params: types.DidSaveTextDocumentParams) -> None:
     path = path_of(params.text_document.uri)
     if path and os.path.basename(path) == "pyproject.toml":
         ls.scripts.reload_settings()
-    for script in ls.scripts.using(path):
+    for script in ls.scripts.all():
+        if not (path and (script.uses(path) or script.session.may_depend_on(path))):
+            continue
         script.check_surroundings()
         runs.after_save(ls, script)
     ls.show_new_results()

@@ -57,7 +57,10 @@ def _submit(server: Server, script: Script, urgency: Urgency, work: Callable[[Ob
         script.has_run = True
         server.show_new_results()
         if script.session.interruption:
-            server.inform(f"{script.session.interruption}. Analyze the script to run it to its end.")
+            server.inform(
+                f"{os.path.basename(script.path)} was not run, because {script.session.interruption}."
+            )
+            script.session.interruption = None
         worst = [each.findings[0] for each in script.view.diagnostics if each.severity == "warning"]
         for finding in worst[:_EAGER_FINDINGS]:
             measure(server, script, script.offers.for_finding(finding), Urgency.FIX)

@@ -42,9 +42,7 @@ class Script:
         return self.session.target.script
 
     def check_surroundings(self) -> None:
-        """This looks at every file that the script read, so it is not for each keystroke."""
-        session, record = self.session, self.session.record
-        self._surroundings = record.changed_surroundings(session.settings, session.cwd) if record else None
+        self._surroundings = self.session.changed_surroundings()
 
     def forget_view(self) -> None:
         for name in ("view", "failure_view", "offers", "staleness"):

@@ -10,11 +10,7 @@ from lsprotocol import types
 from qdqlint.server.server import Server
 from qdqlint.server.uris import path_of
 
-_PATTERNS = (
-    "**/*.py",
-    "**/pyproject.toml",
-    "**/*.{pt,pth,ckpt,bin,safetensors,npy,npz,json,yaml,yml,csv,txt}",
-)
+_PATTERNS = ("**/*",)
 
 
 def register(server: Server) -> None:
@@ -46,6 +42,7 @@ def did_change_watched_files(ls: Server, params: types.DidChangeWatchedFilesPara
         for each in (path, os.path.dirname(path))
         for script in ls.scripts.using(each)
     }
+    touched.update(script for script in ls.scripts.all() if any(map(script.session.may_depend_on, paths)))
     if any(os.path.basename(path) == "pyproject.toml" for path in paths):
         ls.scripts.reload_settings()
     elif not touched:

@@ -25,12 +25,16 @@ class Trial:
 
 
 def run_trial(
-    session: Session, overlay: Mapping[str, str], observer: Observer, depth: Depth = "output"
+    session: Session,
+    overlay: Mapping[str, str],
+    observer: Observer,
+    depth: Depth = "output",
+    to_end: bool = False,
 ) -> Trial:
     assert session.record
     baseline = session.record.report
-    report = _unedited_lines(session.trial(overlay, observer, depth), baseline, overlay)
-    control = session.trial({}, observer) if needs_control(baseline, report) else None
+    report = _unedited_lines(session.trial(overlay, observer, depth, to_end), baseline, overlay)
+    control = session.trial({}, observer) if not to_end and needs_control(baseline, report) else None
     return Trial(report, unrelated_failure(baseline, report, control))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from qdqlint.fixes import lowering, spelling
@@ -27,6 +28,7 @@ from qdqlint.source.anchors import anchors
 from qdqlint.source.edits import FileEdit, TextEdit
 from qdqlint.source.text import Position, Source, Span, parsed
 
+REST_NOT_RUN = "Trials end once the model is measured, so the rest of the script was not run with this edit"
 _MOST_NAMES = 12
 _MOST_REASONS = 5
 
@@ -57,6 +59,18 @@ def goal_of(settings: Settings, target_sqnr_db: float | None, target_metric: flo
             target_metric, lambda run: run.output.quantized_metric, maximize=settings.metric_goal == "max"
         )
     return Goal(target_metric, lambda run: run.output.top1_agreement)
+
+
+def bring_up_to_date(
+    session: Session, observer: Observer, changed: Callable[[], None] = lambda: None, anew: bool = False
+) -> None:
+    """Gives the session the results that a `Fixer` needs, and changes no file of the user's."""
+    if obstacle := session.obstacle_to_protection():
+        raise CannotFixError(f"The script was not run, because {obstacle}.")
+    session.prepare_to_fix(observer, changed, anew)
+    report = session.failed or (session.record and session.record.report)
+    if report and report.failure:
+        raise CannotFixError(report.failure.message, report.failure.location)
 
 
 class Fixer:
@@ -95,6 +109,16 @@ class Fixer:
         edits = [_difference(path, self._original[path], text) for path, text in self._overlay.items()]
         return Outcome(reached, edits, summary)
 
+    def verify_to_end(self) -> None:
+        """Runs the whole script with the edit that `search` found."""
+        self._observer.progress("Running the edited script to its end", None)
+        trial = run_trial(self._session, self._overlay, self._observer, to_end=True)
+        if failure := trial.unrelated or trial.report.failure:
+            raise CannotFixError(
+                f"The edited script does not run to its end. {failure.message}", failure.location
+            )
+        self._check_texts()
+
     def best_so_far(self) -> list[str]:
         """For a search that was interrupted."""
         if not self._search or (best := self._search.best_so_far()) is self._search.start:
@@ -127,6 +151,8 @@ class Fixer:
         for path, then in self._original.items():
             if not ((now := on_disk(path)) and anchors(then, now).same_meaning):
                 raise CannotFixError(f"{path} changed during the search, so its result was dropped.")
+        if changed := self._session.changed_input():
+            raise CannotFixError(f"{changed} changed during the search, so its result was dropped.")
 
     def _search_run(self, index: int) -> list[str]:
         if self._overlay:

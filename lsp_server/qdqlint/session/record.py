@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from qdqlint import __version__
 from qdqlint.report import Report
-from qdqlint.report.messages import Measuring, Milestone, Receipt
-from qdqlint.report.stamps import digest, has_changed
+from qdqlint.report.messages import Measuring, Milestone, Precedent, Receipt
+from qdqlint.report.stamps import digest, has_changed, link_stamp
 from qdqlint.session.launcher import is_a_rank, launcher_of, torchrun_of
-from qdqlint.session.packages import packages_stamp
+from qdqlint.session.left_out import LeftOut
+from qdqlint.session.packages import own_code_stamp, packages_stamp
 from qdqlint.session.searches import Searched
+from qdqlint.session.surroundings import Surroundings
 from qdqlint.session.target import environment, interpreter
 from qdqlint.settings import Settings
 from qdqlint.source.anchors import anchors
@@ -22,33 +24,42 @@ from qdqlint.source.text import Source, parsed
 Texts = Callable[[str], Source | None]
 """The current text of a file: the editor's where it is open, else the disk's."""
 
-_STEERING = ("PYTHONPATH", "CUDA_VISIBLE_DEVICES")
-"""They change a run although no user code reads them."""
 _RECENT_S = 5.0
 """Long enough to show a run's own results."""
 
 
 @dataclass(frozen=True, slots=True)
 class Conditions:
+    """The interpreter, the settings and the qdqlint that a run was made with."""
+
     python: str
     packages: str
     cwd: str
     variables: str
+    """A digest of the `env` setting."""
     measuring: Measuring
     version: str = __version__
     launch: str = ""
     """A digest of the launcher and of torchrun's arguments, if there are any."""
     program: str = ""
     """A digest of every setting that chooses which code runs."""
+    own_code: str = ""
 
     @staticmethod
     def of(settings: Settings, cwd: str) -> Conditions:
-        python, env = interpreter(settings), environment(settings)
-        variables = digest(repr([sorted(settings.env.items()), *map(env.get, _STEERING)]))
+        python, variables = interpreter(settings), digest(repr(sorted(settings.env.items())))
         packages = "" if launcher_of(settings) else packages_stamp(python)
         launch, program = launch_of(settings), program_of(settings, cwd)
         return Conditions(
-            python, packages, str(cwd), variables, settings.measuring, launch=launch, program=program
+            python,
+            packages,
+            str(cwd),
+            variables,
+            settings.measuring,
+            __version__,
+            launch,
+            program,
+            own_code_stamp(),
         )
 
 
@@ -86,6 +97,10 @@ class Record:
     """Proves that this user asked for a run of `conditions.program`."""
     witnessed_at: float = field(default=0.0, compare=False)
     """When this process last saw the files on a launcher's side. It is 0 in what comes from the cache."""
+    surroundings: Surroundings | None = None
+    """None behind a launcher."""
+    precedent: Precedent | None = None
+    """What the user's own run did, if the system cannot refuse writes."""
 
     def changed_text(self, texts: Texts) -> str | None:
         for path, text in self.report.sources.items():
@@ -94,12 +109,13 @@ class Record:
                 return f"{os.path.basename(path)} changed"
         return None
 
-    def changed_surroundings(self, settings: Settings, cwd: str) -> str | None:
+    def changed_surroundings(self, settings: Settings, cwd: str, left_out: LeftOut) -> str | None:
         now, then = Conditions.of(settings, cwd), self.conditions
         differences = {
             "the launcher or the ranks changed": now.launch != then.launch,
             "the interpreter changed": now.python != then.python,
-            "installed packages changed": (now.packages, now.version) != (then.packages, then.version),
+            "qdqlint changed": now.own_code != then.own_code,
+            "installed packages changed": now.packages != then.packages,
             "the working directory changed": now.cwd != then.cwd,
             "the environment changed": now.variables != then.variables,
             "the measuring settings changed": now.measuring != then.measuring,
@@ -109,15 +125,21 @@ class Record:
             # Only the launcher could tell, and it is not started without being asked.
             is_recent = 0 <= time.time() - self.witnessed_at < _RECENT_S
             return reason or (None if is_recent else "files on the launcher's side may have changed")
-        env = environment(settings)
-        variables = (
-            f"${name} changed"
-            for name, seen in self.receipt.environment.items()
-            if digest(env.get(name)) != seen
-        )
-        files = (
-            f"{os.path.basename(path)} changed"
-            for path, seen in self.receipt.files.items()
-            if path not in self.report.sources and has_changed(path, seen)
-        )
+        variables = (f"${name} changed" for name in self._changed_variables(environment(settings), left_out))
+        files = (f"{os.path.basename(path)} changed" for path in self.changed_files(left_out))
         return reason or next(variables, None) or next(files, None)
+
+    def _changed_variables(self, env: dict[str, str], left_out: LeftOut) -> Iterator[str]:
+        yield from (name for name, seen in self.receipt.environment.items() if digest(env.get(name)) != seen)
+        if self.surroundings:
+            yield from self.surroundings.changed_variables(env, left_out)
+
+    def changed_files(self, left_out: LeftOut) -> Iterator[str]:
+        """Those that were seen being read come first. The user's code is held against its text instead."""
+        receipt, sources = self.receipt, self.report.sources
+        yield from (path for path, seen in receipt.links.items() if link_stamp(path) != seen)
+        yield from (
+            path for path, seen in receipt.files.items() if path not in sources and has_changed(path, seen)
+        )
+        if self.surroundings:
+            yield from (path for path in self.surroundings.changed_files(left_out) if path not in sources)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import dataclasses
 import faulthandler
@@ -13,9 +14,8 @@ from typing import TYPE_CHECKING, Concatenate, NoReturn, ParamSpec
 
 from qdqlint.report import Failure, Report, Run
 from qdqlint.report.crashes import describe_death
-from qdqlint.report.messages import Aborted, Milestone, Progress, Receipt, Request, Results
+from qdqlint.report.messages import Aborted, Milestone, Progress, Request, Results
 from qdqlint.worker.capture import descriptors, gaps, listener, patching, seeding
-from qdqlint.worker.capture.dependencies import Dependencies
 from qdqlint.worker.capture.script import Script
 from qdqlint.worker.capture.usercode import user_location
 from qdqlint.worker.guard import Guard
@@ -24,6 +24,7 @@ from qdqlint.worker.process import host, preload, watchdog
 from qdqlint.worker.process.channel import Channel
 from qdqlint.worker.process.crash_recorder import CrashRecorder
 from qdqlint.worker.process.steering import SteeringWatcher
+from qdqlint.worker.protection.file_access import FileAccess
 from qdqlint.worker.ranks import collectives, merging
 from qdqlint.worker.ranks.crew import Crew
 from qdqlint.worker.ranks.death_notifier import RankDeathNotifier
@@ -61,25 +62,24 @@ class Job:
         notifier: RankDeathNotifier | None = None,
     ) -> None:
         """Only a supervised run has a `recorder`, and only a rank under torchrun a `notifier`."""
+        self._files = FileAccess(request)
         self._crew = Crew(notifier, channel) if notifier else None
         if notifier:  # Ranks that set no seed draw different numbers, as they do without us.
             goal = request.stop_at and request.stop_at.of_rank(notifier.seat.rank)
             request = dataclasses.replace(request, stop_at=goal, seed=request.seed + notifier.seat.rank)
         self._request = request
         self._channel = channel
-        self._script = Script(request, lambda source: self._steering.note_files(self._script.sources))
+        self._script = Script(request, self._before_running, self._files.explain)
         self._steering = SteeringWatcher(request, lambda: not self._harvest.analyses)
         self._recorder = recorder
         self._guard = Guard(recorder)
         self._pid = os.getpid()
-        with descriptors.reserving():
-            self._dependencies = Dependencies(request.project, self._refuse_write, request.stop_at)
         self._harvest = Harvest(request, self._crew)
         self._postponed: list[Callable[[], None]] = []
         self._milestone = Milestone()
-        self._blocked_write: str | None = None
         self._started_at = time.monotonic()
         self._is_finishing = False
+        self._published: Results | None = None
 
     def run(self) -> None:
         crew = self._crew
@@ -91,16 +91,21 @@ class Job:
         os.environ["QDQLINT"] = "1"
         seeding.seed_libraries(self._request.seed)
         listener.attach(self)
-        self._dependencies.record()
+        self._files.start()
         self._steering.start()
+        atexit.register(self._publish_late_writes)  # Before the script's handlers, so it runs after them.
         self._channel.send(Progress("Running the script"))
         failure = self._script.run()
         with self._guard.turn():
             self._guard.note(failure)
-            if self._request.stop_at:  # Its exit handlers would save what it has now.
+            if self._request.stop_at or self._request.is_protected:  # Its exit handlers might upload.
                 self._stop()
             self._finish()
         listener.attach(None)
+
+    def _before_running(self, path: str, source: str) -> None:
+        self._steering.note_files(self._script.sources)
+        self._files.check_source(path, source)
 
     def _take_precautions(self) -> None:
         """Where a supervisor can do it all, the script meets no thread of ours."""
@@ -212,13 +217,13 @@ class Job:
         self.progress("Running the script")
 
     def _advance(self, **counts: int) -> None:
-        reached = Milestone(
+        self._milestone = Milestone(
             counts.get("conversions", self._milestone.conversions),
             counts.get("inputs", self._milestone.inputs),
             elapsed_s=time.monotonic() - self._started_at - self._guard.time_s,
             lowerings=counts.get("lowerings", self._milestone.lowerings),
+            programs=self._files.programs,
         )
-        self._milestone = self._dependencies.writes.so_far(reached)
 
     def _has_arrived(self) -> bool:
         goal, now = self._request.stop_at, self._milestone
@@ -226,19 +231,6 @@ class Job:
 
     def _has_all_models(self, goal: Milestone) -> bool:
         return self._milestone.conversions >= goal.conversions and self._milestone.lowerings >= goal.lowerings
-
-    @_in_turn
-    def _refuse_write(self, path: str) -> None:
-        """Ends a run that we started, where it would write what the user's had not by its milestone."""
-        if self._is_finishing:  # The writer is a function that the settings name.
-            raise PermissionError(f"a run that qdqlint starts may not write {path}")
-        assert self._request.stop_at
-        self._is_finishing = True
-        self._report_postponed()
-        if not self._has_all_models(self._request.stop_at):
-            self._blocked_write = path
-            self._publish()  # The other ranks may be unable to come to an end without this one.
-        self._stop()
 
     def _arrive(self) -> None:
         if not self._crew:
@@ -287,12 +279,10 @@ class Job:
         report = Report(self._script.path, failure=failure, sources=self._script.sources)
         report = self._harvest.added_to(report, together)
         report = dataclasses.replace(report, is_partial=not final or self._request.until != "end")
-        receipt = Receipt(
-            self._dependencies.files(),
-            self._dependencies.environment,
-            preload.library_modules() if final else (),
-            self._dependencies.writes.with_those_since(self._milestone),
-            self._blocked_write,
+        receipt = dataclasses.replace(
+            self._files.receipt(list(self._script.sources.values())),
+            libraries=preload.library_modules() if final else (),
+            milestone=self._milestone,
             setup=self._steering.setup,
         )
         if crew and together:
@@ -301,6 +291,15 @@ class Job:
         if final and not (report.has_results or report.failure):
             failure = self._script.thread_failure or Failure("no quantization", _NO_QUANTIZATION)
             report = dataclasses.replace(report, failure=failure)
-        self._channel.send(Results(report, receipt, final))
+        self._published = Results(report, receipt, final)
+        self._channel.send(self._published)
         if crew and final:
             crew.leave()
+
+    def _publish_late_writes(self) -> None:
+        """What the script's exit handlers wrote is its output too."""
+        if (results := self._published) and os.getpid() == self._pid and not self._crew:
+            writes = self._files.receipt(()).writes
+            if writes != results.receipt.writes:
+                receipt = dataclasses.replace(results.receipt, writes=writes)
+                self._channel.send(dataclasses.replace(results, receipt=receipt))

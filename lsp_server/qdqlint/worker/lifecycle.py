@@ -9,8 +9,10 @@ from collections.abc import Iterator
 
 from qdqlint.report import Failure
 from qdqlint.report.messages import Aborted, Exited, NeedsColdStart, Request, Started
+from qdqlint.report.scratch import with_scratch
 from qdqlint.worker.backends import watch_backends
 from qdqlint.worker.capture import blame
+from qdqlint.worker.capture.usercode import real_path
 from qdqlint.worker.flows import watch_libraries
 from qdqlint.worker.job import Job
 from qdqlint.worker.process import host, preload, steering, supervisor, threadpools
@@ -45,34 +47,42 @@ def _serve(channel: Channel, command: WorkerCommand) -> None:
     idle_s: float | None = None
     while request := _next_request(channel, idle_s):
         idle_s = request.idle_s
-        request = dataclasses.replace(request, cwd=os.path.expanduser(request.cwd))
-        if obstacle := _obstacle(request):
-            channel.send(Aborted(Failure("environment", obstacle)))
-            channel.send(Exited(1))
-        elif request.torchrun is not None:
-            channel.send(Exited(run_ranks(request, channel, command)))
-        elif not (request.is_supervised or host.can_follow_descendants()):  # A supervisor would add little.
-            channel.send(Started(os.getpid()))
-            _run(request, channel)
-            return
-        elif request.warm and preload.packages_stamp() != packages:
-            channel.send(NeedsColdStart("the installed packages changed", is_outdated=True))
-            return
-        elif request.warm and steering.is_expected(request):
-            reason = "the script sets up its own environment or import path"
-            channel.send(NeedsColdStart(reason, is_worker_kept=True))
-            channel.send(Exited(0))
-        elif request.warm and (obstacle := preload.load(request, channel)):
-            channel.send(NeedsColdStart(obstacle))
-            return
-        else:
-            notifier = RankDeathNotifier(Seat.from_environment()) if request.is_rank else None
-            if child_channel := supervisor.fork(request, channel, recorder := CrashRecorder(), notifier):
-                with _reporting_own_faults(child_channel):
-                    _run(request, child_channel, recorder, notifier)
-                if request.warm:
-                    exit_quickly()
+        real_path.cache_clear()  # A link may lead elsewhere by now.
+        with with_scratch(dataclasses.replace(request, cwd=os.path.expanduser(request.cwd))) as request:
+            if not _answer(request, channel, command, packages):
                 return
+
+
+def _answer(request: Request, channel: Channel, command: WorkerCommand, packages: str) -> bool:
+    """Returns whether this process may take another request."""
+    if obstacle := _obstacle(request):
+        channel.send(Aborted(Failure("environment", obstacle)))
+        channel.send(Exited(1))
+    elif request.torchrun is not None:
+        channel.send(Exited(run_ranks(request, channel, command)))
+    elif not (request.is_supervised or host.can_follow_descendants()):  # A supervisor would add little.
+        channel.send(Started(os.getpid()))
+        _run(request, channel)
+        return False
+    elif request.warm and preload.packages_stamp() != packages:
+        channel.send(NeedsColdStart("the installed packages changed", is_outdated=True))
+        return False
+    elif request.warm and steering.is_expected(request):
+        reason = "the script sets up its own environment or import path"
+        channel.send(NeedsColdStart(reason, is_worker_kept=True))
+        channel.send(Exited(0))
+    elif request.warm and (obstacle := preload.load(request, channel)):
+        channel.send(NeedsColdStart(obstacle))
+        return False
+    else:
+        notifier = RankDeathNotifier(Seat.from_environment()) if request.is_rank else None
+        if child_channel := supervisor.fork(request, channel, recorder := CrashRecorder(), notifier):
+            with _reporting_own_faults(child_channel):
+                _run(request, child_channel, recorder, notifier)
+            if request.warm:
+                exit_quickly()
+            return False
+    return True
 
 
 def _run(

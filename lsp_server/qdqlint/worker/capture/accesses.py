@@ -2,64 +2,52 @@
 
 from __future__ import annotations
 
+import genericpath
 import os
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from types import FrameType, ModuleType
+from types import BuiltinFunctionType, FrameType
 from typing import Any, Protocol
 
-from qdqlint.worker.capture.patching import when_imported, wrap, wrap_if_present
+from qdqlint.worker.capture.native_io import Intent
+from qdqlint.worker.capture.own_access import is_own_access
+from qdqlint.worker.capture.patching import when_imported, wrap
 from qdqlint.worker.capture.usercode import is_user_file, stack
 
-_READS = {"os.listdir", "os.scandir", "sqlite3.connect"}
-_WRITES = {
-    "os.link": (1,),
-    "os.remove": (0,),
-    "os.rename": (0, 1),
-    "os.rmdir": (0,),
-    "os.symlink": (1,),
-    "os.truncate": (0,),
-    "shutil.rmtree": (0,),
-}
+_LISTINGS = {"os.listdir", "os.scandir"}
+_CREATIONS = {"os.link": 1, "os.symlink": 1, "os.truncate": 0}
+"""With the position of the file that is written."""
+_REMOVALS = {"os.remove", "os.rmdir", "shutil.rmtree"}
 _STARTS = {"subprocess.Popen": 1, "os.system": 0, "os.exec": 1, "os.posix_spawn": 1, "os.spawn": 2}
 """With the position of the command."""
-_EVENTS = frozenset({"open", "import", "os.mkdir", *_READS, *_WRITES, *_STARTS})
-_WRITING = os.O_WRONLY | os.O_RDWR | os.O_APPEND | os.O_TRUNC
+_EVENTS = frozenset(
+    {"open", "import", "os.mkdir", "os.rename", *_LISTINGS, *_CREATIONS, *_REMOVALS, *_STARTS}
+)
 _STARTERS = {"subprocess", "os", "asyncio", "concurrent", "pty"}
 _MEASURERS = {"stat", "getsize", "getmtime", "getctime"}
-
-# Native code opens files without an audit event: module, function, position of the path, whether it writes.
-_NATIVE_IO = (
-    ("safetensors", "safe_open", 0, False),
-    ("safetensors.torch", "save_file", 1, True),
-    ("torch", "save", 1, True),
-    ("torch", "export.save", 1, True),
-    ("torch", "export.load", 0, False),
-    ("torch", "jit.save", 1, True),
-    ("torch", "jit.load", 0, False),
-    ("torch", "jit.RecursiveScriptModule.save", 1, True),
-    ("torchvision.io.image", "read_file", 0, False),
-    ("cv2", "imread", 0, False),
-    ("cv2", "imwrite", 0, True),
-    ("h5py", "File.__init__", 1, False),
-    ("pyarrow", "memory_map", 0, False),
-    ("pyarrow.parquet", "read_table", 0, False),
-    ("soundfile", "SoundFile.__init__", 1, False),
+_WRAPPERS = (
+    "qdqlint.worker.capture.accesses",
+    "qdqlint.worker.capture.patching",
+    "qdqlint.worker.protection.",
 )
-_watcher: Watcher | None = None
 
 
 class Watcher(Protocol):
-    def read(self, name: Any) -> None: ...
+    """Is told of each access before it happens. A name is whatever the script passed for a path."""
+
+    def opened(self, name: Any, intent: Intent) -> None: ...
 
     def measured(self, name: Any) -> None:
         """The script asked for the size or the times."""
 
     def tested(self, name: Any, by_user: bool) -> None: ...
 
-    def wrote(self, name: Any, replaces: bool = True) -> None: ...
+    def followed_link(self, name: Any) -> None: ...
+
+    def replaced_tree(self, name: Any, is_removed: bool) -> None:
+        """A file or a whole folder is removed, or else another is renamed to this."""
 
     def made_folder(self, name: Any) -> None: ...
 
@@ -68,66 +56,79 @@ class Watcher(Protocol):
     def read_variable(self, name: str) -> None: ...
 
 
-def watch_native_io() -> None:
-    def opening(position: int, writes: bool, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if _watcher:
-            named = (
-                kwargs[key] for key in ("f", "filename", "path", "name", "file", "source") if key in kwargs
-            )
-            name = args[position] if position < len(args) else next(named, None)
-            _watcher.wrote(name) if writes else _watcher.read(name)
-        return real(*args, **kwargs)
-
-    def install(function: str, position: int, writes: bool, module: ModuleType) -> None:
-        wrap_if_present(module, function, partial(opening, position, writes))
-        if function == "save":  # Pickle finds a function by its home module.
-            module.serialization.save = module.save
-
-    for module, *entry in _NATIVE_IO:
-        when_imported(module, partial(install, *entry))  # type: ignore[arg-type]
+def intent_of_flags(flags: int) -> Intent:
+    if not flags & (os.O_WRONLY | os.O_RDWR | os.O_APPEND | os.O_TRUNC | os.O_CREAT):
+        return "read"
+    if flags & os.O_TRUNC:
+        return "replace"
+    return "append" if flags & (os.O_WRONLY | os.O_EXCL) else "update"
 
 
 def watch(watcher: Watcher) -> None:
-    global _watcher
-    _watcher = watcher
-    sys.addaudithook(lambda event, arguments: _audit(watcher, event, arguments) if event in _EVENTS else None)
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        if event in _EVENTS and not is_own_access():
+            _audit(watcher, event, arguments)
+
+    sys.addaudithook(audit)
     wrap(type(os.environ), "__getitem__", partial(_read_variable, watcher))
+    when_imported(
+        "multiprocessing.spawn", lambda module: wrap(module, "get_preparation_data", partial(_spawn, watcher))
+    )
+    _test_through_stat()
     # These raise no audit event. `Path.stat` holds an `os.stat` of its own in Python 3.10.
     for owner, name in ((os, "stat"), (os, "access"), (os.path, "lexists"), (Path, "stat")):
-        real = getattr(owner, name)
-        wrap(owner, name, partial(_test, watcher))
-        for able in (
-            os.supports_fd,
-            os.supports_dir_fd,
-            os.supports_follow_symlinks,
-            os.supports_effective_ids,
-        ):
-            if real in able:
-                able.add(getattr(owner, name))
+        _wrap_file_function(owner, name, partial(_test, watcher))
+    _wrap_file_function(os, "readlink", partial(_readlink, watcher))
+
+
+def _wrap_file_function(owner: Any, name: str, around: Callable[..., Any]) -> None:
+    real = getattr(owner, name)
+    wrap(owner, name, around)
+    keep_abilities(real, getattr(owner, name))
+
+
+def keep_abilities(real: Callable[..., Any], replacement: Callable[..., Any]) -> None:
+    """`shutil` looks a function up in these sets before it passes a descriptor."""
+    for able in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks, os.supports_effective_ids):
+        if real in able:
+            able.add(replacement)
+
+
+def _test_through_stat() -> None:
+    """On Windows, `os.path.exists` and its kin are native."""
+    for name in ("exists", "lexists", "isfile", "isdir", "islink"):
+        if isinstance(getattr(os.path, name), BuiltinFunctionType):
+            setattr(os.path, name, getattr(genericpath, name, _lexists))
+
+
+def _lexists(path: Any) -> bool:
+    return os.path.islink(path) or os.path.exists(path)
 
 
 def _audit(watcher: Watcher, event: str, arguments: tuple[Any, ...]) -> None:
     if event == "open":
-        name, _, flags = arguments
-        if flags & _WRITING:
-            watcher.wrote(name, replaces=not flags & os.O_APPEND)
-        elif not (str(name).endswith(".py") and _is_read_as_code(str(name))):
-            watcher.read(name)
+        name, intent = arguments[0], intent_of_flags(arguments[2])
+        if not (intent == "read" and str(name).endswith(".py") and _is_read_as_code(str(name))):
+            watcher.opened(name, intent)
     elif event == "import":
         # A module that is missing today, or a library's, may be found beside the script tomorrow.
         if "." not in arguments[0] and is_user_file(_caller().f_code.co_filename):
             watcher.tested(os.path.join(sys.path[0], f"{arguments[0]}.py"), by_user=True)
     elif event == "os.mkdir":
         watcher.made_folder(arguments[0])
-    elif event in _WRITES:
+    elif event == "os.rename":
+        watcher.replaced_tree(arguments[0], is_removed=True)
+        watcher.replaced_tree(arguments[1], is_removed=False)
+    elif event in _REMOVALS:
         # A name relative to a folder's descriptor belongs to a tree that was announced as a whole.
-        if event not in ("os.remove", "os.rmdir") or arguments[1] in (None, -1):
-            for position in _WRITES[event]:
-                watcher.wrote(arguments[position])
+        if event == "shutil.rmtree" or arguments[1] in (None, -1):
+            watcher.replaced_tree(arguments[0], is_removed=True)
+    elif event in _CREATIONS:
+        watcher.opened(arguments[_CREATIONS[event]], "replace")
     elif event in _STARTS:
         _start(watcher, event, arguments[_STARTS[event]])
     elif not _is_import_machinery(_caller().f_code.co_filename):
-        watcher.read(arguments[0] or ".")
+        watcher.opened(arguments[0] or ".", "read")
 
 
 def _start(watcher: Watcher, event: str, command: Any) -> None:
@@ -136,15 +137,21 @@ def _start(watcher: Watcher, event: str, command: Any) -> None:
         return
     starter = next((frame for frame in _callers() if _package_of(frame) not in _STARTERS), None)
     if starter is None or _package_of(starter) == "threading" or is_user_file(starter.f_code.co_filename):
-        parts = [command] if isinstance(command, str | bytes | os.PathLike) else command
-        words = [os.fsdecode(part) for part in parts]
-        if event == "os.system" or words[:2] == ["/bin/sh", "-c"]:
+        is_one_line = isinstance(command, str | bytes | os.PathLike)
+        words = [os.fsdecode(part) for part in ([command] if is_one_line else command)]
+        if is_one_line or words[:2] == ["/bin/sh", "-c"]:
             words = words[-1].split()
         watcher.started(words or ["sh"])
 
 
+def _spawn(watcher: Watcher, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A process that is not forked runs the user's code out of our sight, like any other program."""
+    watcher.started(["multiprocessing"])
+    return real(*args, **kwargs)
+
+
 def _test(watcher: Watcher, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if args and kwargs.get("dir_fd") is None:
+    if args and kwargs.get("dir_fd") is None and not is_own_access():
         called, frame = real.__name__, _caller()
         for frame in _callers():
             if _package_of(frame) not in sys.stdlib_module_names:
@@ -155,6 +162,12 @@ def _test(watcher: Watcher, real: Callable[..., Any], /, *args: Any, **kwargs: A
             watcher.measured(args[0])
         else:
             watcher.tested(args[0], by_user)
+    return real(*args, **kwargs)
+
+
+def _readlink(watcher: Watcher, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if args and kwargs.get("dir_fd") is None and not is_own_access():
+        watcher.followed_link(args[0])
     return real(*args, **kwargs)
 
 
@@ -179,7 +192,7 @@ def _is_read_as_code(path: str) -> bool:
 
 def _callers() -> Iterator[FrameType]:
     """Innermost first, without our wrappers."""
-    return (frame for frame in stack(sys._getframe(1)) if frame.f_code.co_filename not in _WRAPPERS)
+    return (frame for frame in stack(sys._getframe(1)) if not _module_of(frame).startswith(_WRAPPERS))
 
 
 def _caller() -> FrameType:
@@ -187,8 +200,9 @@ def _caller() -> FrameType:
     return next(_callers(), None) or sys._getframe()
 
 
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
 def _package_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
-
-
-_WRAPPERS = (_callers.__code__.co_filename, wrap.__code__.co_filename)
+    return _module_of(frame).partition(".")[0]

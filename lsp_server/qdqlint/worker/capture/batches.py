@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from qdqlint.worker.capture import descriptors
-from qdqlint.worker.capture.dependencies import own_access
+from qdqlint.worker.capture.own_access import own_access
 from qdqlint.worker.compare.tensors import Batch, as_float
 
 _IN_MEMORY = 2 << 20

@@ -15,9 +15,17 @@ from qdqlint.report.crashes import OWN_FAULT, summary_of
 from qdqlint.worker.capture.usercode import is_user_file
 
 _FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.dirname(__file__))), "")
-_PYTHONS_WORK = {"script.py", "descriptors.py"}
+_PYTHONS_WORK = {
+    "script.py",
+    "descriptors.py",
+    "redirect.py",
+    "overlay.py",
+    "listing.py",
+    "protected_run.py",
+    "precedent.py",
+}
 """These do what the interpreter would do, and raise what it would raise."""
-_CONDUITS = {"patching.py", "api.py", "direct.py"}
+_CONDUITS = {"patching.py", "native_io.py", "api.py", "direct.py"}
 """These only pass calls on, or reject their arguments."""
 _HANDS_OVER = re.compile(r"\breal\b|\bconvert\(\)|\bchooser\(")
 """A wrapper calls the library on such a line, and what comes of that is not its doing."""

@@ -1,192 +1,189 @@
-"""The files and environment variables that a run depends on."""
+"""The files and environment variables that a run was seen to depend on, and the files that it wrote."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 import tempfile
-import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, cast, get_args
 
 from qdqlint.report.installed import is_installed
-from qdqlint.report.messages import Milestone
-from qdqlint.report.stamps import digest, file_stamp, presence_stamp, settled_stamp
+from qdqlint.report.library_caches import library_caches
+from qdqlint.report.messages import Receipt, Writes
+from qdqlint.report.stamps import digest, file_stamp, is_within, link_stamp, presence_stamp, settled_stamp
 from qdqlint.worker.capture import accesses, listener
-from qdqlint.worker.capture.writes import Writes
+from qdqlint.worker.capture.native_io import Intent
+from qdqlint.worker.capture.own_access import own_access
 
-_NOT_DATA = ("/proc/", "/sys/", "/dev/", "/run/", "/etc/")
+_SYSTEM_FOLDERS = ("/proc/", "/sys/", "/etc/", "/dev/")
 _MOST_TESTS = 200
 """In one folder. Past that, as in a data set, its list of names stands for them all."""
 
-
-class _Thread(threading.local):
-    is_busy = False
-    """Whether the files that it touches are touched by us."""
-
-
-_thread = _Thread()
-
-
-@contextlib.contextmanager
-def own_access() -> Iterator[None]:
-    """For files that are neither read nor written by the script, though they may lie in its project."""
-    before, _thread.is_busy = _thread.is_busy, True
-    try:
-        yield
-    finally:
-        _thread.is_busy = before
+_Kind = Literal["read", "tested", "link", "variable", "written", "removed", "renamed to", "made"]
 
 
 class Dependencies:
-    def __init__(self, project: str, refuse: Callable[[str], None], goal: Milestone | None) -> None:
-        self._writes = Writes(project, goal, refuse)
+    """Collects what `accesses` sees, in this process and its forks, into a receipt."""
+
+    def __init__(self, project: str, scratch: str | None, before_start: Callable[[str], None]) -> None:
+        """`before_start` gets the name of each program that the script starts, and may raise."""
+        self._project = os.path.realpath(project)
+        self._scratch = scratch
+        self._before_start = before_start
+        self._caches = library_caches(os.environ)
         self._pid = os.getpid()
-        self._stamps: dict[str, str] = {}
-        self._presences: dict[str, str] = {}
+        self._seen: dict[str, dict[str, str]] = {kind: {} for kind in get_args(_Kind)}
         self._tests_by_folder: Counter[str] = Counter()
-        self._written: set[str] = set()
-        self._folders_made: set[str] = set()
+        self.programs: dict[str, None] = {}
         self._given_to_programs: set[str] = set()
-        self._children = tempfile.TemporaryFile("w+b", buffering=0)  # noqa: SIM115
+        self._forks = tempfile.TemporaryFile("w+b", buffering=0)  # noqa: SIM115
         """Where forked children, such as a data loader's, tell what they did."""
         self._heard_bytes = 0
         self._initial_environment: dict[str, str] = {}
-        self.environment: dict[str, str] = {}
-
-    @property
-    def writes(self) -> Writes:
-        self._hear_children()
-        return self._writes
 
     def record(self) -> None:
         self._initial_environment = dict(os.environ)
         accesses.watch(self)
 
-    def files(self) -> dict[str, str]:
-        self._hear_children()
+    def receipt(self) -> Receipt:
+        self._hear_forks()
+        seen = {kind: dict(each) for kind, each in self._seen.items()}
         with own_access():
-            stamps = {path: self._as_left(path, stamp) for path, stamp in dict(self._presences).items()}
-            stamps |= {
-                path: file_stamp(path) for path in list(self._given_to_programs) if os.path.isfile(path)
-            }
-            stamps |= self._stamps
-            return {path: stamp for path, stamp in stamps.items() if not _was_temporary(path)}
+            stamps = {path: self._as_left(path, stamp) for path, stamp in seen["tested"].items()}
+            given = [path for path in list(self._given_to_programs) if os.path.isfile(path)]
+            stamps |= {path: file_stamp(path) for path in given} | seen["read"]
+            # A program that is given a file may have written it too, and a folder is not written whole.
+            written = [path for path in seen["written"].keys() - given if not os.path.isdir(path)]
+            writes = Writes(*map(_real_paths, (written, seen["removed"], seen["renamed to"])))
+            files = {path: stamp for path, stamp in stamps.items() if not _was_temporary(path)}
+        # A copy of the whole environment says nothing of which variables matter.
+        is_copied = seen["variable"].keys() >= self._initial_environment.keys() - {"QDQLINT"}
+        return Receipt(files, {} if is_copied else seen["variable"], links=seen["link"], writes=writes)
 
     def _as_left(self, path: str, stamp: str) -> str:
         """What the script tests for and then makes, such as a checkpoint, the next run may read."""
-        if self._written.isdisjoint((path, *map(str, Path(path).parents))) and path not in self._folders_made:
+        if not (self._is_output(path) or path in self._seen["made"]):
             return stamp
         return file_stamp(path) if os.path.isfile(path) else presence_stamp(path)
 
-    def read(self, name: Any) -> None:
-        if (path := self._path(name)) and path not in self._stamps and path not in self._written:
-            with own_access():
-                if not (os.path.isdir(path) and _is_scratch(path)):
-                    self._note("read", path, settled_stamp(path))
+    def _is_output(self, path: str) -> bool:
+        removed, renamed = self._seen["removed"], self._seen["renamed to"]
+        trees = _with_parents(path) if removed or renamed else ()
+        return path in self._seen["written"] or any(each in removed or each in renamed for each in trees)
+
+    def opened(self, name: Any, intent: Intent) -> None:
+        if not (path := self._path(name)):
+            return
+        with own_access():
+            if intent == "read":
+                self._read(path)
+                return
+            # Libraries update their locks at any time.
+            if intent == "update" and not any(is_within(path, cache) for cache in self._caches):
+                self._read(path) if os.path.exists(path) else self.tested(path, by_user=True)
+        self._note("written", path)
+
+    def _read(self, path: str) -> None:
+        if path not in self._seen["read"] and not self._is_output(path):  # noqa: SIM102
+            if not (os.path.isdir(path) and _is_temp_folder(path)):
+                self._note("read", path, settled_stamp(path))
 
     def measured(self, name: Any) -> None:
         if path := self._path(name):
             with own_access():
-                is_file = os.path.isfile(path)
-            self.read(path) if is_file else self.tested(path, by_user=True)
+                self._read(path) if os.path.isfile(path) else self.tested(path, by_user=True)
 
     def tested(self, name: Any, by_user: bool) -> None:
         path = self._path(name)
-        if not path or path in self._presences or path in self._written:
+        if not path or path in self._seen["tested"] or self._is_output(path):
             return
         # Outside the project, libraries look for their own caches.
-        if (folder := os.path.dirname(path)) in self._stamps or not (
-            by_user or path.startswith(self._writes.project)
+        if (folder := os.path.dirname(path)) in self._seen["read"] or not (
+            by_user or is_within(path, self._project)
         ):
             return
         self._tests_by_folder[folder] += 1
-        if self._tests_by_folder[folder] > _MOST_TESTS:
-            self.read(folder)
-        else:
-            with own_access():
+        with own_access():
+            if self._tests_by_folder[folder] > _MOST_TESTS:
+                self._read(folder)
+            else:
                 self._note("tested", path, presence_stamp(path))
 
-    def wrote(self, name: Any, replaces: bool = True) -> None:
+    def followed_link(self, name: Any) -> None:
+        if (path := self._path(name)) and path not in self._seen["link"] and not self._is_output(path):
+            with own_access():
+                self._note("link", path, link_stamp(path))
+
+    def replaced_tree(self, name: Any, is_removed: bool) -> None:
         if path := self._path(name):
-            self._check(path)
-            # What the functions in the settings write, they have to write in a trial too.
-            is_the_scripts = listener.current() is not None or os.getpid() != self._pid
-            self._note("replaced" if replaces and is_the_scripts else "wrote", path)
+            self._note("removed" if is_removed else "renamed to", path)
 
     def made_folder(self, name: Any) -> None:
-        """Does not count as written, since the next run will find the folder there."""
         if path := self._path(name):
             with own_access():
-                is_new = not os.path.exists(path)
-            if is_new:
-                self._check(path)
-                self._note("made", path)
+                if not os.path.exists(path):
+                    self._note("made", path)
 
     def started(self, words: list[str]) -> None:
+        program = os.path.basename(words[0])
+        self._before_start(program)
         if listener.current():
-            self._writes.start(os.path.basename(words[0]))
+            self.programs[program] = None
             self._given_to_programs.update(filter(None, map(self._path, words)))
 
     def read_variable(self, name: str) -> None:
-        if name not in self.environment and name != "QDQLINT":
+        if name not in self._seen["variable"] and name != "QDQLINT":
             self._note("variable", name, digest(self._initial_environment.get(name)))
 
     def _path(self, name: Any) -> str | None:
         """None for what is not the user's data."""
-        if _thread.is_busy or not isinstance(name, str | bytes | os.PathLike):
+        if not isinstance(name, str | bytes | os.PathLike):
             return None
-        try:
-            path = os.path.abspath(os.fsdecode(name))
-        except FileNotFoundError:  # The working directory is gone, and with it all that it held.
-            return None
-        is_data = not (
-            is_installed(path) or path.startswith(_NOT_DATA) or "__pycache__" in path or "\0" in path
-        )
-        return path if is_data else None
-
-    def _check(self, path: str) -> None:
         with own_access():
-            is_forbidden = self._writes.forbids(path)
-        if is_forbidden and os.getpid() == self._pid:
-            self._writes.refuse(path)
-        elif is_forbidden:
-            raise PermissionError(f"a run that qdqlint starts may not write {path}")
+            try:
+                path = os.path.abspath(os.fsdecode(name))
+            except FileNotFoundError:  # The working directory is gone, and with it all that it held.
+                return None
+            is_ours = self._scratch is not None and is_within(path, self._scratch)
+            is_the_systems = path.startswith(_SYSTEM_FOLDERS) and not path.startswith("/dev/shm/")
+            if is_ours or "\0" in path or "__pycache__" in path or is_installed(path):
+                return None
+        return None if is_the_systems and not is_within(path, self._project) else path
 
-    def _note(self, deed: str, path: str, stamp: str = "") -> None:
+    def _note(self, kind: _Kind, key: str, stamp: str = "") -> None:
         if os.getpid() != self._pid:
-            self._children.write(os.fsencode(f"{deed}\0{path}\0{stamp}\0"))
-        match deed:
-            case "read":
-                self._stamps.setdefault(path, stamp)
-            case "tested":
-                self._presences.setdefault(path, stamp)
-            case "variable":
-                self.environment.setdefault(path, stamp)
-            case "made":
-                self._folders_made.add(path)
-            case _:
-                self._written.add(path)
-                self._writes.note(path, replaces=deed == "replaced")
+            self._forks.write(os.fsencode(f"{kind}\0{key}\0{stamp}\0"))
+        self._seen[kind].setdefault(key, stamp)
 
-    def _hear_children(self) -> None:
-        if unheard := os.fstat(self._children.fileno()).st_size - self._heard_bytes:
-            data = os.pread(self._children.fileno(), unheard, self._heard_bytes)
+    def _hear_forks(self) -> None:
+        if unheard := os.fstat(self._forks.fileno()).st_size - self._heard_bytes:
+            data = os.pread(self._forks.fileno(), unheard, self._heard_bytes)
             fields = iter(data.split(b"\0")[:-1])
             for entry in zip(fields, fields, fields, strict=False):
                 self._heard_bytes += sum(map(len, entry)) + len(entry)
-                self._note(*map(os.fsdecode, entry))
+                kind, key, stamp = map(os.fsdecode, entry)
+                self._note(cast(_Kind, kind), key, stamp)
+
+
+def _real_paths(paths: Iterable[str]) -> tuple[str, ...]:
+    return tuple(sorted({os.path.realpath(path) for path in paths if not _was_temporary(path)}))
+
+
+def _with_parents(path: str) -> Iterator[str]:
+    yield path
+    while (parent := os.path.dirname(path)) != path:
+        yield (path := parent)
 
 
 def _was_temporary(path: str) -> bool:
     """Such as what a compiler wrote for the script, in a folder that is gone again."""
     return not os.path.exists(path) and any(
-        _is_scratch(str(each)) and not each.exists() for each in Path(path).parents
+        _is_temp_folder(str(each)) and not each.exists() for each in Path(path).parents
     )
 
 
-def _is_scratch(folder: str) -> bool:
+def _is_temp_folder(folder: str) -> bool:
     parent, name = os.path.split(folder)
     return folder == tempfile.gettempdir() or (parent == tempfile.gettempdir() and name.startswith("tmp"))

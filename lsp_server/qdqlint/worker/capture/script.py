@@ -26,8 +26,15 @@ from qdqlint.worker.capture.usercode import is_user_file, real_path
 
 
 class Script:
-    def __init__(self, request: Request, before_running: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        request: Request,
+        before_running: Callable[[str, str], None],
+        explain: Callable[[Failure, BaseException], Failure],
+    ) -> None:
+        """`before_running` gets the path and the text of each user file. `explain` may reword a failure."""
         self._request = request
+        self._explain = explain
         self._before_running = before_running
         self.path = real_path(request.script)
         self._overlay = {real_path(path): text for path, text in request.overlay.items()}
@@ -37,6 +44,7 @@ class Script:
 
     def run(self) -> Failure | None:
         """Returns only in the process that called it, however the script forks."""
+        real_path.cache_clear()  # So that each link that leads to a user file is seen being followed.
         wrap(SourceFileLoader, "get_code", self._get_code)
         wrap(threading, "excepthook", self._note_thread_failure)
         pid, recursion_limit = os.getpid(), sys.getrecursionlimit()
@@ -47,7 +55,7 @@ class Script:
             error = raised
         sys.setrecursionlimit(max(recursion_limit, sys.getrecursionlimit()))
         is_success = error is None or (isinstance(error, SystemExit) and error.code in (None, 0))
-        failure = failure_of(error) if error is not None and not is_success else None
+        failure = self._explain(failure_of(error), error) if error is not None and not is_success else None
         if failure and not isinstance(error, SystemExit):
             say(failure.traceback)
         if os.getpid() != pid:
@@ -104,7 +112,7 @@ class Script:
             lines = io.StringIO(f"{source}\n", newline=None).readlines()
             linecache.cache[filename] = (len(source), None, lines, filename)
         self.sources[path] = source
-        self._before_running(source)
+        self._before_running(path, source)
         return compile(source, filename, "exec", dont_inherit=True)
 
 

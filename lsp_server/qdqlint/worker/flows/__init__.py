@@ -6,13 +6,13 @@ import importlib
 import sys
 from types import ModuleType
 
-from qdqlint.worker.capture.accesses import watch_native_io
+from qdqlint.worker.capture import native_io
 from qdqlint.worker.capture.patching import adapting, when_imported
 
 
 def watch_libraries() -> None:
     """Imports nothing itself: the script may have to set up its environment before torch loads."""
-    watch_native_io()
+    native_io.install()
     when_imported("torch", _watch_torch)
 
 

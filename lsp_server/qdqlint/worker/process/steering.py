@@ -20,7 +20,7 @@ from typing import Any
 from qdqlint.report import Failure, Location
 from qdqlint.report.limits import MOST_SOURCE_BYTES
 from qdqlint.report.messages import Request, Setup
-from qdqlint.worker.capture.dependencies import own_access
+from qdqlint.worker.capture.own_access import own_access
 from qdqlint.worker.capture.patching import wrap
 from qdqlint.worker.capture.usercode import is_user_file, real_path, stack, user_location
 from qdqlint.worker.process import preload

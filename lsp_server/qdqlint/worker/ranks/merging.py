@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from qdqlint.report import Report, Run
-from qdqlint.report.messages import Milestone, Receipt
+from qdqlint.report.messages import Milestone, Receipt, Writes
 from qdqlint.worker.ranks.board import Seat
 
 
@@ -58,11 +58,19 @@ def _receipt(receipts: Sequence[Receipt]) -> Receipt:
             max(each.conversions for each in milestones),
             max(each.inputs for each in milestones),
             max(each.elapsed_s for each in milestones),
-            next((each.written for each in milestones if each.written), None),
-            max(each.lowerings for each in milestones),
-            tuple((each.conversions, each.inputs, each.lowerings) for each in milestones),
-            programs=max((each.programs for each in milestones), key=len),
-            saved_later=tuple({path: None for each in milestones for path in each.saved_later}),
+            lowerings=max(each.lowerings for each in milestones),
+            ranks=tuple((each.conversions, each.inputs, each.lowerings) for each in milestones),
+            programs=_joined(each.programs for each in milestones),
         ),
-        next((receipt.blocked_write for receipt in receipts if receipt.blocked_write), None),
+        links={path: target for receipt in receipts for path, target in receipt.links.items()},
+        writes=Writes(
+            _joined(each.writes.written for each in receipts),
+            _joined(each.writes.removed for each in receipts),
+            _joined(each.writes.renamed_to for each in receipts),
+        ),
+        precedent=next((each.precedent for each in receipts if each.precedent), None),
     )
+
+
+def _joined(lists: Iterable[tuple[str, ...]]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(item for each in lists for item in each))

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import mmap
-import os
 import shutil
 import tempfile
 import threading
 import weakref
 from dataclasses import dataclass
-from functools import cache
 
-from qdqlint.worker.capture.dependencies import own_access
+from qdqlint.report.temp_folders import is_in_memory, temp_folders
+from qdqlint.worker.capture.own_access import own_access
 
 _FILE_BYTES = 1 << 30
 """A file is only freed as a whole, so one must not serve every model of a long script."""
@@ -61,7 +59,7 @@ _writing = threading.Lock()
 def write(data: memoryview) -> Extent:
     reasons = []
     with _writing, own_access():
-        for folder in _folders():
+        for folder in temp_folders():
             try:
                 return _file_with_room(folder, len(data)).append(data)
             except OSError as error:
@@ -69,15 +67,8 @@ def write(data: memoryview) -> Extent:
     raise NoRoomError("; ".join(reasons))
 
 
-def _folders() -> list[str]:
-    usual = [tempfile.gettempdir()]
-    if os.name == "posix" and ("TMPDIR" not in os.environ or _is_in_memory(usual[0])):
-        usual.append("/var/tmp")
-    return list(dict.fromkeys(usual))
-
-
 def _file_with_room(folder: str, size: int) -> _File:
-    if _is_in_memory(folder):
+    if is_in_memory(folder):
         raise OSError("it is in memory itself")
     ours = [file for file in _files if file.folder == folder]
     # The script may be about to save a model there.
@@ -86,13 +77,3 @@ def _file_with_room(folder: str, size: int) -> _File:
     file = next((file for file in ours if file.size < _FILE_BYTES), None) or _File(folder)
     _files.add(file)
     return file
-
-
-@cache
-def _is_in_memory(folder: str) -> bool:
-    with contextlib.suppress(OSError), open("/proc/self/mountinfo", errors="replace") as mounts:
-        device = os.stat(folder).st_dev
-        number = f"{os.major(device)}:{os.minor(device)}"
-        kinds = (line.partition(" - ")[2].split()[0] for line in mounts if line.split()[2] == number)
-        return next(kinds, None) in ("tmpfs", "ramfs")
-    return False

@@ -1,0 +1,62 @@
+"""One run's dealings with files: what it reads and writes is recorded, and under protection redirected."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Iterable
+
+from qdqlint.report import Failure
+from qdqlint.report.messages import Receipt, Request
+from qdqlint.worker.capture import descriptors, native_io
+from qdqlint.worker.capture.dependencies import Dependencies
+from qdqlint.worker.capture.native_io import Intent, Opener
+from qdqlint.worker.protection import kernel, precedent
+from qdqlint.worker.protection.protected_run import ProtectedRun
+
+
+class FileAccess:
+    """Make it while the process has one thread, and `start` it just before the script."""
+
+    def __init__(self, request: Request) -> None:
+        self._protection = ProtectedRun(request) if request.is_protected else None
+        self._sets_precedent = not (self._protection or kernel.can_refuse(os.path.realpath(request.project)))
+        self._redirected: Opener = lambda name, intent: name
+        with descriptors.reserving():
+            self._dependencies = Dependencies(request.project, request.scratch, self._check_program)
+
+    def start(self) -> None:
+        # In this order, so that the record has the names that the script used.
+        if self._protection:
+            self._redirected = self._protection.redirect(self._dependencies.opened)
+        self._dependencies.record()
+        native_io.open_through(self._open_natively)
+
+    @property
+    def programs(self) -> tuple[str, ...]:
+        return tuple(self._dependencies.programs)
+
+    def check_source(self, path: str, source: str) -> None:
+        """Raises if this file of the user's may not run."""
+        if self._protection:
+            self._protection.check_source(path, source)
+
+    def explain(self, failure: Failure, error: BaseException) -> Failure:
+        """Adds what the protection has to do with the script's failure."""
+        if self._protection and failure.kind == "raised":
+            return self._protection.explain(failure, error, self.programs)
+        return failure
+
+    def receipt(self, sources: Iterable[str]) -> Receipt:
+        receipt = self._dependencies.receipt()
+        if self._sets_precedent:
+            return dataclasses.replace(receipt, precedent=precedent.precedent_of(sources, self.programs))
+        return receipt
+
+    def _check_program(self, program: str) -> None:
+        if self._protection:
+            self._protection.check_program(program)
+
+    def _open_natively(self, name: str, intent: Intent) -> str:
+        self._dependencies.opened(name, intent)
+        return self._redirected(name, intent)
