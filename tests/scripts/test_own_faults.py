@@ -15,7 +15,9 @@ from tests.scripts.worst import RESULTS, Case
 from tests.worker.scripts import text_at
 
 OURS = "qdqlint failed, through no fault of the script"
-BREAK_A_WRAPPER = "from qdqlint.worker.capture import accesses\naccesses._WRITING = None\n"
+BREAK_A_WRAPPER = """from qdqlint.worker.capture import accesses
+working, accesses.intent_of_flags = accesses.intent_of_flags, None
+"""
 """Makes every `open` fail in our audit hook."""
 
 
@@ -40,7 +42,8 @@ def log_of(session):
 
 @pytest.mark.parametrize("handling", ["raise", "raise RuntimeError('no data') from error", "sys.exit(1)"])
 def test_an_error_of_ours_that_surfaces_in_the_script(light, handling):
-    body = f"try:\n    open(__file__)\nexcept Exception as error:\n    accesses._WRITING = 3\n    {handling}"
+    body = "try:\n    open(__file__)\nexcept Exception as error:\n"
+    body += f"    accesses.intent_of_flags = working\n    {handling}"
     light.write("quantize.py", Case(BREAK_A_WRAPPER + body).text)
     assert re.search(r'accesses\.py", line \d+.*TypeError', log_of(light.analyze()), re.DOTALL)
 
