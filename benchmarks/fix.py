@@ -22,7 +22,7 @@ from qdqlint.session.disk import on_disk
 from qdqlint.session.fixing import Fixer, goal_of
 from qdqlint.session.session import Session
 from qdqlint.session.target import Target
-from qdqlint.session.workers import Observer, Workers
+from qdqlint.session.workers import RunCallbacks, Workers
 from qdqlint.settings import Settings
 
 SCRIPT = Path(__file__).resolve().parent.parent / "examples" / "sentiment" / "quantize.py"
@@ -72,16 +72,16 @@ def main() -> None:
     workers = Workers()
     with tempfile.TemporaryDirectory() as cache:
         session = Session(Target(str(SCRIPT)), Settings(), workers, Cache(Path(cache)))
-        session.analyze(Observer())
+        session.analyze(RunCallbacks())
         assert session.record
         report = session.record.report
-        outcome = Fixer(session, goal_of(session.settings, TARGET_DB, None), Observer()).search()
+        outcome = Fixer(session, goal_of(session.settings, TARGET_DB, None), RunCallbacks()).search()
     workers.close()
     print(*outcome.summary, sep="\n", flush=True)
 
     judge = Judge()
     judge.agreement("fix", outcome.edits[0].after)
-    layers = [layer for layer in report.runs[0].layers if layer.quantized and layer.local]
+    layers = [layer for layer in report.conversions[0].layers if layer.quantized and layer.local]
     layers.sort(key=lambda layer: layer.local_sqnr_db or 0.0)
     for count in range(1, len(layers) + 1):
         plan = Plan(0, {layer.fqn: (FLOAT,) for layer in layers[:count]})

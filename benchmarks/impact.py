@@ -22,7 +22,7 @@ from benchmarks.pretrained import WORKLOADS
 from qdqlint.report import Layer
 from qdqlint.worker.compare.impact import Impact
 from qdqlint.worker.compare.measure import Measurement
-from qdqlint.worker.compare.subject import Subject
+from qdqlint.worker.compare.model_pair import ModelPair
 from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.compare.trace import trace_noise
 from qdqlint.worker.flows.graphs.exports import export_behind
@@ -37,7 +37,7 @@ _COLUMNS = (
 
 
 @torch.no_grad()
-def quantize(model: nn.Module, batches: Sequence[tuple[Tensor, ...]]) -> tuple[fx.GraphModule, Subject]:
+def quantize(model: nn.Module, batches: Sequence[tuple[Tensor, ...]]) -> tuple[fx.GraphModule, ModelPair]:
     quantizer = XNNPACKQuantizer().set_global(get_symmetric_quantization_config(is_per_channel=True))
     exported = torch.export.export(model.eval(), batches[0]).module()
     preparation = Preparation(export_behind(exported), Rules(quantizer, exported))
@@ -46,7 +46,7 @@ def quantize(model: nn.Module, batches: Sequence[tuple[Tensor, ...]]) -> tuple[f
         prepared(*batch)
     observers = observers_by_node(prepared)
     converted = convert_pt2e(prepared, fold_quantize=False)
-    return converted, conversion_of(SwitchableGraph(converted, observers), preparation, converted).subject
+    return converted, conversion_of(SwitchableGraph(converted, observers), preparation, converted).models
 
 
 def agreement(truth: dict[LayerKey, float], layers: Sequence[Layer], scores: Sequence[float | None]) -> str:
@@ -72,21 +72,21 @@ def table_row(name: str) -> list[str]:
         cpu_s[part] = time.process_time() - start
 
     model, inputs = WORKLOADS[name]()
-    converted, subject = quantize(model, inputs)
+    converted, models = quantize(model, inputs)
     batches = [Batch(arguments) for arguments in inputs]
     with timed("brute force"):
         truth = output_errors(converted, inputs)
 
     # First, so that it pays for rounding the weights.
     with timed("probes"):
-        impact = Impact(subject.layers, len(batches))
+        impact = Impact(models.layers, len(batches))
         for seed, batch in enumerate(batches):
-            trace, outputs = trace_noise(subject, batch, seed)
+            trace, outputs = trace_noise(models, batch, seed)
             impact.add(trace.noises, outputs, seed)
     del trace, outputs
 
     with timed("comparison"):
-        measurement = Measurement(subject, len(batches))
+        measurement = Measurement(models, len(batches))
         for batch in batches:
             measurement.add(batch)
     with timed("confirmation"):

@@ -58,7 +58,7 @@ def measured(model: nn.Module, config: object, inputs: Batches) -> dict[str, Lay
     for module, snapshot in snapshots.items():
         snapshot.remember_in(module)
     step = Step("quantize_", None, None, rules=(), offered=(), quantized=())
-    measurement = Measurement(conversion_of(model, [Applied(step, "")], BatchStore()).subject, len(inputs))
+    measurement = Measurement(conversion_of(model, [Applied(step, "")], BatchStore()).models, len(inputs))
     batches = [Batch(arguments) for arguments in inputs]
     for batch in batches:
         measurement.add(batch)

@@ -6,12 +6,12 @@ import textwrap
 from pathlib import Path
 
 from qdqlint.session.cache import Cache
+from qdqlint.session.diagnosis import Diagnosis
 from qdqlint.session.disk import on_disk
-from qdqlint.session.judgement import Judgement
 from qdqlint.session.session import Session
 from qdqlint.session.target import Target
 from qdqlint.session.view import View
-from qdqlint.session.workers import Observer
+from qdqlint.session.workers import RunCallbacks
 from qdqlint.settings import Settings
 
 CASES = Path(__file__).parent / "cases"
@@ -45,7 +45,7 @@ class Project:
     def analyze(self, script="quantize.py", **settings):
         """Runs the script to its end, and keeps what it printed in `output`."""
         session, printed = self.session(script, **settings), []
-        session.analyze(Observer(output=printed.append))
+        session.analyze(RunCallbacks(output=printed.append))
         self.output = "".join(printed)
         return session
 
@@ -53,7 +53,7 @@ class Project:
         """The one run of a script that must not fail."""
         report = report_of(self.analyze(script, **settings))
         assert report.failure is None, f"{report.failure}\n{self.output}"
-        (run,) = report.runs
+        (run,) = report.conversions
         return run
 
     def printed_sqnr(self):
@@ -80,7 +80,7 @@ def report_of(session):
 
 
 def diagnostics_of(session):
-    return View(Judgement(report_of(session), session.settings), on_disk).diagnostics
+    return View(Diagnosis(report_of(session), session.settings), on_disk).diagnostics
 
 
 def printed_sqnr(output):

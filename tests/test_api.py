@@ -219,7 +219,9 @@ def test_in_a_script_the_comparison_joins_the_report(project):
     )
     session = project.analyze()
     project.check_markers(session)
-    assert session.record.report.runs[0].output.sqnr_db == pytest.approx(project.printed_sqnr(), abs=0.01)
+    assert session.record.report.conversions[0].output.sqnr_db == pytest.approx(
+        project.printed_sqnr(), abs=0.01
+    )
 
 
 def test_a_comparison_as_a_dict_is_json_with_the_figures(model, x):

@@ -12,7 +12,7 @@ def test_a_case_gets_its_diagnostics_and_its_own_sqnr(project, case):
     session = project.copy(case).analyze()
     project.check_markers(session)
 
-    (run,) = report_of(session).runs
+    (run,) = report_of(session).conversions
     tolerance_db = 1.0 if case == "unshadowable" else 0.1  # That script draws its own noise.
     assert run.output.sqnr_db == pytest.approx(project.printed_sqnr(), abs=tolerance_db)
 

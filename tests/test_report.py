@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from qdqlint.report import Report
 from qdqlint.report.baseline import read_baseline
-from qdqlint.report.json_form import SCHEMA, lowering_to_json, run_to_json
+from qdqlint.report.json_form import SCHEMA, conversion_to_json, lowering_to_json
 from qdqlint.report.plain import MalformedError, from_plain, to_plain
 
 SURROGATES = {"unicode_errors": "surrogatepass"}
@@ -52,9 +52,16 @@ def test_a_report_survives_each_of_its_forms(report):
     for data in (plain, unpacked):
         assert repr(from_plain(Report, data)) == repr(report)  # NaN equals nothing.
 
-    runs, lowerings = [*map(run_to_json, report.runs)], [*map(lowering_to_json, report.lowerings)]
+    runs, lowerings = (
+        [*map(conversion_to_json, report.conversions)],
+        [*map(lowering_to_json, report.lowerings)],
+    )
     text = json.dumps({"schema": SCHEMA, "runs": runs, "lowerings": lowerings}, allow_nan=False)
-    (run,), (written,), (baseline,) = report.runs, json.loads(text)["runs"], read_baseline(text.encode())
+    (run,), (written,), (baseline,) = (
+        report.conversions,
+        json.loads(text)["runs"],
+        read_baseline(text.encode()),
+    )
     (layer,) = run.layers
     assert written["output"]["parts"].keys() == run.output.parts.keys()
     assert (written["layers"][0]["fqn"], written["layers"][0]["impact"]) == (layer.fqn, finite(layer.impact))

@@ -13,10 +13,10 @@ from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import (
 from torch import Tensor, nn
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
-from qdqlint.report import Run
-from qdqlint.report.messages import MEASURES, Measure, Measuring
-from qdqlint.worker.analysis import Analysis
-from qdqlint.worker.capture.conversion import Conversion
+from qdqlint.report import Conversion
+from qdqlint.report.messages import MEASURES, Measure, MeasureSettings
+from qdqlint.worker.analysis.analysis import Analysis
+from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.capture.shield import own_work
 from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.flows.graphs.exports import export_behind
@@ -42,18 +42,18 @@ class Converted:
         self.quantized_model = convert_pt2e(copy.deepcopy(prepared))
         self._unfolded = convert_pt2e(prepared, fold_quantize=False)
 
-    def conversion(self) -> Conversion:
+    def captured(self) -> CapturedConversion:
         graph = SwitchableGraph(self._unfolded, self._observers)
         return conversion_of(graph, self._preparation, self._unfolded)
 
-    def analyze(self, inputs: Iterable[Tensor], measures: tuple[Measure, ...] = MEASURES) -> Run:
+    def analyze(self, inputs: Iterable[Tensor], measures: tuple[Measure, ...] = MEASURES) -> Conversion:
         """From the copy of the graph to the report, with the recording of every batch."""
         with own_work():
             analysis = Analysis(
-                self.conversion(), 1, Measuring(0, measures=measures), "layers", lambda *_: None
+                self.captured(), 1, MeasureSettings(0, measures=measures), "layers", lambda *_: None
             )
             analysis.start()
             for x in inputs:
                 analysis.offer(Batch((x,)).cloned())
             analysis.finish()
-        return analysis.run
+        return analysis.result

@@ -11,12 +11,12 @@ import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from qdqlint.report import Layer, Location, Module, Run
+from qdqlint.report import Conversion, Layer, Location, Module
 from qdqlint.session.cache import Cache
 from qdqlint.session.record import Record
 from qdqlint.session.session import Session
 from qdqlint.session.target import Target
-from qdqlint.session.workers import Observer, Workers
+from qdqlint.session.workers import RunCallbacks, Workers
 from qdqlint.settings import Settings
 
 _CASE = Path(__file__).parents[2] / "tests" / "cases" / "weight_range"
@@ -38,7 +38,7 @@ def measure_small_model(folder: Path, cache: Cache) -> Record:
     workers = Workers(warm=False)
     try:
         session = Session(Target.of_script(str(folder / "quantize.py")), Settings(), workers, cache)
-        session.analyze(Observer())
+        session.analyze(RunCallbacks())
     finally:
         workers.close()
     if not session.record:
@@ -60,7 +60,7 @@ def enlarge(small: Record, cache: Cache, layers: int, lines: int) -> LargeProjec
     def at(line: int) -> Location:
         return Location(str(model), line, (line, len(text[line - 1])))
 
-    (run,) = small.report.runs
+    (run,) = small.report.conversions
     originals = run.layers_by_name()
     copies, tree = [], [Module("", "Net()"), Module("blocks", "ModuleList()")]
     for index in range(layers):
@@ -85,7 +85,7 @@ def _renamed(layer: Layer, name: str, before: str | None) -> Layer:
     return replace(layer, fqn=name, module=name, readers=(), evidence=tuple(evidence))
 
 
-def _with(run: Run, layers: list[Layer], tree: list[Module]) -> Run:
+def _with(run: Conversion, layers: list[Layer], tree: list[Module]) -> Conversion:
     names = tuple(layer.fqn for layer in layers)
     return replace(
         run,

@@ -21,9 +21,9 @@ from benchmarks.performance.forked import cost_of
 from benchmarks.performance.row import Row
 from benchmarks.pretrained import crops
 from qdqlint.worker.capture.shield import own_work
+from qdqlint.worker.compare.model_pair import ModelPair
 from qdqlint.worker.compare.observed import ObserverShadows, Recipe
 from qdqlint.worker.compare.shadows import ShadowRun
-from qdqlint.worker.compare.subject import Subject
 from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.flows.recipes import scheme_of
 
@@ -58,24 +58,24 @@ def _recipe(observer: str, per_channel: bool) -> Recipe:
     return Recipe(name, name, *map(scheme_of, (weight, activation, activation)))
 
 
-def shadows(subject: Subject, inputs: Sequence[Tensor]) -> object:
+def shadows(models: ModelPair, inputs: Sequence[Tensor]) -> object:
     """With the gradient probes that tell what each candidate does to the model's output."""
     with own_work():
         family, recipes = ObserverShadows(), [_recipe(*each) for each in _CANDIDATES]
-        for weight in subject.weights:
+        for weight in models.weights:
             family.add(weight.site.layer, recipes, weight)
-        run, batches = ShadowRun(subject, family.build(), None), [Batch((x,)) for x in inputs]
+        run, batches = ShadowRun(models, family.build(), None), [Batch((x,)) for x in inputs]
         run.calibrate(batches)
         for seed, batch in enumerate(batches):
             run.add(batch, seed, len(batches))
-        return run.attach(subject.layers, None)
+        return run.attach(models.layers, None)
 
 
 def rows() -> list[Row]:
     model, batches = timm.create_model("resnet18.a1_in1k", pretrained=True).eval(), crops(8)
     converted = Converted(model, batches)
     theirs = cost_of(partial(n_shadows, model, batches), repeats=1)
-    ours = cost_of(lambda: shadows(converted.conversion().subject, batches))
+    ours = cost_of(lambda: shadows(converted.captured().models, batches))
     speedup = theirs.cpu_s / ours.cpu_s
     return [
         Row(

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from qdqlint import rules
 from qdqlint.printable import printable
-from qdqlint.report import Layer, Report, Run
-from qdqlint.report.json_form import run_to_json
+from qdqlint.report import Conversion, Layer, Report
+from qdqlint.report.json_form import conversion_to_json
 from qdqlint.rules.finding import Finding
 from qdqlint.rules.summary import FIGURES_HEADER, describe_inputs, figures_of, headline
 from qdqlint.settings import Settings
@@ -18,6 +18,7 @@ from qdqlint.settings import Settings
 if TYPE_CHECKING:
     from torch import nn
 
+RAISES_FOR_THE_SCRIPT = True
 _MOST_ROWS = 25
 
 
@@ -30,7 +31,7 @@ def compare(
     positional arguments, or a mapping of keyword arguments. In a script that qdqlint runs, the comparison
     also becomes part of the report.
     """
-    from qdqlint.worker.direct import measure
+    from qdqlint.worker.run.direct import measure
 
     run = measure(float_model, quantized_model, inputs)
     return Comparison(run, tuple(rules.check(Report("", (run,)), Settings(sqnr_threshold_db))))
@@ -38,7 +39,7 @@ def compare(
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    run: Run
+    run: Conversion
     findings: tuple[Finding, ...]
     """Worst first."""
 
@@ -56,7 +57,7 @@ class Comparison:
 
     def to_dict(self) -> dict[str, Any]:
         """The form that a run has in `--format json`."""
-        return run_to_json(self.run)
+        return conversion_to_json(self.run)
 
     def __repr__(self) -> str:
         rows = [FIGURES_HEADER, *self._rows()]

@@ -15,9 +15,9 @@ from typing import Any, Literal
 from qdqlint import expectations
 from qdqlint.expectations import Expectations, read_expectations
 from qdqlint.printable import printable
-from qdqlint.report.baseline import BaselineRun
+from qdqlint.report.baseline import BaselineConversion
 from qdqlint.report.lowering import Tolerance
-from qdqlint.report.messages import MEASURES, Measure, Measuring
+from qdqlint.report.messages import MEASURES, Measure, MeasureSettings
 from qdqlint.report.plain import MalformedError, from_plain
 from qdqlint.suggestions import SURELY_MEANT, did_you_mean, nearest
 
@@ -62,7 +62,7 @@ class Settings:
     negligible_impact: float = 0.05
     ignore: tuple[str, ...] = ()
     baseline_margin_db: float = 0.5
-    baseline: tuple[BaselineRun, ...] = ()
+    baseline: tuple[BaselineConversion, ...] = ()
     """From `check --baseline`. It is no key of the table."""
     expect: Expectations = field(default_factory=Expectations)
 
@@ -111,10 +111,10 @@ class Settings:
         return dataclasses.replace(changed, profile=name, env=self.env | changed.env)
 
     @property
-    def measuring(self) -> Measuring:
+    def measuring(self) -> MeasureSettings:
         tolerance = Tolerance(self.atol, self.rtol, self.qtol)
         functions = self.inputs, self.metric, self.candidates, self.loss
-        return Measuring(self.batches, *functions, tolerance, self.measures)
+        return MeasureSettings(self.batches, *functions, tolerance, self.measures)
 
     def overridden(self, table: Mapping[str, Any], origin: str, base: Path) -> Settings:
         """These settings with `table` over them. Its relative paths start at `base`."""

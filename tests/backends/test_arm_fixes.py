@@ -9,13 +9,23 @@ from qdqlint.fixes import spelling
 from qdqlint.fixes.plan import Plan
 from qdqlint.fixes.verdict import judge, unmet_promise
 from qdqlint.fixes.workspace import NotEditableError, Workspace
-from qdqlint.report import ConfigSource, Failure, Layer, Location, Lowering, Override, QParams, Report, Run
+from qdqlint.report import (
+    ConfigSource,
+    Conversion,
+    Failure,
+    Layer,
+    Location,
+    Lowering,
+    Override,
+    QParams,
+    Report,
+)
 from qdqlint.report.lowering import Comparison, Deviation, Stage, StageFailure
+from qdqlint.session.diagnosis import Diagnosis
 from qdqlint.session.disk import on_disk
-from qdqlint.session.judgement import Judgement
 from qdqlint.session.offers import Offers
 from qdqlint.session.view import View
-from qdqlint.session.workers import Observer
+from qdqlint.session.workers import RunCallbacks
 from qdqlint.source.anchors import anchors
 from qdqlint.source.text import Source
 from tests.project import diagnostics_of, report_of
@@ -42,7 +52,7 @@ def edited(*plans, dialect="arm"):
 
     rule = Override("global", "", end_of(3), "arm", taken=("conv", "down"))
     config = ConfigSource(dialect, end_of(3), end_of(3), end_of(4))
-    report = Report(PATH, (Run("pt2e", None, layers=LAYERS, overrides=(rule,), config=config),))
+    report = Report(PATH, (Conversion("pt2e", None, layers=LAYERS, overrides=(rule,), config=config),))
     text = PLAIN
     for plan in plans:
         now = Source(text)
@@ -97,7 +107,7 @@ WRONG = Comparison("edge", 3.0, Deviation("output", outside=1))
     ],
 )
 def test_an_edit_that_breaks_the_lowering_is_not_offered(stages, objection):
-    baseline = Report(PATH, (Run("pt2e", None),), lowerings=(Lowering(None, stages=(EDGE, LOWERED)),))
+    baseline = Report(PATH, (Conversion("pt2e", None),), lowerings=(Lowering(None, stages=(EDGE, LOWERED)),))
     lowerings = (Lowering(None, stages=stages),) if stages else ()
     trial = dataclasses.replace(baseline, lowerings=lowerings, failure=Failure("raised", "no rescale"))
     assert judge(Plan(0), baseline, trial).objection == objection
@@ -146,7 +156,7 @@ print(get_delegation_info(edge.exported_program().graph_module).get_summary())
 
 
 def view_of(session):
-    return View(Judgement(report_of(session), session.settings), on_disk)
+    return View(Diagnosis(report_of(session), session.settings), on_disk)
 
 
 @pytest.mark.system
@@ -158,7 +168,7 @@ def test_fixes_are_measured_through_the_lowering(project):
     assert "may move 1 off the accelerator" in next(
         each.title for each in offers.for_finding(finding) if each.action == actions[1]
     )
-    offers.measure([each for each in offers.for_finding(finding) if each.action in actions], Observer())
+    offers.measure([each for each in offers.for_finding(finding) if each.action in actions], RunCallbacks())
     per_channel, in_float = (each for each in offers.for_finding(finding) if each.verdict)
 
     assert per_channel.action == actions[0]
@@ -193,15 +203,15 @@ def test_candidates_follow_the_target_and_the_last_rule_wins(project):
     session = project.analyze()
     project.check_markers(session)
     view = view_of(session)
-    vgf, tosa = ({each.key for each in run.layers[0].candidates} for run in view.report.runs)
+    vgf, tosa = ({each.key for each in run.layers[0].candidates} for run in view.report.conversions)
     assert {"per-channel", "int16", "float"} <= vgf - {"dynamic", "per-tensor"}
     assert "per-tensor" in tosa
     assert not {"int16", "dynamic", "weight-only"} & tosa
 
     plan = Plan(0, {"0": ("int16",), "1": ("per-channel",), "3": ("min-max",)})
     edits = spelling.spell(plan, view.report, Workspace(view.source, view.move), None)
-    after = session.trial({edit.path: edit.after for edit in edits}, Observer()).runs[0]
-    assert unmet_promise(plan, view.report.runs[0], after) is None
+    after = session.trial({edit.path: edit.after for edit in edits}, RunCallbacks()).conversions[0]
+    assert unmet_promise(plan, view.report.conversions[0], after) is None
     assert [layer.input_qparams[0].dtype for layer in after.layers] == ["int16", "int8", "int8"]
     assert after.layers[1].fused == ("relu",)
     assert [rule.taken for rule in after.overrides[1:]] == [("0",), ("1",), ("3",)]

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from qdqlint import rules, settings
-from qdqlint.report import Error, Failure, Location, Lowering, Output, Report, Run
+from qdqlint.report import Conversion, Error, Failure, Location, Lowering, Output, Report
 from qdqlint.report.lowering import AnnotationCount, Delegation, Partition, Stage
 
 CONVERT, TO_EDGE, LOWER = (Location("/project/lower.py", line) for line in (10, 20, 30))
@@ -30,7 +30,9 @@ STAGES = (
     Stage("lowered", LOWER, tosa_operators={"CONV2D": 3}, tosa_dtypes={"INT8": 9}, float_sqnr_db=24.0),
 )
 LOWERING = Lowering(LOWER, run=0, stages=STAGES, delegation=Delegation((Partition("TOSABackend", 4),) * 2))
-REPORT = Report(CONVERT.path, (Run("pt2e", CONVERT, output=Output(Error(30.0))),), lowerings=(LOWERING,))
+REPORT = Report(
+    CONVERT.path, (Conversion("pt2e", CONVERT, output=Output(Error(30.0))),), lowerings=(LOWERING,)
+)
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import re
 import subprocess
 import sys
 
-from qdqlint.session.workers import Observer
+from qdqlint.session.workers import RunCallbacks
 from tests.editor import Editor
 
 SCRIPT = """
@@ -56,7 +56,7 @@ async def test_every_view_of_a_lowering(project, tmp_path):
     project.write("pyproject.toml", SETTINGS)
     project.write("quantize.py", SCRIPT)
     printed = []
-    project.session().analyze(Observer(output=printed.append), dump_dir=str(tmp_path / "dump"))
+    project.session().analyze(RunCallbacks(output=printed.append), dump_dir=str(tmp_path / "dump"))
     counts = re.search(r"delegation (\d+) (\d+)\nbytes (\d+)", "".join(printed))
     delegated, on_cpu, size = map(int, counts.groups())
     (pte,) = (tmp_path / "dump").rglob("*.pte")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from qdqlint.session.workers import Observer
+from qdqlint.session.workers import RunCallbacks
 from tests.project import diagnostics_of, report_of
 
 PRELUDE = """\
@@ -106,7 +106,7 @@ def test_an_op_that_ethos_u55_cannot_run(project):
         """,
     )
     session, printed = project.session(ignore=["low-sqnr"]), []
-    session.analyze(Observer(output=printed.append), dump_dir=str(project.root / "dump"))
+    session.analyze(RunCallbacks(output=printed.append), dump_dir=str(project.root / "dump"))
     project.output = "".join(printed)
     project.check_markers(session)
 
@@ -296,12 +296,12 @@ def test_the_float_program_lowered_by_mistake(project):
     )
     assert "float program" in diagnostics_of(session)[0].message
 
-    (lowering,) = session.trial({}, Observer()).lowerings
+    (lowering,) = session.trial({}, RunCallbacks()).lowerings
     assert lowering.delegation == report_of(session).lowerings[0].delegation
     assert set(runners(lowering).values()) == {None}
 
     printed = []
-    session.analyze(Observer(output=printed.append), until="lowered")
+    session.analyze(RunCallbacks(output=printed.append), until="lowered")
     assert report_of(session).lowerings[0].delegation
     assert "went on" not in "".join(printed)
 

@@ -58,20 +58,20 @@ class Prepared:
     def measure(self, calibrated, inputs):
         observers = observers_by_node(calibrated)
         converted = convert_pt2e(calibrated, fold_quantize=False)
-        conversion = conversion_of(SwitchableGraph(converted, observers), self._preparation, converted)
-        return Measured(conversion, inputs)
+        captured = conversion_of(SwitchableGraph(converted, observers), self._preparation, converted)
+        return Measured(captured, inputs)
 
 
 class Measured:
-    def __init__(self, conversion, inputs):
-        self.converted, self.subject = conversion.result, conversion.subject
+    def __init__(self, captured, inputs):
+        self.converted, self.models = captured.quantized, captured.models
         self._batches = [Batch((x,)) for x in inputs]
-        measurement = Measurement(self.subject, len(inputs))
+        measurement = Measurement(self.models, len(inputs))
         for batch in self._batches:
             measurement.add(batch)
         measurement.confirm(self._batches)
         self.run = dataclasses.replace(
-            conversion.run,
+            captured.description,
             output=measurement.output(),
             layers=measurement.layers(),
             notes=tuple(measurement.notes()),
@@ -85,7 +85,7 @@ class Measured:
         return sorted((each for each in findings if each.severity == "warning"), key=Finding.rank)
 
     def with_candidates(self):
-        shadows = ShadowRun(self.subject, self.subject.shadows({}), None)
+        shadows = ShadowRun(self.models, self.models.shadows({}), None)
         shadows.calibrate(self._batches)
         for seed, batch in enumerate(self._batches):
             shadows.add(batch, seed, len(self._batches))

@@ -61,7 +61,7 @@ def figures(project, steps, offset="1"):
     project.write("quantize.py", SCRIPT.format(steps=steps, offset=offset))
     report = report_of(project.analyze())
     assert report.failure is None, report.failure.traceback
-    (run,) = report.runs
+    (run,) = report.conversions
     found = {
         "output": run.output.sqnr_db,
         "notes": len(run.notes),

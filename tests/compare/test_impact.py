@@ -75,7 +75,7 @@ def test_a_resumed_run_is_brute_forces_for_every_layer():
     model = nn.Sequential(*(each for _ in range(3) for each in (nn.Linear(16, 16), nn.SiLU(inplace=True))))
     measured = measure(model[:-1], [x])
     expected = output_errors(measured.converted, [(x,)])
-    runs = ExactRuns(measured.subject, Batch((x,)), seed=0)
+    runs = ExactRuns(measured.models, Batch((x,)), seed=0)
     for index, layer in enumerate(measured.run.layers):
         with FlopCounterMode(display=False) as counter:
             error = (runs.with_only(index)["output"] - runs.reference["output"]).square().sum().item()

@@ -34,7 +34,7 @@ class Masked(nn.Module):
 @cache
 def subject_of(blocks):
     torch.manual_seed(0)
-    return measure(nn.Sequential(*(Masked() for _ in range(blocks))), [torch.randn(8, 16)]).subject
+    return measure(nn.Sequential(*(Masked() for _ in range(blocks))), [torch.randn(8, 16)]).models
 
 
 def batches(count):
@@ -42,8 +42,8 @@ def batches(count):
     return [Batch((2 * torch.randn(8, 16, generator=generator),)) for _ in range(count)]
 
 
-def measured(subject, seeds, **options):
-    measurement, inputs = Measurement(subject, 6, **options), batches(6)
+def measured(models, seeds, **options):
+    measurement, inputs = Measurement(models, 6, **options), batches(6)
     for seed in seeds:
         measurement.add(inputs[seed], seed)
     return measurement
@@ -77,14 +77,14 @@ class Relay:
 @settings(derandomize=True, max_examples=12, deadline=None, database=None)
 @given(st.lists(st.integers(0, 2), min_size=6, max_size=6))
 def test_any_split_among_ranks_merges_to_the_figures_of_one(owners):
-    subject, said = subject_of(1), []
+    models, said = subject_of(1), []
     for rank in (2, 1):
         relay = Relay()
-        measured(subject, [seed for seed in range(6) if owners[seed] == rank]).pool(relay)
+        measured(models, [seed for seed in range(6) if owners[seed] == rank]).pool(relay)
         said += relay.said
-    merged = measured(subject, [seed for seed in range(6) if owners[seed] == 0])
+    merged = measured(models, [seed for seed in range(6) if owners[seed] == 0])
     merged.pool(Relay(said))
-    whole = measured(subject, range(6))
+    whole = measured(models, range(6))
     assert figures(merged) == pytest.approx(figures(whole), rel=1e-5)
     assert merged.notes() == whole.notes()
 
@@ -118,12 +118,12 @@ class Accelerator(TorchFunctionMode):
 
 def test_a_device_is_waited_for_as_often_however_deep_the_model_is(monkeypatch):
     subjects = subject_of(1), subject_of(4)
-    expected = [figures(measured(subject, range(2))) for subject in subjects]
+    expected = [figures(measured(models, range(2))) for models in subjects]
     monkeypatch.setattr(readings, "is_on_host", Accelerator.is_on_host)
     waits = []
-    for subject, on_the_cpu in zip(subjects, expected, strict=True):
+    for models, on_the_cpu in zip(subjects, expected, strict=True):
         with Accelerator() as device:
-            measurement = measured(subject, range(2))
+            measurement = measured(models, range(2))
         waits.append(device.waits)
         assert figures(measurement) == pytest.approx(on_the_cpu, rel=1e-6)
     assert 0 < waits[0] == waits[1]
@@ -131,10 +131,10 @@ def test_a_device_is_waited_for_as_often_however_deep_the_model_is(monkeypatch):
 
 @pytest.mark.parametrize(("free", "lost"), [(12_000, ["Impact"]), (1_000, ["Impact", "Propagated error"])])
 def test_what_does_not_fit_is_given_up_and_said(monkeypatch, free, lost):
-    subject = subject_of(1)
-    whole = measured(subject, range(2))
+    models = subject_of(1)
+    whole = measured(models, range(2))
     monkeypatch.setattr(memory, "free_bytes", lambda device, limit_mb: free)
-    tight = measured(subject, range(2))
+    tight = measured(models, range(2))
     tight.confirm(batches(2))
     assert [note.partition(" is not measured: it would take")[0] for note in tight.notes()] == lost
     assert tight.output() == whole.output()
@@ -144,15 +144,15 @@ def test_what_does_not_fit_is_given_up_and_said(monkeypatch, free, lost):
 
 
 def test_candidates_have_the_same_local_error_without_probes():
-    subject, batch = subject_of(1), Batch((torch.randn(2048, 16),))
-    found = subject.shadows({})
-    ShadowRun(subject, found, None).calibrate([batch])
+    models, batch = subject_of(1), Batch((torch.randn(2048, 16),))
+    found = models.shadows({})
+    ShadowRun(models, found, None).calibrate([batch])
 
     def local_errors(add):
-        shadows = ShadowRun(subject, found, None)
+        shadows = ShadowRun(models, found, None)
         add(shadows)
         return [
-            each.local_sqnr_db for layer in shadows.attach(subject.layers, None) for each in layer.candidates
+            each.local_sqnr_db for layer in shadows.attach(models.layers, None) for each in layer.candidates
         ]
 
     with_probes = local_errors(lambda shadows: shadows.add(batch, 0, 1))

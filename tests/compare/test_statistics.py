@@ -3,7 +3,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from qdqlint.report import Run
+from qdqlint.report import Conversion
 from qdqlint.rules.summary import headline
 from qdqlint.worker.compare.outputs import OutputSums
 from qdqlint.worker.compare.statistics import ErrorSums
@@ -75,4 +75,4 @@ def test_the_headline_names_an_output_that_the_total_hides():
     (x, y), (small, rough) = pair(64, 10), (each / 100 for each in pair(64, 4, noise=0.1))
     outputs = summed({"logits": x, "boxes": small}, {"logits": y, "boxes": rough}).output()
     expected = f"output {sqnr_db(x, y):.1f} dB ({sqnr_db(small, rough):.1f} dB in boxes)"
-    assert headline(Run("pt2e", None, output=outputs))[0] == expected
+    assert headline(Conversion("pt2e", None, output=outputs))[0] == expected

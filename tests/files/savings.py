@@ -5,7 +5,7 @@ import itertools
 import time
 from dataclasses import dataclass
 
-from qdqlint.report.messages import Receipt
+from qdqlint.report.messages import RunMetadata
 from qdqlint.session.record import Conditions, Record
 from tests.fixes.dialects import CONFIGS, report_for
 
@@ -60,7 +60,7 @@ SAVINGS = {
 
 def store(project, name, report):
     session = project.session(name, cwd=".")
-    record = Record(report, Receipt(), Conditions.of(session.settings, session.cwd), time.time())
+    record = Record(report, RunMetadata(), Conditions.of(session.settings, session.cwd), time.time())
     project.cache.store(session.target, (), record)
 
 
@@ -78,8 +78,8 @@ def saved_apart(project):
     """With the layers' definitions in `model.py`, and the config in `quantize.py`."""
     script, model = (str(project.write(name, SCRIPT).resolve()) for name in ("quantize.py", "model.py"))
     report = report_for(CONFIGS["x86"], SCRIPT, path=script)
-    layers = report_for(CONFIGS["x86"], SCRIPT, path=model).runs[0].layers
-    runs = (dataclasses.replace(report.runs[0], layers=layers),)
+    layers = report_for(CONFIGS["x86"], SCRIPT, path=model).conversions[0].layers
+    runs = (dataclasses.replace(report.conversions[0], layers=layers),)
     store(
         project,
         "quantize.py",

@@ -17,7 +17,7 @@ from qdqlint.api import Comparison
 from qdqlint.page.render import render
 from qdqlint.report import Module
 from qdqlint.server.markdown import escaped
-from qdqlint.session.judgement import Judgement
+from qdqlint.session.diagnosis import Diagnosis
 from qdqlint.session.outline import Outline
 from qdqlint.session.view import View
 from qdqlint.settings import Settings
@@ -98,7 +98,7 @@ async def test_in_the_editor(project, start_editor):
         text = SCRIPT + 'class Net:\n    model.get_submodule("")\n'
         path = str(project.write(file, text))
         report = report_for(CONFIGS["x86"], text, (name, "head"), path)
-        (run,) = report.runs
+        (run,) = report.conversions
         root = Module("", "Net()", class_body=dataclasses.replace(run.location, line=7))
         store(project, file, dataclasses.replace(report, runs=(dataclasses.replace(run, tree=(root,)),)))
         editor.open(file)
@@ -131,8 +131,8 @@ def test_a_paragraph_of_markdown(text):
 @each_name
 def test_in_the_report_and_in_a_comparison(name):
     def pages(report):
-        view = View(Judgement(report, Settings()), lambda path: parsed(SCRIPT))
-        comparison = Comparison(report.runs[0], tuple(rules.check(report, Settings())))
+        view = View(Diagnosis(report, Settings()), lambda path: parsed(SCRIPT))
+        comparison = Comparison(report.conversions[0], tuple(rules.check(report, Settings())))
         return Page(render(view, None)), Page(comparison._repr_html_()), repr(comparison)
 
     (page, table, text), (plain_page, plain_table, plain_text) = map(pages, map(report_with, (name, "NAME")))
@@ -146,7 +146,7 @@ def test_in_the_report_and_in_a_comparison(name):
 @each_name
 def test_in_an_outline(tmp_path, name):
     name = name.replace(".", "")
-    run = dataclasses.replace(report_with(name).runs[0], tree=(Module("", "Net()"),))
+    run = dataclasses.replace(report_with(name).conversions[0], tree=(Module("", "Net()"),))
     outline = Outline(str(tmp_path / "Net.qdqlint"), 0, run)
     outline.write()
     span = outline.span(name)

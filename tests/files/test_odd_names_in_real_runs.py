@@ -53,7 +53,7 @@ def test_the_layer_alone_goes_to_float(project, dialect, name):
     imports, body = DIALECTS[dialect]
     path = project.write("quantize.py", SCRIPT.format(imports=imports, name=name, body=body))
     report = project.analyze().record.report
-    assert [each.fqn for each in report.runs[0].layers if each.quantized] == [name, "head"]
+    assert [each.fqn for each in report.conversions[0].layers if each.quantized] == [name, "head"]
 
     (edit,) = spelling.spell(Plan(0, {name: ("float",)}), report, Workspace(on_disk, lambda at: at), None)
     path.write_text(edit.after, encoding="utf-8")

@@ -8,6 +8,7 @@ from qdqlint.fixes.workspace import Workspace
 from qdqlint.report import (
     Candidate,
     ConfigSource,
+    Conversion,
     Error,
     Inputs,
     Layer,
@@ -16,7 +17,6 @@ from qdqlint.report import (
     Override,
     QParams,
     Report,
-    Run,
 )
 from qdqlint.source.ranges import callee
 from qdqlint.source.text import Source
@@ -163,7 +163,7 @@ def report_for(config, text, names=("conv", "head"), path=PATH):
         )
         for name, op, local_db in zip(names, ("conv2d", "linear"), (5.0, 6.0), strict=True)
     )
-    run = Run(
+    run = Conversion(
         config.flow,
         used,
         output=Output(Error(10.0)),

@@ -9,7 +9,7 @@ import pytest
 
 from qdqlint.cli.main import main
 from qdqlint.session.fixing import CannotFixError, Fixer, goal_of
-from qdqlint.session.workers import Observer
+from qdqlint.session.workers import RunCallbacks
 from tests.editor import Editor
 from tests.fixes.test_measured_fixes import measured_offers
 
@@ -37,7 +37,7 @@ def write(project, before="", after=""):
 
 
 def search(session):
-    return Fixer(session, goal_of(session.settings, 30, None), Observer()).search()
+    return Fixer(session, goal_of(session.settings, 30, None), RunCallbacks()).search()
 
 
 @pytest.fixture
@@ -84,7 +84,7 @@ def test_generators_without_a_seed_repeat_in_a_trial_and_differ_from_each_other(
     script = write(project, DRAWS)
     session, output = project.analyze(), []
     first = project.output
-    session.trial({str(script): "import json\n" + script.read_text()}, Observer(output=output.append))
+    session.trial({str(script): "import json\n" + script.read_text()}, RunCallbacks(output=output.append))
 
     assert printed("".join(output), "drawn") == printed(first, "drawn")
     assert printed("".join(output), "named") != printed(first, "named")
@@ -128,14 +128,16 @@ def test_an_accelerator_gets_the_seed_when_it_starts_and_not_before(project):
 
 def test_a_fix_leaves_the_fingerprint_alone_at_any_depth(project):
     session = project.copy("weight_range").analyze()
-    (run,) = session.record.report.runs
+    (run,) = session.record.report.conversions
     script = project.root / "quantize.py"
     edited = script.read_text().replace("_config())", "_config(is_per_channel=True))")
-    (fixed,) = session.trial({str(script): edited}, Observer()).runs
+    (fixed,) = session.trial({str(script): edited}, RunCallbacks()).conversions
     assert fixed.output.sqnr_db > run.output.sqnr_db + 5
     assert not fixed.fingerprint.differs_from(run.fingerprint)
 
-    (other,) = session.trial({str(script): edited.replace("16) for", "16).flip(0) for")}, Observer()).runs
+    (other,) = session.trial(
+        {str(script): edited.replace("16) for", "16).flip(0) for")}, RunCallbacks()
+    ).conversions
     assert other.fingerprint.differs_from(run.fingerprint), "the same values in another order"
 
 
@@ -172,7 +174,10 @@ async def test_other_data_in_every_run_leaves_estimates_and_says_why(project, qd
 def test_an_edit_may_itself_change_the_float_output(project):
     write(project, after="batch[:, :8] = quantized(batch)")
     offers = measured_offers(session := project.analyze())
-    first, trial = session.record.report.runs[0], session.known_trial(offers[0].overlay).runs[0]
+    first, trial = (
+        session.record.report.conversions[0],
+        session.known_trial(offers[0].edited_sources).conversions[0],
+    )
     assert trial.fingerprint.differs_from(first.fingerprint)
     assert all(offer.verdict for offer in offers)
 
@@ -196,7 +201,7 @@ def test_a_script_that_fails_in_any_second_run_ends_the_search_at_once(project):
     session, steps = project.analyze(), []
     project.write("done", "")
     fixer = Fixer(
-        session, goal_of(session.settings, 30, None), Observer(progress=lambda *at: steps.append(at))
+        session, goal_of(session.settings, 30, None), RunCallbacks(progress=lambda *at: steps.append(at))
     )
     with pytest.raises(CannotFixError, match=r"done") as raised:
         fixer.search()

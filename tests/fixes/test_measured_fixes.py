@@ -9,12 +9,12 @@ from qdqlint.fixes import spelling
 from qdqlint.fixes.plan import Plan
 from qdqlint.fixes.verdict import unmet_promise
 from qdqlint.fixes.workspace import Workspace
+from qdqlint.session.diagnosis import Diagnosis
 from qdqlint.session.disk import on_disk
 from qdqlint.session.fixing import Fixer, goal_of
-from qdqlint.session.judgement import Judgement
 from qdqlint.session.offers import Offers
 from qdqlint.session.view import View
-from qdqlint.session.workers import Observer
+from qdqlint.session.workers import RunCallbacks
 from tests.project import diagnostics_of, report_of
 
 XNNPACK = """\
@@ -63,12 +63,12 @@ DEAD_ROW = "model[1].weight[0] *= 60; model[1].bias[0] = -1e4"
 
 
 def view_of(session):
-    return View(Judgement(report_of(session), session.settings), on_disk)
+    return View(Diagnosis(report_of(session), session.settings), on_disk)
 
 
 def measured_offers(session):
     offers, finding = Offers(session, view_of(session)), diagnostics_of(session)[0].findings[0]
-    offers.measure(offers.for_finding(finding), Observer())
+    offers.measure(offers.for_finding(finding), RunCallbacks())
     return offers.for_finding(finding)
 
 
@@ -123,7 +123,7 @@ def test_each_candidate_can_be_spelled_and_the_layer_really_gets_it(project):
     project.write("quantize.py", SCRIPT.format(fault="pass"))
     session = project.analyze()
     view = view_of(session)
-    (run,) = view.report.runs
+    (run,) = view.report.conversions
     keys = [each.key for each in run.layers[0].candidates]
     assert {
         "per-channel",
@@ -138,9 +138,11 @@ def test_each_candidate_can_be_spelled_and_the_layer_really_gets_it(project):
     for pair in zip(keys[::2], keys[1::2], strict=True):
         plan = Plan(0, {"0": pair[:1], "3": pair[1:]})
         edits = spelling.spell(plan, view.report, Workspace(view.source, view.move), None)
-        trial = session.trial({edit.path: edit.after for edit in edits}, Observer())
+        trial = session.trial({edit.path: edit.after for edit in edits}, RunCallbacks())
         assert trial.failure is None
-        assert unmet_promise(plan, run, trial.runs[0]) is None, trial.runs[0].layers[-1].weight_qparams
+        assert unmet_promise(plan, run, trial.conversions[0]) is None, (
+            trial.conversions[0].layers[-1].weight_qparams
+        )
 
 
 def test_a_fix_for_one_model_leaves_another_on_the_same_quantizer_alone(project):
@@ -170,10 +172,10 @@ def test_the_search_takes_the_cheapest_swaps_and_gives_up_honestly(project):
     project.write("quantize.py", SCRIPT.format(fault=DEAD_ROW))
     session = project.analyze()
 
-    outcome = Fixer(session, goal_of(session.settings, 30, None), Observer()).search()
+    outcome = Fixer(session, goal_of(session.settings, 30, None), RunCallbacks()).search()
     assert outcome.reached
     assert outcome.summary[0] == "Use per-channel weights for 1."
-    assert not Fixer(session, goal_of(session.settings, 150, None), Observer()).search().reached
+    assert not Fixer(session, goal_of(session.settings, 150, None), RunCallbacks()).search().reached
 
     for edit in outcome.edits:
         project.write(edit.path, edit.after)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from qdqlint.fixes import spelling
 from qdqlint.fixes.plan import Plan
 from qdqlint.fixes.workspace import NotEditableError, Workspace
-from qdqlint.report import ConfigSource, Layer, Location, Override, Report, Run
+from qdqlint.report import ConfigSource, Conversion, Layer, Location, Override, Report
 from qdqlint.source.anchors import anchors
 from qdqlint.source.edits import string_literal
 from qdqlint.source.ranges import callee
@@ -37,7 +37,9 @@ def report_for(text, dialect, layers):
     rule = Override("global", "", last("set_global", "quantize"), dialect, taken=("conv", "head"))
     config = ConfigSource(dialect, built, completed, last("prepare_pt2e", "quantize"))
     return Report(
-        PATH, (Run("pt2e", None, layers=layers, overrides=(rule,), config=config),), sources={PATH: text}
+        PATH,
+        (Conversion("pt2e", None, layers=layers, overrides=(rule,), config=config),),
+        sources={PATH: text},
     )
 
 

@@ -6,12 +6,12 @@ import pytest
 
 from qdqlint.fixes.plan import Plan
 from qdqlint.fixes.proposals import Proposer
-from qdqlint.report import Candidate, Error, Layer, Output, Override, QParams, Run
+from qdqlint.report import Candidate, Conversion, Error, Layer, Output, Override, QParams
 from tests.fixes.dialects import CONFIGS, report_for
 
 
 def run_of(name):
-    return report_for(CONFIGS[name], CONFIGS[name].text).runs[0]
+    return report_for(CONFIGS[name], CONFIGS[name].text).conversions[0]
 
 
 @pytest.mark.parametrize(
@@ -43,5 +43,5 @@ def test_a_global_swap_away_from_static_activations_also_spares_the_ops_without_
         Layer("gelu", "gelu", False, impact=0.3, readers=("b",)),
     )
     rule = Override("global", "", None, covered=("a", "b", "add"))
-    run = Run("pt2e", None, output=Output(Error(10.0)), layers=layers, overrides=(rule,))
+    run = Conversion("pt2e", None, output=Output(Error(10.0)), layers=layers, overrides=(rule,))
     assert Proposer(run, 0).everywhere("swap").estimate_db(run) == pytest.approx(10 - 10 * math.log10(left))

@@ -65,4 +65,4 @@ def analyze(project, body, **settings):
 
 
 def runs_of(project, body, **settings):
-    return report_of(analyze(project, body, **settings)).runs
+    return report_of(analyze(project, body, **settings)).conversions

@@ -9,11 +9,11 @@ from qdqlint.fixes import spelling
 from qdqlint.fixes.plan import Plan
 from qdqlint.fixes.verdict import unmet_promise
 from qdqlint.fixes.workspace import NotEditableError, Workspace
+from qdqlint.session.diagnosis import Diagnosis
 from qdqlint.session.disk import on_disk
-from qdqlint.session.judgement import Judgement
 from qdqlint.session.offers import Offers
 from qdqlint.session.view import View
-from qdqlint.session.workers import Observer
+from qdqlint.session.workers import RunCallbacks
 from tests.project import diagnostics_of, report_of
 from tests.worker.scripts import text_at, told
 
@@ -98,7 +98,7 @@ def analyze(project, *parts, **settings):
 def runs_of(session):
     report = report_of(session)
     assert report.failure is None, f"{report.failure.message}\n{report.failure.traceback}"
-    return report.runs
+    return report.conversions
 
 
 def serious(session):
@@ -155,8 +155,8 @@ def test_each_action_for_a_planted_fault_keeps_its_promise(project, script, culp
     before, diagnostic = project.printed_sqnr(), serious(session)[0]
     assert (diagnostic.code, diagnostic.layers[0]) == ("low-sqnr", culprit)
 
-    offers = Offers(session, View(Judgement(report_of(session), session.settings), on_disk))
-    offers.measure(offers.for_finding(diagnostic.findings[0]), Observer())
+    offers = Offers(session, View(Diagnosis(report_of(session), session.settings), on_disk))
+    offers.measure(offers.for_finding(diagnostic.findings[0]), RunCallbacks())
     measured = offers.for_finding(diagnostic.findings[0])
     assert any("in float" in offer.title for offer in measured)
     for offer in measured:

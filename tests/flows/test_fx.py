@@ -16,7 +16,7 @@ def test_every_conversion_of_a_healthy_model_is_measured_as_it_runs(project):
         """,
     )
     project.check_markers(session)
-    for run, expected in zip(report_of(session).runs, told(project.output), strict=True):
+    for run, expected in zip(report_of(session).conversions, told(project.output), strict=True):
         layers = run.layers_by_name()
         assert run.output.sqnr_db == pytest.approx(expected, abs=0.01)
         assert list(layers) == ["stem", "body", "add", "pool", "mix", "head"]
@@ -45,7 +45,7 @@ def test_rules_are_judged_by_what_they_did(project):
         """,
     )
     project.check_markers(session)
-    (run,) = report_of(session).runs
+    (run,) = report_of(session).conversions
     taken = {each.pattern: each.taken for each in run.overrides if each.taken}
     assert taken == {
         "": ("stem", "add", "pool"),
@@ -161,7 +161,7 @@ def test_modules_that_the_graph_does_not_open_are_named(project):
         """,
     )
     project.check_markers(session)
-    (run,) = report_of(session).runs
+    (run,) = report_of(session).conversions
     layers = run.layers_by_name()
     assert [run.output.sqnr_db] == pytest.approx(told(project.output), abs=0.01)
     assert [layers[name].quantized for name in ("words", "rnn", "branchy", "custom")] == [

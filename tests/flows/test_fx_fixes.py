@@ -3,11 +3,11 @@ import pytest
 from qdqlint.fixes.plan import Plan
 from qdqlint.fixes.spelling import spell
 from qdqlint.fixes.workspace import NotEditableError, Workspace
+from qdqlint.session.diagnosis import Diagnosis
 from qdqlint.session.disk import on_disk
-from qdqlint.session.judgement import Judgement
 from qdqlint.session.offers import Offers
 from qdqlint.session.view import View
-from qdqlint.session.workers import Observer
+from qdqlint.session.workers import RunCallbacks
 from tests.flows.fx_scripts import analyze
 from tests.project import report_of
 
@@ -31,7 +31,7 @@ print(f"output SQNR {sqnr(model, quantized, batches):.2f} dB")
 
 
 def view_of(session):
-    return View(Judgement(report_of(session), session.settings), on_disk)
+    return View(Diagnosis(report_of(session), session.settings), on_disk)
 
 
 def edited(session, plan):
@@ -51,8 +51,8 @@ def test_an_action_on_a_planted_fault_keeps_its_promise(project):
     session = analyze(project, FAULTY)
     project.check_markers(session)
     before, offers = project.printed_sqnr(), Offers(session, view_of(session))
-    layer = report_of(session).runs[0].layers_by_name()["first"]
-    offers.measure(offers.for_layer(0, layer)[:1], Observer())
+    layer = report_of(session).conversions[0].layers_by_name()["first"]
+    offers.measure(offers.for_layer(0, layer)[:1], RunCallbacks())
     best = next(offer for offer in offers.for_layer(0, layer) if offer.verdict)
     assert best.plan.layers == {"first": ("per-channel",)}
 
@@ -90,7 +90,7 @@ def test_each_swap_reaches_its_layer_and_no_other(project, mapping):
     }
     session, _ = apply(project, session, Plan(0, swaps))
     project.check_markers(session)
-    layers = report_of(session).runs[0].layers_by_name()
+    layers = report_of(session).conversions[0].layers_by_name()
     assert (layers["stem"].output_qparams.observer, layers["stem"].output_qparams.symmetric) == (
         "percentile",
         True,

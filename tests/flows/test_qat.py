@@ -61,7 +61,7 @@ convert(prepared)  # the stale conversion
 @pytest.mark.parametrize("flow", FLOWS)
 def test_the_three_stages_of_qat(project, flow):
     session = analyze(project, FLOWS[flow] + TRAINING)
-    healthy, stale = report_of(session).runs
+    healthy, stale = report_of(session).conversions
     (converted, fake, mismatch), _ = told(project.output)
     assert healthy.output.sqnr_db == pytest.approx(converted, abs=0.1)
     assert healthy.output.fake_against_float.sqnr_db == pytest.approx(fake, abs=0.1)

@@ -9,11 +9,11 @@ from qdqlint.fixes import spelling
 from qdqlint.fixes.plan import Plan
 from qdqlint.fixes.workspace import NotEditableError, Workspace
 from qdqlint.rules.summary import headline
+from qdqlint.session.diagnosis import Diagnosis
 from qdqlint.session.disk import on_disk
-from qdqlint.session.judgement import Judgement
 from qdqlint.session.offers import Offers
 from qdqlint.session.view import View
-from qdqlint.session.workers import Observer
+from qdqlint.session.workers import RunCallbacks
 from tests.project import diagnostics_of, report_of
 
 PRELUDE = """\
@@ -61,7 +61,7 @@ def printed(project):
 
 
 def agrees_with_the_script(project, session):
-    return [run.output.sqnr_db for run in report_of(session).runs] == pytest.approx(
+    return [run.output.sqnr_db for run in report_of(session).conversions] == pytest.approx(
         printed(project), abs=0.05
     )
 
@@ -99,7 +99,7 @@ def test_healthy_configs_agree_with_plain_torch(project):
     )
     assert agrees_with_the_script(project, session)
     assert diagnostics_of(session) == []
-    runs = report_of(session).runs
+    runs = report_of(session).conversions
     assert [precisions(run)[0] for run in runs] == [
         *["int8 per-channel"] * 2,
         "int6 groups of 32",
@@ -125,12 +125,12 @@ def test_a_planted_fault_is_found_and_its_fix_keeps_the_promise(project):
         ["middle"],
         "weight-range",
     )
-    layer = report_of(session).runs[0].layers_by_name()["middle"]
+    layer = report_of(session).conversions[0].layers_by_name()["middle"]
     assert [call.line for call in layer.calls] == [16]
 
     before = project.printed_sqnr()
-    offers = Offers(session, View(Judgement(report_of(session), session.settings), on_disk))
-    offers.measure(offers.for_layer(0, layer)[:1], Observer())
+    offers = Offers(session, View(Diagnosis(report_of(session), session.settings), on_disk))
+    offers.measure(offers.for_layer(0, layer)[:1], RunCallbacks())
     best = next(each for each in offers.for_layer(0, layer) if each.verdict)
     project.write("quantize.py", best.edits[0].after)
     session = project.analyze()
@@ -139,9 +139,9 @@ def test_a_planted_fault_is_found_and_its_fix_keeps_the_promise(project):
 
     session = apply(project, session, Plan(0, {"middle": ("float",)}))
     assert (project.root / "quantize.py").read_text().count('"middle"') == 1
-    assert precisions(report_of(session).runs[0]) == ["int8", None, "int8"]
+    assert precisions(report_of(session).conversions[0]) == ["int8", None, "int8"]
     session = apply(project, session, Plan(0, everywhere=("per-channel",)))
-    assert precisions(report_of(session).runs[0]) == ["int8 per-channel", None, "int8 per-channel"]
+    assert precisions(report_of(session).conversions[0]) == ["int8 per-channel", None, "int8 per-channel"]
 
 
 def test_several_calls_on_a_model_and_its_parts_are_one_run(project):
@@ -156,7 +156,7 @@ def test_several_calls_on_a_model_and_its_parts_are_one_run(project):
     )
     assert agrees_with_the_script(project, session)
     session = apply(project, session, Plan(0, {"0.first": ("int8",), "0.last": ("float",)}))
-    assert precisions(report_of(session).runs[0]) == ["int8 per-channel", "int4 per-channel", None]
+    assert precisions(report_of(session).conversions[0]) == ["int8 per-channel", "int4 per-channel", None]
 
 
 def test_dead_and_losing_rules_are_reported_on_their_lines(project):
@@ -176,7 +176,7 @@ def test_dead_and_losing_rules_are_reported_on_their_lines(project):
     misspelled, loser = sorted(messages(session, "unused-override"))
     assert 'did you mean "first"' in misspelled
     assert 'overridden by the one for "re:.*weight"' in loser
-    assert report_of(session).runs[0].layers_by_name()["last"].quantized
+    assert report_of(session).conversions[0].layers_by_name()["last"].quantized
 
 
 def test_a_model_that_is_never_called_gets_weight_error_and_skipped_layers(project):
@@ -190,7 +190,7 @@ def test_a_model_that_is_never_called_gets_weight_error_and_skipped_layers(proje
         show(weight, reference.first.weight.dequantize())
         """,
     )
-    (run,) = report_of(session).runs
+    (run,) = report_of(session).conversions
     first, middle, last = run.layers
     assert first.weight_sqnr_db == pytest.approx(project.printed_sqnr(), abs=0.05)
     assert any("inputs =" in note for note in run.notes)
@@ -220,7 +220,7 @@ def test_a_generation_is_replayed_as_one_sequence(project):
         gpt2(tokens, labels=tokens)
         """,
     )
-    llama, gpt2 = report_of(session).runs
+    llama, gpt2 = report_of(session).conversions
     kl, agreement = map(float, re.search(r"tokens (\S+) (\S+)\n", project.output).groups())
     assert llama.inputs.batches == 1
     assert llama.output.sqnr_db == pytest.approx(project.printed_sqnr(), abs=0.05)
@@ -252,7 +252,7 @@ def test_from_pretrained_is_measured_and_edited(project):
     mlp = "model.layers.0.mlp"
     session = apply(project, session, Plan(0, {f"{mlp}.up_proj": ("int8",), f"{mlp}.down_proj": ("float",)}))
     assert agrees_with_the_script(project, session)
-    assert precisions(report_of(session).runs[0]) == [
+    assert precisions(report_of(session).conversions[0]) == [
         None,
         *["int4 per-channel"] * 5,
         "int8 per-channel",
@@ -279,7 +279,7 @@ def test_rescaled_layers_are_compared_at_their_borders(project):
         """,
     )
     assert agrees_with_the_script(project, session)
-    firsts = [run.layers[0] for run in report_of(session).runs]
+    firsts = [run.layers[0] for run in report_of(session).conversions]
     local = [float(each) for each in re.findall(r"local (\S+)", project.output)]
     assert [layer.local_sqnr_db for layer in firsts] == pytest.approx(local, abs=0.05)
     assert all(layer.weight_sqnr_db > 20 and layer.definition.line == 10 for layer in firsts)
@@ -307,12 +307,12 @@ def test_qat_shows_a_mismatch_between_training_and_deployment(project):
         """,
     )
     assert agrees_with_the_script(project, session)
-    same, other = (run.output.converted_against_fake.sqnr_db for run in report_of(session).runs)
+    same, other = (run.output.converted_against_fake.sqnr_db for run in report_of(session).conversions)
     assert same > 60
     assert other == pytest.approx(float(re.search(r"mismatch (\S+)", project.output)[1]), abs=0.05)
     session = apply(project, session, Plan(0, {"first": ("int8",), "last": ("float",)}))
     assert agrees_with_the_script(project, session)
-    assert precisions(report_of(session).runs[0]) == ["int8 per-channel", "int4 groups of 32", None]
+    assert precisions(report_of(session).conversions[0]) == ["int8 per-channel", "int4 groups of 32", None]
 
 
 def test_compiled_models_are_compared_uncompiled(project):
@@ -343,5 +343,5 @@ def test_a_tied_table_of_several_names_is_reported_once(project):
         quantize_(model, Int8WeightOnlyConfig())
         """,
     )
-    (run,) = session.record.report.runs
+    (run,) = session.record.report.conversions
     assert [layer.fqn for layer in run.layers if layer.left_in_float] == ["shared"]

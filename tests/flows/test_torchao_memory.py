@@ -75,7 +75,7 @@ def test_no_step_holds_the_float_model(project):
         """,
         loss="peak.py:loss",
     )
-    layers = report_of(session).runs[0].layers
+    layers = report_of(session).conversions[0].layers
     assert all(layer.impact is not None and len(layer.candidates) > 1 for layer in layers)
     assert figures(project, "freed") == [35]
     float_mb = 36 * 4
@@ -105,7 +105,7 @@ def test_half_precision_and_later_casts_agree_with_plain_torch(project):
     )
     assert agrees_with_the_script(project, session)
     assert figures(project, "spilled")[0] >= 1.25
-    firsts = [run.layers[0] for run in report_of(session).runs]
+    firsts = [run.layers[0] for run in report_of(session).conversions]
     assert [layer.local_sqnr_db for layer in firsts] == pytest.approx(figures(project, "local"), abs=0.01)
     assert [layer.weight_sqnr_db for layer in firsts] == pytest.approx(figures(project, "weight"), abs=0.01)
     assert [layer.alone_sqnr_db for layer in firsts] == pytest.approx(figures(project, "alone"), abs=0.7)
@@ -161,7 +161,7 @@ def test_a_vocabulary_taken_in_blocks_agrees_with_the_whole(project):
             print(other[1].weight.scale.max().item())
         """,
     )
-    runs = report_of(session).runs
+    runs = report_of(session).conversions
     called = next(run for run in runs if run.inputs.batches)
     assert len(runs) == 4
     weights = [run.layers[1].weight_sqnr_db for run in runs]
@@ -217,7 +217,7 @@ def test_a_metric_can_treat_the_float_model_as_any_other(project):
         """,
     )
     script = SMALL + "from metric import metric\nprint('metric', metric(reference))\n"
-    (run,) = report_of(analyze(project, HELPERS, script, metric="metric.py:metric")).runs
+    (run,) = report_of(analyze(project, HELPERS, script, metric="metric.py:metric")).conversions
     assert [run.output.float_metric] == pytest.approx(figures(project, "metric"))
 
 
@@ -227,8 +227,8 @@ def test_the_spill_is_no_file_of_the_scripts(project):
         project, HELPERS, "import tempfile\ntempfile.tempdir = os.path.abspath('scratch')", SMALL
     )
     assert figures(project, "spilled")[0] >= 0.75
-    assert not any("scratch" in path for path in session.record.receipt.writes.paths)
-    assert not any("scratch" in path for path in session.record.receipt.files)
+    assert not any("scratch" in path for path in session.record.metadata.writes.paths)
+    assert not any("scratch" in path for path in session.record.metadata.files)
     assert [each.name for each in (project.root / "scratch").iterdir()] == ["kept.txt"]
 
 
@@ -239,6 +239,6 @@ def test_without_room_on_disk_the_figures_hold_and_a_note_says_why(project):
         """
     session = analyze(project, HELPERS, limit, SMALL.replace("(3, 256)", "(5, 256)"))
     assert agrees_with_the_script(project, session)
-    (note,) = report_of(session).runs[0].notes
+    (note,) = report_of(session).conversions[0].notes
     assert "Float weights stay in memory" in note
     assert "File too large" in note

@@ -1,11 +1,11 @@
 """Reports made by hand, and their pages."""
 
 from qdqlint.page.render import render
-from qdqlint.report import Candidate, Error, Evidence, Layer, Location, Output, QParams, Report, Run
+from qdqlint.report import Candidate, Conversion, Error, Evidence, Layer, Location, Output, QParams, Report
+from qdqlint.report.conversion import Inputs
 from qdqlint.report.distribution import Distribution
-from qdqlint.report.messages import Measuring, Receipt
-from qdqlint.report.run import Inputs
-from qdqlint.session.judgement import Judgement
+from qdqlint.report.messages import MeasureSettings, RunMetadata
+from qdqlint.session.diagnosis import Diagnosis
 from qdqlint.session.record import Conditions, Record
 from qdqlint.session.view import View
 from qdqlint.settings import Settings
@@ -45,7 +45,7 @@ def layer(name, local_db, impact, line=1, op="conv2d", **fields):
 
 def run(layers, model="Net", **fields):
     output, inputs = Output(Error(16.1)), Inputs("script", 4)
-    return Run("pt2e", Location(SCRIPT, 4), 1, model, output, tuple(layers), inputs=inputs, **fields)
+    return Conversion("pt2e", Location(SCRIPT, 4), 1, model, output, tuple(layers), inputs=inputs, **fields)
 
 
 LAYERS = (
@@ -65,6 +65,6 @@ LAYERS = (
 
 def html(*runs, failure=None, stale=None, text=TEXT, searches=(), lowerings=()):
     report = Report(SCRIPT, runs, failure, {SCRIPT: TEXT}, lowerings)
-    conditions = Conditions("python", "", "/project", "", Measuring())
-    record = Record(report, Receipt(), conditions, 1000.0, searches=searches)
-    return render(View(Judgement(report, Settings()), lambda path: parsed(text)), record, stale)
+    conditions = Conditions("python", "", "/project", "", MeasureSettings())
+    record = Record(report, RunMetadata(), conditions, 1000.0, searches=searches)
+    return render(View(Diagnosis(report, Settings()), lambda path: parsed(text)), record, stale)

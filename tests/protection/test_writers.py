@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from qdqlint.session.fixing import CannotFixError, bring_up_to_date
-from qdqlint.session.workers import Observer, Workers
+from qdqlint.session.workers import RunCallbacks, Workers
 from tests.project import Project
 from tests.protection.systems import LACKING, files_in, python_with
 
@@ -129,7 +129,7 @@ class Disk:
         """With another value to write. It must change nothing."""
         before = files_in(self.home)
         edited = self.script.read_text().replace("VALUE = 1", "VALUE = 2")
-        report = session.trial({str(self.script): edited}, Observer(), **options)
+        report = session.trial({str(self.script): edited}, RunCallbacks(), **options)
         assert files_in(self.home) == before
         return report
 
@@ -161,11 +161,11 @@ def test_redirected_writes_are_read_back_and_thrown_away(disk):
     assert session.staleness() is None
     for to_end in (False, True):
         report = disk.trial(session, to_end=to_end)
-        assert (report.failure, len(report.runs)) == (None, 1)
+        assert (report.failure, len(report.conversions)) == (None, 1)
 
     disk.script.write_text(disk.script.read_text().replace("VALUE = 1", "VALUE = 3"))
     before = files_in(disk.home)
-    session.refresh(Observer())
+    session.refresh(RunCallbacks())
     assert (session.failed, session.staleness()) == (None, None)
     assert files_in(disk.home) == before
 
@@ -177,7 +177,7 @@ def test_other_writes_are_refused_or_the_run_does_not_start(disk, writer):
         session = disk.analyzed(f"P = {path!r}\n{REFUSED[writer]}\nquantize()", "import ctypes")
         (disk.project.root / f"{path}.old").write_text("old")
         if disk.help != "no help":
-            session.refresh(Observer())
+            session.refresh(RunCallbacks())
         report = disk.trial(session)
         if disk.help == "no help":
             assert "cannot redirect" in session.obstacle_to_rerun()
@@ -200,13 +200,13 @@ def test_a_refusal_that_ends_the_script_has_its_line_and_the_way_out(disk, line,
     disk.write(f"{line}\nquantize()", imports)
     before = files_in(disk.home)
     with pytest.raises(CannotFixError, match="--allow-writes") as raised:
-        bring_up_to_date(disk.session(), Observer())
+        bring_up_to_date(disk.session(), RunCallbacks())
     assert files_in(disk.home) == before
     assert named in raised.value.message
     culprit = imports if imports and disk.help == "no help" else line
     assert disk.script.read_text().split("\n")[raised.value.location.line - 1] == culprit
 
-    bring_up_to_date(disk.session(**{"allow-writes": True}), Observer())
+    bring_up_to_date(disk.session(**{"allow-writes": True}), RunCallbacks())
     assert len(files_in(disk.home)) == len(before) + 1
 
 
@@ -233,7 +233,8 @@ def test_the_scratch_folder_is_gone_after_a_run_that_is_killed(disk):
     killed = "import os\nopen('new', 'w')\nprint(os.environ['TMPDIR'], flush=True)\nos.kill(os.getpid(), 9)"
     printed = []
     assert (
-        session.trial({str(disk.script): killed}, Observer(output=printed.append)).failure.kind == "crashed"
+        session.trial({str(disk.script): killed}, RunCallbacks(output=printed.append)).failure.kind
+        == "crashed"
     )
     scratch = Path("".join(printed).strip()).parent
     assert scratch.name.startswith("qdqlint-run-")

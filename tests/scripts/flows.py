@@ -82,7 +82,7 @@ def write(project, body, name="quantize.py", beside="quantizing.py"):
 def runs_in(project, session):
     report = report_of(session)
     assert report.failure is None, f"{report.failure.message}\n{report.failure.traceback}\n{project.output}"
-    return report.runs
+    return report.conversions
 
 
 def assert_right(project, session, flows=FLOWS):

@@ -8,7 +8,7 @@ import pytest
 from qdqlint.rules import bad_calibration
 from qdqlint.session.session import Session
 from qdqlint.session.target import Target
-from qdqlint.session.workers import Observer
+from qdqlint.session.workers import RunCallbacks
 from qdqlint.settings import Settings
 from tests.project import report_of
 from tests.scripts.flows import FLOWS, assert_right, runs_in, write
@@ -85,7 +85,7 @@ def test_hydra(project):
     assert session.staleness() is None
     outputs = set(project.root.rglob("*"))
     assert session.obstacle_to_rerun() is None
-    assert session.trial({}, Observer()).runs
+    assert session.trial({}, RunCallbacks()).conversions
     assert set(project.root.rglob("*")) == outputs
     project.write("conf/config.yaml", "flow: eager\nbatches: 0\n")
     assert session.staleness() == "config.yaml changed"
@@ -111,7 +111,7 @@ def test_a_module_with_relative_imports_and_paths(project, module, file):
     settings = dataclasses.replace(project.session(**QUICK).settings, cwd=str(project.root))
     session = Session(Target.of_module(module, str(project.root)), settings, project.workers, project.cache)
     printed = []
-    session.analyze(Observer(output=printed.append))
+    session.analyze(RunCallbacks(output=printed.append))
     project.output = "".join(printed)
     (run,) = assert_right(project, session, ["eager"])
     assert run.inputs.batches == 3
@@ -126,7 +126,7 @@ def test_a_module_with_relative_imports_and_paths(project, module, file):
 def test_the_figures_outlast_any_exit(project, ending, message):
     session = analyze(project, f"import os\ncheck('torchao', noise())\n{ending}", **QUICK)
     report = report_of(session)
-    assert [run.output.sqnr_db for run in report.runs] == pytest.approx(told(project.output), abs=0.05)
+    assert [run.output.sqnr_db for run in report.conversions] == pytest.approx(told(project.output), abs=0.05)
     if message:
         assert message in report.failure.message
         assert text_at(report.failure.location) == ending
@@ -303,8 +303,8 @@ def test_a_float_model_with_a_weight_that_is_not_finite(project):
                 check(flow, noise(), model=model)
         """
     report = report_of(analyze(project, body))
-    assert len(report.runs) == 7
-    for run in report.runs:
+    assert len(report.conversions) == 7
+    for run in report.conversions:
         assert run.output.sqnr_db is None
         assert any("NaN or inf" in note for note in run.notes)
     assert [finding.run for finding in bad_calibration.check(report, Settings())] == list(range(7))

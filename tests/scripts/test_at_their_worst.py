@@ -38,7 +38,7 @@ def test_in_a_session(light, name):
     write(light, case := CASES[name])
     session = light.analyze(**case.settings)
     assert_as_expected(case, [(each.code, each.line, each.message) for each in diagnostics_of(session)])
-    assert len(report_of(session).runs) >= (not case.words)
+    assert len(report_of(session).conversions) >= (not case.words)
     if "report(" in case.body:
         assert_all_end(pids_in(light.output))
 

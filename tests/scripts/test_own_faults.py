@@ -49,7 +49,7 @@ def test_an_error_of_ours_that_surfaces_in_the_script(light, handling):
 
 
 def test_an_error_of_ours_after_the_script(light):
-    light.write("quantize.py", "from qdqlint.worker import job\njob.Results = None")
+    light.write("quantize.py", "from qdqlint.worker.run import script_run\nscript_run.Results = None")
     assert "in _publish" in log_of(light.analyze())
 
 
@@ -59,13 +59,13 @@ def test_a_crash_in_our_code(light):
     session = light.analyze()
     assert "SIGABRT" in report_of(session).failure.message
     assert "in _publish" in log_of(session)
-    assert report_of(session).runs
+    assert report_of(session).conversions
 
 
 def test_the_kernel_ends_us_while_we_measure(light):
     light.write(
         "quantize.py",
-        Case(RESULTS + "with listener.current().recording():\n    os.kill(os.getpid(), 9)").text,
+        Case(RESULTS + "with capture.listener().recording():\n    os.kill(os.getpid(), 9)").text,
     )
     assert "Memory may have run out" in log_of(light.analyze())
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 RESULTS = """
 from qdqlint.report import Run
-from qdqlint.worker.capture import listener
-listener.current().compared(Run("eager", None))
+from qdqlint.worker import capture
+capture.listener().compared(Run("eager", None))
 """
 """Gives a script results without the cost of importing torch."""
 _PRELUDE = """\
@@ -132,11 +132,11 @@ CASES = {
     ),
     "its alarm goes off while we measure": Case(
         """
-        from qdqlint.worker.capture import listener
+        from qdqlint.worker import capture
         def give_up(*_):
             raise TimeoutError  # here
         signal.signal(signal.SIGALRM, give_up)
-        with listener.current().recording():
+        with capture.listener().recording():
             signal.raise_signal(signal.SIGALRM)
         """,
         "TimeoutError",

@@ -2,8 +2,8 @@
 
 import time
 
-from qdqlint.report import Error, Inputs, Layer, Location, Report, Run
-from qdqlint.report.messages import Receipt
+from qdqlint.report import Conversion, Error, Inputs, Layer, Location, Report
+from qdqlint.report.messages import RunMetadata
 from qdqlint.session.record import Conditions, Record
 from tests.editor import Editor
 
@@ -17,9 +17,11 @@ def store_results(project):
         Layer(f"l{n}", "linear", True, definition=Location(path, n + 1), local=Error(1.0))
         for n in range(LINES)
     )
-    report = Report(path, (Run("pt2e", None, layers=layers, inputs=Inputs("script", 1)),), None, {path: text})
+    report = Report(
+        path, (Conversion("pt2e", None, layers=layers, inputs=Inputs("script", 1)),), None, {path: text}
+    )
     session = project.session()
-    record = Record(report, Receipt(), Conditions.of(session.settings, session.cwd), time.time())
+    record = Record(report, RunMetadata(), Conditions.of(session.settings, session.cwd), time.time())
     project.cache.store(session.target, (), record)
     return session, record
 

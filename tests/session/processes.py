@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from qdqlint.session.workers import CancelledError, Observer
+from qdqlint.session.workers import CancelledError, RunCallbacks
 
 SLEEPER = """
 import os, subprocess, time
@@ -45,7 +45,7 @@ def interrupt(session, act, count=2):
         if was_short and len(pids_in("".join(printed))) >= count:
             act(observer)
 
-    observer = Observer(output=hear)
+    observer = RunCallbacks(output=hear)
     try:
         session.analyze(observer)
     except CancelledError:

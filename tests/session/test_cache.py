@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from qdqlint.session.workers import Observer
+from qdqlint.session.workers import RunCallbacks
 from tests.worker.scripts import analyze
 
 COMPARE = """
@@ -89,7 +89,7 @@ def test_what_a_script_only_looks_at_counts_too(project):
         project.write(name, "1")
     reads = "os.path.getsize('sized'), os.path.exists(os.path.join(os.pardir, 'there')), exec(open('config.py').read())"
     session = analyzed(project, "\n".join([*looks.values(), reads]))
-    assert len(session.record.receipt.files) < 300
+    assert len(session.record.metadata.files) < 300
     for name in looks:
         assert session.staleness() is None
         file = project.write(name, "")
@@ -136,7 +136,7 @@ def test_data_that_changes_during_the_run_and_changes_back(project, read):
 
     wait = "print('has read', flush=True)\nwhile 'go' not in os.popen('ls ..').read():\n    pass"
     project.write("quantize.py", f"import os\n{read}\n{wait}{COMPARE}")
-    project.session().analyze(Observer(output=change))
+    project.session().analyze(RunCallbacks(output=change))
     assert project.session().staleness() == "data changed"
 
 
@@ -152,7 +152,9 @@ def test_a_trial_of_code_that_was_then_changed_back_is_not_kept(project):
     helper = project.write("helper.py", "WIDTH = 8\n")
     session = analyzed(project, "import helper")
     helper.write_text("WIDTH = 9\n")
-    assert session.trial({}, Observer()).failure.message == "helper.py changed while the fix was measured."
+    assert (
+        session.trial({}, RunCallbacks()).failure.message == "helper.py changed while the fix was measured."
+    )
     helper.write_text("WIDTH = 8\n")
     assert session.staleness() is None
     assert session.known_trial({}) is None

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from qdqlint.report import Failure, Report
-from qdqlint.report.messages import Measuring, Receipt
+from qdqlint.report.messages import MeasureSettings, RunMetadata
 from qdqlint.session.cache import Cache
 from qdqlint.session.record import Conditions, Record
 from qdqlint.session.target import Target
@@ -29,7 +29,7 @@ cache = Cache(Path(sys.argv[1]))
 
 def record_of(letter, script=TARGET.script):
     report = Report(script, sources={script: letter * 200_000})
-    return Record(report, Receipt(), Conditions("python", "", "/project", "", Measuring()), 1.0)
+    return Record(report, RunMetadata(), Conditions("python", "", "/project", "", MeasureSettings()), 1.0)
 
 
 def start_writer(cache, code):

@@ -11,7 +11,7 @@ import numpy
 import pytest
 
 from qdqlint.session import record, snapshot
-from qdqlint.session.workers import Observer
+from qdqlint.session.workers import RunCallbacks
 
 SCRIPT = """\
 import copy, ctypes, os, sqlite3, subprocess, numpy, torch, qdqlint
@@ -86,9 +86,9 @@ def checked(project, **settings):
     """As `check` does it. Gives the figure, and whether it came from the cache."""
     session = project.session(**settings)
     if not (cached := session.is_answered("end")):
-        session.analyze(Observer())
+        session.analyze(RunCallbacks())
     assert not session.failed, session.failed.failure
-    return round(session.record.report.runs[0].output.sqnr_db), cached
+    return round(session.record.report.conversions[0].output.sqnr_db), cached
 
 
 @pytest.mark.parametrize("kind", FILES)
@@ -121,7 +121,7 @@ def test_new_variables_give_the_new_figures(project, monkeypatch):
     for name in ("ERROR", "TERM_ERROR"):
         monkeypatch.setenv(name, "0.1")
     assert checked(project) == (20, False)
-    runs = project.session().record.report.runs
+    runs = project.session().record.report.conversions
     assert [round(run.output.sqnr_db) for run in runs] == [20] * len(VARIABLES)
     assert b"0.1" not in repr(project.session().record.surroundings.variables).encode()
 
@@ -163,7 +163,7 @@ def test_data_that_changes_during_a_search_voids_its_trials(project):
     binary(project.root / "input", 0.01)
     session = project.analyze()
     binary(project.root / "input", 0.1)
-    assert session.trial({}, Observer()).failure.message == "input changed while the fix was measured."
+    assert session.trial({}, RunCallbacks()).failure.message == "input changed while the fix was measured."
     assert session.known_trial({}) is None
 
 

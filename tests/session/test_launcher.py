@@ -10,19 +10,19 @@ import time
 import pytest
 
 from qdqlint.report import Failure, Location, Report
-from qdqlint.report.messages import Measuring, Request
+from qdqlint.report.messages import MeasureSettings, Request
 from qdqlint.session import host, paths
 from qdqlint.session.launcher import launcher_of, torchrun_of
 from qdqlint.session.target import interpreter
-from qdqlint.session.workers import Observer, Workers
+from qdqlint.session.workers import RunCallbacks, Workers
 from qdqlint.settings import Settings, SettingsError
 from tests.project import Project, diagnostics_of, report_of
 from tests.session.processes import SLEEPER, assert_all_end, cancel, interrupt
 
 COMPARED = """
 from qdqlint.report import Run
-from qdqlint.worker.capture import listener
-listener.current().compared(Run("eager", None))
+from qdqlint.worker.capture import listening
+listening.current().compared(Run("eager", None))
 """
 """Gives a script results without the cost of importing torch."""
 
@@ -73,7 +73,7 @@ def test_failures_and_overlays_are_in_local_terms(launched):
     launched.write("quantize.py", COMPARED + "import helper")
     session = launched.analyze()
     session.record = dataclasses.replace(session.record, milestone=None)
-    failure = session.trial({str(helper): "\n1 / 0\n"}, Observer()).failure
+    failure = session.trial({str(helper): "\n1 / 0\n"}, RunCallbacks()).failure
     assert (failure.location.path, failure.location.line) == (str(helper), 2)
     assert f'File "{helper}", line 2' in failure.traceback
 
@@ -162,7 +162,7 @@ def test_what_keeps_a_launcher_from_working_is_named(launched, settings, complai
 
 def test_paths_are_mapped_by_whole_names_and_the_longest_prefix():
     path_map = {"/home/me/a": "/work/a b", "/home/me/a/data": "/data"}
-    measuring = Measuring(inputs="/home/me/a/data/in.py:f")
+    measuring = MeasureSettings(inputs="/home/me/a/data/in.py:f")
     request = Request("/home/me/a/q.py", "/home/me/ab", "/home", args=("--out=/home/me/a/x", "/x/home/me/a"))
     sent = paths.sent_out(dataclasses.replace(request, measuring=measuring), path_map)
     assert (sent.script, sent.cwd, sent.project) == ("/work/a b/q.py", "/home/me/ab", "/work/a b")

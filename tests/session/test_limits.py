@@ -7,7 +7,7 @@ import pytest
 
 from qdqlint.report import Report, messages
 from qdqlint.report.limits import MOST_SOURCE_BYTES
-from qdqlint.report.messages import Frames, Progress, Receipt, Results, decode, encode
+from qdqlint.report.messages import Frames, Progress, Results, RunMetadata, decode, encode
 from qdqlint.session.disk import on_disk
 
 
@@ -26,7 +26,7 @@ def test_a_pipe_is_no_source(tmp_path):
 
 def test_a_report_that_is_too_large_becomes_a_failure(monkeypatch):
     monkeypatch.setattr(messages, "MOST_MESSAGE_BYTES", 1 << 20)
-    results = Results(Report("a.py", sources={"a.py": "#" * (2 << 20)}), Receipt(), final=True)
+    results = Results(Report("a.py", sources={"a.py": "#" * (2 << 20)}), RunMetadata(), final=True)
     sent = decode(encode(results, msgpack.packb), msgpack.unpackb)
     assert sent.final
     assert "The report has 2.0 MB, and qdqlint takes at most 1 MB." in sent.report.failure.message

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from qdqlint.session.workers import CancelledError, Observer
+from qdqlint.session.workers import CancelledError, RunCallbacks
 from tests.project import report_of
 from tests.worker.scripts import analyze, text_at, write_script
 
@@ -19,13 +19,13 @@ def files_of(project):
 def test_a_run_that_we_start_ends_at_the_milestone(project):
     body = "try:\n    quantized(torch.randn(4, 8))\nfinally:\n    print('unwound'), torch.save(1, 'model.pt')"
     session = analyze(project, QUANTIZE + body)
-    asked_for = session.record.report.runs
+    asked_for = session.record.report.conversions
     (project.root / "model.pt").unlink()
     assert session.obstacle_to_rerun() is None
 
     printed = []
-    session.refresh(Observer(output=printed.append))
-    assert (session.record.until, session.record.report.runs) == ("milestone", asked_for)
+    session.refresh(RunCallbacks(output=printed.append))
+    assert (session.record.until, session.record.report.conversions) == ("milestone", asked_for)
     assert "unwound" not in "".join(printed)
     assert files_of(project) == ["quantize.py"]
 
@@ -37,7 +37,7 @@ def test_a_save_measures_a_script_with_a_new_write_and_writes_nothing(project, w
     session = analyze(project, QUANTIZE)
     before = session.record
     write_script(project, f"import os\n{write}\n{QUANTIZE}")
-    session.refresh(Observer())
+    session.refresh(RunCallbacks())
     assert session.record is not before
     assert session.staleness() is None
     assert files_of(project) == ["quantize.py"]
@@ -53,7 +53,7 @@ def test_a_trial_runs_the_overlay_and_leaves_the_file(project):
     script = project.root / "quantize.py"
     text = script.read_text()
     edited = text.replace("noise(4, 8))", "noise(4, 8), xnnpack(is_per_channel=True))")
-    (run,) = session.trial({str(script): edited}, Observer()).runs
+    (run,) = session.trial({str(script): edited}, RunCallbacks()).conversions
     assert {layer.weight_qparams.granularity for layer in run.layers} == {"per-channel"}
     assert script.read_text() == text
 
@@ -65,7 +65,7 @@ def test_results_survive_a_segfault(project):
     report = report_of(project.analyze())
     assert "SIGSEGV" in report.failure.message
     assert text_at(report.failure.location) == crash
-    assert report.runs[0].output.sqnr_db > 20
+    assert report.conversions[0].output.sqnr_db > 20
 
 
 def test_a_timeout_names_the_line(project):
@@ -83,12 +83,12 @@ def test_cancelling_ends_the_script_and_the_worker_lives_on(project):
             pids.append(int(text.split()[1]))
             observer.cancelled.set()
 
-    observer = Observer(output=cancel_once_running)
+    observer = RunCallbacks(output=cancel_once_running)
     with pytest.raises(CancelledError):
         project.session().analyze(observer)
     with pytest.raises(ProcessLookupError):
         os.kill(pids[0], 0)
-    assert analyze(project, QUANTIZE).record.report.runs
+    assert analyze(project, QUANTIZE).record.report.conversions
 
 
 def test_a_temporary_file_that_another_program_wrote_leaves_the_results_fresh(project):

@@ -9,7 +9,7 @@ import pytest
 from qdqlint.report.baseline import read_baseline
 from qdqlint.report.plain import to_plain
 from qdqlint.session.cache import Cache
-from qdqlint.session.judgement import Judgement
+from qdqlint.session.diagnosis import Diagnosis
 from qdqlint.session.target import Target
 from qdqlint.settings import Settings
 
@@ -33,12 +33,13 @@ def test_a_cache_record(release):
     (entry,) = release.glob("*.record")
     written = msgpack.unpackb(msgpack.unpackb(entry.read_bytes())[2])
     del written["entry"]
+    written["metadata"] = written.pop("receipt")
     cache = Cache(release)
     record = cache.load(Target(SCRIPT), ())
     assert without_newer_fields(to_plain(record), written) == written
     assert len(record.trials) == 1
     assert cache.scripts_using(SCRIPT) == [SCRIPT]
-    assert "low-sqnr" in {finding.code for finding in Judgement(record.report, Settings()).findings}
+    assert "low-sqnr" in {finding.code for finding in Diagnosis(record.report, Settings()).findings}
 
 
 def test_a_baseline(release):

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from qdqlint.session.workers import CancelledError, Observer, Workers
+from qdqlint.session.workers import CancelledError, RunCallbacks, Workers
 from tests.project import Project, report_of
 from tests.session.processes import assert_all_end
 
@@ -53,7 +53,7 @@ def test_warm_and_cold_runs_give_identical_reports_also_after_an_edit(project):
     assert reports[0].failure is None
     assert reports[0] == reports[1]
     assert reports[2] == reports[3]
-    assert reports[0].runs[0].output.sqnr_db != reports[2].runs[0].output.sqnr_db
+    assert reports[0].conversions[0].output.sqnr_db != reports[2].conversions[0].output.sqnr_db
 
 
 def test_an_idle_worker_exits_and_the_next_run_gets_a_new_one(own):
@@ -66,7 +66,7 @@ def test_an_idle_worker_exits_and_the_next_run_gets_a_new_one(own):
 
 def test_a_cancel_before_the_run_has_started_keeps_the_worker(project):
     project.write("quantize.py", TELLS_ITS_WORKER)
-    worker, observer = starter_of(project), Observer()
+    worker, observer = starter_of(project), RunCallbacks()
     observer.cancelled.set()
     with pytest.raises(CancelledError):
         project.session().analyze(observer)

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import pytest
 
-from qdqlint.report import Error, Layer, Location, Report, Run
-from qdqlint.report.run import Inputs
-from qdqlint.session.judgement import Judgement
+from qdqlint.report import Conversion, Error, Layer, Location, Report
+from qdqlint.report.conversion import Inputs
+from qdqlint.session.diagnosis import Diagnosis
 from qdqlint.session.view import View
 from qdqlint.settings import Settings
 from qdqlint.source.alignment import Alignment
@@ -109,9 +109,9 @@ def test_a_lookup_by_line_finds_what_moving_everything_finds(seed):
     for old, new in pairs(seed):
         hurt = Layer("", "linear", True, local=Error(1.0))
         layers = tuple(replace(hurt, fqn=f"l{n}", definition=each) for n, each in enumerate(locations(old)))
-        run = Run("pt2e", None, layers=layers, inputs=Inputs("script", 1))
-        judgement = Judgement(Report("m.py", (run,), sources={"m.py": old.text}), Settings())
-        view, whole = View(judgement, {"m.py": new}.get), View(judgement, {"m.py": new}.get)
+        run = Conversion("pt2e", None, layers=layers, inputs=Inputs("script", 1))
+        diagnosis = Diagnosis(Report("m.py", (run,), sources={"m.py": old.text}), Settings())
+        view, whole = View(diagnosis, {"m.py": new}.get), View(diagnosis, {"m.py": new}.get)
         lines = {layer.fqn: whole.line_of(layer.definition, "m.py") for layer in layers}
         for line in range(1, len(new.lines) + 1):
             found = {layer.fqn for _, layer in view.layers_on("m.py", line)}

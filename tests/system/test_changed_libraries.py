@@ -106,7 +106,7 @@ def test_a_flow_that_still_fits_is_measured_and_gets_a_note(future, tmp_path):
     project, session = analyzed(future, tmp_path, PT2E)
     report = report_of(session)
     assert report.failure is None, project.output
-    (run,) = report.runs
+    (run,) = report.conversions
     assert run.output.sqnr_db == pytest.approx(project.printed_sqnr(), abs=0.1)
     assert {f"qdqlint has not been tested with {each}." for each in (TORCH, AO)} <= set(run.notes)
 

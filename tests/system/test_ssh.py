@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from qdqlint.report.plain import to_plain
-from qdqlint.session.workers import Observer, Workers
+from qdqlint.session.workers import RunCallbacks, Workers
 from tests.project import Project, report_of
 from tests.session.processes import SLEEPER, assert_all_end, cancel, interrupt, pids_in
 from tests.system.sshd import serving
@@ -73,14 +73,14 @@ def test_a_remote_run_lands_on_the_local_lines(remote, monkeypatch):
 
     remote.check_markers(session)
     report = session.record.report
-    assert report.runs[0].output.sqnr_db == pytest.approx(remote.printed_sqnr(), abs=0.01)
+    assert report.conversions[0].output.sqnr_db == pytest.approx(remote.printed_sqnr(), abs=0.01)
     assert "env a 'b' $c None True" in remote.output
     assert "far away" not in repr(to_plain(session.record))
     assert sorted(os.listdir(remote.there)) == ["model.py", "quantize.py"]
 
     edited = script.read_text().replace("_config())", "_config(is_per_channel=True))")
-    (trial,) = session.trial({str(script): edited}, Observer()).runs
-    assert trial.output.sqnr_db > report.runs[0].output.sqnr_db + 5
+    (trial,) = session.trial({str(script): edited}, RunCallbacks()).conversions
+    assert trial.output.sqnr_db > report.conversions[0].output.sqnr_db + 5
 
     script.write_text("import os\nprint('parent', os.getppid())\n")
     parent = remote.output.partition("parent ")[2].split()[0]

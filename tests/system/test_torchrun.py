@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from qdqlint.session.workers import Observer
+from qdqlint.session.workers import RunCallbacks
 from tests.project import report_of
 from tests.session.processes import SLEEPER, assert_all_end, cancel, interrupt
 from tests.worker.scripts import text_at, told
@@ -91,14 +91,14 @@ def test_one_rank_converts_a_wrapped_model_and_our_own_run_ends_at_its_milestone
     session = project.analyze(inputs="inputs.py:batches", **TWO)
     report = report_of(session)
     assert report.failure is None, report.failure
-    (run,) = report.runs
+    (run,) = report.conversions
     assert run.output.sqnr_db == pytest.approx(told(project.output)[0], abs=0.01)
     assert project.output.count("past the milestone") == 2
 
     printed = []
-    session.refresh(Observer(output=printed.append))
+    session.refresh(RunCallbacks(output=printed.append))
     assert (session.failed, session.record.until) == (None, "milestone")
-    assert session.record.report.runs == report.runs
+    assert session.record.report.conversions == report.conversions
     assert "past the milestone" not in "".join(printed)
 
 

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from qdqlint.session.fixing import Fixer, goal_of
-from qdqlint.session.workers import Observer, Workers
+from qdqlint.session.workers import RunCallbacks, Workers
 from tests.project import Project, report_of
 from tests.system.environments import KEEPS_BYTECODE, NEWEST, OLDEST, ROOT
 from tests.system.flow_scripts import EAGER, MODEL, SCRIPTS
@@ -44,7 +44,7 @@ def only_on(environment):
 
 def assert_is_fixed(project, session, settings):
     target_db = project.printed_sqnr() + 3
-    outcome = Fixer(session, goal_of(session.settings, target_db, None), Observer()).search()
+    outcome = Fixer(session, goal_of(session.settings, target_db, None), RunCallbacks()).search()
     assert outcome.reached, outcome.summary
     (edit,) = outcome.edits
     project.write("quantize.py", edit.after)
@@ -58,7 +58,7 @@ def test_a_flow_is_measured_and_fixed(flow, project, settings):
     session = project.analyze(**settings)
     report = report_of(session)
     assert report.failure is None, project.output
-    (run,) = report.runs
+    (run,) = report.conversions
     assert (run.flow, run.notes) == (flow, ())
     assert run.output.sqnr_db == pytest.approx(project.printed_sqnr(), abs=0.1)
     if flow != "pt2e":  # That quantizer gives each row a scale of its own.
@@ -95,7 +95,7 @@ def test_a_loader_whose_workers_come_from_a_fork_server(project, settings):
     project.write("quantize.py", script)
     session = project.analyze(**settings)
     assert "started by forkserver" in project.output
-    (run,) = report_of(session).runs
+    (run,) = report_of(session).conversions
     assert run.output.sqnr_db == pytest.approx(project.printed_sqnr(), abs=0.1)
     assert_is_fixed(project, session, settings)
 

@@ -77,7 +77,7 @@ def analyze(project, body, **settings):
 
 
 def runs_of(project, body, **settings):
-    return analyze(project, body, **settings).record.report.runs
+    return analyze(project, body, **settings).record.report.conversions
 
 
 def told(output):

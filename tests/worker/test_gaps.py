@@ -8,7 +8,7 @@ from types import ModuleType
 
 import pytest
 
-from qdqlint.report import Failure, Report, Run
+from qdqlint.report import Conversion, Failure, Report
 from qdqlint.worker.capture import gaps, versions
 from qdqlint.worker.capture.patching import adapting, wrap
 
@@ -31,7 +31,9 @@ def library(monkeypatch):
 
 
 def failure_with(*flows):
-    return gaps.disclosed(Report("script.py", tuple(Run(flow, None) for flow in flows)), final=True).failure
+    return gaps.disclosed(
+        Report("script.py", tuple(Conversion(flow, None) for flow in flows)), final=True
+    ).failure
 
 
 @pytest.mark.parametrize(

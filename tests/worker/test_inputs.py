@@ -46,7 +46,7 @@ def test_batches_that_went_to_disk_count_like_the_others_and_as_no_write(project
         check(Corner(*mlp()), [torch.rand(8, 400_000) * gain for gain in (1, 2, 3, 9)])
         """,
     )
-    (run,) = session.record.report.runs
+    (run,) = session.record.report.conversions
     assert session.obstacle_to_rerun() is None
     assert run.inputs == Inputs("script", calibrated=4)
     assert [run.output.sqnr_db] == pytest.approx(told(project.output), abs=0.01)
@@ -114,7 +114,7 @@ def test_a_model_with_too_many_layers_is_refused_on_its_line(project):
     write_script(
         project,
         """
-        from qdqlint.worker import analysis
+        from qdqlint.worker.analysis import analysis
 
         analysis.MOST_LAYERS = 1
         quantize(mlp(), noise(4, 8))

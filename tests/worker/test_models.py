@@ -113,7 +113,7 @@ SCRIPTS = {
 
 
 def check_outputs(project, session):
-    runs = session.record.report.runs
+    runs = session.record.report.conversions
     assert [run.output.sqnr_db for run in runs] == pytest.approx(told(project.output), abs=0.1)
     for run in runs:
         assert sum(layer.impact or 0 for layer in run.layers) == pytest.approx(1)
@@ -172,7 +172,7 @@ def test_distilbert_on_real_text(project):
         tell(list(map(sqnr, activations, rounded)))
         """,
     )
-    (run,), (output_db, gelu_db) = session.record.report.runs, told(project.output)
+    (run,), (output_db, gelu_db) = session.record.report.conversions, told(project.output)
     assert run.output.sqnr_db == pytest.approx(output_db, abs=0.1)
     # One static scale really does hurt some of the GELUs' outputs.
     gelu = "distilbert.transformer.layer.{}.ffn.activation.gelu"
@@ -202,7 +202,7 @@ def test_mobilenet_v3(project):
         """,
     )
     check_outputs(project, session)
-    (run,) = session.record.report.runs
+    (run,) = session.record.report.conversions
     assert sum(layer.op == "conv2d" and layer.quantized for layer in run.layers) == 52
     assert [each for each in diagnostics_of(session) if each.severity != "hint"] == []
 

@@ -13,7 +13,7 @@ from qdqlint.report.baseline import read_baseline
 from qdqlint.report.plain import MalformedError
 from qdqlint.session.offers import Offers
 from qdqlint.session.view import View
-from qdqlint.session.workers import Observer
+from qdqlint.session.workers import RunCallbacks
 from qdqlint.settings import Settings
 
 
@@ -73,7 +73,7 @@ def _with_baseline(settings: Settings, file: str, margin_db: float | None) -> Se
 def _verify(view: View, offers: Offers) -> None:
     worst = [each.findings[0] for each in view.diagnostics if each.severity == "warning"]
     pending = [offer for finding in worst for offer in offers.for_finding(finding) if offer.is_pending]
-    with running.progress_bar() as observer:
+    with running.progress_bar() as callbacks:
         for index, offer in enumerate(pending):
-            observer.progress(f"Measuring: {printable(offer.action)}", index / len(pending))
-            offers.measure([offer], Observer())
+            callbacks.progress(f"Measuring: {printable(offer.action)}", index / len(pending))
+            offers.measure([offer], RunCallbacks())

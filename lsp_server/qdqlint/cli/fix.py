@@ -41,10 +41,10 @@ def run(options: argparse.Namespace) -> int:
     with running.open_session(options, reruns=True) as session:
         fixer = None
         try:
-            with running.progress_bar() as observer:
-                bring_up_to_date(session, observer, anew=options.no_cache)
+            with running.progress_bar() as callbacks:
+                bring_up_to_date(session, callbacks, anew=options.no_cache)
                 goal = goal_of(session.settings, options.target_sqnr, options.target_metric)
-                outcome = (fixer := Fixer(session, goal, observer)).search()
+                outcome = (fixer := Fixer(session, goal, callbacks)).search()
                 if options.verify_to_end and outcome.reached and outcome.edits:
                     fixer.verify_to_end()
         except KeyboardInterrupt:

@@ -35,8 +35,8 @@ def run(options: argparse.Namespace) -> int:
     with running.open_session(options) as session:
         if options.dump:
             folder = _writable_folder(options.dump)
-            with running.progress_bar() as observer:
-                session.analyze(observer, dump_dir=folder)
+            with running.progress_bar() as callbacks:
+                session.analyze(callbacks, dump_dir=folder)
             cached = False
         else:
             cached = running.bring_up_to_date(session, options)

@@ -40,7 +40,7 @@ def run(options: argparse.Namespace) -> int:
         problem = view.report.failure and view.report.failure.message
         if target is not None and not problem:
             problem = _search(session, target)
-        stale = session.staleness() if view.report.runs else None
+        stale = session.staleness() if view.report.conversions else None
         _write(options.output, render(view, session.record, stale))
     print(f"Wrote {options.output}.")
     if problem:
@@ -63,8 +63,8 @@ def _search(session: Session, target_sqnr_db: float) -> str | None:
     from qdqlint.session.fixing import CannotFixError, Fixer, goal_of
 
     try:
-        with running.progress_bar() as observer:
-            outcome = Fixer(session, goal_of(session.settings, target_sqnr_db, None), observer).search()
+        with running.progress_bar() as callbacks:
+            outcome = Fixer(session, goal_of(session.settings, target_sqnr_db, None), callbacks).search()
     except CannotFixError as error:
         return f"there is no search to show: {error}"
     if outcome.reached and not outcome.edits:

@@ -15,14 +15,14 @@ from typing import NoReturn
 from qdqlint import settings as configuration
 from qdqlint.report.messages import Until
 from qdqlint.session.cache import Cache
+from qdqlint.session.diagnosis import Diagnosis
 from qdqlint.session.disk import on_disk
-from qdqlint.session.judgement import Judgement
 from qdqlint.session.launcher import is_a_rank, launcher_of
 from qdqlint.session.paths import outward
 from qdqlint.session.session import Session
 from qdqlint.session.target import Target
 from qdqlint.session.view import View
-from qdqlint.session.workers import Observer, Workers
+from qdqlint.session.workers import RunCallbacks, Workers
 from qdqlint.settings import Settings
 
 CLEAN, FINDINGS, CANNOT_ANALYZE = 0, 1, 2
@@ -136,9 +136,9 @@ def _for_a_rank(settings: Settings, reruns: bool) -> Settings:
 
 def _assist(session: Session, options: argparse.Namespace) -> NoReturn:
     """Measures this rank's shard. Rank 0 alone says what came of it, and has the exit status."""
-    observer = Observer(output=_echo)
+    callbacks = RunCallbacks(output=_echo)
     dump = getattr(options, "dump", None)
-    session.analyze(observer, getattr(options, "until", "end"), dump_dir=dump and os.path.abspath(dump))
+    session.analyze(callbacks, getattr(options, "until", "end"), dump_dir=dump and os.path.abspath(dump))
     if session.failed and session.failed.failure and session.failed.failure.kind == "environment":
         raise UsageError(session.failed.failure.message)  # The other ranks may never hear of this one.
     sys.exit(CLEAN)
@@ -149,15 +149,15 @@ def bring_up_to_date(session: Session, options: argparse.Namespace, until: Until
     if not options.no_cache and session.is_answered(until):
         session.keep_own_streams()
         return True
-    with progress_bar() as observer:
-        session.analyze(observer, until)
+    with progress_bar() as callbacks:
+        session.analyze(callbacks, until)
     return False
 
 
 def view_of(session: Session) -> View:
     report = session.failed or (session.record and session.record.report)
     assert report
-    return View(Judgement(report, session.settings), on_disk)
+    return View(Diagnosis(report, session.settings), on_disk)
 
 
 def _echo(text: str) -> None:
@@ -166,7 +166,7 @@ def _echo(text: str) -> None:
 
 
 @contextlib.contextmanager
-def progress_bar() -> Iterator[Observer]:
+def progress_bar() -> Iterator[RunCallbacks]:
     """On stderr, below the script's own output. Where that is no terminal, each stage gets one line."""
     if not sys.stderr.isatty():
         said: list[str] = []
@@ -176,7 +176,7 @@ def progress_bar() -> Iterator[Observer]:
                 said.append(message)
                 _echo(f"qdqlint: {message}\n")
 
-        yield Observer(say, _echo)
+        yield RunCallbacks(say, _echo)
         return
 
     from rich.console import Console
@@ -195,5 +195,5 @@ def progress_bar() -> Iterator[Observer]:
             progress.tasks[0].total = None if fraction is None else 1.0
             progress.update(task, description=message, completed=fraction or 0.0)
 
-        yield Observer(show, lambda text: print(text, end="", file=sys.stderr))
+        yield RunCallbacks(show, lambda text: print(text, end="", file=sys.stderr))
         sys.stderr.flush()

@@ -59,7 +59,7 @@ def spell(plan: Plan, report: Report, workspace: Workspace, candidates: str | No
 class _Speller:
     def __init__(self, plan: Plan, report: Report, workspace: Workspace, candidates: str | None) -> None:
         self._plan = plan
-        self._run = run = report.runs[plan.run]
+        self._run = run = report.conversions[plan.run]
         self._workspace = workspace
         self._candidates = candidates
         assert run.config

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Mapping
 
-from qdqlint.report import Layer, Run
+from qdqlint.report import Conversion, Layer
 
-_recent: deque[tuple[Run, Mapping[str, Layer]]] = deque(maxlen=2)
+_recent: deque[tuple[Conversion, Mapping[str, Layer]]] = deque(maxlen=2)
 
 
-def layers_of(run: Run) -> Mapping[str, Layer]:
+def layers_of(run: Conversion) -> Mapping[str, Layer]:
     """By identity, since comparing two runs would take longer than the pass."""
     for known, layers in tuple(_recent):
         if known is run:

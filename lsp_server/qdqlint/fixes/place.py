@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from qdqlint.fixes.workspace import NotEditableError, Workspace
-from qdqlint.report import ConfigSource, Run
+from qdqlint.report import ConfigSource, Conversion
 from qdqlint.source.edits import Editor
 from qdqlint.source.layout import binds_tightly, inline
 from qdqlint.source.ranges import callee
@@ -76,7 +76,7 @@ def argument(call: ast.Call, position: int, *names: str) -> ast.expr | None:
     return next((keyword.value for keyword in call.keywords if keyword.arg in names), None)
 
 
-def locate(run: Run, runs: Sequence[Run], workspace: Workspace, parameter: str) -> Place:
+def locate(run: Conversion, runs: Sequence[Conversion], workspace: Workspace, parameter: str) -> Place:
     """`parameter` is the name of the second argument of the call that takes the config."""
     config = run.config
     if not config or not config.built:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from qdqlint.report import Run
+from qdqlint.report import Conversion
 from qdqlint.report.layer import CUSTOM, FLOAT
 from qdqlint.rules.wording import listed
 
@@ -40,7 +40,7 @@ class Plan:
             layers[name] = keys if FLOAT in keys else _joined(layers.get(name, ()), keys)
         return Plan(self.run, layers, _joined(self.everywhere, other.everywhere))
 
-    def steps(self, run: Run, most_names: int = 3) -> list[str]:
+    def steps(self, run: Conversion, most_names: int = 3) -> list[str]:
         by_key: dict[str, list[str]] = defaultdict(list)
         for name, keys in self.layers.items():
             for key in _in_effect(keys, run):
@@ -48,7 +48,7 @@ class Plan:
         steps = [_phrase(key, run).format("all layers") for key in _in_effect(self.everywhere, run)]
         return steps + [_phrase(key, run).format(listed(names, most_names)) for key, names in by_key.items()]
 
-    def title(self, run: Run) -> str:
+    def title(self, run: Conversion) -> str:
         text = ", and ".join(self.steps(run))
         return text[:1].upper() + text[1:]
 
@@ -57,7 +57,7 @@ def _joined(first: Keys, second: Keys) -> Keys:
     return tuple(key for key in first if key not in (*second, FLOAT)) + second
 
 
-def _in_effect(keys: Keys, run: Run) -> Keys:
+def _in_effect(keys: Keys, run: Conversion) -> Keys:
     """Without those that a later one replaces, being a whole config and no change to one."""
     all_whole = run.flow == "torchao" or bool(run.config and run.config.dialect == "dynamic")
     whole = (FLOAT, "float16", *["dynamic"] * (run.flow == "fx"))
@@ -65,7 +65,7 @@ def _in_effect(keys: Keys, run: Run) -> Keys:
     return keys[max(starts, default=0) :]
 
 
-def _phrase(key: str, run: Run) -> str:
+def _phrase(key: str, run: Conversion) -> str:
     if key in _PHRASES:
         return _PHRASES[key]
     name = next((found.name for layer in run.layers if (found := layer.candidate(key))), key)

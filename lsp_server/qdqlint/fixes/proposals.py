@@ -9,7 +9,7 @@ from functools import cache, cached_property
 
 from qdqlint.fixes.lookup import layers_of
 from qdqlint.fixes.plan import Plan
-from qdqlint.report import Candidate, Layer, Location, QParams, Run
+from qdqlint.report import Candidate, Conversion, Layer, Location, QParams
 from qdqlint.report.figures import noise_ratio, sqnr_db
 from qdqlint.report.layer import CUSTOM, FLOAT
 
@@ -30,7 +30,7 @@ class Proposal:
     float_macs: float
     """The compute that leaves integer arithmetic."""
 
-    def estimate_db(self, run: Run) -> float | None:
+    def estimate_db(self, run: Conversion) -> float | None:
         before = run.output.sqnr_db
         return None if before is None else sqnr_db(1, noise_ratio(before) * max(1 - self.gain, 1e-6))
 
@@ -69,7 +69,7 @@ def _suffers_in_activations(layer: Layer) -> bool:
 
 
 class Proposer:
-    def __init__(self, run: Run, index: int) -> None:
+    def __init__(self, run: Conversion, index: int) -> None:
         self._run = run
         self._index = index
         self._layers = layers_of(run)

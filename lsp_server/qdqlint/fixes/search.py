@@ -9,7 +9,7 @@ from functools import cached_property
 from qdqlint.fixes.plan import Plan
 from qdqlint.fixes.proposals import HELPS_DB, Proposal, Proposer, float_part
 from qdqlint.fixes.verdict import unmet_promise
-from qdqlint.report import Run
+from qdqlint.report import Conversion
 from qdqlint.report.figures import noise_ratio
 from qdqlint.report.messages import Depth
 
@@ -27,18 +27,18 @@ _RULES_IN_A_GLOBAL_EDIT = 3
 @dataclass(frozen=True)
 class Goal:
     target: float
-    measure: Callable[[Run], float | None]
+    measure: Callable[[Conversion], float | None]
     is_sqnr: bool = False
     maximize: bool = True
 
-    def score(self, run: Run) -> float:
+    def score(self, run: Conversion) -> float:
         value = self.measure(run)
         return float("-inf") if value is None else value if self.maximize else -value
 
-    def is_met(self, run: Run) -> bool:
+    def is_met(self, run: Conversion) -> bool:
         return self.score(run) >= (self.target if self.maximize else -self.target)
 
-    def needed_gain(self, run: Run) -> float:
+    def needed_gain(self, run: Conversion) -> float:
         if not self.is_sqnr or run.output.sqnr_db is None:
             return _STEP
         return min(_LONGEST_STEP, 1 - noise_ratio(self.target + HELPS_DB - run.output.sqnr_db))
@@ -47,7 +47,7 @@ class Goal:
 @dataclass(frozen=True)
 class Point:
     plan: Plan
-    run: Run
+    run: Conversion
 
 
 @dataclass
@@ -56,7 +56,7 @@ class Search:
 
     start: Point
     goal: Goal
-    attempt: Callable[[Plan, Depth], Run | None]
+    attempt: Callable[[Plan, Depth], Conversion | None]
     can_spell: Callable[[Plan], bool]
     tried: list[Point] = field(default_factory=list)
 
@@ -103,7 +103,7 @@ class Search:
                 most = len(moves) // 2
         return point, taken
 
-    def _is_progress(self, before: Run, after: Run) -> bool:
+    def _is_progress(self, before: Conversion, after: Conversion) -> bool:
         return (
             self.goal.is_met(after) or (after.output.sqnr_db or 0.0) > (before.output.sqnr_db or 0.0) + 0.05
         )

@@ -19,7 +19,7 @@ _DIALECTS = {"pt2e": "pt2e.dialect", "eager": "eager", "fx": "fx.dialect", "torc
 
 
 def spell(plan: Plan, report: Report, workspace: Workspace, candidates: str | None) -> list[FileEdit]:
-    run = report.runs[plan.run]
+    run = report.conversions[plan.run]
     if not run.config or run.flow not in _DIALECTS:
         raise NotEditableError("this model was not quantized from a config that qdqlint saw")
     dialect: Dialect = importlib.import_module(f"qdqlint.fixes.{_DIALECTS[run.flow]}").spell

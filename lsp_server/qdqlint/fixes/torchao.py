@@ -13,7 +13,7 @@ from qdqlint.fixes.lookup import layers_of
 from qdqlint.fixes.place import argument, resolved, scope_of
 from qdqlint.fixes.plan import Plan
 from qdqlint.fixes.workspace import Code, NotEditableError, Workspace
-from qdqlint.report import Layer, Location, Override, Report, Run
+from qdqlint.report import Conversion, Layer, Location, Override, Report
 from qdqlint.report.layer import CUSTOM, FLOAT
 from qdqlint.source.edits import Editor, Import, string_literal
 from qdqlint.source.layout import inline, primary
@@ -25,7 +25,7 @@ _WIDEST = 100
 
 
 def spell(plan: Plan, report: Report, workspace: Workspace, candidates: str | None) -> None:
-    run = report.runs[plan.run]
+    run = report.conversions[plan.run]
     changes: dict[Location | None, _Change] = {}
 
     def change_for(layer: Layer) -> tuple[_Change, Override]:
@@ -86,7 +86,7 @@ def _config(layer: Layer, key: str, rule: Override, candidates: str | None) -> C
 class _Change:
     """What changes in one call of `quantize_` or `TorchAoConfig`."""
 
-    def __init__(self, run: Run, rule: Override) -> None:
+    def __init__(self, run: Conversion, rule: Override) -> None:
         self._run = run
         self._rule = rule
         self._is_loading = rule.dialect == "transformers"

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from qdqlint.fixes import lowering
 from qdqlint.fixes.plan import Plan
 from qdqlint.fixes.proposals import HELPS_DB
-from qdqlint.report import Candidate, Failure, Layer, QParams, Report, Run
+from qdqlint.report import Candidate, Conversion, Failure, Layer, QParams, Report
 from qdqlint.report.layer import FLOAT
 from qdqlint.rules.wording import decibels, listed, size
 
@@ -31,7 +31,7 @@ def change(before: float | None, after: float | None, about: bool = False) -> st
 
 def failure_of(baseline: Report, trial: Report) -> str | None:
     """What the script did before the edit and does not do after it."""
-    has_all_runs = len(trial.runs) == len(baseline.runs)
+    has_all_runs = len(trial.conversions) == len(baseline.conversions)
     if has_all_runs and (breakage := lowering.breakage(baseline, trial)):
         return breakage
     if trial.failure and not (has_all_runs and _failed_alike(baseline.failure, trial.failure)):
@@ -74,8 +74,8 @@ def unrelated_failure(baseline: Report, trial: Report, control: Report | None) -
     return None
 
 
-def _with_other_float_output(baseline: Report, other: Report) -> Run | None:
-    for old, new in zip(baseline.runs, other.runs, strict=True):
+def _with_other_float_output(baseline: Report, other: Report) -> Conversion | None:
+    for old, new in zip(baseline.conversions, other.conversions, strict=True):
         if old.fingerprint and new.fingerprint and old.fingerprint.differs_from(new.fingerprint):
             return old
     return None
@@ -85,7 +85,7 @@ def judge(plan: Plan, baseline: Report, trial: Report) -> Verdict:
     """For a trial that has no `unrelated_failure`."""
     if failure := failure_of(baseline, trial):
         return Verdict(objection=failure)
-    before, after = baseline.runs[plan.run], trial.runs[plan.run]
+    before, after = baseline.conversions[plan.run], trial.conversions[plan.run]
     effects = [
         change(before.output.sqnr_db, after.output.sqnr_db),
         size(after.weight_bytes - before.weight_bytes, True),
@@ -95,7 +95,7 @@ def judge(plan: Plan, baseline: Report, trial: Report) -> Verdict:
     effects += lowering.moves(baseline, trial)
     if plan.layers and not plan.everywhere and (others := others_changed(plan, before, after)):
         effects.append(f"also changes {listed(others, 2)}")
-    for index, (old, new) in enumerate(zip(baseline.runs, trial.runs, strict=True)):
+    for index, (old, new) in enumerate(zip(baseline.conversions, trial.conversions, strict=True)):
         if index != plan.run and (
             old.output.sqnr_db != new.output.sqnr_db or others_changed(Plan(index), old, new)
         ):
@@ -108,7 +108,7 @@ def judge(plan: Plan, baseline: Report, trial: Report) -> Verdict:
     return Verdict(after.output.sqnr_db, ", ".join(effects), objection, restores)
 
 
-def _improves(before: Run, after: Run) -> bool:
+def _improves(before: Conversion, after: Conversion) -> bool:
     if before.output.sqnr_db is None or after.output.sqnr_db is None:
         return not before.inputs.batches  # Without inputs, only the promise can be checked.
     return after.output.sqnr_db >= before.output.sqnr_db + HELPS_DB and _lost_slices(after) <= _lost_slices(
@@ -116,11 +116,11 @@ def _improves(before: Run, after: Run) -> bool:
     )
 
 
-def _lost_slices(run: Run) -> int:
+def _lost_slices(run: Conversion) -> int:
     return sum(len(wiped.indices) or 1 for wiped in run.output.wiped)
 
 
-def unmet_promise(plan: Plan, before: Run, after: Run) -> str | None:
+def unmet_promise(plan: Plan, before: Conversion, after: Conversion) -> str | None:
     """A new rule can split a fusion, or leave its layer in float without a word."""
     old, new = before.layers_by_name(), after.layers_by_name()
     for name, keys in plan.layers.items():
@@ -156,7 +156,7 @@ def _alike(found: QParams, promised: QParams) -> bool:
     return promised.dynamic or (found.observer, found.symmetric) == (promised.observer, promised.symmetric)
 
 
-def others_changed(plan: Plan, before: Run, after: Run) -> list[str]:
+def others_changed(plan: Plan, before: Conversion, after: Conversion) -> list[str]:
     def config(layer: Layer | None) -> tuple[str, ...]:
         if not layer or not layer.quantized:
             return ()

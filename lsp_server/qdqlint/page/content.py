@@ -8,7 +8,7 @@ import os
 from typing import Any
 
 from qdqlint import __version__
-from qdqlint.report import Candidate, Evidence, Layer, Location, Lowering, Run
+from qdqlint.report import Candidate, Conversion, Evidence, Layer, Location, Lowering
 from qdqlint.report.plain import to_plain
 from qdqlint.rules import lowering_tables
 from qdqlint.rules.finding import place_of
@@ -24,13 +24,15 @@ def content_of(view: View, record: Record | None, stale: str | None) -> Json:
         "version": __version__,
         "script": view.report.script,
         "name": os.path.basename(view.report.script),
-        "measuredAt": record.created_at if record and (view.report.runs or view.report.lowerings) else None,
+        "measuredAt": record.created_at
+        if record and (view.report.conversions or view.report.lowerings)
+        else None,
         "stale": stale,
-        "threshold": view.judgement.settings.sqnr_threshold_db,
+        "threshold": view.diagnosis.settings.sqnr_threshold_db,
         "findings": _findings(view),
         "runs": [
             _run(view, run) | {"search": _search(record, index, run)}
-            for index, run in enumerate(view.report.runs)
+            for index, run in enumerate(view.report.conversions)
         ],
         "lowerings": [_lowering(each) for each in view.report.lowerings],
     }
@@ -52,7 +54,7 @@ def _findings(view: View) -> list[Json]:
     ]
 
 
-def _run(view: View, run: Run) -> Json:
+def _run(view: View, run: Conversion) -> Json:
     return {
         "name": run.name,
         "flow": run.flow,
@@ -65,7 +67,7 @@ def _run(view: View, run: Run) -> Json:
     }
 
 
-def _layer(view: View, run: Run, layer: Layer) -> Json:
+def _layer(view: View, run: Conversion, layer: Layer) -> Json:
     return {
         "name": layer.fqn,
         "op": layer.op,
@@ -122,7 +124,7 @@ def _lowering(lowering: Lowering) -> Json:
     }
 
 
-def _search(record: Record | None, index: int, run: Run) -> Json | None:
+def _search(record: Record | None, index: int, run: Conversion) -> Json | None:
     searches = record.searches if record else ()
     found = next((each for each in searches if (each.run, each.model) == (index, run.model)), None)
     if not (record and found):

@@ -12,12 +12,12 @@ from qdqlint.report.plain import MalformedError, from_plain
 
 
 @dataclass(frozen=True, slots=True)
-class BaselineRun:
+class BaselineConversion:
     sqnr_db: float | None
     layers: dict[str, float]
 
 
-def read_baseline(data: bytes) -> tuple[BaselineRun, ...]:
+def read_baseline(data: bytes) -> tuple[BaselineConversion, ...]:
     """Bytes, since PowerShell saves a command's output as UTF-16."""
     try:
         document = json.loads(data, parse_constant=_refuse)
@@ -35,7 +35,7 @@ def _refuse(constant: str) -> None:
     raise MalformedError(f"it holds {constant}, which `check --format json` never writes")
 
 
-def _run(run: Any) -> BaselineRun:
+def _run(run: Any) -> BaselineConversion:
     layers = {}
     for layer in run["layers"]:
         # As `Layer.own_sqnr_db`. A local figure that is not finite is null, and the weight's is no stand-in.
@@ -46,4 +46,4 @@ def _run(run: Any) -> BaselineRun:
                 figure = EXACT_DB
         if figure is not None:
             layers[layer["fqn"]] = figure
-    return from_plain(BaselineRun, {"sqnr_db": run["output"]["sqnr_db"], "layers": layers})
+    return from_plain(BaselineConversion, {"sqnr_db": run["output"]["sqnr_db"], "layers": layers})

@@ -6,9 +6,9 @@ import os
 import re
 import signal
 
+from qdqlint.report.conversion import Failure
 from qdqlint.report.installed import is_installed
 from qdqlint.report.location import Location
-from qdqlint.report.run import Failure
 
 OWN_FAULT = "qdqlint failed, through no fault of the script"
 _FRAME = re.compile(r'^  File "(.+)", line (\d+) in ', re.MULTILINE)

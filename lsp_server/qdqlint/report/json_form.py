@@ -6,15 +6,15 @@ import math
 from functools import cache
 from typing import Any
 
+from qdqlint.report.conversion import Conversion
 from qdqlint.report.lowering import Lowering
-from qdqlint.report.run import Run
 
 SCHEMA = 1
 _SAFE = {type(None), bool, int, str}
 _INTERNAL = ("tree", "call_end", "override", "beaten_by", "call_orders", "distribution", "fingerprint")
 
 
-def run_to_json(run: Run) -> dict[str, Any]:
+def conversion_to_json(run: Conversion) -> dict[str, Any]:
     data: dict[str, Any] = _strict(run)
     data["name"] = run.name
     data["output"]["sqnr_db"] = _strict(run.output.sqnr_db)

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from qdqlint.report.conversion import Failure, Report
 from qdqlint.report.limits import MOST_MESSAGE_BYTES, too_large
 from qdqlint.report.lowering import Tolerance
 from qdqlint.report.plain import from_plain, to_plain
-from qdqlint.report.run import Failure, Report
 
 Until = Literal["convert", "lowered", "end"]
 Depth = Literal["output", "layers", "candidates"]
@@ -20,7 +20,7 @@ ALLOW_WRITES = "`--allow-writes`, or the `allow-writes` setting, lets qdqlint's 
 
 
 @dataclass(frozen=True, slots=True)
-class Measuring:
+class MeasureSettings:
     """The settings that change what is measured. Functions are named as `/path/file.py:function`."""
 
     batches: int = 8
@@ -101,7 +101,7 @@ class Request:
     project: str
     module: str | None = None
     args: tuple[str, ...] = ()
-    measuring: Measuring = field(default_factory=Measuring)
+    measuring: MeasureSettings = field(default_factory=MeasureSettings)
     depth: Depth = "candidates"
     until: Until = "end"
     stop_at: Milestone | None = None
@@ -110,7 +110,7 @@ class Request:
     """Whether the run must change no file of the user's."""
     scratch: str | None = None
     precedent: Precedent = field(default_factory=Precedent)
-    overlay: dict[str, str] = field(default_factory=dict)
+    edited_sources: dict[str, str] = field(default_factory=dict)
     """Text that stands in for user files."""
     seed: int = 0
     """Where the script sets none. A trial reuses the seed of the run that it is compared with."""
@@ -139,7 +139,7 @@ class Request:
 
 
 @dataclass(frozen=True, slots=True)
-class Receipt:
+class RunMetadata:
     """What a run depended on, apart from the text of the user's files."""
 
     files: dict[str, str] = field(default_factory=dict)
@@ -177,7 +177,7 @@ class Progress:
 @dataclass(frozen=True, slots=True)
 class Results:
     report: Report
-    receipt: Receipt
+    metadata: RunMetadata
     final: bool = False
 
 
@@ -224,7 +224,9 @@ def encode(message: Message, pack: Callable[[Any], bytes]) -> bytes:
         if not isinstance(message, Results):
             raise ValueError(too_large("A message", len(body), MOST_MESSAGE_BYTES))
         failure = Failure("environment", f"{reason} Convert fewer models in one run.")
-        return encode(Results(Report(message.report.script, failure=failure), Receipt(), message.final), pack)
+        return encode(
+            Results(Report(message.report.script, failure=failure), RunMetadata(), message.final), pack
+        )
     return _HEADER.pack(_MAGIC, len(body)) + body
 
 

@@ -33,7 +33,7 @@ _FAULTS = {
 
 
 def check(report: Report, settings: Settings) -> Iterator[Finding]:
-    for index, run in enumerate(report.runs):
+    for index, run in enumerate(report.conversions):
         if run.calibration and (fault := run.calibration.fault):
             what, why = _FAULTS[fault]
             message = f"the observers of {listed(run.calibration.affected)} {what}"

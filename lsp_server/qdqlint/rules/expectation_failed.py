@@ -47,7 +47,7 @@ def _failed(location: Location | None, message: str, run: int | None, cause: Cau
 def _sqnr(report: Report, least_db: float) -> Iterator[Finding]:
     expected = f"expected an output SQNR of at least {decibels(least_db)}"
     short = set()
-    for index, run in enumerate(report.runs):
+    for index, run in enumerate(report.conversions):
         found_db = run.output.sqnr_db
         if found_db is None and not report.is_partial:
             yield _failed(run.location, f"{expected}, but it was not measured", index)
@@ -137,7 +137,7 @@ def _unreached(report: Report, expect: Expectations) -> Iterator[Finding]:
         needed.append("lowered")
     names = list(dict.fromkeys(needed))
     if names and not report.lowerings:
-        place = report.runs[-1].location if report.runs else None
+        place = report.conversions[-1].location if report.conversions else None
         yield _failed(place, f"expected {_stage_list(names)}, but no ExecuTorch lowering was seen", None)
     for lowering in report.lowerings:
         made = [stage.name for stage in lowering.stages if _was_made(stage)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from qdqlint.report import Layer, Location, Run
+from qdqlint.report import Conversion, Layer, Location
 
 Severity = Literal["error", "warning", "information", "hint"]
 
@@ -37,5 +37,5 @@ class Finding:
         return get_args(Severity).index(self.severity), -self.harm
 
 
-def place_of(layer: Layer, run: Run) -> Location | None:
+def place_of(layer: Layer, run: Conversion) -> Location | None:
     return layer.definition or next(iter(layer.calls), run.location)

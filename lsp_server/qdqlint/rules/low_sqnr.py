@@ -38,7 +38,7 @@ CODE = "low-sqnr"
 
 def check(report: Report, settings: Settings) -> Iterator[Finding]:
     threshold = settings.sqnr_threshold_db
-    for index, run in enumerate(report.runs):
+    for index, run in enumerate(report.conversions):
         if run.calibration and run.calibration.fault:
             continue
         layers = run.layers_by_name()

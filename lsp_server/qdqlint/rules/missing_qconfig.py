@@ -17,7 +17,7 @@ CODE = "missing-qconfig"
 
 
 def check(report: Report, settings: Settings) -> Iterator[Finding]:
-    for index, run in enumerate(report.runs):
+    for index, run in enumerate(report.conversions):
         for layer in run.layers:
             if layer.left_in_float:
                 state = "in some of its calls" if layer.quantized else f"({size(layer.weight_bytes)})"

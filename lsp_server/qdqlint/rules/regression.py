@@ -22,10 +22,12 @@ def check(report: Report, settings: Settings) -> Iterator[Finding]:
             return None
         return f"{decibels(now)}, down from {decibels(then)} in the baseline"
 
-    if len(report.runs) < len(settings.baseline) and not report.failure:
+    if len(report.conversions) < len(settings.baseline) and not report.failure:
         expected = counted(len(settings.baseline), "conversion")
-        yield Finding(CODE, "error", None, f"the baseline has {expected}, and this run {len(report.runs)}")
-    for index, (run, before) in enumerate(zip(report.runs, settings.baseline, strict=False)):
+        yield Finding(
+            CODE, "error", None, f"the baseline has {expected}, and this run {len(report.conversions)}"
+        )
+    for index, (run, before) in enumerate(zip(report.conversions, settings.baseline, strict=False)):
         lost = "no longer measured" if before.sqnr_db is not None and run.output.sqnr_db is None else None
         if change := lost or worsening(before.sqnr_db, run.output.sqnr_db):
             yield Finding(CODE, "error", run.location, f"the output is {change}", run=index, harm=2.0)

@@ -30,7 +30,7 @@ _UNROUNDED_DB = 80.0
 
 
 def check(report: Report, settings: Settings) -> Iterator[Finding]:
-    for index, run in enumerate(report.runs):
+    for index, run in enumerate(report.conversions):
         error = run.output.converted_against_fake
         is_uncalibrated = run.calibration and run.calibration.fault
         if error and error.sqnr_db < settings.sqnr_threshold_db and not is_uncalibrated:
@@ -50,7 +50,7 @@ def check(report: Report, settings: Settings) -> Iterator[Finding]:
 
 def _float_program(lowering: Lowering, index: int, report: Report) -> Finding:
     message = f"the float program is lowered to {lowering.destination}, and the quantized one never is"
-    advice = f"export and lower what `convert_pt2e` returns ({report.runs[index].name})"
+    advice = f"export and lower what `convert_pt2e` returns ({report.conversions[index].name})"
     return Finding(CODE, "error", lowering.location, message, Cause("float-program", advice), index)
 
 

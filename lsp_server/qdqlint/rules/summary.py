@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from qdqlint.report import Inputs, Layer, Output, Run
+from qdqlint.report import Conversion, Inputs, Layer, Output
 from qdqlint.rules.wording import counted, decibels, number, percent, size
 
 FIGURES_HEADER = ("layer", "precision", "local SQNR", "propagated", "weight", "impact")
 _HIDDEN_DB = 2.0
 
 
-def headline(run: Run) -> list[str]:
+def headline(run: Conversion) -> list[str]:
     output = run.output
     weighted = [layer for layer in run.layers if layer.weight_bytes]
     parts = [

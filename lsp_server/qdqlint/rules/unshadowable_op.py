@@ -28,7 +28,7 @@ _WHY = {
 
 
 def check(report: Report, settings: Settings) -> Iterator[Finding]:
-    for index, run in enumerate(report.runs):
+    for index, run in enumerate(report.conversions):
         for layer in run.layers:
             if layer.obstacle:
                 message = f"{layer.fqn} cannot be compared in isolation"

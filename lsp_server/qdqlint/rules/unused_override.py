@@ -10,7 +10,7 @@ import difflib
 from collections.abc import Iterator
 from pathlib import PurePath
 
-from qdqlint.report import Location, Override, Report, Run
+from qdqlint.report import Conversion, Location, Override, Report
 from qdqlint.rules.finding import Cause, Finding
 from qdqlint.rules.wording import listed
 from qdqlint.settings import Settings
@@ -19,8 +19,8 @@ CODE = "unused-override"
 
 
 def check(report: Report, settings: Settings) -> Iterator[Finding]:
-    settled = {_identity(each) for run in report.runs for each in run.overrides if _is_used(each, run)}
-    for index, run in enumerate(report.runs):
+    settled = {_identity(each) for run in report.conversions for each in run.overrides if _is_used(each, run)}
+    for index, run in enumerate(report.conversions):
         for override in run.overrides:
             if _identity(override) not in settled:
                 settled.add(_identity(override))
@@ -31,7 +31,7 @@ def _identity(override: Override) -> tuple[Location | None, str, str]:
     return override.location, override.scope, override.pattern
 
 
-def _is_used(override: Override, run: Run) -> bool:
+def _is_used(override: Override, run: Conversion) -> bool:
     if override.taken or override.scope in ("global", "filter"):
         return True
     if override.scope == "nodes" and not override.covered:  # It may well mean nodes that are no layer.
@@ -41,7 +41,7 @@ def _is_used(override: Override, run: Run) -> bool:
     return override.excludes and exists and not override.covered
 
 
-def _finding(override: Override, run: Run, index: int) -> Finding:
+def _finding(override: Override, run: Conversion, index: int) -> Finding:
     rule = (
         f'the rule for "{override.pattern}"'
         if override.scope in ("name", "regex")
@@ -76,7 +76,7 @@ def _describe(override: Override) -> str:
     )
 
 
-def nearest_name(pattern: str, run: Run) -> str | None:
+def nearest_name(pattern: str, run: Conversion) -> str | None:
     # A wrapper module's prefix is as easy to forget as a letter.
     by_suffix = [name for name in run.modules if name.endswith(f".{pattern}") or pattern.endswith(f".{name}")]
     if len(by_suffix) == 1:

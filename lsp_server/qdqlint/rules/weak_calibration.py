@@ -16,7 +16,7 @@ CODE = "weak-calibration"
 
 
 def check(report: Report, settings: Settings) -> Iterator[Finding]:
-    for index, run in enumerate(report.runs):
+    for index, run in enumerate(report.conversions):
         calibration = run.calibration
         if not calibration or calibration.fault:
             continue

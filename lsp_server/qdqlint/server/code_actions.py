@@ -16,7 +16,7 @@ from qdqlint.server.scripts import Script
 from qdqlint.server.server import Server
 from qdqlint.server.uris import path_of
 from qdqlint.server.workspace_edits import HeldEdit, are_current, takes_versions, workspace_edit
-from qdqlint.session.judgement import Diagnostic
+from qdqlint.session.diagnosis import Diagnostic
 from qdqlint.session.offers import Offer
 
 _FINDINGS_PER_LINE = 3

@@ -61,16 +61,16 @@ def _of_conversions(server: Server, script: Script, path: str) -> Iterator[_Lens
     record, uri, settings = script.session.record, server.documents.uri(script.path), script.session.settings
     assert record
     lines: set[int] = set()
-    for index, run in enumerate(record.report.runs):
+    for index, run in enumerate(record.report.conversions):
         if line := script.view.line_of(run.location, path):
             lines.add(line)
-            summary = script.view.judgement.headlines[index]
+            summary = script.view.diagnosis.headlines[index]
             earlier, now = next(iter(record.earlier_sqnr_db[index:]), None), run.output.sqnr_db
             if earlier is not None and now is not None and abs(now - earlier) >= 0.05:
                 summary += f" · {now - earlier:+.1f} dB since the last run"
             state = f"stale: {script.staleness}" if script.staleness else age(time.time() - record.created_at)
             which = f"#{run.occurrence} " * any(
-                each.occurrence > 1 and each.location == run.location for each in record.report.runs
+                each.occurrence > 1 and each.location == run.location for each in record.report.conversions
             )
             yield line, _command(f"{which}{summary} · {state}", commands.REPORT, uri)
     for line in sorted(lines):
@@ -86,7 +86,7 @@ def _of_conversions(server: Server, script: Script, path: str) -> Iterator[_Lens
 
 
 def _of_classes(server: Server, script: Script, path: str, origin: str) -> Iterator[_Lens]:
-    classes = script.view.on_lines(script.view.judgement.instances_by_class, path, range(1, sys.maxsize))
+    classes = script.view.on_lines(script.view.diagnosis.instances_by_class, path, range(1, sys.maxsize))
     for line, groups in sorted(classes.items()):
         worst = max((each.layers[0] for each in groups), key=lambda layer: layer.impact or 0.0)
         place = script.view.move(worst.definition) if worst.definition else None
@@ -97,8 +97,8 @@ def _of_classes(server: Server, script: Script, path: str, origin: str) -> Itera
 
 
 def _of_outlines(server: Server, script: Script, path: str) -> Iterator[_Lens]:
-    for outline in script.view.judgement.outlines.values():
-        run = script.view.report.runs[outline.run]
+    for outline in script.view.diagnosis.outlines.values():
+        run = script.view.report.conversions[outline.run]
         built = next(module.definition for module in run.tree if module.from_library)
         if line := script.view.line_of(built, path):
             title = f"Outline of {run.model} ({counted(len(run.layers), 'layer')})"

@@ -16,7 +16,7 @@ from qdqlint.server.server import Server
 from qdqlint.server.uris import path_of
 from qdqlint.server.workspace_edits import workspace_edit
 from qdqlint.session.fixing import REST_NOT_RUN, CannotFixError, Fixer, Outcome, bring_up_to_date, goal_of
-from qdqlint.session.workers import Observer
+from qdqlint.session.workers import RunCallbacks
 from qdqlint.settings import SettingsError
 from qdqlint.source.entry_points import conversion_lines
 
@@ -56,7 +56,7 @@ def report(ls: Server, *arguments: Any) -> dict[str, str]:
 
 def outline(ls: Server, *arguments: Any) -> str:
     """`[script_uri, run?]`. Opens the outline of a library's model, and returns its URI."""
-    outlines = script_of(ls, arguments).view.judgement.outlines.values()
+    outlines = script_of(ls, arguments).view.diagnosis.outlines.values()
     found = next((each for each in outlines if arguments[1:2] in ((), (each.run,))), None)
     if not found:
         raise JsonRpcInvalidParams("Only a model that a library built has an outline.")
@@ -89,10 +89,10 @@ def fix(ls: Server, *arguments: Any) -> None:
         raise JsonRpcInvalidParams("A target must be a number.")
     session, changed, loop = script.session, runs.publisher(ls, script), asyncio.get_running_loop()
 
-    def search(observer: Observer) -> None:
+    def search(callbacks: RunCallbacks) -> None:
         try:
-            bring_up_to_date(session, observer, changed)
-            outcome = Fixer(session, goal_of(session.settings, sqnr_db, metric), observer).search()
+            bring_up_to_date(session, callbacks, changed)
+            outcome = Fixer(session, goal_of(session.settings, sqnr_db, metric), callbacks).search()
         except CannotFixError as error:
             loop.call_soon_threadsafe(ls.warn, str(error))
         else:

@@ -39,10 +39,10 @@ def completion(ls: Server, params: types.CompletionParams) -> list[types.Complet
     replaced, encoding = ls.documents.range(source, span), source.encoding
     items: dict[str, types.CompletionItem] = {}
     for script in ls.scripts.using(path):
-        for index, run in enumerate(script.view.report.runs):
+        for index, run in enumerate(script.view.report.conversions):
             summaries = {module.name: module.summary for module in run.tree}
             for name in run.modules:
-                layer = script.view.judgement.layer(index, name)
+                layer = script.view.diagnosis.layer(index, name)
                 figures = (
                     layer
                     and f"{precision(layer)} · {decibels(layer.local_sqnr_db)} · {percent(layer.impact)}"

@@ -34,15 +34,15 @@ def definition(ls: Server, params: types.DefinitionParams) -> list[types.Locatio
 
 
 def _targets(view: View, path: str, source: Source, position: Position) -> Iterator[Location | None]:
-    outlines = {outline.run: outline for outline in view.judgement.outlines.values()}
-    if path in view.judgement.outlines:
+    outlines = {outline.run: outline for outline in view.diagnosis.outlines.values()}
+    if path in view.diagnosis.outlines:
         yield from (
             layer.library_definition or layer.definition for _, layer in view.layers_on(path, position.line)
         )
     elif name := _string_at(source, position):
-        for index, run in enumerate(view.report.runs):
+        for index, run in enumerate(view.report.conversions):
             module = next((each for each in run.tree if each.name == name.removesuffix(".weight")), None)
-            layer = view.judgement.layer(index, name)
+            layer = view.diagnosis.layer(index, name)
             from_library = module.from_library if module else bool(layer and layer.library_definition)
             if from_library and index in outlines:
                 yield outlines[index].location(module.name if module else name)

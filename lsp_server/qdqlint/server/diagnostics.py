@@ -17,7 +17,7 @@ from qdqlint.report import Location
 from qdqlint.server.documents import Documents
 from qdqlint.server.scripts import Script
 from qdqlint.server.warming import warm_up
-from qdqlint.session.judgement import Diagnostic
+from qdqlint.session.diagnosis import Diagnostic
 from qdqlint.session.view import View
 
 _SEVERITIES = {
@@ -51,7 +51,7 @@ class Publisher:
             self._next_slice.cancel()
         is_long = (
             sum(
-                len(each.view.judgement.findings_by_place) + len(each.view.judgement.outline_diagnostics)
+                len(each.view.diagnosis.findings_by_place) + len(each.view.diagnosis.outline_diagnostics)
                 for each in scripts
             )
             > _FEW
@@ -86,7 +86,7 @@ class Publisher:
         self._published = found
         then()
         for script in scripts:
-            yield from warm_up(script.view.judgement)
+            yield from warm_up(script.view.diagnosis)
 
     def _send(self, uri: str, diagnostics: Sequence[str]) -> None:
         """pygls would encode them all in one go."""
@@ -108,7 +108,7 @@ class Publisher:
         earlier = (each for each in script.view.diagnostics if not (failure and each.code == "script-error"))
         latest = [converted(failure, each, "") for each in failure.diagnostics] if failure else []
         # An outline repeats the findings of its model's line, so it has them only while it is open.
-        outlines = filter(self._documents.is_open, script.view.judgement.outlines)
+        outlines = filter(self._documents.is_open, script.view.diagnosis.outlines)
         repeated = (each for path in outlines for each in script.view.diagnostics_in(path))
         yield from latest
         yield from (converted(script.view, each, stale) for each in (*earlier, *repeated))
@@ -132,15 +132,17 @@ def _related(
     worst = diagnostic.findings[0]
     if worst.run is not None and worst.suggestion:
         meant = (
-            each.definition for each in view.report.runs[worst.run].tree if each.name == worst.suggestion
+            each.definition
+            for each in view.report.conversions[worst.run].tree
+            if each.name == worst.suggestion
         )
         return _linked(
             [(next(meant, None), f"{worst.suggestion} is defined here")], diagnostic, view, documents
         )
-    if worst.run is None or not (layer := view.judgement.layer(worst.run, worst.layer)):
+    if worst.run is None or not (layer := view.diagnosis.layer(worst.run, worst.layer)):
         return []
-    rule = None if layer.override is None else view.report.runs[worst.run].overrides[layer.override]
-    outlines = (each for each in view.judgement.outlines.values() if each.run == worst.run)
+    rule = None if layer.override is None else view.report.conversions[worst.run].overrides[layer.override]
+    outlines = (each for each in view.diagnosis.outlines.values() if each.run == worst.run)
     places: list[tuple[Location | None, str]] = [
         (layer.definition, f"{layer.fqn} is defined here"),
         *((outline.location(layer.fqn), "its line in the model's outline") for outline in outlines),

@@ -47,8 +47,8 @@ def _section(script: Script, path: str, line: int) -> str:
     if not blocks or not record:
         return ""
     origin = f"{os.path.basename(script.path)}, {age(time.time() - record.created_at)}"
-    if len(record.report.runs) == 1:
-        origin += f"; {describe_inputs(record.report.runs[0].inputs)}"
+    if len(record.report.conversions) == 1:
+        origin += f"; {describe_inputs(record.report.conversions[0].inputs)}"
     stale = [f"**Stale: {escaped(script.staleness)}.**"] if script.staleness else []
     return "\n\n".join([*stale, *blocks, f"*{escaped(origin)}*"])
 
@@ -57,9 +57,9 @@ def _of_layers(script: Script, path: str, line: int) -> Iterator[str]:
     if not (layers := script.view.layers_on(path, line)):
         return
     run, worst = layers[0]
-    yield figures(layers, script.view.report.runs)
+    yield figures(layers, script.view.report.conversions)
     yield from details(worst)
-    is_flagged = (run, worst.fqn) in script.view.judgement.findings_by_layer
+    is_flagged = (run, worst.fqn) in script.view.diagnosis.findings_by_layer
     for offer in script.offers.for_layer(run, worst)[:1] if is_flagged else ():
         if offer.obstacle:
             yield escaped(f"{offer.title}: this has to be done by hand, since {offer.obstacle}.")
@@ -67,25 +67,25 @@ def _of_layers(script: Script, path: str, line: int) -> Iterator[str]:
 
 
 def _of_containers(view: View, path: str, line: int) -> Iterator[str]:
-    if outline := view.judgement.outlines.get(path):
+    if outline := view.diagnosis.outlines.get(path):
         name = outline.name_on(line)
         built = {} if name is None else {outline.run: [name]}
     else:
-        built = {each.run: each.names for each in view.on_line(view.judgement.instances_by_class, path, line)}
-        for run, names in view.on_line(view.judgement.modules_by_definition, path, line):
+        built = {each.run: each.names for each in view.on_line(view.diagnosis.instances_by_class, path, line)}
+        for run, names in view.on_line(view.diagnosis.modules_by_definition, path, line):
             built[run] = built.get(run, []) + names
     for run, names in built.items():
-        if layers := view.judgement.layers_within(run, names):
-            title = listed([name or view.report.runs[run].model for name in names])
+        if layers := view.diagnosis.layers_within(run, names):
+            title = listed([name or view.report.conversions[run].model for name in names])
             yield from _summed_up(f"**{escaped(title)}**:", view, run, layers)
 
 
 def _of_rules(view: View, path: str, line: int) -> Iterator[str]:
-    for index, run in enumerate(view.report.runs):
+    for index, run in enumerate(view.report.conversions):
         for rule in run.overrides:
             if rule.scope != "filter" and view.line_of(rule.location, path) == line:
                 name = "The global config" if rule.scope == "global" else f"The rule for {rule.pattern}"
-                taken = [layer for each in rule.taken if (layer := view.judgement.layer(index, each))]
+                taken = [layer for each in rule.taken if (layer := view.diagnosis.layer(index, each))]
                 taken.sort(key=lambda layer: -(layer.impact or 0.0))
                 yield from _summed_up(
                     f"**{escaped(name)}** {'excludes' if rule.excludes else 'took'}", view, index, taken
@@ -103,4 +103,4 @@ def _summed_up(title: str, view: View, run: int, layers: Sequence[Layer]) -> Ite
         parts.append(f"{percent(sum(shares))} of the output error")
     yield f"{title} {escaped(', '.join(parts))}"
     if layers:
-        yield figures([(run, layer) for layer in layers], view.report.runs)
+        yield figures([(run, layer) for layer in layers], view.report.conversions)

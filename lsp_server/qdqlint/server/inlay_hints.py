@@ -48,10 +48,10 @@ def inlay_hints(ls: Server, params: types.InlayHintParams) -> list[types.InlayHi
 def _defined_on(script: Script, path: str, lines: range) -> dict[int, tuple[Layer, int]]:
     """The worst layer of each line, and how many it has."""
     view = script.view
-    if path in view.judgement.outlines:
+    if path in view.diagnosis.outlines:
         found = {line: [[layer for _, layer in view.layers_on(path, line)]] for line in lines}
     else:
-        found = view.on_lines(view.judgement.layers_by_definition, path, lines)
+        found = view.on_lines(view.diagnosis.layers_by_definition, path, lines)
     return {
         line: (max((each[0] for each in lists), key=lambda layer: layer.impact or 0.0), sum(map(len, lists)))
         for line, lists in found.items()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from qdqlint.fixes.proposals import ranked_candidates
-from qdqlint.report import Layer, QParams, Run
+from qdqlint.report import Conversion, Layer, QParams
 from qdqlint.report.layer import FLOAT
 from qdqlint.rules.summary import FIGURES_HEADER, figures_of
 from qdqlint.rules.wording import decibels, number, size
@@ -14,7 +14,7 @@ from qdqlint.server.markdown import escaped, table
 _MOST_ROWS = 8
 
 
-def figures(layers: Sequence[tuple[int, Layer]], runs: Sequence[Run]) -> str:
+def figures(layers: Sequence[tuple[int, Layer]], runs: Sequence[Conversion]) -> str:
     rows = [
         (
             escaped(layer.fqn + f" ({runs[index].name})" * (len(runs) > 1)),

@@ -15,7 +15,7 @@ from pygls.lsp.server import LanguageServer
 
 from qdqlint.printable import printable
 from qdqlint.server.progress import OutputLog, ProgressBar
-from qdqlint.session.workers import CancelledError, Observer
+from qdqlint.session.workers import CancelledError, RunCallbacks
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ class Task:
     script: str
     title: str
     urgency: Urgency
-    work: Callable[[Observer], None]
+    work: Callable[[RunCallbacks], None]
     """Runs on a thread."""
     then: Callable[[], None] = lambda: None
     """Runs on the event loop, unless the task was cancelled."""
@@ -111,14 +111,14 @@ class Runner:
         def report(message: str, fraction: float | None) -> None:
             loop.call_soon_threadsafe(bar.report, message, fraction)
 
-        observer = Observer(cancelled=task.cancelled)
+        callbacks = RunCallbacks(cancelled=task.cancelled)
         if not task.is_a_trial:
-            observer.progress, observer.output = report, output.write
+            callbacks.progress, callbacks.output = report, output.write
             output.write(f"── {task.title} ──\n")
         await bar.begin(printable(task.title))
         try:
             with contextlib.suppress(CancelledError):
-                await asyncio.to_thread(task.work, observer)
+                await asyncio.to_thread(task.work, callbacks)
             output.flush(everything=True)
             self._running = None
             if not task.cancelled.is_set():

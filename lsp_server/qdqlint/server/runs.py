@@ -11,7 +11,7 @@ from qdqlint.server.runner import Task, Urgency
 from qdqlint.server.scripts import Script
 from qdqlint.server.server import Server
 from qdqlint.session.offers import Offer
-from qdqlint.session.workers import Observer
+from qdqlint.session.workers import RunCallbacks
 
 _EAGER_FINDINGS = 3
 """The fixes of the others are measured when the editor asks for them."""
@@ -33,10 +33,10 @@ def after_save(server: Server, script: Script) -> None:
         return
     changed = publisher(server, script)
 
-    def refresh(observer: Observer) -> None:
+    def refresh(callbacks: RunCallbacks) -> None:
         # A run that the user asked for may have come in between.
         if (session.staleness() or session.failed) and not session.obstacle_to_rerun():
-            session.refresh(observer, changed)
+            session.refresh(callbacks, changed)
 
     _submit(server, script, Urgency.SAVED, refresh)
 
@@ -52,7 +52,7 @@ def publisher(server: Server, script: Script) -> Callable[[], None]:
     return publish
 
 
-def _submit(server: Server, script: Script, urgency: Urgency, work: Callable[[Observer], None]) -> None:
+def _submit(server: Server, script: Script, urgency: Urgency, work: Callable[[RunCallbacks], None]) -> None:
     def then() -> None:
         script.has_run = True
         server.show_new_results()
@@ -73,11 +73,11 @@ def measure(server: Server, script: Script, offers: Sequence[Offer], urgency: Ur
         return []
     known, record = script.offers, script.session.record
 
-    def trial(offer: Offer, observer: Observer) -> None:
+    def trial(offer: Offer, callbacks: RunCallbacks) -> None:
         # While it waited, another run may have ended, or the settings may have changed.
         now = script.session.record
         if now and record and now.report is record.report and not script.session.obstacle_to_rerun():
-            known.measure([offer], observer)
+            known.measure([offer], callbacks)
 
     return [
         server.runner.submit(Task(script.path, f"Measuring: {offer.action}", urgency, partial(trial, offer)))

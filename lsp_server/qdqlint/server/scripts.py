@@ -12,8 +12,8 @@ from qdqlint import settings as configuration
 from qdqlint.report import Report
 from qdqlint.server.documents import Documents
 from qdqlint.session.cache import Cache
+from qdqlint.session.diagnosis import Diagnosis
 from qdqlint.session.drafts import Drafts
-from qdqlint.session.judgement import Judgement
 from qdqlint.session.offers import Offers
 from qdqlint.session.outline import outlines_of
 from qdqlint.session.session import Session
@@ -28,7 +28,7 @@ class Script:
         self.session = session
         self._outlines = outlines
         self._documents = documents
-        self._judgement: Judgement | None = None
+        self._diagnosis: Diagnosis | None = None
         self._drafts = Drafts()
         self._surroundings: str | None = None
         self.has_run = False
@@ -54,20 +54,20 @@ class Script:
         record, settings = self.session.record, self.session.settings
         report = record.report if record else Report(self.path)
         if (
-            not self._judgement
-            or self._judgement.report is not report
-            or self._judgement.settings != settings
+            not self._diagnosis
+            or self._diagnosis.report is not report
+            or self._diagnosis.settings != settings
         ):
-            self._judgement = Judgement(report, settings, outlines_of(report, self._outlines))
+            self._diagnosis = Diagnosis(report, settings, outlines_of(report, self._outlines))
             self._drafts = Drafts()
-            for outline in self._judgement.outlines.values():
+            for outline in self._diagnosis.outlines.values():
                 outline.write()
-        return View(self._judgement, self._documents.source)
+        return View(self._diagnosis, self._documents.source)
 
     @cached_property
     def failure_view(self) -> View | None:
         failed = self.session.failed
-        return View(Judgement(failed, self.session.settings), self._documents.source) if failed else None
+        return View(Diagnosis(failed, self.session.settings), self._documents.source) if failed else None
 
     @cached_property
     def offers(self) -> Offers:
@@ -88,9 +88,9 @@ class Script:
 
     def uses(self, path: str) -> bool:
         record, failed = self.session.record, self.session.failed
-        in_record = record is not None and (path in record.report.sources or path in record.receipt.files)
+        in_record = record is not None and (path in record.report.sources or path in record.metadata.files)
         in_failure = failed is not None and path in failed.sources
-        return path == self.path or in_record or in_failure or path in self.view.judgement.outlines
+        return path == self.path or in_record or in_failure or path in self.view.diagnosis.outlines
 
 
 class Scripts:

@@ -20,7 +20,7 @@ def status_of(scripts: Sequence[Script], runner: Runner, documents: Documents) -
             "uri": documents.uri(script.path),
             "running": runner.run_in_progress(script.path) is not None,
             "stale": script.staleness,
-            "summary": script.view.judgement.headlines[-1] if script.view.report.runs else "",
+            "summary": script.view.diagnosis.headlines[-1] if script.view.report.conversions else "",
             "warnings": counts["warning"],
             "errors": counts["error"],
         }

@@ -6,25 +6,25 @@ import gc
 from collections.abc import Iterator
 from weakref import WeakSet
 
-from qdqlint.session.judgement import Judgement
+from qdqlint.session.diagnosis import Diagnosis
 
 _MANY_LAYERS = 500
 _TABLES = (
     *("layers_by_location", "layers_by_definition", "modules_by_definition", "instances_by_class"),
     *("findings_by_line", "findings_by_layer", "proposers"),
 )
-_warm: WeakSet[Judgement] = WeakSet()
+_warm: WeakSet[Diagnosis] = WeakSet()
 
 
-def warm_up(judgement: Judgement) -> Iterator[None]:
+def warm_up(diagnosis: Diagnosis) -> Iterator[None]:
     """A step at a time."""
-    if judgement in _warm or sum(len(run.layers) for run in judgement.report.runs) < _MANY_LAYERS:
+    if diagnosis in _warm or sum(len(run.layers) for run in diagnosis.report.conversions) < _MANY_LAYERS:
         return
     for table in _TABLES:
-        getattr(judgement, table)
+        getattr(diagnosis, table)
         yield
     # A full collection would walk every layer and syntax node, at a moment when the user is typing.
     gc.unfreeze()
     gc.collect()
     gc.freeze()
-    _warm.add(judgement)
+    _warm.add(diagnosis)

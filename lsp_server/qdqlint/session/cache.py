@@ -25,6 +25,8 @@ from qdqlint.session.target import Target
 from qdqlint.source.files import write_atomically
 
 _FORMAT = 1
+_METADATA = "receipt"
+"""The key of `Record.metadata` in this format."""
 _MOST_BYTES = 512 << 20
 _ABANDONED_S = 3600
 """The age at which a half-written file is one whose process was killed."""
@@ -54,8 +56,9 @@ class Cache:
         entry = self._entry(target, args)
         try:
             with without_collections():
-                record = from_plain(Record, data := self._read(entry))
-        except ValueError:
+                data = self._read(entry)
+                record = from_plain(Record, {**data, "metadata": data[_METADATA]})
+        except (ValueError, TypeError, KeyError):
             return None
         is_of_script = bool(target.module) or record.report.script == target.script
         return record if data.get("entry") == entry.name or ("entry" not in data and is_of_script) else None
@@ -108,6 +111,7 @@ class Cache:
         }
         rest = to_plain(dataclasses.replace(record, report=Report(""), trials={}))
         fields = {name: _pack(value) for name, value in (rest | {"entry": entry}).items()}
+        fields[_METADATA] = fields.pop("metadata")
         fields["report"] = reports[id(record.report)][1]
         fields["trials"] = _joined({key: reports[id(each)][1] for key, each in trials.items()})
         return _joined(fields)

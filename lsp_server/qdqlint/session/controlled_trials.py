@@ -10,7 +10,7 @@ from qdqlint.fixes.verdict import needs_control, unrelated_failure
 from qdqlint.report import Failure, Location, Report
 from qdqlint.report.messages import Depth
 from qdqlint.session.session import Session
-from qdqlint.session.workers import Observer
+from qdqlint.session.workers import RunCallbacks
 from qdqlint.source.anchors import anchors
 from qdqlint.source.text import parsed
 
@@ -26,26 +26,28 @@ class Trial:
 
 def run_trial(
     session: Session,
-    overlay: Mapping[str, str],
-    observer: Observer,
+    edited_sources: Mapping[str, str],
+    callbacks: RunCallbacks,
     depth: Depth = "output",
     to_end: bool = False,
 ) -> Trial:
     assert session.record
     baseline = session.record.report
-    report = _unedited_lines(session.trial(overlay, observer, depth, to_end), baseline, overlay)
-    control = session.trial({}, observer) if not to_end and needs_control(baseline, report) else None
+    report = _unedited_lines(
+        session.trial(edited_sources, callbacks, depth, to_end), baseline, edited_sources
+    )
+    control = session.trial({}, callbacks) if not to_end and needs_control(baseline, report) else None
     return Trial(report, unrelated_failure(baseline, report, control))
 
 
-def recall_trial(session: Session, overlay: Mapping[str, str]) -> Trial | None:
+def recall_trial(session: Session, edited_sources: Mapping[str, str]) -> Trial | None:
     """Runs nothing."""
-    if not (session.record and (report := session.known_trial(overlay))):
+    if not (session.record and (report := session.known_trial(edited_sources))):
         return None
     baseline, control = session.record.report, None
     if needs_control(baseline, report) and not (control := session.known_trial({})):
         return None
-    report = _unedited_lines(report, baseline, overlay)
+    report = _unedited_lines(report, baseline, edited_sources)
     return Trial(report, unrelated_failure(baseline, report, control))
 
 
@@ -53,10 +55,10 @@ def with_line(message: str, location: Location | None) -> str:
     return f"{os.path.basename(location.path)}:{location.line}: {message}" if location else message
 
 
-def _unedited_lines(trial: Report, baseline: Report, overlay: Mapping[str, str]) -> Report:
+def _unedited_lines(trial: Report, baseline: Report, edited_sources: Mapping[str, str]) -> Report:
     """A line that the edit added is no line of the user's."""
     where = trial.failure and trial.failure.location
-    if not (trial.failure and where and where.path in overlay and where.path in baseline.sources):
+    if not (trial.failure and where and where.path in edited_sources and where.path in baseline.sources):
         return trial
-    moved = anchors(parsed(overlay[where.path]), parsed(baseline.sources[where.path])).move(where)
+    moved = anchors(parsed(edited_sources[where.path]), parsed(baseline.sources[where.path])).move(where)
     return replace(trial, failure=replace(trial.failure, location=moved))

@@ -40,7 +40,7 @@ class Drafts:
 
     def for_layer(self, run: int, layer: Layer, view: View) -> Iterator[Draft]:
         if (run, layer.fqn) not in self._proposals:
-            self._proposals[run, layer.fqn] = view.judgement.proposers[run].for_layer(layer)
+            self._proposals[run, layer.fqn] = view.diagnosis.proposers[run].for_layer(layer)
         for proposal in self._proposals[run, layer.fqn]:
             draft = self._drafts.get(id(proposal))
             if not draft or any(view.source(path) is not source for path, source in draft.read.items()):
@@ -58,8 +58,8 @@ class Drafts:
 
 def _drafted(proposal: Proposal, view: View) -> Draft:
     report, plan = view.report, proposal.plan
-    run = report.runs[plan.run]
-    action = plan.title(run) + f" in {run.name}" * (len(report.runs) > 1)
+    run = report.conversions[plan.run]
+    action = plan.title(run) + f" in {run.name}" * (len(report.conversions) > 1)
     effect = change(run.output.sqnr_db, proposal.estimate_db(run), about=True)
     estimate = ", ".join([effect, size(proposal.added_bytes, signed=True), *lowering.risks(plan, report)])
     read: dict[str, Source | None] = {}
@@ -72,7 +72,7 @@ def _drafted(proposal: Proposal, view: View) -> Draft:
         return view.move(location)
 
     try:
-        edits = spelling.spell(plan, report, Workspace(source, move), view.judgement.settings.candidates)
+        edits = spelling.spell(plan, report, Workspace(source, move), view.diagnosis.settings.candidates)
     except NotEditableError as error:
         return Draft(plan, action, estimate, read, obstacle=error.with_traceback(None))
     return Draft(plan, action, estimate, read, edits)

@@ -13,16 +13,16 @@ from qdqlint.fixes.search import Goal, Point, Search
 from qdqlint.fixes.verdict import change, failure_of, others_changed
 from qdqlint.fixes.workspace import NotEditableError, Workspace
 from qdqlint.printable import printable
-from qdqlint.report import Location, Report, Run
+from qdqlint.report import Conversion, Location, Report
 from qdqlint.report.messages import Depth
 from qdqlint.rules.wording import counted, decibels, listed, number, percent, size
 from qdqlint.session.controlled_trials import run_trial, with_line
+from qdqlint.session.diagnosis import Diagnosis
 from qdqlint.session.disk import on_disk
-from qdqlint.session.judgement import Judgement
 from qdqlint.session.searches import Searched
 from qdqlint.session.session import Session
 from qdqlint.session.view import View
-from qdqlint.session.workers import Observer
+from qdqlint.session.workers import RunCallbacks
 from qdqlint.settings import Settings
 from qdqlint.source.anchors import anchors
 from qdqlint.source.edits import FileEdit, TextEdit
@@ -62,12 +62,12 @@ def goal_of(settings: Settings, target_sqnr_db: float | None, target_metric: flo
 
 
 def bring_up_to_date(
-    session: Session, observer: Observer, changed: Callable[[], None] = lambda: None, anew: bool = False
+    session: Session, callbacks: RunCallbacks, changed: Callable[[], None] = lambda: None, anew: bool = False
 ) -> None:
     """Gives the session the results that a `Fixer` needs, and changes no file of the user's."""
     if obstacle := session.obstacle_to_protection():
         raise CannotFixError(f"The script was not run, because {obstacle}.")
-    session.prepare_to_fix(observer, changed, anew)
+    session.prepare_to_fix(callbacks, changed, anew)
     report = session.failed or (session.record and session.record.report)
     if report and report.failure:
         raise CannotFixError(report.failure.message, report.failure.location)
@@ -76,15 +76,15 @@ def bring_up_to_date(
 class Fixer:
     """`session` must have results for the files as they are on disk."""
 
-    def __init__(self, session: Session, goal: Goal, observer: Observer) -> None:
+    def __init__(self, session: Session, goal: Goal, callbacks: RunCallbacks) -> None:
         assert session.record
         self._session = session
         self._goal = goal
-        self._observer = observer
+        self._callbacks = callbacks
         self._first = self._report = session.record.report
         self._results_at = session.record.created_at
         self._original = {path: source for path in self._first.sources if (source := on_disk(path))}
-        self._overlay: dict[str, str] = {}
+        self._edited_sources: dict[str, str] = {}
         self._obstacle: NotEditableError | None = None
         self._attempts = 0
         self._failures: Counter[str] = Counter()
@@ -93,26 +93,26 @@ class Fixer:
     def search(self) -> Outcome:
         self._check_start()
         summary = []
-        for index in range(len(self._first.runs)):
-            if not self._goal.is_met(self._report.runs[index]):
+        for index in range(len(self._first.conversions)):
+            if not self._goal.is_met(self._report.conversions[index]):
                 summary += self._search_run(index)
-        for before, after in zip(self._first.runs, self._report.runs, strict=True):
-            summary.append(_comparison(before, after, named=len(self._first.runs) > 1))
+        for before, after in zip(self._first.conversions, self._report.conversions, strict=True):
+            summary.append(_comparison(before, after, named=len(self._first.conversions) > 1))
         summary += [f"The edit {move}." for move in lowering.moves(self._first, self._report)]
         summary += self._failed_trials()
         self._check_texts()
         summary = [printable(line) for line in summary]
-        reached = all(map(self._goal.is_met, self._report.runs))
+        reached = all(map(self._goal.is_met, self._report.conversions))
         if not reached and self._obstacle:
             summary.append(printable(f"Some swaps cannot be written for you: {self._obstacle}."))
             summary.append(self._obstacle.snippet)
-        edits = [_difference(path, self._original[path], text) for path, text in self._overlay.items()]
+        edits = [_difference(path, self._original[path], text) for path, text in self._edited_sources.items()]
         return Outcome(reached, edits, summary)
 
     def verify_to_end(self) -> None:
         """Runs the whole script with the edit that `search` found."""
-        self._observer.progress("Running the edited script to its end", None)
-        trial = run_trial(self._session, self._overlay, self._observer, to_end=True)
+        self._callbacks.progress("Running the edited script to its end", None)
+        trial = run_trial(self._session, self._edited_sources, self._callbacks, to_end=True)
         if failure := trial.unrelated or trial.report.failure:
             raise CannotFixError(
                 f"The edited script does not run to its end. {failure.message}", failure.location
@@ -124,7 +124,10 @@ class Fixer:
         if not self._search or (best := self._search.best_so_far()) is self._search.start:
             return []
         start = self._search.start.run
-        lines = f"{best.plan.title(start)}.", _comparison(start, best.run, named=len(self._first.runs) > 1)
+        lines = (
+            f"{best.plan.title(start)}.",
+            _comparison(start, best.run, named=len(self._first.conversions) > 1),
+        )
         return [printable(line) for line in lines]
 
     def _failed_trials(self) -> list[str]:
@@ -137,7 +140,7 @@ class Fixer:
         return [f"{self._failures.total()} of {counted(self._attempts, 'trial')} failed:", *lines]
 
     def _check_start(self) -> None:
-        for run in self._first.runs:
+        for run in self._first.conversions:
             if run.calibration and run.calibration.fault:
                 raise CannotFixError(
                     f"{run.name} is badly calibrated, which no swap can mend; see `qdqlint check`."
@@ -155,30 +158,30 @@ class Fixer:
             raise CannotFixError(f"{changed} changed during the search, so its result was dropped.")
 
     def _search_run(self, index: int) -> list[str]:
-        if self._overlay:
-            self._report = self._repeated(self._overlay, "candidates")
-        start = self._report.runs[index]
+        if self._edited_sources:
+            self._report = self._repeated(self._edited_sources, "candidates")
+        start = self._report.conversions[index]
         self._search = search = Search(Point(Plan(index), start), self._goal, self._attempt, self._can_spell)
         best = search.best()
         self._session.keep_search(Searched.of(search, best, self._results_at))
         if best.run is start:
             return []
-        overlay = self._spelled(best.plan)
-        self._report, self._overlay = self._repeated(overlay, "output"), overlay
+        edited_sources = self._spelled(best.plan)
+        self._report, self._edited_sources = self._repeated(edited_sources, "output"), edited_sources
         steps = best.plan.steps(start, _MOST_NAMES)
         if not best.plan.everywhere and (others := others_changed(best.plan, start, best.run)):
             steps.append(f"these rules also change {listed(others, _MOST_NAMES)}")
         return [step[:1].upper() + step[1:] + "." for step in steps]
 
-    def _trial(self, overlay: dict[str, str], observer: Observer, depth: Depth) -> Report:
-        trial = run_trial(self._session, overlay, observer, depth)
+    def _trial(self, edited_sources: dict[str, str], callbacks: RunCallbacks, depth: Depth) -> Report:
+        trial = run_trial(self._session, edited_sources, callbacks, depth)
         if trial.unrelated:
             raise CannotFixError(trial.unrelated.message, trial.unrelated.location)
         return trial.report
 
-    def _repeated(self, overlay: dict[str, str], depth: Depth) -> Report:
+    def _repeated(self, edited_sources: dict[str, str], depth: Depth) -> Report:
         """A trial of an edit that has worked before."""
-        trial = self._trial(overlay, self._observer, depth)
+        trial = self._trial(edited_sources, self._callbacks, depth)
         if reason := failure_of(self._first, trial):
             location = trial.failure.location if trial.failure else None
             raise CannotFixError(f"The best edit did not hold in a second run: {reason}", location)
@@ -186,37 +189,41 @@ class Fixer:
 
     def _spelled(self, plan: Plan) -> dict[str, str]:
         def texts(path: str) -> Source | None:
-            return parsed(self._overlay[path]) if path in self._overlay else self._original.get(path)
+            return (
+                parsed(self._edited_sources[path])
+                if path in self._edited_sources
+                else self._original.get(path)
+            )
 
-        view = View(Judgement(self._report, self._session.settings), texts)
+        view = View(Diagnosis(self._report, self._session.settings), texts)
         edits = spelling.spell(
             plan, self._report, Workspace(view.source, view.move), self._session.settings.candidates
         )
-        return self._overlay | {edit.path: edit.after for edit in edits}
+        return self._edited_sources | {edit.path: edit.after for edit in edits}
 
     def _can_spell(self, plan: Plan) -> bool:
         try:
-            return self._spelled(plan) != self._overlay
+            return self._spelled(plan) != self._edited_sources
         except NotEditableError as error:
             self._obstacle = self._obstacle or error
             return False
 
-    def _attempt(self, plan: Plan, depth: Depth) -> Run | None:
+    def _attempt(self, plan: Plan, depth: Depth) -> Conversion | None:
         self._attempts += 1
-        what = printable(", and ".join(plan.steps(self._report.runs[plan.run], most_names=2)))
-        self._observer.progress(f"Trial {self._attempts}: {what}", None)
-        quiet = Observer(cancelled=self._observer.cancelled)
+        what = printable(", and ".join(plan.steps(self._report.conversions[plan.run], most_names=2)))
+        self._callbacks.progress(f"Trial {self._attempts}: {what}", None)
+        quiet = RunCallbacks(cancelled=self._callbacks.cancelled)
         trial = self._trial(self._spelled(plan), quiet, depth)
         if reason := failure_of(self._first, trial):
             self._failures[with_line(reason, trial.failure.location if trial.failure else None)] += 1
-            self._observer.progress(f"Trial {self._attempts}: failed", None)
+            self._callbacks.progress(f"Trial {self._attempts}: failed", None)
             return None
-        run = trial.runs[plan.run]
-        self._observer.progress(f"Trial {self._attempts}: {decibels(run.output.sqnr_db)}", None)
+        run = trial.conversions[plan.run]
+        self._callbacks.progress(f"Trial {self._attempts}: {decibels(run.output.sqnr_db)}", None)
         return run
 
 
-def _comparison(before: Run, after: Run, named: bool) -> str:
+def _comparison(before: Conversion, after: Conversion, named: bool) -> str:
     old, new = before.output, after.output
     parts = [change(old.sqnr_db, new.sqnr_db), size(after.weight_bytes - before.weight_bytes, signed=True)]
     if old.quantized_metric is not None and new.quantized_metric is not None and old.float_metric is not None:

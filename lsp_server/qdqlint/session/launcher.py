@@ -33,7 +33,7 @@ class Launcher:
 
     def script(self, python: str, env: dict[str, str], cwd: str) -> bytes:
         """For the stdin of that `sh`, where the values of variables do not show in a list of processes."""
-        bootstrap = (_PACKAGE / "worker" / "process" / "bootstrap.py").read_text(encoding="utf-8")
+        bootstrap = (_PACKAGE / "worker" / "bootstrap.py").read_text(encoding="utf-8")
         steps = [
             f"cd {_quoted_path(cwd)} 2>/dev/null",  # The worker has better words for a missing folder.
             *(f"export {shlex.quote(f'{name}={value}')}" for name, value in env.items()),
@@ -83,7 +83,7 @@ def _quoted_path(path: str) -> str:
 
 @cache
 def bundle() -> bytes:
-    """The worker's source with the pure-Python half of msgpack, as `worker/process/bootstrap.py` reads it."""
+    """The worker's source with the pure-Python half of msgpack, as `worker/bootstrap.py` reads it."""
     files = {"_qdqlint_msgpack/__init__.py": ""}
     for name in ("exceptions.py", "ext.py", "fallback.py"):
         files[f"_qdqlint_msgpack/{name}"] = Path(msgpack.__file__).with_name(name).read_text(encoding="utf-8")

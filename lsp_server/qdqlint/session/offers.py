@@ -16,7 +16,7 @@ from qdqlint.session.controlled_trials import recall_trial, run_trial, with_line
 from qdqlint.session.drafts import Drafts
 from qdqlint.session.session import Session
 from qdqlint.session.view import View
-from qdqlint.session.workers import Observer
+from qdqlint.session.workers import RunCallbacks
 from qdqlint.source.edits import FileEdit
 
 _NEARLY_DB = 1.5
@@ -35,7 +35,7 @@ class Offer:
     """Why its trial said nothing about the edit, which leaves the estimate."""
 
     @property
-    def overlay(self) -> dict[str, str]:
+    def edited_sources(self) -> dict[str, str]:
         return {edit.path: edit.after for edit in self.edits}
 
     @property
@@ -71,7 +71,7 @@ class Offers:
             return []
         if finding.suggestion:
             return self._ranked(list(self._renaming(finding)))
-        layer = self._view.judgement.layer(finding.run, finding.layer)
+        layer = self._view.diagnosis.layer(finding.run, finding.layer)
         return self.for_layer(finding.run, layer) if layer else []
 
     def for_layer(self, run: int, layer: Layer) -> list[Offer]:
@@ -85,9 +85,11 @@ class Offers:
         )
         return [each for each in offers if not (layer.wipes and each.verdict and not each.verdict.restores)]
 
-    def measure(self, offers: Sequence[Offer], observer: Observer) -> None:
+    def measure(self, offers: Sequence[Offer], callbacks: RunCallbacks) -> None:
         for offer in offers:
-            if offer.is_pending and (failure := run_trial(self._session, offer.overlay, observer).unrelated):
+            if offer.is_pending and (
+                failure := run_trial(self._session, offer.edited_sources, callbacks).unrelated
+            ):
                 self._drafts.refusals[offer.action] = failure
 
     def _described(self, failure: Failure) -> str:
@@ -112,7 +114,7 @@ class Offers:
         offers, record = [], self._session.record
         has_trials = self.is_current and record and record.trials
         for draft in drafts:
-            trial = recall_trial(self._session, draft.overlay) if draft.edits and has_trials else None
+            trial = recall_trial(self._session, draft.edited_sources) if draft.edits and has_trials else None
             if failure := trial.unrelated if trial else self._drafts.refusals.get(draft.action):
                 offers.append(replace(draft, not_measured=self._described(failure)))
                 continue

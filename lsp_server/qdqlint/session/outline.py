@@ -10,7 +10,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from qdqlint.printable import printable
-from qdqlint.report import Location, Report, Run
+from qdqlint.report import Conversion, Location, Report
 from qdqlint.report.stamps import digest
 from qdqlint.source.files import read_source, write_atomically
 from qdqlint.source.text import Position, Span
@@ -21,9 +21,9 @@ log = logging.getLogger(__name__)
 def outlines_of(report: Report, folder: Path) -> list[Outline]:
     home = Path(os.path.realpath(folder), digest(report.script)[:12])
     outlines = []
-    for index, run in enumerate(report.runs):
+    for index, run in enumerate(report.conversions):
         if any(module.from_library for module in run.tree):
-            name = re.sub(r"\W", "_", run.model or "model") + f"-{index + 1}" * (len(report.runs) > 1)
+            name = re.sub(r"\W", "_", run.model or "model") + f"-{index + 1}" * (len(report.conversions) > 1)
             outlines.append(Outline(str(home / f"{name}.qdqlint"), index, run))
     return outlines
 
@@ -31,7 +31,7 @@ def outlines_of(report: Report, folder: Path) -> list[Outline]:
 class Outline:
     """As `print(model)` shows it, with the ops of each module's `forward` below its children."""
 
-    def __init__(self, path: str, index: int, run: Run) -> None:
+    def __init__(self, path: str, index: int, run: Conversion) -> None:
         self.path = path
         self.run = index
         self.lines: dict[str, int] = {}

@@ -90,7 +90,7 @@ def sent_out(request: Request, path_map: Mapping[str, str]) -> Request:
         project=there.path(project),
         args=tuple(map(there.text, request.args)),
         measuring=dataclasses.replace(request.measuring, **functions),
-        overlay={there.path(path): text for path, text in request.overlay.items()},
+        edited_sources={there.path(path): text for path, text in request.edited_sources.items()},
         earlier_setup=there.data(request.earlier_setup),
         dump_dir=request.dump_dir and there.path(request.dump_dir),
         folders=tuple(path_map.values()),

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from qdqlint import __version__
 from qdqlint.report import Report
-from qdqlint.report.messages import Measuring, Milestone, Precedent, Receipt
+from qdqlint.report.messages import MeasureSettings, Milestone, Precedent, RunMetadata
 from qdqlint.report.stamps import digest, has_changed, link_stamp
 from qdqlint.session.launcher import is_a_rank, launcher_of, torchrun_of
 from qdqlint.session.left_out import LeftOut
@@ -37,7 +37,7 @@ class Conditions:
     cwd: str
     variables: str
     """A digest of the `env` setting."""
-    measuring: Measuring
+    measuring: MeasureSettings
     version: str = __version__
     launch: str = ""
     """A digest of the launcher and of torchrun's arguments, if there are any."""
@@ -79,7 +79,7 @@ def launch_of(settings: Settings) -> str:
 @dataclass(frozen=True, slots=True)
 class Record:
     report: Report
-    receipt: Receipt
+    metadata: RunMetadata
     conditions: Conditions
     created_at: float
     seed: int = 0
@@ -130,16 +130,16 @@ class Record:
         return reason or next(variables, None) or next(files, None)
 
     def _changed_variables(self, env: dict[str, str], left_out: LeftOut) -> Iterator[str]:
-        yield from (name for name, seen in self.receipt.environment.items() if digest(env.get(name)) != seen)
+        yield from (name for name, seen in self.metadata.environment.items() if digest(env.get(name)) != seen)
         if self.surroundings:
             yield from self.surroundings.changed_variables(env, left_out)
 
     def changed_files(self, left_out: LeftOut) -> Iterator[str]:
         """Those that were seen being read come first. The user's code is held against its text instead."""
-        receipt, sources = self.receipt, self.report.sources
-        yield from (path for path, seen in receipt.links.items() if link_stamp(path) != seen)
+        metadata, sources = self.metadata, self.report.sources
+        yield from (path for path, seen in metadata.links.items() if link_stamp(path) != seen)
         yield from (
-            path for path, seen in receipt.files.items() if path not in sources and has_changed(path, seen)
+            path for path, seen in metadata.files.items() if path not in sources and has_changed(path, seen)
         )
         if self.surroundings:
             yield from (path for path in self.surroundings.changed_files(left_out) if path not in sources)

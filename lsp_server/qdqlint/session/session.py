@@ -12,7 +12,7 @@ from pathlib import Path
 
 from qdqlint.report import Failure, Report
 from qdqlint.report.limits import MOST_SOURCE_BYTES, too_large
-from qdqlint.report.messages import ALLOW_WRITES, Depth, Precedent, Receipt, Request, Results, Until
+from qdqlint.report.messages import ALLOW_WRITES, Depth, Precedent, Request, Results, RunMetadata, Until
 from qdqlint.report.scratch import with_scratch
 from qdqlint.report.stamps import digest
 from qdqlint.session import paths, twins
@@ -26,7 +26,7 @@ from qdqlint.session.searches import Searched
 from qdqlint.session.snapshot import MOST_ENTRIES
 from qdqlint.session.surroundings import Survey, is_among
 from qdqlint.session.target import Target, environment, interpreter
-from qdqlint.session.workers import Observer, Workers
+from qdqlint.session.workers import RunCallbacks, Workers
 from qdqlint.settings import Settings, project_root
 from qdqlint.source.entry_points import conversion_lines
 from qdqlint.source.text import parsed
@@ -136,7 +136,7 @@ class Session:
 
     def analyze(
         self,
-        observer: Observer,
+        callbacks: RunCallbacks,
         until: Until = "end",
         changed: Callable[[], None] = lambda: None,
         dump_dir: str | None = None,
@@ -146,22 +146,24 @@ class Session:
         request = dataclasses.replace(self._request(settings), until=until, seed=secrets.randbits(31))
         if dump_dir and (launcher := launcher_of(settings)):
             there = paths.outward(launcher.path_map).path(dump_dir)
-            observer.output(f"qdqlint: the artifacts are written on the launcher's side, under {there}.\n")
-        self._run(dataclasses.replace(request, dump_dir=dump_dir), settings, observer, changed, is_asked=True)
+            callbacks.output(f"qdqlint: the artifacts are written on the launcher's side, under {there}.\n")
+        self._run(
+            dataclasses.replace(request, dump_dir=dump_dir), settings, callbacks, changed, is_asked=True
+        )
 
-    def refresh(self, observer: Observer, changed: Callable[[], None] = lambda: None) -> None:
+    def refresh(self, callbacks: RunCallbacks, changed: Callable[[], None] = lambda: None) -> None:
         """A run that we start. It ends where the user's last one had given us all that we need."""
         assert self.record
         settings = self.settings
         request = dataclasses.replace(self._own_request(settings), stop_at=self.record.milestone)
         self.interruption = None
         if self.record.conditions.program == program_of(settings, request.cwd):
-            self._run(request, settings, observer, changed)
+            self._run(request, settings, callbacks, changed)
         else:
             self.interruption = _OTHER_PROGRAM
 
     def prepare_to_fix(
-        self, observer: Observer, changed: Callable[[], None] = lambda: None, anew: bool = False
+        self, callbacks: RunCallbacks, changed: Callable[[], None] = lambda: None, anew: bool = False
     ) -> None:
         """Gets fresh results, under protection. The request to fix is the user's request to run."""
         record, settings = self.record, self.settings
@@ -174,13 +176,13 @@ class Session:
             request = dataclasses.replace(request, stop_at=record.milestone)
         else:
             request = dataclasses.replace(request, seed=secrets.randbits(31))
-        self._run(request, settings, observer, changed, is_asked=True)
+        self._run(request, settings, callbacks, changed, is_asked=True)
 
     def _run(
         self,
         request: Request,
         settings: Settings,
-        observer: Observer,
+        callbacks: RunCallbacks,
         changed: Callable[[], None],
         is_asked: bool = False,
     ) -> None:
@@ -195,7 +197,7 @@ class Session:
         def take(results: Results, over: bool) -> None:
             report = with_failing_source(self._localized(results.report))
             for path in twins.differing(report) if over and launcher_of(settings) else ():
-                observer.output(f"qdqlint: {path} differs from the file that ran on the launcher's side.\n")
+                callbacks.output(f"qdqlint: {path} differs from the file that ran on the launcher's side.\n")
             if report.has_results:
                 until = "milestone" if request.stop_at or request.is_protected else request.until
                 surroundings = survey.surroundings(results) if survey else None
@@ -203,13 +205,13 @@ class Session:
                     _with_note(report, _BOUNDED)
                     if surroundings and surroundings.project.unscanned
                     else report,
-                    results.receipt,
+                    results.metadata,
                     conditions,
                     time.time(),
                     request.seed,
                     until if over else "unfinished",
-                    request.stop_at or results.receipt.milestone,
-                    tuple(run.output.sqnr_db for run in last.report.runs) if last else (),
+                    request.stop_at or results.metadata.milestone,
+                    tuple(run.output.sqnr_db for run in last.report.conversions) if last else (),
                     searches=last.searches if last else (),
                     consent=consent,
                     witnessed_at=time.time(),
@@ -225,7 +227,7 @@ class Session:
             if results.report.has_results and not results.final:
                 take(results, over=False)
 
-        take(self._execute(request, settings, dataclasses.replace(observer, results=early)), over=True)
+        take(self._execute(request, settings, dataclasses.replace(callbacks, results=early)), over=True)
 
     @property
     def _copies(self) -> Path:
@@ -241,41 +243,47 @@ class Session:
         self.record = dataclasses.replace(self.record, searches=(*others, searched))
         self._cache.store(self.target, self.settings.args, self.record)
 
-    def known_trial(self, overlay: Mapping[str, str]) -> Report | None:
-        return self.record.trials.get(_key(overlay, self.settings)) if self.record else None
+    def known_trial(self, edited_sources: Mapping[str, str]) -> Report | None:
+        return self.record.trials.get(_key(edited_sources, self.settings)) if self.record else None
 
     def trial(
-        self, overlay: Mapping[str, str], observer: Observer, depth: Depth = "output", to_end: bool = False
+        self,
+        edited_sources: Mapping[str, str],
+        callbacks: RunCallbacks,
+        depth: Depth = "output",
+        to_end: bool = False,
     ) -> Report:
         """What the script gives with `overlay` in place of some files, up to its milestone or its end."""
         record, settings = self.record, self.settings
         assert record
         is_kept = depth == "output" and not to_end
-        if is_kept and (known := self.known_trial(overlay)):
+        if is_kept and (known := self.known_trial(edited_sources)):
             return known
-        if copy := next((path for path in overlay if Path(path).is_relative_to(self._copies)), None):
+        if copy := next((path for path in edited_sources if Path(path).is_relative_to(self._copies)), None):
             message = f"{os.path.basename(copy)} exists only on the launcher's side, so it cannot be edited."
             return self._refusal(message)
         stop_at = None if to_end else record.milestone
         request = dataclasses.replace(
-            self._own_request(settings), overlay=dict(overlay), depth=depth, stop_at=stop_at
+            self._own_request(settings), edited_sources=dict(edited_sources), depth=depth, stop_at=stop_at
         )
         is_same_program = record.conditions.program == program_of(settings, request.cwd)
         if obstacle := self.obstacle_to_protection() if is_same_program else _OTHER_PROGRAM:
             return self._refusal(f"The script was not run, because {obstacle}.")
-        results = self._execute(request, settings, observer)
+        results = self._execute(request, settings, callbacks)
         report = self._localized(results.report)
-        if edited := _edited_between(record.report, report, overlay) or self.changed_input(results.receipt):
+        if edited := _edited_between(record.report, report, edited_sources) or self.changed_input(
+            results.metadata
+        ):
             return self._refusal(f"{os.path.basename(edited)} changed while the fix was measured.")
         if is_kept:
-            record.trials[_key(overlay, settings)] = dataclasses.replace(report, sources={})
+            record.trials[_key(edited_sources, settings)] = dataclasses.replace(report, sources={})
             self._cache.store(self.target, settings.args, record)
         return report
 
-    def changed_input(self, trial: Receipt | None = None) -> str | None:
+    def changed_input(self, trial: RunMetadata | None = None) -> str | None:
         """A file that has changed since the results, and that the script does not write itself."""
         assert self.record
-        seen, surroundings = self.record.receipt, self.record.surroundings
+        seen, surroundings = self.record.metadata, self.record.surroundings
         own = seen.writes.paths | (trial.writes.paths if trial else set())
         if surroundings:
             own |= {*surroundings.outputs, *surroundings.unseen_writes}
@@ -301,8 +309,8 @@ class Session:
             timeout_s=settings.timeout_s,
             memory_limit_mb=settings.memory_limit_mb,
             preload=leading_imports(self.target.script)
-            + (self.record.receipt.libraries if self.record else ()),
-            earlier_setup=self.record.receipt.setup if self.record else None,
+            + (self.record.metadata.libraries if self.record else ()),
+            earlier_setup=self.record.metadata.setup if self.record else None,
             torchrun=torchrun_of(settings),
             is_rank=is_a_rank(),
         )
@@ -314,19 +322,19 @@ class Session:
             self._request(settings), is_protected=not settings.allow_writes, precedent=precedent
         )
 
-    def _execute(self, request: Request, settings: Settings, observer: Observer) -> Results:
+    def _execute(self, request: Request, settings: Settings, callbacks: RunCallbacks) -> Results:
         if (size := file_size(request.script)) > MOST_SOURCE_BYTES:
             reason = too_large(os.path.basename(request.script), size, MOST_SOURCE_BYTES)
-            return Results(self._refusal(reason), Receipt())
+            return Results(self._refusal(reason), RunMetadata())
         launcher = launcher_of(settings)
         with contextlib.nullcontext(request) if launcher else with_scratch(request) as request:
             return self._workers.run(
-                request, interpreter(settings), environment(settings), observer, launcher
+                request, interpreter(settings), environment(settings), callbacks, launcher
             )
 
 
-def _key(overlay: Mapping[str, str], settings: Settings) -> str:
-    edits = sorted((path, parsed(text).meaning) for path, text in overlay.items())
+def _key(edited_sources: Mapping[str, str], settings: Settings) -> str:
+    edits = sorted((path, parsed(text).meaning) for path, text in edited_sources.items())
     return digest(repr((edits, settings.allow_writes)))
 
 
@@ -344,7 +352,7 @@ def _has_milestone_for(record: Record, conditions: Conditions) -> bool:
 def _precedent(
     last: Record | None, request: Request, results: Results, survey: Survey | None
 ) -> Precedent | None:
-    seen = results.receipt.precedent
+    seen = results.metadata.precedent
     if request.is_protected:
         return last.precedent if last else None
     if not (seen and survey):  # Behind a launcher we cannot compare the files, so nothing counts as harmless.
@@ -358,14 +366,14 @@ def _precedent(
 
 
 def _with_note(report: Report, note: str) -> Report:
-    runs = (dataclasses.replace(run, notes=(*run.notes, note)) for run in report.runs)
+    runs = (dataclasses.replace(run, notes=(*run.notes, note)) for run in report.conversions)
     return dataclasses.replace(report, runs=tuple(runs))
 
 
-def _edited_between(earlier: Report, trial: Report, overlay: Mapping[str, str]) -> str | None:
+def _edited_between(earlier: Report, trial: Report, edited_sources: Mapping[str, str]) -> str | None:
     """An undo would make the earlier results fresh again, and with them a trial of other code."""
     for path, text in trial.sources.items():
         before = earlier.sources.get(path, text)
-        if path not in overlay and text != before and parsed(text).meaning != parsed(before).meaning:
+        if path not in edited_sources and text != before and parsed(text).meaning != parsed(before).meaning:
             return path
     return None

@@ -79,10 +79,10 @@ class Survey:
         self._all_before = Snapshot.take(root, left_out.is_tool_folder) if may_write else Snapshot()
 
     def surroundings(self, results: Results) -> Surroundings:
-        request, before, earlier, receipt = self._request, self._before, self._earlier, results.receipt
+        request, before, earlier, metadata = self._request, self._before, self._earlier, results.metadata
         after = before.again(self._left_out.has_file)
         is_whole = self._may_write and not request.stop_at and request.until == "end"
-        written = receipt.writes.paths
+        written = metadata.writes.paths
         outputs = {*written, *own_streams(after)}
         if not is_whole:  # The script writes more than this run did.
             outputs.update(earlier.outputs)
@@ -106,12 +106,12 @@ class Survey:
             tuple(map(before.path, changed)) if self._may_write else earlier.unseen_writes,
             self._variables,
             tuple(sorted(filter(self._left_out.has_variable, words - {"QDQLINT"})))
-            + ("PATH",) * bool(receipt.milestone.programs),
+            + ("PATH",) * bool(metadata.milestone.programs),
         )
 
     def unredirectable_write(self, results: Results) -> str | None:
         """A file that changed during the run, and not through any call that we can redirect."""
-        request, before, writes = self._request, self._all_before, results.receipt.writes
+        request, before, writes = self._request, self._all_before, results.metadata.writes
         after = before.again(self._left_out.is_tool_folder)
         changed = [before.path(name) for name in before.differences(after)]
         for named in (request.cwd, *named_paths(results.report, request.args, request.cwd)):

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from qdqlint.report import Layer, Location
 from qdqlint.rules.finding import Finding
-from qdqlint.session.judgement import Diagnostic, Judgement, by_impact
+from qdqlint.session.diagnosis import Diagnosis, Diagnostic, by_impact
 from qdqlint.session.places import Places
 from qdqlint.session.record import Texts
 from qdqlint.source.anchors import Anchors, anchors
@@ -20,9 +20,9 @@ T = TypeVar("T")
 
 
 class View:
-    def __init__(self, judgement: Judgement, texts: Texts) -> None:
-        self.judgement = judgement
-        self.report = judgement.report
+    def __init__(self, diagnosis: Diagnosis, texts: Texts) -> None:
+        self.diagnosis = diagnosis
+        self.report = diagnosis.report
         self.source = lru_cache(maxsize=None)(texts)
         self._diagnostics: list[Diagnostic] | None = None
         self._anchors: dict[str, Anchors | None] = {}
@@ -31,7 +31,7 @@ class View:
     def _carrier(self, path: str) -> Anchors | None:
         """None for a file that did not run, or is gone."""
         if path not in self._anchors:
-            then = self.judgement.sources.get(path)
+            then = self.diagnosis.sources.get(path)
             now = then and self.source(path)
             self._anchors[path] = anchors(then, now) if then and now else None
         return self._anchors[path]
@@ -79,10 +79,10 @@ class View:
 
     def layers_on(self, path: str, line: int) -> list[tuple[int, Layer]]:
         """With the index of their run, worst first."""
-        if outline := self.judgement.outlines.get(path):
-            layer = self.judgement.layer(outline.run, outline.name_on(line))
+        if outline := self.diagnosis.outlines.get(path):
+            layer = self.diagnosis.layer(outline.run, outline.name_on(line))
             return [(outline.run, layer)] if layer else []
-        lists = self.on_line(self.judgement.layers_by_location, path, line)
+        lists = self.on_line(self.diagnosis.layers_by_location, path, line)
         if len(lists) == 1:
             return lists[0]
         return sorted(
@@ -90,16 +90,16 @@ class View:
         )
 
     def diagnostics_in(self, path: str) -> list[Diagnostic]:
-        found = self.judgement.outline_diagnostics if path in self.judgement.outlines else self.diagnostics
+        found = self.diagnosis.outline_diagnostics if path in self.diagnosis.outlines else self.diagnostics
         return [diagnostic for diagnostic in found if diagnostic.path == path]
 
     def diagnostics_on(self, path: str, lines: range) -> list[Diagnostic]:
         """Without placing those of other lines."""
         # A failure whose line is gone shows on the first one.
-        if path in self.judgement.outlines or (self.report.failure and 1 in lines):
+        if path in self.diagnosis.outlines or (self.report.failure and 1 in lines):
             return [each for each in self.diagnostics_in(path) if each.line in lines]
         carrier = self._carrier(path)
-        near = self.judgement.findings_by_line.touching(path, carrier.origins(lines) if carrier else [lines])
+        near = self.diagnosis.findings_by_line.touching(path, carrier.origins(lines) if carrier else [lines])
         here = (findings for location, findings in near if (self.line_of(location, path) or 0) in lines)
         return list(filter(None, self._placed(here)))
 
@@ -114,7 +114,7 @@ class View:
         """Works out `diagnostics` in small steps."""
         if self._diagnostics is None:
             found = []
-            for diagnostic in self._placed(self.judgement.findings_by_place.values()):
+            for diagnostic in self._placed(self.diagnosis.findings_by_place.values()):
                 found.append(diagnostic)
                 yield
             self._diagnostics = list(filter(None, found))
@@ -136,7 +136,7 @@ class View:
                 groups[key] = span, findings
             yield None
         for (path, _, _), (span, findings) in groups.items():
-            yield Diagnostic(path, span, self.judgement.message(findings), tuple(findings))
+            yield Diagnostic(path, span, self.diagnosis.message(findings), tuple(findings))
 
     def _is_silenced(self, path: str, line: int, code: str) -> bool:
         source, there = self._stand_in(path, line)

@@ -9,14 +9,14 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 from qdqlint.report import Failure, Report
-from qdqlint.report.messages import NeedsColdStart, Receipt, Request, Results, Setup
+from qdqlint.report.messages import NeedsColdStart, Request, Results, RunMetadata, Setup
 from qdqlint.session import fault_log, host, paths
-from qdqlint.session.following import CancelledError, Following, Observer
 from qdqlint.session.launcher import Launcher
+from qdqlint.session.monitor import CancelledError, RunCallbacks, RunMonitor
 from qdqlint.session.packages import packages_stamp
 from qdqlint.session.process import WorkerProcess
 
-__all__ = ["CancelledError", "Observer", "Workers"]
+__all__ = ["CancelledError", "RunCallbacks", "Workers"]
 
 
 class Workers:
@@ -34,16 +34,16 @@ class Workers:
         request: Request,
         python: str,
         env: Mapping[str, str],
-        observer: Observer,
+        callbacks: RunCallbacks,
         launcher: Launcher | None = None,
     ) -> Results:
         """With a launcher, `python` and `env` are meant for its side. Paths in and out are this machine's."""
-        logging = dataclasses.replace(observer, results=lambda early: observer.results(_with_log(early)))
+        logging = dataclasses.replace(callbacks, results=lambda early: callbacks.results(_with_log(early)))
         key = request.script, str(launcher)
         request = dataclasses.replace(request, earlier_setup=self._setups.get(key, request.earlier_setup))
         results = self._run(request, python, env, logging, launcher)
         # A run that ended early has shown too few of the script's files.
-        if (setup := results.receipt.setup) and (results.report.has_results or setup.steers_imports):
+        if (setup := results.metadata.setup) and (results.report.has_results or setup.steers_imports):
             self._setups[key] = setup
         return _with_log(results)
 
@@ -52,7 +52,7 @@ class Workers:
         request: Request,
         python: str,
         env: Mapping[str, str],
-        observer: Observer,
+        callbacks: RunCallbacks,
         launcher: Launcher | None,
     ) -> Results:
         request = dataclasses.replace(request, idle_s=self._idle_s)
@@ -62,16 +62,16 @@ class Workers:
             try:
                 if self._can_be_warm(request, launcher):
                     identity = _identity(python, env, cwd, launcher)
-                    if results := self._run_warm(request, identity, start, observer):
+                    if results := self._run_warm(request, identity, start, callbacks):
                         return results
-                return _run_cold(request, start(), observer)
+                return _run_cold(request, start(), callbacks)
             except OSError as error:
                 if launcher:
                     message = f"Cannot start `{launcher}`: {error.strerror} (the `launcher` setting)."
                 else:
                     message = f"Cannot start {python} in {request.cwd}: {error.strerror}"
                     message += " (the `python` and `cwd` settings)."
-                return Results(Report(request.script, failure=Failure("environment", message)), Receipt())
+                return Results(Report(request.script, failure=Failure("environment", message)), RunMetadata())
 
     def _can_be_warm(self, request: Request, launcher: Launcher | None) -> bool:
         """A launcher's side says for itself whether it can fork."""
@@ -81,7 +81,7 @@ class Workers:
         return self._may_be_warm and can_fork and not has_ranks and not is_known_cold
 
     def _run_warm(
-        self, request: Request, identity: object, start: Callable[[], WorkerProcess], observer: Observer
+        self, request: Request, identity: object, start: Callable[[], WorkerProcess], callbacks: RunCallbacks
     ) -> Results | None:
         """None if the script cannot run in a warm worker."""
         is_reused = bool(self._warm and self._warm[0] == identity and self._warm[1].is_alive)
@@ -89,7 +89,7 @@ class Workers:
             self.close()
             self._warm = identity, start()
         forked = dataclasses.replace(request, warm=True, preload=request.preload + self._libraries)
-        run = Following(self._warm[1], forked, observer, is_ready=is_reused)
+        run = RunMonitor(self._warm[1], forked, callbacks, is_ready=is_reused)
         outcome = run.follow()
         if isinstance(outcome, NeedsColdStart) and outcome.is_worker_kept and not self._warm[1].launcher:
             return None  # Asking is quick, and the next edit may change the answer.
@@ -99,10 +99,10 @@ class Workers:
         # It may have just ended for being idle, or have lost its connection while the laptop slept.
         if isinstance(outcome, NeedsColdStart) or (is_reused and run.was_never_taken):
             self.close()
-            return self._run_warm(request, identity, start, observer)
+            return self._run_warm(request, identity, start, callbacks)
         if run.was_never_taken and not self._warm[1].launcher:
             return None  # A library crashed on import. In the script, that has a line.
-        self._libraries = outcome.receipt.libraries
+        self._libraries = outcome.metadata.libraries
         return outcome
 
     def close(self) -> None:
@@ -122,9 +122,9 @@ def _identity(python: str, env: Mapping[str, str], cwd: str, launcher: Launcher 
     return python, dict(env), launcher or packages_stamp(python), is_relative and cwd
 
 
-def _run_cold(request: Request, worker: WorkerProcess, observer: Observer) -> Results:
+def _run_cold(request: Request, worker: WorkerProcess, callbacks: RunCallbacks) -> Results:
     try:
-        results = Following(worker, request, observer).follow()
+        results = RunMonitor(worker, request, callbacks).follow()
     finally:
         worker.kill()
     assert isinstance(results, Results)

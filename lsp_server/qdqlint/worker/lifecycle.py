@@ -13,15 +13,15 @@ from qdqlint.report.scratch import with_scratch
 from qdqlint.worker.backends import watch_backends
 from qdqlint.worker.capture import blame
 from qdqlint.worker.capture.usercode import real_path
-from qdqlint.worker.flows import watch_libraries
-from qdqlint.worker.job import Job
+from qdqlint.worker.flows import watch_libraries, work_ahead
 from qdqlint.worker.process import host, preload, steering, supervisor, threadpools
 from qdqlint.worker.process.channel import Channel
 from qdqlint.worker.process.crash_recorder import CrashRecorder
 from qdqlint.worker.process.shutdown import exit_quickly
 from qdqlint.worker.process.torchrun import WorkerCommand, run_ranks
-from qdqlint.worker.ranks.board import Seat
 from qdqlint.worker.ranks.death_notifier import RankDeathNotifier
+from qdqlint.worker.ranks.store import RankIdentity
+from qdqlint.worker.run.script_run import ScriptRun
 
 
 def serve(channel: Channel, command: WorkerCommand) -> None:
@@ -71,11 +71,11 @@ def _answer(request: Request, channel: Channel, command: WorkerCommand, packages
         reason = "the script sets up its own environment or import path"
         channel.send(NeedsColdStart(reason, is_worker_kept=True))
         channel.send(Exited(0))
-    elif request.warm and (obstacle := preload.load(request, channel)):
+    elif request.warm and (obstacle := preload.load(request, channel, work_ahead)):
         channel.send(NeedsColdStart(obstacle))
         return False
     else:
-        notifier = RankDeathNotifier(Seat.from_environment()) if request.is_rank else None
+        notifier = RankDeathNotifier(RankIdentity.from_environment()) if request.is_rank else None
         if child_channel := supervisor.fork(request, channel, recorder := CrashRecorder(), notifier):
             with _reporting_own_faults(child_channel):
                 _run(request, child_channel, recorder, notifier)
@@ -93,7 +93,7 @@ def _run(
 ) -> None:
     """The run's process begins here, forked or not. We have started no thread, and no user code has run."""
     threadpools.after_fork()
-    Job(request, channel, recorder, notifier).run()
+    ScriptRun(request, channel, recorder, notifier).run()
 
 
 def _next_request(channel: Channel, idle_s: float | None) -> Request | None:

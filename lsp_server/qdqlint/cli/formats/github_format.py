@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from qdqlint.session.judgement import Diagnostic
+from qdqlint.session.diagnosis import Diagnostic
 from qdqlint.session.view import View
 
 _COMMANDS = {"error": "error", "warning": "warning", "information": "notice"}

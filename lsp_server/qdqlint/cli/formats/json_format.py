@@ -7,16 +7,16 @@ from typing import Any
 
 from qdqlint.report import Location
 from qdqlint.report.collector import without_collections
-from qdqlint.report.json_form import SCHEMA, lowering_to_json, run_to_json
-from qdqlint.session.judgement import Diagnostic
+from qdqlint.report.json_form import SCHEMA, conversion_to_json, lowering_to_json
+from qdqlint.session.diagnosis import Diagnostic
 from qdqlint.session.offers import Offer, Offers
 from qdqlint.session.view import View
 
 
 @without_collections()
 def render(view: View, offers: Offers, cached: bool) -> str:
-    runs = [run_to_json(run) for run in view.report.runs]
-    for run, entry in zip(view.report.runs, runs, strict=True):
+    runs = [conversion_to_json(run) for run in view.report.conversions]
+    for run, entry in zip(view.report.conversions, runs, strict=True):
         for layer, data in zip(run.layers, entry["layers"], strict=True):
             # Cached results follow their lines through edits of comments and formatting.
             for location, place in zip(

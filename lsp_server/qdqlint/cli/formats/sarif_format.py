@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 from qdqlint import __version__
 from qdqlint.rules import RULES, manual
-from qdqlint.session.judgement import Diagnostic
+from qdqlint.session.diagnosis import Diagnostic
 from qdqlint.session.view import View
 
 _LEVELS = {"error": "error", "warning": "warning", "information": "note", "hint": "note"}

@@ -11,7 +11,7 @@ from qdqlint.printable import printable
 from qdqlint.rules import lowering_tables
 from qdqlint.rules.summary import describe_inputs, headline
 from qdqlint.rules.wording import age, counted
-from qdqlint.session.judgement import Diagnostic
+from qdqlint.session.diagnosis import Diagnostic
 from qdqlint.session.offers import Offers
 from qdqlint.session.view import View
 
@@ -24,7 +24,7 @@ def show(view: View, offers: Offers, cached_at: float | None) -> None:
     console = Console()
     for diagnostic in view.diagnostics:
         console.print(_block(diagnostic, view, offers))
-    for index, run in enumerate(view.report.runs):
+    for index, run in enumerate(view.report.conversions):
         console.print(
             Text.assemble((run.name, "bold"), f": {', '.join(headline(run))}; {describe_inputs(run.inputs)}")
         )
@@ -45,9 +45,12 @@ def show(view: View, offers: Offers, cached_at: float | None) -> None:
 
 
 def _spread_thin(view: View, run: int) -> list[str]:
-    threshold_db, output_db = view.judgement.settings.sqnr_threshold_db, view.report.runs[run].output.sqnr_db
+    threshold_db, output_db = (
+        view.diagnosis.settings.sqnr_threshold_db,
+        view.report.conversions[run].output.sqnr_db,
+    )
     is_explained = any(
-        each.run == run and each.severity in ("warning", "error") for each in view.judgement.findings
+        each.run == run and each.severity in ("warning", "error") for each in view.diagnosis.findings
     )
     if output_db is None or output_db >= threshold_db or is_explained:
         return []

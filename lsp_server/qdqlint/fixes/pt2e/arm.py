@@ -15,7 +15,7 @@ from qdqlint.fixes.pt2e.composite import selector_of
 from qdqlint.fixes.pt2e.configs import ARM_A8W8, ARM_A16W8
 from qdqlint.fixes.pt2e.definitions import ARM_IN_LAYERS
 from qdqlint.fixes.workspace import Code, NotEditableError, Workspace
-from qdqlint.report import Layer, Run
+from qdqlint.report import Conversion, Layer
 from qdqlint.source.edits import string_literal
 
 _LEGACY = "arm-legacy"
@@ -23,7 +23,7 @@ _WIDTHS = {"int8": ARM_A8W8, "int16": ARM_A16W8}
 _GRANULARITIES = ("per-channel", "per-tensor")
 
 
-def is_the_quantizer(run: Run) -> bool:
+def is_the_quantizer(run: Conversion) -> bool:
     return bool(run.config and run.config.dialect in ("arm", _LEGACY))
 
 
@@ -45,7 +45,7 @@ def _is_trained(layer: Layer) -> bool:
     return any(each.observer == "moving average" for each in layer.input_qparams)
 
 
-def rule_for(layer: Layer, config: Code | None, run: Run, quote: str) -> Code:
+def rule_for(layer: Layer, config: Code | None, run: Conversion, quote: str) -> Code:
     """The call, without its receiver."""
     name, config = string_literal(selector_of(layer), quote), config or Code("None")
     is_legacy = bool(run.config and run.config.dialect == _LEGACY)  # It keeps fusions, and has no finders.

@@ -46,8 +46,8 @@ def spell(plan: Plan, report: Report, workspace: Workspace, candidates: str | No
 class _Speller:
     def __init__(self, plan: Plan, report: Report, workspace: Workspace, candidates: str | None) -> None:
         self._plan = plan
-        self._runs = report.runs
-        self._run = report.runs[plan.run]
+        self._runs = report.conversions
+        self._run = report.conversions[plan.run]
         self._workspace = workspace
         self._candidates = candidates
         self._layers = layers_of(self._run)

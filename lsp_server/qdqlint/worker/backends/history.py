@@ -15,10 +15,10 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from qdqlint.report.lowering import StageName
+from qdqlint.worker import capture
 from qdqlint.worker.backends import nodes
 from qdqlint.worker.backends.program import Program
 from qdqlint.worker.backends.trail import Step
-from qdqlint.worker.capture import listener
 from qdqlint.worker.capture.patching import when_imported, wrap, wrap_if_present
 from qdqlint.worker.capture.sidetable import SideTable
 from qdqlint.worker.capture.usercode import user_location
@@ -72,14 +72,14 @@ def _wrap_entry_points(module: ModuleType) -> None:
 
 
 def _preparing(trained: bool, real: Callable[..., Any], /, model: Any, *args: Any, **kwargs: Any) -> Any:
-    job = listener.current()
-    if not job or not isinstance(model, fx.GraphModule):
+    listener = capture.listener()
+    if not listener or not isinstance(model, fx.GraphModule):
         return real(model, *args, **kwargs)
     history = History({}, export_behind(model), trained)
 
     def keep(name: StageName, module: fx.GraphModule) -> None:
         if name not in history.steps:  # The bodies of loops are prepared after the model's own graph.
-            with job.guarded():
+            with listener.guarded():
                 history.steps[name] = Step(Program.of_module(module), user_location())
 
     keep("float", model)
@@ -100,8 +100,8 @@ def _inserting_observers(real: Callable[..., Any], model: Any, *args: Any, **kwa
 
 def _converting(real: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     converted = real(model, *args, **kwargs)
-    if (job := listener.current()) and isinstance(converted, fx.GraphModule):
-        with job.guarded():
+    if (listener := capture.listener()) and isinstance(converted, fx.GraphModule):
+        with listener.guarded():
             program = Program.of_module(converted)
             step = Step(
                 program.with_own_weights() if "executorch.exir" in sys.modules else program, user_location()

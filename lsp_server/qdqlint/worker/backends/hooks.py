@@ -15,11 +15,11 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from qdqlint.report.lowering import StageName
+from qdqlint.worker import capture
 from qdqlint.worker.backends import nodes
 from qdqlint.worker.backends.isolation import summary
 from qdqlint.worker.backends.program import Program
 from qdqlint.worker.backends.trail import Raised, Reasons, Step, Trail
-from qdqlint.worker.capture import listener
 from qdqlint.worker.capture.patching import when_imported, wrap, wrap_if_present
 from qdqlint.worker.capture.sidetable import SideTable
 from qdqlint.worker.capture.usercode import user_location
@@ -32,8 +32,8 @@ _trails: SideTable[dict[str, Trail]] = SideTable(copied=lambda trails: trails)
 class _Call:
     """One call by the script. `to_edge_transform_and_lower` makes calls of `to_backend` within it."""
 
-    def __init__(self, job: listener.Listener, trails: dict[str, Trail], stage: StageName) -> None:
-        self.job = job
+    def __init__(self, listener: capture.Listener, trails: dict[str, Trail], stage: StageName) -> None:
+        self.listener = listener
         self.location = user_location()
         self.earlier = list(trails.values())
         self.trails = dict(trails)
@@ -44,7 +44,7 @@ class _Call:
         self.trails[method] = dataclasses.replace(self.trails[method], **changes)
 
     def reach(self, method: str, stage: StageName, manager: Any) -> None:
-        with self.job.guarded():
+        with self.listener.guarded():
             step = Step(Program.of_export(manager.exported_program(method)), self.location)
             self.trails[method] = self.trails[method].reaching(stage, step)
 
@@ -55,19 +55,19 @@ class _Call:
 
     @contextlib.contextmanager
     def followed(self, activity: str) -> Iterator[None]:
-        self.job.progress(activity)
+        self.listener.progress(activity)
         _calls.append(self)
         try:
-            with listener.deaf():
+            with capture.paused():
                 yield
         except Exception as error:
             for method in self.trails:
                 self.change(method, raised=Raised(self.stage, self.location, *_blame(error)))
-            self.job.lowered(self.earlier, list(self.trails.values()))
+            self.listener.lowered(self.earlier, list(self.trails.values()))
             raise
         finally:
             _calls.pop()
-        self.job.lowered(self.earlier, list(self.trails.values()))
+        self.listener.lowered(self.earlier, list(self.trails.values()))
 
 
 _calls: list[_Call] = []
@@ -98,11 +98,11 @@ def _rejecting(real: Callable[..., Any], reporter: Any, node: Any, reason: Any) 
 
 
 def _entering(real: Callable[..., Any], programs: Any, *args: Any, **kwargs: Any) -> Any:
-    job = listener.current()
-    if not job:
+    listener = capture.listener()
+    if not listener:
         return real(programs, *args, **kwargs)
-    call = _Call(job, {}, "edge")
-    with job.guarded():
+    call = _Call(listener, {}, "edge")
+    with listener.guarded():
         for method, program in (programs if isinstance(programs, dict) else {"forward": programs}).items():
             if isinstance(program, ExportedProgram):
                 call.trails[method] = _trail_of(method, program, call)
@@ -125,8 +125,8 @@ def _trail_of(method: str, program: ExportedProgram, call: _Call) -> Trail:
 
 
 def _continued(manager: Any, stage: StageName) -> _Call | None:
-    job, trails = listener.current(), _trails.get(manager)
-    return _Call(job, trails, stage) if job and trails else None
+    listener, trails = capture.listener(), _trails.get(manager)
+    return _Call(listener, trails, stage) if listener and trails else None
 
 
 def _transforming(real: Callable[..., Any], manager: Any, /, *args: Any, **kwargs: Any) -> Any:

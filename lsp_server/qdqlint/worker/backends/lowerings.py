@@ -20,10 +20,10 @@ from qdqlint.worker.backends.registry import backend_of, destinations
 from qdqlint.worker.backends.sites import Sites
 from qdqlint.worker.backends.stages import StageRun
 from qdqlint.worker.backends.trail import Step, Trail
-from qdqlint.worker.flows.graphs.subject import GraphSubject
+from qdqlint.worker.flows.graphs.pair import GraphPair
 
 if TYPE_CHECKING:
-    from qdqlint.worker.analysis import Analysis
+    from qdqlint.worker.analysis.analysis import Analysis
 
 _NOT_YET = "The run ended before the stages were compared."
 _TRIAL = "A trial does not compare the stages."
@@ -38,7 +38,7 @@ class _Followed:
         self._request = request
         exported = trail.steps["exported"].program
         known = [
-            (each, history) for each in reversed(analyses) if (history := history_of(each.conversion.result))
+            (each, history) for each in reversed(analyses) if (history := history_of(each.captured.quantized))
         ]
         holding = (pair for pair in known if pair[1].likeness(exported))
         source = max(holding, key=lambda pair: pair[1].likeness(exported), default=None)
@@ -49,8 +49,8 @@ class _Followed:
         self._history: History | None = source[1] if source else None
         self._steps: dict[StageName, Step] = (self._history.steps if self._history else {}) | trail.steps
         self._sites = Sites(trail.export)
-        if source and isinstance(subject := source[0].conversion.subject, GraphSubject):
-            self._sites = Sites(source[1].export, source[0].run.layers, subject.groups)
+        if source and isinstance(models := source[0].captured.models, GraphPair):
+            self._sites = Sites(source[1].export, source[0].result.layers, models.groups)
         self.lowering = self._described()
 
     def _described(self) -> Lowering:
@@ -124,8 +124,8 @@ class _Followed:
             self._put(run.completed(stage, progress))
 
     def _batches(self) -> Iterator[Leaves]:
-        if self.analysis and isinstance(subject := self.analysis.conversion.subject, GraphSubject):
-            yield from map(subject.flattened, self.analysis.batches)
+        if self.analysis and isinstance(models := self.analysis.captured.models, GraphPair):
+            yield from map(models.flattened, self.analysis.batches)
 
     def _put(self, stage: Stage) -> None:
         stages = tuple(stage if each.name == stage.name else each for each in self.lowering.stages)

@@ -29,6 +29,7 @@ _STARTERS = {"subprocess", "os", "asyncio", "concurrent", "pty"}
 _MEASURERS = {"stat", "getsize", "getmtime", "getctime"}
 _WRAPPERS = (
     "qdqlint.worker.capture.accesses",
+    "qdqlint.worker.capture.handover",
     "qdqlint.worker.capture.patching",
     "qdqlint.worker.protection.",
 )

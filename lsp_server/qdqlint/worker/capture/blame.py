@@ -2,52 +2,49 @@
 
 from __future__ import annotations
 
-import linecache
 import os
 import platform
-import re
 import sys
 import traceback
 from collections.abc import Iterable
 
 from qdqlint.report import Failure, Location
 from qdqlint.report.crashes import OWN_FAULT, summary_of
+from qdqlint.worker.capture import handover, patching
 from qdqlint.worker.capture.usercode import is_user_file
 
 _FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.dirname(__file__))), "")
-_PYTHONS_WORK = {
-    "script.py",
-    "descriptors.py",
-    "redirect.py",
-    "overlay.py",
-    "listing.py",
-    "protected_run.py",
-    "precedent.py",
-}
-"""These do what the interpreter would do, and raise what it would raise."""
-_CONDUITS = {"patching.py", "native_io.py", "api.py", "direct.py"}
-"""These only pass calls on, or reject their arguments."""
-_HANDS_OVER = re.compile(r"\breal\b|\bconvert\(\)|\bchooser\(")
-"""A wrapper calls the library on such a line, and what comes of that is not its doing."""
 _LIBRARIES = ("torch", "torchao", "executorch", "transformers", "numpy")
 
 
-def is_ours(stack: Iterable[Location]) -> bool:
-    """`stack` has the innermost frame first."""
+def is_ours(stack: Iterable[Location], is_measuring: bool = False) -> bool:
+    """Whether our code is nearer to the fault than the user's. `stack` has the innermost frame first.
+
+    A wrapper that has handed the script's call over to the library does not count: those are the frames
+    from one in `handover` out to the next in `patching`. While we measure, such calls are our own.
+    """
+    has_handed_over = False
     for frame in stack:
-        name = os.path.basename(frame.path)
         if not frame.path.startswith(_FOLDER):
             if is_user_file(frame.path):
                 return False
-        elif name in _PYTHONS_WORK:
-            return False
-        elif name not in _CONDUITS and not _HANDS_OVER.search(_own_text(frame)):
-            return True
+        elif frame.path == handover.__file__:
+            has_handed_over = not is_measuring
+        elif frame.path == patching.__file__:
+            has_handed_over = False
+        elif not has_handed_over:
+            return not _raises_for_the_script(frame.path)
     return False
 
 
+def _raises_for_the_script(path: str) -> bool:
+    """A module says so if it does Python's own work, or only rejects the script's arguments."""
+    own = (vars(module) for name, module in list(sys.modules.items()) if name.startswith("qdqlint."))
+    return any(each.get("RAISES_FOR_THE_SCRIPT") for each in own if each.get("__file__") == path)
+
+
 def has_caused(error: BaseException) -> bool:
-    """The script may use up the stack or the memory, and leave the last straw to us."""
+    """The script may use up the stack or the memory, and leave the failing allocation to us."""
     if not isinstance(error, Exception) or isinstance(error, RecursionError | MemoryError):
         return False
     return is_ours(stack_of(error))
@@ -69,10 +66,3 @@ def own_failure(what: str, trace: str) -> Failure:
         if version := getattr(sys.modules.get(name), "__version__", None):
             versions.append(f"{name} {version}")
     return Failure("internal", f"{OWN_FAULT}: {what}", None, f"{trace}\nThe worker: {', '.join(versions)}\n")
-
-
-def _own_text(frame: Location) -> str:
-    """Behind a launcher our files are not on disk, and only their modules' loader has the text."""
-    own = (vars(module) for name, module in list(sys.modules.items()) if name.startswith("qdqlint."))
-    namespace = next((each for each in own if each.get("__file__") == frame.path), None)
-    return linecache.getline(frame.path, frame.line, namespace)

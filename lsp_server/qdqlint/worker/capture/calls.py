@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -17,9 +17,9 @@ import torch
 from torch import nn
 from torch._subclasses import FakeTensor
 
-from qdqlint.worker.capture import listener
-from qdqlint.worker.capture.patching import has
-from qdqlint.worker.capture.sidetable import SideTable
+from qdqlint.worker.capture.listening import listener
+from qdqlint.worker.capture.patching import call_around, has
+from qdqlint.worker.capture.run_state import state
 from qdqlint.worker.compare.tensors import Batch
 
 _NAME = "_compiled_call_impl"
@@ -31,10 +31,15 @@ class _Watcher:
     is_interested: Callable[[], bool]
 
 
-_watchers: SideTable[_Watcher] = SideTable(copied=lambda watcher: watcher)
-_preludes: SideTable[Callable[[nn.Module], None] | None] = SideTable(copied=lambda prelude: prelude)
-_turns: SideTable[contextlib.AbstractContextManager[Any]] = SideTable()
-"""Other threads wait for a prelude, or their calls would go unseen."""
+@dataclass
+class _FirstCall:
+    """Work to do before a model's next call. Other threads wait for it, or their calls would go unseen."""
+
+    work: Callable[[nn.Module], None] | None
+    lock: contextlib.AbstractContextManager[Any] = field(default_factory=threading.RLock)
+
+    def for_copy(self) -> _FirstCall | None:
+        return _FirstCall(self.work) if self.work else None
 
 
 def watch_calls(
@@ -43,38 +48,32 @@ def watch_calls(
     is_interested: Callable[[], bool] = lambda: True,
 ) -> None:
     """After each successful call of `model` or a copy, `receive` gets the inputs as they were before it."""
-    _watchers[model] = _Watcher(receive, is_interested)
+    state().remember(model, _Watcher(receive, is_interested))
     _intercept()
 
 
-def before_next_call(model: nn.Module, prelude: Callable[[nn.Module], None]) -> None:
-    """`prelude` gets `model` or its copy, in time to start watching that very call."""
-    _preludes[model], _turns[model] = prelude, threading.RLock()
+def before_next_call(model: nn.Module, work: Callable[[nn.Module], None]) -> None:
+    """`work` gets `model` or its copy, in time to start watching that very call."""
+    state().remember(model, _FirstCall(work))
     _intercept()
 
 
 def wants_call(model: nn.Module) -> bool:
     """Announces a call that is about to be made."""
-    if not listener.current() or torch._C._is_tracing():
+    if not listener() or torch._C._is_tracing():
         return False
-    if turn := _turns.get(model):
-        with turn:
-            _play_prelude(model)
-    else:
-        _play_prelude(model)
-    watcher = _watchers.get(model)
+    if first := state().fact(model, _FirstCall):
+        with first.lock:
+            work, first.work = first.work, None
+            if work:
+                work(model)
+    watcher = state().fact(model, _Watcher)
     return watcher is not None and watcher.is_interested()
-
-
-def _play_prelude(model: nn.Module) -> None:
-    if prelude := _preludes.get(model):
-        _preludes[model] = None
-        prelude(model)
 
 
 def report_call(model: nn.Module, batch: Batch) -> None:
     """For a batch that stands for calls which could not be watched one by one."""
-    if watcher := _watchers.get(model):
+    if watcher := state().fact(model, _Watcher):
         watcher.receive(model, batch)
 
 
@@ -93,9 +92,9 @@ class _Interceptor:
         unwatched = compiled
         # A model that `torch.compile` has wrapped is seen only through its wrapper.
         for watched in (module, vars(module).get("_modules", {}).get("_orig_mod")):
-            if watched is not None and wants_call(watched) and (watcher := _watchers.get(watched)):
-                return partial(_watched_call, compiled or module._call_impl, module, watcher)
-            if _watchers.get(watched) and listener.current():
+            if watched is not None and wants_call(watched) and (watcher := state().fact(watched, _Watcher)):
+                return partial(call_around, _watched_call, compiled or module._call_impl, module, watcher)
+            if state().fact(watched, _Watcher) and listener():
                 # torch asks twice for one call, and another thread may use up our interest in between.
                 unwatched = compiled or module._call_impl
         return unwatched
@@ -112,8 +111,8 @@ def _watched_call(
     real: Callable[..., Any], module: nn.Module, watcher: _Watcher, /, *args: Any, **kwargs: Any
 ) -> Any:
     batch: Batch | None = None
-    if job := listener.current():
-        with job.recording():
+    if run := listener():
+        with run.recording():
             tensors = Batch(args, kwargs).tensors
             if tensors and not any(isinstance(tensor, FakeTensor) or tensor.is_meta for tensor in tensors):
                 batch = Batch(args, kwargs, torch.get_rng_state()).cloned()

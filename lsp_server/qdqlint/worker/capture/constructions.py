@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import copy
 import dataclasses
 import inspect
 import linecache
@@ -13,12 +14,12 @@ from functools import cache
 from types import FrameType
 from typing import Any
 
-from torch import nn
+from torch import fx, nn
 
 from qdqlint.report import Location, Module
-from qdqlint.worker.capture import listener
+from qdqlint.worker.capture.listening import listener
 from qdqlint.worker.capture.patching import wrap
-from qdqlint.worker.capture.sidetable import SideTable
+from qdqlint.worker.capture.run_state import state
 from qdqlint.worker.capture.usercode import is_user_file, location_of, real_path, stack, user_location
 
 _COMPREHENSIONS = {"<genexpr>", "<listcomp>", "<dictcomp>"}
@@ -26,6 +27,8 @@ _COMPREHENSIONS = {"<genexpr>", "<listcomp>", "<dictcomp>"}
 
 @dataclass(frozen=True)
 class Origin:
+    """Where a module was built: the user's line, and the library's if a library's model built it."""
+
     definition: Location | None = None
     library: Location | None = None
     built_here: bool = True
@@ -33,27 +36,39 @@ class Origin:
     summary: str = ""
     class_body: Location | None = None
 
-
-_origins: SideTable[Origin] = SideTable(copied=lambda origin: dataclasses.replace(origin, built_here=False))
+    def for_copy(self) -> Origin:
+        return dataclasses.replace(self, built_here=False)
 
 
 def record_constructions() -> None:
     def constructing(real: Callable[..., None], module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
         real(module, *args, **kwargs)
-        if listener.current() and type(module).__module__ != "torch.fx.graph_module":
-            _origins[module] = _origin_on_stack(module, sys._getframe(1))
+        if listener() and type(module).__module__ != "torch.fx.graph_module":
+            state().remember(module, _origin_on_stack(module, sys._getframe(1)))
 
-    def restoring(real: Callable[..., None], module: nn.Module, state: Any) -> None:
-        real(module, state)
-        if listener.current():
-            _origins[module] = Origin(user_location(), built_here=False)
+    def restoring(real: Callable[..., None], module: nn.Module, saved: Any) -> None:
+        real(module, saved)
+        if listener():
+            state().remember(module, Origin(user_location(), built_here=False))
 
     wrap(nn.Module, "__init__", constructing)
     wrap(nn.Module, "__setstate__", restoring)
 
 
+def follow_copies() -> None:
+    """Has a copy of a module or a config inherit what the run knows about the original."""
+
+    def copying(real: Callable[..., Any], original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        duplicate = real(original, *args, **kwargs)
+        state().copy_facts(original, duplicate)
+        return duplicate
+
+    wrap(copy, "_reconstruct", copying)
+    wrap(fx.GraphModule, "__deepcopy__", copying)
+
+
 def inherit_origin(replacement: nn.Module, original: nn.Module) -> None:
-    _origins[replacement] = _origins.get(original) or Origin(built_here=False)
+    state().remember(replacement, state().fact(original, Origin) or Origin(built_here=False))
 
 
 def _origin_on_stack(module: nn.Module, top: FrameType) -> Origin:
@@ -81,14 +96,16 @@ def origins_of(root: nn.Module) -> dict[str, Origin]:
     origins: dict[str, Origin] = {}
     for name, module in modules.items():
         parent, _, attribute = name.rpartition(".")
-        origin = _origins.get(module) or Origin(built_here=False)
+        origin = state().fact(module, Origin) or Origin(built_here=False)
         if name and not origin.built_here:
             assigned = assignment_in_class(type(modules[parent]), attribute)
             if assigned and is_user_file(assigned.path):
                 origin = Origin(assigned)
             elif assigned:
                 origin = Origin(origin.definition, origin.library or assigned)
-            elif (restored := _origins.get(modules[parent])) and restored.definition == origin.definition:
+            elif (
+                restored := state().fact(modules[parent], Origin)
+            ) and restored.definition == origin.definition:
                 origin = origins[parent]
         if name and not origin.definition:
             origin = Origin(origins[parent].definition, origin.library)

@@ -8,18 +8,20 @@ from typing import Any
 
 from torch import nn
 
-from qdqlint.report import Run
+from qdqlint.report import Conversion
 from qdqlint.worker.capture.batches import BatchStore
-from qdqlint.worker.compare.subject import Subject
+from qdqlint.worker.compare.model_pair import ModelPair
 from qdqlint.worker.compare.tensors import Batch
 
 
 @dataclass(frozen=True)
-class Conversion:
-    run: Run
+class CapturedConversion:
+    """What a flow hands to the run when the script has converted a model."""
+
+    description: Conversion
     """Described, but not yet measured."""
-    subject: Subject
-    result: nn.Module
+    models: ModelPair
+    quantized: nn.Module
     """The quantized model that the script goes on with."""
     runnable: Callable[[], tuple[Any, Any]]
     """The float and the quantized model, for the user's metric."""

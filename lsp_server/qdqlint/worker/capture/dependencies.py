@@ -11,9 +11,10 @@ from typing import Any, Literal, cast, get_args
 
 from qdqlint.report.installed import is_installed
 from qdqlint.report.library_caches import library_caches
-from qdqlint.report.messages import Receipt, Writes
+from qdqlint.report.messages import RunMetadata, Writes
 from qdqlint.report.stamps import digest, file_stamp, is_within, link_stamp, presence_stamp, settled_stamp
-from qdqlint.worker.capture import accesses, listener
+from qdqlint.worker.capture import accesses
+from qdqlint.worker.capture.listening import listener
 from qdqlint.worker.capture.native_io import Intent
 from qdqlint.worker.capture.own_access import own_access
 
@@ -47,7 +48,7 @@ class Dependencies:
         self._initial_environment = dict(os.environ)
         accesses.watch(self)
 
-    def receipt(self) -> Receipt:
+    def metadata(self) -> RunMetadata:
         self._hear_forks()
         seen = {kind: dict(each) for kind, each in self._seen.items()}
         with own_access():
@@ -60,7 +61,7 @@ class Dependencies:
             files = {path: stamp for path, stamp in stamps.items() if not _was_temporary(path)}
         # A copy of the whole environment says nothing of which variables matter.
         is_copied = seen["variable"].keys() >= self._initial_environment.keys() - {"QDQLINT"}
-        return Receipt(files, {} if is_copied else seen["variable"], links=seen["link"], writes=writes)
+        return RunMetadata(files, {} if is_copied else seen["variable"], links=seen["link"], writes=writes)
 
     def _as_left(self, path: str, stamp: str) -> str:
         """What the script tests for and then makes, such as a checkpoint, the next run may read."""
@@ -129,7 +130,7 @@ class Dependencies:
     def started(self, words: list[str]) -> None:
         program = os.path.basename(words[0])
         self._before_start(program)
-        if listener.current():
+        if listener():
             self.programs[program] = None
             self._given_to_programs.update(filter(None, map(self._path, words)))
 

@@ -12,17 +12,23 @@ import weakref
 from collections.abc import Iterator
 from typing import IO
 
-_reserved: set[int] = set()
+from qdqlint.worker.capture.run_state import state
+
+RAISES_FOR_THE_SCRIPT = True
+
+
+class _Reserved(set[int]):
+    pass
 
 
 def reserve(*descriptors: int) -> None:
-    _reserved.update(descriptors)
+    state().part(_Reserved).update(descriptors)
 
 
 def reserve_file(file: IO[bytes]) -> None:
     """For as long as the object lives."""
-    _reserved.add(file.fileno())
-    weakref.finalize(file, _reserved.discard, file.fileno())
+    reserve(file.fileno())
+    weakref.finalize(file, state().part(_Reserved).discard, file.fileno())
 
 
 @contextlib.contextmanager
@@ -30,7 +36,7 @@ def reserving() -> Iterator[None]:
     """What the block leaves open."""
     before = _open_now()
     yield
-    _reserved.update(_open_now() - before)
+    state().part(_Reserved).update(_open_now() - before)
 
 
 def shield() -> None:
@@ -51,12 +57,12 @@ class _Closer:
         self._pid = os.getpid()
 
     def close(self, fd: int) -> None:
-        if fd in _reserved and os.getpid() == self._pid:
+        if fd in state().part(_Reserved) and os.getpid() == self._pid:
             raise OSError(errno.EBADF, os.strerror(errno.EBADF))
         self._close(fd)
 
     def closerange(self, low: int, high: int, /) -> None:
-        for kept in sorted(_reserved) if os.getpid() == self._pid else ():
+        for kept in sorted(state().part(_Reserved)) if os.getpid() == self._pid else ():
             if low <= kept < high:
                 self._closerange(low, kept)
                 low = kept + 1

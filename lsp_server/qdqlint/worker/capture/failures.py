@@ -12,6 +12,7 @@ from types import MethodType, TracebackType
 from qdqlint.report import Failure, Location
 from qdqlint.report.crashes import summary_of
 from qdqlint.worker.capture import blame
+from qdqlint.worker.capture.run_state import state
 from qdqlint.worker.capture.usercode import is_user_file, location_in, real_path
 
 _LONGEST_TRACEBACK = 50_000
@@ -20,12 +21,15 @@ _FRAME = re.compile(r'^  File "(.+)", line (\d+), in ', re.MULTILINE)
 _NO_MEMORY = re.compile(r"can't allocate memory|not enough memory|out of memory|std::bad_alloc")
 _NO_HISTOGRAM = re.compile(r"histc: range of .* is not finite")
 _ARGUMENTS = "Give its arguments after `--`, or in the `args` setting."
-_explainers: list[Callable[[BaseException], str | None]] = []
+
+
+class _Explainers(list[Callable[[BaseException], str | None]]):
+    pass
 
 
 def explain_errors(explain: Callable[[BaseException], str | None]) -> None:
     """`explain` has better words for some of a library's errors, and None for the others."""
-    _explainers.append(explain)
+    state().part(_Explainers).append(explain)
 
 
 def failure_of(error: BaseException, may_be_ours: bool = True) -> Failure:
@@ -78,7 +82,7 @@ def _explained(error: BaseException, failure: Failure) -> Failure:
             f"(the `python` setting), or install it there: {sys.executable} -m pip install {error.name}"
         )
         return dataclasses.replace(failure, kind="environment", message=message)
-    if explanation := next(filter(None, (explain(error) for explain in _explainers)), None):
+    if explanation := next(filter(None, (explain(error) for explain in state().part(_Explainers))), None):
         return saying(explanation)
     if isinstance(error, EOFError) and "reading a line" in failure.message:
         return saying(f"{failure.message} (under qdqlint a script has no keyboard input)")

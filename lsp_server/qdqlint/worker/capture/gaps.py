@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from qdqlint.report import Failure, Report
 from qdqlint.worker.capture import versions
+from qdqlint.worker.capture.run_state import state
 
 _ADVICE = (
     "This is no fault of the script, but figures may be missing or wrong. "
@@ -19,17 +20,20 @@ _ADVICE = (
 
 @dataclass(frozen=True)
 class Gap:
+    """A name or a behaviour that we rely on, and that the installed release of a library lacks."""
+
     library: str
     what: str
     flow: str | None = None
-    """Only runs of this flow are affected, or only lowerings if it is `lowering`. None if any may be."""
+    """The one flow that is affected, or `lowering`. None if any may be."""
     traceback: str = ""
 
     def __str__(self) -> str:
         return f"qdqlint cannot follow {versions.described(self.library)}: {self.what}."
 
 
-_gaps: dict[tuple[str, str | None], Gap] = {}
+class _Gaps(dict[tuple[str, str | None], Gap]):
+    """By what is wrong, and the flow."""
 
 
 def record(library: str, what: str, flow: str | None = None, error: Exception | None = None) -> None:
@@ -38,7 +42,7 @@ def record(library: str, what: str, flow: str | None = None, error: Exception | 
         summary = str(error).partition("\n")[0]
         what += f" ({type(error).__name__}: {summary})"
         trace = "".join(traceback.format_exception(error))
-    _gaps.setdefault((what, flow), Gap(library, what, flow, trace))
+    state().part(_Gaps).setdefault((what, flow), Gap(library, what, flow, trace))
 
 
 def disclosed(report: Report, final: bool, more: Iterable[Gap] = ()) -> Report:
@@ -46,9 +50,9 @@ def disclosed(report: Report, final: bool, more: Iterable[Gap] = ()) -> Report:
 
     Where a library is too old, the failure says that in place of the gaps that follow from it.
     """
-    gaps = [*_gaps.values(), *more]
+    gaps = [*state().part(_Gaps).values(), *more]
     notes = (*versions.untested(), *dict.fromkeys(map(str, gaps)))
-    runs = tuple(dataclasses.replace(run, notes=(*run.notes, *notes)) for run in report.runs)
+    runs = tuple(dataclasses.replace(run, notes=(*run.notes, *notes)) for run in report.conversions)
     lowerings = tuple(dataclasses.replace(each, notes=(*each.notes, *notes)) for each in report.lowerings)
     report = dataclasses.replace(report, runs=runs, lowerings=lowerings)
 

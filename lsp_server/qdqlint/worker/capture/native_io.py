@@ -17,13 +17,16 @@ from urllib.parse import unquote, urlsplit
 
 from qdqlint.worker.capture.own_access import is_own_access
 from qdqlint.worker.capture.patching import when_imported, wrap, wrap_if_present
+from qdqlint.worker.capture.run_state import state
 
 Intent = Literal["read", "replace", "append", "update"]
 """What a file is opened for. To update is to read and write."""
 Opener = Callable[[str, Intent], str]
 """Is told of a file that is about to be opened, and returns the name to open instead."""
 
-_opener: Opener | None = None
+
+class _Opening:
+    opener: Opener | None = None
 
 
 @dataclass(frozen=True)
@@ -85,8 +88,11 @@ def install() -> None:
 
 
 def open_through(opener: Opener) -> None:
-    global _opener
-    _opener = opener
+    state().part(_Opening).opener = opener
+
+
+def _opener() -> Opener | None:
+    return None if is_own_access() else state().part(_Opening).opener
 
 
 def _wrap(function: _Function, module: ModuleType) -> None:
@@ -95,14 +101,10 @@ def _wrap(function: _Function, module: ModuleType) -> None:
 
 def _call(function: _Function, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     path, intent = function.path, function.intent
-    if (
-        _opener
-        and not is_own_access()
-        and isinstance(name := path.of(args, kwargs), str | bytes | os.PathLike)
-    ):
+    if (opener := _opener()) and isinstance(name := path.of(args, kwargs), str | bytes | os.PathLike):
         name = os.fsdecode(name)
         intent = intent if isinstance(intent, str) else _intent_of(intent.of(args, kwargs))
-        if "://" not in name and (instead := _opener(name, intent)) != name:
+        if "://" not in name and (instead := opener(name, intent)) != name:
             if path.position < len(args):
                 args = (*args[: path.position], instead, *args[path.position + 1 :])
             else:
@@ -118,10 +120,10 @@ def _intent_of(mode: object) -> Intent:
 
 def _connect(real: Callable[..., Any], /, database: Any, *args: Any, **kwargs: Any) -> Any:
     """SQLite writes beside a database even to read it, so every connection is an update."""
-    if _opener and not is_own_access() and (path := database_file(database)):
+    if (opener := _opener()) and (path := database_file(database)):
         for journal in ("-wal", "-journal"):
-            _opener(path + journal, "update")
-        if (instead := _opener(path, "update")) != path:
+            opener(path + journal, "update")
+        if (instead := opener(path, "update")) != path:
             name = os.fsdecode(database)
             database = f"{Path(instead).as_uri()}?{urlsplit(name).query}" if name != path else instead
     return real(database, *args, **kwargs)

@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.util
-import inspect
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +18,7 @@ from types import ModuleType
 from typing import Any
 
 from qdqlint.worker.capture import gaps
+from qdqlint.worker.capture.handover import RecordedCall, hand_over
 from qdqlint.worker.capture.versions import TESTED
 
 Around = Callable[..., Any]
@@ -106,17 +106,36 @@ def wrap(owner: Any, name: str, around: Around) -> None:
         return
     real, library, path = getattr(owner, name), _library_of(owner), _path(owner, name)
     is_dynamo_compiling = getattr(sys.modules.get("torch.compiler"), "is_dynamo_compiling", lambda: False)
+    handed_over = functools.update_wrapper(functools.partial(hand_over, real), real, updated=())
 
     @functools.wraps(real, updated=() if isinstance(real, type) else functools.WRAPPER_UPDATES)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if library not in _LIBRARIES:
-            return around(real, *args, **kwargs)
+            return around(handed_over, *args, **kwargs)
         # Dynamo traces through here where a `forward` constructs a module, and could not follow our work.
         if library == "torch" and is_dynamo_compiling():
             return real(*args, **kwargs)
         return _shielded(library, path, around, real, *args, **kwargs)
 
     setattr(owner, name, wrapper)
+
+
+def observe(owner: Any, name: str, after: Callable[..., None]) -> None:
+    """Calls `after` with the same arguments. Cheaper than `wrap`, for what is called all the time."""
+    real = getattr(owner, name)
+
+    @functools.wraps(real)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        result = real(*args, **kwargs)
+        after(*args, **kwargs)
+        return result
+
+    setattr(owner, name, wrapper)
+
+
+def call_around(around: Around, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """For a function that has no owner to `wrap` it in, such as a callback of the user's."""
+    return around(functools.partial(hand_over, real), *args, **kwargs)
 
 
 def wrap_if_present(owner: Any, name: str, around: Around) -> None:
@@ -139,42 +158,11 @@ def _path(owner: Any, name: str) -> str:
     return f"{cls.__module__}.{cls.__name__}.{name}"
 
 
-class _Witness:
-    """Stands for the real function, and keeps what came of the first call that it accepted."""
-
-    def __init__(self, real: Callable[..., Any]) -> None:
-        self.__wrapped__ = real
-        self.__name__ = getattr(real, "__name__", "")
-        self.results: list[Any] = []
-        self.has_raised = False
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        real = self.__wrapped__
-        try:
-            result = real(*args, **kwargs)
-        except Exception as error:
-            is_refused = isinstance(error, TypeError) and not _accepts(real, args, kwargs)
-            self.has_raised = not is_refused
-            raise
-        self.results = self.results or [result]
-        return result
-
-
-def _accepts(function: Callable[..., Any], args: Any, kwargs: Any) -> bool:
-    try:
-        inspect.signature(function).bind(*args, **kwargs)
-    except TypeError:
-        return False
-    except ValueError:  # Native code has no signature, so its verdict stands.
-        pass
-    return True
-
-
 def _shielded(
     library: str, path: str, around: Around, real: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """Whatever becomes of `around`, the caller gets what the real function returns or raises."""
-    real = _Witness(real)
+    real = RecordedCall(real)
     try:
         return around(real, *args, **kwargs)
     except _SIGNS_OF_CHANGE as error:

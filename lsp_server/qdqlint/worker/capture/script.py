@@ -24,6 +24,8 @@ from qdqlint.worker.capture.failures import failure_of
 from qdqlint.worker.capture.patching import wrap
 from qdqlint.worker.capture.usercode import is_user_file, real_path
 
+RAISES_FOR_THE_SCRIPT = True
+
 
 class Script:
     def __init__(
@@ -37,7 +39,7 @@ class Script:
         self._explain = explain
         self._before_running = before_running
         self.path = real_path(request.script)
-        self._overlay = {real_path(path): text for path, text in request.overlay.items()}
+        self._edited_sources = {real_path(path): text for path, text in request.edited_sources.items()}
         self.sources: dict[str, str] = {}
         self.thread_failure: Failure | None = None
         """The first that ended a thread other than the main one."""
@@ -98,7 +100,7 @@ class Script:
 
     def _compile(self, filename: str) -> CodeType:
         path = real_path(filename)
-        source = self._overlay.get(path)
+        source = self._edited_sources.get(path)
         if source is None:
             with open(path, "rb") as file:
                 if (size := os.fstat(file.fileno()).st_size) > MOST_SOURCE_BYTES:

@@ -11,14 +11,14 @@ from torch import Tensor
 
 from qdqlint.report import WipedSlices
 from qdqlint.report.figures import sqnr_db
+from qdqlint.worker.compare.exact_run_picker import MOST_EXACT_RUNS, ExactRunPicker
 from qdqlint.worker.compare.impact import Impact, Trial
+from qdqlint.worker.compare.model_pair import ModelPair, Site
 from qdqlint.worker.compare.outputs import positions_of, total_noise
+from qdqlint.worker.compare.rank_group import RankGroup
 from qdqlint.worker.compare.resuming import ExactRuns
-from qdqlint.worker.compare.scrutiny import MOST_EXACT_RUNS, Scrutiny
 from qdqlint.worker.compare.statistics import energy
-from qdqlint.worker.compare.subject import Site, Subject
 from qdqlint.worker.compare.tally import Tally
-from qdqlint.worker.compare.team import Team
 from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.compare.trace import trace_noise
 
@@ -38,30 +38,30 @@ class Confirmation:
 
     def __init__(
         self,
-        subject: Subject,
+        models: ModelPair,
         tally: Tally,
         batches: Mapping[int, Callable[[], Batch]],
         references: Mapping[int, Outputs],
-        team: Team,
+        ranks: RankGroup,
     ) -> None:
         """`batches` and their float outputs, where those were kept, go by seed."""
-        self._subject = subject
+        self._models = models
         self._tally = tally
         self._batches = batches
         self._references = references
-        self._team = team
+        self._ranks = ranks
         self._worst_first = sorted(range(len(tally.layers)), key=self._local_db)
 
     def confirm_impact(self) -> None:
         tally = self._tally
         masked = sorted({site.layer for site, ranges in tally.ranges.items() if ranges.is_masked})
         broken = [layer for layer in self._worst_first if self._local_db(layer) < _NONLINEAR_DB]
-        scrutiny = Scrutiny(tally.impact, self._run_on_all_ranks, self._costs)
+        scrutiny = ExactRunPicker(tally.impact, self._run_on_all_ranks, self._costs)
         scrutiny.confirm(broken[:_MOST_NONLINEAR] + masked, self._worst_first, tally.outputs.total)
 
     def layer_that_wipes(self, wiped: WipedSlices) -> int | None:
         site = self._site_that_wipes(wiped, list(self._batches)[:_BLAME_BATCHES])
-        found = self._team.gather(self._layer_to_change(site) if site else None)
+        found = self._ranks.gather(self._layer_to_change(site) if site else None)
         return next((layer for layer in found if layer is not None), None)
 
     @cached_property
@@ -78,7 +78,7 @@ class Confirmation:
 
     def _run_on_all_ranks(self, trials: Sequence[Trial]) -> dict[Trial, float]:
         own = self._run_exactly(total_noise, [trial for trial in trials if trial[1] in self._batches])
-        return {trial: noise for found in self._team.gather(own) for trial, noise in found.items()}
+        return {trial: noise for found in self._ranks.gather(own) for trial, noise in found.items()}
 
     def _run_exactly(
         self, noise: Callable[[Outputs, Outputs], float], trials: Sequence[Trial]
@@ -89,16 +89,16 @@ class Confirmation:
             # Recording the float pass pays only if several runs resume from it.
             resumes = sum(1 - self._costs[layer] for layer in layers) >= 1
             known = None if resumes else self._references.get(seed)
-            runs = ExactRuns(self._subject, self._batches[seed](), seed, known)
+            runs = ExactRuns(self._models, self._batches[seed](), seed, known)
             for layer in layers:
                 exact[layer, seed] = noise(comparable(runs.reference), comparable(runs.with_only(layer)))
         return exact
 
     def _site_that_wipes(self, wiped: WipedSlices, seeds: Sequence[int]) -> Site | None:
         """Probes the lost slices alone, or where no gradient leaves them, runs the layers one by one."""
-        name, impact = wiped.output, Impact(self._subject.layers, len(seeds))
+        name, impact = wiped.output, Impact(self._models.layers, len(seeds))
         for seed in seeds:
-            trace, outputs = trace_noise(self._subject, self._batches[seed](), seed)
+            trace, outputs = trace_noise(self._models, self._batches[seed](), seed)
             impact.add(trace.noises, {name: outputs[name]}, seed, {name: positions_of(wiped, outputs[name])})
         if any(impact.by_site.values()):
             return max(impact.by_site, key=impact.by_site.__getitem__)
@@ -118,7 +118,7 @@ class Confirmation:
         joins = (
             index
             for index, sums in enumerate(self._tally.layers)
-            if self._subject.layers[index].fqn in site.shared_with
+            if self._models.layers[index].fqn in site.shared_with
             and sums.input_peaks
             and max(sums.input_peaks) > _MIXED_RANGES * min(sums.input_peaks)
         )

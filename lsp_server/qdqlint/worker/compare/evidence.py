@@ -10,9 +10,9 @@ from torch import Tensor
 from qdqlint.report import Evidence
 from qdqlint.worker.compare.distribution import Extremes
 from qdqlint.worker.compare.masks import finding_masks, rules_out_masks
+from qdqlint.worker.compare.model_pair import Site
 from qdqlint.worker.compare.readings import Steps
 from qdqlint.worker.compare.statistics import energy_parts, in_memory_order, total
-from qdqlint.worker.compare.subject import Site
 
 _SAMPLE = 2048
 

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from qdqlint.report import Layer
+from qdqlint.worker.compare.model_pair import Site
 from qdqlint.worker.compare.outputs import counted_positions
 from qdqlint.worker.compare.probes import Probes
 from qdqlint.worker.compare.readings import Readings, Steps
 from qdqlint.worker.compare.statistics import energy_parts, total
-from qdqlint.worker.compare.subject import Site
 from qdqlint.worker.compare.trace import Noise
 
 _SPOT_CHECKS = 8

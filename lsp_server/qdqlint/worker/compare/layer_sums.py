@@ -11,9 +11,9 @@ from torch import Tensor
 from qdqlint.report import Evidence, Layer
 from qdqlint.worker.compare.evidence import Ranges
 from qdqlint.worker.compare.masks import finding_masks, rules_out_masks
+from qdqlint.worker.compare.model_pair import Call, Site
 from qdqlint.worker.compare.readings import Readings, Steps
 from qdqlint.worker.compare.statistics import ErrorSums, energy_parts, total
-from qdqlint.worker.compare.subject import Call, Site
 
 
 class LayerSums:

@@ -16,9 +16,9 @@ from qdqlint.report.messages import MEASURES, Measure
 from qdqlint.worker.compare.confirming import Confirmation, Outputs
 from qdqlint.worker.compare.layer_sums import LayerSums
 from qdqlint.worker.compare.memory import Allowance
-from qdqlint.worker.compare.subject import Subject
+from qdqlint.worker.compare.model_pair import ModelPair
+from qdqlint.worker.compare.rank_group import RankGroup, SingleRank
 from qdqlint.worker.compare.tally import Tally
-from qdqlint.worker.compare.team import Alone, Team
 from qdqlint.worker.compare.tensors import Batch, float_outputs, same_randomness
 from qdqlint.worker.compare.trace import float_pass
 from qdqlint.worker.compare.watch import Watch
@@ -43,15 +43,15 @@ class Measurement:
 
     def __init__(
         self,
-        subject: Subject,
+        models: ModelPair,
         planned: int,
         measures: Iterable[Measure] = MEASURES,
         memory_limit_mb: int | None = None,
     ) -> None:
-        self._subject = subject
+        self._models = models
         self._allowance = Allowance(measures, memory_limit_mb)
-        self._tally = Tally(subject.layers, max(1, planned))
-        self._team: Team = Alone()
+        self._tally = Tally(models.layers, max(1, planned))
+        self._ranks: RankGroup = SingleRank()
         self._seeds: list[int] = []
         self._references: dict[int, Outputs] = {}
         self._room = _KEPT_OUTPUTS
@@ -59,7 +59,7 @@ class Measurement:
         self._unblamed: set[str] = set()
         if self.takes("weight"):
             with torch.no_grad():
-                self._tally.add_weights(subject.weights)
+                self._tally.add_weights(models.weights)
 
     def takes(self, measure: Measure) -> bool:
         return measure in self._allowance.measures
@@ -74,11 +74,11 @@ class Measurement:
     def add(self, batch: Batch, seed: int | None = None) -> None:
         """`seed` is the batch's alone, and decides its probes."""
         seed = len(self._seeds) if seed is None else seed
-        self._allowance.admit(self._subject, batch, seed)
+        self._allowance.admit(self._models, batch, seed)
         tally, watch = self._tally, Watch(self._tally, self._allowance.measures)
-        reference = float_pass(self._subject, batch, seed, watch, gradients=self.takes("impact"))
+        reference = float_pass(self._models, batch, seed, watch, gradients=self.takes("impact"))
         with torch.no_grad(), same_randomness(seed, batch):
-            quantized = float_outputs(self._subject.run_quantized(batch, watch.quantized_call))
+            quantized = float_outputs(self._models.run_quantized(batch, watch.quantized_call))
             tally.outputs.add(reference, quantized)
             tally.fingerprint.add(reference.values())
         del quantized
@@ -97,10 +97,10 @@ class Measurement:
             self._room -= size
             self._references[seed] = {name: output.detach().clone() for name, output in reference.items()}
 
-    def pool(self, team: Team) -> None:
+    def pool(self, ranks: RankGroup) -> None:
         """Merges the statistics of all ranks, after the last batch."""
-        self._team = team
-        (self._tally, self._allowance), *others = team.gather((self._tally, self._allowance))
+        self._ranks = ranks
+        (self._tally, self._allowance), *others = ranks.gather((self._tally, self._allowance))
         for tally, allowance in others:
             self._tally.merge(tally)
             self._allowance.merge(allowance)
@@ -110,7 +110,7 @@ class Measurement:
         if not self._has_impact:
             return
         by_seed = {seed: partial(batches.__getitem__, index) for index, seed in enumerate(self._seeds)}
-        confirmation = Confirmation(self._subject, self._tally, by_seed, self._references, self._team)
+        confirmation = Confirmation(self._models, self._tally, by_seed, self._references, self._ranks)
         confirmation.confirm_impact()
         for wiped in self._tally.outputs.wiped():
             if (layer := confirmation.layer_that_wipes(wiped)) is None:
@@ -131,7 +131,7 @@ class Measurement:
         return self._tally.fingerprint.fingerprint()
 
     def layers(self) -> tuple[Layer, ...]:
-        described, tally, impact = self._subject.layers, self._tally, self._tally.impact
+        described, tally, impact = self._models.layers, self._tally, self._tally.impact
         signal, judged = tally.outputs.total.signal, self._has_impact
         shares = impact.shares(len(described)) if judged else [None] * len(described)
         harm = impact.by_site if judged else {}

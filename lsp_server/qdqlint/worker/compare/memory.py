@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from qdqlint.report.messages import Measure
+from qdqlint.worker.compare.model_pair import Call, ModelPair, PassHook, Site
 from qdqlint.worker.compare.probes import tracked
-from qdqlint.worker.compare.subject import Call, Site, Subject, Tap
 from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.compare.trace import float_pass
-from qdqlint.worker.process.procfs import anonymous_bytes, number_in
+from qdqlint.worker.procfs import anonymous_bytes, number_in
 
 _USABLE = 0.7
 """Of the free memory. The rest is for temporaries and fragmentation."""
@@ -38,14 +38,14 @@ class Allowance:
     def probes_candidates(self) -> bool:
         return self._candidates_fit and "impact" in self.measures
 
-    def admit(self, subject: Subject, batch: Batch, seed: int) -> None:
+    def admit(self, models: ModelPair, batch: Batch, seed: int) -> None:
         size = sum(tensor.numel() for tensor in batch.tensors)
         if self.measures.isdisjoint(_NAMES) or size <= _GROWTH * self._estimated:
             return
         self._estimated = size
         footprint = _Footprint()
         with torch.autograd.graph.saved_tensors_hooks(footprint.save, lambda _: torch.empty(0, device="cpu")):
-            float_pass(subject, batch, seed, footprint, gradients="impact" in self.measures)
+            float_pass(models, batch, seed, footprint, gradients="impact" in self.measures)
         if (free := free_bytes(footprint.device, self._limit_mb)) is None:
             return
         for_candidates = footprint.needs["impact"] + _CANDIDATE_COPIES * footprint.needs["propagated"]
@@ -69,7 +69,7 @@ class Allowance:
         self.notes = other.notes | self.notes
 
 
-class _Footprint(Tap):
+class _Footprint(PassHook):
     """A float pass that counts what the real one would keep, and keeps none of it."""
 
     def __init__(self) -> None:

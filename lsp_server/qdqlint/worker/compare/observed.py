@@ -14,7 +14,7 @@ from qdqlint.report import Candidate, QParams
 from qdqlint.report.layer import FLOAT
 from qdqlint.worker.compare.devices import standard_defaults
 from qdqlint.worker.compare.fake_quant import by_own_range, fake_quantize, stored_bytes
-from qdqlint.worker.compare.subject import Call, Quantize, Shadows, Site, Weight
+from qdqlint.worker.compare.model_pair import Call, Quantize, Shadows, Site, Weight
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from qdqlint.worker.compare.subject import Site, Subject, Tap
+from qdqlint.worker.compare.model_pair import ModelPair, PassHook, Site
 from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.compare.trace import float_pass
 
@@ -35,19 +35,19 @@ class ExactRuns:
     """
 
     def __init__(
-        self, subject: Subject, batch: Batch, seed: int, known: dict[str, Tensor] | None = None
+        self, models: ModelPair, batch: Batch, seed: int, known: dict[str, Tensor] | None = None
     ) -> None:
-        self._pass = partial(float_pass, subject, batch, seed, gradients=False)
+        self._pass = partial(float_pass, models, batch, seed, gradients=False)
         self._recording = _Recording()
         with self._recording:
-            self.reference = known or self._pass(Tap())
+            self.reference = known or self._pass(PassHook())
 
     def with_only(self, layer: int) -> dict[str, Tensor]:
         with _Replay(self._recording.results) as replay:
             return self._pass(_SwitchOn(layer, replay.stop))
 
 
-class _SwitchOn(Tap):
+class _SwitchOn(PassHook):
     """Quantizes what is charged to one layer, and nothing else."""
 
     def __init__(self, layer: int, on_first_change: Callable[[], None]) -> None:

@@ -13,12 +13,12 @@ from torch import Tensor
 from qdqlint.report import Candidate, Layer
 from qdqlint.report.figures import noise_ratio, sqnr_db
 from qdqlint.worker.compare.devices import in_float64
+from qdqlint.worker.compare.model_pair import Call, ModelPair, Shadow, Shadows
 from qdqlint.worker.compare.outputs import counted_positions
 from qdqlint.worker.compare.probes import Probes
+from qdqlint.worker.compare.rank_group import RankGroup
 from qdqlint.worker.compare.readings import Readings, Steps
 from qdqlint.worker.compare.statistics import ErrorSums
-from qdqlint.worker.compare.subject import Call, Shadow, Shadows, Subject
-from qdqlint.worker.compare.team import Team
 from qdqlint.worker.compare.tensors import Batch, same_randomness
 from qdqlint.worker.compare.trace import OutputTrace, Visit, float_pass
 
@@ -47,8 +47,8 @@ class _Sums:
 
 
 class ShadowRun:
-    def __init__(self, subject: Subject, shadows: Shadows, loss: Loss | None) -> None:
-        self._subject = subject
+    def __init__(self, models: ModelPair, shadows: Shadows, loss: Loss | None) -> None:
+        self._models = models
         self._shadows = shadows
         self._loss = loss
         self._readings = Readings()
@@ -60,7 +60,7 @@ class ShadowRun:
         if self._shadows.observe:
             for seed, batch in enumerate(batches):
                 with same_randomness(seed, batch):
-                    self._subject.run_float(batch, Visit(self._shadows.observe))
+                    self._models.run_float(batch, Visit(self._shadows.observe))
 
     def add_without_probes(self, batch: Batch, seed: int) -> None:
         """Keeps no activation, and estimates the output from local error alone."""
@@ -69,12 +69,12 @@ class ShadowRun:
             if call.layer in self._shadows.by_layer:
                 self._add_call(call, None, ())
 
-        float_pass(self._subject, batch, seed, Visit(visit), gradients=False)
+        float_pass(self._models, batch, seed, Visit(visit), gradients=False)
         self._readings.finish()
 
     def add(self, batch: Batch, seed: int, planned: int) -> None:
         trace = OutputTrace(self._shadows.by_layer.__contains__)
-        outputs = float_pass(self._subject, batch, seed, trace, gradients=True)
+        outputs = float_pass(self._models, batch, seed, trace, gradients=True)
         probes, gradients = None, []
         if outputs:
             probes = Probes(outputs, counted_positions(outputs), planned * _FEWER_PROBES, seed)
@@ -89,8 +89,8 @@ class ShadowRun:
             self._add_call(call, probes, reaching)
         self._readings.finish()
 
-    def pool(self, team: Team) -> None:
-        by_rank, self._sums = team.gather(self._sums), defaultdict(_Sums)
+    def pool(self, ranks: RankGroup) -> None:
+        by_rank, self._sums = ranks.gather(self._sums), defaultdict(_Sums)
         for found in by_rank:
             for key, sums in found.items():
                 self._sums[key].merge(sums)
@@ -107,7 +107,7 @@ class ShadowRun:
                 error = (output.float() - call.output.float()).nan_to_num_(0, 0, 0)
                 self._readings.take(sums.adding_harm([probes.project(found, error) for found in gradients]))
 
-        may_hold_masks = not self._subject.layers[call.layer].weight_bytes
+        may_hold_masks = not self._models.layers[call.layer].weight_bytes
         add(None, call.alone() if call.alone else call.output)
         for shadow in self._shadows.by_layer[call.layer]:
             add(shadow.candidate.key, shadow.run(call))

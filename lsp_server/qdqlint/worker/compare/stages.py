@@ -11,17 +11,17 @@ import torch
 from torch import Tensor
 
 from qdqlint.report import Output
+from qdqlint.worker.compare.model_pair import ModelPair, PassHook
 from qdqlint.worker.compare.outputs import OutputSums
-from qdqlint.worker.compare.subject import Subject, Tap
-from qdqlint.worker.compare.team import Team
+from qdqlint.worker.compare.rank_group import RankGroup
 from qdqlint.worker.compare.tensors import Batch, float_outputs, same_randomness
 
 
 class TrainedStage:
     """Measures nothing where there is no fake-quantized model."""
 
-    def __init__(self, subject: Subject, fake_quantized: Callable[[Batch], Any] | None) -> None:
-        self._subject = subject
+    def __init__(self, models: ModelPair, fake_quantized: Callable[[Batch], Any] | None) -> None:
+        self._models = models
         self._fake_quantized = fake_quantized
         self._against_float = OutputSums(slices=False)
         self._converted = OutputSums(slices=False)
@@ -40,11 +40,11 @@ class TrainedStage:
         except (RuntimeError, AssertionError) as error:  # It need not take all that the converted one takes.
             self._failure = str(error).partition("\n")[0] or type(error).__name__
             return
-        self._against_float.add(outputs(partial(self._subject.run_float, tap=Tap())), fake)
-        self._converted.add(fake, outputs(partial(self._subject.run_quantized, record=lambda *_: None)))
+        self._against_float.add(outputs(partial(self._models.run_float, hook=PassHook())), fake)
+        self._converted.add(fake, outputs(partial(self._models.run_quantized, record=lambda *_: None)))
 
-    def pool(self, team: Team) -> None:
-        first, *others = team.gather((self._against_float, self._converted, self._failure))
+    def pool(self, ranks: RankGroup) -> None:
+        first, *others = ranks.gather((self._against_float, self._converted, self._failure))
         self._against_float, self._converted, self._failure = first
         for against_float, converted, failure in others:
             self._against_float.merge(against_float)

@@ -14,10 +14,10 @@ from qdqlint.worker.compare.evidence import Ranges
 from qdqlint.worker.compare.fingerprint import FingerprintSums
 from qdqlint.worker.compare.impact import Impact
 from qdqlint.worker.compare.layer_sums import LayerSums
+from qdqlint.worker.compare.model_pair import Site, Weight
 from qdqlint.worker.compare.outputs import OutputSums
 from qdqlint.worker.compare.readings import Readings
 from qdqlint.worker.compare.statistics import ErrorSums
-from qdqlint.worker.compare.subject import Site, Weight
 
 
 class Tally:

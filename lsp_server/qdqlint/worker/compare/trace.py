@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from qdqlint.worker.compare.model_pair import Call, ModelPair, PassHook, Site
 from qdqlint.worker.compare.probes import tracked
-from qdqlint.worker.compare.subject import Call, Site, Subject, Tap
 from qdqlint.worker.compare.tensors import Batch, float_outputs, same_randomness
 
 
@@ -21,7 +21,7 @@ class Noise:
     edge: GradientEdge
 
 
-class NoiseTrace(Tap):
+class NoiseTrace(PassHook):
     """Keeps each site's error in one batch, with the handle on its gradient."""
 
     def __init__(self) -> None:
@@ -41,7 +41,7 @@ def error_of(value: Tensor, quantized: Callable[[], Tensor]) -> Tensor:
     return quantized().float() - value.float()
 
 
-class OutputTrace(Tap):
+class OutputTrace(PassHook):
     """Keeps one batch's calls of some layers, with the handle on the gradient of each one's output."""
 
     def __init__(self, wanted: Callable[[int], bool]) -> None:
@@ -58,7 +58,7 @@ class OutputTrace(Tap):
         return alias
 
 
-class Visit(Tap):
+class Visit(PassHook):
     """Shows each call to a function, and keeps nothing."""
 
     def __init__(self, visit: Callable[[Call], None]) -> None:
@@ -69,11 +69,13 @@ class Visit(Tap):
         return output
 
 
-def float_pass(subject: Subject, batch: Batch, seed: int, tap: Tap, gradients: bool) -> dict[str, Tensor]:
+def float_pass(
+    models: ModelPair, batch: Batch, seed: int, hook: PassHook, gradients: bool
+) -> dict[str, Tensor]:
     with torch.set_grad_enabled(gradients), same_randomness(seed, batch):
-        return float_outputs(subject.run_float(batch, tap))
+        return float_outputs(models.run_float(batch, hook))
 
 
-def trace_noise(subject: Subject, batch: Batch, seed: int) -> tuple[NoiseTrace, dict[str, Tensor]]:
+def trace_noise(models: ModelPair, batch: Batch, seed: int) -> tuple[NoiseTrace, dict[str, Tensor]]:
     trace = NoiseTrace()
-    return trace, float_pass(subject, batch, seed, trace, gradients=True)
+    return trace, float_pass(models, batch, seed, trace, gradients=True)

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from qdqlint.report.messages import Measure
+from qdqlint.worker.compare.model_pair import Call, PassHook, Site
 from qdqlint.worker.compare.readings import Readings
-from qdqlint.worker.compare.subject import Call, Site, Tap
 from qdqlint.worker.compare.tally import Tally
 from qdqlint.worker.compare.tensors import as_float
 from qdqlint.worker.compare.trace import NoiseTrace, error_of
 
 
-class Watch(Tap):
+class Watch(PassHook):
     """Sums up each tensor as it is made, and keeps only what the quantized and the backward pass need."""
 
     def __init__(self, tally: Tally, measures: Collection[Measure]) -> None:

@@ -27,10 +27,9 @@ def work_ahead() -> None:
 
 def _watch_torch(torch: ModuleType) -> None:
     with adapting("torch"):
-        from qdqlint.worker.capture.constructions import record_constructions
-        from qdqlint.worker.capture.sidetable import follow_copies
+        from qdqlint.worker.capture.constructions import follow_copies, record_constructions
 
-        follow_copies(torch)
+        follow_copies()
         record_constructions()
     for flow in ("pt2e", "torchao", "eager", "fx"):
         with adapting("torch", flow):  # A torch that drops one API leaves the others working.

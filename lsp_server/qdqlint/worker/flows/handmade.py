@@ -10,20 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from qdqlint.report import Layer, QParams, Run
-from qdqlint.report.run import Flow
+from qdqlint.report import Conversion, Layer, QParams
+from qdqlint.report.conversion import Flow
 from qdqlint.worker.capture.constructions import Origin, origins_of, tree_of
-from qdqlint.worker.capture.conversion import Conversion
+from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.capture.usercode import user_location
 from qdqlint.worker.compare.fake_quant import stored_bytes
+from qdqlint.worker.compare.model_pair import ModelPair, Site, Weight
 from qdqlint.worker.compare.statistics import energy
-from qdqlint.worker.compare.subject import Site, Subject, Weight
 from qdqlint.worker.compare.tensors import Batch, float_outputs, same_randomness
 from qdqlint.worker.flows.eager import kernels, twins
-from qdqlint.worker.flows.eager.pairing import SurveyedSubject, pair_up
+from qdqlint.worker.flows.eager.pairing import SurveyedPair, pair_up
 from qdqlint.worker.flows.eager.refolding import refold
 from qdqlint.worker.flows.eager.survey import Survey
-from qdqlint.worker.flows.modules.subject import ModuleSubject, Pair, evaluating
+from qdqlint.worker.flows.modules.pair import ModuleTreePair, Pair, evaluating
 from qdqlint.worker.flows.pt2e import unfolding
 from qdqlint.worker.flows.torchao import tensors
 
@@ -35,31 +35,35 @@ _SAME_FUNCTION = 1e-6
 _Fusions = dict[str, tuple[str, ...]]
 
 
-def conversion_of(float_model: nn.Module, quantized_model: nn.Module, batches: Sequence[Batch]) -> Conversion:
+def conversion_of(
+    float_model: nn.Module, quantized_model: nn.Module, batches: Sequence[Batch]
+) -> CapturedConversion:
     if isinstance(quantized_model, fx.GraphModule) and unfolding.is_converted(quantized_model):
-        conversion = unfolding.conversion_of(float_model, quantized_model, batches[0])
-        return dataclasses.replace(conversion, given=batches)
+        captured = unfolding.conversion_of(float_model, quantized_model, batches[0])
+        return dataclasses.replace(captured, given=batches)
 
-    subject: Subject
+    models: ModelPair
     if any(map(kernels.is_kernel, quantized_model.modules())):
-        subject = _with_kernels(float_model, quantized_model, batches[0])
+        models = _with_kernels(float_model, quantized_model, batches[0])
     else:
-        subject = _made_by_hand(float_model, quantized_model, batches[0])
+        models = _made_by_hand(float_model, quantized_model, batches[0])
     flow: Flow = "fx" if isinstance(quantized_model, fx.GraphModule) else "eager"
     if any(map(_is_torchao, quantized_model.parameters())):
         flow = "torchao"
-    notes = [_UNPAIRED] * (not any(layer.quantized for layer in subject.layers))
+    notes = [_UNPAIRED] * (not any(layer.quantized for layer in models.layers))
     notes += [_REFERENCE] * any(map(kernels.is_reference, quantized_model.modules()))
-    run = Run(
+    run = Conversion(
         flow,
         user_location(),
         model=type(float_model).__name__,
-        layers=tuple(subject.layers),
+        layers=tuple(models.layers),
         modules=tuple(name for name, _ in float_model.named_modules() if name),
         tree=tree_of(origins_of(float_model)),
         notes=tuple(notes),
     )
-    return Conversion(run, subject, quantized_model, lambda: (float_model, quantized_model), given=batches)
+    return CapturedConversion(
+        run, models, quantized_model, lambda: (float_model, quantized_model), given=batches
+    )
 
 
 def _namesakes(float_model: nn.Module, quantized_model: nn.Module) -> dict[str, nn.Module]:
@@ -70,16 +74,16 @@ def _namesakes(float_model: nn.Module, quantized_model: nn.Module) -> dict[str, 
     return max(trees, key=lambda tree: len(wanted.intersection(tree)))
 
 
-def _with_kernels(float_model: nn.Module, quantized_model: nn.Module, example: Batch) -> Subject:
+def _with_kernels(float_model: nn.Module, quantized_model: nn.Module, example: Batch) -> ModelPair:
     twin = twins.quantized_twin(quantized_model)
     counterparts, survey = _namesakes(float_model, twin), Survey(twin)
     survey.add(example)
     reference, fusions = _refolded(float_model, counterparts, example)
     pairs = pair_up(reference, counterparts, survey, origins_of(float_model), fusions)
-    return SurveyedSubject(reference, twin, pairs, survey)
+    return SurveyedPair(reference, twin, pairs, survey)
 
 
-def _made_by_hand(float_model: nn.Module, quantized_model: nn.Module, example: Batch) -> Subject:
+def _made_by_hand(float_model: nn.Module, quantized_model: nn.Module, example: Batch) -> ModelPair:
     """Copies no model unless it has to, since these may be large."""
     counterparts, reference = _namesakes(float_model, quantized_model), float_model
     fusions: _Fusions = {}
@@ -95,7 +99,7 @@ def _made_by_hand(float_model: nn.Module, quantized_model: nn.Module, example: B
         )
         for pair in _pairs(reference, counterparts, origins_of(float_model))
     ]
-    return ModuleSubject(reference, quantized_model, pairs)
+    return ModuleTreePair(reference, quantized_model, pairs)
 
 
 def _refolded(

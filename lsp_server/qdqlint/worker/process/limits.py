@@ -6,7 +6,8 @@ import time
 
 from qdqlint.report import Failure
 from qdqlint.report.messages import Request
-from qdqlint.worker.process import descendants, host, procfs
+from qdqlint.worker import procfs
+from qdqlint.worker.process import descendants, host
 
 _DEFAULT_MEMORY_SHARE = 0.9
 _CENSUS_EVERY_S = 1.0

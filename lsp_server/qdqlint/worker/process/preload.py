@@ -9,11 +9,11 @@ import importlib.util
 import os
 import sys
 import threading
+from collections.abc import Callable
 
 from qdqlint.report.messages import Request
 from qdqlint.report.stamps import digest, file_stamp
 from qdqlint.worker.capture.usercode import is_user_file
-from qdqlint.worker.flows import work_ahead
 from qdqlint.worker.process import accelerators, host, threadpools, watchdog
 from qdqlint.worker.process.channel import Channel
 
@@ -21,7 +21,7 @@ _SITES = tuple(folder for folder in sys.path if folder.endswith("-packages"))
 _tried: set[str] = set()
 
 
-def load(request: Request, channel: Channel) -> str | None:
+def load(request: Request, channel: Channel, work_ahead: Callable[[], None]) -> str | None:
     """Returns what forbids a fork, if anything does."""
     if not host.can_fork_with_libraries():
         return "the system's libraries may not survive a fork"

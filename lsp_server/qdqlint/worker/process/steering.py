@@ -154,7 +154,7 @@ def _first_imports(request: Request) -> set[str]:
 
 def _source_of(path: str, request: Request) -> str:
     """Empty for what cannot be read: the script will meet that itself, on its own line."""
-    for edited, text in request.overlay.items():
+    for edited, text in request.edited_sources.items():
         if real_path(edited) == path:
             return text
     try:

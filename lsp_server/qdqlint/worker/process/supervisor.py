@@ -10,6 +10,7 @@ import signal
 import sys
 import time
 from collections.abc import Iterator
+from typing import Protocol
 
 from qdqlint.report import Failure
 from qdqlint.report.crashes import describe_death
@@ -18,13 +19,23 @@ from qdqlint.worker.process import descendants, host
 from qdqlint.worker.process.channel import Channel
 from qdqlint.worker.process.crash_recorder import CrashRecorder
 from qdqlint.worker.process.limits import Limits
-from qdqlint.worker.ranks.death_notifier import RankDeathNotifier
 
 _STACK_DUMP_S = 1.0
 
 
+class DeathNotifier(Protocol):
+    """Under torchrun, tells the other ranks how this one ended."""
+
+    leads: bool
+
+    @property
+    def was_expected(self) -> bool: ...
+
+    def notify(self, death: Failure, session: Channel) -> None: ...
+
+
 def fork(
-    request: Request, channel: Channel, recorder: CrashRecorder, notifier: RankDeathNotifier | None
+    request: Request, channel: Channel, recorder: CrashRecorder, notifier: DeathNotifier | None
 ) -> Channel | None:
     """Returns in the child with its channel, and in the parent once the child is gone."""
     lifeline, lifeline_end = os.pipe()
@@ -50,7 +61,7 @@ def fork(
     with _deferring_signals() as signals:
         try:
             folders = tuple(map(os.path.realpath, request.folders))
-            channel.send(Started(pid, folders, leads=not notifier or notifier.seat.leads))
+            channel.send(Started(pid, folders, leads=not notifier or notifier.leads))
             child.relay(frames, channel, signals)
         finally:
             with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -66,7 +77,7 @@ def fork(
 
 
 def _report_end(
-    child: _Child, channel: Channel, recorder: CrashRecorder, notifier: RankDeathNotifier | None
+    child: _Child, channel: Channel, recorder: CrashRecorder, notifier: DeathNotifier | None
 ) -> None:
     if child.passed:
         channel.send(Aborted(recorder.located(child.passed)))

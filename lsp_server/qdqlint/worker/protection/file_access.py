@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable
 
 from qdqlint.report import Failure
-from qdqlint.report.messages import Receipt, Request
+from qdqlint.report.messages import Request, RunMetadata
 from qdqlint.worker.capture import descriptors, native_io
 from qdqlint.worker.capture.dependencies import Dependencies
 from qdqlint.worker.capture.native_io import Intent, Opener
@@ -47,11 +47,11 @@ class FileAccess:
             return self._protection.explain(failure, error, self.programs)
         return failure
 
-    def receipt(self, sources: Iterable[str]) -> Receipt:
-        receipt = self._dependencies.receipt()
+    def metadata(self, sources: Iterable[str]) -> RunMetadata:
+        metadata = self._dependencies.metadata()
         if self._sets_precedent:
-            return dataclasses.replace(receipt, precedent=precedent.precedent_of(sources, self.programs))
-        return receipt
+            return dataclasses.replace(metadata, precedent=precedent.precedent_of(sources, self.programs))
+        return metadata
 
     def _check_program(self, program: str) -> None:
         if self._protection:

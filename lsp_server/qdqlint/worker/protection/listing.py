@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 from typing import Any
 
+RAISES_FOR_THE_SCRIPT = True
+
 
 class FolderEntry:
     """Like `os.DirEntry`, which cannot be made from Python."""

@@ -12,6 +12,7 @@ from pathlib import PurePath
 
 from qdqlint.report.stamps import digest, is_within
 
+RAISES_FOR_THE_SCRIPT = True
 _MOST_LINKS = 40
 
 

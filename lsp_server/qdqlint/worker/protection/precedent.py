@@ -11,6 +11,7 @@ from qdqlint.report import Location
 from qdqlint.report.messages import Precedent
 from qdqlint.worker.capture.usercode import is_user_file
 
+RAISES_FOR_THE_SCRIPT = True
 _REDIRECTED = frozenset(
     {"executorch", "numpy", "PIL", "qdqlint", "safetensors", "timm", "torch", "torchao", "torchvision"}
     | {"transformers"}

@@ -20,6 +20,7 @@ from qdqlint.worker.protection import kernel, precedent, refusals
 from qdqlint.worker.protection.overlay import Overlay
 from qdqlint.worker.protection.redirect import Redirect
 
+RAISES_FOR_THE_SCRIPT = True
 _CHANGED_PATHS = {
     **dict.fromkeys(("os.remove", "os.rmdir", "os.mkdir", "os.truncate"), (0,)),
     **dict.fromkeys(("os.chmod", "os.chown", "os.utime", "os.setxattr", "os.removexattr"), (0,)),

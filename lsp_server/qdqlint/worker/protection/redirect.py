@@ -22,6 +22,7 @@ from qdqlint.worker.capture.own_access import is_own_access, own_access
 from qdqlint.worker.protection.listing import Listing
 from qdqlint.worker.protection.overlay import Entry, Overlay
 
+RAISES_FOR_THE_SCRIPT = True
 Real = Callable[..., Any]
 
 _PATH_KEYWORDS = ("path", "file", "src", "dst")

@@ -12,7 +12,7 @@ from typing import Any
 
 from qdqlint.worker.capture.patching import when_imported, wrap
 from qdqlint.worker.capture.usercode import is_user_file, user_location
-from qdqlint.worker.ranks.board import Position
+from qdqlint.worker.ranks.store import Position
 
 _C10D = "torch.distributed.distributed_c10d"
 _WAITING_ROOMS = tuple(os.path.join("torch", *parts, "") for parts in (("distributed",), ("nn", "parallel")))

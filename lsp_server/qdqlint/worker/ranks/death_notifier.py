@@ -10,14 +10,14 @@ from qdqlint.report.messages import Aborted
 from qdqlint.report.plain import from_plain, to_plain
 from qdqlint.worker.capture import descriptors
 from qdqlint.worker.process.channel import Channel
-from qdqlint.worker.ranks.board import Board, Seat
+from qdqlint.worker.ranks.store import RankIdentity, RankStore
 
 
 class RankDeathNotifier:
     """Made before the fork, so that both sides hold its nameless file."""
 
-    def __init__(self, seat: Seat) -> None:
-        self.seat = seat
+    def __init__(self, identity: RankIdentity) -> None:
+        self.identity, self.leads = identity, identity.leads
         self._news = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         descriptors.reserve_file(self._news)
 
@@ -34,6 +34,6 @@ class RankDeathNotifier:
         if written := self._news.readline():
             news = json.loads(written) and from_plain(Failure, json.loads(written))
         else:
-            session.send(Aborted(news := self.seat.named(death)))
+            session.send(Aborted(news := self.identity.named(death)))
         if news:
-            Board(self.seat).abort(news)
+            RankStore(self.identity).abort(news)

@@ -38,7 +38,7 @@ class Group:
         return into
 
 
-class LateTeam:
+class DeferredRankGroup:
     """The ranks that made one conversion. Which they are is only known once the script is over on all."""
 
     def __init__(self, rank: int, size: int) -> None:

@@ -10,9 +10,9 @@ from torch.ao.quantization import observer
 
 from qdqlint.report import Layer, QParams
 from qdqlint.report.layer import CUSTOM, FLOAT
+from qdqlint.worker.compare.model_pair import Shadows
 from qdqlint.worker.compare.observed import FLOAT_RECIPE, KEEP, ObserverShadows, Recipe, Scheme
-from qdqlint.worker.compare.subject import Shadows
-from qdqlint.worker.flows.modules.subject import Pair
+from qdqlint.worker.flows.modules.pair import Pair
 from qdqlint.worker.flows.recipes import Cookbook, scheme_of
 
 _OBSERVERS = ("min-max", "histogram", "percentile")

@@ -13,12 +13,12 @@ from typing import Any
 from torch import nn
 from torch.ao.quantization import FakeQuantizeBase
 
-from qdqlint.report import ConfigSource, Layer, Run
-from qdqlint.worker.capture import listener
+from qdqlint.report import ConfigSource, Conversion, Layer
+from qdqlint.worker import capture
 from qdqlint.worker.capture.batches import BatchStore
 from qdqlint.worker.capture.calls import watch_calls
 from qdqlint.worker.capture.constructions import Origin, origins_of, tree_of
-from qdqlint.worker.capture.conversion import Conversion
+from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.capture.failures import explain_errors
 from qdqlint.worker.capture.patching import wrap, wrap_if_present
 from qdqlint.worker.capture.sidetable import SideTable
@@ -28,9 +28,9 @@ from qdqlint.worker.flows.eager import kernels, twins
 from qdqlint.worker.flows.eager.candidates import build_shadows
 from qdqlint.worker.flows.eager.mistakes import explain
 from qdqlint.worker.flows.eager.overrides import Rules, record_assignments
-from qdqlint.worker.flows.eager.pairing import SurveyedSubject, fused_ops, pair_up
+from qdqlint.worker.flows.eager.pairing import SurveyedPair, fused_ops, pair_up
 from qdqlint.worker.flows.eager.survey import Survey
-from qdqlint.worker.flows.modules.subject import Pair
+from qdqlint.worker.flows.modules.pair import Pair
 from qdqlint.worker.flows.observers import describe_observer, is_observer, judge_calibration, state_of
 
 _HOME = "torch.ao.quantization.quantize"
@@ -85,7 +85,7 @@ def install() -> None:
 def _fusing(real: Callable[..., Any], model: nn.Module, names: list[str], *args: Any, **kwargs: Any) -> Any:
     modules = dict(model.named_modules(remove_duplicate=False))
     result = real(model, names, *args, **kwargs)
-    if listener.current() and all(name in modules for name in names):
+    if capture.listener() and all(name in modules for name in names):
         _fusions[model.get_submodule(names[0])] = fused_ops([modules[name] for name in names])
     return result
 
@@ -101,7 +101,7 @@ def _caller() -> tuple[str, str]:
 
 def _arguments(real: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any] | None:
     """With the model under `model`. None for a call that is not the script's, or that the library rejects."""
-    if not listener.current() or _caller()[0].startswith("torch.ao."):
+    if not capture.listener() or _caller()[0].startswith("torch.ao."):
         return None
     try:
         bound = inspect.signature(real).bind(*args, **kwargs)
@@ -122,24 +122,24 @@ def _read(model: nn.Module, dialect: str | None) -> _Preparation:
 
 
 def _preparing(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    job, arguments = listener.current(), _arguments(real, args, kwargs)
-    if not job or not arguments:
+    listener, arguments = capture.listener(), _arguments(real, args, kwargs)
+    if not listener or not arguments:
         return real(*args, **kwargs)
     preparation = None
-    with job.guarded():
+    with listener.guarded():
         preparation = _read(arguments["model"], "qat" if real.__name__ == "prepare_qat" else "static")
-    with listener.deaf():
+    with capture.paused():
         prepared = real(*args, **kwargs)
     if preparation:
         _preparations[prepared] = preparation
         watch_calls(prepared, _calibrating)
-    job.progress("Calibrating")
+    listener.progress("Calibrating")
     return prepared
 
 
 def _calibrating(prepared: nn.Module, batch: Batch) -> None:
-    if (preparation := _preparations.get(prepared)) and (job := listener.current()):
-        with job.recording():
+    if (preparation := _preparations.get(prepared)) and (listener := capture.listener()):
+        with listener.recording():
             preparation.calibration.add(batch)
 
 
@@ -186,22 +186,22 @@ def _quantizing_dynamically(real: Callable[..., Any], *args: Any, **kwargs: Any)
 
 
 def _watched(convert: Callable[[], nn.Module], snapshot: Callable[[], _Unconverted]) -> nn.Module:
-    job = listener.current()
-    assert job
-    job.progress("Converting")
-    before = conversion = None
-    with job.guarded():
+    listener = capture.listener()
+    assert listener
+    listener.progress("Converting")
+    before = captured = None
+    with listener.guarded():
         before = snapshot()
-    with listener.deaf():
+    with capture.paused():
         converted = convert()
-    with job.guarded():
-        conversion = before and _conversion_of(before, converted)
-    if conversion:
-        job.converted(conversion)
+    with listener.guarded():
+        captured = before and _conversion_of(before, converted)
+    if captured:
+        listener.converted(captured)
     return converted
 
 
-def _conversion_of(before: _Unconverted, converted: nn.Module) -> Conversion:
+def _conversion_of(before: _Unconverted, converted: nn.Module) -> CapturedConversion:
     preparation, reference, twin = before.preparation, before.reference, twins.quantized_twin(converted)
     seen, survey = preparation.calibration.snapshot(), Survey(twin)
     if len(seen):
@@ -223,7 +223,7 @@ def _conversion_of(before: _Unconverted, converted: nn.Module) -> Conversion:
     pairs = [dataclasses.replace(pair, layer=layer) for pair, layer in zip(pairs, layers, strict=True)]
 
     modules, is_qat = preparation.rules.modules, before.fake_quantized is not None
-    run = Run(
+    run = Conversion(
         "eager",
         user_location(),
         model=type(converted).__name__,
@@ -236,9 +236,9 @@ def _conversion_of(before: _Unconverted, converted: nn.Module) -> Conversion:
             {name: [each] for name, each in observers.items()}, seen, bool(observers)
         ),
     )
-    subject = SurveyedSubject(reference, twin, pairs, survey, partial(build_shadows, pairs, modules, is_qat))
-    return Conversion(
-        run, subject, converted, lambda: (reference, twin), seen, fake_quantized=before.fake_quantized
+    models = SurveyedPair(reference, twin, pairs, survey, partial(build_shadows, pairs, modules, is_qat))
+    return CapturedConversion(
+        run, models, converted, lambda: (reference, twin), seen, fake_quantized=before.fake_quantized
     )
 
 

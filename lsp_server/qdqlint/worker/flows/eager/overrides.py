@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,8 +16,9 @@ from torch.ao.quantization import quantization_mappings as mappings
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from qdqlint.report import Layer, Location, Override
-from qdqlint.report.run import Scope
-from qdqlint.worker.capture import listener
+from qdqlint.report.conversion import Scope
+from qdqlint.worker import capture
+from qdqlint.worker.capture.patching import observe
 from qdqlint.worker.capture.sidetable import SideTable
 from qdqlint.worker.capture.usercode import is_user_file, user_location
 
@@ -45,15 +45,11 @@ _assignments: SideTable[tuple[_Assignment, ...]] = SideTable(copied=lambda histo
 
 
 def record_assignments() -> None:
-    real = nn.Module.__setattr__
-
-    @functools.wraps(real)
     def setting(module: nn.Module, name: str, value: Any) -> None:
-        real(module, name, value)
-        if name == "qconfig" and listener.current():
-            _note(module, value, sys._getframe(1))
+        if name == "qconfig" and capture.listener():
+            _note(module, value, sys._getframe(2))
 
-    nn.Module.__setattr__ = setting  # type: ignore[method-assign,assignment]
+    observe(nn.Module, "__setattr__", setting)
 
 
 def _note(module: nn.Module, qconfig: Any, frame: FrameType) -> None:
@@ -178,7 +174,7 @@ class Rules:
         return self._excused(overrides), described
 
     def _excused(self, overrides: list[Override]) -> list[Override]:
-        """A loop does its job if any module takes it, and a `DeQuantStub` needs a qconfig too."""
+        """A loop does its listener if any module takes it, and a `DeQuantStub` needs a qconfig too."""
         working = {each.location for each in overrides if each.taken}
         stubs = [f"{name}." for name, cls in self._types.items() if cls is DeQuantStub]
 

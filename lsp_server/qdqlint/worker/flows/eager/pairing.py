@@ -15,18 +15,18 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from qdqlint.report import Layer, QParams
 from qdqlint.worker.capture.constructions import Origin
 from qdqlint.worker.compare.fake_quant import stored_bytes
-from qdqlint.worker.compare.subject import Shadows, Site, Tap, Weight
+from qdqlint.worker.compare.model_pair import PassHook, Shadows, Site, Weight
 from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.flows.eager import kernels
 from qdqlint.worker.flows.eager.survey import Grid, Sighting, Survey
 from qdqlint.worker.flows.eager.twins import Functional
-from qdqlint.worker.flows.modules.subject import ModuleSubject, Pair
+from qdqlint.worker.flows.modules.pair import ModuleTreePair, Pair
 
 _ROUNDING = ("AvgPool", "AdaptiveAvgPool", "Sigmoid", "Hardsigmoid", "Tanh", "GELU", "Upsample")
 """Modules that `convert` leaves alone, and that round their result if they get a quantized tensor."""
 
 
-class SurveyedSubject(ModuleSubject):
+class SurveyedPair(ModuleTreePair):
     """Surveys further batches for as long as a quantized layer has not been reached, and updates `pairs`."""
 
     def __init__(
@@ -41,14 +41,14 @@ class SurveyedSubject(ModuleSubject):
         self._survey = survey
         self._surveyed = pairs
 
-    def run_float(self, batch: Batch, tap: Tap) -> Any:
+    def run_float(self, batch: Batch, hook: PassHook) -> Any:
         if any(pair.alone and pair.counterpart not in self._survey.sightings for pair in self._pairs):
             known = len(self._survey.sightings)
             self._survey.add(batch)
             if not known:
                 self._surveyed[:] = _as_surveyed(self._pairs, self._survey)
                 self.layers[:] = [pair.layer for pair in self._pairs]
-        return super().run_float(batch, tap)
+        return super().run_float(batch, hook)
 
 
 def pair_up(

@@ -13,8 +13,8 @@ from torch.ao.quantization import observer as observers
 
 from qdqlint.report import Layer, QParams
 from qdqlint.report.layer import CUSTOM
+from qdqlint.worker.compare.model_pair import Shadows
 from qdqlint.worker.compare.observed import FLOAT_RECIPE, KEEP, ObserverShadows, Recipe, Scheme
-from qdqlint.worker.compare.subject import Shadows
 from qdqlint.worker.flows.fx import mappings
 from qdqlint.worker.flows.fx.graph import TracedGraph
 from qdqlint.worker.flows.fx.overrides import Address, Judge, matching

@@ -11,22 +11,22 @@ from typing import Any
 
 from torch import fx, nn
 
-from qdqlint.report import ConfigSource, Layer, Run
+from qdqlint.report import ConfigSource, Conversion, Layer
 from qdqlint.worker.capture.batches import BatchStore
 from qdqlint.worker.capture.constructions import tree_of
-from qdqlint.worker.capture.conversion import Conversion
+from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.capture.usercode import user_location
 from qdqlint.worker.flows import qat
 from qdqlint.worker.flows.fx.candidates import Candidates
 from qdqlint.worker.flows.fx.graph import TracedGraph, observed_state
 from qdqlint.worker.flows.fx.mappings import Rule
 from qdqlint.worker.flows.fx.overrides import Judge, addresses_of
+from qdqlint.worker.flows.fx.pair import KernelPair
 from qdqlint.worker.flows.fx.replica import Replica
-from qdqlint.worker.flows.fx.subject import KernelSubject
 from qdqlint.worker.flows.graphs.exports import Export
 from qdqlint.worker.flows.graphs.layers import calls_by_layer, describe_layers
+from qdqlint.worker.flows.graphs.pair import observers_by_layer
 from qdqlint.worker.flows.graphs.sites import Sites
-from qdqlint.worker.flows.graphs.subject import observers_by_layer
 from qdqlint.worker.flows.observers import judge_calibration
 
 _QUANTIZED_INPUTS = (
@@ -52,7 +52,7 @@ def conversion_of(
     convert: Callable[[fx.GraphModule], fx.GraphModule],
     is_reference: bool,
     is_decomposed: bool,
-) -> Conversion:
+) -> CapturedConversion:
     """Leaves `prepared` as it is. The result is our own replica of the converted model."""
     state, source = observed_state(prepared), preparation.source
     seen = preparation.calibration.snapshot()
@@ -69,11 +69,11 @@ def conversion_of(
     overrides, layers = judge.judge([_look_inside(layer, replica.model) for layer in described], calls)
     shadows = partial(Candidates(graph, judge, state.is_qat, is_decomposed).shadows, layers, calls)
     quantized_inputs = state.prepare_custom_config.input_quantized_indexes
-    subject = KernelSubject(graph, sites, layers, shadows, replica, quantized_inputs)
+    models = KernelPair(graph, sites, layers, shadows, replica, quantized_inputs)
 
     is_static = any(site.qparams.scale is not None for site in sites.by_node.values())
     hidden = [layer.fqn for layer in layers if layer.obstacle == "opaque" and layer.quantized]
-    run = Run(
+    run = Conversion(
         "fx",
         user_location(),
         model=source.root_class,
@@ -86,7 +86,9 @@ def conversion_of(
         notes=(_QUANTIZED_INPUTS,) * bool(quantized_inputs) + tuple(map(_HIDDEN.format, hidden)),
     )
     trained = qat.runner(qat.frozen_copy(prepared)) if qat.is_fake_quantized(prepared) else None
-    return Conversion(run, subject, replica.model, subject.runnable, seen, examples, fake_quantized=trained)
+    return CapturedConversion(
+        run, models, replica.model, models.runnable, seen, examples, fake_quantized=trained
+    )
 
 
 def _look_inside(layer: Layer, converted: nn.Module) -> Layer:

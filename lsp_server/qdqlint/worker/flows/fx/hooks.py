@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import fx, nn
 
-from qdqlint.worker.capture import listener
+from qdqlint.worker import capture
 from qdqlint.worker.capture.calls import watch_calls
 from qdqlint.worker.capture.constructions import origins_of
 from qdqlint.worker.capture.patching import when_imported, wrap, wrap_if_present
@@ -54,7 +54,7 @@ def _wrap_numeric_suite(library: ModuleType) -> None:
 
 
 def _unheard(real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with listener.deaf():
+    with capture.paused():
         return real(*args, **kwargs)
 
 
@@ -65,17 +65,17 @@ def _arguments(real: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str,
 
 
 def _preparing(real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    job = listener.current()
-    if not job:
+    listener = capture.listener()
+    if not listener:
         return real(*args, **kwargs)
-    job.progress("Preparing")
+    listener.progress("Preparing")
     prepared = _unheard(real, *args, **kwargs)
-    with job.guarded():
+    with listener.guarded():
         given = _arguments(real, *args, **kwargs)
         preparation = _preparation_of(given["model"], given["qconfig_mapping"], given["example_inputs"])
         folded = _followed_by_norm(prepared)
         _follow(prepared, dataclasses.replace(preparation, folded=folded))
-    job.progress("Calibrating")
+    listener.progress("Calibrating")
     return prepared
 
 
@@ -108,34 +108,34 @@ def _follow(prepared: nn.Module, preparation: Preparation) -> None:
 
 
 def _calibrating(prepared: nn.Module, batch: Batch) -> None:
-    if (preparation := _preparations.get(prepared)) and (job := listener.current()):
-        with job.recording():
+    if (preparation := _preparations.get(prepared)) and (listener := capture.listener()):
+        with listener.recording():
             preparation.calibration.add(batch)
 
 
 def _converting(real: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    job = listener.current()
-    if not job or not isinstance(model, fx.GraphModule) or observed_state(model) is None:
+    listener = capture.listener()
+    if not listener or not isinstance(model, fx.GraphModule) or observed_state(model) is None:
         return real(model, *args, **kwargs)
-    job.progress("Converting")
+    listener.progress("Converting")
     twin = None
-    with job.guarded():
+    with listener.guarded():
         twin = detached_copy(model)  # Conversion takes the prepared model apart.
     converted = _unheard(real, model, *args, **kwargs)
-    conversion = None
-    with job.guarded():
+    captured = None
+    with listener.guarded():
         if twin is not None:
             given = _arguments(real, model, *args, **kwargs)
             preparation = _preparations.get(model) or _unseen_preparation(twin)
-            conversion = conversion_of(
+            captured = conversion_of(
                 twin,
                 preparation,
                 lambda other: real(other, *args, **kwargs),
                 given["is_reference"],
                 given["is_decomposed"],
             )
-    if conversion:
-        job.converted(dataclasses.replace(conversion, result=converted))
+    if captured:
+        listener.converted(dataclasses.replace(captured, quantized=converted))
     return converted
 
 
@@ -148,8 +148,8 @@ def _unseen_preparation(prepared: fx.GraphModule) -> Preparation:
 
 def _preparing_shadows(real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     shadows = _unheard(real, *args, **kwargs)
-    if job := listener.current():
-        with job.guarded():
+    if listener := capture.listener():
+        with listener.guarded():
             from torch.ao.quantization.quantize_fx import prepare_fx
 
             given = _arguments(real, *args, **kwargs)
@@ -167,17 +167,17 @@ def _preparing_shadows(real: Callable[..., Any], /, *args: Any, **kwargs: Any) -
 def _converting_shadows(real: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     """The numeric suite converts each subgraph on its own. We report the whole model, once."""
     converted = _unheard(real, model, *args, **kwargs)
-    job, prepare, preparation = listener.current(), _shadowed.get(model), _preparations.get(model)
-    if not (job and prepare and preparation):
+    listener, prepare, preparation = capture.listener(), _shadowed.get(model), _preparations.get(model)
+    if not (listener and prepare and preparation):
         return converted
-    conversion = None
-    with job.guarded():
+    captured = None
+    with listener.guarded():
         from torch.ao.quantization.quantize_fx import convert_fx
 
         prepared = prepare()
         for batch in map(Batch.cloned, preparation.calibration):
             prepared(*batch.args, **batch.kwargs)
-        conversion = conversion_of(prepared, preparation, convert_fx, is_reference=False, is_decomposed=False)
-    if conversion:
-        job.converted(dataclasses.replace(conversion, result=converted))
+        captured = conversion_of(prepared, preparation, convert_fx, is_reference=False, is_decomposed=False)
+    if captured:
+        listener.converted(dataclasses.replace(captured, quantized=converted))
     return converted

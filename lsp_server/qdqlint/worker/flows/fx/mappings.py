@@ -12,8 +12,8 @@ from types import ModuleType
 from typing import Any
 
 from qdqlint.report import ConfigSource, Location
-from qdqlint.report.run import Scope
-from qdqlint.worker.capture import listener
+from qdqlint.report.conversion import Scope
+from qdqlint.worker import capture
 from qdqlint.worker.capture.patching import wrap
 from qdqlint.worker.capture.sidetable import SideTable
 from qdqlint.worker.capture.usercode import stack, user_location
@@ -47,7 +47,7 @@ multi_mappings: list[Any] = []
 def record_mappings(library: ModuleType) -> None:
     def constructing(real: Callable[..., None], mapping: Any, /) -> None:
         real(mapping)
-        if listener.current():
+        if capture.listener():
             location = user_location()
             _histories[mapping] = ConfigHistory(location, location)
 
@@ -59,7 +59,7 @@ def record_mappings(library: ModuleType) -> None:
 def record_multi_mappings(library: ModuleType) -> None:
     def constructing(real: Callable[..., None], mapping: Any, /) -> None:
         real(mapping)
-        if listener.current():
+        if capture.listener():
             multi_mappings.append(mapping)
 
     wrap(library.QConfigMultiMapping, "__init__", constructing)
@@ -67,7 +67,7 @@ def record_multi_mappings(library: ModuleType) -> None:
 
 def _setting(scope: Scope, real: Callable[..., Any], mapping: Any, /, *args: Any, **kwargs: Any) -> Any:
     result = real(mapping, *args, **kwargs)
-    if listener.current() and (history := _histories.get(mapping)):
+    if capture.listener() and (history := _histories.get(mapping)):
         _, *key, qconfig = inspect.signature(real).bind(mapping, *args, **kwargs).arguments.values()
         callers = (frame.f_code.co_name for frame in stack(sys._getframe()))
         is_default = any(name.startswith("_get_default_qconfig_mapping") for name in callers)

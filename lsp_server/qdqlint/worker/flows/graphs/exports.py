@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from qdqlint.worker.capture import listener
+from qdqlint.worker import capture
 from qdqlint.worker.capture.constructions import Origin, origins_of
 from qdqlint.worker.capture.patching import wrap_if_present
 from qdqlint.worker.capture.usercode import user_location
@@ -35,18 +35,18 @@ def record_exports() -> None:
 
 
 def _exporting(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    job = listener.current()
-    if not job:
+    listener = capture.listener()
+    if not listener:
         return real(*args, **kwargs)
-    job.progress("Exporting")
-    with listener.deaf():
+    listener.progress("Exporting")
+    with capture.paused():
         program = real(*args, **kwargs)
     model = args[0] if args else kwargs.get("mod")
-    with job.guarded():
+    with listener.guarded():
         example = program.example_inputs and Batch(*program.example_inputs).cloned()
         origins = origins_of(model) if isinstance(model, nn.Module) else {"": Origin(user_location())}
         _exports.append(Export(_root_class(program.graph), origins, example, _storages(program.state_dict)))
-    job.progress("Running the script")
+    listener.progress("Running the script")
     return program
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from torch.fx import Node
 
 from qdqlint.report.layer import Obstacle
-from qdqlint.worker.compare.subject import Site, Weight
+from qdqlint.worker.compare.model_pair import Site, Weight
 from qdqlint.worker.flows.graphs import ops
 from qdqlint.worker.flows.graphs.graph import SwitchableGraph
 

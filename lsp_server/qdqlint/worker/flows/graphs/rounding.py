@@ -15,7 +15,7 @@ from torch.fx.node import map_arg
 
 from qdqlint.report import QParams
 from qdqlint.worker.compare.fake_quant import fake_quantize
-from qdqlint.worker.compare.subject import Quantize
+from qdqlint.worker.compare.model_pair import Quantize
 from qdqlint.worker.flows.graphs import ops
 from qdqlint.worker.flows.observers import describe_observer, dtype_name, with_scales
 

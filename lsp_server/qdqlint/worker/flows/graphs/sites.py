@@ -8,7 +8,7 @@ from functools import cache, partial
 from torch import Tensor
 from torch.fx import Node
 
-from qdqlint.worker.compare.subject import Site, Weight
+from qdqlint.worker.compare.model_pair import Site, Weight
 from qdqlint.worker.flows.graphs import ops
 from qdqlint.worker.flows.graphs.graph import SwitchableGraph
 from qdqlint.worker.flows.graphs.groups import Group, find_groups, producer

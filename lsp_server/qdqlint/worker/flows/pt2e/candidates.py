@@ -10,8 +10,8 @@ from typing import Any
 
 from qdqlint.report import Layer, QParams
 from qdqlint.report.layer import CUSTOM
+from qdqlint.worker.compare.model_pair import Shadows, Site, Weight
 from qdqlint.worker.compare.observed import ObserverShadows, Recipe
-from qdqlint.worker.compare.subject import Shadows, Site, Weight
 from qdqlint.worker.flows.graphs import ops
 from qdqlint.worker.flows.graphs.graph import SwitchableGraph
 from qdqlint.worker.flows.graphs.groups import Group

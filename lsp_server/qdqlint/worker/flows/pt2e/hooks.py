@@ -11,12 +11,12 @@ from typing import Any
 
 from torch import fx, nn
 
-from qdqlint.report import ConfigSource, Run
-from qdqlint.worker.capture import listener
+from qdqlint.report import ConfigSource, Conversion
+from qdqlint.worker import capture
 from qdqlint.worker.capture.batches import BatchStore
 from qdqlint.worker.capture.calls import watch_calls
 from qdqlint.worker.capture.constructions import tree_of
-from qdqlint.worker.capture.conversion import Conversion
+from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.capture.patching import UnsupportedVersionError, when_imported, wrap, wrap_if_present
 from qdqlint.worker.capture.sidetable import SideTable
 from qdqlint.worker.capture.usercode import user_location
@@ -26,8 +26,8 @@ from qdqlint.worker.flows.graphs import ops
 from qdqlint.worker.flows.graphs.exports import Export, export_behind, record_exports
 from qdqlint.worker.flows.graphs.graph import SwitchableGraph, observers_by_node
 from qdqlint.worker.flows.graphs.layers import calls_by_layer, describe_layers
+from qdqlint.worker.flows.graphs.pair import GraphPair, observers_by_layer
 from qdqlint.worker.flows.graphs.sites import Sites
-from qdqlint.worker.flows.graphs.subject import GraphSubject, observers_by_layer
 from qdqlint.worker.flows.observers import judge_calibration
 from qdqlint.worker.flows.pt2e import provenance
 from qdqlint.worker.flows.pt2e.candidates import build_shadows
@@ -74,24 +74,24 @@ def _wrap_entry_points(module: ModuleType) -> None:
 def _preparing(
     real: Callable[..., Any], model: fx.GraphModule, quantizer: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    job = listener.current()
-    if not job or not isinstance(model, fx.GraphModule):
+    listener = capture.listener()
+    if not listener or not isinstance(model, fx.GraphModule):
         return real(model, quantizer, *args, **kwargs)
-    job.progress("Preparing")
+    listener.progress("Preparing")
     preparation = None
-    with job.guarded():
+    with listener.guarded():
         config = source_of(quantizer, user_location())
         rules = Rules(quantizer, model)
         originals = provenance.provenance_of(model) if "arm" in rules.dialects else ()
         preparation = Preparation(export_behind(model), rules, config, _followed_by_norm(model), originals)
-    with listener.deaf():
+    with capture.paused():
         prepared = real(model, quantizer, *args, **kwargs)
     if preparation:
-        with job.guarded():
+        with listener.guarded():
             preparation.rules.find_nodes(prepared)
         _preparations[prepared] = preparation
         watch_calls(prepared, _calibrating)
-    job.progress("Calibrating")
+    listener.progress("Calibrating")
     return prepared
 
 
@@ -101,8 +101,8 @@ def _followed_by_norm(model: fx.GraphModule) -> set[str]:
 
 
 def _calibrating(prepared: nn.Module, batch: Batch) -> None:
-    if (preparation := _preparations.get(prepared)) and (job := listener.current()):
-        with job.recording():
+    if (preparation := _preparations.get(prepared)) and (listener := capture.listener()):
+        with listener.recording():
             preparation.calibration.add(batch)
 
 
@@ -113,41 +113,41 @@ def _folding(real: Callable[..., Any], model: fx.GraphModule, *args: Any, **kwar
 
 
 def _converting(real: Callable[..., Any], model: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-    job = listener.current()
-    if not job or not isinstance(model, fx.GraphModule):
+    listener = capture.listener()
+    if not listener or not isinstance(model, fx.GraphModule):
         return real(model, *args, **kwargs)
-    job.progress("Converting")
+    listener.progress("Converting")
     observers = observers_by_node(model)
     graphs: dict[fx.GraphModule, SwitchableGraph | None] = {}
     trained = None
-    with job.guarded():
+    with listener.guarded():
         trained = _as_trained(model)
 
     def snapshot(unfolded: fx.GraphModule) -> None:
         if unfolded in graphs:  # An earlier step has begun to fold it.
             return
         graphs[unfolded] = None
-        with job.guarded():
+        with listener.guarded():
             graphs[unfolded] = SwitchableGraph(unfolded, observers, trained is not None)
 
     _before_folding.append(snapshot)
     try:
-        with listener.deaf():
+        with capture.paused():
             converted = real(model, *args, **kwargs)
     finally:
         _before_folding.pop()
 
-    conversion = None
-    with job.guarded():
+    captured = None
+    with listener.guarded():
         if not graphs and kwargs.get("fold_quantize", args[1] if len(args) > 1 else True):
             raise UnsupportedVersionError("this torchao's convert_pt2e does not call constant_fold")
         # The bodies of loops are converted first, so the model's own graph is the last.
         graph = graphs.popitem()[1] if graphs else SwitchableGraph(converted, observers, trained is not None)
         if graph:
             preparation = _preparations.get(model) or Preparation(export_behind(model), Rules(None, model))
-            conversion = conversion_of(graph, preparation, converted)
-    if conversion:
-        job.converted(dataclasses.replace(conversion, fake_quantized=trained))
+            captured = conversion_of(graph, preparation, converted)
+    if captured:
+        listener.converted(dataclasses.replace(captured, fake_quantized=trained))
     return converted
 
 
@@ -161,21 +161,21 @@ def _as_trained(prepared: fx.GraphModule) -> Callable[[Batch], Any] | None:
     return qat.runner(twin)
 
 
-def conversion_of(graph: SwitchableGraph, preparation: Preparation, result: nn.Module) -> Conversion:
+def conversion_of(graph: SwitchableGraph, preparation: Preparation, result: nn.Module) -> CapturedConversion:
     export, rules = preparation.export, preparation.rules
     computed = (node for node in graph.nodes if node not in graph.roundings and node not in graph.constants)
     provenance.restore((node for node in computed if node.op == "call_function"), preparation.originals)
     sites = Sites(graph)
     calls = calls_by_layer(sites)
     overrides, layers = rules.judge(describe_layers(graph, sites, export, preparation.folded), calls)
-    subject = GraphSubject(graph, sites, layers, partial(build_shadows, graph, layers, calls, rules))
+    models = GraphPair(graph, sites, layers, partial(build_shadows, graph, layers, calls, rules))
 
     seen = preparation.calibration.snapshot()
     observers: Mapping[str, list[Any]] = observers_by_layer(graph, sites)
     is_static = any(not site.qparams.dynamic for site in sites.by_node.values())
     paths = (path for node in graph.nodes for path, _ in ops.module_stack(node))
     unstable = sum(map(ops.has_data_dependent_shape, graph.output.all_input_nodes))
-    run = Run(
+    run = Conversion(
         "pt2e",
         user_location(),
         model=export.root_class.rpartition(".")[2],
@@ -187,6 +187,6 @@ def conversion_of(graph: SwitchableGraph, preparation: Preparation, result: nn.M
         calibration=judge_calibration(observers, seen, is_static),
         notes=(_UNSTABLE_OUTPUTS,) * bool(unstable) + (_LOST_WRITES,) * bool(graph.overwritten),
     )
-    return Conversion(
-        run, subject, result, subject.runnable, seen, [export.example] if export.example else []
+    return CapturedConversion(
+        run, models, result, models.runnable, seen, [export.example] if export.example else []
     )

@@ -12,8 +12,8 @@ from types import ModuleType
 from typing import Any
 
 from qdqlint.report import ConfigSource, Location
-from qdqlint.report.run import Scope
-from qdqlint.worker.capture import listener
+from qdqlint.report.conversion import Scope
+from qdqlint.worker import capture
 from qdqlint.worker.capture.patching import wrap
 from qdqlint.worker.capture.sidetable import SideTable
 from qdqlint.worker.capture.usercode import stack, user_location
@@ -72,9 +72,9 @@ def record_quantizers(module: ModuleType) -> None:
 
 def _setting(method: str, real: Callable[..., Any], quantizer: Any, /, *args: Any, **kwargs: Any) -> Any:
     history = _histories.get(quantizer)
-    if not listener.current() or history is None:
+    if not capture.listener() or history is None:
         return real(quantizer, *args, **kwargs)
-    with listener.deaf():  # An override that calls `super()` is still one rule.
+    with capture.paused():  # An override that calls `super()` is still one rule.
         result = real(quantizer, *args, **kwargs)
     if dialect_of(result) == "arm":
         _histories[result] = history  # Some of Arm's methods return the quantizer inside.

@@ -9,7 +9,7 @@ import torch
 from torch import fx, nn
 
 from qdqlint.worker.capture.constructions import origins_of
-from qdqlint.worker.capture.conversion import Conversion
+from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.flows.graphs import ops
 from qdqlint.worker.flows.graphs.exports import Export
@@ -25,7 +25,7 @@ def is_converted(model: fx.GraphModule) -> bool:
     return not calls_modules and any(ops.name(node).startswith("dequantize_") for node in nodes)
 
 
-def conversion_of(float_model: nn.Module, converted: fx.GraphModule, example: Batch) -> Conversion:
+def conversion_of(float_model: nn.Module, converted: fx.GraphModule, example: Batch) -> CapturedConversion:
     from torchao.quantization.pt2e.utils import _fuse_conv_bn_, _fuse_linear_bn_
 
     if isinstance(float_model, fx.GraphModule):

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from qdqlint.report import Candidate, Layer, QParams
 from qdqlint.report.layer import CUSTOM, FLOAT
 from qdqlint.worker.compare.fake_quant import stored_bytes
-from qdqlint.worker.compare.subject import Call, Shadow, Shadows
-from qdqlint.worker.flows.modules.subject import Pair
+from qdqlint.worker.compare.model_pair import Call, Shadow, Shadows
+from qdqlint.worker.flows.modules.pair import Pair
 from qdqlint.worker.flows.recipes import GROUP_SIZE
 from qdqlint.worker.flows.torchao import tensors
 from qdqlint.worker.flows.torchao.spilled import loaded

@@ -10,7 +10,7 @@ import ctypes
 import sys
 import time
 
-from qdqlint.worker.process.procfs import anonymous_bytes
+from qdqlint.worker.procfs import anonymous_bytes
 
 _LEAST_SLACK_BYTES = 32 << 20
 _SLACK_SHARE = 0.03

@@ -15,10 +15,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from qdqlint.worker.capture import calls, listener
+from qdqlint.worker import capture
+from qdqlint.worker.capture import calls
 from qdqlint.worker.capture.batches import BatchStore
 from qdqlint.worker.capture.constructions import inherit_origin
-from qdqlint.worker.capture.patching import when_imported, wrap, wrap_if_present
+from qdqlint.worker.capture.patching import call_around, when_imported, wrap, wrap_if_present
 from qdqlint.worker.capture.sidetable import SideTable
 from qdqlint.worker.capture.usercode import is_user_file, stack, user_location
 from qdqlint.worker.compare.tensors import Batch
@@ -52,7 +53,7 @@ def _wrap_torchao(module: ModuleType) -> None:
 
 
 def _constructing(real: Callable[..., Any], config: Any) -> Any:
-    if listener.current():
+    if capture.listener():
         built_at[config] = user_location()
     return real(config)
 
@@ -60,27 +61,27 @@ def _constructing(real: Callable[..., Any], config: Any) -> Any:
 def _quantizing(
     is_linear: Callable[..., bool], real: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    job = listener.current()
+    listener = capture.listener()
     try:
         call = inspect.signature(real).bind(*args, **kwargs)
     except TypeError:
         return real(*args, **kwargs)
     model, config, chooser = (call.arguments.get(name) for name in ("model", "config", "filter_fn"))
-    if not job or not isinstance(model, nn.Module) or any(each.is_meta for each in model.parameters()):
+    if not listener or not isinstance(model, nn.Module) or any(each.is_meta for each in model.parameters()):
         return real(*args, **kwargs)
 
-    job.progress("Quantizing")
+    listener.progress("Quantizing")
     before = dict(model.named_modules())
     snapshots = {name: Snapshot(module) for name, module in before.items()}
     is_filtered = chooser not in (None, is_linear)
     offered = set() if is_filtered else {name for name, module in before.items() if is_linear(module)}
     if is_filtered and chooser is not None:
-        call.arguments["filter_fn"] = partial(_choosing, chooser, offered)
-    with listener.deaf(), setting_aside(snapshots.values(), job.guarded):
+        call.arguments["filter_fn"] = partial(call_around, _choosing, chooser, offered)
+    with capture.paused(), setting_aside(snapshots.values(), listener.guarded):
         result = real(*call.args, **call.kwargs)
 
     step = None
-    with job.guarded():
+    with listener.guarded():
         after = {name: module for name, module in model.named_modules() if name in before}
         swapped = [name for name in after if after[name] is not before[name]]
         for name in swapped:
@@ -98,7 +99,7 @@ def _quantizing(
         elif any("Observed" in type(before[name]).__name__ for name in swapped):
             step.dialect = "rescaling"
     if step:
-        _postpone(job, model, step)
+        _postpone(listener, model, step)
     return result
 
 
@@ -116,8 +117,8 @@ def _is_preparation(config: Any) -> bool:
 
 def _watch_preparation(model: nn.Module) -> None:
     def receive(module: nn.Module, batch: Batch) -> None:
-        if (seen := _seen.get(module)) is not None and (job := listener.current()):
-            with job.recording():
+        if (seen := _seen.get(module)) is not None and (listener := capture.listener()):
+            with listener.recording():
                 if kept := language.replayable(batch):
                     seen.add(kept)
 
@@ -142,58 +143,58 @@ def _owners(module: nn.Module) -> list[nn.Module]:
     return sorted(owners, key=lambda each: -len(list(each.modules())))
 
 
-def _postpone(job: listener.Listener, model: nn.Module, step: Step) -> None:
+def _postpone(listener: capture.Listener, model: nn.Module, step: Step) -> None:
     _steps[model] = (*(_steps.get(model) or ()), step)
     owners = _owners(model)
     for owner in owners:
         calls.before_next_call(owner, _report)
-    job.postpone(partial(_report, next((each for each in owners if _seen.get(each)), owners[0])))
-    job.progress("Running the script")
+    listener.postpone(partial(_report, next((each for each in owners if _seen.get(each)), owners[0])))
+    listener.progress("Running the script")
 
 
 def _report(root: nn.Module) -> None:
-    job = listener.current()
+    listener = capture.listener()
     steps = [
         Applied(step, name) for name, module in root.named_modules() for step in _steps.get(module) or ()
     ]
-    if not job or all(applied.step.is_reported for applied in steps):
+    if not listener or all(applied.step.is_reported for applied in steps):
         return
     for applied in steps:
         applied.step.is_reported = True
-    conversion = None
-    with job.guarded():
+    captured = None
+    with listener.guarded():
         steps.sort(key=lambda applied: applied.step.order)
-        conversion = conversion_of(root, steps, (_seen.get(root) or BatchStore()).snapshot())
-    if conversion:
-        job.converted(conversion)
+        captured = conversion_of(root, steps, (_seen.get(root) or BatchStore()).snapshot())
+    if captured:
+        listener.converted(captured)
 
 
 def _loading_weight(real: Callable[..., Any], operation: Any, loaded: Any, *args: Any, **kwargs: Any) -> Any:
     """transformers quantizes each weight as it reads it, so no whole float model ever exists."""
-    job, snapshot = listener.current(), None
-    if not job:
+    listener, snapshot = capture.listener(), None
+    if not listener:
         return real(operation, loaded, *args, **kwargs)
-    with job.guarded():
+    with listener.guarded():
         given = inspect.signature(real).bind(operation, loaded, *args, **kwargs).arguments
         path, _, name = given["full_layer_name"].rpartition(".")
         module, value = given["model"].get_submodule(path), next(iter(loaded.values()))
         snapshot = Snapshot(module, {name: value if isinstance(value, Tensor) else value[0]})
-    with listener.deaf():
+    with capture.paused():
         result = real(operation, loaded, *args, **kwargs)
     if snapshot:
-        with job.guarded():
+        with listener.guarded():
             snapshot.remember_in(module)
     return result
 
 
 def _loaded(real: Callable[..., Any], quantizer: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
     result = real(quantizer, model, *args, **kwargs)
-    job, step = listener.current(), None
-    if job and not quantizer.pre_quantized:
-        with job.guarded():
+    listener, step = capture.listener(), None
+    if listener and not quantizer.pre_quantized:
+        with listener.guarded():
             step = _loading_step(quantizer, model)
         if step:
-            _postpone(job, model, step)
+            _postpone(listener, model, step)
     return result
 
 
@@ -221,13 +222,13 @@ def _loading_step(quantizer: Any, model: nn.Module) -> Step:
 
 
 def _generating(real: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    job = listener.current()
-    if not job or not calls.wants_call(model):
+    listener = capture.listener()
+    if not listener or not calls.wants_call(model):
         return real(model, *args, **kwargs)
-    with listener.deaf():  # Its steps share a cache, so none can be run again by itself.
+    with capture.paused():  # Its steps share a cache, so none can be run again by itself.
         result = real(model, *args, **kwargs)
     batch = None
-    with job.guarded():
+    with listener.guarded():
         batch = language.teacher_forced(model, args[0] if args else kwargs.get("inputs"), kwargs, result)
     if batch:
         calls.report_call(model, batch)

@@ -12,7 +12,7 @@ from itertools import count
 from typing import Any, Literal
 
 from qdqlint.report import Location
-from qdqlint.report.run import Scope
+from qdqlint.report.conversion import Scope
 from qdqlint.worker.capture.sidetable import SideTable
 
 built_at: SideTable[Location | None] = SideTable(copied=lambda location: location)

@@ -12,15 +12,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from qdqlint.report import Calibration, ConfigSource, Layer, Location, QParams, Run
+from qdqlint.report import Calibration, ConfigSource, Conversion, Layer, Location, QParams
 from qdqlint.worker.capture.batches import BatchStore
 from qdqlint.worker.capture.constructions import Origin, origins_of, tree_of
-from qdqlint.worker.capture.conversion import Conversion
+from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.capture.usercode import is_user_file, location_of, stack
 from qdqlint.worker.compare.fake_quant import stored_bytes
-from qdqlint.worker.compare.subject import Site, Tap, Weight
+from qdqlint.worker.compare.model_pair import PassHook, Site, Weight
 from qdqlint.worker.compare.tensors import Batch
-from qdqlint.worker.flows.modules.subject import ModuleSubject, Pair, evaluating
+from qdqlint.worker.flows.modules.pair import ModuleTreePair, Pair, evaluating
 from qdqlint.worker.flows.torchao import language, tensors
 from qdqlint.worker.flows.torchao.candidates import build_shadows
 from qdqlint.worker.flows.torchao.heap import return_freed_memory
@@ -33,18 +33,18 @@ _RESCALED = "Weights and inputs are rescaled inside the layers; they are compare
 _NO_ROOM = "Float weights stay in memory, since no temporary folder takes them ({}). TMPDIR can name another."
 
 
-class _Subject(ModuleSubject):
+class _Subject(ModuleTreePair):
     def __init__(self, reference: nn.Module, quantized: nn.Module, pairs: Sequence[Pair]) -> None:
         super().__init__(reference, quantized, pairs, partial(build_shadows, pairs))
         self._widths = language.vocabularies(reference)
         self._unlocated = list(enumerate(pairs))
         self._have_run: set[int] = set()
 
-    def run_float(self, batch: Batch, tap: Tap) -> Any:
+    def run_float(self, batch: Batch, hook: PassHook) -> Any:
         with contextlib.ExitStack() as hooks:
             for index, pair in self._unlocated:
                 hooks.enter_context(pair.reference.register_forward_pre_hook(partial(self._locate, index)))
-            output = super().run_float(language.arguments_of(batch), tap)
+            output = super().run_float(language.arguments_of(batch), hook)
         if self.layers and not self._have_run:
             raise RuntimeError("none of the model's layers ran; is its `forward` replaced by a closure?")
         self._unlocated = [(index, pair) for index, pair in self._unlocated if index not in self._have_run]
@@ -75,7 +75,7 @@ def _calling_line() -> Location | None:
     return next((location_of(frame) for frame in inside if is_user_file(frame.f_code.co_filename)), None)
 
 
-def conversion_of(root: nn.Module, steps: Sequence[Applied], seen: BatchStore) -> Conversion:
+def conversion_of(root: nn.Module, steps: Sequence[Applied], seen: BatchStore) -> CapturedConversion:
     reference, quantized = float_model(root), twin_of(root)
     references, counterparts, lives = (dict(each.named_modules()) for each in (reference, quantized, root))
     origins = origins_of(root)
@@ -94,7 +94,7 @@ def conversion_of(root: nn.Module, steps: Sequence[Applied], seen: BatchStore) -
     notes = [_RESCALED] * is_rescaled + [f"transformers keeps {name} in float by default." for name in spared]
     if no_room := next(filter(None, (original_of(module).no_room for module in lives.values())), None):
         notes.append(_NO_ROOM.format(no_room))
-    run = Run(
+    run = Conversion(
         "torchao",
         last.called_at,
         model=type(root).__name__,
@@ -106,14 +106,14 @@ def conversion_of(root: nn.Module, steps: Sequence[Applied], seen: BatchStore) -
         calibration=Calibration(seen.count, seen.samples, len(last.quantized)) if is_rescaled else None,
         notes=tuple(notes),
     )
-    subject, trained = _Subject(reference, quantized, pairs), fake_quantized_model(root)
-    return Conversion(
+    models, trained = _Subject(reference, quantized, pairs), fake_quantized_model(root)
+    return CapturedConversion(
         run,
-        subject,
+        models,
         root,
         lambda: (reference, quantized),
         seen,
-        fake_quantized=None if trained is None else partial(subject.run_other, trained),
+        fake_quantized=None if trained is None else partial(models.run_other, trained),
         replayable=language.replayable,
     )
 

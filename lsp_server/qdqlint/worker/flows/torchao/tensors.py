@@ -17,7 +17,7 @@ from torch import Tensor
 
 from qdqlint.report import QParams
 from qdqlint.report.figures import Granularity
-from qdqlint.worker.compare.subject import Quantize
+from qdqlint.worker.compare.model_pair import Quantize
 from qdqlint.worker.flows.observers import dtype_name, with_scales
 from qdqlint.worker.flows.torchao import legacy
 from qdqlint.worker.flows.torchao.twins import is_plain

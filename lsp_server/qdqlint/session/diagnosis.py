@@ -64,7 +64,7 @@ class Instances:
     """Worst first."""
 
 
-class Judgement:
+class Diagnosis:
     """What follows from a report and the settings alone, and so survives every keystroke."""
 
     def __init__(self, report: Report, settings: Settings, outlines: Sequence[Outline] = ()) -> None:
@@ -82,11 +82,11 @@ class Judgement:
 
     @cached_property
     def proposers(self) -> list[Proposer]:
-        return [Proposer(run, index) for index, run in enumerate(self.report.runs)]
+        return [Proposer(run, index) for index, run in enumerate(self.report.conversions)]
 
     @cached_property
     def _layers(self) -> list[dict[str, Layer]]:
-        return [run.layers_by_name() for run in self.report.runs]
+        return [run.layers_by_name() for run in self.report.conversions]
 
     def layer(self, run: int, name: str | None) -> Layer | None:
         return self._layers[run].get(name or "")
@@ -94,7 +94,7 @@ class Judgement:
     @cached_property
     def layers_by_location(self) -> Places[list[tuple[int, Layer]]]:
         found = defaultdict(list)
-        for index, run in enumerate(self.report.runs):
+        for index, run in enumerate(self.report.conversions):
             for layer in run.layers:
                 for location in dict.fromkeys(filter(None, (layer.definition, *layer.calls))):
                     found[location].append((index, layer))
@@ -104,13 +104,13 @@ class Judgement:
 
     @cached_property
     def headlines(self) -> list[str]:
-        return [" · ".join(headline(run)) for run in self.report.runs]
+        return [" · ".join(headline(run)) for run in self.report.conversions]
 
     @cached_property
     def layers_by_definition(self) -> Places[list[Layer]]:
         """Worst first."""
         found = defaultdict(list)
-        for layer in (layer for run in self.report.runs for layer in run.layers):
+        for layer in (layer for run in self.report.conversions for layer in run.layers):
             found[layer.definition].append(layer)
         for layers in found.values():
             layers.sort(key=lambda layer: -(layer.impact or 0.0))
@@ -140,7 +140,7 @@ class Judgement:
         self, place: Callable[[Module], Location | None]
     ) -> dict[tuple[int, Location | None], list[str]]:
         found = defaultdict(list)
-        for index, run in enumerate(self.report.runs):
+        for index, run in enumerate(self.report.conversions):
             for module in run.tree:
                 found[index, place(module)].append(module.name)
         return found
@@ -185,8 +185,8 @@ class Judgement:
 
     def _message(self, findings: list[Finding]) -> str:
         worst, message = findings[0], findings[0].message
-        if len(self.report.runs) > 1 and worst.run is not None:
-            message += f" [{self.report.runs[worst.run].name}]"
+        if len(self.report.conversions) > 1 and worst.run is not None:
+            message += f" [{self.report.conversions[worst.run].name}]"
         others = [each.layer or each.message for each in findings[1:] if each.severity == worst.severity]
         others = [each for each in dict.fromkeys(others) if each not in (worst.layer, worst.message)]
         return f"{message}; also {listed(others)}" if others else message
@@ -200,8 +200,8 @@ class Judgement:
 
     @cached_property
     def _by_ancestor(self) -> list[dict[str, list[Layer]]]:
-        tables: list[dict[str, list[Layer]]] = [defaultdict(list) for _ in self.report.runs]
-        for table, run in zip(tables, self.report.runs, strict=True):
+        tables: list[dict[str, list[Layer]]] = [defaultdict(list) for _ in self.report.conversions]
+        for table, run in zip(tables, self.report.conversions, strict=True):
             for layer in run.layers:
                 parts = layer.fqn.split(".")
                 for depth in range(len(parts) + 1):

@@ -13,19 +13,19 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from qdqlint.report import Layer
-from qdqlint.worker.compare.subject import Call, Shadows
+from qdqlint.worker.compare.model_pair import Call, Shadows
 from qdqlint.worker.compare.tensors import Batch, as_float
 from qdqlint.worker.flows.fx.graph import TracedGraph
 from qdqlint.worker.flows.fx.replica import Replica
 from qdqlint.worker.flows.graphs import ops
 from qdqlint.worker.flows.graphs.groups import Group
+from qdqlint.worker.flows.graphs.pair import GraphPair
 from qdqlint.worker.flows.graphs.sites import Sites
-from qdqlint.worker.flows.graphs.subject import GraphSubject
 
 _QUANTIZED_DTYPES = {"uint8": torch.quint8, "int8": torch.qint8}
 
 
-class KernelSubject(GraphSubject):
+class KernelPair(GraphPair):
     """`quantized_inputs` are the positions at which the converted model takes a quantized tensor."""
 
     def __init__(

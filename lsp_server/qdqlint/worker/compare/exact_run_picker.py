@@ -37,7 +37,7 @@ _UNEXPLAINED = 4.0
 _SEARCH_STEP = 8
 
 
-class Scrutiny:
+class ExactRunPicker:
     """`costs` are those of each layer's exact run, in passes."""
 
     def __init__(

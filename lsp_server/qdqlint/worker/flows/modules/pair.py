@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from qdqlint.report import Layer
-from qdqlint.worker.compare.subject import Call, Shadows, Site, Tap, Weight
+from qdqlint.worker.compare.model_pair import Call, PassHook, Shadows, Site, Weight
 from qdqlint.worker.compare.tensors import Batch, as_float, map_tensors, named_tensors
 from qdqlint.worker.flows.modules.half_precision import QuickBackward, is_half_on_cpu
 
@@ -44,7 +44,7 @@ class Pair:
     """The parameters of `reference` that the weight stands for, where `weight_name` does not say it."""
 
 
-class ModuleSubject:
+class ModuleTreePair:
     def __init__(
         self,
         float_model: nn.Module,
@@ -61,22 +61,22 @@ class ModuleSubject:
         self._aside = False
         self._is_half_on_cpu = any(map(is_half_on_cpu, float_model.parameters()))
 
-    def run_float(self, batch: Batch, tap: Tap) -> Any:
-        hooks = [(pair.reference, partial(self._tapped, tap, i)) for i, pair in enumerate(self._pairs)]
+    def run_float(self, batch: Batch, hook: PassHook) -> Any:
+        hooks = [(pair.reference, partial(self._tapped, hook, i)) for i, pair in enumerate(self._pairs)]
         with contextlib.ExitStack() as stack:
             for index, pair in enumerate(self._pairs):
                 if (site := pair.input_site) and site.layer == index and not pair.whole:
-                    before = partial(self._tapped_input, tap, site)
+                    before = partial(self._tapped_input, hook, site)
                     stack.enter_context(pair.reference.register_forward_pre_hook(before))
             if self._is_half_on_cpu and torch.is_grad_enabled():
                 stack.enter_context(QuickBackward())
             return self._run(self._float_model, batch, hooks)
 
-    def _tapped_input(self, tap: Tap, site: Site, _: nn.Module, args: tuple[Any, ...]) -> Any:
+    def _tapped_input(self, hook: PassHook, site: Site, _: nn.Module, args: tuple[Any, ...]) -> Any:
         if self._aside or not site.quantize or not args or not isinstance(args[0], Tensor):
             return None
         value = args[0].clone()  # The model may change its own in place later.
-        return tap.noise(site, value, partial(site.quantize, value)), *args[1:]
+        return hook.noise(site, value, partial(site.quantize, value)), *args[1:]
 
     def run_quantized(self, batch: Batch, record: Callable[[int, Tensor], None]) -> Any:
         def recording(index: int, arguments: Batch, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -111,7 +111,9 @@ class ModuleSubject:
                 stack.enter_context(module.register_forward_hook(partial(after, change), with_kwargs=True))
             return model(*batch.args, **batch.kwargs)
 
-    def _tapped(self, tap: Tap, index: int, arguments: Batch, outputs: Sequence[Tensor]) -> list[Tensor]:
+    def _tapped(
+        self, hook: PassHook, index: int, arguments: Batch, outputs: Sequence[Tensor]
+    ) -> list[Tensor]:
         output, *states = outputs
         pair, exact = self._pairs[index], output.detach()
 
@@ -153,17 +155,17 @@ class ModuleSubject:
             return Call(index, inputs(), exact, alone if pair.alone else None, rerun, sites, pair.output_site)
 
         if pair.whole and pair.alone:
-            output = tap.noise(pair.whole, output, alone)
+            output = hook.noise(pair.whole, output, alone)
             # A model may read an LSTM's last state, and never its first output.
             states = [
-                tap.noise(pair.whole, each, partial(alone, i)).clone() for i, each in enumerate(states, 1)
+                hook.noise(pair.whole, each, partial(alone, i)).clone() for i, each in enumerate(states, 1)
             ]
         elif pair.weight:
             stored = pair.weight.stored
-            output = tap.noise(pair.weight.site, output, lambda: rerun(inputs(), stored()))
-        output = tap.call(index, output, describe)
+            output = hook.noise(pair.weight.site, output, lambda: rerun(inputs(), stored()))
+        output = hook.call(index, output, describe)
         if (site := pair.output_site) and site.quantize and not pair.whole:
-            output = tap.noise(site, output, partial(site.quantize, output))
+            output = hook.noise(site, output, partial(site.quantize, output))
         return [output.clone(), *states]
 
     @contextlib.contextmanager

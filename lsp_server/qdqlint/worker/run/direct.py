@@ -7,16 +7,18 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from qdqlint.report import Run
-from qdqlint.report.messages import Measuring
-from qdqlint.worker.analysis import Analysis
-from qdqlint.worker.capture import listener
+from qdqlint.report import Conversion
+from qdqlint.report.messages import MeasureSettings
+from qdqlint.worker import capture
+from qdqlint.worker.analysis.analysis import Analysis
 from qdqlint.worker.capture.shield import UserCodeError, own_work
 from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.flows.handmade import conversion_of
 
+RAISES_FOR_THE_SCRIPT = True
 
-def measure(float_model: nn.Module, quantized_model: nn.Module, inputs: Any) -> Run:
+
+def measure(float_model: nn.Module, quantized_model: nn.Module, inputs: Any) -> Conversion:
     for name, model in (("float_model", float_model), ("quantized_model", quantized_model)):
         if not isinstance(model, nn.Module):
             raise TypeError(f"{name} must be an nn.Module, not {type(model).__name__}")
@@ -27,17 +29,17 @@ def measure(float_model: nn.Module, quantized_model: nn.Module, inputs: Any) -> 
     if not batches:
         raise ValueError("`inputs` is empty")
 
-    job = listener.current()
-    with listener.deaf(), own_work():
+    listener = capture.listener()
+    with capture.paused(), own_work():
         try:
-            conversion = conversion_of(float_model, quantized_model, batches)
+            captured = conversion_of(float_model, quantized_model, batches)
         except UserCodeError as error:
             raise ValueError(str(error)) from error.__cause__
         analysis = Analysis(
-            conversion, 1, Measuring(len(batches)), "candidates", lambda message, fraction: None
+            captured, 1, MeasureSettings(len(batches)), "candidates", lambda message, fraction: None
         )
         analysis.start()
         analysis.add_candidates()
-    if job:
-        job.compared(analysis.run)
-    return analysis.run
+    if listener:
+        listener.compared(analysis.result)
+    return analysis.result

@@ -10,20 +10,20 @@ from typing import Any
 
 import torch
 
-from qdqlint.report import Inputs, Run
+from qdqlint.report import Conversion, Inputs
 from qdqlint.report.limits import MOST_LAYERS
-from qdqlint.report.messages import MEASURES, Depth, Measuring
-from qdqlint.worker.capture.conversion import Conversion
+from qdqlint.report.messages import MEASURES, Depth, MeasureSettings
+from qdqlint.worker.analysis.batch_selection import Chosen, Loaded, Selection, own_share
+from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.capture.script import load_function
 from qdqlint.worker.capture.shield import UserCodeError, running_setting
 from qdqlint.worker.compare.measure import Measurement
+from qdqlint.worker.compare.model_pair import PassHook
 from qdqlint.worker.compare.randomness import is_noise, repeats_tokens
+from qdqlint.worker.compare.rank_group import RankGroup, SingleRank
 from qdqlint.worker.compare.shadows import ShadowRun
 from qdqlint.worker.compare.stages import TrainedStage
-from qdqlint.worker.compare.subject import Tap
-from qdqlint.worker.compare.team import Alone, Team
 from qdqlint.worker.compare.tensors import Batch
-from qdqlint.worker.selection import Chosen, Loaded, Selection, own_share
 
 _JUDGED_FOR_NOISE = 4
 _UNLIKE_MODELS = "The ranks hold different models, so these are the figures of rank 0 alone."
@@ -41,35 +41,35 @@ class Analysis:
 
     def __init__(
         self,
-        conversion: Conversion,
+        captured: CapturedConversion,
         occurrence: int,
-        measuring: Measuring,
+        measuring: MeasureSettings,
         depth: Depth,
         progress: Callable[[str, float | None], None],
-        team: Team | None = None,
+        ranks: RankGroup | None = None,
         memory_limit_mb: int | None = None,
     ) -> None:
-        if (layers := len(conversion.run.layers)) > MOST_LAYERS:
+        if (layers := len(captured.description.layers)) > MOST_LAYERS:
             raise UserCodeError(
                 f"The model has {layers:,} layers, and qdqlint takes at most {MOST_LAYERS:,}."
             )
-        self.conversion = conversion
-        self._team = team or Alone()
+        self.captured = captured
+        self._ranks = ranks or SingleRank()
         self._measuring = measuring
         self._progress = progress
-        self.location = conversion.run.location
-        self._described = dataclasses.replace(conversion.run, occurrence=occurrence)
-        self.run: Run = self._described
+        self.location = captured.description.location
+        self._described = dataclasses.replace(captured.description, occurrence=occurrence)
+        self.result: Conversion = self._described
 
-        self._selection = Selection(conversion.calibration, measuring.batches)
+        self._selection = Selection(captured.calibration, measuring.batches)
         self._waiting: list[Chosen] = []
         self._added: dict[int, Chosen] = {}
         """By seed."""
         self._inputs = Inputs("script")
         self._finished = False
         measures = () if depth == "output" else measuring.measures
-        self._measurement = Measurement(conversion.subject, 1, measures, memory_limit_mb)
-        self._trained = TrainedStage(conversion.subject, conversion.fake_quantized)
+        self._measurement = Measurement(captured.models, 1, measures, memory_limit_mb)
+        self._trained = TrainedStage(captured.models, captured.fake_quantized)
 
     @property
     def batches(self) -> Sequence[Batch]:
@@ -77,8 +77,8 @@ class Analysis:
         return Loaded(list(self._added.values()))
 
     def start(self) -> None:
-        if self.conversion.given:
-            self._inputs, self._waiting = Inputs("argument"), list(map(Chosen.of, self.conversion.given))
+        if self.captured.given:
+            self._inputs, self._waiting = Inputs("argument"), list(map(Chosen.of, self.captured.given))
         elif self._measuring.inputs:
             self._inputs, self._waiting = (
                 Inputs("setting"),
@@ -86,7 +86,7 @@ class Analysis:
             )
         else:
             self._waiting = self._selection.first_half()
-        if self._team.size > 1:
+        if self._ranks.size > 1:
             return
         if self._inputs.origin != "script":
             self.finish()
@@ -96,7 +96,7 @@ class Analysis:
 
     @property
     def _calibration_batches(self) -> int:
-        count = len(self.conversion.calibration)
+        count = len(self.captured.calibration)
         return min(count, self._measuring.batches or count)
 
     def _from_setting(self) -> Iterator[Batch]:
@@ -106,7 +106,7 @@ class Analysis:
             for index, item in enumerate(items):
                 batch = Batch.of(item).cloned()
                 if not index:  # Inputs that do not fit are no fault of ours.
-                    self.conversion.subject.run_float(batch, Tap())
+                    self.captured.models.run_float(batch, PassHook())
                 yield batch
 
     def wants_inputs(self) -> bool:
@@ -123,11 +123,11 @@ class Analysis:
         if self._inputs.origin == "script":
             self._waiting += self._selection.second_half()
             self._inputs = dataclasses.replace(self._inputs, sampled=self._selection.is_a_sample)
-            if not any(self._team.gather(bool(self._waiting or self._added))):
-                self._waiting = list(map(Chosen.of, self.conversion.examples))
+            if not any(self._ranks.gather(bool(self._waiting or self._added))):
+                self._waiting = list(map(Chosen.of, self.captured.examples))
                 self._inputs = Inputs("example" if self._waiting else "none")
-        self._waiting = own_share(self._waiting, self._team)
-        self._add_waiting(planned=sum(self._team.gather(len(self._waiting) + len(self._added))))
+        self._waiting = own_share(self._waiting, self._ranks)
+        self._add_waiting(planned=sum(self._ranks.gather(len(self._waiting) + len(self._added))))
         self._pool()
         self._progress("Confirming the worst layers", None)
         self._measurement.confirm(self.batches)
@@ -136,9 +136,9 @@ class Analysis:
 
     def _agree_on_the_model(self) -> None:
         names = [layer.fqn for layer in self._described.layers]
-        if any(others != names for others in self._team.gather(names)):
-            self._team = Alone()
-            self._described = dataclasses.replace(self._described, notes=(*self.run.notes, _UNLIKE_MODELS))
+        if any(others != names for others in self._ranks.gather(names)):
+            self._ranks = SingleRank()
+            self._described = dataclasses.replace(self._described, notes=(*self.result.notes, _UNLIKE_MODELS))
 
     def _add_waiting(self, planned: int) -> None:
         waiting, self._waiting = self._waiting, []
@@ -159,9 +159,9 @@ class Analysis:
         )
 
     def _pool(self) -> None:
-        self._measurement.pool(self._team)
-        self._trained.pool(self._team)
-        by_rank = self._team.gather(self._inputs)
+        self._measurement.pool(self._ranks)
+        self._trained.pool(self._ranks)
+        by_rank = self._ranks.gather(self._inputs)
         self._inputs = Inputs(
             self._inputs.origin,
             sum(inputs.calibrated for inputs in by_rank),
@@ -180,7 +180,7 @@ class Analysis:
             notes.append(f"The `measures` setting leaves out: {', '.join(left_out)}.")
         if self._finished and not self._inputs.batches:
             notes.append(_NO_INPUTS)
-        self.run = dataclasses.replace(
+        self.result = dataclasses.replace(
             self._described,
             output=self._trained.attach(self._measurement.output()),
             layers=self._measurement.layers(),
@@ -196,23 +196,21 @@ class Analysis:
         self._progress("Evaluating the metric", None)
         with running_setting("metric"):
             metric = load_function(self._measuring.metric)
-            before, after = (float(metric(model)) for model in self.conversion.runnable())
-        output = dataclasses.replace(self.run.output, float_metric=before, quantized_metric=after)
-        self.run = dataclasses.replace(self.run, output=output)
+            before, after = (float(metric(model)) for model in self.captured.runnable())
+        output = dataclasses.replace(self.result.output, float_metric=before, quantized_metric=after)
+        self.result = dataclasses.replace(self.result, output=output)
 
     def add_candidates(self) -> None:
-        is_faulty = any(self._team.gather(bool(self.run.calibration and self.run.calibration.fault)))
+        is_faulty = any(self._ranks.gather(bool(self.result.calibration and self.result.calibration.fault)))
         if is_faulty or not self._inputs.batches or not self._measurement.takes("local"):
             return
         custom: dict[str, Any] = {}
         if self._measuring.candidates:
             with running_setting("candidates"):
                 custom = dict(load_function(self._measuring.candidates)())
-        subject, calibration = self.conversion.subject, self.conversion.calibration
+        models, calibration = self.captured.models, self.captured.calibration
         with running_setting("candidates") if custom else contextlib.nullcontext():
-            shadows = ShadowRun(
-                subject, subject.shadows(custom), self._loss if self._measuring.loss else None
-            )
+            shadows = ShadowRun(models, models.shadows(custom), self._loss if self._measuring.loss else None)
         self._progress("Calibrating candidates", None)
         shadows.calibrate(calibration if len(calibration) else self.batches)
         for index, (seed, chosen) in enumerate(self._added.items()):
@@ -221,12 +219,12 @@ class Analysis:
                 shadows.add(chosen.load(), seed, self._inputs.batches)
             else:
                 shadows.add_without_probes(chosen.load(), seed)
-        shadows.pool(self._team)
-        notes = self.run.notes
+        shadows.pool(self._ranks)
+        notes = self.result.notes
         if calibration.is_truncated:
             notes += (f"Candidates are calibrated on the first {len(calibration)} batches only.",)
-        self.run = dataclasses.replace(
-            self.run, layers=shadows.attach(self.run.layers, self.run.output.sqnr_db), notes=notes
+        self.result = dataclasses.replace(
+            self.result, layers=shadows.attach(self.result.layers, self.result.output.sqnr_db), notes=notes
         )
 
     def _loss(self, reference: torch.Tensor, candidate: torch.Tensor) -> float:

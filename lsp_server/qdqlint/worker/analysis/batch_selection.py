@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from qdqlint.worker.capture.batches import BatchStore, content_key
-from qdqlint.worker.compare.team import Team
+from qdqlint.worker.compare.rank_group import RankGroup
 from qdqlint.worker.compare.tensors import Batch
 
 _BYTES_PER_BATCH = 32 << 20
@@ -102,14 +102,14 @@ def _stored(store: BatchStore, index: int, is_calibrated: bool) -> Chosen:
     return Chosen(partial(store.__getitem__, index), store.key(index), is_calibrated)
 
 
-def own_share(chosen: Sequence[Chosen], team: Team) -> list[Chosen]:
+def own_share(chosen: Sequence[Chosen], ranks: RankGroup) -> list[Chosen]:
     """A batch that several ranks hold is compared once, by the one that has the least to do."""
     holders: dict[bytes, list[int]] = {}
-    for rank, keys in enumerate(team.gather([each.key for each in chosen])):
+    for rank, keys in enumerate(ranks.gather([each.key for each in chosen])):
         for key in keys:
             holders.setdefault(key, []).append(rank)
-    loads, owners = [0] * team.size, {}
-    for key, ranks in sorted(holders.items(), key=lambda item: len(item[1])):
-        owners[key] = owner = min(ranks, key=loads.__getitem__)
+    loads, owners = [0] * ranks.size, {}
+    for key, holding in sorted(holders.items(), key=lambda item: len(item[1])):
+        owners[key] = owner = min(holding, key=loads.__getitem__)
         loads[owner] += 1
-    return [each for each in chosen if owners[each.key] == team.rank]
+    return [each for each in chosen if owners[each.key] == ranks.rank]

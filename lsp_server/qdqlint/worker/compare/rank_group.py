@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar
 T = TypeVar("T")
 
 
-class Team(Protocol):
+class RankGroup(Protocol):
     @property
     def rank(self) -> int: ...
 
@@ -18,7 +18,7 @@ class Team(Protocol):
         """Every rank's value, by rank. All ranks must call this, in the same order."""
 
 
-class Alone:
+class SingleRank:
     rank = 0
     size = 1
 

@@ -55,7 +55,7 @@ class Call:
     output_site: Site | None = None
 
 
-class Tap:
+class PassHook:
     """Sees a float pass, and may change its values. This one changes nothing."""
 
     def noise(self, site: Site, value: Tensor, quantized: Callable[[], Tensor]) -> Tensor:
@@ -83,7 +83,7 @@ class Shadows:
     """Shows a calibration call to the shadows' observers, if they have any."""
 
 
-class Subject(Protocol):
+class ModelPair(Protocol):
     """A pass never changes its batch, and starts from the same state every time."""
 
     @property
@@ -93,7 +93,7 @@ class Subject(Protocol):
     @property
     def weights(self) -> Sequence[Weight]: ...
 
-    def run_float(self, batch: Batch, tap: Tap) -> Any: ...
+    def run_float(self, batch: Batch, hook: PassHook) -> Any: ...
 
     def run_quantized(self, batch: Batch, record: Callable[[int, Tensor], None]) -> Any:
         """Calls `record` with a layer's index and output, once for each of its calls."""

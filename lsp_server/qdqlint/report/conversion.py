@@ -112,7 +112,7 @@ class Output:
 
 
 @dataclass(frozen=True, slots=True)
-class Run:
+class Conversion:
     flow: Flow
     location: Location | None
     """The convert call."""
@@ -156,7 +156,8 @@ class Failure:
 @dataclass(frozen=True, slots=True)
 class Report:
     script: str
-    runs: tuple[Run, ...] = ()
+    runs: tuple[Conversion, ...] = ()
+    """The conversions, under the name that they are stored by."""
     failure: Failure | None = None
     sources: dict[str, str] = field(default_factory=dict)
     """The text of each user file as it ran. Every location refers to this text."""
@@ -165,6 +166,10 @@ class Report:
     """Whether the script is still running, or was ended early by `--until`."""
 
     @property
+    def conversions(self) -> tuple[Conversion, ...]:
+        return self.runs
+
+    @property
     def has_results(self) -> bool:
         """A model may be lowered without being quantized."""
-        return bool(self.runs or self.lowerings)
+        return bool(self.conversions or self.lowerings)

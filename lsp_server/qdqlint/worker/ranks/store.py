@@ -19,7 +19,7 @@ Phase = Literal["running", "arrived", "done", "left"]
 
 
 @dataclass(frozen=True, slots=True)
-class Seat:
+class RankIdentity:
     """This process's place, as torchrun gave it. The script may change the variables later."""
 
     rank: int
@@ -32,10 +32,10 @@ class Seat:
     attempt: str
 
     @staticmethod
-    def from_environment() -> Seat:
+    def from_environment() -> RankIdentity:
         env = os.environ
         rank = int(env["RANK"])
-        return Seat(
+        return RankIdentity(
             rank,
             int(env["WORLD_SIZE"]),
             rank % int(env["LOCAL_WORLD_SIZE"]) == 0,
@@ -50,7 +50,7 @@ class Seat:
 
 
 @dataclass(frozen=True, slots=True)
-class Standing:
+class RankStatus:
     phase: Phase = "running"
     conversions: tuple[str, ...] = ()
     has_lowerings: bool = False
@@ -71,35 +71,35 @@ class Position:
         return any(count > other.counts.get(group, count) for group, count in self.counts.items())
 
 
-class Board:
+class RankStore:
     """One connection, for one thread."""
 
-    def __init__(self, seat: Seat) -> None:
+    def __init__(self, identity: RankIdentity) -> None:
         from torch._C._distributed_c10d import PrefixStore, TCPStore
 
-        self._seat = seat
+        self._identity = identity
         shared = TCPStore(
-            seat.host,
-            seat.port,
-            is_master=seat.hosts_store,
+            identity.host,
+            identity.port,
+            is_master=identity.hosts_store,
             timeout=timedelta(minutes=5),
             wait_for_workers=False,
             multi_tenant=True,
         )
-        self.store: Store = PrefixStore(f"qdqlint/{seat.attempt}", shared)
+        self.store: Store = PrefixStore(f"qdqlint/{identity.attempt}", shared)
         self._complete: set[str] = set()
 
-    def post(self, notice: Standing | Position) -> None:
-        self.store.set(f"{type(notice).__name__}/{self._seat.rank}", json.dumps(to_plain(notice)))
+    def post(self, notice: RankStatus | Position) -> None:
+        self.store.set(f"{type(notice).__name__}/{self._identity.rank}", json.dumps(to_plain(notice)))
 
-    def standings(self) -> list[Standing]:
-        return [from_plain(Standing, each) for each in self._read("Standing")]
+    def statuses(self) -> list[RankStatus]:
+        return [from_plain(RankStatus, each) for each in self._read(RankStatus.__name__)]
 
     def positions(self) -> list[Position]:
-        return [from_plain(Position, each) for each in self._read("Position")]
+        return [from_plain(Position, each) for each in self._read(Position.__name__)]
 
     def _read(self, kind: str) -> list[object]:
-        keys = [f"{kind}/{rank}" for rank in range(self._seat.size)]
+        keys = [f"{kind}/{rank}" for rank in range(self._identity.size)]
         if kind not in self._complete:  # Reading a missing key would wait for it.
             for key in keys:
                 self.store.compare_set(key, "", "{}")
@@ -110,6 +110,6 @@ class Board:
         """Ends the run on every rank. The first reason stands."""
         self.store.compare_set("abort", "", json.dumps(to_plain(failure)))
 
-    def abortion(self) -> Failure | None:
+    def abort_reason(self) -> Failure | None:
         is_set = self.store.check(["abort"])
         return from_plain(Failure, json.loads(self.store.get("abort"))) if is_set else None

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from qdqlint.report import Layer
-from qdqlint.worker.compare.subject import Call, Shadows, Tap, Weight
+from qdqlint.worker.compare.model_pair import Call, PassHook, Shadows, Weight
 from qdqlint.worker.compare.tensors import Batch, map_tensors
 from qdqlint.worker.flows.graphs import ops
 from qdqlint.worker.flows.graphs.graph import SwitchableGraph
@@ -21,7 +21,7 @@ from qdqlint.worker.flows.graphs.sites import Sites
 _Values = dict[Node, Any]
 
 
-class GraphSubject:
+class GraphPair:
     def __init__(
         self,
         graph: SwitchableGraph,
@@ -65,7 +65,7 @@ class GraphSubject:
     def _round_constant(self, node: Node) -> Tensor:
         return self._graph.roundings[node].quantize(self._graph.constant(node))
 
-    def run_float(self, batch: Batch, tap: Tap, comparable_only: bool = True) -> Any:
+    def run_float(self, batch: Batch, hook: PassHook, comparable_only: bool = True) -> Any:
         values = self._graph.bind(batch)
         operands: dict[Group, _Values] = {}
         for node in self._steps:
@@ -76,13 +76,13 @@ class GraphSubject:
             value = self._graph.evaluate(node, values, owns_input=node in self._fused)
             if site := self._noisy.get(node):
                 assert site.quantize
-                noise = partial(tap.noise, site, quantized=partial(site.quantize, value))
+                noise = partial(hook.noise, site, quantized=partial(site.quantize, value))
                 value = self._tapped(node, value, noise)
             elif (group := self._ends.get(node)) and isinstance(value, Tensor):
                 known = {each: values[each] for each in group.operands if each in values} | operands.pop(
                     group
                 )
-                value = self._tapped(node, value, partial(self._finish_call, group, known, tap))
+                value = self._tapped(node, value, partial(self._finish_call, group, known, hook))
             self._store(node, value, values)
         return self._graph.result(values, comparable_only)
 
@@ -90,23 +90,23 @@ class GraphSubject:
         """A later in-place op must not reach what a tap holds."""
         return map_tensors(lambda tensor: tensor.detach().clone(), value) if self._graph.mutates else value
 
-    def _tapped(self, node: Node, value: Tensor, tap: Callable[[Tensor], Tensor]) -> Tensor:
+    def _tapped(self, node: Node, value: Tensor, hook: Callable[[Tensor], Tensor]) -> Tensor:
         if not self._graph.mutates:
-            return tap(value)
+            return hook(value)
         # The value may be a view that others see, so the tap's result goes back into the same memory.
         seen = value.clone()
-        result = tap(seen)
+        result = hook(seen)
         if result is seen:
             return value
         writable = not (value.is_leaf and value.requires_grad) and 0 not in value.stride()
         is_shared = value._base is not None or node in self._graph.overwritten
         return value.copy_(result) if writable and is_shared else result.clone()
 
-    def _finish_call(self, group: Group, operands: _Values, tap: Tap, output: Tensor) -> Tensor:
+    def _finish_call(self, group: Group, operands: _Values, hook: PassHook, output: Tensor) -> Tensor:
         exact = output.detach()
         if group.weight:
-            output = tap.noise(group.weight.site, output, partial(self._rerun_stored, group, operands, None))
-        return tap.call(group.layer, output, partial(self._call, group, operands, exact))
+            output = hook.noise(group.weight.site, output, partial(self._rerun_stored, group, operands, None))
+        return hook.call(group.layer, output, partial(self._call, group, operands, exact))
 
     def _call(self, group: Group, operands: _Values, output: Tensor) -> Call:
         inputs = tuple(operands[node].detach() for node in group.inputs)
@@ -173,7 +173,7 @@ class GraphSubject:
 
     def runnable(self) -> tuple[nn.Module, nn.Module]:
         return (
-            _Runnable(lambda batch: self.run_float(batch, Tap(), comparable_only=False)),
+            _Runnable(lambda batch: self.run_float(batch, PassHook(), comparable_only=False)),
             _Runnable(lambda batch: self.run_quantized(batch, lambda *_: None, comparable_only=False)),
         )
 

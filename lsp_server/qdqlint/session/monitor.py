@@ -17,9 +17,9 @@ from qdqlint.report.messages import (
     Message,
     NeedsColdStart,
     Progress,
-    Receipt,
     Request,
     Results,
+    RunMetadata,
     Started,
 )
 from qdqlint.session import host, paths
@@ -35,7 +35,7 @@ class CancelledError(Exception):
 
 
 @dataclass
-class Observer:
+class RunCallbacks:
     """Follows a run. The callbacks may come from any thread."""
 
     progress: Callable[[str, float | None], None] = lambda message, fraction: None
@@ -44,15 +44,15 @@ class Observer:
     cancelled: threading.Event = field(default_factory=threading.Event)
 
 
-class Following:
+class RunMonitor:
     def __init__(
-        self, worker: WorkerProcess, request: Request, observer: Observer, is_ready: bool = False
+        self, worker: WorkerProcess, request: Request, callbacks: RunCallbacks, is_ready: bool = False
     ) -> None:
         """A worker that `is_ready` has its libraries, and is worth a moment's wait if we cancel early."""
         self._is_ready = is_ready
         self._worker = worker
         self._request = request
-        self._observer = observer
+        self._callbacks = callbacks
         self._path_map = worker.launcher.path_map if worker.launcher else {}
         self._sent = paths.sent_out(request, self._path_map) if worker.launcher else request
         self._homeward = paths.homeward(self._path_map)
@@ -64,16 +64,18 @@ class Following:
         return self._pid is None and not self._failure and not self._worker.is_alive
 
     def follow(self) -> Results | NeedsColdStart:
-        worker, request, observer = self._worker, self._request, self._observer
+        worker, request, callbacks = self._worker, self._request, self._callbacks
         worker.listen(self._hear)
         worker.send(self._sent)
-        observer.progress(f"Starting `{worker.launcher}`" if worker.launcher else "Importing libraries", None)
-        results = Results(Report(request.script), Receipt())
+        callbacks.progress(
+            f"Starting `{worker.launcher}`" if worker.launcher else "Importing libraries", None
+        )
+        results = Results(Report(request.script), RunMetadata())
         refusal: NeedsColdStart | None = None
         deadline = time.monotonic() + max(request.timeout_s, 600.0)
         try:
             while not isinstance(message := self._receive(), Exited):
-                if observer.cancelled.is_set():
+                if callbacks.cancelled.is_set():
                     raise CancelledError
                 if time.monotonic() > deadline:
                     limit = f"The run was stopped after {request.timeout_s:g} s (the `timeout-s` setting)."
@@ -85,9 +87,9 @@ class Following:
                         self._pid, deadline = message.pid, time.monotonic() + request.timeout_s + _GRACE_S
                         self._homeward = paths.homeward(self._path_map, message.real_folders)
                     case Progress():
-                        observer.progress(message.message, message.fraction)
+                        callbacks.progress(message.message, message.fraction)
                     case Results():
-                        observer.results(results := message)
+                        callbacks.results(results := message)
                         if results.final:
                             deadline = min(deadline, time.monotonic() + _SHUTDOWN_S)
                     case Aborted():
@@ -109,7 +111,7 @@ class Following:
         return dataclasses.replace(results, report=dataclasses.replace(results.report, failure=failure))
 
     def _hear(self, text: str) -> None:
-        self._observer.output(self._homeward.text(text) if self._worker.launcher else text)
+        self._callbacks.output(self._homeward.text(text) if self._worker.launcher else text)
 
     def _receive(self) -> Message | None:
         message = self._worker.receive(0.05)

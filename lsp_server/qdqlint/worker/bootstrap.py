@@ -81,7 +81,7 @@ def _start() -> None:
     msgpack = importlib.import_module("_qdqlint_msgpack.fallback")
     is_rank = incoming == outgoing
     channel = Channel.from_socket(incoming, msgpack) if is_rank else Channel.from_standard_streams(msgpack)
-    serve(channel, WorkerCommand(("-c", files["qdqlint/worker/process/bootstrap.py"]), header + bundle))
+    serve(channel, WorkerCommand(("-c", files["qdqlint/worker/bootstrap.py"]), header + bundle))
 
 
 if __name__ == "__main__":

@@ -16,11 +16,11 @@ from qdqlint.worker.capture.patching import when_imported
 from qdqlint.worker.process import host
 from qdqlint.worker.process.channel import Channel
 from qdqlint.worker.ranks import collectives
-from qdqlint.worker.ranks.board import Board, Position, Standing
 from qdqlint.worker.ranks.death_notifier import RankDeathNotifier
+from qdqlint.worker.ranks.store import Position, RankStatus, RankStore
 
 if TYPE_CHECKING:
-    from qdqlint.worker.ranks.gloo import Group, LateTeam
+    from qdqlint.worker.ranks.gloo import DeferredRankGroup, Group
 
 T = TypeVar("T")
 _POLL_S = 0.02
@@ -33,9 +33,9 @@ _CAUSE_S = 60.0
 _LOST_PEER = re.compile(r"(closed|reset) by (remote )?peer|Broken pipe|remote process exited", re.IGNORECASE)
 
 
-class Crew:
+class RankCoordinator:
     def __init__(self, notifier: RankDeathNotifier, channel: Channel) -> None:
-        self.seat = notifier.seat
+        self.identity = notifier.identity
         self._notifier = notifier
         self._channel = channel
         self._groups: dict[tuple[int, ...], Group] = {}
@@ -49,24 +49,24 @@ class Crew:
         when_imported("torch", lambda torch: self._lookout.start())
 
     @cached_property
-    def _board(self) -> Board:
-        return Board(self.seat)
+    def _store(self) -> RankStore:
+        return RankStore(self.identity)
 
     def _look_out(self) -> None:
         """The main thread may be stuck in a collective that a failed rank will never join."""
         try:
-            board, posted = Board(self.seat), Position()
+            store, posted = RankStore(self.identity), Position()
             while not self._over.wait(_POLL_S):
                 if (position := collectives.position()) != posted:
-                    board.post(posted := position)
+                    store.post(posted := position)
                 if self._news:
-                    board.abort(self._news)
-                if failure := board.abortion():
+                    store.abort(self._news)
+                if failure := store.abort_reason():
                     self._end(failure)
         except Exception as error:
             if not self._over.is_set():
                 self._end(
-                    self.seat.named(Failure("environment", f"Lost touch with the other ranks: {error}"))
+                    self.identity.named(Failure("environment", f"Lost touch with the other ranks: {error}"))
                 )
 
     def _end(self, failure: Failure, news: Failure | None = None) -> NoReturn:
@@ -76,7 +76,7 @@ class Crew:
 
     def give_up(self, failure: Failure) -> NoReturn:
         """All ranks run out of time at once, and one that only waits is not the one to name."""
-        named = self.seat.named(failure)
+        named = self.identity.named(failure)
         if self._lookout.is_alive():
             if failure.kind == "timed out" and (self._is_idle or collectives.position().waits_at):
                 time.sleep(_SKEW_S)
@@ -87,85 +87,85 @@ class Crew:
     def fail_together(self, failure: Failure) -> NoReturn:
         """For a failure in the middle of a merge, which leaves the others waiting."""
         time.sleep(_CAUSE_S if _is_an_echo(failure) else _SKEW_S)  # Those that fail alike are publishing.
-        self._abort(self.seat.named(failure))
+        self._abort(self.identity.named(failure))
 
     def _abort(self, failure: Failure) -> NoReturn:
-        self._board.abort(failure)
-        self._end(self._board.abortion() or failure)
+        self._store.abort(failure)
+        self._end(self._store.abort_reason() or failure)
 
     def pause(self, stop: Callable[[], None]) -> None:
         """This rank has come far enough, and calls `stop` once all have.
 
         Until then it goes on only as far as it must, through the collectives that another one has begun.
         """
-        self._board.post(Standing("arrived"))
+        self._store.post(RankStatus("arrived"))
         while running := [
-            rank for rank, each in enumerate(self._board.standings()) if each.phase == "running"
+            rank for rank, each in enumerate(self._store.statuses()) if each.phase == "running"
         ]:
-            own, positions = collectives.position(), self._board.positions()
+            own, positions = collectives.position(), self._store.positions()
             if any(positions[rank].is_ahead_of(own) for rank in running):
                 collectives.after_next_collective(lambda: self.pause(stop))
                 return
             time.sleep(_POLL_S)
         stop()
 
-    def muster(self, own: Standing) -> list[Standing]:
+    def wait_for_all(self, own: RankStatus) -> list[RankStatus]:
         """Waits until the script is over on every rank. Does not return if it never will be."""
         collectives.forget_next_collective()
         self._is_idle = True
-        failure = own.failure and self.seat.named(own.failure)
-        self._board.post(dataclasses.replace(own, phase="done", failure=failure, failed_at=time.time()))
+        failure = own.failure and self.identity.named(own.failure)
+        self._store.post(dataclasses.replace(own, phase="done", failure=failure, failed_at=time.time()))
         began_at = unneeded_at = time.monotonic()
         while True:
-            standings = self._board.standings()
-            if all(each.phase in ("done", "left") for each in standings):
+            statuses = self._store.statuses()
+            if all(each.phase in ("done", "left") for each in statuses):
                 self._is_idle = False
-                return standings
+                return statuses
             now, waiting = time.monotonic(), self._waiting_for_us()
             if failure:
                 patience_s = _CAUSE_S if _is_an_echo(failure) else _STRAGGLER_S if waiting is None else 0.0
                 if now - began_at >= patience_s:
-                    self._abort(first_failure(standings) or failure)
+                    self._abort(first_failure(statuses) or failure)
             if waiting is None:
                 unneeded_at = now
             elif not failure and now - unneeded_at > _STRAGGLER_S:
-                message = f"Rank {waiting} waits in a collective, but rank {self.seat.rank} has ended."
-                line = self._board.positions()[waiting].waits_at
-                self._abort(first_failure(standings) or Failure("crashed", message, line))
+                message = f"Rank {waiting} waits in a collective, but rank {self.identity.rank} has ended."
+                line = self._store.positions()[waiting].waits_at
+                self._abort(first_failure(statuses) or Failure("crashed", message, line))
             time.sleep(_POLL_S)
 
     def _waiting_for_us(self) -> int | None:
         own = collectives.position()
         if not any(own.counts.values()):  # Its groups are destroyed, which the others notice by themselves.
             return None
-        others = enumerate(self._board.positions())
+        others = enumerate(self._store.positions())
         return next((rank for rank, other in others if other.waits_at and other.is_ahead_of(own)), None)
 
-    def new_team(self) -> LateTeam:
-        from qdqlint.worker.ranks.gloo import LateTeam
+    def new_rank_group(self) -> DeferredRankGroup:
+        from qdqlint.worker.ranks.gloo import DeferredRankGroup
 
-        return LateTeam(self.seat.rank, self.seat.size)
+        return DeferredRankGroup(self.identity.rank, self.identity.size)
 
     def group(self, members: Sequence[int]) -> Group:
         from qdqlint.worker.ranks.gloo import Group
 
         if (key := tuple(members)) not in self._groups:
-            self._groups[key] = Group(self._board.store, key, self.seat.rank)
+            self._groups[key] = Group(self._store.store, key, self.identity.rank)
         return self._groups[key]
 
     def gather(self, value: T) -> list[T]:
-        return self.group(range(self.seat.size)).gather(value)
+        return self.group(range(self.identity.size)).gather(value)
 
     def leave(self) -> None:
         """Together, since a connection that closes early fails the peer that still reads from it."""
         self._over.set()
         self._lookout.join()
         self._notifier.expect_end()
-        self._board.post(Standing("left"))
+        self._store.post(RankStatus("left"))
         deadline = time.monotonic() + _STRAGGLER_S
         try:
             while time.monotonic() < deadline and any(
-                each.phase != "left" for each in self._board.standings()
+                each.phase != "left" for each in self._store.statuses()
             ):
                 time.sleep(_POLL_S)
         except RuntimeError:  # Where rank 0 hosts the store, it has seen everyone leave.
@@ -173,9 +173,9 @@ class Crew:
         self._groups.clear()
 
 
-def first_failure(standings: Sequence[Standing]) -> Failure | None:
+def first_failure(statuses: Sequence[RankStatus]) -> Failure | None:
     """The cause, rather than what the others made of it."""
-    failed = [(_is_an_echo(each.failure), each.failed_at, each.failure) for each in standings if each.failure]
+    failed = [(_is_an_echo(each.failure), each.failed_at, each.failure) for each in statuses if each.failure]
     return min(failed, key=lambda entry: entry[:2])[2] if failed else None
 
 

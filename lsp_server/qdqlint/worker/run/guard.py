@@ -12,7 +12,8 @@ import traceback
 from collections.abc import Iterator
 
 from qdqlint.report import Failure
-from qdqlint.worker.capture import blame, listener
+from qdqlint.worker import capture
+from qdqlint.worker.capture import blame
 from qdqlint.worker.capture.failures import failure_of
 from qdqlint.worker.capture.script import say
 from qdqlint.worker.capture.usercode import user_location
@@ -45,7 +46,7 @@ class Guard:
         with (
             self.turn(),
             self._recorder.measuring() if self._recorder else contextlib.nullcontext(),
-            listener.deaf(),
+            capture.paused(),
         ):
             started_at = time.monotonic()
             try:
