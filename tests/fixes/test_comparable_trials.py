@@ -112,6 +112,8 @@ def test_an_accelerator_gets_the_seed_when_it_starts_and_not_before(project):
     project.write(
         "quantize.py",
         """
+        import os
+        os.environ["CUDA_VISIBLE_DEVICES"] = "0,1"  # A new interpreter, which has looked for no GPU yet.
         import torch
         assert not torch.cuda.is_initialized()
         torch.cuda.random.device_count = lambda: 2
@@ -197,9 +199,8 @@ def test_a_trial_that_crashes_after_its_conversion_is_not_offered_and_fix_counts
 
 
 def test_a_script_that_fails_in_any_second_run_ends_the_search_at_once(project):
-    write(project, "assert not os.path.exists('done'), 'done already'")
+    write(project, "assert not os.path.exists('done'), 'done already'; open('done', 'w').close()")
     session, steps = project.analyze(), []
-    project.write("done", "")
     fixer = Fixer(
         session, goal_of(session.settings, 30, None), RunCallbacks(progress=lambda *at: steps.append(at))
     )

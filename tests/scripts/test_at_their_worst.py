@@ -77,8 +77,9 @@ async def analyzed(editor, name):
 @pytest.mark.system
 async def test_in_an_editor_which_keeps_the_last_good_results(project, editor):
     good = RESULTS.replace(
-        'Run("eager", None)', 'Run("eager", Location(__file__, 2), output=Output(Error(31.5, 1, 1, 1)))'
-    ).replace("import Run", "import Error, Location, Output, Run")
+        'Conversion("eager", None)',
+        'Conversion("eager", Location(__file__, 2), output=Output(Error(31.5, 1, 1, 1)))',
+    ).replace("import Conversion", "import Error, Location, Output, Conversion")
     for index, (name, case) in enumerate(CASES.items()):
         script = f"{index}/quantize.py"
         write(project, Case(good, "results", case.settings), script)

@@ -4,9 +4,9 @@ import textwrap
 from dataclasses import dataclass, field
 
 RESULTS = """
-from qdqlint.report import Run
+from qdqlint.report import Conversion
 from qdqlint.worker import capture
-capture.listener().compared(Run("eager", None))
+capture.listener().compared(Conversion("eager", None))
 """
 """Gives a script results without the cost of importing torch."""
 _PRELUDE = """\

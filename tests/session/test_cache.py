@@ -87,7 +87,8 @@ def test_what_a_script_only_looks_at_counts_too(project):
     }
     for name in ("images/old.png", "samples/0", "sized", "../there", "config.py"):
         project.write(name, "1")
-    reads = "os.path.getsize('sized'), os.path.exists(os.path.join(os.pardir, 'there')), exec(open('config.py').read())"
+    reads = "os.path.getsize('sized'), os.path.exists(os.path.join(os.pardir, 'there'))"
+    reads += ", exec(open('config.py').read())"
     session = analyzed(project, "\n".join([*looks.values(), reads]))
     assert len(session.record.metadata.files) < 300
     for name in looks:

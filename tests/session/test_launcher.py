@@ -20,9 +20,9 @@ from tests.project import Project, diagnostics_of, report_of
 from tests.session.processes import SLEEPER, assert_all_end, cancel, interrupt
 
 COMPARED = """
-from qdqlint.report import Run
-from qdqlint.worker.capture import listening
-listening.current().compared(Run("eager", None))
+from qdqlint.report import Conversion
+from qdqlint.worker import capture
+capture.listener().compared(Conversion("eager", None))
 """
 """Gives a script results without the cost of importing torch."""
 

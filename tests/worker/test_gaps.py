@@ -9,7 +9,7 @@ from types import ModuleType
 import pytest
 
 from qdqlint.report import Conversion, Failure, Report
-from qdqlint.worker.capture import gaps, versions
+from qdqlint.worker.capture import gaps, run_state, versions
 from qdqlint.worker.capture.patching import adapting, wrap
 
 ROOT = Path(__file__).parents[2]
@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.fixture
 def library(monkeypatch):
-    monkeypatch.setattr(gaps, "_gaps", {})
+    monkeypatch.setattr(run_state, "_state", run_state.RunState({}))
     module = ModuleType("torchao")
     module.__version__, module.calls = "0.19.0.dev1+cpu", []
 

@@ -24,6 +24,9 @@ from qdqlint.worker.capture.versions import TESTED
 Around = Callable[..., Any]
 """Gets the real function first, then the arguments that were meant for it."""
 
+OPTIONAL = "optional"
+"""In place of a flow, for wrappers that no result depends on."""
+
 _LIBRARIES = (*TESTED, "transformers")
 _SIGNS_OF_CHANGE = (AttributeError, ImportError, LookupError, TypeError, ValueError)
 _flow: ContextVar[str | None] = ContextVar("flow", default=None)
@@ -91,7 +94,8 @@ def missing_modules() -> Iterator[gaps.Gap]:
         absent = next((each for each in packages if each not in sys.modules), library)
         is_package = hasattr(sys.modules.get(absent.rpartition(".")[0]), "__path__")
         if library in TESTED and absent != library and not (is_package and importlib.util.find_spec(absent)):
-            yield gaps.Gap(library, f"it has no module {name}", callbacks[0][1])
+            flows = dict.fromkeys(flow for _, flow in callbacks if flow != OPTIONAL)
+            yield from (gaps.Gap(library, f"it has no module {name}", flow) for flow in flows)
 
 
 def has(owner: Any, name: str) -> bool:

@@ -7,19 +7,20 @@ import sys
 from types import ModuleType
 
 from qdqlint.worker.capture import native_io
-from qdqlint.worker.capture.patching import adapting, when_imported
+from qdqlint.worker.capture.patching import OPTIONAL, adapting, when_imported
 
 
 def watch_libraries() -> None:
     """Imports nothing itself: the script may have to set up its environment before torch loads."""
-    native_io.install()
+    with adapting("torch", OPTIONAL):
+        native_io.install()
     when_imported("torch", _watch_torch)
 
 
 def work_ahead() -> None:
     """Does once, in a warm worker, what the imported libraries would do anew in each run."""
     if "torch" in sys.modules:
-        with adapting("executorch", "no flow"):  # If this fails, runs only take longer.
+        with adapting("executorch", OPTIONAL):  # If this fails, runs only take longer.
             from qdqlint.worker.flows.pt2e import patterns
 
             patterns.export_ahead()
