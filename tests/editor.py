@@ -4,6 +4,7 @@ import asyncio
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 from lsprotocol import types
 from pygls.uris import to_fs_path
@@ -21,6 +22,8 @@ class Editor:
         self.versions = {}
         self.client = make_test_lsp_client()
         self.applied = []
+        self.server = None
+        """The server's process, once it is started."""
 
         @self.client.feature(types.WORKSPACE_APPLY_EDIT)
         def apply_edit(params):
@@ -34,7 +37,14 @@ class Editor:
 
     async def start(self, cache, settings=None):
         env = {**os.environ, "QDQLINT_CACHE_DIR": str(cache)}
-        await self.client.start_io(sys.executable, "-m", "qdqlint", "serve", env=env)
+        spawn = asyncio.create_subprocess_exec
+
+        async def spawn_and_keep(*command, **options):
+            self.server = await spawn(*command, **options)
+            return self.server
+
+        with mock.patch("asyncio.create_subprocess_exec", spawn_and_keep):  # pygls does not hand it out.
+            await self.client.start_io(sys.executable, "-m", "qdqlint", "serve", env=env)
         await self.client.initialize_session(
             types.InitializeParams(
                 client_capabilities("visual-studio-code"),

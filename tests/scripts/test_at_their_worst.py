@@ -105,11 +105,11 @@ async def test_a_gigabyte_of_output_neither_grows_the_server_nor_floods_the_edit
     write(project, Case(""))
     editor.open("quantize.py")
     await analyzed(editor, "quantize.py")
-    before_mb = peak_mb(editor.client._server.pid)
+    before_mb = peak_mb(editor.server.pid)
     write(project, Case(GIGABYTE.format(end) + "print('the last words')\ntime.sleep(0.1)"))
     await analyzed(editor, "quantize.py")
     log = "".join(each.message for each in editor.client.log_messages)
-    assert peak_mb(editor.client._server.pid) - before_mb < 20
+    assert peak_mb(editor.server.pid) - before_mb < 20
     assert len(log) < 1_000_000
     assert "characters left out" in log
     assert "the last words" in log

@@ -59,6 +59,6 @@ async def test_a_server_that_is_killed(project, tmp_path, stage):
     settings = {"args": ["--and-its-worker"], "env": {"PYTHONPATH": str(site)}}
     editor = await Editor(project.root).start(project.cache.folder, settings)
     pids = await started_in(editor, RUNAWAY_PIDS if stage == "running" else 2)
-    editor.client._server.kill()
+    editor.server.kill()
     await editor.client.stop()
     assert_all_end(pids)

@@ -121,7 +121,7 @@ async def test_no_script_outlives_the_server(project, ending):
     await editor.command("qdqlint.analyze", editor.uri("endless.py"))
     (pid,) = await editor.until(lambda: re.findall(r"pid (\d+)", str(editor.client.log_messages)))
 
-    server = editor.client._server
+    server = editor.server
     server.stdin.close() if ending == "closes its pipe" else server.kill()
     await editor.until(lambda: server.returncode is not None and not os.path.exists(f"/proc/{pid}"))
     await editor.client.stop()

@@ -58,5 +58,5 @@ async def test_the_server_ends_quietly_during_a_run(project, capfd):
     await editor.command("qdqlint.analyze", editor.uri("quantize.py"))
     await editor.until(lambda: any("epoch" in each.message for each in editor.client.log_messages))
     await editor.stop()
-    assert editor.client._server.returncode == 0
+    assert editor.server.returncode == 0
     assert "Traceback" not in capfd.readouterr().err
