@@ -98,6 +98,7 @@ async def editor(project):
 
 
 def sqnr_in(report):
+    assert report["runs"], report["diagnostics"]
     (run,) = report["runs"]
     return run["output"]["sqnr_db"]
 

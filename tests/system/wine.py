@@ -50,9 +50,9 @@ class Wine:
         )
 
     def close(self):
-        self._administer("wineserver", "--kill")
+        self._administer("wineserver", "--kill", check=False)  # It fails if the server has ended already.
 
-    def _administer(self, *command):
+    def _administer(self, *command, check=True):
         nothing = subprocess.DEVNULL
         streams = {"stdin": nothing, "stdout": nothing, "stderr": nothing}
-        subprocess.run(command, env=self.env, check=True, timeout=_PATIENCE_S, **streams)
+        subprocess.run(command, env=self.env, check=check, timeout=_PATIENCE_S, **streams)

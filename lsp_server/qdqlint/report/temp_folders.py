@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import tempfile
 from functools import cache
 
@@ -18,6 +19,8 @@ def temp_folders() -> list[str]:
 
 @cache
 def is_in_memory(folder: str) -> bool:
+    if sys.platform != "linux":
+        return False
     with contextlib.suppress(OSError), open("/proc/self/mountinfo", errors="replace") as mounts:
         device = os.stat(folder).st_dev
         number = f"{os.major(device)}:{os.minor(device)}"

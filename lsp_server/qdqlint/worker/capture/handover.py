@@ -5,13 +5,20 @@ A frame of this file on a stack tells `blame` that what went wrong below it is n
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 
-def hand_over(real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return real(*args, **kwargs)
+def handed_over(real: Callable[..., Any]) -> Callable[..., Any]:
+    """A plain function, since Dynamo cannot trace through a wrapper that holds a `partial`."""
+
+    @functools.wraps(real, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return real(*args, **kwargs)
+
+    return call
 
 
 class RecordedCall:

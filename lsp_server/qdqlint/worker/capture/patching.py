@@ -18,7 +18,7 @@ from types import ModuleType
 from typing import Any
 
 from qdqlint.worker.capture import gaps
-from qdqlint.worker.capture.handover import RecordedCall, hand_over
+from qdqlint.worker.capture.handover import RecordedCall, handed_over
 from qdqlint.worker.capture.versions import TESTED
 
 Around = Callable[..., Any]
@@ -110,12 +110,12 @@ def wrap(owner: Any, name: str, around: Around) -> None:
         return
     real, library, path = getattr(owner, name), _library_of(owner), _path(owner, name)
     is_dynamo_compiling = getattr(sys.modules.get("torch.compiler"), "is_dynamo_compiling", lambda: False)
-    handed_over = functools.update_wrapper(functools.partial(hand_over, real), real, updated=())
+    call = handed_over(real)
 
     @functools.wraps(real, updated=() if isinstance(real, type) else functools.WRAPPER_UPDATES)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if library not in _LIBRARIES:
-            return around(handed_over, *args, **kwargs)
+            return around(call, *args, **kwargs)
         # Dynamo traces through here where a `forward` constructs a module, and could not follow our work.
         if library == "torch" and is_dynamo_compiling():
             return real(*args, **kwargs)
@@ -139,7 +139,7 @@ def observe(owner: Any, name: str, after: Callable[..., None]) -> None:
 
 def call_around(around: Around, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """For a function that has no owner to `wrap` it in, such as a callback of the user's."""
-    return around(functools.partial(hand_over, real), *args, **kwargs)
+    return around(handed_over(real), *args, **kwargs)
 
 
 def wrap_if_present(owner: Any, name: str, around: Around) -> None:
