@@ -20,6 +20,8 @@ _DTYPE = re.compile(r"(q?u?int|b?float|complex)\d+\w*|bool")
 
 @dataclass(frozen=True, slots=True)
 class Bounds:
+    """The range that a count must lie in. Both ends are included."""
+
     least: int = 0
     most: int | None = None
 
@@ -36,6 +38,8 @@ class Bounds:
 
 @dataclass(frozen=True, slots=True)
 class ExpectedCount:
+    """How often an operator or a dtype must occur in one stage."""
+
     stage: StageName
     table: str
     """The field of `Stage` that holds the counts."""
@@ -45,7 +49,7 @@ class ExpectedCount:
 
 @dataclass(frozen=True, slots=True)
 class ExpectedAnnotations:
-    """None matches anything."""
+    """How many ops must have these qspecs. None matches anything."""
 
     op: str | None
     inputs: tuple[str, ...] | None
@@ -55,6 +59,8 @@ class ExpectedAnnotations:
 
 @dataclass(frozen=True, slots=True)
 class Expectations:
+    """What the user demands of every conversion and lowering."""
+
     min_sqnr_db: float | None = None
     max_partitions: int | None = None
     counts: tuple[ExpectedCount, ...] = ()

@@ -58,6 +58,8 @@ class Profile:
 
 @dataclass(frozen=True, slots=True)
 class Settings:
+    """Every setting, with its default. A field's key is its name with hyphens."""
+
     sqnr_threshold_db: float = 20.0
     negligible_impact: float = 0.05
     ignore: tuple[str, ...] = ()
@@ -124,12 +126,10 @@ class Settings:
             if name not in _HINTS:
                 raise _unknown(key, origin)
             try:
-                is_nested = name == "profiles"
-                changes[name] = (
-                    self.profiles | _profiles(value, origin, base)
-                    if is_nested
-                    else _parsed(name, value, base)
-                )
+                if name == "profiles":
+                    changes[name] = self.profiles | _profiles(value, origin, base)
+                else:
+                    changes[name] = _parsed(name, value, base)
             except ValueError as error:
                 raise SettingsError(f"{origin}: `{key}` {error}") from None
         return dataclasses.replace(self, **changes)

@@ -5,7 +5,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from torchao.quantization.pt2e import HistogramObserver
 
 from benchmarks.brute_force import output_errors
-from qdqlint.worker.compare.resuming import ExactRuns
+from qdqlint.worker.compare.resumable_pass import ResumablePass
 from qdqlint.worker.compare.tensors import Batch
 from tests.compare.flow import int8, measure
 
@@ -75,7 +75,7 @@ def test_a_resumed_run_is_brute_forces_for_every_layer():
     model = nn.Sequential(*(each for _ in range(3) for each in (nn.Linear(16, 16), nn.SiLU(inplace=True))))
     measured = measure(model[:-1], [x])
     expected = output_errors(measured.converted, [(x,)])
-    runs = ExactRuns(measured.models, Batch((x,)), seed=0)
+    runs = ResumablePass(measured.models, Batch((x,)), seed=0)
     for index, layer in enumerate(measured.run.layers):
         with FlopCounterMode(display=False) as counter:
             error = (runs.with_only(index)["output"] - runs.reference["output"]).square().sum().item()

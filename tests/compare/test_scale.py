@@ -12,7 +12,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from benchmarks.brute_force import output_errors
-from qdqlint.worker.compare import memory, readings
+from qdqlint.worker.compare import memory_budget, transfers
 from qdqlint.worker.compare.measure import Measurement
 from qdqlint.worker.compare.shadows import ShadowRun
 from qdqlint.worker.compare.tensors import Batch
@@ -32,7 +32,7 @@ class Masked(nn.Module):
 
 
 @cache
-def subject_of(blocks):
+def models_of(blocks):
     torch.manual_seed(0)
     return measure(nn.Sequential(*(Masked() for _ in range(blocks))), [torch.randn(8, 16)]).models
 
@@ -64,7 +64,7 @@ def figures(measurement):
 
 
 class Relay:
-    """A team whose other ranks have spoken already."""
+    """A rank group whose other ranks have sent their values already."""
 
     def __init__(self, said=()):
         self.said = list(said)
@@ -77,13 +77,13 @@ class Relay:
 @settings(derandomize=True, max_examples=12, deadline=None, database=None)
 @given(st.lists(st.integers(0, 2), min_size=6, max_size=6))
 def test_any_split_among_ranks_merges_to_the_figures_of_one(owners):
-    models, said = subject_of(1), []
+    models, said = models_of(1), []
     for rank in (2, 1):
         relay = Relay()
-        measured(models, [seed for seed in range(6) if owners[seed] == rank]).pool(relay)
+        measured(models, [seed for seed in range(6) if owners[seed] == rank]).merge_ranks(relay)
         said += relay.said
     merged = measured(models, [seed for seed in range(6) if owners[seed] == 0])
-    merged.pool(Relay(said))
+    merged.merge_ranks(Relay(said))
     whole = measured(models, range(6))
     assert figures(merged) == pytest.approx(figures(whole), rel=1e-5)
     assert merged.notes() == whole.notes()
@@ -117,11 +117,11 @@ class Accelerator(TorchFunctionMode):
 
 
 def test_a_device_is_waited_for_as_often_however_deep_the_model_is(monkeypatch):
-    subjects = subject_of(1), subject_of(4)
-    expected = [figures(measured(models, range(2))) for models in subjects]
-    monkeypatch.setattr(readings, "is_on_host", Accelerator.is_on_host)
+    pairs = models_of(1), models_of(4)
+    expected = [figures(measured(models, range(2))) for models in pairs]
+    monkeypatch.setattr(transfers, "is_on_host", Accelerator.is_on_host)
     waits = []
-    for models, on_the_cpu in zip(subjects, expected, strict=True):
+    for models, on_the_cpu in zip(pairs, expected, strict=True):
         with Accelerator() as device:
             measurement = measured(models, range(2))
         waits.append(device.waits)
@@ -131,9 +131,9 @@ def test_a_device_is_waited_for_as_often_however_deep_the_model_is(monkeypatch):
 
 @pytest.mark.parametrize(("free", "lost"), [(12_000, ["Impact"]), (1_000, ["Impact", "Propagated error"])])
 def test_what_does_not_fit_is_given_up_and_said(monkeypatch, free, lost):
-    models = subject_of(1)
+    models = models_of(1)
     whole = measured(models, range(2))
-    monkeypatch.setattr(memory, "free_bytes", lambda device, limit_mb: free)
+    monkeypatch.setattr(memory_budget, "free_bytes", lambda device, limit_mb: free)
     tight = measured(models, range(2))
     tight.confirm(batches(2))
     assert [note.partition(" is not measured: it would take")[0] for note in tight.notes()] == lost
@@ -144,7 +144,7 @@ def test_what_does_not_fit_is_given_up_and_said(monkeypatch, free, lost):
 
 
 def test_candidates_have_the_same_local_error_without_probes():
-    models, batch = subject_of(1), Batch((torch.randn(2048, 16),))
+    models, batch = models_of(1), Batch((torch.randn(2048, 16),))
     found = models.shadows({})
     ShadowRun(models, found, None).calibrate([batch])
 

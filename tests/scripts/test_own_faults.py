@@ -49,8 +49,8 @@ def test_an_error_of_ours_that_surfaces_in_the_script(light, handling):
 
 
 def test_an_error_of_ours_after_the_script(light):
-    light.write("quantize.py", "from qdqlint.worker.run import script_run\nscript_run.Results = None")
-    assert "in _publish" in log_of(light.analyze())
+    light.write("quantize.py", "from qdqlint.worker.run import publisher\npublisher.Results = None")
+    assert "in publish" in log_of(light.analyze())
 
 
 def test_a_crash_in_our_code(light):
@@ -58,7 +58,7 @@ def test_a_crash_in_our_code(light):
     light.write("quantize.py", Case(body).text)
     session = light.analyze()
     assert "SIGABRT" in report_of(session).failure.message
-    assert "in _publish" in log_of(session)
+    assert "in publish" in log_of(session)
     assert report_of(session).conversions
 
 

@@ -13,6 +13,8 @@ from qdqlint.report.plain import MalformedError, from_plain
 
 @dataclass(frozen=True, slots=True)
 class BaselineConversion:
+    """One conversion of the saved report: the SQNR of its output, and of each layer by name."""
+
     sqnr_db: float | None
     layers: dict[str, float]
 
@@ -25,7 +27,7 @@ def read_baseline(data: bytes) -> tuple[BaselineConversion, ...]:
             raise MalformedError(f"it has schema {document['schema']!r}, and this release reads {SCHEMA}")
         if not document["runs"]:
             raise MalformedError("it holds no conversion")
-        return tuple(_run(run) for run in document["runs"])
+        return tuple(_conversion(each) for each in document["runs"])
     except (KeyError, TypeError, json.JSONDecodeError, UnicodeError, RecursionError) as error:
         raise MalformedError(f"it is not the output of `check --format json` ({error!r})") from None
 
@@ -35,9 +37,9 @@ def _refuse(constant: str) -> None:
     raise MalformedError(f"it holds {constant}, which `check --format json` never writes")
 
 
-def _run(run: Any) -> BaselineConversion:
+def _conversion(saved: Any) -> BaselineConversion:
     layers = {}
-    for layer in run["layers"]:
+    for layer in saved["layers"]:
         # As `Layer.own_sqnr_db`. A local figure that is not finite is null, and the weight's is no stand-in.
         figure = layer["local_sqnr_db"]
         if figure is None and not layer.get("local"):
@@ -46,4 +48,4 @@ def _run(run: Any) -> BaselineConversion:
                 figure = EXACT_DB
         if figure is not None:
             layers[layer["fqn"]] = figure
-    return from_plain(BaselineConversion, {"sqnr_db": run["output"]["sqnr_db"], "layers": layers})
+    return from_plain(BaselineConversion, {"sqnr_db": saved["output"]["sqnr_db"], "layers": layers})

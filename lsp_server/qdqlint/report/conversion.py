@@ -18,24 +18,25 @@ Scope = Literal["global", "name", "regex", "type", "operator", "nodes", "filter"
 
 @dataclass(frozen=True, slots=True)
 class Override:
-    """A rule of the user's config, and what it really did."""
+    """One entry of the user's config, such as `set_module_name("head", None)`, and what it really did."""
 
     scope: Scope
     pattern: str
     location: Location | None
     dialect: str = ""
-    """The quantizer or mapping that holds the rule."""
+    """The quantizer or mapping that holds the override."""
     excludes: bool = False
+    """Whether it leaves its layers in float."""
     covered: tuple[str, ...] = ()
     """The quantizable layers that the pattern selects."""
     taken: tuple[str, ...] = ()
-    """Those that got this rule's config."""
+    """Those that got this override's config."""
     beaten_by: int | None = None
-    """The index of the rule that won instead."""
+    """The index of the override that won instead."""
     failure: str | None = None
-    """Why the library ignored the rule, where that is known."""
+    """Why the library ignored the override, where that is known."""
     used: Location | None = None
-    """The call that took the rule, where a run is made of several."""
+    """The call that took the override, where a conversion is made of several."""
     prefix: str = ""
     """The module that `pattern` is relative to."""
 
@@ -65,6 +66,8 @@ class ConfigSource:
 
 @dataclass(frozen=True, slots=True)
 class Calibration:
+    """What the prepared model was given before it was converted, and what is wrong with that."""
+
     batches: int = 0
     samples: int = 0
     observers: int = 0
@@ -72,6 +75,7 @@ class Calibration:
     affected: tuple[str, ...] = ()
     """The layers whose observers have the fault."""
     noise: bool = False
+    """Whether the batches look like random numbers."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +95,8 @@ class Inputs:
 
 @dataclass(frozen=True, slots=True)
 class Output:
+    """The quantized model's output against the float model's, in `total` and for each tensor in `parts`."""
+
     total: Error | None = None
     parts: dict[str, Error] = field(default_factory=dict)
     wiped: tuple[WipedSlices, ...] = ()
@@ -113,6 +119,8 @@ class Output:
 
 @dataclass(frozen=True, slots=True)
 class Conversion:
+    """One model being quantized, with all that was measured of it."""
+
     flow: Flow
     location: Location | None
     """The convert call."""
@@ -147,6 +155,8 @@ class Conversion:
 
 @dataclass(frozen=True, slots=True)
 class Failure:
+    """Why a run did not go through: the script's fault, its environment's, or ours."""
+
     kind: Literal["raised", "crashed", "timed out", "no quantization", "environment", "internal"]
     message: str
     location: Location | None = None
@@ -155,6 +165,8 @@ class Failure:
 
 @dataclass(frozen=True, slots=True)
 class Report:
+    """All that one run of a script measured."""
+
     script: str
     runs: tuple[Conversion, ...] = ()
     """The conversions, under the name that they are stored by."""

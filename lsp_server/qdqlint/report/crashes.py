@@ -23,10 +23,8 @@ _WINDOWS_EXCEPTIONS = 0x80000000
 
 def explain_exit(code: int, output: str, project: str, started: bool) -> Failure:
     if not started:
-        message = (
-            f"The interpreter ended with status {code} before the script started. {_last_words(output, 1)}"
-        )
-        return Failure("environment", message.strip(), traceback=output)
+        message = f"The interpreter ended with status {code} before the script started."
+        return _with_last_lines(message, output)
     # Nothing is written on other ends, so a dump would be that of a child process.
     is_abort = code == _WINDOWS_ABORT and "Fatal Python error: Aborted" in output
     is_crash = is_abort or code >= _WINDOWS_EXCEPTIONS or (code < 0 and signal_name(-code) != "SIGKILL")
@@ -85,13 +83,13 @@ def explain_launcher_exit(launcher: str, code: int, output: str, started: bool) 
         message += " It must run the command that follows its words, and pass stdin and stdout on."
     if code == _NOT_FOUND and not started:
         message += " The `python` setting names the interpreter on its side."
-    return Failure("environment", f"{message} {_last_words(output, 3)}".strip(), traceback=output)
+    return _with_last_lines(message, output, 3)
 
 
 def explain_torchrun_exit(code: int, output: str) -> Failure:
-    message = f"torchrun ended with status {code} before the script started. {_last_words(output, 1)}"
-    return Failure("environment", message.strip(), traceback=output)
+    return _with_last_lines(f"torchrun ended with status {code} before the script started.", output)
 
 
-def _last_words(output: str, lines: int) -> str:
-    return " ".join([line.strip() for line in output.splitlines() if line.strip()][-lines:])
+def _with_last_lines(message: str, output: str, count: int = 1) -> Failure:
+    lines = [line.strip() for line in output.splitlines() if line.strip()]
+    return Failure("environment", " ".join([message, *lines[-count:]]), traceback=output)

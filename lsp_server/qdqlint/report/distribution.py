@@ -13,7 +13,10 @@ _FULL = 32767
 
 @dataclass(frozen=True, slots=True)
 class Distribution:
-    """Both arrays are little-endian int16. They refer to the `low` and `high` of their evidence."""
+    """A tensor's histogram and channel ranges, for the page to draw.
+
+    Both arrays are little-endian int16. They refer to the `low` and `high` of their `Evidence`.
+    """
 
     histogram: bytes = field(default=b"", repr=False)
     """How many of a sample of the values fall into each of equal bins from `low` to `high`."""

@@ -37,6 +37,8 @@ class Error:
 
 @dataclass(frozen=True, slots=True)
 class QParams:
+    """How one tensor is quantized: its dtype, its range, and what shares a scale."""
+
     dtype: str
     granularity: Granularity = "per-tensor"
     dynamic: bool = False
@@ -64,7 +66,5 @@ class QParams:
             return None
         if self.quant_min is None or self.quant_max is None:
             return None
-        return (
-            (self.quant_min - self.zero_point) * self.scale,
-            (self.quant_max - self.zero_point) * self.scale,
-        )
+        low, high = self.quant_min - self.zero_point, self.quant_max - self.zero_point
+        return low * self.scale, high * self.scale

@@ -11,9 +11,10 @@ _TOLERANCE = 1e-3
 
 @dataclass(frozen=True, slots=True)
 class Fingerprint:
-    """The output's products with fixed vectors of random signs, summed over all batches.
+    """A summary of the float model's output, by which a trial is known to have had the same model.
 
-    Each product moves by about the length of a change in the output.
+    It holds the output's products with fixed vectors of random signs, summed over all batches. Each product
+    moves by about the length of a change in the output.
     """
 
     projections: tuple[float, ...]

@@ -1,4 +1,4 @@
-"""The JSON form of runs: the fields of the report, with the main figures also at the top of their object."""
+"""The JSON form of conversions and lowerings: their fields, with the main figures also at the top."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ _SAFE = {type(None), bool, int, str}
 _INTERNAL = ("tree", "call_end", "override", "beaten_by", "call_orders", "distribution", "fingerprint")
 
 
-def conversion_to_json(run: Conversion) -> dict[str, Any]:
-    data: dict[str, Any] = _strict(run)
-    data["name"] = run.name
-    data["output"]["sqnr_db"] = _strict(run.output.sqnr_db)
-    for layer, entry in zip(run.layers, data["layers"], strict=True):
+def conversion_to_json(conversion: Conversion) -> dict[str, Any]:
+    data: dict[str, Any] = _strict(conversion)
+    data["name"] = conversion.name
+    data["output"]["sqnr_db"] = _strict(conversion.output.sqnr_db)
+    for layer, entry in zip(conversion.layers, data["layers"], strict=True):
         entry["local_sqnr_db"] = _strict(layer.local_sqnr_db)
         entry["propagated_sqnr_db"] = _strict(layer.propagated_sqnr_db)
         entry["weight_sqnr_db"] = _strict(layer.weight_sqnr_db)

@@ -55,7 +55,7 @@ class Candidate:
     """Another qconfig for a layer, run as a shadow beside the float layer."""
 
     key: str
-    """Stable across layers and runs; the fix dialects spell it."""
+    """The same in every layer and run. A dialect turns it into a config."""
     name: str
     local_sqnr_db: float
     output_sqnr_db: float | None = None
@@ -94,8 +94,15 @@ class CallOrder:
 
 @dataclass(frozen=True, slots=True)
 class Layer:
+    """A module or an op of the float model that can be quantized, with its figures.
+
+    `local` is its error on the float model's inputs, `propagated` includes the error of the layers before it,
+    and `weight` is that of its weight alone. `impact` is its share of the error at the model's output, from 0
+    to 1. A figure that was not measured is None.
+    """
+
     fqn: str
-    """The name of the module that owns the weight, or `module.op` for a functional op. Unique in a run."""
+    """The name of the module that owns the weight, or `module.op` for a functional op. It is unique."""
     op: str
     quantized: bool
     module: str = ""
@@ -130,9 +137,9 @@ class Layer:
     readers: tuple[str, ...] = ()
     """Layers that would go on quantizing this one's output if it stopped doing so itself."""
     override: int | None = None
-    """The index, in the run, of the rule that this layer's config comes from or would come from."""
+    """The index of the conversion's override that this layer's config comes from or would come from."""
     call_orders: tuple[CallOrder, ...] = ()
-    """The layer's calls that a rule by its name does not reach."""
+    """The layer's calls that an override by its name does not reach."""
     left_in_float: str | None = None
     """Why a quantizable layer that the user did not exclude is not quantized."""
     obstacle: Obstacle | None = None

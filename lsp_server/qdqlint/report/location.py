@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class Location:
+    """A line of a file, in the text that ran, and if known the one call on it that is meant."""
+
     path: str
     line: int
     """Counts from 1."""

@@ -39,7 +39,7 @@ class Site:
     """Where an op of a lowered graph comes from."""
 
     layer: str
-    """The `fqn` of a layer of the run where there is one, else a name that is made in the same way."""
+    """The `fqn` of a layer of the conversion where there is one, else a name that is made in the same way."""
     location: Location | None = None
 
 
@@ -118,6 +118,8 @@ class AnnotationCount:
 
 @dataclass(frozen=True, slots=True)
 class Stage:
+    """A program at one point of its lowering: what it holds, and how its outputs compare."""
+
     name: StageName
     location: Location | None = None
     """The call that made it."""
@@ -168,6 +170,8 @@ class RejectedOp:
 
 @dataclass(frozen=True, slots=True)
 class Partition:
+    """A part of a program that one backend runs as a whole."""
+
     backend: str
     """ExecuTorch's `backend_id`, such as `XnnpackBackend`."""
     ops: int
@@ -176,7 +180,7 @@ class Partition:
 
 @dataclass(frozen=True, slots=True)
 class Delegation:
-    """The totals are those of ExecuTorch's `get_delegation_info`."""
+    """Which ops the backends took. The totals are those of ExecuTorch's `get_delegation_info`."""
 
     partitions: tuple[Partition, ...] = ()
     operators: tuple[OperatorCount, ...] = ()
@@ -216,6 +220,8 @@ class Estimate:
 
 @dataclass(frozen=True, slots=True)
 class Lowering:
+    """One method of one program on its way through ExecuTorch."""
+
     location: Location | None
     """The call that partitions, or else the `to_edge` call."""
     method: str = "forward"
@@ -225,9 +231,9 @@ class Lowering:
     target: str = ""
     """Such as `ethos-u55-128` or `TOSA-1.0+INT`. Empty where the backend has only one."""
     run: int | None = None
-    """The index, in the report, of the run whose converted model this is."""
+    """The index, in the report, of the conversion whose converted model this is."""
     float_of_run: int | None = None
-    """The index of the run whose float model this is, where its converted model was never lowered."""
+    """The index of the conversion whose float model this is, where its converted model was never lowered."""
     stages: tuple[Stage, ...] = ()
     """In order, and only those that the script went through."""
     delegation: Delegation | None = None

@@ -85,7 +85,10 @@ class Writes:
 
 @dataclass(frozen=True, slots=True)
 class Precedent:
-    """What the user's own run did, on a system that cannot refuse writes. Ours may do no more."""
+    """The libraries and programs that the user's own run used.
+
+    On a system that cannot refuse writes, a run that qdqlint starts may use no others.
+    """
 
     libraries: tuple[str, ...] = ()
     """Those that the user's code imports, and whose native code may write."""
@@ -96,6 +99,8 @@ class Precedent:
 
 @dataclass(frozen=True, slots=True)
 class Request:
+    """Asks a worker to run a script. It is the first message of each run."""
+
     script: str
     cwd: str
     project: str
@@ -161,6 +166,8 @@ class RunMetadata:
 
 @dataclass(frozen=True, slots=True)
 class Started:
+    """The worker is about to run the script."""
+
     pid: int
     """On the worker's machine."""
     real_folders: tuple[str, ...] = ()
@@ -170,12 +177,16 @@ class Started:
 
 @dataclass(frozen=True, slots=True)
 class Progress:
+    """What the worker is doing, and how much of that is done."""
+
     message: str
     fraction: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Results:
+    """The report so far. Each one replaces the one before."""
+
     report: Report
     metadata: RunMetadata
     final: bool = False
@@ -201,11 +212,13 @@ class Aborted:
 
 @dataclass(frozen=True, slots=True)
 class Cancel:
-    pass
+    """Asks a worker to end its run at once."""
 
 
 @dataclass(frozen=True, slots=True)
 class Exited:
+    """The run's process has ended. It is the last message of a supervised run."""
+
     code: int
     """Negative for a signal."""
 

@@ -86,11 +86,9 @@ def _class_reader(cls: type) -> _Reader:
     def work_for(
         names: tuple[str, ...], kinds: tuple[type, ...]
     ) -> tuple[list[str], list[tuple[str, _Reader]]]:
-        return [name for name in names if name not in hints], [
-            (name, _reader(hints[name]))
-            for name, kind in zip(names, kinds, strict=True)
-            if name in hints and not _is_kept(hints[name], kind)
-        ]
+        known = ((name, kind) for name, kind in zip(names, kinds, strict=True) if name in hints)
+        nested = [(name, _reader(hints[name])) for name, kind in known if not _is_kept(hints[name], kind)]
+        return [name for name in names if name not in hints], nested
 
     def read(data: Any) -> Any:
         unknown, nested = work_for(tuple(data), tuple(map(type, data.values())))

@@ -1,4 +1,4 @@
-"""Cheap fingerprints of what a run depends on. The worker takes them, and the session checks them."""
+"""Stamps: short texts that change when a file does. The worker takes them, and the session checks them."""
 
 from __future__ import annotations
 

@@ -29,6 +29,8 @@ class Stretch(NamedTuple):
 
 
 class Alignment:
+    """Which line of the new text each line of the old one has become."""
+
     def __init__(self, old: list[str], new: list[str]) -> None:
         self._old, self._new = old, new
         self.kept = [each for each in _kept(old, new, 1, 1) if each.old]

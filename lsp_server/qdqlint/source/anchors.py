@@ -19,6 +19,11 @@ _old_spans: WeakKeyDictionary[Source, dict[tuple[Location, str | None], Span]] =
 
 
 class Anchors:
+    """Moves locations from an old text of a file to a new one.
+
+    It goes by the syntax tree where only comments and formatting changed, and else by a diff of lines.
+    """
+
     def __init__(self, old: Source, new: Source) -> None:
         self._old, self._new = old, new
         self._old_spans = _old_spans.setdefault(old, {})
@@ -130,15 +135,17 @@ class Anchors:
         node = call or next(iter(old.nodes_on(location.line)), None)
         if node is None:
             return None
-        twin = self._twins[node]
-        if isinstance(twin, ast.Call) and call and twin.end_lineno and twin.end_col_offset:
+        alike = self._counterparts[node]
+        if isinstance(alike, ast.Call) and call and alike.end_lineno and alike.end_col_offset:
             return Location(
-                location.path, twin.func.end_lineno or twin.lineno, (twin.end_lineno, twin.end_col_offset)
+                location.path,
+                alike.func.end_lineno or alike.lineno,
+                (alike.end_lineno, alike.end_col_offset),
             )
-        return Location(location.path, twin.lineno)
+        return Location(location.path, alike.lineno)
 
     @cached_property
-    def _twins(self) -> dict[ast.AST, ast.expr | ast.stmt]:
+    def _counterparts(self) -> dict[ast.AST, ast.expr | ast.stmt]:
         assert self._alike
         return dict(zip(self._alike[0].nodes, self._alike[1].nodes, strict=True))
 

@@ -1,4 +1,4 @@
-"""Changes to one file that leave the rest of it, and its habits, alone."""
+"""Changes to one file that keep its style, and leave the rest of it alone."""
 
 from __future__ import annotations
 
@@ -19,12 +19,16 @@ _PLAIN = re.compile(r"[\w.]*", re.ASCII)
 
 @dataclass(frozen=True, slots=True)
 class TextEdit:
+    """Text that replaces a span."""
+
     span: Span
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class FileEdit:
+    """All the changes to one file, in order of position."""
+
     path: str
     before: str
     """The only text that these edits may be applied to."""
@@ -44,6 +48,8 @@ class FileEdit:
 
 @dataclass(frozen=True, order=True, slots=True)
 class Import:
+    """`import module`, or with a `name`, `from module import name`."""
+
     module: str
     name: str | None = None
 

@@ -14,10 +14,10 @@ _PLACEHOLDER = "__folded_by_qdqlint__"
 
 
 class Folding:
-    """Both texts, with a placeholder and empty lines for each run of untouched statements.
+    """Both texts, with a placeholder and empty lines for each series of untouched statements.
 
-    What is left stands where it stood. A run keeps its first and its last statement, since an edit next to
-    them may give them a decorator, an `else` or a longer body.
+    What is left stands where it stood. A series keeps its first and its last statement, since an edit next
+    to them may give them a decorator, an `else` or a longer body.
     """
 
     def __init__(self, old: Source, new: Source, alignment: Alignment) -> None:

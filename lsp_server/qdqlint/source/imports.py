@@ -1,4 +1,4 @@
-"""Adds imports where their kin are."""
+"""Adds imports beside those of the same package."""
 
 from __future__ import annotations
 
@@ -14,11 +14,8 @@ def add_imports(editor: Editor, imports: Iterable[Import], above: ast.stmt) -> N
     missing = sorted({each for each in imports if not editor.binding(each.name or each.module, above)})
     block = block_of(editor.source, above)
     earlier = block[: block.index(above)]
-    present = [
-        node
-        for node in earlier
-        if isinstance(node, ast.Import | ast.ImportFrom) and editor.stands_alone(node)
-    ]
+    statements = (node for node in earlier if isinstance(node, ast.Import | ast.ImportFrom))
+    present = list(filter(editor.stands_alone, statements))
     by_module: dict[str, list[str]] = {}
     for each in missing:
         by_module.setdefault(each.module, []).extend(filter(None, [each.name]))
@@ -31,18 +28,16 @@ def add_imports(editor: Editor, imports: Iterable[Import], above: ast.stmt) -> N
             continue
         line = f"from {module} import {', '.join(names)}" if names else f"import {module}"
         is_standard = _is_standard(module)
-        kin = [node for node in present if _is_standard(_module_of(node)) == is_standard]
-        kin = [node for node in kin if _module_of(node).partition(".")[0] == module.partition(".")[0]] or kin
-        smaller = [
-            node
-            for node in kin
-            if (isinstance(node, ast.ImportFrom), _module_of(node)) <= (bool(names), module)
-        ]
+        related = [node for node in present if _is_standard(_module_of(node)) == is_standard]
+        package = module.partition(".")[0]
+        related = [node for node in related if _module_of(node).partition(".")[0] == package] or related
+        key = bool(names), module
+        smaller = [node for node in related if (isinstance(node, ast.ImportFrom), _module_of(node)) <= key]
         future = [node for node in present if _module_of(node) == "__future__"]
-        if smaller or (future and not kin[1:]) or (present and not is_standard):
-            editor.add_after((smaller or kin or present)[-1], line)
+        if smaller or (future and not related[1:]) or (present and not is_standard):
+            editor.add_after((smaller or related or present)[-1], line)
         else:
-            editor.add_before(next((node for node in kin or present if node not in future), above), line)
+            editor.add_before(next((node for node in related or present if node not in future), above), line)
 
 
 def _extend_import(editor: Editor, present: Sequence[ast.stmt], module: str, names: Sequence[str]) -> bool:

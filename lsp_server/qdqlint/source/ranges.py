@@ -26,7 +26,7 @@ def call_at(source: Source, location: Location, names: Collection[str] = ()) -> 
 
 def span_of(source: Source, location: Location, quoted: str | None = None) -> Span:
     """What to underline: the string `quoted`, the attribute that a module is assigned to, or the callee."""
-    node = _telling_node(source, location, quoted)
+    node = _node_to_underline(source, location, quoted)
     if node is None:
         return source.line_span(location.line)
     span = source.span(node)
@@ -35,7 +35,7 @@ def span_of(source: Source, location: Location, quoted: str | None = None) -> Sp
     return span if span.end.line == location.line else Span(span.start, source.line_span(location.line).end)
 
 
-def _telling_node(source: Source, location: Location, quoted: str | None) -> ast.expr | ast.stmt | None:
+def _node_to_underline(source: Source, location: Location, quoted: str | None) -> ast.expr | ast.stmt | None:
     on_line = source.nodes_on(location.line)
     if strings := [
         node for node in on_line if isinstance(node, ast.Constant) and quoted and node.value == quoted

@@ -17,7 +17,7 @@ from qdqlint.source.files import encoding_of, read_source, staged
 
 
 class NotSavedError(Exception):
-    """The message names the file and the reason."""
+    """No file was changed. The message names the file that could not be, and the reason."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -24,6 +24,8 @@ _IGNORE = re.compile(r"#\s*qdqlint:\s*ignore(?:\[([^\]]*)\]|(?![\w\[]))")
 
 @dataclass(frozen=True, order=True, slots=True)
 class Position:
+    """A place between two characters of a text."""
+
     line: int
     """Counts from 1."""
     column: int
@@ -32,11 +34,15 @@ class Position:
 
 @dataclass(frozen=True, order=True, slots=True)
 class Span:
+    """The text from `start` up to `end`."""
+
     start: Position
     end: Position
 
 
 class Source:
+    """One text of a Python file. Its syntax tree and comments are worked out when first asked for."""
+
     def __init__(self, text: str) -> None:
         self.text = text
         self.lines = (text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text).split("\n")

@@ -14,7 +14,7 @@ from qdqlint.worker.backends import watch_backends
 from qdqlint.worker.capture import blame
 from qdqlint.worker.capture.usercode import real_path
 from qdqlint.worker.flows import watch_libraries, work_ahead
-from qdqlint.worker.process import host, preload, steering, supervisor, threadpools
+from qdqlint.worker.process import host, import_setup, preload, supervisor, threadpools
 from qdqlint.worker.process.channel import Channel
 from qdqlint.worker.process.crash_recorder import CrashRecorder
 from qdqlint.worker.process.shutdown import exit_quickly
@@ -67,7 +67,7 @@ def _answer(request: Request, channel: Channel, command: WorkerCommand, packages
     elif request.warm and preload.packages_stamp() != packages:
         channel.send(NeedsColdStart("the installed packages changed", is_outdated=True))
         return False
-    elif request.warm and steering.is_expected(request):
+    elif request.warm and import_setup.is_changed_by_script(request):
         reason = "the script sets up its own environment or import path"
         channel.send(NeedsColdStart(reason, is_worker_kept=True))
         channel.send(Exited(0))

@@ -13,16 +13,16 @@ import torch
 from qdqlint.report import Conversion, Inputs
 from qdqlint.report.limits import MOST_LAYERS
 from qdqlint.report.messages import MEASURES, Depth, MeasureSettings
-from qdqlint.worker.analysis.batch_selection import Chosen, Loaded, Selection, own_share
+from qdqlint.worker.analysis.batch_selection import BatchSelection, LazyBatches, SelectedBatch, own_share
+from qdqlint.worker.analysis.random_inputs import is_noise, repeats_tokens
 from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.capture.script import load_function
 from qdqlint.worker.capture.shield import UserCodeError, running_setting
 from qdqlint.worker.compare.measure import Measurement
 from qdqlint.worker.compare.model_pair import PassHook
-from qdqlint.worker.compare.randomness import is_noise, repeats_tokens
+from qdqlint.worker.compare.qat_stage import QatStage
 from qdqlint.worker.compare.rank_group import RankGroup, SingleRank
 from qdqlint.worker.compare.shadows import ShadowRun
-from qdqlint.worker.compare.stages import TrainedStage
 from qdqlint.worker.compare.tensors import Batch
 
 _JUDGED_FOR_NOISE = 4
@@ -34,9 +34,11 @@ _NO_INPUTS = (
 
 
 class Analysis:
-    """Calibration's batches are measured at once, so that a later crash leaves results.
+    """Measures one conversion, and keeps its latest figures in `result`.
 
-    In a team of ranks all work waits for `finish`, which like `add_candidates` all ranks must call together.
+    `start` measures calibration's batches at once, so that a later crash leaves results. `offer` takes the
+    inputs that the script goes on to give the quantized model, and `finish` measures those. With several
+    ranks all work waits for `finish`, which like `add_candidates` all ranks must call together.
     """
 
     def __init__(
@@ -57,33 +59,30 @@ class Analysis:
         self._ranks = ranks or SingleRank()
         self._measuring = measuring
         self._progress = progress
-        self.location = captured.description.location
         self._described = dataclasses.replace(captured.description, occurrence=occurrence)
         self.result: Conversion = self._described
 
-        self._selection = Selection(captured.calibration, measuring.batches)
-        self._waiting: list[Chosen] = []
-        self._added: dict[int, Chosen] = {}
-        """By seed."""
+        self._selection = BatchSelection(captured.calibration, measuring.batches)
+        self._waiting: list[SelectedBatch] = []
+        self._added: dict[int, SelectedBatch] = {}
+        """The batches that have been measured, by seed."""
         self._inputs = Inputs("script")
         self._finished = False
         measures = () if depth == "output" else measuring.measures
         self._measurement = Measurement(captured.models, 1, measures, memory_limit_mb)
-        self._trained = TrainedStage(captured.models, captured.fake_quantized)
+        self._qat = QatStage(captured.models, captured.fake_quantized)
 
     @property
     def batches(self) -> Sequence[Batch]:
         """Those that this rank has compared."""
-        return Loaded(list(self._added.values()))
+        return LazyBatches(list(self._added.values()))
 
     def start(self) -> None:
         if self.captured.given:
-            self._inputs, self._waiting = Inputs("argument"), list(map(Chosen.of, self.captured.given))
+            self._inputs, self._waiting = Inputs("argument"), list(map(SelectedBatch.of, self.captured.given))
         elif self._measuring.inputs:
-            self._inputs, self._waiting = (
-                Inputs("setting"),
-                list(self._selection.streamed(self._from_setting())),
-            )
+            self._inputs = Inputs("setting")
+            self._waiting = list(self._selection.streamed(self._from_setting()))
         else:
             self._waiting = self._selection.first_half()
         if self._ranks.size > 1:
@@ -124,11 +123,11 @@ class Analysis:
             self._waiting += self._selection.second_half()
             self._inputs = dataclasses.replace(self._inputs, sampled=self._selection.is_a_sample)
             if not any(self._ranks.gather(bool(self._waiting or self._added))):
-                self._waiting = list(map(Chosen.of, self.captured.examples))
+                self._waiting = list(map(SelectedBatch.of, self.captured.examples))
                 self._inputs = Inputs("example" if self._waiting else "none")
         self._waiting = own_share(self._waiting, self._ranks)
         self._add_waiting(planned=sum(self._ranks.gather(len(self._waiting) + len(self._added))))
-        self._pool()
+        self._merge_ranks()
         self._progress("Confirming the worst layers", None)
         self._measurement.confirm(self.batches)
         self._update()
@@ -142,25 +141,25 @@ class Analysis:
 
     def _add_waiting(self, planned: int) -> None:
         waiting, self._waiting = self._waiting, []
-        for index, chosen in enumerate(waiting):
+        for index, selected in enumerate(waiting):
             self._progress("Comparing the models", index / len(waiting))
-            # From the content, so that neither the order of the batches nor their rank changes a figure.
-            seed = int.from_bytes(chosen.key[:6], "big")
+            # A hash of the data, so that neither the order of the batches nor their rank changes a figure.
+            seed = int.from_bytes(selected.key[:6], "big")
             while seed in self._added:
                 seed += 1
-            batch = chosen.load()
-            self._measurement.expect(self._calibration_batches if chosen.is_calibrated else planned)
+            batch = selected.load()
+            self._measurement.expect(self._calibration_batches if selected.is_calibrated else planned)
             self._measurement.add(batch, seed)
-            self._trained.add(batch, seed)
-            self._added[seed] = chosen
-        calibrated = sum(chosen.is_calibrated for chosen in self._added.values())
+            self._qat.add(batch, seed)
+            self._added[seed] = selected
+        calibrated = sum(selected.is_calibrated for selected in self._added.values())
         self._inputs = dataclasses.replace(
             self._inputs, calibrated=calibrated, held_out=len(self._added) - calibrated
         )
 
-    def _pool(self) -> None:
-        self._measurement.pool(self._ranks)
-        self._trained.pool(self._ranks)
+    def _merge_ranks(self) -> None:
+        self._measurement.merge_ranks(self._ranks)
+        self._qat.merge_ranks(self._ranks)
         by_rank = self._ranks.gather(self._inputs)
         self._inputs = Inputs(
             self._inputs.origin,
@@ -172,17 +171,18 @@ class Analysis:
     def _update(self) -> None:
         calibration = self._described.calibration
         if calibration:
-            used = list(Loaded(self._selection.sample(_JUDGED_FOR_NOISE)) or self.batches[:_JUDGED_FOR_NOISE])
+            sample = self._selection.sample(_JUDGED_FOR_NOISE) or list(self._added.values())
+            used = [each.load() for each in sample[:_JUDGED_FOR_NOISE]]
             noise = is_noise(used) and not any(map(repeats_tokens, used))
             calibration = dataclasses.replace(calibration, noise=noise)
-        notes = [*self._described.notes, *self._measurement.notes(), *self._trained.notes()]
+        notes = [*self._described.notes, *self._measurement.notes(), *self._qat.notes()]
         if left_out := [each for each in MEASURES if each not in self._measuring.measures]:
             notes.append(f"The `measures` setting leaves out: {', '.join(left_out)}.")
         if self._finished and not self._inputs.batches:
             notes.append(_NO_INPUTS)
         self.result = dataclasses.replace(
             self._described,
-            output=self._trained.attach(self._measurement.output()),
+            output=self._qat.attach(self._measurement.output()),
             layers=self._measurement.layers(),
             calibration=calibration,
             inputs=self._inputs,
@@ -213,13 +213,13 @@ class Analysis:
             shadows = ShadowRun(models, models.shadows(custom), self._loss if self._measuring.loss else None)
         self._progress("Calibrating candidates", None)
         shadows.calibrate(calibration if len(calibration) else self.batches)
-        for index, (seed, chosen) in enumerate(self._added.items()):
+        for index, (seed, selected) in enumerate(self._added.items()):
             self._progress("Comparing candidates", index / len(self._added))
             if self._measurement.can_probe_candidates:
-                shadows.add(chosen.load(), seed, self._inputs.batches)
+                shadows.add(selected.load(), seed, self._inputs.batches)
             else:
-                shadows.add_without_probes(chosen.load(), seed)
-        shadows.pool(self._ranks)
+                shadows.add_without_probes(selected.load(), seed)
+        shadows.merge_ranks(self._ranks)
         notes = self.result.notes
         if calibration.is_truncated:
             notes += (f"Candidates are calibrated on the first {len(calibration)} batches only.",)

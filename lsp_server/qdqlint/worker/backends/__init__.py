@@ -14,8 +14,10 @@ def watch_backends() -> None:
 
 
 def _install(torch: ModuleType) -> None:
-    from qdqlint.worker.backends import arm, history, hooks
+    from qdqlint.worker.backends import hooks, pt2e_stages
+    from qdqlint.worker.backends.delegates.registry import BACKENDS
 
-    history.install()
+    pt2e_stages.install()
     hooks.install()
-    arm.install()
+    for backend in BACKENDS.values():
+        backend.install()

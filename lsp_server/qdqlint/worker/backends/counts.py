@@ -1,4 +1,4 @@
-"""The operators, dtypes and annotations of one stage."""
+"""Counts what a stage holds: its operators, dtypes and annotations, and what was delegated."""
 
 from __future__ import annotations
 
@@ -10,29 +10,38 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from qdqlint.report.lowering import AnnotationCount, Stage, StageName
+from qdqlint.report.lowering import (
+    AnnotationCount,
+    Delegation,
+    OperatorCount,
+    Partition,
+    RejectedOp,
+    Stage,
+    StageName,
+)
 from qdqlint.worker.backends import nodes
+from qdqlint.worker.backends.layer_map import LayerMap
+from qdqlint.worker.backends.lowering_record import RejectionReasons, StageProgram
 from qdqlint.worker.backends.program import Program
-from qdqlint.worker.backends.trail import Step
 from qdqlint.worker.flows.graphs import ops
 
 
-def counted_stage(name: StageName, step: Step) -> Stage:
-    program = step.program
+def counted_stage(name: StageName, stage: StageProgram) -> Stage:
+    program = stage.program
     given = (
         program.attributes.get(node, node.meta.get("val")) for node in (*program.inputs, *program.attributes)
     )
     return Stage(
         name,
-        step.location,
-        operators=tally(map(nodes.operator_name, program.calls)),
-        placeholder_dtypes=tally(_name(value.dtype) for value in given if isinstance(value, Tensor)),
-        operator_dtypes=tally(_name(dtype) for node in program.calls for dtype in _dtypes(node)),
+        stage.location,
+        operators=counts_of(map(nodes.operator_name, program.calls)),
+        placeholder_dtypes=counts_of(_name(value.dtype) for value in given if isinstance(value, Tensor)),
+        operator_dtypes=counts_of(_name(dtype) for node in program.calls for dtype in _dtypes(node)),
         annotations=_annotations(program) if name == "transformed" else (),
     )
 
 
-def tally(names: Iterable[str]) -> dict[str, int]:
+def counts_of(names: Iterable[str]) -> dict[str, int]:
     return dict(Counter(names).most_common())
 
 
@@ -65,3 +74,52 @@ def _qspec(spec: Any) -> str:
     kinds = {"derived": hasattr(spec, "derived_from"), "fixed": hasattr(spec, "scale")}
     kinds["dynamic"] = getattr(spec, "is_dynamic", False)
     return " ".join(filter(None, [_name(spec.dtype), scheme, *(kind for kind in kinds if kinds[kind])]))
+
+
+def delegation_of(lowered: Program, reasons: RejectionReasons, layer_map: LayerMap) -> Delegation:
+    partitions = []
+    delegated: Counter[str] = Counter()
+    for module in lowered.delegates.values():
+        inside = [node for node in module.original_module.graph.nodes if node.op == "call_function"]
+        delegated.update(map(nodes.operator_name, inside))
+        layers = dict.fromkeys(layer_map.of(node).layer for node in inside if nodes.computes(node))
+        partitions.append(Partition(module.backend_id, len(inside), tuple(layers)))
+
+    on_cpu = [node for node in lowered.calls if node not in lowered.delegates]
+    kept = Counter(map(nodes.operator_name, on_cpu))
+    extra = _extra_partitions(lowered, on_cpu)
+    rejected = (
+        RejectedOp(
+            nodes.operator_name(node),
+            layer_map.of(node),
+            reasons.get((node.name, nodes.lineage(node))),
+            extra[node],
+        )
+        for node in filter(nodes.computes, on_cpu)
+    )
+    return Delegation(
+        tuple(partitions),
+        tuple(OperatorCount(op, delegated[op], kept[op]) for op in sorted(delegated | kept)),
+        delegated.total(),
+        kept.total(),
+        tuple(rejected),
+    )
+
+
+def _extra_partitions(lowered: Program, on_cpu: list[Node]) -> dict[Node, int]:
+    """For each CPU op, how many partitions its connected region of CPU ops adds by splitting them."""
+    extra: dict[Node, int] = {}
+    for start in on_cpu:
+        if start in extra:
+            continue
+        region, touched, pending = {start}, set(), [start]
+        while pending:
+            node = pending.pop()
+            for neighbour in (*node.all_input_nodes, *node.users):
+                if neighbour in lowered.delegates:
+                    touched.add(neighbour)
+                elif neighbour.op == "call_function" and neighbour not in region:
+                    region.add(neighbour)
+                    pending.append(neighbour)
+        extra.update(dict.fromkeys(region, max(len(touched) - 1, 0)))
+    return extra

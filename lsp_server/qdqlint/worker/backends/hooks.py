@@ -1,4 +1,4 @@
-"""Wraps ExecuTorch's entry points, and extends the trail of each method that goes through them."""
+"""Wraps ExecuTorch's entry points, and extends the record of each method that goes through them."""
 
 from __future__ import annotations
 
@@ -18,59 +18,56 @@ from qdqlint.report.lowering import StageName
 from qdqlint.worker import capture
 from qdqlint.worker.backends import nodes
 from qdqlint.worker.backends.isolation import summary
+from qdqlint.worker.backends.lowering_record import FailedCall, LoweringRecord, RejectionReasons, StageProgram
 from qdqlint.worker.backends.program import Program
-from qdqlint.worker.backends.trail import Raised, Reasons, Step, Trail
 from qdqlint.worker.capture.patching import when_imported, wrap, wrap_if_present
-from qdqlint.worker.capture.sidetable import SideTable
 from qdqlint.worker.capture.usercode import user_location
 from qdqlint.worker.flows.graphs.exports import export_behind
 
-_trails: SideTable[dict[str, Trail]] = SideTable(copied=lambda trails: trails)
-"""By method, for each `EdgeProgramManager`."""
+
+class _Records(dict[str, LoweringRecord]):
+    """By method. It is a fact about each `EdgeProgramManager`."""
 
 
 class _Call:
     """One call by the script. `to_edge_transform_and_lower` makes calls of `to_backend` within it."""
 
-    def __init__(self, listener: capture.Listener, trails: dict[str, Trail], stage: StageName) -> None:
+    def __init__(self, listener: capture.Listener, records: _Records, stage: StageName) -> None:
         self.listener = listener
         self.location = user_location()
-        self.earlier = list(trails.values())
-        self.trails = dict(trails)
+        self.earlier = list(records.values())
+        self.records = _Records(records)
         self.stage = stage
-        self.reasons: Reasons = {}
+        self.reasons: RejectionReasons = {}
 
     def change(self, method: str, **changes: Any) -> None:
-        self.trails[method] = dataclasses.replace(self.trails[method], **changes)
+        self.records[method] = dataclasses.replace(self.records[method], **changes)
 
     def reach(self, method: str, stage: StageName, manager: Any) -> None:
         with self.listener.guarded():
-            step = Step(Program.of_export(manager.exported_program(method)), self.location)
-            self.trails[method] = self.trails[method].reaching(stage, step)
-
-    def reach_edge(self, manager: Any) -> None:
-        """Or `lowered` anew, after passes over a program that is already partitioned."""
-        for method, trail in self.trails.items():
-            self.reach(method, "lowered" if trail.partitioners else "edge", manager)
+            self.records[method] = self.records[method].reaching(stage, manager, self.location)
 
     @contextlib.contextmanager
-    def followed(self, activity: str) -> Iterator[None]:
+    def reported(self, activity: str) -> Iterator[None]:
+        """Tells the run what the block has made of the records, also if it raises."""
         self.listener.progress(activity)
-        _calls.append(self)
+        calls = capture.state().part(_OpenCalls)
+        calls.append(self)
         try:
             with capture.paused():
                 yield
         except Exception as error:
-            for method in self.trails:
-                self.change(method, raised=Raised(self.stage, self.location, *_blame(error)))
-            self.listener.lowered(self.earlier, list(self.trails.values()))
+            for method in self.records:
+                self.change(method, failed_call=FailedCall(self.stage, self.location, *_root_cause(error)))
+            self.listener.lowered(self.earlier, list(self.records.values()))
             raise
         finally:
-            _calls.pop()
-        self.listener.lowered(self.earlier, list(self.trails.values()))
+            calls.pop()
+        self.listener.lowered(self.earlier, list(self.records.values()))
 
 
-_calls: list[_Call] = []
+class _OpenCalls(list[_Call]):
+    """Those that have not returned yet, innermost last."""
 
 
 def install() -> None:
@@ -79,8 +76,8 @@ def install() -> None:
 
 
 def _wrap_entry_points(module: ModuleType) -> None:
-    wrap(module, "to_edge", _entering)
-    wrap(module, "to_edge_transform_and_lower", _entering)
+    capture.wrap_in_run(module, "to_edge", _entering)
+    capture.wrap_in_run(module, "to_edge_transform_and_lower", _entering)
     wrap(module.EdgeProgramManager, "transform", _transforming)
     wrap(module.EdgeProgramManager, "to_backend", _partitioning)
     wrap(module.EdgeProgramManager, "to_executorch", _serializing)
@@ -92,76 +89,77 @@ def _wrap_reporters(module: ModuleType) -> None:
 
 
 def _rejecting(real: Callable[..., Any], reporter: Any, node: Any, reason: Any) -> Any:
-    if _calls and isinstance(node, Node):
-        _calls[-1].reasons.setdefault((node.name, nodes.lineage(node)), str(reason))
+    if (calls := capture.state().part(_OpenCalls)) and isinstance(node, Node):
+        calls[-1].reasons.setdefault((node.name, nodes.lineage(node)), str(reason))
     return real(reporter, node, reason)
 
 
-def _entering(real: Callable[..., Any], programs: Any, *args: Any, **kwargs: Any) -> Any:
-    listener = capture.listener()
-    if not listener:
-        return real(programs, *args, **kwargs)
-    call = _Call(listener, {}, "edge")
+def _entering(
+    listener: capture.Listener, real: Callable[..., Any], programs: Any, *args: Any, **kwargs: Any
+) -> Any:
+    call = _Call(listener, _Records(), "edge")
     with listener.guarded():
         for method, program in (programs if isinstance(programs, dict) else {"forward": programs}).items():
             if isinstance(program, ExportedProgram):
-                call.trails[method] = _trail_of(method, program, call)
-    with call.followed("Lowering"):
+                call.records[method] = _record_of(method, program, call)
+    with call.reported("Lowering"):
         manager = real(programs, *args, **kwargs)
-        for method, trail in call.trails.items():
-            if not trail.partitioners:
+        for method, record in call.records.items():
+            if not record.partitioners:
                 call.reach(method, "edge", manager)
-        _trails[manager] = call.trails
+        capture.state().remember(manager, call.records)
     return manager
 
 
-def _trail_of(method: str, program: ExportedProgram, call: _Call) -> Trail:
+def _record_of(method: str, program: ExportedProgram, call: _Call) -> LoweringRecord:
     example = None
     if program.example_inputs:
         leaves = pytree.tree_leaves(program.example_inputs)
         example = [leaf.detach().clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-    step = Step(Program.of_export(program).with_own_weights(), call.location)
-    return Trail(method, call.location, export_behind(program.graph_module), example, {"exported": step})
+    stage = StageProgram(Program.of_export(program).with_own_weights(), call.location)
+    export = export_behind(program.graph_module)
+    return LoweringRecord(method, call.location, export, example, {"exported": stage})
 
 
 def _continued(manager: Any, stage: StageName) -> _Call | None:
-    listener, trails = capture.listener(), _trails.get(manager)
-    return _Call(listener, trails, stage) if listener and trails else None
+    listener, records = capture.listener(), capture.state().fact(manager, _Records)
+    return _Call(listener, records, stage) if listener and records else None
 
 
 def _transforming(real: Callable[..., Any], manager: Any, /, *args: Any, **kwargs: Any) -> Any:
     call = _continued(manager, "edge")
     if not call:
         return real(manager, *args, **kwargs)
-    if any(trail.partitioners for trail in call.earlier):
+    if any(record.partitioners for record in call.earlier):
         call.stage = "lowered"
-    with call.followed("Lowering"):
+    with call.reported("Lowering"):
         transformed = real(manager, *args, **kwargs)
-        call.reach_edge(transformed)
-        _trails[transformed] = call.trails
+        for method, record in call.records.items():  # Passes may also run on a partitioned program.
+            call.reach(method, "lowered" if record.partitioners else "edge", transformed)
+        capture.state().remember(transformed, call.records)
     return transformed
 
 
 def _partitioning(real: Callable[..., Any], manager: Any, partitioner: Any) -> Any:
     own = _continued(manager, "lowered")
-    call = own or (_calls[-1] if _calls else None)
+    call = own or next(reversed(capture.state().part(_OpenCalls)), None)
     if not call:
         return real(manager, partitioner)
-    chosen = partitioner if isinstance(partitioner, dict) else dict.fromkeys(call.trails, partitioner)
-    methods = [method for method in call.trails if method in chosen]
-    with call.followed("Lowering") if own else contextlib.nullcontext():
+    chosen = partitioner if isinstance(partitioner, dict) else dict.fromkeys(call.records, partitioner)
+    methods = [method for method in call.records if method in chosen]
+    with call.reported("Lowering") if own else contextlib.nullcontext():
         call.stage = "lowered"
         for method in methods:
-            trail = call.trails[method]
-            if "edge" not in trail.steps:
+            record = call.records[method]
+            if "edge" not in record.stages:
                 call.reach(method, "edge", manager)
-            partitioners = (*trail.partitioners, chosen[method])
+            partitioners = (*record.partitioners, chosen[method])
             call.change(method, location=call.location, partitioners=partitioners)
         lowered = real(manager, partitioner)
         for method in methods:
-            call.change(method, reasons=call.reasons | call.trails[method].reasons)
+            call.change(method, reasons=call.reasons | call.records[method].reasons)
             call.reach(method, "lowered", lowered)
-        _trails[lowered] = call.trails
+        capture.state().remember(lowered, call.records)
     return lowered
 
 
@@ -169,25 +167,23 @@ def _serializing(real: Callable[..., Any], manager: Any, /, *args: Any, **kwargs
     call = _continued(manager, "serialized")
     if not call:
         return real(manager, *args, **kwargs)
-    with call.followed("Serializing"):
-        for method in call.trails:
+    with call.reported("Serializing"):
+        for method in call.records:
             call.change(method, config=args[0] if args else kwargs.get("config"))
         serialized = real(manager, *args, **kwargs)
-        for method in call.trails:
+        for method in call.records:
             call.change(method, serialized=serialized)
             call.reach(method, "serialized", serialized)
     return serialized
 
 
-def _blame(error: BaseException) -> tuple[str, Node | None]:
-    """A pass manager wraps what a pass raises, so the first cause says the most."""
+def _root_cause(error: BaseException) -> tuple[str, Node | None]:
+    """The innermost cause, since a pass manager wraps what a pass raises, and the node in its frames."""
     node, seen = None, {error}
     while True:
         for frame, _ in traceback.walk_tb(error.__traceback__):
-            held = (frame.f_locals.get(name) for name in ("node", "n"))
-            node = next(
-                (each for each in held if isinstance(each, Node) and each.op == "call_function"), node
-            )
+            held = (each for name in ("node", "n") if isinstance(each := frame.f_locals.get(name), Node))
+            node = next((each for each in held if each.op == "call_function"), node)
         if error.__cause__ is None or error.__cause__ in seen:
             return summary(error), node
         error = error.__cause__

@@ -21,11 +21,11 @@ _LONGEST_MESSAGE = 400
 
 
 class UnavailableError(Exception):
-    """What would run this is not on this machine. The message names it."""
+    """A tool that the work needs is not installed. The message names it."""
 
 
 class NativeError(Exception):
-    """The work raised or crashed."""
+    """Work that was run by `isolated` raised or crashed."""
 
 
 def summary(error: BaseException) -> str:
@@ -47,8 +47,8 @@ def isolated(work: Callable[[], T]) -> T:
             code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
             answer.seek(0)
             outcome = NativeError(_ending(code)) if code else pickle.load(answer)
-            if isinstance(outcome, NativeError) and (complaint := _complaint(log)):
-                outcome = NativeError(f"{outcome} ({complaint})")
+            if isinstance(outcome, NativeError) and (line := _first_error_line(log)):
+                outcome = NativeError(f"{outcome} ({line})")
     if isinstance(outcome, NativeError | UnavailableError):
         raise outcome
     return outcome
@@ -84,7 +84,7 @@ def _ending(code: int) -> str:
     return f"it exited with status {code}"
 
 
-def _complaint(log: IO[bytes]) -> str | None:
+def _first_error_line(log: IO[bytes]) -> str | None:
     """Native code gives its reason in its log, and only a number to Python."""
     log.seek(0)
     lines = (" ".join(line.split()) for line in log.read().decode(errors="replace").splitlines())

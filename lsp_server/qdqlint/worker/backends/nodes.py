@@ -43,7 +43,7 @@ def chooses_scales(node: Node) -> bool:
     return short_name(node).startswith("choose_qparams")
 
 
-def is_plumbing(node: Node) -> bool:
+def is_auxiliary(node: Node) -> bool:
     """Whether the op only unpacks, quantizes or dequantizes what another has computed."""
     return node.target is operator.getitem or is_quantize(node) or is_dequantize(node) or chooses_scales(node)
 
@@ -51,7 +51,7 @@ def is_plumbing(node: Node) -> bool:
 def computes(node: Node) -> bool:
     is_check = short_name(node).startswith(("assert", "sym_"))
     has_result = "val" not in node.meta or bool(tensors_of(node))
-    return node.op == "call_function" and has_result and not is_check and not is_plumbing(node)
+    return node.op == "call_function" and has_result and not is_check and not is_auxiliary(node)
 
 
 def tensors_of(node: Node) -> list[Tensor]:
@@ -78,8 +78,8 @@ def ancestries(node: Node) -> Iterator[Lineage]:
 
 
 @dataclass(frozen=True)
-class Grid:
-    """The values that a tensor with one static scale can take."""
+class StaticQParams:
+    """The arguments of a quantize or dequantize node that has one fixed scale."""
 
     scale: float
     zero_point: int
@@ -88,11 +88,11 @@ class Grid:
     dtype: torch.dtype
 
     @staticmethod
-    def of(node: Any) -> Grid | None:
+    def of(node: Any) -> StaticQParams | None:
         if not isinstance(node, Node) or not (is_quantize(node) or is_dequantize(node)):
             return None
         arguments: Any = node.args[1:6]
-        return Grid(*arguments) if len(arguments) == 5 and isinstance(arguments[0], float) else None
+        return StaticQParams(*arguments) if len(arguments) == 5 and isinstance(arguments[0], float) else None
 
     def stored(self, real: Tensor) -> Tensor:
         levels = torch.round(real * (1 / self.scale)) + self.zero_point

@@ -21,11 +21,13 @@ from qdqlint.worker.flows.graphs import ops
 
 Leaves = list[Any]
 """The flattened inputs or outputs of one call."""
-Visit = Callable[[Node, Any], Any]
+OnResult = Callable[[Node, Any], Any]
 """Sees each result, and returns the one to go on with."""
 
 
 class NodeError(Exception):
+    """An op raised while `Program.run` evaluated it."""
+
     def __init__(self, node: Node, error: Exception) -> None:
         super().__init__(f"{type(error).__name__}: {error}")
         self.node_name = node.name
@@ -33,6 +35,8 @@ class NodeError(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Program:
+    """A private copy of one stage's graph, with the values that it reads. It can run node by node."""
+
     graph: fx.Graph
     attributes: dict[Node, Any]
     """The values of parameters, buffers, constants and submodules."""
@@ -128,7 +132,7 @@ class Program:
         self,
         batches: Sequence[Leaves],
         state: Mapping[str, Tensor],
-        visit: Visit = lambda node, value: value,
+        on_result: OnResult = lambda node, value: value,
         partitions: Mapping[Node, Callable[[Leaves], Leaves]] | None = None,
     ) -> Iterator[Leaves]:
         """One call after another, from `state`. `partitions` stand in for the delegates."""
@@ -143,7 +147,7 @@ class Program:
             for node in self.graph.nodes:
                 # A module that nothing reads holds the guards on the inputs' shapes.
                 if node.op == "call_function" or (node.op == "call_module" and node.users):
-                    values[node] = visit(node, self._evaluate(node, values, partitions or {}))
+                    values[node] = on_result(node, self._evaluate(node, values, partitions or {}))
                     for read in node.all_input_nodes:
                         if last_readers[read] is node:
                             del values[read]
@@ -167,10 +171,10 @@ class Program:
 
 
 def copied_graph(graph: fx.Graph) -> fx.Graph:
-    twin = copy.deepcopy(graph)
-    for node, original in zip(twin.nodes, graph.nodes, strict=True):
+    duplicate = copy.deepcopy(graph)
+    for node, original in zip(duplicate.nodes, graph.nodes, strict=True):
         node.name = original.name  # A copy renames what looks like a builtin, and signatures go by name.
-    return twin
+    return duplicate
 
 
 def _storage_of(node: Node) -> Node:

@@ -47,9 +47,8 @@ def load(
         program = runtime.load_program(pte, **{"data_path": path} if path else {})
         loaded = program.load_method(method)
 
-    def execute(
-        leaves: Leaves, program: Any = program
-    ) -> Leaves:  # The method does not keep its program alive.
+    # The default keeps the program alive, which its method does not.
+    def execute(leaves: Leaves, program: Any = program) -> Leaves:
         outputs = loaded.execute([laid_out(leaf, node) for leaf, node in zip(leaves, inputs, strict=True)])
         return [output.clone() if isinstance(output, Tensor) else output for output in outputs]
 

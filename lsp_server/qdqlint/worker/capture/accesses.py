@@ -36,7 +36,7 @@ _WRAPPERS = (
 
 
 class Watcher(Protocol):
-    """Is told of each access before it happens. A name is whatever the script passed for a path."""
+    """What `watch` tells of each access, before it happens. A name is what the script gave as a path."""
 
     def opened(self, name: Any, intent: Intent) -> None: ...
 
@@ -186,7 +186,7 @@ def _is_import_machinery(filename: str) -> bool:
 
 
 def _is_read_as_code(path: str) -> bool:
-    """A module is held against its text. A file that is given to `exec`, or parsed, is data."""
+    """A module's text is recorded with the report. A file that is given to `exec`, or parsed, is data."""
     reader = _package_of(_caller())
     return reader in ("qdqlint", "tokenize", "importlib") or not is_user_file(os.path.abspath(path))
 

@@ -21,6 +21,7 @@ _IN_ALL = 2 << 30
 
 
 def content_key(batch: Batch) -> bytes:
+    """A hash of the batch's data."""
     digest = hashlib.sha1(usedforsecurity=False)
     for tensor in batch.tensors:
         digest.update(repr((tensor.shape, tensor.dtype)).encode())
@@ -47,6 +48,8 @@ class _Entry:
 
 
 class BatchStore:
+    """Keeps each distinct batch once, and notes whether all were constant or finite."""
+
     def __init__(self, most_bytes: float = _IN_ALL) -> None:
         self._most_bytes = most_bytes
         self._keys: set[bytes] = set()
@@ -89,9 +92,9 @@ class BatchStore:
 
     def snapshot(self) -> BatchStore:
         """The batches so far, for a copy of the model or for a conversion that calibration may outlive."""
-        twin = BatchStore()
-        twin.__dict__.update(self.__dict__, _keys=set(self._keys), _batches=list(self._batches))
-        return twin
+        duplicate = BatchStore()
+        duplicate.__dict__.update(self.__dict__, _keys=set(self._keys), _batches=list(self._batches))
+        return duplicate
 
     def _spill(self, tensor: Tensor) -> Tensor | _Spilled:
         if type(tensor) is not Tensor:  # A subclass could only be read back as a pickle.

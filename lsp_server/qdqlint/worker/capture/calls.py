@@ -26,7 +26,7 @@ _NAME = "_compiled_call_impl"
 
 
 @dataclass(frozen=True)
-class _Watcher:
+class _Receiver:
     receive: Callable[[nn.Module, Batch], None]
     is_interested: Callable[[], bool]
 
@@ -48,7 +48,7 @@ def watch_calls(
     is_interested: Callable[[], bool] = lambda: True,
 ) -> None:
     """After each successful call of `model` or a copy, `receive` gets the inputs as they were before it."""
-    state().remember(model, _Watcher(receive, is_interested))
+    state().remember(model, _Receiver(receive, is_interested))
     _intercept()
 
 
@@ -67,14 +67,14 @@ def wants_call(model: nn.Module) -> bool:
             work, first.work = first.work, None
             if work:
                 work(model)
-    watcher = state().fact(model, _Watcher)
-    return watcher is not None and watcher.is_interested()
+    receiver = state().fact(model, _Receiver)
+    return receiver is not None and receiver.is_interested()
 
 
 def report_call(model: nn.Module, batch: Batch) -> None:
     """For a batch that stands for calls which could not be watched one by one."""
-    if watcher := state().fact(model, _Watcher):
-        watcher.receive(model, batch)
+    if receiver := state().fact(model, _Receiver):
+        receiver.receive(model, batch)
 
 
 def _intercept() -> None:
@@ -92,9 +92,10 @@ class _Interceptor:
         unwatched = compiled
         # A model that `torch.compile` has wrapped is seen only through its wrapper.
         for watched in (module, vars(module).get("_modules", {}).get("_orig_mod")):
-            if watched is not None and wants_call(watched) and (watcher := state().fact(watched, _Watcher)):
-                return partial(call_around, _watched_call, compiled or module._call_impl, module, watcher)
-            if state().fact(watched, _Watcher) and listener():
+            is_wanted = watched is not None and wants_call(watched)
+            if is_wanted and (receiver := state().fact(watched, _Receiver)):
+                return partial(call_around, _watched_call, compiled or module._call_impl, module, receiver)
+            if state().fact(watched, _Receiver) and listener():
                 # torch asks twice for one call, and another thread may use up our interest in between.
                 unwatched = compiled or module._call_impl
         return unwatched
@@ -108,7 +109,7 @@ class _Interceptor:
 
 
 def _watched_call(
-    real: Callable[..., Any], module: nn.Module, watcher: _Watcher, /, *args: Any, **kwargs: Any
+    real: Callable[..., Any], module: nn.Module, receiver: _Receiver, /, *args: Any, **kwargs: Any
 ) -> Any:
     batch: Batch | None = None
     if run := listener():
@@ -118,5 +119,5 @@ def _watched_call(
                 batch = Batch(args, kwargs, torch.get_rng_state()).cloned()
     output = real(*args, **kwargs)
     if batch:
-        watcher.receive(module, batch)
+        receiver.receive(module, batch)
     return output

@@ -103,9 +103,7 @@ def origins_of(root: nn.Module) -> dict[str, Origin]:
                 origin = Origin(assigned)
             elif assigned:
                 origin = Origin(origin.definition, origin.library or assigned)
-            elif (
-                restored := state().fact(modules[parent], Origin)
-            ) and restored.definition == origin.definition:
+            elif (above := state().fact(modules[parent], Origin)) and above.definition == origin.definition:
                 origin = origins[parent]
         if name and not origin.definition:
             origin = Origin(origins[parent].definition, origin.library)
@@ -129,10 +127,13 @@ def _summary(module: nn.Module) -> str:
     return f"{module._get_name()}({details[:200]})"
 
 
+def _methods(cls: type) -> list[Any]:
+    return [inspect.unwrap(value) for value in vars(cls).values() if inspect.isfunction(value)]
+
+
 @cache
 def _class_body(cls: type) -> Location | None:
-    functions = (inspect.unwrap(value) for value in vars(cls).values() if inspect.isfunction(value))
-    codes = (code for function in functions if (code := getattr(function, "__code__", None)))
+    codes = (code for function in _methods(cls) if (code := getattr(function, "__code__", None)))
     own = (code for code in codes if is_user_file(code.co_filename))
     return next((Location(real_path(code.co_filename), code.co_firstlineno) for code in own), None)
 
@@ -145,17 +146,14 @@ def assignment_in_class(cls: type, attribute: str) -> Location | None:
 @cache
 def _assignments(cls: type) -> dict[str, Location]:
     found: dict[str, Location] = {}
-    functions = (inspect.unwrap(value) for value in vars(cls).values() if inspect.isfunction(value))
-    for function in sorted(functions, key=lambda function: function.__name__ != "__init__"):
+    for function in sorted(_methods(cls), key=lambda function: function.__name__ != "__init__"):
         code = getattr(function, "__code__", None)
         definition = code and _functions(code.co_filename).get(code.co_firstlineno)
         if not code or not definition or not code.co_argcount:
             continue
         for node in ast.walk(definition):
             match node:
-                case ast.Attribute(ast.Name(receiver), attribute, ast.Store()) if (
-                    receiver == code.co_varnames[0]
-                ):
+                case ast.Attribute(ast.Name(name), attribute, ast.Store()) if name == code.co_varnames[0]:
                     found.setdefault(attribute, Location(real_path(code.co_filename), node.lineno))
     return found
 

@@ -32,4 +32,4 @@ class CapturedConversion:
     fake_quantized: Callable[[Batch], Any] | None = None
     """Under QAT, runs a frozen copy of the model that was trained, with its observers off."""
     replayable: Callable[[Batch], Batch | None] = field(default=lambda batch: batch)
-    """A call of `result` in a form that can be run again, if it has one."""
+    """A call of `quantized` in a form that can be run again, if it has one."""

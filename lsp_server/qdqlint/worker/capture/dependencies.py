@@ -26,7 +26,7 @@ _Kind = Literal["read", "tested", "link", "variable", "written", "removed", "ren
 
 
 class Dependencies:
-    """Collects what `accesses` sees, in this process and its forks, into a receipt."""
+    """Collects what `accesses` sees, in this process and its forks, into the run's metadata."""
 
     def __init__(self, project: str, scratch: str | None, before_start: Callable[[str], None]) -> None:
         """`before_start` gets the name of each program that the script starts, and may raise."""
@@ -41,7 +41,7 @@ class Dependencies:
         self._given_to_programs: set[str] = set()
         self._forks = tempfile.TemporaryFile("w+b", buffering=0)  # noqa: SIM115
         """Where forked children, such as a data loader's, tell what they did."""
-        self._heard_bytes = 0
+        self._read_bytes = 0
         self._initial_environment: dict[str, str] = {}
 
     def record(self) -> None:
@@ -49,7 +49,7 @@ class Dependencies:
         accesses.watch(self)
 
     def metadata(self) -> RunMetadata:
-        self._hear_forks()
+        self._read_notes_of_forks()
         seen = {kind: dict(each) for kind, each in self._seen.items()}
         with own_access():
             stamps = {path: self._as_left(path, stamp) for path, stamp in seen["tested"].items()}
@@ -87,9 +87,9 @@ class Dependencies:
         self._note("written", path)
 
     def _read(self, path: str) -> None:
-        if path not in self._seen["read"] and not self._is_output(path):  # noqa: SIM102
-            if not (os.path.isdir(path) and _is_temp_folder(path)):
-                self._note("read", path, settled_stamp(path))
+        is_new = path not in self._seen["read"] and not self._is_output(path)
+        if is_new and not (os.path.isdir(path) and _is_temp_folder(path)):
+            self._note("read", path, settled_stamp(path))
 
     def measured(self, name: Any) -> None:
         if path := self._path(name):
@@ -101,9 +101,8 @@ class Dependencies:
         if not path or path in self._seen["tested"] or self._is_output(path):
             return
         # Outside the project, libraries look for their own caches.
-        if (folder := os.path.dirname(path)) in self._seen["read"] or not (
-            by_user or is_within(path, self._project)
-        ):
+        folder = os.path.dirname(path)
+        if folder in self._seen["read"] or not (by_user or is_within(path, self._project)):
             return
         self._tests_by_folder[folder] += 1
         with own_access():
@@ -158,12 +157,12 @@ class Dependencies:
             self._forks.write(os.fsencode(f"{kind}\0{key}\0{stamp}\0"))
         self._seen[kind].setdefault(key, stamp)
 
-    def _hear_forks(self) -> None:
-        if unheard := os.fstat(self._forks.fileno()).st_size - self._heard_bytes:
-            data = os.pread(self._forks.fileno(), unheard, self._heard_bytes)
+    def _read_notes_of_forks(self) -> None:
+        if unread := os.fstat(self._forks.fileno()).st_size - self._read_bytes:
+            data = os.pread(self._forks.fileno(), unread, self._read_bytes)
             fields = iter(data.split(b"\0")[:-1])
             for entry in zip(fields, fields, fields, strict=False):
-                self._heard_bytes += sum(map(len, entry)) + len(entry)
+                self._read_bytes += sum(map(len, entry)) + len(entry)
                 kind, key, stamp = map(os.fsdecode, entry)
                 self._note(cast(_Kind, kind), key, stamp)
 

@@ -18,7 +18,7 @@ RAISES_FOR_THE_SCRIPT = True
 
 
 class _Reserved(set[int]):
-    pass
+    """The descriptors that the script may not close."""
 
 
 def reserve(*descriptors: int) -> None:
@@ -39,7 +39,9 @@ def reserving() -> Iterator[None]:
     state().part(_Reserved).update(_open_now() - before)
 
 
-def shield() -> None:
+def keep_open(*descriptors: int) -> None:
+    """Reserves these too, and from now on refuses to close any reserved one."""
+    reserve(*descriptors)
     closer = _Closer()
     os.close, os.closerange = closer.close, closer.closerange
 

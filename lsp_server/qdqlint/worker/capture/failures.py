@@ -16,7 +16,7 @@ from qdqlint.worker.capture.run_state import state
 from qdqlint.worker.capture.usercode import is_user_file, location_in, real_path
 
 _LONGEST_TRACEBACK = 50_000
-_FROM_AFAR = "Traceback (most recent call last):"
+_HEADER = "Traceback (most recent call last):"
 _FRAME = re.compile(r'^  File "(.+)", line (\d+), in ', re.MULTILINE)
 _NO_MEMORY = re.compile(r"can't allocate memory|not enough memory|out of memory|std::bad_alloc")
 _NO_HISTOGRAM = re.compile(r"histc: range of .* is not finite")
@@ -24,7 +24,7 @@ _ARGUMENTS = "Give its arguments after `--`, or in the `args` setting."
 
 
 class _Explainers(list[Callable[[BaseException], str | None]]):
-    pass
+    """What the flows have given to `explain_errors`."""
 
 
 def explain_errors(explain: Callable[[BaseException], str | None]) -> None:
@@ -86,20 +86,15 @@ def _explained(error: BaseException, failure: Failure) -> Failure:
         return saying(explanation)
     if isinstance(error, EOFError) and "reading a line" in failure.message:
         return saying(f"{failure.message} (under qdqlint a script has no keyboard input)")
-    if isinstance(error, MemoryError) or (
-        isinstance(error, RuntimeError) and _NO_MEMORY.search(failure.message)
-    ):
+    is_runtime_error = isinstance(error, RuntimeError)
+    if isinstance(error, MemoryError) or (is_runtime_error and _NO_MEMORY.search(failure.message)):
         return saying(f"The script ran out of memory. {failure.message}")
-    if isinstance(error, RuntimeError) and _NO_HISTOGRAM.search(failure.message):
-        return saying(
-            f"{failure.message}: an observer was given NaN or inf, by the inputs or the float model"
-        )
+    if is_runtime_error and _NO_HISTOGRAM.search(failure.message):
+        cause = "an observer was given NaN or inf, by the inputs or the float model"
+        return saying(f"{failure.message}: {cause}")
     if remote := _remote_traceback(error):
-        own = [
-            Location(real_path(path), int(line))
-            for path, line in _FRAME.findall(remote)
-            if is_user_file(path)
-        ]
+        frames = _FRAME.findall(remote)
+        own = [Location(real_path(path), int(line)) for path, line in frames if is_user_file(path)]
         said = next((line for line in remote.split("\n") if line[:1].isalpha()), failure.message)
         return saying(f"{said[:500]} (in a child process)", own[-1] if own else None)
     return failure
@@ -109,16 +104,16 @@ def _remote_traceback(error: BaseException) -> str | None:
     """Data loaders and process pools hand on a worker's error with its traceback as text."""
     is_pooled = "RemoteTraceback" in type(error.__cause__).__name__
     texts = [str(error.__cause__)] if is_pooled else [each for each in error.args if isinstance(each, str)]
-    found = (text for text in texts if _FROM_AFAR in text and (is_pooled or text.startswith("Caught ")))
-    return next((text.rpartition(_FROM_AFAR)[2] for text in found), None)
+    found = (text for text in texts if _HEADER in text and (is_pooled or text.startswith("Caught ")))
+    return next((text.rpartition(_HEADER)[2] for text in found), None)
 
 
 def _explained_exit(error: SystemExit, failure: Failure) -> Failure:
     """Argument parsers, click and Hydra print what is wrong, and then exit with a mere number."""
     exited = f"The script exited with {repr(error.code)[:500]}"
     cause, location = error.__context__ or _kept_by_click(error), failure.location
-    if complaint := _parsers_complaint(error, cause):
-        message = f"{exited}: {complaint[:500].removesuffix('.')}. {_ARGUMENTS}"
+    if usage_error := _usage_error(error, cause):
+        message = f"{exited}: {usage_error[:500].removesuffix('.')}. {_ARGUMENTS}"
     elif isinstance(cause, Exception):
         inner = failure_of(cause)
         message, location = f"{exited}, after {inner.message}", inner.location or location
@@ -130,17 +125,13 @@ def _explained_exit(error: SystemExit, failure: Failure) -> Failure:
 def _kept_by_click(error: SystemExit) -> BaseException | None:
     """Newer releases leave the `except` block before they exit, and keep only the error's `show`."""
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    values = (
-        value
-        for frame in frames
-        if frame.f_globals.get("__name__") == "click.core"
-        for value in frame.f_locals.values()
-    )
+    in_click = (frame for frame in frames if frame.f_globals.get("__name__") == "click.core")
+    values = (value for frame in in_click for value in frame.f_locals.values())
     owners = (value.__self__ for value in values if isinstance(value, MethodType))
     return next((owner for owner in owners if isinstance(owner, Exception)), None)
 
 
-def _parsers_complaint(error: SystemExit, cause: BaseException | None) -> str | None:
+def _usage_error(error: SystemExit, cause: BaseException | None) -> str | None:
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if frame.f_globals.get("__name__") == "argparse" and frame.f_code.co_name == "error":
             return str(frame.f_locals["message"])

@@ -52,16 +52,16 @@ def disclosed(report: Report, final: bool, more: Iterable[Gap] = ()) -> Report:
     """
     gaps = [*state().part(_Gaps).values(), *more]
     notes = (*versions.untested(), *dict.fromkeys(map(str, gaps)))
-    runs = tuple(dataclasses.replace(run, notes=(*run.notes, *notes)) for run in report.conversions)
+    conversions = tuple(dataclasses.replace(each, notes=(*each.notes, *notes)) for each in report.conversions)
     lowerings = tuple(dataclasses.replace(each, notes=(*each.notes, *notes)) for each in report.lowerings)
-    report = dataclasses.replace(report, runs=runs, lowerings=lowerings)
+    report = dataclasses.replace(report, runs=conversions, lowerings=lowerings)
 
     failure = report.failure
     too_old = versions.too_old()
     if failure and failure.kind != "internal":
         failure = dataclasses.replace(failure, message=_joined(failure.message, *too_old))
         return dataclasses.replace(report, failure=failure)
-    flows = {None, *(run.flow for run in runs), *("lowering" for _ in lowerings)}
+    flows = {None, *(each.flow for each in conversions), *("lowering" for _ in lowerings)}
     # Without results, nothing tells which flow the script took.
     is_empty = (final or failure) and not report.has_results
     causes = [gap for gap in gaps if is_empty or gap.flow in flows]

@@ -22,7 +22,7 @@ def handed_over(real: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class RecordedCall:
-    """Stands for the real function, and keeps what came of the first call that it accepted."""
+    """Calls the real function for a wrapper, and keeps the outcome in case the wrapper fails."""
 
     def __init__(self, real: Callable[..., Any]) -> None:
         self.__wrapped__ = real

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Listener(Protocol):
-    """The run, as wrappers see it."""
+    """What a flow's wrappers may tell the current run. `listener()` returns it."""
 
     def progress(self, message: str, fraction: float | None = None) -> None: ...
 
@@ -32,7 +32,7 @@ class Listener(Protocol):
     def postpone(self, report: Callable[[], None]) -> None:
         """A conversion has begun that the script may add to. `report` is called when the run ends."""
 
-    def lowered(self, earlier: Sequence[Any], trails: Sequence[Any]) -> None:
+    def lowered(self, earlier: Sequence[Any], records: Sequence[Any]) -> None:
         """A call into ExecuTorch has returned or raised. The run hands both lists back to `backends`."""
 
     def compared(self, conversion: Conversion) -> None:

@@ -1,7 +1,7 @@
 """The functions of well-known libraries that open a file in native code, where Python does not see it.
 
 Safety and freshness do not rest on this list. A writer that is missing here is refused instead of redirected,
-and a reader is covered by the project's fingerprint.
+and a reader is covered by the stamps of all the project's files.
 """
 
 from __future__ import annotations

@@ -78,6 +78,7 @@ _finder = _Finder()
 
 
 def when_imported(name: str, callback: Callable[[ModuleType], None]) -> None:
+    """Calls back with the module once it is imported, or now if it is already."""
     if name in sys.modules:
         with adapting(name.partition(".")[0], _flow.get()):
             callback(sys.modules[name])
@@ -106,6 +107,7 @@ def has(owner: Any, name: str) -> bool:
 
 
 def wrap(owner: Any, name: str, around: Around) -> None:
+    """Replaces `owner.name` by a function that calls `around`. A missing name is recorded as a gap."""
     if not has(owner, name):
         return
     real, library, path = getattr(owner, name), _library_of(owner), _path(owner, name)
@@ -119,7 +121,7 @@ def wrap(owner: Any, name: str, around: Around) -> None:
         # Dynamo traces through here where a `forward` constructs a module, and could not follow our work.
         if library == "torch" and is_dynamo_compiling():
             return real(*args, **kwargs)
-        return _shielded(library, path, around, real, *args, **kwargs)
+        return _with_fallback(library, path, around, real, *args, **kwargs)
 
     setattr(owner, name, wrapper)
 
@@ -162,7 +164,7 @@ def _path(owner: Any, name: str) -> str:
     return f"{cls.__module__}.{cls.__name__}.{name}"
 
 
-def _shielded(
+def _with_fallback(
     library: str, path: str, around: Around, real: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """Whatever becomes of `around`, the caller gets what the real function returns or raises."""

@@ -22,12 +22,14 @@ from qdqlint.report.limits import MOST_SOURCE_BYTES, too_large
 from qdqlint.report.messages import Request
 from qdqlint.worker.capture.failures import failure_of
 from qdqlint.worker.capture.patching import wrap
-from qdqlint.worker.capture.usercode import is_user_file, real_path
+from qdqlint.worker.capture.usercode import is_user_file, module_files, real_path
 
 RAISES_FOR_THE_SCRIPT = True
 
 
-class Script:
+class UserScript:
+    """Runs the script as `__main__`, and keeps the text of each user file that ran in `sources`."""
+
     def __init__(
         self,
         request: Request,
@@ -59,11 +61,11 @@ class Script:
         is_success = error is None or (isinstance(error, SystemExit) and error.code in (None, 0))
         failure = self._explain(failure_of(error), error) if error is not None and not is_success else None
         if failure and not isinstance(error, SystemExit):
-            say(failure.traceback)
+            print_to_stderr(failure.traceback)
         if os.getpid() != pid:
             raise error if isinstance(error, SystemExit) else SystemExit(int(not is_success))
         if isinstance(error, SystemExit) and not isinstance(error.code, int | None):
-            say(f"{error.code}\n")
+            print_to_stderr(f"{error.code}\n")
         while not failure and (threads := list(filter(_is_awaited, threading.enumerate()))):
             threads[0].join()
         return failure
@@ -118,7 +120,7 @@ class Script:
         return compile(source, filename, "exec", dont_inherit=True)
 
 
-def say(text: str) -> None:
+def print_to_stderr(text: str) -> None:
     """Among the script's output, if it has left us a way there."""
     with contextlib.suppress(Exception):
         sys.stderr.write(text)
@@ -148,12 +150,9 @@ def _main_spec(name: str) -> ModuleSpec:
 def load_function(reference: str) -> Callable[..., Any]:
     """`/path/file.py:function`. A file that the script has run already is not run again."""
     path, _, name = reference.rpartition(":")
-    for module in list(sys.modules.values()):
-        file = getattr(module, "__dict__", {}).get("__file__")
-        if isinstance(file, str) and os.path.basename(file) == os.path.basename(path):  # noqa: SIM102
-            if real_path(file) == real_path(path):
-                break
-    else:
+    alike = (each for each in module_files() if os.path.basename(each[2]) == os.path.basename(path))
+    module = next((module for _, module, file in alike if real_path(file) == real_path(path)), None)
+    if module is None:
         spec = importlib.util.spec_from_file_location(f"_qdqlint_setting_{len(sys.modules)}", path)
         assert spec
         assert spec.loader

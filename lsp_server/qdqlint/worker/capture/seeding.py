@@ -13,8 +13,8 @@ from typing import Any
 from qdqlint.worker.capture.patching import when_imported, wrap, wrap_if_present
 from qdqlint.worker.capture.usercode import is_user_file, stack
 
-_NAMES_FILES = "tempfile"
-"""Its generator must differ between runs."""
+_NOT_SEEDED = "tempfile"
+"""Its generator names files, so it must differ between runs."""
 
 
 def seed_libraries(seed: int) -> None:
@@ -65,7 +65,7 @@ def _callers(innermost: FrameType) -> tuple[str, ...]:
 
 def _seed_python(seed: int, entropy: _Entropy) -> None:
     def seeding(real: Callable[..., None], self: random.Random, a: Any = None, version: int = 2) -> None:
-        if a is None and not any(name.startswith(f"{_NAMES_FILES}:") for name in _callers(sys._getframe())):
+        if a is None and not any(name.startswith(f"{_NOT_SEEDED}:") for name in _callers(sys._getframe())):
             a = entropy.bits(128)
         real(self, a, version)
 

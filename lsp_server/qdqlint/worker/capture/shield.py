@@ -18,7 +18,7 @@ class UserCodeError(Exception):
 
 @contextlib.contextmanager
 def own_work() -> Iterator[None]:
-    """Shields the script's random numbers and warnings from our passes, and our passes from its modes."""
+    """Keeps our passes from changing the script's random state or warnings, and its modes out of them."""
     state = random.getstate()
     try:
         with torch.inference_mode(False), torch.no_grad(), same_randomness(0), warnings.catch_warnings():

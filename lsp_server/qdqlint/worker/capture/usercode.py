@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from functools import cache
 from itertools import islice
 from pathlib import PurePath
-from types import CodeType, FrameType
+from types import CodeType, FrameType, ModuleType
 
 from qdqlint.report import Location
 from qdqlint.report.installed import is_installed
@@ -33,6 +34,17 @@ def stack(frame: FrameType | None) -> Iterator[FrameType]:
     while frame:
         yield frame
         frame = frame.f_back
+
+
+def main_thread_frame() -> FrameType | None:
+    return sys._current_frames().get(threading.main_thread().ident or 0)
+
+
+def module_files() -> list[tuple[str, ModuleType, str]]:
+    """The imported modules that have a file, in order. It asks no `__getattr__`, which may import."""
+    modules = list(sys.modules.items())
+    found = ((name, each, getattr(each, "__dict__", {}).get("__file__")) for name, each in modules)
+    return [(name, module, file) for name, module, file in found if isinstance(file, str)]
 
 
 def user_location(frame: FrameType | None = None) -> Location | None:

@@ -17,7 +17,7 @@ _WITH_FLOAT64 = ("cpu", "cuda")
 
 
 def in_float64(values: Any) -> Tensor:
-    """A tensor, or numbers. They end up on the CPU unless their device is known to have that type."""
+    """Converts a tensor or numbers, and moves them to the CPU unless their device has float64."""
     if not isinstance(values, Tensor):
         return torch.tensor(values, dtype=torch.float64, device="cpu")
     return (values if values.device.type in _WITH_FLOAT64 else values.cpu()).double()
@@ -36,7 +36,7 @@ def standard_defaults() -> Iterator[None]:
 
 @contextlib.contextmanager
 def seeded_generators(seed: int) -> Iterator[None]:
-    """Those of the CPU and of every accelerator in use, which get their states back afterwards."""
+    """Seeds the generators of the CPU and of every accelerator in use, and restores them afterwards."""
     generators = [torch.default_generator]
     for backend in (torch.cuda, torch.xpu):
         if backend.is_initialized():

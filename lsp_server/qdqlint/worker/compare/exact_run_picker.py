@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from qdqlint.report.figures import noise_ratio
-from qdqlint.worker.compare.impact import Impact, Trial
+from qdqlint.worker.compare.impact import ExactRun, Impact
 from qdqlint.worker.compare.statistics import ErrorSums
 
 MOST_EXACT_RUNS = 48
@@ -17,15 +17,15 @@ _ALARMING_DB = 23.0
 _MOST_ALARMING = 5
 _LISTED = 10
 """Spare runs go to the question of which layers are among this many worst."""
-_DOUBT = 3.0
+_BORDERLINE_FACTOR = 3.0
 """An estimate within this factor of the last listed one may be on the wrong side of it."""
-_LOPSIDED = 2.5
-"""A batch that makes this many times its part of an estimate mostly has one clipped sample to show for it."""
-_MOST_LOPSIDED = 8
+_DOMINANT = 2.5
+"""A batch with this many times the average part in an estimate mostly owes that to one clipped sample."""
+_MOST_DOMINANT = 8
 _PASSES_PER_LAYER = 0.15
 """The budget for probes and exact runs together. Brute force takes one pass per layer."""
-_MOST_CLOSE_CALLS = 16
-"""Or time would grow with the square of the model's depth, for a ranking of layers that are much alike."""
+_MOST_BORDERLINE = 16
+"""Without this limit, ranking layers that are much alike takes time quadratic in the model's depth."""
 _TRACE_PASSES = 2
 _USELESS = 5.0
 """An estimate that its spot checks find off by this factor is replaced on every batch."""
@@ -38,72 +38,76 @@ _SEARCH_STEP = 8
 
 
 class ExactRunPicker:
-    """`costs` are those of each layer's exact run, in passes."""
+    """Spends a budget of exact runs on the layers whose estimates matter most, or are least sure.
+
+    `costs` are those of each layer's exact run, in passes.
+    """
 
     def __init__(
         self,
         impact: Impact,
-        run_exactly: Callable[[Sequence[Trial]], Mapping[Trial, float]],
+        run_exactly: Callable[[Sequence[ExactRun]], Mapping[ExactRun, float]],
         costs: Sequence[float],
     ) -> None:
         self._impact = impact
         self._run_exactly = run_exactly
         self._costs = costs
         # In passes over the spot checks' batches, however many others there are.
-        self._spare = _PASSES_PER_LAYER * len(impact.noisy) - _TRACE_PASSES - impact.probes
-        self._checked = len(impact.spots(0))
+        self._budget = _PASSES_PER_LAYER * len(impact.noisy) - _TRACE_PASSES - impact.probes
+        self._checked = len(impact.spot_checks(0))
 
     def confirm(self, nonlinear: Sequence[int], worst_first: Sequence[int], output: ErrorSums) -> None:
-        """`nonlinear` layers defeat a gradient."""
+        """`nonlinear` layers are always run, since a gradient says little about them."""
         impact = self._impact
         worthwhile = _WORTH_CONFIRMING * impact.total_energy() if len(impact.noisy) > _TOP else 0.0
         ranked = sorted(sorted(impact.noisy), key=impact.estimate, reverse=True)
         largest, alarming = ranked[:_TOP], output.signal * noise_ratio(_ALARMING_DB)
         top = largest[:1] + [each for each in largest[1:] if impact.estimate(each) >= worthwhile]
         reported = [each for each in ranked[:_MOST_ALARMING] if impact.estimate(each) > alarming]
-        blind = [layer for layer in worst_first if impact.energy(layer) is None]
+        unmeasured = [layer for layer in worst_first if impact.energy(layer) is None]
 
-        self._run([*self._spots([*top, *reported]), *self._whole([*nonlinear, *blind]), *self._lopsided()])
+        checked, whole = self._spot_checks([*top, *reported]), self._all_batches([*nonlinear, *unmeasured])
+        self._run([*checked, *whole, *self._dominant_batches()])
         self._run(
-            self._spots(self._before_misses(top, _MISSED)),
-            wanted=[*self._before_misses(top, _NEARLY_MISSED), *largest, *self._near_the_cut()],
+            self._spot_checks(self._before_misses(top, _MISSED)),
+            wanted=[*self._before_misses(top, _NEARLY_MISSED), *largest, *self._borderline()],
         )
         useless = [
             each for each, factor in impact.corrections.items() if not 1 / _USELESS < factor < _USELESS
         ]
-        self._run(trial for layer in useless for trial in impact.trials(layer))
+        self._run(run for layer in useless for run in impact.runs_of(layer))
         # Some of the error may take a path that has no gradient, beside one that has.
         while not output.noise <= _UNEXPLAINED * impact.total_energy():
-            if not self._run(self._whole(self._unconfirmed(worst_first)[:_SEARCH_STEP])):
+            if not self._run(self._all_batches(self._unconfirmed(worst_first)[:_SEARCH_STEP])):
                 break
 
-    def _run(self, needed: Iterable[Trial], wanted: Sequence[int] = ()) -> bool:
+    def _run(self, needed: Iterable[ExactRun], wanted: Sequence[int] = ()) -> bool:
         """`wanted` layers are run as far as the budget goes. Returns whether anything was run."""
         done = self._impact.results.keys()
         pending = set(needed) - done
-        self._spare -= 1 + self._cost(pending)  # One pass is the float reference.
-        for layer in self._with_room(wanted):
-            more = set(self._impact.spots(layer)) - pending - done
-            if self._cost(more) <= self._spare:
-                self._spare -= self._cost(more)
+        self._budget -= 1 + self._cost(pending)  # One pass is the float reference.
+        for layer in self._within_limit(wanted):
+            more = set(self._impact.spot_checks(layer)) - pending - done
+            if self._cost(more) <= self._budget:
+                self._budget -= self._cost(more)
                 pending |= more
         self._impact.add_results(self._run_exactly(sorted(pending)))
         return bool(pending)
 
-    def _cost(self, trials: Iterable[Trial]) -> float:
-        return sum(self._costs[layer] for layer, _ in sorted(trials)) / self._checked
+    def _cost(self, runs: Iterable[ExactRun]) -> float:
+        return sum(self._costs[layer] for layer, _ in sorted(runs)) / self._checked
 
-    def _spots(self, layers: Sequence[int]) -> list[Trial]:
-        return [trial for layer in self._with_room(layers) for trial in self._impact.spots(layer)]
+    def _spot_checks(self, layers: Sequence[int]) -> list[ExactRun]:
+        return [run for layer in self._within_limit(layers) for run in self._impact.spot_checks(layer)]
 
-    def _whole(self, layers: Sequence[int]) -> list[Trial]:
-        return [trial for layer in self._with_room(layers) for trial in self._impact.trials(layer)]
+    def _all_batches(self, layers: Sequence[int]) -> list[ExactRun]:
+        return [run for layer in self._within_limit(layers) for run in self._impact.runs_of(layer)]
 
-    def _with_room(self, layers: Sequence[int]) -> list[int]:
+    def _within_limit(self, layers: Sequence[int]) -> list[int]:
         return self._unconfirmed(layers)[: max(0, MOST_EXACT_RUNS - len(self._impact.corrections))]
 
     def _before_misses(self, layers: Sequence[int], factor: float) -> list[int]:
-        """What bends one layer's error bends that of the layer just before it, which passes the same way."""
+        """The layers just before underestimated ones. Their error takes the same nonlinear path."""
         missed = (
             layer
             for layer in layers
@@ -111,7 +115,7 @@ class ExactRunPicker:
         )
         return [each for layer in missed for each in self._unconfirmed(range(layer))[-1:]]
 
-    def _near_the_cut(self) -> list[int]:
+    def _borderline(self) -> list[int]:
         """The layers that may or may not be among the worst, the closest call first."""
         sizes = {
             layer: math.log(energy)
@@ -120,19 +124,19 @@ class ExactRunPicker:
         }
         if len(sizes) <= _LISTED:
             return []
-        cut = sum(sorted(sizes.values(), reverse=True)[_LISTED - 1 : _LISTED + 1]) / 2
-        near = [layer for layer, size in sizes.items() if abs(size - cut) < math.log(_DOUBT)]
-        return sorted(near, key=lambda layer: abs(sizes[layer] - cut))[:_MOST_CLOSE_CALLS]
+        limit = sum(sorted(sizes.values(), reverse=True)[_LISTED - 1 : _LISTED + 1]) / 2
+        near = [layer for layer, size in sizes.items() if abs(size - limit) < math.log(_BORDERLINE_FACTOR)]
+        return sorted(near, key=lambda layer: abs(sizes[layer] - limit))[:_MOST_BORDERLINE]
 
-    def _lopsided(self) -> list[Trial]:
-        """The batches on which close calls rest. A few probes say little about one sample."""
+    def _dominant_batches(self) -> list[ExactRun]:
+        """The batches that dominate a borderline estimate. A few probes say little about one sample."""
         found, impact = [], self._impact
-        for layer in self._near_the_cut():
-            trials = sorted(impact.trials(layer))
-            trial = max(trials, key=impact.estimates.__getitem__)
-            if impact.estimates[trial] * len(trials) > _LOPSIDED * impact.estimate(layer):
-                found.append(trial)
-        return found[:_MOST_LOPSIDED]
+        for layer in self._borderline():
+            runs = sorted(impact.runs_of(layer))
+            run = max(runs, key=impact.estimates.__getitem__)
+            if impact.estimates[run] * len(runs) > _DOMINANT * impact.estimate(layer):
+                found.append(run)
+        return found[:_MOST_DOMINANT]
 
     def _unconfirmed(self, layers: Iterable[int]) -> list[int]:
         noisy, confirmed = self._impact.noisy, self._impact.corrections

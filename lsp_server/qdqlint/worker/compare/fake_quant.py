@@ -47,6 +47,5 @@ def by_own_range(x: Tensor, qparams: QParams) -> Tensor:
     else:
         scale = ((high - low) / steps).clamp(min=_EPS)
         zero_point = (qparams.quant_min - (low / scale).round()).clamp(qparams.quant_min, qparams.quant_max)
-    return (
-        fake_quantize(rows, scale, zero_point, qparams.quant_min, qparams.quant_max).view(x.shape).to(x.dtype)
-    )
+    rounded = fake_quantize(rows, scale, zero_point, qparams.quant_min, qparams.quant_max)
+    return rounded.view(x.shape).to(x.dtype)

@@ -1,4 +1,4 @@
-"""Sums up the fingerprint of the float model's output. Neither the order of batches nor their rank counts."""
+"""Computes the fingerprint of the float model's output."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ _MOST_VALUES = 4096
 
 
 class FingerprintSums:
+    """A `Fingerprint` under way. It is a sum, so neither the order of batches nor their rank matters."""
+
     def __init__(self) -> None:
         self._projections = [0.0] * _PROJECTIONS
         self._energy = 0.0
@@ -40,7 +42,7 @@ class FingerprintSums:
 
 
 def _sample(output: Tensor) -> Tensor:
-    """Without masks, beside which no change would show."""
+    """Leaves masks out, since they are so large that no change of the other values would show."""
     step = output.numel() // _MOST_VALUES + 1
     while math.gcd(step, output.numel()) > 1:  # It would stay within some of the channels.
         step += 1

@@ -13,21 +13,22 @@ from qdqlint.report import Layer
 from qdqlint.worker.compare.model_pair import Site
 from qdqlint.worker.compare.outputs import counted_positions
 from qdqlint.worker.compare.probes import Probes
-from qdqlint.worker.compare.readings import Readings, Steps
 from qdqlint.worker.compare.statistics import energy_parts, total
 from qdqlint.worker.compare.trace import Noise
+from qdqlint.worker.compare.transfers import Computation, TransferQueue
 
 _SPOT_CHECKS = 8
 """Of more batches than this, only these are run exactly, and correct the estimate for the others."""
 
-Trial = tuple[int, int]
-"""A layer and the seed of a batch."""
+ExactRun = tuple[int, int]
+"""A pass with one layer alone quantized, named by that layer's index and the seed of the batch."""
 
 
 class Impact:
-    """Squared output error by layer and by site: estimated from probes, and exact where that was run.
+    """The squared output error that each layer and site causes.
 
-    `planned` is about how many batches will come, which sets how many probes each one gets.
+    It is estimated from probes, and exact where that was run. `planned` is about how many batches will come,
+    which sets how many probes each one gets.
     """
 
     def __init__(self, layers: Sequence[Layer], planned: int) -> None:
@@ -35,11 +36,12 @@ class Impact:
         self.probes = 0
         self.planned = planned
         self._seeds: list[int] = []
-        self.estimates: dict[Trial, float] = defaultdict(float)
-        self.results: dict[Trial, float] = {}
+        self.estimates: dict[ExactRun, float] = defaultdict(float)
+        self.results: dict[ExactRun, float] = {}
         self.corrections: dict[int, float] = {}
         """Exact over estimated, for the layers whose spot checks have run."""
         self.noisy: set[int] = set()
+        """The layers that round anything."""
         self.by_site: dict[Site, float] = defaultdict(float)
         self.failure: str | None = None
         """Why a backward pass failed."""
@@ -53,28 +55,28 @@ class Impact:
     ) -> None:
         """`counted` narrows outputs to some positions. By default, all count that are not masked."""
         self._seeds.append(seed)
-        readings = Readings()
-        readings.take(self._finding_noisy(noises))
+        transfers = TransferQueue()
+        transfers.start(self._finding_noisy(noises))
         if outputs and not self.failure:
             probes = Probes(outputs, counted or counted_positions(outputs), self.planned, seed)
             self.probes = max(self.probes, probes.count)
             try:
                 for gradients in probes.gradients([noise.edge for noise in noises]):
-                    readings.take(self._adding_probe(probes, noises, gradients))
-                    readings.finish()
+                    transfers.start(self._adding_probe(probes, noises, gradients))
+                    transfers.finish()
                     del gradients  # Or two sets of them would be alive during the next backward pass.
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:
                 self._fail(str(error).partition("\n")[0])
-        readings.finish()
+        transfers.finish()
 
     def _fail(self, reason: str) -> None:
         # Estimates that lack some batches cannot stand beside exact runs over all of them.
         self.estimates.clear()
         self.failure = reason
 
-    def _finding_noisy(self, noises: Sequence[Noise]) -> Steps[None]:
+    def _finding_noisy(self, noises: Sequence[Noise]) -> Computation[None]:
         unknown = [noise for noise in noises if noise.site.layer not in self.noisy]
         energies = yield [energy_parts(noise.error) for noise in unknown]
         self.noisy.update(
@@ -83,7 +85,7 @@ class Impact:
 
     def _adding_probe(
         self, probes: Probes, noises: Sequence[Noise], gradients: Sequence[Tensor | None]
-    ) -> Steps[None]:
+    ) -> Computation[None]:
         def project(index: int, clean: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Tensor:
             noise, gradient = reached[index]
             return probes.project(clean(gradient), clean(noise.error), self._channel_dim(noise.site))
@@ -93,9 +95,9 @@ class Impact:
         ]
         projections = list((yield list(map(project, range(len(reached))))))
         # An infinite error at a masked position meets a zero gradient.
-        spoiled = [index for index, found in enumerate(projections) if not found.isfinite().all()]
-        cleaned = yield [project(index, lambda tensor: tensor.nan_to_num(0, 0, 0)) for index in spoiled]
-        for index, projection in zip(spoiled, cleaned, strict=True):
+        non_finite = [index for index, found in enumerate(projections) if not found.isfinite().all()]
+        cleaned = yield [project(index, lambda tensor: tensor.nan_to_num(0, 0, 0)) for index in non_finite]
+        for index, projection in zip(non_finite, cleaned, strict=True):
             projections[index] = projection
 
         by_layer: dict[int, list[Tensor]] = defaultdict(list)
@@ -111,44 +113,44 @@ class Impact:
         # A weight's error is taken at its layer's output.
         return 1 if self._is_convolution[site.layer] else -1
 
-    def merge(self, other: Impact, own_site: Callable[[Site], Site]) -> None:
+    def merge(self, other: Impact, own_sites: Mapping[Site, Site]) -> None:
         """Before any exact run."""
         self._seeds += other._seeds
         self.probes = max(self.probes, other.probes)
         self.noisy |= other.noisy
         self.estimates.update(other.estimates)
-        for site, harm in other.by_site.items():
-            self.by_site[own_site(site)] += harm
+        for site, output_error in other.by_site.items():
+            self.by_site[own_sites[site]] += output_error
         if reason := self.failure or other.failure:
             self._fail(reason)
 
     def energy(self, layer: int) -> float | None:
         """None for a layer that makes noise which neither a gradient nor an exact run has followed."""
         factor = self.corrections.get(layer, 1.0)
-        energy = sum(self.results.get(each, factor * self.estimates[each]) for each in self.trials(layer))
-        is_blind = layer in self.noisy and not self.is_exact(layer) and not 0 < energy < math.inf
-        return None if is_blind else energy
+        energy = sum(self.results.get(each, factor * self.estimates[each]) for each in self.runs_of(layer))
+        is_unmeasured = layer in self.noisy and not self.is_exact(layer) and not 0 < energy < math.inf
+        return None if is_unmeasured else energy
 
     def is_exact(self, layer: int) -> bool:
-        return bool(self._seeds) and all(trial in self.results for trial in self.trials(layer))
+        return bool(self._seeds) and all(run in self.results for run in self.runs_of(layer))
 
-    def trials(self, layer: int) -> list[Trial]:
+    def runs_of(self, layer: int) -> list[ExactRun]:
         return [(layer, seed) for seed in self._seeds]
 
     def estimate(self, layer: int) -> float:
-        return sum(self.estimates[trial] for trial in self.trials(layer))
+        return sum(self.estimates[run] for run in self.runs_of(layer))
 
-    def add_results(self, results: Mapping[Trial, float]) -> None:
+    def add_results(self, results: Mapping[ExactRun, float]) -> None:
         self.results.update(results)
         for layer in sorted({layer for layer, _ in results}):
-            spots = self.spots(layer)
-            if all(trial in self.results for trial in spots):
-                exact, estimate = (
-                    sum(map(each.__getitem__, spots)) for each in (self.results, self.estimates)
-                )
+            spot_checks = self.spot_checks(layer)
+            if all(run in self.results for run in spot_checks):
+                exact = sum(self.results[run] for run in spot_checks)
+                estimate = sum(self.estimates[run] for run in spot_checks)
                 self.corrections[layer] = exact / estimate if estimate else math.inf
 
-    def spots(self, layer: int) -> list[Trial]:
+    def spot_checks(self, layer: int) -> list[ExactRun]:
+        """The exact runs that it takes to correct the layer's estimate."""
         return [(layer, seed) for seed in sorted(self._seeds)[:_SPOT_CHECKS]]
 
     def total_energy(self) -> float:

@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from qdqlint.worker.compare.readings import Steps, at_once
+from qdqlint.worker.compare.transfers import Computation, at_once
 
 MAX_MASK = -9e3
 _MASK_GAP = 20
@@ -22,7 +22,7 @@ def rules_out_masks(low: float, high: float) -> bool:
     return low > MAX_MASK and high < math.inf
 
 
-def finding_masks(tensor: Tensor) -> Steps[Tensor | None]:
+def finding_masks(tensor: Tensor) -> Computation[Tensor | None]:
     tensor = tensor.detach()
     low, high = (bound.item() for bound in (yield torch.aminmax(tensor)))
     if rules_out_masks(low, high):

@@ -1,4 +1,4 @@
-"""What every flow hands to the comparison: two models, the layers that pair them, and their switches."""
+"""What every flow hands to the comparison: two models, their layers, and the sites that round."""
 
 from __future__ import annotations
 
@@ -34,6 +34,8 @@ class Site:
 
 @dataclass(frozen=True)
 class Weight:
+    """One quantized weight. Its two forms are loaded on demand, since a large model's may be on disk."""
+
     site: Site
     value: Callable[[], Tensor]
     stored: Callable[[], Tensor]
@@ -67,7 +69,7 @@ class PassHook:
 
 
 class Shadow(Protocol):
-    """A layer under another qconfig."""
+    """A copy of a layer that runs with a candidate qconfig."""
 
     @property
     def candidate(self) -> Candidate:
@@ -78,13 +80,18 @@ class Shadow(Protocol):
 
 @dataclass
 class Shadows:
+    """All the shadows of one model, by the index of their layer."""
+
     by_layer: dict[int, list[Shadow]] = field(default_factory=dict)
     observe: Callable[[Call], None] | None = None
     """Shows a calibration call to the shadows' observers, if they have any."""
 
 
 class ModelPair(Protocol):
-    """A pass never changes its batch, and starts from the same state every time."""
+    """The float and the quantized model, with their layers matched. Each flow makes one.
+
+    A pass never changes its batch, and starts from the same state every time.
+    """
 
     @property
     def layers(self) -> Sequence[Layer]:
@@ -93,7 +100,8 @@ class ModelPair(Protocol):
     @property
     def weights(self) -> Sequence[Weight]: ...
 
-    def run_float(self, batch: Batch, hook: PassHook) -> Any: ...
+    def run_float(self, batch: Batch, hook: PassHook) -> Any:
+        """Shows `hook` each site's value and each layer's output, and goes on with what it returns."""
 
     def run_quantized(self, batch: Batch, record: Callable[[int, Tensor], None]) -> Any:
         """Calls `record` with a layer's index and output, once for each of its calls."""

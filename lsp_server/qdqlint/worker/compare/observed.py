@@ -1,4 +1,4 @@
-"""Shadows that are made of observers: the candidates of every flow whose qconfigs are."""
+"""Shadows for the flows whose qconfigs are made of observers."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ KEEP = Scheme(QParams("unchanged"))
 
 @dataclass(frozen=True)
 class Recipe:
-    """A candidate qconfig. None leaves a tensor in float."""
+    """A candidate qconfig, as a scheme for each of a layer's tensors. None leaves a tensor in float."""
 
     key: str
     name: str
@@ -77,15 +77,15 @@ class ObserverShadows:
 
     def __init__(self) -> None:
         self._shadows = Shadows()
-        self._recipes: dict[int, list[Recipe]] = {}
+        self._configs: dict[int, list[Recipe]] = {}
         self._observers: dict[Hashable, _Observed] = {}
-        self._fed: dict[Hashable, tuple[int, int]] = {}
+        self._first_seen_at: dict[Hashable, tuple[int, int]] = {}
         self._last_weight: tuple[Hashable, Tensor] | None = None
 
-    def add(self, layer: int, recipes: Sequence[Recipe], weight: Weight | None) -> None:
-        self._recipes[layer] = list(recipes)
-        self._shadows.by_layer[layer] = [_Shadow(self, recipe, weight) for recipe in recipes]
-        if any(scheme and scheme.observer for recipe in recipes for scheme in (recipe.inputs, recipe.output)):
+    def add(self, layer: int, configs: Sequence[Recipe], weight: Weight | None) -> None:
+        self._configs[layer] = list(configs)
+        self._shadows.by_layer[layer] = [_Shadow(self, config, weight) for config in configs]
+        if any(scheme and scheme.observer for config in configs for scheme in (config.inputs, config.output)):
             self._shadows.observe = self._observe
 
     def build(self) -> Shadows:
@@ -93,16 +93,14 @@ class ObserverShadows:
 
     def _observe(self, call: Call) -> None:
         seen = set()
-        for recipe in self._recipes.get(call.layer, ()):
-            tensors = [(recipe.inputs, slot, value) for slot, value in enumerate(call.inputs)]
-            for scheme, slot, value in [*tensors, (recipe.output, -1, call.output)]:
+        for config in self._configs.get(call.layer, ()):
+            tensors = [(config.inputs, slot, value) for slot, value in enumerate(call.inputs)]
+            for scheme, slot, value in [*tensors, (config.output, -1, call.output)]:
                 if scheme and scheme.observer and value.numel():
                     key = _observer_key(scheme, call, slot)
                     # A tensor that several layers touch is observed by the first one only.
-                    if key not in seen and self._fed.setdefault(key, (call.layer, slot)) == (
-                        call.layer,
-                        slot,
-                    ):
+                    place = call.layer, slot
+                    if key not in seen and self._first_seen_at.setdefault(key, place) == place:
                         seen.add(key)
                         self._observed(scheme, key, value.device).observe(value.float().nan_to_num(0, 0, 0))
 
@@ -152,19 +150,19 @@ def _observer_key(scheme: Scheme, call: Call, slot: int) -> Hashable:
 
 
 class _Shadow:
-    def __init__(self, family: ObserverShadows, recipe: Recipe, weight: Weight | None) -> None:
-        self._family = family
-        self._recipe = recipe
+    def __init__(self, builder: ObserverShadows, config: Recipe, weight: Weight | None) -> None:
+        self._builder = builder
+        self._config = config
         self._weight = weight
         weight_qparams, size = None, 0
         if weight:
-            if recipe.weight:
-                weight_qparams = weight.site.qparams if recipe.weight is KEEP else recipe.weight.qparams
+            if config.weight:
+                weight_qparams = weight.site.qparams if config.weight is KEEP else config.weight.qparams
             size = stored_bytes(weight.value(), weight_qparams, weight.site.channel_dim)
-        activation = recipe.inputs
+        activation = config.inputs
         self.candidate = Candidate(
-            recipe.key,
-            recipe.name,
+            config.key,
+            config.name,
             local_sqnr_db=0.0,
             weight=weight_qparams,
             activation=activation.qparams if activation and activation is not KEEP else None,
@@ -173,19 +171,19 @@ class _Shadow:
         )
 
     def run(self, call: Call) -> Tensor:
-        recipe, quantizer = self._recipe, self._family.quantizer
-        if recipe is FLOAT_RECIPE:
+        config, quantizer = self._config, self._builder.quantizer
+        if config is FLOAT_RECIPE:
             return call.output
         output = call.output
         if call.rerun:
-            inputs = [quantizer(recipe.inputs, call, slot)(value) for slot, value in enumerate(call.inputs)]
+            inputs = [quantizer(config.inputs, call, slot)(value) for slot, value in enumerate(call.inputs)]
             output = call.rerun(inputs, self._quantized_weight())
-        return quantizer(recipe.output, call, -1)(output)
+        return quantizer(config.output, call, -1)(output)
 
     def _quantized_weight(self) -> Tensor | None:
-        scheme = self._recipe.weight
+        scheme = self._config.weight
         if self._weight is None or scheme is None:
             return None
-        return (
-            self._weight.stored() if scheme is KEEP else self._family.quantized_weight(scheme, self._weight)
-        )
+        if scheme is KEEP:
+            return self._weight.stored()
+        return self._builder.quantized_weight(scheme, self._weight)

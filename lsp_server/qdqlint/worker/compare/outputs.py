@@ -15,7 +15,7 @@ from qdqlint.worker.compare.masks import masked_positions
 from qdqlint.worker.compare.statistics import ErrorSums
 
 NEXT_TOKEN_LOGITS = "next_token_logits"
-"""The key under which a subject gives a language model's logits."""
+"""The key under which a model pair gives a language model's logits."""
 _LOGITS_AT_ONCE = 1 << 20
 _WIPED_DB = 6.0
 """An error of half the signal's size."""
@@ -39,6 +39,8 @@ def total_noise(reference: Mapping[str, Tensor], other: Mapping[str, Tensor]) ->
 
 
 class _NextTokens:
+    """How far a language model's next-token distribution is from the float model's."""
+
     def __init__(self) -> None:
         self.positions = self.agreeing = 0
         self.divergence = 0.0
@@ -65,6 +67,8 @@ class _NextTokens:
 
 
 class OutputSums:
+    """The error of the model's outputs over the batches so far. `slices` also looks for wiped parts."""
+
     def __init__(self, slices: bool = True) -> None:
         self._by_slice = slices
         self._parts: dict[str, ErrorSums] = defaultdict(ErrorSums)

@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.autograd.graph import GradientEdge
 
 from qdqlint.worker.compare.devices import in_float64
 from qdqlint.worker.compare.tensors import SEED_OFFSET
@@ -32,14 +32,11 @@ _EXACT_UP_TO = 4
 """Outputs of so few values per sample get as many orthogonal probes, which leaves no variance."""
 
 
-def tracked(value: Tensor) -> tuple[Tensor, GradientEdge]:
-    """A stand-in for `value` with a gradient of its own, and the handle by which to ask for it."""
-    alias = value.view_as(value) if value.requires_grad else value.detach().requires_grad_().clone()
-    return alias, get_gradient_edge(alias)
-
-
 class Probes:
-    """The probes of one batch. `counted` gives, for an output, the positions that count, if not all do."""
+    """The directions that are back-propagated from the outputs of one batch.
+
+    `counted` gives the positions that count, for an output in which not all do.
+    """
 
     def __init__(
         self, outputs: Mapping[str, Tensor], counted: Mapping[str, Tensor], batches: int, seed: int

@@ -8,6 +8,8 @@ T = TypeVar("T")
 
 
 class RankGroup(Protocol):
+    """The processes that each measure a share of the batches, and merge their sums."""
+
     @property
     def rank(self) -> int: ...
 
@@ -19,6 +21,8 @@ class RankGroup(Protocol):
 
 
 class SingleRank:
+    """The `RankGroup` of a script that runs in one process."""
+
     rank = 0
     size = 1
 

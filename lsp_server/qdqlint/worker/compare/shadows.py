@@ -1,11 +1,11 @@
-"""N shadows: every candidate of every layer, in one calibration pass and one comparison pass."""
+"""Tries every candidate of every layer at once, in one calibration pass and one comparison pass."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -17,10 +17,10 @@ from qdqlint.worker.compare.model_pair import Call, ModelPair, Shadow, Shadows
 from qdqlint.worker.compare.outputs import counted_positions
 from qdqlint.worker.compare.probes import Probes
 from qdqlint.worker.compare.rank_group import RankGroup
-from qdqlint.worker.compare.readings import Readings, Steps
 from qdqlint.worker.compare.statistics import ErrorSums
 from qdqlint.worker.compare.tensors import Batch, same_randomness
-from qdqlint.worker.compare.trace import OutputTrace, Visit, float_pass
+from qdqlint.worker.compare.trace import ForEachCall, OutputTrace, float_pass
+from qdqlint.worker.compare.transfers import Computation, TransferQueue
 
 Loss = Callable[[Tensor, Tensor], "Tensor | float"]
 
@@ -32,26 +32,29 @@ _FEWER_PROBES = 4
 @dataclasses.dataclass
 class _Sums:
     local: ErrorSums = dataclasses.field(default_factory=ErrorSums)
-    harm: float = 0.0
+    impact: float = 0.0
+    """The squared output error, as the probes estimate it."""
     loss: float = 0.0
     losses: int = 0
 
-    def adding_harm(self, projections: Sequence[Tensor]) -> Steps[None]:
-        self.harm += sum(in_float64(each).square().sum().item() for each in (yield projections))
+    def adding_impact(self, projections: Sequence[Tensor]) -> Computation[None]:
+        self.impact += sum(in_float64(each).square().sum().item() for each in (yield projections))
 
     def merge(self, other: _Sums) -> None:
         self.local.merge(other.local)
-        self.harm += other.harm
+        self.impact += other.impact
         self.loss += other.loss
         self.losses += other.losses
 
 
 class ShadowRun:
+    """Measures each shadow's local error, and estimates the model's output with it in its layer's place."""
+
     def __init__(self, models: ModelPair, shadows: Shadows, loss: Loss | None) -> None:
         self._models = models
         self._shadows = shadows
         self._loss = loss
-        self._readings = Readings()
+        self._transfers = TransferQueue()
         self._sums: dict[tuple[int, str | None], _Sums] = defaultdict(_Sums)
         """By layer and candidate; None is the layer as the script quantizes it."""
 
@@ -60,7 +63,7 @@ class ShadowRun:
         if self._shadows.observe:
             for seed, batch in enumerate(batches):
                 with same_randomness(seed, batch):
-                    self._models.run_float(batch, Visit(self._shadows.observe))
+                    self._models.run_float(batch, ForEachCall(self._shadows.observe))
 
     def add_without_probes(self, batch: Batch, seed: int) -> None:
         """Keeps no activation, and estimates the output from local error alone."""
@@ -69,8 +72,8 @@ class ShadowRun:
             if call.layer in self._shadows.by_layer:
                 self._add_call(call, None, ())
 
-        float_pass(self._models, batch, seed, Visit(visit), gradients=False)
-        self._readings.finish()
+        float_pass(self._models, batch, seed, ForEachCall(visit), gradients=False)
+        self._transfers.finish()
 
     def add(self, batch: Batch, seed: int, planned: int) -> None:
         trace = OutputTrace(self._shadows.by_layer.__contains__)
@@ -87,9 +90,9 @@ class ShadowRun:
         for index, call in enumerate(trace.calls):
             reaching = [found for probe in gradients if (found := probe[index]) is not None]
             self._add_call(call, probes, reaching)
-        self._readings.finish()
+        self._transfers.finish()
 
-    def pool(self, ranks: RankGroup) -> None:
+    def merge_ranks(self, ranks: RankGroup) -> None:
         by_rank, self._sums = ranks.gather(self._sums), defaultdict(_Sums)
         for found in by_rank:
             for key, sums in found.items():
@@ -99,13 +102,14 @@ class ShadowRun:
     def _add_call(self, call: Call, probes: Probes | None, gradients: Sequence[Tensor]) -> None:
         def add(key: str | None, output: Tensor) -> None:
             sums = self._sums[call.layer, key]
-            sums.local.add(call.output, output, may_hold_masks, self._readings)
+            sums.local.add(call.output, output, may_hold_masks, self._transfers)
             if self._loss and key:
                 sums.loss += float(self._loss(call.output, output))
                 sums.losses += 1
             if probes and output is not call.output:
                 error = (output.float() - call.output.float()).nan_to_num_(0, 0, 0)
-                self._readings.take(sums.adding_harm([probes.project(found, error) for found in gradients]))
+                projections = [probes.project(gradient, error) for gradient in gradients]
+                self._transfers.start(sums.adding_impact(projections))
 
         may_hold_masks = not self._models.layers[call.layer].weight_bytes
         add(None, call.alone() if call.alone else call.output)
@@ -113,23 +117,27 @@ class ShadowRun:
             add(shadow.candidate.key, shadow.run(call))
 
     def attach(self, layers: Sequence[Layer], output_sqnr_db: float | None) -> tuple[Layer, ...]:
-        def with_candidates(index: int, layer: Layer) -> Layer:
-            shadows = [
-                s for s in self._shadows.by_layer.get(index, ()) if (index, s.candidate.key) in self._sums
-            ]
-            found = tuple(self._candidate(index, layer, shadow, output_sqnr_db) for shadow in shadows)
-            return dataclasses.replace(layer, candidates=found)
+        """The layers with their candidates filled in."""
 
-        return tuple(with_candidates(index, layer) for index, layer in enumerate(layers))
+        def candidates(index: int, layer: Layer) -> Iterator[Candidate]:
+            for shadow in self._shadows.by_layer.get(index, ()):
+                if (index, shadow.candidate.key) in self._sums:
+                    yield self._candidate(index, layer, shadow, output_sqnr_db)
+
+        return tuple(
+            dataclasses.replace(layer, candidates=tuple(candidates(index, layer)))
+            for index, layer in enumerate(layers)
+        )
 
     def _candidate(self, index: int, layer: Layer, shadow: Shadow, output_sqnr_db: float | None) -> Candidate:
         now, then = self._sums[index, None], self._sums[index, shadow.candidate.key]
         estimate = None
         if output_sqnr_db is not None and layer.impact is not None:
-            # The candidate scales the layer's share of the output error as it scales the layer's harm.
+            # The layer's share of the output error changes by the ratio that the probes show.
             # Clipping that takes most of the signal is no small error, whatever a gradient makes of it.
-            is_linear = now.harm > 0 and then.local.noise <= max(now.local.noise, _SMALL * then.local.signal)
-            before, after = (now.harm, then.harm) if is_linear else (now.local.noise, then.local.noise)
+            is_small = then.local.noise <= max(now.local.noise, _SMALL * then.local.signal)
+            is_linear = now.impact > 0 and is_small
+            before, after = (now.impact, then.impact) if is_linear else (now.local.noise, then.local.noise)
             if before > 0 and math.isfinite(after):
                 remaining = 1 - layer.impact * (1 - after / before)
                 estimate = sqnr_db(1, noise_ratio(output_sqnr_db) * max(remaining, 1e-6))

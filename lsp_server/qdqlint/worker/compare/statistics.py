@@ -12,7 +12,7 @@ from torch import Tensor
 from qdqlint.report.figures import Error, sqnr_db
 from qdqlint.worker.compare.devices import in_float64
 from qdqlint.worker.compare.masks import MAX_MASK, finding_masks
-from qdqlint.worker.compare.readings import Readings, Steps
+from qdqlint.worker.compare.transfers import Computation, TransferQueue
 
 _CHUNK = 1 << 18
 """Up to this many products are summed in float32, which is good to about 1e-6; the rest is float64."""
@@ -22,6 +22,8 @@ _BLOCK = 1 << 21
 
 @dataclass
 class ErrorSums:
+    """The energies of a reference x and of its error y − x, from which SQNR, MSE and cosine follow."""
+
     count: int = 0
     signal: float = 0.0
     noise: float = 0.0
@@ -29,20 +31,24 @@ class ErrorSums:
     """Σ x·(y − x), from which the cosine follows without cancellation."""
 
     def add(
-        self, reference: Tensor, other: Tensor, may_hold_masks: bool = True, readings: Readings | None = None
+        self,
+        reference: Tensor,
+        other: Tensor,
+        may_hold_masks: bool = True,
+        transfers: TransferQueue | None = None,
     ) -> None:
         """Masked positions of `reference` are left out, since their energy would hide every error.
 
-        What a weight computes is data however negative it is, so there only non-finite values are.
+        Without `may_hold_masks`, as for what a weight computes, only non-finite values are left out.
         """
-        pending = readings or Readings()
+        pending = transfers or TransferQueue()
         for x, y in _blocks(reference.detach(), other.detach(), whole=may_hold_masks):
             x = x if x.dtype == torch.float64 else x.float()
-            pending.take(self._adding(x, y.to(x.dtype) - x, may_hold_masks), holds=x.numel())
-        if not readings:
+            pending.start(self._adding(x, y.to(x.dtype) - x, may_hold_masks), holds=x.numel())
+        if not transfers:
             pending.finish()
 
-    def _adding(self, x: Tensor, error: Tensor, may_hold_masks: bool) -> Steps[None]:
+    def _adding(self, x: Tensor, error: Tensor, may_hold_masks: bool) -> Computation[None]:
         sums = yield from _summing(x, error)
         masked = None
         # Less energy than one mask constant has rules a mask out, which spares most tensors the search.
@@ -108,7 +114,7 @@ def _dots(a: Tensor, b: Tensor) -> Tensor:
     return torch.stack(list(map(torch.dot, a.split(_CHUNK), b.split(_CHUNK))))
 
 
-def _summing(x: Tensor, error: Tensor) -> Steps[ErrorSums]:
+def _summing(x: Tensor, error: Tensor) -> Computation[ErrorSums]:
     a, e = in_memory_order(x, x), in_memory_order(error, x)
     signal, noise, cross = yield _dots(a, a), _dots(e, e), _dots(a, e)
     return ErrorSums(len(a), total(signal), total(noise), total(cross))

@@ -15,11 +15,13 @@ from torch import Tensor
 from qdqlint.worker.compare.devices import seeded_generators
 
 SEED_OFFSET = 0x51D3_0000
-"""Scripts seed with small numbers, and draws from the stream that made the weights are not independent."""
+"""Keeps our seeds from the small ones of scripts: a probe must not repeat the draws that made a weight."""
 
 
 @dataclass(frozen=True)
 class Batch:
+    """The arguments of one call of a model."""
+
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
     random_state: Tensor | None = None
@@ -37,7 +39,7 @@ class Batch:
             return self.mapped(lambda tensor: tensor.detach().clone())
 
     def beside(self, weights: Iterable[Tensor]) -> Batch:
-        """A model that was calibrated on an accelerator is often moved to the CPU to be converted."""
+        """Moves it to the CPU if `weights` are all there, as they often are by the time of the conversion."""
         if all(tensor.is_cpu for tensor in self.tensors) or {each.device.type for each in weights} != {"cpu"}:
             return self
         return self.mapped(Tensor.cpu)

@@ -1,4 +1,4 @@
-"""The ways in which a float pass is watched or bent."""
+"""Runs the float model once, with a hook that records what the pass computes."""
 
 from __future__ import annotations
 
@@ -7,15 +7,16 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from qdqlint.worker.compare.model_pair import Call, ModelPair, PassHook, Site
-from qdqlint.worker.compare.probes import tracked
 from qdqlint.worker.compare.tensors import Batch, float_outputs, same_randomness
 
 
 @dataclass(frozen=True)
 class Noise:
+    """The rounding error of one site in one pass, with the handle on the gradient at that site."""
+
     site: Site
     error: Tensor
     edge: GradientEdge
@@ -58,14 +59,14 @@ class OutputTrace(PassHook):
         return alias
 
 
-class Visit(PassHook):
+@dataclass(frozen=True)
+class ForEachCall(PassHook):
     """Shows each call to a function, and keeps nothing."""
 
-    def __init__(self, visit: Callable[[Call], None]) -> None:
-        self._visit = visit
+    receive: Callable[[Call], None]
 
     def call(self, layer: int, output: Tensor, describe: Callable[[], Call]) -> Tensor:
-        self._visit(describe())
+        self.receive(describe())
         return output
 
 
@@ -79,3 +80,9 @@ def float_pass(
 def trace_noise(models: ModelPair, batch: Batch, seed: int) -> tuple[NoiseTrace, dict[str, Tensor]]:
     trace = NoiseTrace()
     return trace, float_pass(models, batch, seed, trace, gradients=True)
+
+
+def tracked(value: Tensor) -> tuple[Tensor, GradientEdge]:
+    """A stand-in for `value` with a gradient of its own, and the handle by which to ask for it."""
+    alias = value.view_as(value) if value.requires_grad else value.detach().requires_grad_().clone()
+    return alias, get_gradient_edge(alias)

@@ -19,7 +19,7 @@ _CUDA_SUCCESS = 0
 
 
 @contextlib.contextmanager
-def sparing_the_driver() -> Iterator[None]:
+def without_starting_the_driver() -> Iterator[None]:
     """In the block, torch counts GPUs through their management library, where it can."""
     before = os.environ.get(_ASK_NVML)
     os.environ[_ASK_NVML] = "1"

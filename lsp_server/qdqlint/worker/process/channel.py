@@ -1,4 +1,4 @@
-"""The worker's line to its session, which the script can neither read nor write."""
+"""The worker's connection to its session, which the script can neither read nor write."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from qdqlint.report.messages import Frames, Message, decode, encode
 
 
 class Channel:
+    """Sends and receives messages over two file descriptors."""
+
     def __init__(self, incoming: int, outgoing: int, msgpack: ModuleType) -> None:
         self.incoming = incoming
         self.outgoing = outgoing

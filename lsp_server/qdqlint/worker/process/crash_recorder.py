@@ -45,6 +45,7 @@ class CrashRecorder:
             self._is_measuring[0] = before
 
     def located(self, limit: Failure) -> Failure:
+        """Adds to a limit's failure the line at which the run was stopped."""
         dump = self._read()
         remark = f" qdqlint was measuring at the time. {_CHEAPER}" * self._is_measuring[0]
         return dataclasses.replace(

@@ -21,7 +21,7 @@ def children() -> set[int]:
     return set(_by_parent()[os.getpid()])
 
 
-def everyone() -> list[int]:
+def all_below() -> list[int]:
     by_parent = _by_parent()
     found = by_parent.pop(os.getpid(), [])
     for pid in found:
@@ -30,15 +30,15 @@ def everyone() -> list[int]:
 
 
 def end_all(spared: Collection[int] = ()) -> None:
-    """One generation at a time: a child's pid cannot be reused until we reap it, so no stranger is hit."""
+    """One generation at a time: a child's pid is not reused until we reap it, so no other process is hit."""
     spared = set(spared)
-    while doomed := children() - spared:
-        for pid in doomed:
+    while remaining := children() - spared:
+        for pid in remaining:
             try:
                 os.kill(pid, signal.SIGKILL)
             except PermissionError:  # It runs under sudo.
                 spared.add(pid)
-        for pid in doomed - spared:
+        for pid in remaining - spared:
             os.waitpid(pid, 0)
 
 

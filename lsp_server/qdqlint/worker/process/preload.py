@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 from qdqlint.report.messages import Request
 from qdqlint.report.stamps import digest, file_stamp
-from qdqlint.worker.capture.usercode import is_user_file
+from qdqlint.worker.capture.usercode import is_user_file, module_files
 from qdqlint.worker.process import accelerators, host, threadpools, watchdog
 from qdqlint.worker.process.channel import Channel
 
@@ -27,7 +27,7 @@ def load(request: Request, channel: Channel, work_ahead: Callable[[], None]) -> 
         return "the system's libraries may not survive a fork"
     threadpools.watch()
     modules_before = len(sys.modules)
-    with watchdog.ending_on_hangup(channel), accelerators.sparing_the_driver():
+    with watchdog.ending_on_hangup(channel), accelerators.without_starting_the_driver():
         for name in request.preload:
             if name not in sys.modules and name not in _tried and _is_library(name):
                 _tried.add(name)
@@ -61,17 +61,8 @@ def packages_stamp() -> str:
 
 def library_modules() -> tuple[str, ...]:
     """The library modules that are imported by now, in order."""
-    files = (
-        (name, getattr(module, "__dict__", {}).get("__file__")) for name, module in list(sys.modules.items())
-    )
-    return tuple(
-        name
-        for name, file in files
-        if isinstance(file, str)
-        and not is_user_file(file)
-        and "__main__" not in name
-        and "qdqlint" not in name
-    )
+    names = (name for name, _, file in module_files() if not is_user_file(file))
+    return tuple(name for name in names if "__main__" not in name and "qdqlint" not in name)
 
 
 def _is_library(name: str) -> bool:

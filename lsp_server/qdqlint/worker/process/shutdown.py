@@ -13,7 +13,7 @@ from os import _exit  # The script gets another one.
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import NoReturn
 
-from qdqlint.worker.capture.usercode import is_user_file
+from qdqlint.worker.capture.usercode import is_user_file, module_files
 
 _KEPT = (type, ModuleType, FunctionType, BuiltinFunctionType, str, int, float)
 
@@ -33,10 +33,9 @@ def exit_quickly() -> NoReturn:
 
 def _release_user_modules() -> None:
     """Runs the finalizers of the script's objects, while the code that they use still exists."""
-    for module in reversed(list(sys.modules.values())):
-        namespace = getattr(module, "__dict__", {})
-        file = namespace.get("__file__")
-        if isinstance(file, str) and is_user_file(file):
+    for _, module, file in reversed(module_files()):
+        if is_user_file(file):
+            namespace = module.__dict__
             for name in reversed(list(namespace)):
                 if not name.startswith("__") and not issubclass(type(namespace[name]), _KEPT):
                     namespace[name] = None

@@ -18,7 +18,7 @@ from qdqlint.report.messages import Aborted, Exited, Frames, Request, Started
 from qdqlint.worker.process import descendants, host
 from qdqlint.worker.process.channel import Channel
 from qdqlint.worker.process.crash_recorder import CrashRecorder
-from qdqlint.worker.process.limits import Limits
+from qdqlint.worker.process.run_limits import RunLimits
 
 _STACK_DUMP_S = 1.0
 
@@ -38,26 +38,26 @@ def fork(
     request: Request, channel: Channel, recorder: CrashRecorder, notifier: DeathNotifier | None
 ) -> Channel | None:
     """Returns in the child with its channel, and in the parent once the child is gone."""
-    lifeline, lifeline_end = os.pipe()
+    from_parent, to_child = os.pipe()
     frames, frames_end = os.pipe()
     sys.stdout.flush()
     if request.warm:
         gc.freeze()  # Or the child's collector would copy every page that the libraries occupy.
     host.adopt_orphans()
-    of_libraries = descendants.children()
+    started_by_libraries = descendants.children()
     pid = os.fork()
     if pid == 0:
         os.setpgid(0, 0)
         host.die_with_parent()
         channel.close()
-        os.close(lifeline_end)
+        os.close(to_child)
         os.close(frames)
-        return Channel(lifeline, frames_end, channel.msgpack)
+        return Channel(from_parent, frames_end, channel.msgpack)
     with contextlib.suppress(OSError):  # The child may have been first.
         os.setpgid(pid, pid)
-    os.close(lifeline)
+    os.close(from_parent)
     os.close(frames_end)
-    child = _Child(pid, None if notifier else Limits(request, pid))  # Ranks agree on which one to name.
+    child = _Child(pid, None if notifier else RunLimits(request, pid))  # Ranks agree on which one to name.
     with _deferring_signals() as signals:
         try:
             folders = tuple(map(os.path.realpath, request.folders))
@@ -69,8 +69,8 @@ def fork(
             if child.code is None:
                 os.kill(pid, signal.SIGKILL)  # It may have joined another group.
                 os.waitpid(pid, 0)
-            descendants.end_all(spared=of_libraries)
-            os.close(lifeline_end)
+            descendants.end_all(spared=started_by_libraries)
+            os.close(to_child)
             os.close(frames)
     _report_end(child, channel, recorder, notifier)
     return None
@@ -79,8 +79,8 @@ def fork(
 def _report_end(
     child: _Child, channel: Channel, recorder: CrashRecorder, notifier: DeathNotifier | None
 ) -> None:
-    if child.passed:
-        channel.send(Aborted(recorder.located(child.passed)))
+    if child.exceeded:
+        channel.send(Aborted(recorder.located(child.exceeded)))
     elif child.code is not None:
         death = recorder.explain(child.code) if not (notifier and notifier.was_expected) else None
         if notifier:
@@ -106,12 +106,13 @@ def _deferring_signals() -> Iterator[list[int]]:
 
 
 class _Child:
-    def __init__(self, pid: int, limits: Limits | None) -> None:
+    def __init__(self, pid: int, limits: RunLimits | None) -> None:
         self._pid = pid
         self._limits = limits
         self.code: int | None = None
-        """Stays None if the run was called off."""
-        self.passed: Failure | None = None
+        """Stays None if the run was cancelled."""
+        self.exceeded: Failure | None = None
+        """The limit at which it was stopped."""
 
     def relay(self, source: int, channel: Channel, signals: list[int]) -> None:
         """Only whole frames are passed on, so a child that dies in mid-frame cannot garble the channel."""
@@ -120,9 +121,9 @@ class _Child:
         deadline = float("inf")
         while not (channel.has_message or signals or time.monotonic() > deadline):
             self._reap()  # The end of the pipe is no sign of the child's: its own children hold it open.
-            if self.code is None and self._limits and not self.passed:
-                self.passed = self._limits.passed()
-                if self.passed:
+            if self.code is None and self._limits and not self.exceeded:
+                self.exceeded = self._limits.exceeded()
+                if self.exceeded:
                     os.kill(self._pid, host.stop_signal())
                     deadline = time.monotonic() + _STACK_DUMP_S
             ready = select.select(watched, [], [], 0.02 if self.code is None else 0)[0]

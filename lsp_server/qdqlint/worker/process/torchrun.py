@@ -1,4 +1,4 @@
-"""Starts one worker for each rank through torchrun, and speaks for them all to the session."""
+"""Starts one worker for each rank through torchrun, and relays between them and the session."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def run_ranks(request: Request, session: Channel, command: WorkerCommand) -> int
         try:
             return _relay(request, session, command, server, agent, ranks)
         finally:
-            _dismiss(ranks)
+            _cancel(ranks)
             agent.kill()
             agent.wait()
 
@@ -93,7 +93,7 @@ def _relay(
     return code
 
 
-def _dismiss(ranks: list[Channel]) -> None:
+def _cancel(ranks: list[Channel]) -> None:
     """torchrun gives each rank a session of its own, so each has to end its own process group."""
     for rank in ranks:
         with contextlib.suppress(OSError):

@@ -4,28 +4,55 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import faulthandler
 import os
 import select
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NoReturn
 
 from qdqlint.report import Failure
-from qdqlint.report.messages import Request
-from qdqlint.worker.capture.usercode import user_location
+from qdqlint.report.messages import Aborted, Request
+from qdqlint.worker.capture.usercode import main_thread_frame, user_location
+from qdqlint.worker.process import host
 from qdqlint.worker.process.channel import Channel
-from qdqlint.worker.process.host import end_process_group
-from qdqlint.worker.process.limits import Limits
+from qdqlint.worker.process.crash_recorder import CrashRecorder
+from qdqlint.worker.process.run_limits import RunLimits
 
 
-def end_on_cancel(channel: Channel) -> None:
-    def listen() -> None:
+def start(
+    request: Request,
+    channel: Channel,
+    recorder: CrashRecorder | None,
+    abort_ranks: Callable[[Failure], NoReturn] | None,
+) -> None:
+    """Where a supervisor can do it all, the script meets no thread of ours."""
+
+    def end_on_cancel() -> None:
         with contextlib.suppress(OSError):
             channel.receive()
-        end_process_group()
+        host.end_process_group()
 
-    threading.Thread(target=listen, name="qdqlint lifeline", daemon=True).start()
+    def hold(limits: RunLimits) -> None:
+        while not (failure := limits.exceeded()):
+            time.sleep(0.1)
+        frame = main_thread_frame()
+        failure = dataclasses.replace(failure, location=frame and user_location(frame))
+        if abort_ranks:
+            abort_ranks(failure)
+        channel.send(Aborted(failure))
+        host.end_process_group()
+
+    if recorder:
+        recorder.start()
+    else:
+        faulthandler.enable(2)  # The session reads the line of a crash from this.
+    if not recorder or not host.can_follow_descendants():
+        _in_thread("cancel", end_on_cancel)
+    if abort_ranks or not recorder:
+        _in_thread("limits", partial(hold, RunLimits(request, os.getpid())))
 
 
 @contextlib.contextmanager
@@ -38,10 +65,9 @@ def ending_on_hangup(channel: Channel) -> Iterator[None]:
 
     def listen() -> None:
         if channel.incoming in dict(lines.poll()):
-            end_process_group()
+            host.end_process_group()
 
-    listener = threading.Thread(target=listen, name="qdqlint lifeline", daemon=True)
-    listener.start()
+    listener = _in_thread("hangup", listen)
     try:
         yield
     finally:
@@ -51,13 +77,7 @@ def ending_on_hangup(channel: Channel) -> Iterator[None]:
         os.close(over_end)
 
 
-def hold_limits(request: Request, abort: Callable[[Failure], None]) -> None:
-    limits = Limits(request, os.getpid())
-
-    def hold() -> None:
-        while not (failure := limits.passed()):
-            time.sleep(0.1)
-        frame = sys._current_frames().get(threading.main_thread().ident or 0)
-        abort(dataclasses.replace(failure, location=frame and user_location(frame)))
-
-    threading.Thread(target=hold, name="qdqlint limits", daemon=True).start()
+def _in_thread(name: str, work: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=work, name=f"qdqlint {name}", daemon=True)
+    thread.start()
+    return thread

@@ -1,4 +1,4 @@
-"""One run's dealings with files: what it reads and writes is recorded, and under protection redirected."""
+"""One run's use of files."""
 
 from __future__ import annotations
 
@@ -11,16 +11,20 @@ from qdqlint.report.messages import Request, RunMetadata
 from qdqlint.worker.capture import descriptors, native_io
 from qdqlint.worker.capture.dependencies import Dependencies
 from qdqlint.worker.capture.native_io import Intent, Opener
-from qdqlint.worker.protection import kernel, precedent
+from qdqlint.worker.protection import allowlist, kernel
 from qdqlint.worker.protection.protected_run import ProtectedRun
 
 
 class FileAccess:
-    """Make it while the process has one thread, and `start` it just before the script."""
+    """Records what the script reads and writes, and in a protected run redirects its writes.
+
+    Make it while the process has one thread, and `start` it just before the script.
+    """
 
     def __init__(self, request: Request) -> None:
         self._protection = ProtectedRun(request) if request.is_protected else None
-        self._sets_precedent = not (self._protection or kernel.can_refuse(os.path.realpath(request.project)))
+        self._allowlist = self._protection.allowlist if self._protection else None
+        self._makes_allowlist = not (self._protection or kernel.can_refuse(os.path.realpath(request.project)))
         self._redirected: Opener = lambda name, intent: name
         with descriptors.reserving():
             self._dependencies = Dependencies(request.project, request.scratch, self._check_program)
@@ -38,8 +42,8 @@ class FileAccess:
 
     def check_source(self, path: str, source: str) -> None:
         """Raises if this file of the user's may not run."""
-        if self._protection:
-            self._protection.check_source(path, source)
+        if self._allowlist:
+            allowlist.check_source(self._allowlist, path, source)
 
     def explain(self, failure: Failure, error: BaseException) -> Failure:
         """Adds what the protection has to do with the script's failure."""
@@ -49,13 +53,13 @@ class FileAccess:
 
     def metadata(self, sources: Iterable[str]) -> RunMetadata:
         metadata = self._dependencies.metadata()
-        if self._sets_precedent:
-            return dataclasses.replace(metadata, precedent=precedent.precedent_of(sources, self.programs))
+        if self._makes_allowlist:
+            return dataclasses.replace(metadata, precedent=allowlist.allowlist_of(sources, self.programs))
         return metadata
 
     def _check_program(self, program: str) -> None:
-        if self._protection:
-            self._protection.check_program(program)
+        if self._allowlist:
+            allowlist.check_program(self._allowlist, program)
 
     def _open_natively(self, name: str, intent: Intent) -> str:
         self._dependencies.opened(name, intent)

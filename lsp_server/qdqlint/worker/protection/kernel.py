@@ -47,10 +47,8 @@ def _landlock_suffices(project: str) -> bool:
 
 
 def _has_landlock() -> bool:
-    return (
-        sys.platform == "linux"
-        and int(_libc().syscall(_LANDLOCK_CREATE_RULESET, 0, 0, 1)) >= _LEAST_LANDLOCK_ABI
-    )
+    abi: int = _libc().syscall(_LANDLOCK_CREATE_RULESET, 0, 0, 1) if sys.platform == "linux" else 0
+    return abi >= _LEAST_LANDLOCK_ABI
 
 
 def _restrict_with_landlock(writable: Sequence[str]) -> None:

@@ -29,8 +29,9 @@ class Entry:
 
 
 class Overlay:
-    """Changed files lie under `changed/` by their absolute paths. A mark in `deleted/` hides an original.
+    """Holds a protected run's changes to files, and shows them on top of the originals.
 
+    Changed files lie under `changed/` by their absolute paths, and a mark in `deleted/` hides an original.
     Its own calls of `os` and `shutil` must not be redirected: call it under `own_access`.
     """
 

@@ -16,7 +16,7 @@ from qdqlint.report.stamps import is_within
 from qdqlint.worker.capture.accesses import intent_of_flags
 from qdqlint.worker.capture.native_io import Intent, Opener, database_file
 from qdqlint.worker.capture.own_access import is_own_access, own_access
-from qdqlint.worker.protection import kernel, precedent, refusals
+from qdqlint.worker.protection import kernel, refusals
 from qdqlint.worker.protection.overlay import Overlay
 from qdqlint.worker.protection.redirect import Redirect
 
@@ -31,7 +31,10 @@ _CHANGED_PATHS = {
 
 
 class ProtectedRun:
-    """Make it while the process has one thread: the kernel's rules reach only those that start later."""
+    """The overlay and the kernel's rules for one run.
+
+    Make it while the process has one thread: the kernel's rules reach only those that start later.
+    """
 
     def __init__(self, request: Request) -> None:
         assert request.scratch
@@ -46,7 +49,8 @@ class ProtectedRun:
         os.environ.update(dict.fromkeys(("TMPDIR", "TEMP", "TMP"), temp))
         tempfile.tempdir = temp
         is_refused = kernel.refuse_writes(project, [request.scratch, *caches])
-        self._precedent = None if is_refused else request.precedent
+        self.allowlist = None if is_refused else request.precedent
+        """All that the run may use, where the system cannot refuse its writes."""
 
     def redirect(self, announce: Callable[[str, Intent], None]) -> Opener:
         """Returns what native code has to open in place of a file."""
@@ -58,14 +62,6 @@ class ProtectedRun:
     def explain(self, failure: Failure, error: BaseException, programs: Collection[str]) -> Failure:
         with own_access():
             return refusals.explained(failure, error, programs, has_written=not self._overlay.is_empty)
-
-    def check_program(self, program: str) -> None:
-        if self._precedent:
-            precedent.check_program(self._precedent, program)
-
-    def check_source(self, path: str, source: str) -> None:
-        if self._precedent:
-            precedent.check_source(self._precedent, path, source)
 
     def _refuse(self, event: str, arguments: tuple[Any, ...]) -> None:
         """The writes that get past the stand-ins, as `io.FileIO` does. Landlock would allow a `chmod`."""

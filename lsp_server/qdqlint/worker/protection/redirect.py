@@ -53,7 +53,10 @@ class _StandIn:
 
 
 class Redirect:
-    """Each method gets the real function, and then the script's arguments."""
+    """Sends the script's file operations to an overlay.
+
+    Each stand-in is a method that gets the real function, and then the script's arguments.
+    """
 
     def __init__(self, overlay: Overlay, announce: Callable[[str, Intent], None]) -> None:
         """`announce` is told of the files that are opened elsewhere than the script says."""
@@ -254,9 +257,8 @@ def _holders() -> Iterator[Any]:
 
 def _is_path(name: Any) -> bool:
     """Anything else, such as a descriptor or an empty name, is the real function's to accept or reject."""
-    return (
-        isinstance(name, str | bytes | os.PathLike) and (text := os.fsdecode(name)) != "" and "\0" not in text
-    )
+    text = os.fsdecode(name) if isinstance(name, str | bytes | os.PathLike) else ""
+    return text != "" and "\0" not in text
 
 
 def _resolution(real: Real, kwargs: dict[str, Any]) -> tuple[int | None, bool]:

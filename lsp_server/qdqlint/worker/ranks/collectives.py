@@ -5,33 +5,32 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
 from qdqlint.worker.capture.patching import when_imported, wrap
-from qdqlint.worker.capture.usercode import is_user_file, user_location
-from qdqlint.worker.ranks.store import Position
+from qdqlint.worker.capture.usercode import is_user_file, main_thread_frame, user_location
+from qdqlint.worker.ranks.store import CollectiveCounts
 
 _C10D = "torch.distributed.distributed_c10d"
-_WAITING_ROOMS = tuple(os.path.join("torch", *parts, "") for parts in (("distributed",), ("nn", "parallel")))
+_DISTRIBUTED_FOLDERS = (os.path.join("torch", "distributed", ""), os.path.join("torch", "nn", "parallel", ""))
 _BOUND_TO_A_GROUP = ("process_group", "reducer", "logger", "device_mesh")
 
 
-def position() -> Position:
+def current_counts() -> CollectiveCounts:
     world = getattr(sys.modules.get(_C10D), "_world", None)
     if world is None:
-        return Position()
+        return CollectiveCounts()
     counts = {"groups made": world.group_count}
     for group, name in list(world.pg_names.items()):
         try:
             counts[name] = group._get_sequence_number_for_group()
         except RuntimeError:  # This backend does not count.
             continue
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    is_waiting = frame and any(room in frame.f_code.co_filename for room in _WAITING_ROOMS)
-    return Position(counts, user_location(frame) if is_waiting else None)
+    frame = main_thread_frame()
+    is_waiting = frame and any(folder in frame.f_code.co_filename for folder in _DISTRIBUTED_FOLDERS)
+    return CollectiveCounts(counts, user_location(frame) if is_waiting else None)
 
 
 def after_joining(callback: Callable[[], None]) -> None:
@@ -44,11 +43,11 @@ def after_joining(callback: Callable[[], None]) -> None:
 
 def after_next_collective(callback: Callable[[], None]) -> None:
     """Calls back once control is in the user's code again."""
-    before = position().counts
+    before = current_counts().counts
 
     def on_event(frame: FrameType, event: str, argument: object) -> None:
         caller = frame.f_back if event == "return" else frame if event == "c_return" else None
-        if caller and is_user_file(caller.f_code.co_filename) and position().counts != before:
+        if caller and is_user_file(caller.f_code.co_filename) and current_counts().counts != before:
             forget_next_collective()
             callback()
 

@@ -14,26 +14,26 @@ from qdqlint.worker.ranks.store import RankIdentity, RankStore
 
 
 class RankDeathNotifier:
-    """Made before the fork, so that both sides hold its nameless file."""
+    """Tells the other ranks how this one ended. Made before the fork, so that both sides hold its file."""
 
     def __init__(self, identity: RankIdentity) -> None:
         self.identity, self.leads = identity, identity.leads
-        self._news = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        descriptors.reserve_file(self._news)
+        self._notice = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        descriptors.reserve_file(self._notice)
 
     @property
     def was_expected(self) -> bool:
-        return self._news.tell() > 0
+        return self._notice.tell() > 0
 
-    def expect_end(self, news: Failure | None = None) -> None:
-        """The rank ends on purpose. `news` is for the other ranks."""
-        self._news.write(json.dumps(to_plain(news)).encode() + b"\n")
+    def expect_end(self, for_others: Failure | None = None) -> None:
+        """The rank ends on purpose. `for_others` is a failure to pass on to the other ranks."""
+        self._notice.write(json.dumps(to_plain(for_others)).encode() + b"\n")
 
     def notify(self, death: Failure, session: Channel) -> None:
-        self._news.seek(0)
-        if written := self._news.readline():
-            news = json.loads(written) and from_plain(Failure, json.loads(written))
+        self._notice.seek(0)
+        if written := self._notice.readline():
+            for_others = json.loads(written) and from_plain(Failure, json.loads(written))
         else:
-            session.send(Aborted(news := self.identity.named(death)))
-        if news:
-            RankStore(self.identity).abort(news)
+            session.send(Aborted(for_others := self.identity.with_rank(death)))
+        if for_others:
+            RankStore(self.identity).abort(for_others)

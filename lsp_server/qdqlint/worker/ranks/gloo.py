@@ -1,4 +1,4 @@
-"""A `Team` on a gloo group that torch's registry never hears of, so the script cannot see or end it."""
+"""A `RankGroup` on a gloo group that torch does not register, so the script cannot see or end it."""
 
 from __future__ import annotations
 
@@ -11,16 +11,17 @@ import torch
 from torch._C._distributed_c10d import PrefixStore, ProcessGroupGloo, Store
 
 T = TypeVar("T")
-_PATIENCE = timedelta(days=7)
+_TIMEOUT = timedelta(days=7)
 """Shards are uneven. The run's own time limit holds, and a rank that dies is noticed by other means."""
 
 
-class Group:
+class GlooGroup:
+    """Gathers picklable values among `members`, all of which must construct it together."""
+
     def __init__(self, store: Store, members: Sequence[int], rank: int) -> None:
-        """All of `members` must do this together."""
         self.rank, self.size = members.index(rank), len(members)
         own = PrefixStore(f"gloo/{','.join(map(str, members))}", store)
-        self._gloo: Any = ProcessGroupGloo(own, self.rank, self.size, _PATIENCE) if members[1:] else None
+        self._gloo: Any = ProcessGroupGloo(own, self.rank, self.size, _TIMEOUT) if members[1:] else None
 
     def gather(self, value: T) -> list[T]:
         if not self._gloo:
@@ -43,9 +44,9 @@ class DeferredRankGroup:
 
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
-        self._group: Group | None = None
+        self._group: GlooGroup | None = None
 
-    def form(self, group: Group) -> None:
+    def form(self, group: GlooGroup) -> None:
         self._group, self.rank, self.size = group, group.rank, group.size
 
     def gather(self, value: T) -> list[T]:

@@ -11,16 +11,17 @@ from qdqlint.report.messages import Milestone, RunMetadata, Writes
 from qdqlint.worker.ranks.store import RankIdentity
 
 
-def key_of(run: Conversion) -> str:
+def key_of(conversion: Conversion) -> str:
     """The same on every rank, though machines may keep the project in different folders."""
-    where = run.location
+    where = conversion.location
     place = f"{os.path.basename(where.path)}:{where.line}:{where.call_end}" if where else ""
-    return f"{place}#{run.occurrence}"
+    return f"{place}#{conversion.occurrence}"
 
 
-def unmerged(run: Conversion, identity: RankIdentity) -> Conversion:
+def unmerged(conversion: Conversion, identity: RankIdentity) -> Conversion:
     note = f"These figures are those of rank {identity.rank} alone, out of {identity.size} ranks."
-    return dataclasses.replace(run, notes=(*run.notes, note)) if identity.size > 1 else run
+    notes = (*conversion.notes, note)
+    return dataclasses.replace(conversion, notes=notes) if identity.size > 1 else conversion
 
 
 def merged(ranks: Sequence[tuple[Report, RunMetadata]]) -> tuple[Report, RunMetadata]:
@@ -28,17 +29,16 @@ def merged(ranks: Sequence[tuple[Report, RunMetadata]]) -> tuple[Report, RunMeta
 
 
 def _report(reports: Sequence[Report]) -> Report:
-    runs: dict[str, Conversion] = {}
+    conversions: dict[str, Conversion] = {}
     for report in reports:
-        for run in report.conversions:
-            runs.setdefault(key_of(run), run)
+        for conversion in report.conversions:
+            conversions.setdefault(key_of(conversion), conversion)
     lowerer = next((report for report in reports if report.lowerings), reports[0])
-    moved: dict[int | None, int] = {
-        old: list(runs).index(key_of(run)) for old, run in enumerate(lowerer.conversions)
-    }
+    keys = list(conversions)
+    moved: dict[int | None, int] = dict(enumerate(keys.index(key_of(each)) for each in lowerer.conversions))
     return dataclasses.replace(
         reports[0],
-        runs=tuple(runs.values()),
+        runs=tuple(conversions.values()),
         failure=next((report.failure for report in reports if report.failure), None),
         sources={path: text for report in reports for path, text in report.sources.items()},
         lowerings=tuple(

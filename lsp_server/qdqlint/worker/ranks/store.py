@@ -15,12 +15,12 @@ from qdqlint.report.plain import from_plain, to_plain
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import Store
 
-Phase = Literal["running", "arrived", "done", "left"]
+Phase = Literal["running", "stopping", "done", "left"]
 
 
 @dataclass(frozen=True, slots=True)
 class RankIdentity:
-    """This process's place, as torchrun gave it. The script may change the variables later."""
+    """This process's place among the ranks, read early since the script may change the variables."""
 
     rank: int
     size: int
@@ -45,12 +45,14 @@ class RankIdentity:
             env.get("TORCHELASTIC_RESTART_COUNT", "0"),
         )
 
-    def named(self, failure: Failure) -> Failure:
+    def with_rank(self, failure: Failure) -> Failure:
         return dataclasses.replace(failure, message=f"Rank {self.rank}: {failure.message}")
 
 
 @dataclass(frozen=True, slots=True)
 class RankStatus:
+    """How far a rank's run has come, and once it is done, what it has to merge."""
+
     phase: Phase = "running"
     conversions: tuple[str, ...] = ()
     has_lowerings: bool = False
@@ -59,7 +61,7 @@ class RankStatus:
 
 
 @dataclass(frozen=True, slots=True)
-class Position:
+class CollectiveCounts:
     """How far a rank has come through the script's own collectives."""
 
     counts: dict[str, int] = field(default_factory=dict)
@@ -67,12 +69,12 @@ class Position:
     waits_at: Location | None = None
     """The user's line, while the rank is inside `torch.distributed`."""
 
-    def is_ahead_of(self, other: Position) -> bool:
+    def is_ahead_of(self, other: CollectiveCounts) -> bool:
         return any(count > other.counts.get(group, count) for group, count in self.counts.items())
 
 
 class RankStore:
-    """One connection, for one thread."""
+    """A connection to torchrun's store. Each thread needs its own."""
 
     def __init__(self, identity: RankIdentity) -> None:
         from torch._C._distributed_c10d import PrefixStore, TCPStore
@@ -89,14 +91,14 @@ class RankStore:
         self.store: Store = PrefixStore(f"qdqlint/{identity.attempt}", shared)
         self._complete: set[str] = set()
 
-    def post(self, notice: RankStatus | Position) -> None:
+    def post(self, notice: RankStatus | CollectiveCounts) -> None:
         self.store.set(f"{type(notice).__name__}/{self._identity.rank}", json.dumps(to_plain(notice)))
 
     def statuses(self) -> list[RankStatus]:
         return [from_plain(RankStatus, each) for each in self._read(RankStatus.__name__)]
 
-    def positions(self) -> list[Position]:
-        return [from_plain(Position, each) for each in self._read(Position.__name__)]
+    def collective_counts(self) -> list[CollectiveCounts]:
+        return [from_plain(CollectiveCounts, each) for each in self._read(CollectiveCounts.__name__)]
 
     def _read(self, kind: str) -> list[object]:
         keys = [f"{kind}/{rank}" for rank in range(self._identity.size)]

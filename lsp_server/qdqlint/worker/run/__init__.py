@@ -1,1 +1,1 @@
-"""One run of a script: it hears what the script converts, has that measured, and publishes the report."""
+"""One run of a script: it is told what the script converts, has that measured, and publishes a report."""

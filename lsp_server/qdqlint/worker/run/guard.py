@@ -15,7 +15,7 @@ from qdqlint.report import Failure
 from qdqlint.worker import capture
 from qdqlint.worker.capture import blame
 from qdqlint.worker.capture.failures import failure_of
-from qdqlint.worker.capture.script import say
+from qdqlint.worker.capture.script import print_to_stderr
 from qdqlint.worker.capture.usercode import user_location
 from qdqlint.worker.process.crash_recorder import CrashRecorder
 from qdqlint.worker.ranks import collectives
@@ -23,7 +23,9 @@ from qdqlint.worker.ranks import collectives
 _RECURSION_LIMIT = 3000
 
 
-class Guard:
+class FaultGuard:
+    """Keeps an error in our work from reaching the script, and holds the run's `failure`."""
+
     def __init__(self, recorder: CrashRecorder | None) -> None:
         self._recorder = recorder
         self._lock = threading.RLock()
@@ -31,8 +33,8 @@ class Guard:
         self.time_s = 0.0
 
     @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
-        """One of the script's threads at a time, with a stack of a size that the script has no say in."""
+    def locked(self) -> Iterator[None]:
+        """Admits one of the script's threads at a time, and lifts a recursion limit that it has lowered."""
         with self._lock:
             limit = sys.getrecursionlimit()
             sys.setrecursionlimit(max(limit, _RECURSION_LIMIT))
@@ -43,11 +45,9 @@ class Guard:
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        with (
-            self.turn(),
-            self._recorder.measuring() if self._recorder else contextlib.nullcontext(),
-            capture.paused(),
-        ):
+        """For work that runs no model."""
+        marked = self._recorder.measuring() if self._recorder else contextlib.nullcontext()
+        with self.locked(), marked, capture.paused():
             started_at = time.monotonic()
             try:
                 yield
@@ -58,12 +58,13 @@ class Guard:
                     self.failure = dataclasses.replace(cause, message=message)
                     raise
                 self.failure = blame.own_error(error)
-                say(self.failure.traceback)
+                print_to_stderr(self.failure.traceback)
             finally:
                 self.time_s += time.monotonic() - started_at
 
     @contextlib.contextmanager
     def measuring(self) -> Iterator[None]:
+        """For work that runs models. It also sets the script's random state and torch's modes aside."""
         with self.recording():
             from qdqlint.worker.capture.shield import UserCodeError, own_work
 
@@ -75,7 +76,7 @@ class Guard:
                 location = cause.location or user_location()
                 self.failure = dataclasses.replace(cause, message=str(error), location=location)
 
-    def note(self, failure: Failure | None) -> None:
+    def add_script_failure(self, failure: Failure | None) -> None:
         """The script's failure may follow from ours, so it does not hide it."""
         if failure and self.failure and self.failure.kind == "internal":
             if failure.kind != "internal":

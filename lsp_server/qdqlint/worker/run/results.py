@@ -1,4 +1,4 @@
-"""What a run has converted, compared and lowered so far. Of a call in a loop, the last few are kept."""
+"""What a run has converted, compared and lowered so far."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from qdqlint.worker.ranks.store import RankStatus
 
 if TYPE_CHECKING:
     from qdqlint.worker.analysis.analysis import Analysis
+    from qdqlint.worker.backends.lowering_record import LoweringRecord
     from qdqlint.worker.backends.lowerings import Lowerings
-    from qdqlint.worker.backends.trail import Trail
     from qdqlint.worker.capture.conversion import CapturedConversion
     from qdqlint.worker.ranks.gloo import DeferredRankGroup
 
@@ -24,9 +24,11 @@ _KEPT_OCCURRENCES = 8
 
 
 class RunResults:
+    """The run's conversions and lowerings. Of a call in a loop, the last few are kept."""
+
     def __init__(self, request: Request, coordinator: RankCoordinator | None) -> None:
         self._request = request
-        self._coordinator = coordinator
+        self.coordinator = coordinator
         self.analyses: list[Analysis] = []
         self.lowerings: Lowerings | None = None
         self._rank_groups: dict[Analysis, DeferredRankGroup] = {}
@@ -40,39 +42,33 @@ class RunResults:
 
         request, where = self._request, captured.description.location
         self._occurrences[where] += 1
-        if earlier := [each for each in self.analyses if each.location == where][: 1 - _KEPT_OCCURRENCES]:
+        earlier = [each for each in self.analyses if each.result.location == where]
+        if len(earlier) >= _KEPT_OCCURRENCES:
             self.analyses.remove(earlier[0])
             self._rank_groups.pop(earlier[0], None)
-        ranks = self._coordinator.new_rank_group() if self._coordinator else None
-        analysis = Analysis(
-            captured,
-            self._occurrences[where],
-            request.measuring,
-            request.depth,
-            progress,
-            ranks,
-            request.memory_limit_mb,
-        )
+        ranks = self.coordinator.new_rank_group() if self.coordinator else None
+        occurrence, limit_mb = self._occurrences[where], request.memory_limit_mb
+        analysis = Analysis(captured, occurrence, request.measuring, request.depth, progress, ranks, limit_mb)
         self.analyses.append(analysis)
         if ranks:
             self._rank_groups[analysis] = ranks
         return analysis
 
-    def add_comparison(self, run: Conversion) -> None:
-        self._occurrences[run.location] += 1
-        if earlier := [each for each in self._compared if each.location == run.location][
-            : 1 - _KEPT_OCCURRENCES
-        ]:
+    def add_comparison(self, conversion: Conversion) -> None:
+        where = conversion.location
+        self._occurrences[where] += 1
+        earlier = [each for each in self._compared if each.location == where]
+        if len(earlier) >= _KEPT_OCCURRENCES:
             self._compared.remove(earlier[0])
-        self._compared.append(dataclasses.replace(run, occurrence=self._occurrences[run.location]))
+        self._compared.append(dataclasses.replace(conversion, occurrence=self._occurrences[where]))
 
-    def add_lowering(self, earlier: Sequence[Trail], trails: Sequence[Trail]) -> None:
+    def add_lowering(self, earlier: Sequence[LoweringRecord], records: Sequence[LoweringRecord]) -> None:
         from qdqlint.worker.backends.lowerings import Lowerings
 
         self.lowerings = self.lowerings or Lowerings(self._request, self.analyses, _KEPT_OCCURRENCES)
-        self.lowerings.extend(earlier, trails)
+        self.lowerings.extend(earlier, records)
 
-    def meet(
+    def join_ranks(
         self, coordinator: RankCoordinator, failure: Failure | None
     ) -> tuple[list[Analysis], Lowerings | None, Failure | None]:
         """What is left for this rank to measure, in an order that all ranks share, and any rank's failure."""
@@ -91,11 +87,11 @@ class RunResults:
 
     def added_to(self, report: Report, together: bool) -> Report:
         """`together` says that every rank is here, and that the analyses are merged."""
-        coordinator, runs = self._coordinator, [analysis.result for analysis in self.analyses]
+        coordinator, conversions = self.coordinator, [analysis.result for analysis in self.analyses]
         if coordinator and not together:  # A rank has no figures before the merge.
-            return dataclasses.replace(report, runs=tuple(run for run in runs if run.inputs.batches))
-        runs += [
-            merging.unmerged(run, coordinator.identity) if coordinator else run for run in self._compared
-        ]
+            measured = (each for each in conversions if each.inputs.batches)
+            return dataclasses.replace(report, runs=tuple(measured))
+        for each in self._compared:
+            conversions.append(merging.unmerged(each, coordinator.identity) if coordinator else each)
         lowerings = self.lowerings.reported() if self.lowerings else ()
-        return dataclasses.replace(report, runs=tuple(runs), lowerings=lowerings)
+        return dataclasses.replace(report, runs=tuple(conversions), lowerings=lowerings)

@@ -1,4 +1,4 @@
-"""Exact runs, after the last batch: they confirm the worst estimates, and find who wipes out an output."""
+"""The exact runs that follow the last batch."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from torch import Tensor
 from qdqlint.report import WipedSlices
 from qdqlint.report.figures import sqnr_db
 from qdqlint.worker.compare.exact_run_picker import MOST_EXACT_RUNS, ExactRunPicker
-from qdqlint.worker.compare.impact import Impact, Trial
+from qdqlint.worker.compare.impact import ExactRun, Impact
 from qdqlint.worker.compare.model_pair import ModelPair, Site
 from qdqlint.worker.compare.outputs import positions_of, total_noise
 from qdqlint.worker.compare.rank_group import RankGroup
-from qdqlint.worker.compare.resuming import ExactRuns
+from qdqlint.worker.compare.resumable_pass import ResumablePass
 from qdqlint.worker.compare.statistics import energy
-from qdqlint.worker.compare.tally import Tally
 from qdqlint.worker.compare.tensors import Batch
+from qdqlint.worker.compare.totals import Totals
 from qdqlint.worker.compare.trace import trace_noise
 
 _NONLINEAR_DB = 10.0
@@ -33,31 +33,36 @@ _REPLAY_COST = 0.15
 Outputs = dict[str, Tensor]
 
 
-class Confirmation:
-    """Every rank decides alike, from the merged tally, and runs the trials of the batches that it holds."""
+class ImpactVerifier:
+    """Checks the worst estimates of impact by exact runs, and finds the layer that wipes out an output.
+
+    Every rank decides alike, from the merged totals, and does the runs of the batches that it holds.
+    """
 
     def __init__(
         self,
         models: ModelPair,
-        tally: Tally,
+        totals: Totals,
+        impact: Impact,
         batches: Mapping[int, Callable[[], Batch]],
         references: Mapping[int, Outputs],
         ranks: RankGroup,
     ) -> None:
-        """`batches` and their float outputs, where those were kept, go by seed."""
+        """`batches` and `references`, their float outputs where those were kept, are keyed by seed."""
         self._models = models
-        self._tally = tally
+        self._totals = totals
+        self._impact = impact
         self._batches = batches
         self._references = references
         self._ranks = ranks
-        self._worst_first = sorted(range(len(tally.layers)), key=self._local_db)
+        self._worst_first = sorted(range(len(totals.layers)), key=self._local_db)
 
     def confirm_impact(self) -> None:
-        tally = self._tally
-        masked = sorted({site.layer for site, ranges in tally.ranges.items() if ranges.is_masked})
+        totals = self._totals
+        masked = sorted({site.layer for site, ranges in totals.ranges.items() if ranges.is_masked})
         broken = [layer for layer in self._worst_first if self._local_db(layer) < _NONLINEAR_DB]
-        scrutiny = ExactRunPicker(tally.impact, self._run_on_all_ranks, self._costs)
-        scrutiny.confirm(broken[:_MOST_NONLINEAR] + masked, self._worst_first, tally.outputs.total)
+        picker = ExactRunPicker(self._impact, self._run_on_all_ranks, self._costs)
+        picker.confirm(broken[:_MOST_NONLINEAR] + masked, self._worst_first, totals.outputs.total)
 
     def layer_that_wipes(self, wiped: WipedSlices) -> int | None:
         site = self._site_that_wipes(wiped, list(self._batches)[:_BLAME_BATCHES])
@@ -67,31 +72,32 @@ class Confirmation:
     @cached_property
     def _costs(self) -> list[float]:
         """Of each layer's exact run, in passes: it computes only that layer and those after it."""
-        work = [sums.outputs * (sums.fan_in or 1) for sums in self._tally.layers]
+        work = [sums.outputs * (sums.fan_in or 1) for sums in self._totals.layers]
         total = max(1, sum(work))
         remaining = reversed(list(accumulate(reversed(work))))
         return [_REPLAY_COST + (1 - _REPLAY_COST) * each / total for each in remaining]
 
     def _local_db(self, layer: int) -> float:
-        local = self._tally.layers[layer].local
+        local = self._totals.layers[layer].local
         return sqnr_db(local.signal, local.noise)
 
-    def _run_on_all_ranks(self, trials: Sequence[Trial]) -> dict[Trial, float]:
-        own = self._run_exactly(total_noise, [trial for trial in trials if trial[1] in self._batches])
-        return {trial: noise for found in self._ranks.gather(own) for trial, noise in found.items()}
+    def _run_on_all_ranks(self, runs: Sequence[ExactRun]) -> dict[ExactRun, float]:
+        own = self._run_exactly(total_noise, [run for run in runs if run[1] in self._batches])
+        return {run: noise for found in self._ranks.gather(own) for run, noise in found.items()}
 
     def _run_exactly(
-        self, noise: Callable[[Outputs, Outputs], float], trials: Sequence[Trial]
-    ) -> dict[Trial, float]:
-        exact, comparable = {}, self._tally.outputs.comparable
-        for seed in sorted({seed for _, seed in trials}):
-            layers = [layer for layer, batch in trials if batch == seed]
+        self, noise: Callable[[Outputs, Outputs], float], runs: Sequence[ExactRun]
+    ) -> dict[ExactRun, float]:
+        exact, comparable = {}, self._totals.outputs.comparable
+        for seed in sorted({seed for _, seed in runs}):
+            layers = [layer for layer, batch in runs if batch == seed]
             # Recording the float pass pays only if several runs resume from it.
             resumes = sum(1 - self._costs[layer] for layer in layers) >= 1
             known = None if resumes else self._references.get(seed)
-            runs = ExactRuns(self._models, self._batches[seed](), seed, known)
+            recorded = ResumablePass(self._models, self._batches[seed](), seed, known)
+            reference = comparable(recorded.reference)
             for layer in layers:
-                exact[layer, seed] = noise(comparable(runs.reference), comparable(runs.with_only(layer)))
+                exact[layer, seed] = noise(reference, comparable(recorded.with_only(layer)))
         return exact
 
     def _site_that_wipes(self, wiped: WipedSlices, seeds: Sequence[int]) -> Site | None:
@@ -104,20 +110,20 @@ class Confirmation:
             return max(impact.by_site, key=impact.by_site.__getitem__)
 
         exact: dict[int, float] = defaultdict(float)
-        trials = list(product(self._worst_first[:MOST_EXACT_RUNS], seeds))
-        for (suspect, _), noise in self._run_exactly(partial(_noise_in, wiped), trials).items():
+        runs = list(product(self._worst_first[:MOST_EXACT_RUNS], seeds))
+        for (suspect, _), noise in self._run_exactly(partial(_noise_in, wiped), runs).items():
             exact[suspect] += noise
         layer = max(exact, key=exact.__getitem__, default=None)
         if layer is None or not exact[layer]:
             return None
-        sums = self._tally.layers[layer]
+        sums = self._totals.layers[layer]
         return sums.output_site or next(site for site in sums.sites if site.layer == layer)
 
     def _layer_to_change(self, site: Site) -> int:
         # Where a cat makes small and large values share an observer, the cat is what to change.
         joins = (
             index
-            for index, sums in enumerate(self._tally.layers)
+            for index, sums in enumerate(self._totals.layers)
             if self._models.layers[index].fqn in site.shared_with
             and sums.input_peaks
             and max(sums.input_peaks) > _MIXED_RANGES * min(sums.input_peaks)

@@ -20,7 +20,7 @@ _REDIRECTED = frozenset(
 """These save through Python, or through the functions in `native_io`."""
 
 
-class NoPrecedentError(PermissionError):
+class NotAllowedError(PermissionError):
     """The script is about to use something that may write, and that the user's own run did not use."""
 
     def __init__(self, what: str, location: Location | None = None) -> None:
@@ -28,20 +28,20 @@ class NoPrecedentError(PermissionError):
         self.location = location
 
 
-def precedent_of(sources: Iterable[str], programs: Iterable[str]) -> Precedent:
+def allowlist_of(sources: Iterable[str], programs: Iterable[str]) -> Precedent:
     libraries = {name for source in sources for name, _ in _imports(source)}
     return Precedent(tuple(sorted(libraries - _REDIRECTED)), tuple(programs))
 
 
-def check_program(precedent: Precedent, program: str) -> None:
-    if program not in precedent.programs:
-        raise NoPrecedentError(f"`{program}`")
+def check_program(allowlist: Precedent, program: str) -> None:
+    if program not in allowlist.programs:
+        raise NotAllowedError(f"`{program}`")
 
 
-def check_source(precedent: Precedent, path: str, source: str) -> None:
+def check_source(allowlist: Precedent, path: str, source: str) -> None:
     for name, line in _imports(source):
-        if name not in _REDIRECTED and name not in precedent.libraries and _is_library(name):
-            raise NoPrecedentError(f"`{name}`", Location(path, line))
+        if name not in _REDIRECTED and name not in allowlist.libraries and _is_library(name):
+            raise NotAllowedError(f"`{name}`", Location(path, line))
 
 
 def _imports(source: str) -> Iterator[tuple[str, int]]:
@@ -64,7 +64,6 @@ def _is_library(name: str) -> bool:
         return False
     if spec is None:
         return False
-    places = (
-        [spec.origin] if spec.origin else [f"{each}/.py" for each in spec.submodule_search_locations or ()]
-    )
+    folders = spec.submodule_search_locations or ()
+    places = [spec.origin] if spec.origin else [f"{folder}/.py" for folder in folders]
     return not all(place.endswith(".py") and is_user_file(place) for place in places)

@@ -1,6 +1,7 @@
-"""Reads small results off an accelerator many at a time, since each read waits for the device to run dry.
+"""Copies small results off an accelerator many at a time, since each copy waits for the device to finish.
 
-A computation that needs such results is a generator: it yields tensors, and is sent their copies on the host.
+Code that needs such results is a `Computation`: a generator that yields tensors, and is sent their copies on
+the host. Such functions have names like `adding` and `finding_masks`.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 T = TypeVar("T")
-Steps = Generator[Sequence[Tensor], Sequence[Tensor], T]
+Computation = Generator[Sequence[Tensor], Sequence[Tensor], T]
 
 _MOST_HELD = 1 << 26
 """Elements of the tensors that waiting computations keep alive."""
@@ -23,7 +24,7 @@ def is_on_host(tensor: Tensor) -> bool:
     return tensor.is_cpu
 
 
-def at_once(steps: Steps[T]) -> T:
+def at_once(steps: Computation[T]) -> T:
     try:
         asked = next(steps)
         while True:
@@ -33,14 +34,18 @@ def at_once(steps: Steps[T]) -> T:
         return result
 
 
-class Readings:
-    """On the CPU a computation runs to its end at once. Elsewhere it has ended when `finish` returns."""
+class TransferQueue:
+    """Runs many computations side by side, with one transfer for all that they ask for.
+
+    On the CPU a computation runs to its end at once. Elsewhere it has ended when `finish` returns.
+    """
 
     def __init__(self) -> None:
-        self._waiting: list[tuple[Steps[None], Sequence[Tensor]]] = []
+        self._waiting: list[tuple[Computation[None], Sequence[Tensor]]] = []
         self._held = 0
 
-    def take(self, steps: Steps[None], holds: int = 0) -> None:
+    def start(self, steps: Computation[None], holds: int = 0) -> None:
+        """`holds` is the number of tensor elements that the computation keeps alive while it waits."""
         self._advance(steps, None)
         self._held += holds if self._waiting else 0
         if self._held > _MOST_HELD:
@@ -54,7 +59,7 @@ class Readings:
                 self._advance(steps, [next(answers) for _ in asked])
 
     @torch.no_grad()
-    def _advance(self, steps: Steps[None], answer: Any) -> None:
+    def _advance(self, steps: Computation[None], answer: Any) -> None:
         try:
             asked = steps.send(answer)
             while all(map(is_on_host, asked)):

@@ -31,12 +31,8 @@ class Precision:
             return self.scale
         if not self.dynamic and expected.element_size() > 2:
             return None
-        finite = expected.float().nan_to_num(0, 0, 0)
-        return (
-            float(finite.abs().max())
-            * 2
-            * (1 / _DYNAMIC_STEPS if self.dynamic else torch.finfo(expected.dtype).eps)
-        )
+        span = 2 * float(expected.float().nan_to_num(0, 0, 0).abs().max())
+        return span / _DYNAMIC_STEPS if self.dynamic else span * torch.finfo(expected.dtype).eps
 
 
 def deviation_of(
@@ -64,7 +60,7 @@ def deviation_of(
 
 
 def worst(deviations: Iterable[Deviation]) -> Deviation:
-    """With the counts of every batch of its tensor."""
+    """The one furthest out of tolerance, with its tensor's counts summed over all batches."""
     found = list(deviations) or [Deviation("output")]
     first = max(found, key=lambda each: (bool(each.malformed), bool(each.outside), each.error - each.allowed))
     same = [each for each in found if each.tensor == first.tensor]

@@ -19,9 +19,9 @@ _AREAS = {
 
 
 def compile_again(
-    flatbuffer: bytes, flags: Sequence[str], sites: Mapping[str, Site]
+    flatbuffer: bytes, flags: Sequence[str], by_tensor: Mapping[str, Site]
 ) -> tuple[Estimate, dict[str, bytes]]:
-    """With its artifacts. `sites` go by the names of the TOSA tensors."""
+    """Returns the estimate and Vela's files. `by_tensor` gives the layer behind each TOSA tensor."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "out.tosa").write_bytes(flatbuffer)
@@ -35,7 +35,7 @@ def compile_again(
         layers: tuple[LayerEstimate, ...] = ()
         if per_layer.exists():
             files[".vela-layers.csv"] = per_layer.read_bytes()
-            layers = _layers(_rows(per_layer), sites)
+            layers = _layers(_rows(per_layer), by_tensor)
         return _estimate(_rows(summary)[0], layers), files
 
 
@@ -62,11 +62,10 @@ def _estimate(row: Mapping[str, str], layers: tuple[LayerEstimate, ...]) -> Esti
     )
 
 
-def _layers(rows: Sequence[Mapping[str, str]], sites: Mapping[str, Site]) -> tuple[LayerEstimate, ...]:
+def _layers(rows: Sequence[Mapping[str, str]], by_tensor: Mapping[str, Site]) -> tuple[LayerEstimate, ...]:
     layers, site = [], None
     for row in reversed(rows):
-        site = sites.get(row["Name"], site)  # A tensor of Vela's own prepares the operation after it.
-        figures = (_whole(row[column]) for column in ("Op Cycles", "Staging Usage", "MAC Count"))
-        cycles, sram_bytes, macs = figures
+        site = by_tensor.get(row["Name"], site)  # A tensor of Vela's own prepares the operation after it.
+        cycles, sram_bytes, macs = (_whole(row[key]) for key in ("Op Cycles", "Staging Usage", "MAC Count"))
         layers.append(LayerEstimate(row["Name"], row["Original Operator"], cycles, sram_bytes, macs, site))
     return tuple(reversed(layers))

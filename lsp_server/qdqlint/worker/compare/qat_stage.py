@@ -17,8 +17,8 @@ from qdqlint.worker.compare.rank_group import RankGroup
 from qdqlint.worker.compare.tensors import Batch, float_outputs, same_randomness
 
 
-class TrainedStage:
-    """Measures nothing where there is no fake-quantized model."""
+class QatStage:
+    """Compares the fake-quantized model with the float and the converted one, if there is such a model."""
 
     def __init__(self, models: ModelPair, fake_quantized: Callable[[Batch], Any] | None) -> None:
         self._models = models
@@ -43,7 +43,7 @@ class TrainedStage:
         self._against_float.add(outputs(partial(self._models.run_float, hook=PassHook())), fake)
         self._converted.add(fake, outputs(partial(self._models.run_quantized, record=lambda *_: None)))
 
-    def pool(self, ranks: RankGroup) -> None:
+    def merge_ranks(self, ranks: RankGroup) -> None:
         first, *others = ranks.gather((self._against_float, self._converted, self._failure))
         self._against_float, self._converted, self._failure = first
         for against_float, converted, failure in others:

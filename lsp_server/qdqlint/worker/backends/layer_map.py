@@ -1,4 +1,4 @@
-"""Puts the nodes of any stage on the layers of the run, and on the user's lines."""
+"""Traces the nodes of any stage back to the conversion's layers, and to the user's lines."""
 
 from __future__ import annotations
 
@@ -16,7 +16,9 @@ from qdqlint.worker.flows.graphs.groups import Group
 from qdqlint.worker.flows.graphs.layers import frames_of
 
 
-class Sites:
+class LayerMap:
+    """Tells which layer a node belongs to, however many passes have rewritten it."""
+
     def __init__(self, export: Export, layers: Iterable[Layer] = (), groups: Iterable[Group] = ()) -> None:
         self._origins = export.origins
         self._by_lineage: dict[nodes.Lineage, Site] = {}
@@ -30,8 +32,8 @@ class Sites:
                     self._by_lineage.setdefault(names, site)
 
     def of(self, node: Node) -> Site:
-        """Plumbing, and what a pass added without saying why, belongs to the layer that feeds it."""
-        while node.all_input_nodes and (nodes.is_plumbing(node) or not ops.module_stack(node)):
+        """An auxiliary op, or one that a pass added without a trace, belongs to the layer that feeds it."""
+        while node.all_input_nodes and (nodes.is_auxiliary(node) or not ops.module_stack(node)):
             if node.all_input_nodes[0].op != "call_function":
                 break
             node = node.all_input_nodes[0]

@@ -1,4 +1,4 @@
-"""Tells random noise from data."""
+"""Tells inputs that are random noise from real data."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def is_noise(batches: Sequence[Batch]) -> bool:
     inputs = zip(*(batch.tensors for batch in batches), strict=False)
     streams = [torch.cat([_middle(tensor) for tensor in tensors])[:_MOST] for tensors in inputs]
     data = [values for values in streams if len(values) >= _FEWEST and len(values.unique()) > 2]
-    return bool(data) and all(_is_uncorrelated(values) and _has_a_textbook_shape(values) for values in data)
+    return bool(data) and all(_is_uncorrelated(values) and _is_normal_or_uniform(values) for values in data)
 
 
 def repeats_tokens(batch: Batch) -> bool:
@@ -47,7 +47,7 @@ def _is_uncorrelated(values: Tensor) -> bool:
     return abs(neighbours.item()) * math.sqrt(len(values)) < 4.5
 
 
-def _has_a_textbook_shape(values: Tensor) -> bool:
+def _is_normal_or_uniform(values: Tensor) -> bool:
     ordered = values.sort().values
     ranks = (torch.arange(len(ordered), dtype=ordered.dtype, device=ordered.device) + 0.5) / len(ordered)
     normal = torch.special.ndtr((ordered - ordered.mean()) / ordered.std())

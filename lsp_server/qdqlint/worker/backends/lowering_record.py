@@ -14,18 +14,22 @@ from qdqlint.worker.backends.nodes import Lineage
 from qdqlint.worker.backends.program import Leaves, Program
 from qdqlint.worker.flows.graphs.exports import Export
 
-Reasons = dict[tuple[str, Lineage], str]
+RejectionReasons = dict[tuple[str, Lineage], str]
 """Why a partitioner rejected a node, by the node's name and lineage."""
 
 
 @dataclass(frozen=True)
-class Step:
+class StageProgram:
+    """The graph of one stage, and the call that made it."""
+
     program: Program
     location: Location | None
 
 
 @dataclass(frozen=True)
-class Raised:
+class FailedCall:
+    """A call into ExecuTorch that raised."""
+
     stage: StageName
     """The one that the call should have made."""
     location: Location | None
@@ -35,26 +39,35 @@ class Raised:
 
 
 @dataclass(frozen=True, eq=False)
-class Trail:
+class LoweringRecord:
+    """One method's stages from `exported` on, and what it takes to lower it again as the script did."""
+
     method: str
     location: Location | None
     export: Export
     example: Leaves | None = None
-    steps: dict[StageName, Step] = field(default_factory=dict)
+    stages: dict[StageName, StageProgram] = field(default_factory=dict)
     partitioners: tuple[Any, ...] = ()
-    reasons: Reasons = field(default_factory=dict)
+    reasons: RejectionReasons = field(default_factory=dict)
     config: Any = None
     """Given to `to_executorch`."""
     serialized: Any = None
     """The `ExecutorchProgramManager`."""
-    raised: Raised | None = None
+    failed_call: FailedCall | None = None
 
     @property
     def is_lowered(self) -> bool:
-        return "lowered" in self.steps or "serialized" in self.steps
+        return "lowered" in self.stages or "serialized" in self.stages
 
-    def reaching(self, name: StageName, step: Step, **changes: Any) -> Trail:
-        return dataclasses.replace(self, steps=self.steps | {name: step}, **changes)
+    @property
+    def partitions(self) -> list[Any]:
+        """The `LoweredBackendModule` of each delegate call in the `lowered` stage."""
+        return list(self.stages["lowered"].program.delegates.values()) if "lowered" in self.stages else []
+
+    def reaching(self, name: StageName, manager: Any, location: Location | None = None) -> LoweringRecord:
+        """With the program that one of ExecuTorch's managers holds as that stage."""
+        stage = StageProgram(Program.of_export(manager.exported_program(self.method)), location)
+        return dataclasses.replace(self, stages=self.stages | {name: stage})
 
     def program(self, name: StageName) -> Program | None:
-        return self.steps[name].program if name in self.steps else None
+        return self.stages[name].program if name in self.stages else None

@@ -16,36 +16,37 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from qdqlint.report.lowering import StageName
-from qdqlint.worker.backends import arm, nodes
+from qdqlint.worker.backends import nodes
+from qdqlint.worker.backends.delegates.registry import BACKENDS
+from qdqlint.worker.backends.lowering_record import LoweringRecord
 from qdqlint.worker.backends.program import Program, copied_graph
-from qdqlint.worker.backends.trail import Step, Trail
 
 
-def relowered(trail: Trail, stage: StageName, outputs: Sequence[Node]) -> Trail:
+def relowered(record: LoweringRecord, stage: StageName, outputs: Sequence[Node]) -> LoweringRecord:
     """Up to `stage`. `outputs` are nodes of the edge program, and a quantized one is dequantized."""
     exir = importlib.import_module("executorch.exir")
-    arm.write_no_artifacts()
-    program = _with_outputs(trail.steps["edge"].program, outputs)
+    for backend in BACKENDS.values():
+        backend.before_relowering()
+    program = _with_outputs(record.stages["edge"].program, outputs)
     unchecked = exir.EdgeCompileConfig(_check_ir_validity=False)
-    manager = exir.EdgeProgramManager({trail.method: program}, compile_config=unchecked)
-    for partitioner in trail.partitioners:
+    manager = exir.EdgeProgramManager({record.method: program}, compile_config=unchecked)
+    for partitioner in record.partitioners:
         manager = manager.to_backend(partitioner)
-    trail = trail.reaching("lowered", Step(Program.of_export(manager.exported_program(trail.method)), None))
+    record = record.reaching("lowered", manager)
     if stage == "serialized":
-        manager = manager.to_executorch(trail.config)
-        step = Step(Program.of_export(manager.exported_program(trail.method)), None)
-        trail = trail.reaching("serialized", step, serialized=manager)
-    return trail
+        manager = manager.to_executorch(record.config)
+        record = dataclasses.replace(record.reaching("serialized", manager), serialized=manager)
+    return record
 
 
-def last_of(cuts: Sequence[Node]) -> list[Node]:
-    """The fewest of `cuts` that it takes all of them to compute."""
+def last_of(boundaries: Sequence[Node]) -> list[Node]:
+    """Those of `boundaries` that no later one is computed from."""
     needed: set[Node] = set()
     kept = []
-    for cut in reversed(cuts):
-        if cut not in needed:
-            kept.append(cut)
-            needed |= _ancestors(cut, needed)
+    for boundary in reversed(boundaries):
+        if boundary not in needed:
+            kept.append(boundary)
+            needed |= _ancestors(boundary, needed)
     return kept[::-1]
 
 
@@ -61,20 +62,20 @@ def _ancestors(node: Node, known: set[Node]) -> set[Node]:
 def _with_outputs(edge: Program, outputs: Sequence[Node]) -> ExportedProgram:
     assert edge.signature
     graph = copied_graph(edge.graph)
-    twins = dict(zip(edge.graph.nodes, graph.nodes, strict=True))
+    copies = dict(zip(edge.graph.nodes, graph.nodes, strict=True))
     position = {node: index for index, node in enumerate(edge.graph.nodes)}
     end = max(position[node] for node in outputs)
     is_whole = all(
-        position[node] <= end for node in edge.outputs if node in position and not nodes.is_plumbing(node)
+        position[node] <= end for node in edge.outputs if node in position and not nodes.is_auxiliary(node)
     )
 
     results, specs = [], []
     for result, spec in zip(edge.results, edge.signature.output_specs, strict=True):
         if spec.kind != OutputKind.USER_OUTPUT and (is_whole or position[result] <= end):
-            results.append(twins[result])
+            results.append(copies[result])
             specs.append(copy.deepcopy(spec))
     for node in outputs:
-        results.append(_readable(twins[node]))
+        results.append(_readable(copies[node]))
         specs.append(OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(results[-1].name), None))
     output = graph.output_node()
     output.args = (tuple(results),)

@@ -11,14 +11,14 @@ from qdqlint.report import Evidence
 from qdqlint.worker.compare.distribution import Extremes
 from qdqlint.worker.compare.masks import finding_masks, rules_out_masks
 from qdqlint.worker.compare.model_pair import Site
-from qdqlint.worker.compare.readings import Steps
 from qdqlint.worker.compare.statistics import energy_parts, in_memory_order, total
+from qdqlint.worker.compare.transfers import Computation
 
 _SAMPLE = 2048
 
 
-class Ranges:
-    """Streaming statistics of the float values at one site. They are kept on the host."""
+class SiteRanges:
+    """The range, channel sizes and clipping of the float values at one site, over all batches."""
 
     def __init__(self, site: Site) -> None:
         self._site = site
@@ -35,13 +35,13 @@ class Ranges:
     def is_masked(self) -> bool:
         return self._mask is not None
 
-    def adding_weight(self, value: Tensor) -> Steps[None]:
-        """In the weight's own dtype, since a copy of the largest one may not fit."""
+    def adding_weight(self, value: Tensor) -> Computation[None]:
+        """Works in the weight's own dtype, since a float copy of a large one may not fit in memory."""
         lows, highs, sample = (each.float() for each in (yield *self._bounds(value), _sample(value)))
         self._add_channels(torch.maximum(-lows, highs))
         yield from self._adding(value, lows, highs, sample)
 
-    def adding(self, value: Tensor, error: Tensor) -> Steps[None]:
+    def adding(self, value: Tensor, error: Tensor) -> Computation[None]:
         value = value.float()
         lows, highs, sample, sizes, noise = yield self._summary(value, error)
         is_plain = rules_out_masks(lows.min().item(), highs.max().item())
@@ -68,7 +68,7 @@ class Ranges:
         channel_dim = self._site.channel_dim % max(1, value.dim())
         return [dim for dim in range(value.dim()) if dim != channel_dim]
 
-    def _adding(self, value: Tensor, lows: Tensor, highs: Tensor, sample: Tensor) -> Steps[None]:
+    def _adding(self, value: Tensor, lows: Tensor, highs: Tensor, sample: Tensor) -> Computation[None]:
         low, high = lows.min().item(), highs.max().item()
         self._low, self._high = min(self._low, low), max(self._high, high)
         self._count += value.numel()
@@ -95,7 +95,7 @@ class Ranges:
         if len(self._samples) > 8:
             self._samples = [torch.cat(self._samples)[::3].clone()]
 
-    def merge(self, other: Ranges) -> None:
+    def merge(self, other: SiteRanges) -> None:
         self._low, self._high = min(self._low, other._low), max(self._high, other._high)
         self._count += other._count
         self._clipped += other._clipped

@@ -14,24 +14,16 @@ from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.compare.trace import float_pass
 
 _COSTLY = {
-    *(
-        "conv1d",
-        "conv2d",
-        "conv3d",
-        "conv_transpose1d",
-        "conv_transpose2d",
-        "conv_transpose3d",
-        "convolution",
-    ),
-    *("linear", "addmm", "mm", "bmm", "matmul", "max_pool2d", "gelu"),
+    *(f"{kind}{dims}d" for kind in ("conv", "conv_transpose") for dims in (1, 2, 3)),
+    *("convolution", "linear", "addmm", "mm", "bmm", "matmul", "max_pool2d", "gelu"),
 }
 """None of these is random or returns a view, so a copy of its result can stand in for it."""
 
 
-class ExactRuns:
-    """The float pass over one batch, and its variants with one layer quantized.
+class ResumablePass:
+    """The float pass over one batch, which is recorded so that exact runs can resume from it.
 
-    Where its outputs are `known`, the float pass is not run, and each variant starts from the beginning.
+    Where its outputs are `known`, the float pass is not run, and each exact run starts from the beginning.
     """
 
     def __init__(

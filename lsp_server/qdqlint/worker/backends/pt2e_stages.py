@@ -17,10 +17,9 @@ from torch.fx import Node
 from qdqlint.report.lowering import StageName
 from qdqlint.worker import capture
 from qdqlint.worker.backends import nodes
+from qdqlint.worker.backends.lowering_record import StageProgram
 from qdqlint.worker.backends.program import Program
-from qdqlint.worker.backends.trail import Step
-from qdqlint.worker.capture.patching import when_imported, wrap, wrap_if_present
-from qdqlint.worker.capture.sidetable import SideTable
+from qdqlint.worker.capture.patching import when_imported, wrap_if_present
 from qdqlint.worker.capture.usercode import user_location
 from qdqlint.worker.compare.devices import in_float64
 from qdqlint.worker.flows.graphs import ops
@@ -28,36 +27,39 @@ from qdqlint.worker.flows.graphs.exports import Export, export_behind
 
 
 @dataclass(frozen=True)
-class History:
-    steps: dict[StageName, Step]
+class PT2EStages:
+    """The `float`, `transformed` and `quantized` graphs of one model, kept as a fact about it."""
+
+    stages: dict[StageName, StageProgram]
     export: Export
     trained: bool = False
 
-    def likeness(self, program: Program) -> int:
+    def match_score(self, program: Program) -> int:
         """Above 0 if `program` holds the converted model. Its scales outlast copies, files and passes."""
         if scales := _scales(self._converted):
             return len(scales) + 1 if scales <= _scales(program) else 0
         return int(self._is_alike(program) and _is_quantized(program) == _is_quantized(self._converted))
 
     def has_float(self, program: Program) -> bool:
+        """Whether `program` holds this model as it was before the conversion."""
         return _is_quantized(self._converted) and not _is_quantized(program) and self._is_alike(program)
 
     @property
     def _converted(self) -> Program:
-        return self.steps["quantized"].program
+        return self.stages["quantized"].program
 
     def _is_alike(self, program: Program) -> bool:
-        own = self.steps.get("float", self.steps["quantized"]).program
+        own = self.stages.get("float", self.stages["quantized"]).program
         return _weight_shapes(own) == _weight_shapes(program) and _modules(program) <= _modules(own)
 
 
-_histories: SideTable[History] = SideTable(copied=lambda history: history)
-_on_annotated: list[Callable[[fx.GraphModule], None]] = []
+class _OpenPreparations(list[Callable[[fx.GraphModule], None]]):
+    """For each `prepare_pt2e` that has not returned yet, what keeps its annotated graph."""
 
 
-def history_of(converted: object) -> History | None:
-    history = _histories.get(converted)
-    return history if history and "quantized" in history.steps else None
+def pt2e_stages_of(converted: object) -> PT2EStages | None:
+    pt2e = capture.state().fact(converted, PT2EStages)
+    return pt2e if pt2e and "quantized" in pt2e.stages else None
 
 
 def install() -> None:
@@ -65,49 +67,59 @@ def install() -> None:
 
 
 def _wrap_entry_points(module: ModuleType) -> None:
-    wrap(module, "prepare_pt2e", partial(_preparing, False))
-    wrap(module, "prepare_qat_pt2e", partial(_preparing, True))
-    wrap(module, "convert_pt2e", _converting)
+    capture.wrap_in_run(module, "prepare_pt2e", partial(_preparing, False))
+    capture.wrap_in_run(module, "prepare_qat_pt2e", partial(_preparing, True))
+    capture.wrap_in_run(module, "convert_pt2e", _converting)
     wrap_if_present(module, "prepare", _inserting_observers)
 
 
-def _preparing(trained: bool, real: Callable[..., Any], /, model: Any, *args: Any, **kwargs: Any) -> Any:
-    listener = capture.listener()
-    if not listener or not isinstance(model, fx.GraphModule):
+def _preparing(
+    trained: bool,
+    listener: capture.Listener,
+    real: Callable[..., Any],
+    /,
+    model: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    if not isinstance(model, fx.GraphModule):
         return real(model, *args, **kwargs)
-    history = History({}, export_behind(model), trained)
+    pt2e = PT2EStages({}, export_behind(model), trained)
 
     def keep(name: StageName, module: fx.GraphModule) -> None:
-        if name not in history.steps:  # The bodies of loops are prepared after the model's own graph.
+        if name not in pt2e.stages:  # The bodies of loops are prepared after the model's own graph.
             with listener.guarded():
-                history.steps[name] = Step(Program.of_module(module), user_location())
+                pt2e.stages[name] = StageProgram(Program.of_module(module), user_location())
 
     keep("float", model)
-    _on_annotated.append(partial(keep, "transformed"))
+    preparations = capture.state().part(_OpenPreparations)
+    preparations.append(partial(keep, "transformed"))
     try:
         prepared = real(model, *args, **kwargs)
     finally:
-        _on_annotated.pop()
-    _histories[prepared] = history
+        preparations.pop()
+    capture.state().remember(prepared, pt2e)
     return prepared
 
 
 def _inserting_observers(real: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-    if _on_annotated:
-        _on_annotated[-1](model)
+    if preparations := capture.state().part(_OpenPreparations):
+        preparations[-1](model)
     return real(model, *args, **kwargs)
 
 
-def _converting(real: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+def _converting(
+    listener: capture.Listener, real: Callable[..., Any], model: Any, *args: Any, **kwargs: Any
+) -> Any:
     converted = real(model, *args, **kwargs)
-    if (listener := capture.listener()) and isinstance(converted, fx.GraphModule):
+    if isinstance(converted, fx.GraphModule):
         with listener.guarded():
             program = Program.of_module(converted)
-            step = Step(
-                program.with_own_weights() if "executorch.exir" in sys.modules else program, user_location()
-            )
-            history = _histories.get(model) or History({}, export_behind(converted))
-            _histories[converted] = dataclasses.replace(history, steps=history.steps | {"quantized": step})
+            program = program.with_own_weights() if "executorch.exir" in sys.modules else program
+            pt2e = capture.state().fact(model, PT2EStages) or PT2EStages({}, export_behind(converted))
+            pt2e = dataclasses.replace(pt2e, stages=dict(pt2e.stages))
+            pt2e.stages["quantized"] = StageProgram(program, user_location())
+            capture.state().remember(converted, pt2e)
     return converted
 
 

@@ -1,7 +1,8 @@
-"""Finds user code that steers imports: it sets the environment or the path for libraries that load later.
+"""Finds user code that sets the environment or the import path for libraries that load later.
 
-A warm worker has loaded its libraries already, so such a script needs a new interpreter. `is_expected`
-decides that from the text, before anything runs, and `SteeringWatcher` sees what the text did not show.
+A warm worker has loaded its libraries already, so such a script needs a new interpreter.
+`is_changed_by_script` decides that from the text, before anything runs, and `ImportSetupWatcher` sees what
+the text did not show.
 """
 
 from __future__ import annotations
@@ -25,14 +26,14 @@ from qdqlint.worker.capture.patching import wrap
 from qdqlint.worker.capture.usercode import is_user_file, real_path, stack, user_location
 from qdqlint.worker.process import preload
 
-_STEERS_IMPORTS = re.compile(
+_CHANGES_IMPORTS = re.compile(
     r"sys\.path\b|sys\.modules\b|addsitedir|putenv|load_dotenv"
     r"|environ\s*(\[[^]]*\]\s*=(?!=)|\|=|\.\s*(setdefault|update|pop)\b)"
 )
 _ACTS_FOR_ITS_CALLER = sys.stdlib_module_names | {"dotenv", "qdqlint"}
 
 
-def is_expected(request: Request) -> bool:
+def is_changed_by_script(request: Request) -> bool:
     """Reads the files that ran before the first conversion last time, and those that they import."""
     earlier = request.earlier_setup
     if earlier and earlier.steers_imports:
@@ -44,7 +45,7 @@ def is_expected(request: Request) -> bool:
             continue
         seen.add(path)
         source = _source_of(path, request)
-        if _STEERS_IMPORTS.search(source):
+        if _CHANGES_IMPORTS.search(source):
             return True
         # An import in a function or a branch may never run. An earlier run has shown which do.
         for name in _imports_in(source, only_certain=earlier is not None):
@@ -52,7 +53,7 @@ def is_expected(request: Request) -> bool:
     return False
 
 
-class SteeringWatcher:
+class ImportSetupWatcher:
     """Notes what user code really changes, for the next run, and for this one if libraries were preloaded."""
 
     def __init__(self, request: Request, is_early: Callable[[], bool]) -> None:
@@ -102,12 +103,8 @@ class SteeringWatcher:
     def _set_variable(self, real: Callable[..., None], /, *args: Any) -> None:
         real(*args)
         name, value = os.fsdecode(args[0]), os.fsdecode(args[1]) if args[1:] else None
-        if (
-            not self._change
-            and self._is_early()
-            and value != self._environment.get(name)
-            and _is_users_call()
-        ):
+        is_changed = value != self._environment.get(name)
+        if is_changed and not self._change and self._is_early() and _is_users_call():
             self._change = f"changed the variable {name}", user_location()
 
 

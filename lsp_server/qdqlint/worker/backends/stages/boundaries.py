@@ -1,4 +1,4 @@
-"""The places between layers, at which a graph can be looked into without tearing a fused kernel apart."""
+"""The boundaries between layers: the nodes whose values can be read without splitting a fused kernel."""
 
 from __future__ import annotations
 
@@ -10,42 +10,42 @@ from torch import Tensor
 from torch.fx import Node
 
 from qdqlint.worker.backends import nodes
-from qdqlint.worker.backends.deviation import Precision
-from qdqlint.worker.backends.nodes import Grid
+from qdqlint.worker.backends.layer_map import LayerMap
+from qdqlint.worker.backends.nodes import StaticQParams
 from qdqlint.worker.backends.program import Program
-from qdqlint.worker.backends.sites import Sites
+from qdqlint.worker.backends.stages.deviation import Precision
 from qdqlint.worker.flows.graphs import ops
 
 
-def cuts_of(program: Program, sites: Sites) -> list[Node]:
+def boundaries_of(program: Program, layer_map: LayerMap) -> list[Node]:
     """In order: each statically quantized activation, and each other result that leaves its layer."""
 
     def is_fused(node: Node, reader: Node) -> bool:
-        if reader.op == "output" or nodes.is_plumbing(reader):
-            return Grid.of(reader) is not None
+        if reader.op == "output" or nodes.is_auxiliary(reader):
+            return StaticQParams.of(reader) is not None
         name = nodes.short_name(reader)
-        return name in ops.CLAMPS or "batch_norm" in name or sites.of(reader) == sites.of(node)
+        return name in ops.CLAMPS or "batch_norm" in name or layer_map.of(reader) == layer_map.of(node)
 
-    def is_cut(node: Node) -> bool:
+    def is_boundary(node: Node) -> bool:
         if nodes.is_quantize(node):
-            return Grid.of(node) is not None and node.all_input_nodes[0].op == "call_function"
+            return StaticQParams.of(node) is not None and node.all_input_nodes[0].op == "call_function"
         is_result = nodes.computes(node.all_input_nodes[0] if node.target is operator.getitem else node)
         is_tensor = isinstance(node.meta.get("val"), Tensor)
         return is_result and is_tensor and not all(is_fused(node, reader) for reader in node.users)
 
-    return [node for node in program.calls if node not in program.constants and is_cut(node)]
+    return [node for node in program.calls if node not in program.constants and is_boundary(node)]
 
 
 def real_value(node: Node, value: Any) -> Any:
-    grid = Grid.of(node) if nodes.is_quantize(node) else None
-    return grid.real(value) if grid else value
+    qparams = StaticQParams.of(node) if nodes.is_quantize(node) else None
+    return qparams.real(value) if qparams else value
 
 
 def precision_of(node: Any) -> Precision:
     """That of the nearest quantization before `node`, past ops that only rearrange values."""
     while isinstance(node, Node):
-        if grid := Grid.of(node):
-            return Precision(grid.scale)
+        if qparams := StaticQParams.of(node):
+            return Precision(qparams.scale)
         if any(_is_dynamic(each) for each in node.all_input_nodes):
             return Precision(dynamic=True)
         passes_on = nodes.short_name(node) in ops.RESHAPES | ops.SELECTIONS | ops.CLAMPS
@@ -62,27 +62,28 @@ def _is_dynamic(node: Node) -> bool:
     return any(map(nodes.chooses_scales, scales))
 
 
-def counterparts(cuts: list[Node], earlier: Program, later: Program) -> dict[Node, Node]:
-    """For cuts of `earlier`, the last node that was made from each, and so has its value."""
+def counterparts(boundaries: list[Node], earlier: Program, later: Program) -> dict[Node, Node]:
+    """For boundaries of `earlier`, the last node that was made from each, and so has its value."""
     made_from: dict[nodes.Lineage, list[Node]] = defaultdict(list)
     for node in later.calls:
         for names in nodes.ancestries(node):
             made_from[names].append(node)
     last_of = {nodes.lineage(node): node for node in earlier.calls}
     pairs = {}
-    for cut in cuts:
-        names = nodes.lineage(cut)
+    for boundary in boundaries:
+        names = nodes.lineage(boundary)
         # A pass that keeps a node's metadata does not add to its lineage.
-        heirs = made_from.get((*names, cut.name)) or (made_from.get(names) if last_of[names] is cut else None)
-        if alike := [node for node in heirs or () if _is_alike(cut, node)]:
-            pairs[cut] = alike[-1]
+        same = made_from.get(names) if last_of[names] is boundary else None
+        derived = made_from.get((*names, boundary.name)) or same
+        if alike := [node for node in derived or () if _is_alike(boundary, node)]:
+            pairs[boundary] = alike[-1]
     return pairs
 
 
-def _is_alike(cut: Node, node: Node) -> bool:
-    if nodes.is_quantize(cut) or nodes.is_quantize(node) or nodes.is_dequantize(node):
-        return nodes.is_quantize(cut) and nodes.is_quantize(node) and Grid.of(node) is not None
-    if cut.target is operator.getitem and node.target is operator.getitem and cut.args[1] != node.args[1]:
+def _is_alike(boundary: Node, node: Node) -> bool:
+    if nodes.is_quantize(boundary) or nodes.is_quantize(node) or nodes.is_dequantize(node):
+        return nodes.is_quantize(boundary) and nodes.is_quantize(node) and StaticQParams.of(node) is not None
+    if boundary.target is node.target is operator.getitem and boundary.args[1] != node.args[1]:
         return False
-    want, got = cut.meta["val"], node.meta.get("val")
+    want, got = boundary.meta["val"], node.meta.get("val")
     return isinstance(got, Tensor) and (want.dtype, want.dim()) == (got.dtype, got.dim())

@@ -12,10 +12,10 @@ from torch.fx import Node
 
 from qdqlint.report.lowering import StageName
 from qdqlint.worker.backends import nodes, runtime
-from qdqlint.worker.backends.nodes import Grid
-from qdqlint.worker.backends.program import Leaves, Program, Visit
-from qdqlint.worker.backends.registry import backend_of
-from qdqlint.worker.backends.trail import Trail
+from qdqlint.worker.backends.delegates.registry import backend_of
+from qdqlint.worker.backends.lowering_record import LoweringRecord
+from qdqlint.worker.backends.nodes import StaticQParams
+from qdqlint.worker.backends.program import Leaves, OnResult, Program
 from qdqlint.worker.compare.tensors import same_randomness
 
 _BATCHES = 2
@@ -23,25 +23,27 @@ _BATCHES = 2
 
 
 @dataclass(frozen=True)
-class Bench:
+class StageExecutor:
+    """Holds the batches and the buffers' first values that all stages of one lowering are run with."""
+
     exported: Program
     batches: list[Leaves]
     state: Mapping[str, Tensor]
 
-    def in_pytorch(self, program: Program, visit: Visit = lambda node, value: value) -> list[Leaves]:
+    def in_pytorch(self, program: Program, on_result: OnResult = lambda node, value: value) -> list[Leaves]:
         with same_randomness(0):
-            return list(program.run(self._inputs_of(program), self.state, visit))
+            return list(program.run(self._inputs_of(program), self.state, on_result))
 
-    def natively(self, trail: Trail, stage: StageName) -> list[Leaves]:
+    def natively(self, record: LoweringRecord, stage: StageName) -> list[Leaves]:
         """Only for a child process."""
-        program = trail.steps[stage].program
+        program = record.stages[stage].program
         batches = self._inputs_of(program)
         if stage == "serialized":
             backends = [partition.backend_id for partition in program.delegates.values()]
-            data = runtime.external_data(trail.serialized)
-            execute = runtime.load(trail.serialized.buffer, trail.method, program.inputs, backends, data)
+            data = runtime.external_data(record.serialized)
+            execute = runtime.load(record.serialized.buffer, record.method, program.inputs, backends, data)
             return [execute(batch)[-len(program.outputs) :] for batch in batches]
-        loaded = {call: backend_of(each.backend_id).load(each) for call, each in program.delegates.items()}
+        loaded = {call: backend_of(each).load(each) for call, each in program.delegates.items()}
         with same_randomness(0):
             return list(program.run(batches, self.state, partitions=loaded))
 
@@ -49,38 +51,40 @@ class Bench:
         """A pass such as `QuantizeInputs` leaves the first quantization to the caller."""
 
         def adapted(value: Any, node: Node, original: Node) -> Any:
-            grid = next(filter(None, map(Grid.of, original.users)), None)
+            qparams = next(filter(None, map(StaticQParams.of, original.users)), None)
             takes_integers = any(not fake.is_floating_point() for fake in nodes.tensors_of(node))
-            return grid.stored(value) if grid and takes_integers and value.is_floating_point() else value
+            if qparams and takes_integers and value.is_floating_point():
+                return qparams.stored(value)
+            return value
 
         return [list(map(adapted, batch, program.inputs, self.exported.inputs)) for batch in self.batches]
 
     def real_outputs(self, outputs: list[Leaves]) -> list[Leaves]:
-        """And `QuantizeOutputs` the last dequantization."""
-        grids = [
-            Grid.of(node) if isinstance(node, Node) and nodes.is_dequantize(node) else None
+        """Dequantizes what a pass such as `QuantizeOutputs` has left as integers."""
+        by_output = [
+            StaticQParams.of(node) if isinstance(node, Node) and nodes.is_dequantize(node) else None
             for node in self.exported.outputs
         ]
 
-        def adapted(value: Any, grid: Grid | None) -> Any:
-            return (
-                grid.real(value)
-                if grid and isinstance(value, Tensor) and value.dtype == grid.dtype
-                else value
-            )
+        def adapted(value: Any, qparams: StaticQParams | None) -> Any:
+            if qparams and isinstance(value, Tensor) and value.dtype == qparams.dtype:
+                return qparams.real(value)
+            return value
 
-        return [list(map(adapted, each, grids)) if len(each) == len(grids) else each for each in outputs]
+        return [
+            list(map(adapted, each, by_output)) if len(each) == len(by_output) else each for each in outputs
+        ]
 
 
-def fitting_batches(trail: Trail, offered: Iterator[Leaves], is_stateful: bool) -> list[Leaves]:
+def fitting_batches(record: LoweringRecord, offered: Iterator[Leaves], is_stateful: bool) -> list[Leaves]:
     """Those of `offered` that the exported program takes, or else its example inputs."""
-    inputs = trail.steps["exported"].program.inputs
+    inputs = record.stages["exported"].program.inputs
     batches: list[Leaves] = []
     for batch in offered:
         if len(batches) < _BATCHES and (fitted := _fitted(batch, inputs)):
             batches.append(fitted)
-    if not batches and trail.example is not None and len(trail.example) == len(inputs):
-        batches = [trail.example]
+    if not batches and record.example is not None and len(record.example) == len(inputs):
+        batches = [record.example]
     return (batches * _BATCHES)[:_BATCHES] if is_stateful else batches
 
 
@@ -108,15 +112,14 @@ def _admits(dimension: Any, size: int) -> bool:
     return size in dimension.node.shape_env.bound_sympy(dimension.node.expr)
 
 
-def starting_state(trail: Trail, programs: Sequence[Program]) -> tuple[dict[str, Tensor], list[str]]:
-    """With the buffers that start at zero in every stage, because the `.pte` does not hold their values."""
+def starting_state(
+    record: LoweringRecord, programs: Sequence[Program]
+) -> tuple[dict[str, Tensor], list[str]]:
+    """The buffers' first values, and the names of those that are zeroed because the `.pte` lacks them."""
     state = {name: value for program in reversed(programs) for name, value in program.state.items()}
-    state |= trail.steps["exported"].program.state
-    serialized = trail.program("serialized")
+    state |= record.stages["exported"].program.state
+    serialized = record.program("serialized")
     buffers = serialized.buffers.items() if serialized else ()
-    lost = [
-        name
-        for node, name in buffers
-        if not node.meta.get("et_init_buffer") and name in state and state[name].any()
-    ]
+    unsaved = (name for node, name in buffers if not node.meta.get("et_init_buffer"))
+    lost = [name for name in unsaved if name in state and state[name].any()]
     return state | {name: torch.zeros_like(state[name]) for name in lost}, lost

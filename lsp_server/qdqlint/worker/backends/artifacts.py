@@ -8,26 +8,25 @@ from pathlib import Path
 
 from qdqlint.report.lowering import STAGES, Lowering, StageName
 from qdqlint.worker.backends import runtime
-from qdqlint.worker.backends.backend import Contents
-from qdqlint.worker.backends.trail import Step, Trail
+from qdqlint.worker.backends.delegates.backend import PartitionDetails
+from qdqlint.worker.backends.lowering_record import LoweringRecord, StageProgram
 
 
 def artifacts_of(
-    trail: Trail, steps: Mapping[StageName, Step], partitions: Sequence[Contents]
+    record: LoweringRecord, stages: Mapping[StageName, StageProgram], partitions: Sequence[PartitionDetails]
 ) -> dict[str, bytes]:
     files = {}
-    for name, step in steps.items():
-        signature = step.program.signature
-        text = f"{step.program.graph}\n" + (f"{signature}\n" if signature else "")
+    for name, stage in stages.items():
+        signature = stage.program.signature
+        text = f"{stage.program.graph}\n" + (f"{signature}\n" if signature else "")
         files[f"{STAGES.index(name) + 1}-{name}.txt"] = text.encode()
-    lowered = trail.program("lowered")
-    for index, partition in enumerate(lowered.delegates.values() if lowered else ()):
+    for index, partition in enumerate(record.partitions):
         inside = partition.original_module
         files[f"partition-{index}.txt"] = f"{inside.graph}\n{inside.graph_signature}\n".encode()
-    for index, contents in enumerate(partitions):
-        files.update((f"partition-{index}{ending}", data) for ending, data in contents.files.items())
-    if trail.serialized:
-        files |= {"program.pte": trail.serialized.buffer, **runtime.external_data(trail.serialized)}
+    for index, details in enumerate(partitions):
+        files.update((f"partition-{index}{ending}", data) for ending, data in details.files.items())
+    if record.serialized:
+        files |= {"program.pte": record.serialized.buffer, **runtime.external_data(record.serialized)}
     return files
 
 

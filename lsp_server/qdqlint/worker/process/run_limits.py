@@ -10,18 +10,19 @@ from qdqlint.worker import procfs
 from qdqlint.worker.process import descendants, host
 
 _DEFAULT_MEMORY_SHARE = 0.9
-_CENSUS_EVERY_S = 1.0
+_SUM_DESCENDANTS_EVERY_S = 1.0
 
 
-class Limits:
+class RunLimits:
+    """Checks a run against `timeout-s` and `memory-limit-mb`. `pid` is this process or its child."""
+
     def __init__(self, request: Request, pid: int) -> None:
-        """`pid` runs the script, and is this process or its child."""
         self._pid = pid
         self._timeout_s = request.timeout_s
         self._memory_mb = request.memory_limit_mb or _default_memory_mb()
         self._started_at = self._counted_at = time.monotonic()
 
-    def passed(self) -> Failure | None:
+    def exceeded(self) -> Failure | None:
         if time.monotonic() - self._started_at > self._timeout_s:
             message = f"The run was stopped here after {self._timeout_s:g} s (the `timeout-s` setting)."
             return Failure("timed out", message)
@@ -33,11 +34,11 @@ class Limits:
     def _uses_more_than(self, limit_mb: int) -> bool:
         if _resident_mb(self._pid) > limit_mb:
             return True
-        if time.monotonic() - self._counted_at < _CENSUS_EVERY_S:
+        if time.monotonic() - self._counted_at < _SUM_DESCENDANTS_EVERY_S:
             return False
-        family = {self._pid, *descendants.everyone()}
+        processes = {self._pid, *descendants.all_below()}
         # Forks share pages, which the quick sum counts for each of them.
-        is_over = all(sum(map(size_mb, family)) > limit_mb for size_mb in (_resident_mb, _share_mb))
+        is_over = all(sum(map(size_mb, processes)) > limit_mb for size_mb in (_resident_mb, _share_mb))
         self._counted_at = time.monotonic()
         return is_over
 

@@ -10,9 +10,8 @@ from torch import Tensor
 
 from qdqlint.report.messages import Measure
 from qdqlint.worker.compare.model_pair import Call, ModelPair, PassHook, Site
-from qdqlint.worker.compare.probes import tracked
 from qdqlint.worker.compare.tensors import Batch
-from qdqlint.worker.compare.trace import float_pass
+from qdqlint.worker.compare.trace import float_pass, tracked
 from qdqlint.worker.procfs import anonymous_bytes, number_in
 
 _USABLE = 0.7
@@ -24,8 +23,8 @@ _CANDIDATE_COPIES = 10
 _NAMES: dict[Measure, str] = {"impact": "Impact", "propagated": "Propagated error"}
 
 
-class Allowance:
-    """The measures that are taken. They only ever get fewer, so each one has seen every batch."""
+class MemoryBudget:
+    """The measures that fit in memory. They only ever get fewer, so each one has seen every batch."""
 
     def __init__(self, wanted: Iterable[Measure], limit_mb: int | None = None) -> None:
         self.measures = set(wanted)
@@ -39,6 +38,7 @@ class Allowance:
         return self._candidates_fit and "impact" in self.measures
 
     def admit(self, models: ModelPair, batch: Batch, seed: int) -> None:
+        """Before a batch is measured: gives up the measures that it would make too large."""
         size = sum(tensor.numel() for tensor in batch.tensors)
         if self.measures.isdisjoint(_NAMES) or size <= _GROWTH * self._estimated:
             return
@@ -63,7 +63,7 @@ class Allowance:
         self.measures.discard(measure)
         self.notes[measure] = f"{_NAMES[measure]} is not measured: {reason}. Smaller batches take less."
 
-    def merge(self, other: Allowance) -> None:
+    def merge(self, other: MemoryBudget) -> None:
         self.measures &= other.measures
         self._candidates_fit &= other._candidates_fit
         self.notes = other.notes | self.notes

@@ -1,0 +1,123 @@
+"""All the sums of one conversion, and the hook that adds a batch to them."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Collection, Sequence
+
+import torch
+from torch import Tensor
+
+from qdqlint.report import Layer
+from qdqlint.report.layer import Role
+from qdqlint.report.messages import Measure
+from qdqlint.worker.compare.fingerprint import FingerprintSums
+from qdqlint.worker.compare.layer_sums import LayerSums
+from qdqlint.worker.compare.model_pair import Call, PassHook, Site, Weight
+from qdqlint.worker.compare.outputs import OutputSums
+from qdqlint.worker.compare.site_ranges import SiteRanges
+from qdqlint.worker.compare.statistics import ErrorSums
+from qdqlint.worker.compare.tensors import as_float
+from qdqlint.worker.compare.trace import NoiseTrace, error_of
+from qdqlint.worker.compare.transfers import TransferQueue
+
+
+class Totals:
+    """The sums of every layer, site and output. It holds no model, so another rank can merge it."""
+
+    def __init__(self, layers: Sequence[Layer]) -> None:
+        self.batches = 0
+        self.outputs = OutputSums()
+        self.fingerprint = FingerprintSums()
+        self.layers = list(map(LayerSums, layers))
+        self.ranges: dict[Site, SiteRanges] = {}
+        self.has_unlike_ranks = False
+        """Whether the merged totals are of models with different scales."""
+
+    def add_weights(self, weights: Sequence[Weight]) -> None:
+        transfers, errors = TransferQueue(), [ErrorSums() for _ in weights]
+        for weight, error in zip(weights, errors, strict=True):
+            site, value = weight.site, weight.value().detach()
+            error.add(value, weight.stored(), may_hold_masks=False, transfers=transfers)
+            transfers.start(self._ranges_of(site).adding_weight(value), holds=value.numel())
+            self.layers[site.layer].sites[site] = None
+            channels = value.shape[site.channel_dim] if value.dim() else 1
+            self.layers[site.layer].fan_in = math.prod(value.shape) // channels
+        transfers.finish()
+        for weight, error in zip(weights, errors, strict=True):
+            self.layers[weight.site.layer].weight.merge(error)
+            self.ranges[weight.site].noise += error.noise
+
+    def add_noise(self, site: Site, value: Tensor, error: Tensor, transfers: TransferQueue) -> None:
+        sums = self.layers[site.layer]
+        sums.sites[site] = None
+        if site.role == "weight":
+            transfers.start(sums.adding_weight_noise(error), holds=error.numel())
+        elif site.quantize:
+            transfers.start(self._ranges_of(site).adding(value.detach(), error), holds=error.numel())
+
+    def _ranges_of(self, site: Site) -> SiteRanges:
+        if site not in self.ranges:
+            self.ranges[site] = SiteRanges(site)
+        return self.ranges[site]
+
+    def merge(self, other: Totals) -> dict[Site, Site]:
+        """Uses up `other`, the same layers on other batches. Returns our site for each of its sites."""
+        own = self._named_sites()
+        own_sites = {site: own.get(name, site) for name, site in other._named_sites().items()}
+        self.has_unlike_ranks |= any(theirs.qparams != ours.qparams for theirs, ours in own_sites.items())
+        self.batches += other.batches
+        self.outputs.merge(other.outputs)
+        self.fingerprint.merge(other.fingerprint)
+        for sums, others in zip(self.layers, other.layers, strict=True):
+            sums.merge(others, own_sites)
+        for site, ranges in other.ranges.items():
+            if (kept := self.ranges.setdefault(own_sites[site], ranges)) is not ranges:
+                kept.merge(ranges)
+        return own_sites
+
+    def _named_sites(self) -> dict[tuple[int, Role, int], Site]:
+        """By a name that is the same in another process."""
+        sites = (site for sums in self.layers for site in (*sums.sites, sums.output_site) if site)
+        named, counts = {}, Counter[tuple[int, str]]()
+        for site in dict.fromkeys(sites):
+            named[site.layer, site.role, counts[site.layer, site.role]] = site
+            counts[site.layer, site.role] += 1
+        return named
+
+
+class SummingHook(PassHook):
+    """Adds the one float pass over a batch, which all measures share, to the totals.
+
+    It sums up each tensor as it is made, and keeps only what the quantized and the backward pass need.
+    """
+
+    def __init__(self, totals: Totals, measures: Collection[Measure]) -> None:
+        self._totals = totals
+        self._measures = measures
+        self._expected: dict[int, deque[Tensor]] = defaultdict(deque)
+        self.trace = NoiseTrace()
+        self.transfers = TransferQueue()
+
+    def noise(self, site: Site, value: Tensor, quantized: Callable[[], Tensor]) -> Tensor:
+        if not value.numel() or not ("local" in self._measures or "impact" in self._measures):
+            return value
+        error = error_of(value, quantized)
+        self._totals.add_noise(site, value, error, self.transfers)
+        return self.trace.keep(site, value, error) if "impact" in self._measures else value
+
+    @torch.no_grad()
+    def call(self, layer: int, output: Tensor, describe: Callable[[], Call]) -> Tensor:
+        sums = self._totals.layers[layer]
+        sums.outputs += output.numel()
+        if "local" in self._measures:
+            sums.add(describe(), self.transfers)
+        if "propagated" in self._measures:
+            self._expected[layer].append(output.detach())
+        return output
+
+    def quantized_call(self, layer: int, output: Tensor) -> None:
+        if self._expected[layer] and (value := self._expected[layer].popleft()).shape == output.shape:
+            sums = self._totals.layers[layer]
+            sums.propagated.add(value, as_float(output), sums.may_hold_masks, self.transfers)

@@ -1,0 +1,78 @@
+"""Puts a run's report together, and sends it to the session."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from dataclasses import dataclass, field
+
+from qdqlint.report import Failure, Report
+from qdqlint.report.messages import Progress, Request, Results
+from qdqlint.worker.capture import gaps, patching
+from qdqlint.worker.capture.script import UserScript
+from qdqlint.worker.process import preload
+from qdqlint.worker.process.channel import Channel
+from qdqlint.worker.process.import_setup import ImportSetupWatcher
+from qdqlint.worker.protection.file_access import FileAccess
+from qdqlint.worker.ranks import merging
+from qdqlint.worker.run.guard import FaultGuard
+from qdqlint.worker.run.milestone import MilestoneTracker
+from qdqlint.worker.run.results import RunResults
+
+_NO_QUANTIZATION = (
+    "The script converted no model through a quantization API that qdqlint knows. "
+    "For other ways to quantize, call `qdqlint.compare(float_model, quantized_model, inputs)`."
+)
+
+
+@dataclass
+class Publisher:
+    """Sends all that is known so far, as often as that grows, so that a crash loses little."""
+
+    request: Request
+    channel: Channel
+    script: UserScript
+    import_setup: ImportSetupWatcher
+    files: FileAccess
+    guard: FaultGuard
+    milestone: MilestoneTracker
+    results: RunResults
+    _pid: int = field(default_factory=os.getpid)
+    _published: Results | None = None
+
+    def progress(self, message: str, fraction: float | None = None) -> None:
+        with self.guard.locked():
+            self.channel.send(Progress(message, fraction))
+
+    def publish(self, together: bool = False, final: bool = False) -> None:
+        """`together` says that every rank is here, and that the analyses are merged."""
+        coordinator = self.results.coordinator
+        self.import_setup.check_path()
+        failure = self.import_setup.failure or self.guard.failure
+        is_partial = not final or self.request.until != "end"
+        report = Report(self.script.path, failure=failure, sources=self.script.sources, is_partial=is_partial)
+        report = self.results.added_to(report, together)
+        metadata = dataclasses.replace(
+            self.files.metadata(list(self.script.sources.values())),
+            libraries=preload.library_modules() if final else (),
+            milestone=self.milestone.current,
+            setup=self.import_setup.setup,
+        )
+        if coordinator and together:
+            report, metadata = merging.merged(coordinator.gather((report, metadata)))
+        report = gaps.disclosed(report, final, patching.missing_modules())
+        if final and not (report.has_results or report.failure):
+            failure = self.script.thread_failure or Failure("no quantization", _NO_QUANTIZATION)
+            report = dataclasses.replace(report, failure=failure)
+        self._published = Results(report, metadata, final)
+        self.channel.send(self._published)
+        if coordinator and final:
+            coordinator.leave()
+
+    def publish_late_writes(self) -> None:
+        """What the script's exit handlers wrote is its output too."""
+        if (sent := self._published) and os.getpid() == self._pid and not self.results.coordinator:
+            writes = self.files.metadata(()).writes
+            if writes != sent.metadata.writes:
+                metadata = dataclasses.replace(sent.metadata, writes=writes)
+                self.channel.send(dataclasses.replace(sent, metadata=metadata))
