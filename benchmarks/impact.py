@@ -25,10 +25,8 @@ from qdqlint.worker.compare.measure import Measurement
 from qdqlint.worker.compare.model_pair import ModelPair
 from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.compare.trace import trace_noise
-from qdqlint.worker.flows.graphs.exports import export_behind
 from qdqlint.worker.flows.graphs.graph import SwitchableGraph, observers_by_node
-from qdqlint.worker.flows.pt2e.hooks import Preparation, conversion_of
-from qdqlint.worker.flows.pt2e.overrides import Rules
+from qdqlint.worker.flows.pt2e.conversion import Pt2ePreparation, conversion_of
 
 _COLUMNS = (
     *("model", "layers", "local SQNR", "probes", "confirmed"),
@@ -40,7 +38,7 @@ _COLUMNS = (
 def quantize(model: nn.Module, batches: Sequence[tuple[Tensor, ...]]) -> tuple[fx.GraphModule, ModelPair]:
     quantizer = XNNPACKQuantizer().set_global(get_symmetric_quantization_config(is_per_channel=True))
     exported = torch.export.export(model.eval(), batches[0]).module()
-    preparation = Preparation(export_behind(exported), Rules(quantizer, exported))
+    preparation = Pt2ePreparation(exported, quantizer)
     prepared = prepare_pt2e(exported, quantizer)
     for batch in batches:
         prepared(*batch)

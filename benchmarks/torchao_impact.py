@@ -21,10 +21,10 @@ from qdqlint.report import Layer
 from qdqlint.worker.capture.batches import BatchStore
 from qdqlint.worker.compare.measure import Measurement
 from qdqlint.worker.compare.tensors import Batch
-from qdqlint.worker.flows.torchao.originals import Snapshot
-from qdqlint.worker.flows.torchao.overrides import Applied
-from qdqlint.worker.flows.torchao.steps import Step
-from qdqlint.worker.flows.torchao.subject import conversion_of
+from qdqlint.worker.flows.in_place.conversion import conversion_of
+from qdqlint.worker.flows.in_place.overrides import QuantizeCall
+from qdqlint.worker.flows.in_place.snapshots import ModelSnapshot
+from qdqlint.worker.flows.torchao.hooks import Torchao
 
 Batches = Sequence[tuple[Tensor, ...]]
 
@@ -53,12 +53,10 @@ def brute_force(model: nn.Module, config: object, batches: Batches) -> dict[str,
 
 def measured(model: nn.Module, config: object, inputs: Batches) -> dict[str, Layer]:
     model = copy.deepcopy(model)
-    snapshots = {module: Snapshot(module) for module in model.modules()}
+    snapshot = ModelSnapshot(model, by_value=False)
     quantize_(model, config)
-    for module, snapshot in snapshots.items():
-        snapshot.remember_in(module)
-    step = Step("quantize_", None, None, rules=(), offered=(), quantized=())
-    measurement = Measurement(conversion_of(model, [Applied(step, "")], BatchStore()).models, len(inputs))
+    call = QuantizeCall("quantize_", None, None, overrides=(), changed=snapshot.keep_changes())
+    measurement = Measurement(conversion_of(Torchao(), model, [("", call)], BatchStore()).models, len(inputs))
     batches = [Batch(arguments) for arguments in inputs]
     for batch in batches:
         measurement.add(batch)

@@ -19,10 +19,8 @@ from qdqlint.worker.analysis.analysis import Analysis
 from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.capture.shield import own_work
 from qdqlint.worker.compare.tensors import Batch
-from qdqlint.worker.flows.graphs.exports import export_behind
 from qdqlint.worker.flows.graphs.graph import SwitchableGraph, observers_by_node
-from qdqlint.worker.flows.pt2e.hooks import Preparation, conversion_of
-from qdqlint.worker.flows.pt2e.overrides import Rules
+from qdqlint.worker.flows.pt2e.conversion import Pt2ePreparation, conversion_of
 
 
 class Converted:
@@ -33,9 +31,9 @@ class Converted:
         quantizer = XNNPACKQuantizer().set_global(get_symmetric_quantization_config())
         exported = torch.export.export(model.eval(), (calibration[0],)).module()
         self.float_model = copy.deepcopy(exported)
-        self._preparation = Preparation(export_behind(exported), Rules(quantizer, exported))
+        self._preparation = Pt2ePreparation(exported, quantizer)
         prepared = prepare_pt2e(exported, quantizer)
-        self._preparation.rules.find_nodes(prepared)
+        self._preparation.overrides.find_nodes(prepared)
         for batch in calibration:
             prepared(batch)
         self._observers = observers_by_node(prepared)

@@ -18,10 +18,8 @@ from qdqlint.settings import Settings
 from qdqlint.worker.compare.measure import Measurement
 from qdqlint.worker.compare.shadows import ShadowRun
 from qdqlint.worker.compare.tensors import Batch
-from qdqlint.worker.flows.graphs.exports import export_behind
 from qdqlint.worker.flows.graphs.graph import SwitchableGraph, observers_by_node
-from qdqlint.worker.flows.pt2e.hooks import Preparation, conversion_of
-from qdqlint.worker.flows.pt2e.overrides import Rules
+from qdqlint.worker.flows.pt2e.conversion import Pt2ePreparation, conversion_of
 
 
 def int8(per_channel=True, observer=MinMaxObserver):
@@ -42,7 +40,7 @@ class Prepared:
             each for each in quantizer.SUPPORTED_PATTERNS if "bn" not in each.name
         ]
         exported = torch.export.export(model.eval(), (example,)).module()
-        self._preparation = Preparation(export_behind(exported), Rules(quantizer, exported))
+        self._preparation = Pt2ePreparation(exported, quantizer)
         self._graph = prepare_pt2e(exported, quantizer)
 
     @torch.no_grad()

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from qdqlint.worker.flows.torchao import spill
+from qdqlint.worker.flows.in_place import spill
 
 DATA = memoryview(bytes(range(256)) * 33)
 

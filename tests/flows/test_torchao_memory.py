@@ -116,7 +116,7 @@ def test_the_quick_backward_pass_gives_torchs_gradients(project):
         project,
         HELPERS,
         """
-        from qdqlint.worker.flows.modules.half_precision import QuickBackward
+        from qdqlint.worker.flows.in_place.half_precision import QuickBackward
         quantize_(reference, Int8WeightOnlyConfig())
         for dtype in torch.bfloat16, torch.float16:
             layers = nn.Linear(600, 500), nn.ReLU(inplace=True), nn.Linear(500, 7, bias=False)

@@ -12,7 +12,7 @@ from qdqlint.report.layer import Layer, WipedSlices
 from qdqlint.report.location import Location
 from qdqlint.report.lowering import Lowering
 
-Flow = Literal["pt2e", "fx", "eager", "torchao"]
+Flow = str
 Scope = Literal["global", "name", "regex", "type", "operator", "nodes", "filter"]
 
 

@@ -1,20 +1,46 @@
-"""One adapter for each quantization API. Every use of a library's private names sits in its adapter."""
+"""The registry of flows. A flow is a folder, which holds every use of its library's private names."""
 
 from __future__ import annotations
 
 import importlib
+import pkgutil
 import sys
+from collections.abc import Callable, Mapping
 from types import ModuleType
 
 from qdqlint.worker.capture import native_io
 from qdqlint.worker.capture.patching import OPTIONAL, adapting, when_imported
 
+Hook = Callable[[ModuleType], None] | str
+"""Wraps the functions of a library's module. As "module:function", it is imported only when it is needed."""
+
+FLOWS = (
+    "pt2e",
+    "torchao",
+    "eager",
+    "fx",
+)
+"""The folders whose `HOOKS` the worker registers."""
+
+
+def register(flow: str, hooks: Mapping[str, Hook]) -> None:
+    """Adds a flow. Each hook is called with the module that its key names, once the script has imported it.
+
+    What a hook raises is reported as a gap of this flow, and leaves the others working.
+    """
+    with adapting("torch", flow):
+        for module, hook in hooks.items():
+            _run_on_import(module, hook)
+
 
 def watch_libraries() -> None:
-    """Imports nothing itself: the script may have to set up its environment before torch loads."""
+    """Imports no library: the script may have to set up its environment before torch loads."""
     with adapting("torch", OPTIONAL):
         native_io.install()
-    when_imported("torch", _watch_torch)
+    when_imported("torch", _watch_modules)
+    _run_on_import("transformers.generation.utils", f"{__name__}.in_place.language:wrap_generate")
+    for flow in FLOWS:
+        register(flow, importlib.import_module(f"{__name__}.{flow}").HOOKS)
 
 
 def work_ahead() -> None:
@@ -26,12 +52,18 @@ def work_ahead() -> None:
             patterns.export_ahead()
 
 
-def _watch_torch(torch: ModuleType) -> None:
-    with adapting("torch"):
-        from qdqlint.worker.capture.constructions import follow_copies, record_constructions
+def _run_on_import(name: str, hook: Hook) -> None:
+    def run(module: ModuleType) -> None:
+        (pkgutil.resolve_name(hook) if isinstance(hook, str) else hook)(module)
 
-        follow_copies()
-        record_constructions()
-    for flow in ("pt2e", "torchao", "eager", "fx"):
-        with adapting("torch", flow):  # A torch that drops one API leaves the others working.
-            importlib.import_module(f"{__name__}.{flow}.hooks").install()
+    if name.startswith("torch."):  # A hook needs all of torch, and torch imports its own parts on the way.
+        when_imported("torch", lambda torch: when_imported(name, run))
+    else:
+        when_imported(name, run)
+
+
+def _watch_modules(torch: ModuleType) -> None:
+    from qdqlint.worker.capture.constructions import follow_copies, record_constructions
+
+    follow_copies()
+    record_constructions()

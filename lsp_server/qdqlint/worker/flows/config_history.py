@@ -1,24 +1,75 @@
-"""Where the user began and completed a config object, and the rules that they gave it on the way."""
+"""How the script built a config object: where, and with which overrides."""
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import dataclasses
-from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+import linecache
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 from qdqlint.report import ConfigSource, Location
+from qdqlint.report.conversion import Scope
+from qdqlint.worker import capture
+from qdqlint.worker.capture.usercode import user_location
 
-R = TypeVar("R")
+
+@dataclass(frozen=True)
+class RecordedOverride:
+    """One call of a config's setter, such as `set_module_name(key, config)`. A config of None excludes."""
+
+    scope: Scope
+    key: Any
+    config: Any
+    location: Location | None
+    quantizer: Any = None
+    """In PT2E, the one that holds it."""
+    is_default: bool = False
+    """In FX, whether it came with one of torch's default mappings."""
+    is_replaced: bool = False
 
 
 @dataclass
-class ConfigHistory(Generic[R]):
+class ConfigHistory:
+    """The run's fact about a config object: the lines that began and completed it, and its setter calls."""
+
     built: Location | None = None
     completed: Location | None = None
-    rules: list[R] = field(default_factory=list)
+    overrides: tuple[RecordedOverride, ...] = ()
 
-    def copy(self) -> ConfigHistory[R]:
-        return dataclasses.replace(self, rules=list(self.rules))
+    def for_copy(self) -> ConfigHistory:
+        return dataclasses.replace(self)
 
     def source(self, dialect: str, used: Location | None) -> ConfigSource:
         return ConfigSource(dialect, self.built, self.completed, used)
+
+
+def begin_history(config: object) -> None:
+    location = user_location()
+    capture.state().remember(config, ConfigHistory(location, location))
+
+
+def recording_construction(run: capture.Listener, real: Any, config: object, /) -> Any:
+    """A wrapper for a config's `__init__` or `__post_init__`."""
+    begin_history(config)
+    return real(config)
+
+
+def history_of(config: object) -> ConfigHistory:
+    """Empty for a config that was not seen being built."""
+    return capture.state().fact(config, ConfigHistory) or ConfigHistory()
+
+
+def key_locator(call: Location | None) -> Callable[[str], Location | None]:
+    """Finds where `call` spells a string, or else the last line before it that does."""
+    if call is None:
+        return lambda key: None
+    lines: dict[object, int] = {}
+    last = call.call_end[0] if call.call_end else call.line
+    with contextlib.suppress(SyntaxError, ValueError):
+        for node in ast.walk(ast.parse("".join(linecache.getlines(call.path)))):
+            if isinstance(node, ast.Constant) and node.lineno <= last:
+                lines[node.value] = max(node.lineno, lines.get(node.value, 0))
+    return lambda key: call if lines.get(key, call.line) == call.line else Location(call.path, lines[key])

@@ -4,26 +4,24 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
-from qdqlint.report import Conversion, Layer, QParams
-from qdqlint.report.conversion import Flow
-from qdqlint.worker.capture.constructions import Origin, origins_of, tree_of
+from qdqlint.report import QParams
+from qdqlint.worker.capture.constructions import origins_of
 from qdqlint.worker.capture.conversion import CapturedConversion
-from qdqlint.worker.capture.usercode import user_location
 from qdqlint.worker.compare.fake_quant import stored_bytes
-from qdqlint.worker.compare.model_pair import ModelPair, Site, Weight
 from qdqlint.worker.compare.statistics import energy
 from qdqlint.worker.compare.tensors import Batch, float_outputs, same_randomness
-from qdqlint.worker.flows.eager import kernels, twins
-from qdqlint.worker.flows.eager.pairing import SurveyedPair, pair_up
+from qdqlint.worker.flows.eager import kernels
+from qdqlint.worker.flows.eager.copies import float_copy, quantized_copy
+from qdqlint.worker.flows.eager.kernel_inputs import CallRecorder
+from qdqlint.worker.flows.eager.pairing import EagerPair, pair_kernels
 from qdqlint.worker.flows.eager.refolding import refold
-from qdqlint.worker.flows.eager.survey import Survey
-from qdqlint.worker.flows.modules.pair import ModuleTreePair, Pair, evaluating
+from qdqlint.worker.flows.frozen import call_model
+from qdqlint.worker.flows.in_place.layers import ModuleReader, Quantization, pair_layers
+from qdqlint.worker.flows.in_place.pair import ModuleTreePair, evaluating
 from qdqlint.worker.flows.pt2e import unfolding
 from qdqlint.worker.flows.torchao import tensors
 
@@ -42,28 +40,18 @@ def conversion_of(
         captured = unfolding.conversion_of(float_model, quantized_model, batches[0])
         return dataclasses.replace(captured, given=batches)
 
-    models: ModelPair
-    if any(map(kernels.is_kernel, quantized_model.modules())):
-        models = _with_kernels(float_model, quantized_model, batches[0])
-    else:
-        models = _made_by_hand(float_model, quantized_model, batches[0])
-    flow: Flow = "fx" if isinstance(quantized_model, fx.GraphModule) else "eager"
+    has_kernels = any(map(kernels.is_kernel, quantized_model.modules()))
+    models = (_with_kernels if has_kernels else _made_by_hand)(float_model, quantized_model, batches[0])
+    flow = "fx" if isinstance(quantized_model, fx.GraphModule) else "eager"
     if any(map(_is_torchao, quantized_model.parameters())):
         flow = "torchao"
     notes = [_UNPAIRED] * (not any(layer.quantized for layer in models.layers))
     notes += [_REFERENCE] * any(map(kernels.is_reference, quantized_model.modules()))
-    run = Conversion(
-        flow,
-        user_location(),
-        model=type(float_model).__name__,
-        layers=tuple(models.layers),
-        modules=tuple(name for name, _ in float_model.named_modules() if name),
-        tree=tree_of(origins_of(float_model)),
-        notes=tuple(notes),
+    modules = tuple(name for name, _ in float_model.named_modules() if name)
+    captured = models.captured(
+        flow, quantized_model, origins_of(float_model), modules=modules, notes=tuple(notes)
     )
-    return CapturedConversion(
-        run, models, quantized_model, lambda: (float_model, quantized_model), given=batches
-    )
+    return dataclasses.replace(captured, given=batches)
 
 
 def _namesakes(float_model: nn.Module, quantized_model: nn.Module) -> dict[str, nn.Module]:
@@ -74,16 +62,16 @@ def _namesakes(float_model: nn.Module, quantized_model: nn.Module) -> dict[str, 
     return max(trees, key=lambda tree: len(wanted.intersection(tree)))
 
 
-def _with_kernels(float_model: nn.Module, quantized_model: nn.Module, example: Batch) -> ModelPair:
-    twin = twins.quantized_twin(quantized_model)
-    counterparts, survey = _namesakes(float_model, twin), Survey(twin)
-    survey.add(example)
+def _with_kernels(float_model: nn.Module, quantized_model: nn.Module, example: Batch) -> ModuleTreePair:
+    quantized = quantized_copy(quantized_model)
+    counterparts, recorder = _namesakes(float_model, quantized), CallRecorder(quantized)
+    recorder.add(example)
     reference, fusions = _refolded(float_model, counterparts, example)
-    pairs = pair_up(reference, counterparts, survey, origins_of(float_model), fusions)
-    return SurveyedPair(reference, twin, pairs, survey)
+    pairs = pair_kernels(reference, counterparts, recorder, origins_of(float_model), fusions)
+    return EagerPair(reference, quantized, pairs, recorder)
 
 
-def _made_by_hand(float_model: nn.Module, quantized_model: nn.Module, example: Batch) -> ModelPair:
+def _made_by_hand(float_model: nn.Module, quantized_model: nn.Module, example: Batch) -> ModuleTreePair:
     """Copies no model unless it has to, since these may be large."""
     counterparts, reference = _namesakes(float_model, quantized_model), float_model
     fusions: _Fusions = {}
@@ -93,19 +81,14 @@ def _made_by_hand(float_model: nn.Module, quantized_model: nn.Module, example: B
         if is_gone or (kernels.is_fused(counterpart) and not kernels.is_fused(module)):
             reference, fusions = _refolded(float_model, counterparts, example)
             break
-    pairs = [
-        dataclasses.replace(
-            pair, layer=dataclasses.replace(pair.layer, fused=fusions.get(pair.layer.module, ()))
-        )
-        for pair in _pairs(reference, counterparts, origins_of(float_model))
-    ]
+    pairs = pair_layers(_DifferenceReader(), reference, counterparts, origins_of(float_model), fusions)
     return ModuleTreePair(reference, quantized_model, pairs)
 
 
 def _refolded(
     float_model: nn.Module, counterparts: Mapping[str, nn.Module], example: Batch
 ) -> tuple[nn.Module, _Fusions]:
-    reference = twins.float_twin(float_model)
+    reference = float_copy(float_model)
     fusions = refold(reference, counterparts, example)
     if fusions and not _agree(float_model, reference, example):
         raise ValueError(
@@ -117,29 +100,38 @@ def _refolded(
 
 def _agree(model: nn.Module, refolded: nn.Module, example: Batch) -> bool:
     def outputs(module: nn.Module) -> Iterator[Tensor]:
-        batch = example.cloned()
-        with evaluating(module), same_randomness(0, batch):
-            found = float_outputs(module(*batch.args, **batch.kwargs))
+        with evaluating(module), same_randomness(0, example):
+            found = float_outputs(call_model(module, example))
         return (each.float().nan_to_num(0, 0, 0) for each in found.values())
 
     both = zip(outputs(model), outputs(refolded), strict=True)
     return all(a.shape != b.shape or energy(a - b) <= _SAME_FUNCTION * energy(a) for a, b in both)
 
 
-def _pairs(
-    float_model: nn.Module, counterparts: Mapping[str, nn.Module], origins: Mapping[str, Origin]
-) -> Iterator[Pair]:
-    count = 0
-    inside: tuple[str, ...] = ()
-    for name, module in float_model.named_modules():
-        counterpart = counterparts.get(name)
-        is_whole = isinstance(module, nn.MultiheadAttention) or kernels.is_fused(module)
-        is_leaf = is_whole or not any(True for _ in module.children())
-        if counterpart is None or not is_leaf or name.startswith(inside):
-            continue
-        if kernels.matrices(module) or _differs(module, counterpart):
-            yield _pair(count, name, module, counterpart, origins[name])
-            count, inside = count + 1, (*inside, f"{name}.")
+class _DifferenceReader(ModuleReader):
+    """Takes a module for quantized if it differs from its namesake. What it does to its input is unknown."""
+
+    includes_children = True
+    counts_tied_weights_once = False
+    weights = staticmethod(kernels.matrices)
+
+    def is_leaf(self, reference: nn.Module) -> bool:
+        return kernels.is_fused(reference) or super().is_leaf(reference)
+
+    def op(self, reference: nn.Module) -> str:
+        return type(kernels.head_of(reference)).__name__.lower()
+
+    def quantization(self, reference: nn.Module, counterpart: nn.Module) -> Quantization | None:
+        if not (self.is_leaf(reference) and _differs(reference, counterpart)):
+            return None
+        matrices = kernels.matrices(reference)
+        if len(matrices) != 1 or not (stored := _stored_weight(counterpart, *matrices.values())):
+            return Quantization(is_complete=False)
+        dequantized, qparams = stored
+        sizes = {
+            name: stored_bytes(each, None, 0) for name, each in matrices.items() if not qparams.quant_max
+        }
+        return Quantization(qparams, dequantized, is_complete=False, weight_names=list(matrices), sizes=sizes)
 
 
 def _differs(module: nn.Module, counterpart: nn.Module) -> bool:
@@ -148,9 +140,7 @@ def _differs(module: nn.Module, counterpart: nn.Module) -> bool:
 
     if isinstance(counterpart, nn.Identity):
         return False  # It was folded into another layer, or does nothing in either model.
-    is_alike = type(module) is type(counterpart) or (
-        kernels.is_fused(module) and kernels.is_fused(counterpart)
-    )
+    is_alike = type(module) is type(counterpart) or all(map(kernels.is_fused, (module, counterpart)))
     if not is_alike or hooks(module) != hooks(counterpart):
         return True
     return not all(map(_is_equal, module.parameters(), counterpart.parameters()))
@@ -160,34 +150,6 @@ def _is_equal(a: Tensor, b: Tensor) -> bool:
     if type(a.data) is not type(b.data) or type(a.data) is not Tensor:
         return a is b
     return a.dtype == b.dtype and torch.equal(a, b.to(a.device))
-
-
-def _pair(index: int, name: str, module: nn.Module, counterpart: nn.Module, origin: Origin) -> Pair:
-    matrices = kernels.matrices(module)
-    layer = Layer(
-        name or type(module).__name__,
-        type(kernels.head_of(module)).__name__.lower(),
-        quantized=_differs(module, counterpart),
-        module=name,
-        definition=origin.definition,
-        library_definition=origin.library,
-        weight_bytes=sum(stored_bytes(each, None, 0) for each in matrices.values()),
-    )
-    if not layer.quantized:
-        return Pair(layer, module, counterpart)
-    alone, value = partial(_call, counterpart), next(iter(matrices.values())) if len(matrices) == 1 else None
-    stored = None if value is None else _stored_weight(counterpart, value)
-    if value is None or stored is None:
-        return Pair(layer, module, counterpart, alone, whole=Site(index, "output", QParams("custom")))
-    dequantized, qparams = stored
-    site = Site(index, "weight", qparams, channel_dim=0)
-    size = stored_bytes(value, qparams, 0) if qparams.quant_max else layer.weight_bytes
-    layer = dataclasses.replace(layer, weight_qparams=qparams, weight_bytes=size)
-    return Pair(layer, module, counterpart, alone, Weight(site, lambda: value, dequantized), whole=site)
-
-
-def _call(module: nn.Module, arguments: Batch) -> Any:
-    return module(*arguments.args, **arguments.kwargs)
 
 
 def _stored_weight(counterpart: nn.Module, value: Tensor) -> tuple[Callable[[], Tensor], QParams] | None:
@@ -200,14 +162,14 @@ def _stored_weight(counterpart: nn.Module, value: Tensor) -> tuple[Callable[[], 
         return lambda: tensors.dequantized(weight).detach(), tensors.weight_qparams(weight)
     if type(weight.data) is not Tensor or not weight.is_floating_point():
         return None
-    return lambda: weight.detach().to(value), _grid_of(weight.detach())
+    return lambda: weight.detach().to(value), _qparams_of(weight.detach())
 
 
 def _is_torchao(weight: Tensor) -> bool:
     return type(weight).__module__.startswith("torchao")
 
 
-def _grid_of(weight: Tensor) -> QParams:
+def _qparams_of(weight: Tensor) -> QParams:
     """Read from the values alone: one scale for all of them leaves a few, a whole number of steps apart."""
     levels = weight.float().unique()
     gaps = levels.diff()

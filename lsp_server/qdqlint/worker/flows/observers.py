@@ -87,7 +87,9 @@ def state_of(observer: Any) -> State:
     return "fine" if low.isfinite().all() and high.isfinite().all() else "unbounded"
 
 
-def judge_calibration(observers: Mapping[str, Sequence[Any]], seen: BatchStore, static: bool) -> Calibration:
+def describe_calibration(
+    observers: Mapping[str, Sequence[Any]], seen: BatchStore, static: bool
+) -> Calibration:
     """`observers` are those that matter, by layer. `static` says whether any watches an activation."""
     states = {layer: {state_of(observer) for observer in found} for layer, found in observers.items()}
 

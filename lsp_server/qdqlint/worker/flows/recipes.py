@@ -41,8 +41,8 @@ def _settings_of(observer: Any) -> tuple[object, ...]:
     )
 
 
-class Cookbook:
-    """`library` is the module whose observers the user's flow works with."""
+class StandardRecipes:
+    """Makes the standard candidates from the observers in `library`, which is torchao's or torch.ao's."""
 
     def __init__(self, library: ModuleType) -> None:
         self._library = library
@@ -52,9 +52,8 @@ class Cookbook:
         self, weight: QParams | None, activation: QParams | None, fan_in: int | None
     ) -> Iterator[Recipe]:
         """`fan_in` is that of a linear layer, and None for any other."""
-        static = (
-            activation if activation and not activation.dynamic and activation.quant_min is not None else None
-        )
+        is_static = activation and not activation.dynamic and activation.quant_min is not None
+        static = activation if is_static else None
         if weight and weight.quant_min is not None:
             per_channel = self._observed(_unscaled(weight, granularity="per-channel", observer="min-max"))
             if weight.granularity == "per-tensor":
@@ -112,7 +111,7 @@ def _unscaled(qparams: QParams, **changes: Any) -> QParams:
 @cache
 def _percentile(library: ModuleType) -> type:
     class PercentileObserver(library.MinMaxObserver):  # type: ignore[misc,name-defined]
-        """The twin of the class that a fix writes into the user's file."""
+        """The same as the class that a fix writes into the user's file."""
 
         def forward(self, x: Tensor) -> Tensor:
             values, tail = x.detach().flatten(), x.numel() // 1000 + 1

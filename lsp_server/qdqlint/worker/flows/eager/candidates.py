@@ -12,8 +12,8 @@ from qdqlint.report import Layer, QParams
 from qdqlint.report.layer import CUSTOM, FLOAT
 from qdqlint.worker.compare.model_pair import Shadows
 from qdqlint.worker.compare.observed import FLOAT_RECIPE, KEEP, ObserverShadows, Recipe, Scheme
-from qdqlint.worker.flows.modules.pair import Pair
-from qdqlint.worker.flows.recipes import Cookbook, scheme_of
+from qdqlint.worker.flows.in_place.pair import LayerPair
+from qdqlint.worker.flows.recipes import StandardRecipes, scheme_of
 
 _OBSERVERS = ("min-max", "histogram", "percentile")
 _FLOAT16 = Recipe("float16", "float16 weights", Scheme(QParams("float16")), None, None)
@@ -22,13 +22,13 @@ _BETWEEN_STUBS = Recipe(FLOAT, "float", weight=None)
 
 
 def build_shadows(
-    pairs: Sequence[Pair], configurable: Collection[str], is_qat: bool, custom: dict[str, Any]
+    pairs: Sequence[LayerPair], configurable: Collection[str], is_qat: bool, custom: dict[str, Any]
 ) -> Shadows:
-    cookbook, family = Cookbook(observer), ObserverShadows()
+    standard, family = StandardRecipes(observer), ObserverShadows()
     for index, pair in enumerate(pairs):
         layer = pair.layer
         if layer.quantized and layer.module in configurable:
-            recipes = list(_standard(cookbook, layer, is_qat))
+            recipes = list(_standard(standard, layer, is_qat))
             if pair.weight:
                 recipes += [_custom(name, qconfig, layer) for name, qconfig in custom.items()]
             if recipes:
@@ -36,9 +36,9 @@ def build_shadows(
     return family.build()
 
 
-def _standard(cookbook: Cookbook, layer: Layer, is_qat: bool) -> Iterator[Recipe]:
+def _standard(standard: StandardRecipes, layer: Layer, is_qat: bool) -> Iterator[Recipe]:
     weight, output = layer.weight_qparams, layer.output_qparams
-    for recipe in cookbook.recipes(weight, output, None):
+    for recipe in standard.recipes(weight, output, None):
         if recipe.key == "per-channel" and not layer.op.startswith("convtranspose"):
             yield recipe
         elif recipe.key in _OBSERVERS and output and output.observer and not is_qat:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,7 +12,8 @@ from torch.ao.nn.intrinsic.modules.fused import _FusedModule
 from qdqlint.report import QParams
 from qdqlint.report.figures import Granularity
 from qdqlint.worker.compare.devices import in_float64
-from qdqlint.worker.flows.eager.twins import Functional
+from qdqlint.worker.flows.eager.copies import FunctionalModule
+from qdqlint.worker.flows.in_place.layers import side_by_side
 from qdqlint.worker.flows.observers import dtype_name, with_scales
 
 RECURRENT = (nn.RNNBase, nn.RNNCellBase)
@@ -28,7 +28,7 @@ def _home(module: nn.Module) -> list[str]:
 
 def is_kernel(module: nn.Module) -> bool:
     """Whether the module rounds something itself. A quantized LSTM or attention leaves that to its parts."""
-    if isinstance(module, Functional):
+    if isinstance(module, FunctionalModule):
         return isinstance(module.real, quantized.QFunctional)
     is_container = isinstance(
         module, (quantized.LSTM, quantized.MultiheadAttention, quantized.FloatFunctional)
@@ -60,20 +60,15 @@ def head_of(module: nn.Module) -> nn.Module:
     return next(module.children()) if is_fused(module) else module
 
 
-def matrices(module: nn.Module) -> dict[str, Tensor]:
+def matrices(reference: nn.Module) -> dict[str, Tensor]:
     """The weights of a float layer, by their names in it."""
-    head, prefix = head_of(module), "0." * is_fused(module)
+    head, prefix = head_of(reference), "0." * is_fused(reference)
     own = head.named_parameters(recurse=isinstance(head, nn.MultiheadAttention))
     return {prefix + name: value.detach() for name, value in own if value.dim() > 1 and "weight" in name}
 
 
-def joined(weights: Mapping[str, Tensor]) -> Tensor:
-    """The matrices of a recurrent layer have the same rows, and so can stand side by side."""
-    return torch.cat(list(weights.values()), 1) if len(weights) > 1 else next(iter(weights.values()))
-
-
-def stored_weight(module: Any, names: list[str]) -> tuple[Tensor, QParams] | None:
-    """Dequantized. `names` are those of the float layer's matrices."""
+def stored_weight(module: Any, count: int) -> tuple[Tensor, QParams] | None:
+    """Dequantized. `count` is the number of the float layer's matrices."""
     if hasattr(module, "get_quantized_weight"):
         return module.get_weight().detach(), _reference_qparams(module)
     if callable(getattr(module, "weight", None)):
@@ -82,9 +77,9 @@ def stored_weight(module: Any, names: list[str]) -> tuple[Tensor, QParams] | Non
         found = list(module.get_weight().values())
     else:
         return None
-    if len(found) != len(names):
+    if len(found) != count:
         return None
-    return joined(dict(zip(names, (each.dequantize() for each in found), strict=True))), _qparams(found)
+    return side_by_side([each.dequantize() for each in found]), _qparams(found)
 
 
 def _reference_qparams(module: Any) -> QParams:

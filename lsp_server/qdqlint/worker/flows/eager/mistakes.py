@@ -52,7 +52,8 @@ def _wrong_input(root: nn.Module, frame: FrameType, message: str) -> str | None:
             f"{name} is quantized, but gets a float tensor. Pass its input through a QuantStub, "
             "or set its qconfig to None to keep it in float."
         )
-    if _package(frame) and not takes_quantized(module) and any(is_quantized) and _names_a_dtype(message):
+    names_a_dtype = _ABOUT_QUANTIZED.search(message)
+    if _package(frame) and not takes_quantized(module) and any(is_quantized) and names_a_dtype:
         how = "quantizes its own input" if is_dynamic(module) else "runs in float"
         return f"{name} {how}, but gets a quantized tensor. Pass its input through a DeQuantStub."
     if "'quantized::" in message and "'CPU' backend" in message:
@@ -61,10 +62,6 @@ def _wrong_input(root: nn.Module, frame: FrameType, message: str) -> str | None:
             "or dequantize the others and use a plain op."
         )
     return None
-
-
-def _names_a_dtype(message: str) -> bool:
-    return bool(_ABOUT_QUANTIZED.search(message))
 
 
 def _bare_op(first: TracebackType, message: str) -> str:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -19,8 +20,10 @@ from qdqlint.report import Layer, Location, Override
 from qdqlint.report.conversion import Scope
 from qdqlint.worker import capture
 from qdqlint.worker.capture.patching import observe
-from qdqlint.worker.capture.sidetable import SideTable
 from qdqlint.worker.capture.usercode import is_user_file, user_location
+from qdqlint.worker.flows.eager.kernels import is_fused
+from qdqlint.worker.flows.in_place.pair import LayerPair
+from qdqlint.worker.flows.overrides import ConfigChoice, Match, resolve, winner
 
 _QUANTIZABLE = ("linear", "conv")
 _DYNAMIC_TYPES = (nn.Linear, nn.LSTM, nn.GRU, nn.LSTMCell, nn.GRUCell, nn.RNNCell)
@@ -33,15 +36,15 @@ class _Assignment:
     excludes: bool
 
 
-@dataclass(frozen=True, eq=False)
-class _Rule:
+class _Assignments(tuple[_Assignment, ...]):
+    """All that were made to one module's `qconfig`, in their order."""
+
+
+class _Entry(NamedTuple):
     override: Override
     modules: tuple[str, ...]
     """Those that it is set on. What is inside them inherits it."""
     is_late: bool = False
-
-
-_assignments: SideTable[tuple[_Assignment, ...]] = SideTable(copied=lambda history: history)
 
 
 def record_assignments() -> None:
@@ -53,48 +56,45 @@ def record_assignments() -> None:
 
 
 def _note(module: nn.Module, qconfig: Any, frame: FrameType) -> None:
-    home = frame.f_globals.get("__name__", "")
-    is_stub_argument = (
-        home.endswith(".stubs") and frame.f_back and is_user_file(frame.f_back.f_code.co_filename)
-    )
+    home, caller = frame.f_globals.get("__name__", ""), frame.f_back
+    is_stub_argument = home.endswith(".stubs") and caller and is_user_file(caller.f_code.co_filename)
     if is_stub_argument or not home.startswith("torch."):
         where = user_location(frame)
-        earlier = (each for each in _assignments.get(module) or () if each.location != _line(where))
-        _assignments[module] = (*earlier, _Assignment(_line(where), qconfig is None))
+        line = where and Location(where.path, where.line)
+        earlier = (each for each in capture.state().fact(module, _Assignments) or () if each.location != line)
+        capture.state().remember(module, _Assignments((*earlier, _Assignment(line, qconfig is None))))
 
 
-def _line(location: Location | None) -> Location | None:
-    return location and Location(location.path, location.line)
+def _assignments(model: nn.Module) -> list[tuple[str, _Assignment]]:
+    modules = ((name, each) for name, each in model.named_modules() if hasattr(each, "qconfig"))
+    return [(name, made) for name, each in modules for made in capture.state().fact(each, _Assignments) or ()]
 
 
-class Rules:
-    """Read from a model before the library hands its qconfigs down. Weakest first."""
+def _entry(name: str, made: _Assignment, is_late: bool = False) -> _Entry:
+    override = Override("name" if name else "global", name, made.location, "eager", made.excludes)
+    return _Entry(override, (name,), is_late)
+
+
+class EagerOverrides:
+    """A model's overrides, the weakest first. They are read before the library hands its qconfigs down."""
 
     def __init__(self, model: nn.Module) -> None:
         self._types = {name: type_before_parametrizations(each) for name, each in model.named_modules()}
+        self.modules = tuple(filter(None, self._types))
         self._is_dynamic = False
         self._listed: tuple[type, ...] = ()
-        self._known: set[_Assignment] = set()
-        self._rules = list(self._assigned(model, is_late=False))
+        found = _assignments(model)
+        if hasattr(model, "qconfig") and all(name for name, _ in found):
+            found.insert(0, ("", _Assignment(None, model.qconfig is None)))
+        self._known = {made for _, made in found}
+        self._entries = [_entry(name, made) for name, made in found]
 
-    def _assigned(self, model: nn.Module, is_late: bool) -> Iterator[_Rule]:
-        for name, module in model.named_modules():
-            history = (_assignments.get(module) or ()) if hasattr(module, "qconfig") else ()
-            if not history and not is_late and hasattr(module, "qconfig") and not name:
-                history = (_Assignment(None, module.qconfig is None),)
-            for each in history:
-                if not (is_late and each in self._known):
-                    scope: Scope = "name" if name else "global"
-                    yield _Rule(
-                        Override(scope, name, each.location, "eager", each.excludes), (name,), is_late
-                    )
-            if not is_late:
-                self._known.update(history)
-
-    def with_late_ones(self, prepared: nn.Module) -> Rules:
-        twin = object.__new__(Rules)
-        vars(twin).update(vars(self), _rules=[*self._rules, *self._assigned(prepared, is_late=True)])
-        return twin
+    def with_late_ones(self, prepared: nn.Module) -> EagerOverrides:
+        """With the assignments that were made after `prepare`."""
+        late = (_entry(name, made, True) for name, made in _assignments(prepared) if made not in self._known)
+        extended = copy.copy(self)
+        extended._entries = [*self._entries, *late]
+        return extended
 
     def add_spec(self, spec: Any, dtype: torch.dtype, location: Location | None) -> None:
         """That of `quantize_dynamic`, whose entries are weaker than assignments."""
@@ -108,92 +108,68 @@ class Rules:
         keys = sorted(entries, key=lambda key: (isinstance(key, str), str(key)))
         self._listed = tuple(key for key in keys if isinstance(key, type) and entries[key] is not None)
 
-        def rule(scope: Scope, pattern: str, selected: Sequence[Any], excludes: bool = False) -> _Rule:
+        def entry(scope: Scope, pattern: str, selected: Sequence[Any], excludes: bool = False) -> _Entry:
             modules = tuple(name for name, cls in self._types.items() if name in selected or cls in selected)
-            return _Rule(Override(scope, pattern, location, "dynamic", excludes), modules)
+            return _Entry(Override(scope, pattern, location, "dynamic", excludes), modules)
 
         # Types that share one qconfig are, together, what the global config is to other flows.
         supported = mappings.get_default_dynamic_quant_module_mappings()
         common = [key for key in self._listed if key in supported and key in self._types.values()]
         common *= len({id(entries[key]) for key in self._listed}) == 1
-        rules = [rule("global", "", common)] * bool(common)
+        added = [entry("global", "", common)] * bool(common)
         for key in keys:
             if key not in common and not is_default:
                 scope: Scope = "name" if isinstance(key, str) else "type"
-                rules.append(rule(scope, getattr(key, "__name__", str(key)), [key], entries[key] is None))
-        self._rules = [*rules, *self._rules]
+                added.append(entry(scope, getattr(key, "__name__", str(key)), [key], entries[key] is None))
+        self._entries = [*added, *self._entries]
 
-    @property
-    def modules(self) -> tuple[str, ...]:
-        return tuple(filter(None, self._types))
+    def resolve(self, pairs: Sequence[LayerPair]) -> tuple[tuple[Override, ...], list[LayerPair]]:
+        """What each override did, and the layers with their override and the reason why they are in float."""
+        choices, explained = [self._choice(pair) for pair in pairs], []
+        for pair, choice in zip(pairs, choices, strict=True):
+            index = winner(choice.matches)
+            reason = self._why_float(pair.layer, None if index is None else self._entries[index].override)
+            explained.append(pair.with_layer(override=index, left_in_float=reason))
 
-    def judge(self, layers: Sequence[Layer], fused: Sequence[str]) -> tuple[list[Override], list[Layer]]:
-        """`fused` are the layers whose first member may hold a qconfig of its own."""
-        reaches = [
-            {layer.fqn: depth for layer in layers if (depth := _reach(rule, layer, fused)) is not None}
-            for rule in self._rules
-        ]
-        winners: dict[str, int] = {}
-        for layer in layers:
-            in_force = (
-                (reach[layer.fqn], index)
-                for index, (rule, reach) in enumerate(zip(self._rules, reaches, strict=True))
-                if layer.fqn in reach and (not rule.is_late or layer.module in rule.modules)
-            )
-            if best := max(in_force, default=None):
-                winners[layer.fqn] = best[1]
-        by_name = {layer.fqn: layer for layer in layers}
+        def why_ignored(index: int, override: Override) -> str | None:
+            if won := next((pair.layer for pair in explained if pair.layer.override == index), None):
+                return None if override.excludes else self._no_kernel(won)
+            return _TOO_LATE if self._entries[index].is_late else None
 
-        def judged(index: int, rule: _Rule) -> Override:
-            covered, excludes = tuple(reaches[index]), rule.override.excludes
-            won = [name for name in covered if winners.get(name) == index]
-            taken = tuple(name for name in won if by_name[name].quantized != excludes)
-            rivals = [winners[name] for name in covered if name in winners and not won and not rule.is_late]
-            failure = _TOO_LATE if rule.is_late and not won else None
-            if won and not taken and not excludes:
-                failure = self._no_kernel(by_name[won[0]])
-            return dataclasses.replace(
-                rule.override,
-                covered=covered,
-                taken=taken,
-                beaten_by=next(iter(rivals), None),
-                failure=failure,
-            )
+        overrides = resolve([each.override for each in self._entries], choices, why_ignored)
+        return self._excused(overrides), explained
 
-        overrides = [judged(index, rule) for index, rule in enumerate(self._rules)]
-        described = [
-            dataclasses.replace(
-                layer,
-                override=winners.get(layer.fqn),
-                left_in_float=self._why_float(
-                    layer, overrides[winners[layer.fqn]] if layer.fqn in winners else None
-                ),
-            )
-            for layer in layers
-        ]
-        return self._excused(overrides), described
+    def _choice(self, pair: LayerPair) -> ConfigChoice:
+        """The override that is set closest to the layer wins, and then the latest."""
+        layer, matches = pair.layer, []
+        path = f"{layer.module}.0." if is_fused(pair.reference) else f"{layer.module}."
+        for index, (_, modules, is_late) in enumerate(self._entries):
+            if depths := [len(each) for each in modules if not each or path.startswith(f"{each}.")]:
+                matches.append(Match(index, (-max(depths), -index), not is_late or layer.module in modules))
+        return ConfigChoice(layer.fqn, layer.quantized, matches)
 
-    def _excused(self, overrides: list[Override]) -> list[Override]:
-        """A loop does its listener if any module takes it, and a `DeQuantStub` needs a qconfig too."""
+    def _excused(self, overrides: Sequence[Override]) -> tuple[Override, ...]:
+        """An assignment in a loop is of use if any module takes it. A `DeQuantStub` needs a qconfig too."""
         working = {each.location for each in overrides if each.taken}
         stubs = [f"{name}." for name, cls in self._types.items() if cls is DeQuantStub]
 
-        def is_excused(rule: Override) -> bool:
-            is_needed = rule.location in working or any(stub.startswith(f"{rule.pattern}.") for stub in stubs)
-            return rule.dialect == "eager" and not rule.taken and is_needed
+        def excused(each: Override) -> Override:
+            is_needed = each.location in working or any(stub.startswith(f"{each.pattern}.") for stub in stubs)
+            is_excused = each.dialect == "eager" and not each.taken and is_needed
+            return dataclasses.replace(each, scope="filter") if is_excused else each
 
-        return [dataclasses.replace(each, scope="filter") if is_excused(each) else each for each in overrides]
+        return tuple(map(excused, overrides))
 
-    def _why_float(self, layer: Layer, rule: Override | None) -> str | None:
-        if layer.quantized or (rule and rule.excludes):
+    def _why_float(self, layer: Layer, override: Override | None) -> str | None:
+        if layer.quantized or (override and override.excludes):
             return None
         cls = self._types.get(layer.module, nn.Module)
         if self._is_dynamic:
-            is_meant = issubclass(cls, self._listed) or rule is not None
+            is_meant = issubclass(cls, self._listed) or override is not None
             return self._no_kernel(layer) if is_meant and issubclass(cls, _DYNAMIC_TYPES) else None
         if not layer.op.startswith(_QUANTIZABLE):
             return None
-        return self._no_kernel(layer) if rule else "no qconfig is set on it, or on a module around it"
+        return self._no_kernel(layer) if override else "no qconfig is set on it, or on a module around it"
 
     def _no_kernel(self, layer: Layer) -> str:
         cls = self._types.get(layer.module, nn.Module)
@@ -209,11 +185,3 @@ class Rules:
         if base := next((each for each in cls.__mro__ if each in known), None):
             return f"{cls.__name__} is a subclass of {base.__name__}, and modules are swapped by exact class"
         return f"eager mode has no {'dynamically ' * self._is_dynamic}quantized {cls.__name__}"
-
-
-def _reach(rule: _Rule, layer: Layer, fused: Sequence[str]) -> int | None:
-    """How close to the layer the rule is set: the length of the module's name."""
-    name = f"{layer.module}.0" if layer.module in fused else layer.module
-    return max(
-        (len(each) for each in rule.modules if not each or f"{name}.".startswith(f"{each}.")), default=None
-    )

@@ -13,16 +13,17 @@ from torch.nn.utils import fusion
 
 from qdqlint.worker.compare.tensors import Batch, same_randomness
 from qdqlint.worker.flows.eager import kernels
+from qdqlint.worker.flows.frozen import call_model
 
 _FOLDABLE = (nn.Linear, nn.modules.conv._ConvNd)
 
 
 def refold(
-    twin: nn.Module, counterparts: Mapping[str, nn.Module], example: Batch
+    model: nn.Module, counterparts: Mapping[str, nn.Module], example: Batch
 ) -> dict[str, tuple[str, ...]]:
-    """Changes `twin` in place, and returns the ops that went into each module."""
-    modules, fused = dict(twin.named_modules()), {}
-    norms = _norms_by_producer(twin, example)
+    """Changes `model` in place, and returns the ops that went into each module."""
+    modules, fused = dict(model.named_modules()), {}
+    norms = _norms_by_producer(model, example)
     for name, module in modules.items():
         counterpart = counterparts.get(name)
         if not name or counterpart is None or kernels.is_fused(module):
@@ -32,12 +33,12 @@ def refold(
         # Fusion leaves nothing, or an identity, where the norm was.
         if norm and isinstance(counterparts.get(norm, nn.Identity()), nn.Identity):
             module, ops = _folded(module, modules[norm]), ("batch_norm",)
-            twin.set_submodule(norm, nn.Identity())
+            model.set_submodule(norm, nn.Identity())
         if type(counterpart).__name__.startswith(("ConvReLU", "LinearReLU", "BNReLU")):
             # The model's own ReLU stays, and now changes nothing.
             module, ops = _FusedModule(module, nn.ReLU()), (*ops, "relu")
         if ops:
-            twin.set_submodule(name, module.eval().requires_grad_(False))
+            model.set_submodule(name, module.eval().requires_grad_(False))
             fused[name] = ops
     return fused
 
@@ -50,7 +51,7 @@ def _folded(module: Any, norm: Any) -> nn.Module:
 
 
 def _norms_by_producer(model: nn.Module, example: Batch) -> dict[nn.Module, str]:
-    """By the way of the data: the order in which modules are defined says nothing."""
+    """Found by running the model: the order in which modules are defined says nothing."""
     names = {module: name for name, module in model.named_modules()}
     made: dict[int, tuple[Tensor, nn.Module]] = {}
     norms: dict[nn.Module, str] = {}
@@ -65,6 +66,5 @@ def _norms_by_producer(model: nn.Module, example: Batch) -> dict[nn.Module, str]
         for module in names:
             if isinstance(module, (*_FOLDABLE, nn.modules.batchnorm._BatchNorm)):
                 hooks.enter_context(module.register_forward_hook(note))
-        batch = example.beside(model.parameters()).cloned()
-        model(*batch.args, **batch.kwargs)
+        call_model(model, example)
     return norms

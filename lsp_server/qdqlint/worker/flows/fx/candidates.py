@@ -13,62 +13,60 @@ from torch.ao.quantization import observer as observers
 
 from qdqlint.report import Layer, QParams
 from qdqlint.report.layer import CUSTOM
+from qdqlint.worker import capture
 from qdqlint.worker.compare.model_pair import Shadows
-from qdqlint.worker.compare.observed import FLOAT_RECIPE, KEEP, ObserverShadows, Recipe, Scheme
-from qdqlint.worker.flows.fx import mappings
+from qdqlint.worker.compare.observed import FLOAT_RECIPE, KEEP, Recipe, Scheme
+from qdqlint.worker.flows.config_history import RecordedOverride
 from qdqlint.worker.flows.fx.graph import TracedGraph
-from qdqlint.worker.flows.fx.overrides import Address, Judge, matching
-from qdqlint.worker.flows.graphs import ops
-from qdqlint.worker.flows.graphs.groups import Group
+from qdqlint.worker.flows.fx.mappings import MultiMappings, overrides_of
+from qdqlint.worker.flows.fx.overrides import MappingOverrides, NodeAddress, matches_of
+from qdqlint.worker.flows.graphs.conversion import observer_shadows
+from qdqlint.worker.flows.graphs.groups import OpGroup
 from qdqlint.worker.flows.observers import describe_observer
-from qdqlint.worker.flows.pt2e.candidates import weight_of
-from qdqlint.worker.flows.recipes import Cookbook, scheme_of
+from qdqlint.worker.flows.recipes import StandardRecipes, scheme_of
 
 _FOR_ANY_OP = {"per-channel", "min-max", "histogram", "percentile", "symmetric", "affine", "float"}
 _UNDER_QAT = {"per-channel", "float"}
 _FLOAT16 = Recipe("float16", "fp16 weights", Scheme(QParams("float16")), None, None)
 
 
-class Candidates:
-    def __init__(self, graph: TracedGraph, judge: Judge, is_qat: bool, is_decomposed: bool) -> None:
-        self._graph = graph
-        self._judge = judge
+class FxCandidates:
+    """Chooses the candidates of each layer of a traced graph."""
+
+    def __init__(self, overrides: MappingOverrides, is_qat: bool, is_decomposed: bool) -> None:
+        self._address = overrides.address
         self._is_qat = is_qat
         self._is_decomposed = is_decomposed
-        self._cookbook = Cookbook(observers)
+        self._recipes = StandardRecipes(observers).recipes
 
     def shadows(
-        self, layers: Sequence[Layer], calls: Sequence[list[Group]], custom: dict[str, Any]
+        self,
+        graph: TracedGraph,
+        layers: Sequence[Layer],
+        calls: Sequence[list[OpGroup]],
+        custom: dict[str, Any],
     ) -> Shadows:
         extra = [_recipe_of(CUSTOM + name, name, qconfig) for name, qconfig in custom.items()]
-        own = [
-            mappings.rules_of(each, None)
-            for multi in mappings.multi_mappings
-            for each in multi.qconfig_mappings_list
-        ]
-        family = ObserverShadows()
-        for index, (layer, groups) in enumerate(zip(layers, calls, strict=True)):
-            group = next((each for each in groups if each.is_quantized), groups[0])
-            address = self._judge.address(group.root)
-            if layer.obstacle or (group.op in ops.ON_THE_SAME_GRID - ops.JOINS and not layer.readers):
-                continue
-            recipes = []
+        multis = capture.state().part(MultiMappings)
+        own = [overrides_of(each, None) for multi in multis for each in multi.qconfig_mappings_list]
+
+        def recipes_for(layer: Layer, group: OpGroup) -> list[Recipe]:
+            address, recipes = self._address(group.root), []
             if layer.left_in_float and address.qconfig is None:
                 recipes = list(self._like_the_others(layers, calls, layer))
             elif layer.quantized or layer.output_qparams:
                 recipes = list(self._standard(layer, address.qconfig))
             if layer.quantized or group.weight_node:
                 recipes += [*_from_multi_mappings(own, address), *extra * (group.weight_node is not None)]
-            if recipes:
-                family.add(index, list(map(self._as_it_runs, recipes)), weight_of(self._graph, group))
-        return family.build()
+            return list(map(self._as_it_runs, recipes))
+
+        return observer_shadows(graph, layers, calls, recipes_for)
 
     def _like_the_others(
-        self, layers: Sequence[Layer], calls: Sequence[list[Group]], layer: Layer
+        self, layers: Sequence[Layer], calls: Sequence[list[OpGroup]], layer: Layer
     ) -> Iterator[Recipe]:
-        pairs = zip(layers, calls, strict=True)
-        for other, groups in pairs:
-            qconfig = self._judge.address(groups[0].root).qconfig
+        for other, groups in zip(layers, calls, strict=True):
+            qconfig = self._address(groups[0].root).qconfig
             if other.weight_qparams and other.override == layer.override and qconfig:
                 if layer.op == "linear" or not describe_observer(qconfig.activation()).dynamic:
                     yield _recipe_of("default", "quantized like the others", qconfig)
@@ -82,11 +80,8 @@ class Candidates:
         keys = _UNDER_QAT if self._is_qat else _FOR_ANY_OP | ({"dynamic"} if layer.op == "linear" else set())
         if "transpose" in layer.op:
             keys = keys - {"per-channel"}
-        for recipe in self._cookbook.recipes(
-            layer.weight_qparams, activation if layer.input_qparams else None, None
-        ):
-            if recipe.key in keys:
-                yield recipe
+        recipes = self._recipes(layer.weight_qparams, activation if layer.input_qparams else None, None)
+        yield from (recipe for recipe in recipes if recipe.key in keys)
         is_integer = layer.weight_qparams is not None and layer.weight_qparams.dtype != "float16"
         if "dynamic" in keys and is_integer and not self._is_decomposed:
             yield _FLOAT16
@@ -97,9 +92,9 @@ class Candidates:
         return dataclasses.replace(recipe, inputs=_native(recipe.inputs), output=_native(recipe.output))
 
 
-def _from_multi_mappings(own: Sequence[list[mappings.Rule]], address: Address) -> Iterator[Recipe]:
-    for number, rules in enumerate(own, 1):
-        qconfig = next((rules[index].qconfig for index in matching(rules, address)), None)
+def _from_multi_mappings(own: Sequence[list[RecordedOverride]], address: NodeAddress) -> Iterator[Recipe]:
+    for number, entries in enumerate(own, 1):
+        qconfig = next((entries[match.override].config for match in matches_of(entries, address)), None)
         if qconfig is not None:
             yield _recipe_of(f"multi:{number}", f"qconfig {number} of the QConfigMultiMapping", qconfig)
 

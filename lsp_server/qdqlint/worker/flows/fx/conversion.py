@@ -4,30 +4,29 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from typing import Any
 
 from torch import fx, nn
 
-from qdqlint.report import ConfigSource, Conversion, Layer
+from qdqlint.report import ConfigSource, Layer
 from qdqlint.worker.capture.batches import BatchStore
-from qdqlint.worker.capture.constructions import tree_of
 from qdqlint.worker.capture.conversion import CapturedConversion
-from qdqlint.worker.capture.usercode import user_location
-from qdqlint.worker.flows import qat
-from qdqlint.worker.flows.fx.candidates import Candidates
+from qdqlint.worker.flows.config_history import RecordedOverride
+from qdqlint.worker.flows.frozen import call_model, frozen_copy, is_fake_quantized
+from qdqlint.worker.flows.fx.candidates import FxCandidates
 from qdqlint.worker.flows.fx.graph import TracedGraph, observed_state
-from qdqlint.worker.flows.fx.mappings import Rule
-from qdqlint.worker.flows.fx.overrides import Judge, addresses_of
+from qdqlint.worker.flows.fx.overrides import MappingOverrides
 from qdqlint.worker.flows.fx.pair import KernelPair
 from qdqlint.worker.flows.fx.replica import Replica
+from qdqlint.worker.flows.graphs.conversion import captured_conversion
 from qdqlint.worker.flows.graphs.exports import Export
-from qdqlint.worker.flows.graphs.layers import calls_by_layer, describe_layers
+from qdqlint.worker.flows.graphs.layers import describe_layers
 from qdqlint.worker.flows.graphs.pair import observers_by_layer
 from qdqlint.worker.flows.graphs.sites import Sites
-from qdqlint.worker.flows.observers import judge_calibration
+from qdqlint.worker.flows.observers import describe_calibration
 
 _QUANTIZED_INPUTS = (
     "The model takes quantized inputs. Float batches are quantized to their own range for it, "
@@ -37,58 +36,54 @@ _HIDDEN = "No layer is charged with the error that is made inside {}, though the
 
 
 @dataclass(frozen=True)
-class Preparation:
+class FxPreparation:
+    """What is known of a model only before it is traced. It is the run's fact about the prepared one."""
+
     source: Export
-    """The float model, as it was before it was traced."""
-    rules: Sequence[Rule]
+    overrides: Sequence[RecordedOverride]
     config: ConfigSource | None = None
     folded: Collection[str] = ()
-    calibration: BatchStore = field(default_factory=BatchStore)
 
 
 def conversion_of(
     prepared: fx.GraphModule,
-    preparation: Preparation,
+    preparation: FxPreparation,
+    batches: BatchStore,
     convert: Callable[[fx.GraphModule], fx.GraphModule],
-    is_reference: bool,
-    is_decomposed: bool,
+    is_reference: bool = False,
+    is_decomposed: bool = False,
 ) -> CapturedConversion:
     """Leaves `prepared` as it is. The result is our own replica of the converted model."""
     state, source = observed_state(prepared), preparation.source
-    seen = preparation.calibration.snapshot()
-    examples = [source.example] if source.example else []
     replica = Replica(prepared, convert, is_lowered=not is_reference)
-    reference = qat.without_fake_quantization(prepared)
+    reference = frozen_copy(prepared, fake_quantizes=False)
     observed_state(reference).node_name_to_qconfig = state.node_name_to_qconfig | replica.qconfigs
-    graph = TracedGraph(reference, replica, [*islice(seen, 1), *examples])
+    graph = TracedGraph(reference, replica, [*islice(batches, 1), *filter(None, [source.example])])
 
-    sites = Sites(graph)
-    calls = calls_by_layer(sites)
+    sites, mapping = Sites(graph), MappingOverrides(preparation.overrides, graph, reference)
     described = describe_layers(graph, sites, source, preparation.folded)
-    judge = Judge(preparation.rules, graph, addresses_of(reference))
-    overrides, layers = judge.judge([_look_inside(layer, replica.model) for layer in described], calls)
-    shadows = partial(Candidates(graph, judge, state.is_qat, is_decomposed).shadows, layers, calls)
+    overrides, layers = mapping.resolve(
+        [_look_inside(each, replica.model) for each in described], sites.calls
+    )
+    shadows = partial(FxCandidates(mapping, state.is_qat, is_decomposed).shadows, graph, layers, sites.calls)
     quantized_inputs = state.prepare_custom_config.input_quantized_indexes
-    models = KernelPair(graph, sites, layers, shadows, replica, quantized_inputs)
 
     is_static = any(site.qparams.scale is not None for site in sites.by_node.values())
     hidden = [layer.fqn for layer in layers if layer.obstacle == "opaque" and layer.quantized]
-    run = Conversion(
+    captured = captured_conversion(
         "fx",
-        user_location(),
-        model=source.root_class,
-        layers=tuple(layers),
+        KernelPair(graph, sites, layers, shadows, replica, quantized_inputs),
+        replica.model,
+        source,
+        batches,
         modules=tuple(name for name in source.origins if name),
-        tree=tree_of(source.origins),
-        overrides=tuple(overrides),
+        overrides=overrides,
         config=preparation.config,
-        calibration=judge_calibration(observers_by_layer(graph, sites), seen, is_static),
+        calibration=describe_calibration(observers_by_layer(graph, sites), batches, is_static),
         notes=(_QUANTIZED_INPUTS,) * bool(quantized_inputs) + tuple(map(_HIDDEN.format, hidden)),
     )
-    trained = qat.runner(qat.frozen_copy(prepared)) if qat.is_fake_quantized(prepared) else None
-    return CapturedConversion(
-        run, models, replica.model, models.runnable, seen, examples, fake_quantized=trained
-    )
+    trained = partial(call_model, frozen_copy(prepared)) if is_fake_quantized(prepared) else None
+    return dataclasses.replace(captured, fake_quantized=trained)
 
 
 def _look_inside(layer: Layer, converted: nn.Module) -> Layer:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping, Sequence
-from functools import reduce
 from types import SimpleNamespace
 from typing import Any
 
@@ -32,7 +31,10 @@ def observed_state(prepared: fx.GraphModule) -> Any:
 
 
 class TracedGraph(SwitchableGraph):
-    """`prepared` is a copy of our own, with fake quantization off. `samples` are inputs that may fit it."""
+    """The switchable graph of a model that `prepare_fx` has traced.
+
+    `prepared` is a copy of our own, with fake quantization off. `samples` are inputs that may fit it.
+    """
 
     def __init__(self, prepared: fx.GraphModule, replica: Replica, samples: Sequence[Batch]) -> None:
         self.sources: dict[Node, Node] = {}
@@ -58,7 +60,7 @@ class TracedGraph(SwitchableGraph):
             else:
                 copies[node] = self._graph.node_copy(node, copies.__getitem__)
             if node.op == "get_attr":
-                value = reduce(getattr, str(node.target).split("."), converted)
+                value = operator.attrgetter(str(node.target))(converted)
                 self.attributes[copies[node]] = value.detach() if isinstance(value, Tensor) else value
         self._give_each_reader_its_own(self._graph)
         self.nodes = list(self._graph.nodes)

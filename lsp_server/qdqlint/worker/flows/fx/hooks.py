@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import pairwise
 from types import ModuleType
 from typing import Any
@@ -13,82 +13,66 @@ from typing import Any
 from torch import fx, nn
 
 from qdqlint.worker import capture
-from qdqlint.worker.capture.calls import watch_calls
+from qdqlint.worker.capture import Listener
+from qdqlint.worker.capture.calibration import calibration_of, record_calibration
 from qdqlint.worker.capture.constructions import origins_of
-from qdqlint.worker.capture.patching import when_imported, wrap, wrap_if_present
-from qdqlint.worker.capture.sidetable import SideTable
+from qdqlint.worker.capture.conversion import CapturedConversion
+from qdqlint.worker.capture.patching import wrap_if_present
 from qdqlint.worker.capture.usercode import user_location
 from qdqlint.worker.compare.tensors import Batch
+from qdqlint.worker.flows.frozen import detached_copy
 from qdqlint.worker.flows.fx import mappings
-from qdqlint.worker.flows.fx.conversion import Preparation, conversion_of
+from qdqlint.worker.flows.fx.conversion import FxPreparation, conversion_of
 from qdqlint.worker.flows.fx.graph import observed_state
-from qdqlint.worker.flows.fx.replica import watch_conversion
 from qdqlint.worker.flows.graphs.exports import Export
-from qdqlint.worker.flows.qat import detached_copy
-
-_preparations: SideTable[Preparation] = SideTable(
-    copied=lambda past: dataclasses.replace(past, calibration=past.calibration.snapshot())
-)
-_shadowed: SideTable[Callable[[], fx.GraphModule]] = SideTable(copied=lambda prepare: prepare)
-"""For an N-shadows model, prepares its float model with the first of its mappings."""
+from qdqlint.worker.flows.wrapping import arguments_of, attempt, call_paused, report, wrap_optional
 
 
-def install() -> None:
-    when_imported("torch.ao.quantization.qconfig_mapping", mappings.record_mappings)
-    when_imported("torch.ao.ns.fx.qconfig_multi_mapping", mappings.record_multi_mappings)
-    when_imported("torch.ao.quantization.fx.convert", watch_conversion)
-    when_imported("torch.ao.quantization.quantize_fx", _wrap_entry_points)
-    when_imported("torch.ao.ns._numeric_suite_fx", _wrap_numeric_suite)
+@dataclass(frozen=True)
+class _NShadows:
+    """The run's fact about an N-shadows model."""
+
+    preparation: FxPreparation
+    prepare: Callable[[], fx.GraphModule]
+    """Prepares its float model with the first of its mappings."""
 
 
-def _wrap_entry_points(library: ModuleType) -> None:
-    wrap(library, "_prepare_fx", _preparing)
-    wrap(library, "_convert_fx", _converting)
+def wrap_entry_points(library: ModuleType) -> None:
+    capture.wrap_in_run(library, "_prepare_fx", _preparing)
+    capture.wrap_in_run(library, "_convert_fx", _converting)
 
 
-def _wrap_numeric_suite(library: ModuleType) -> None:
-    wrap_if_present(library, "prepare_n_shadows_model", _preparing_shadows)
-    wrap_if_present(library, "convert_n_shadows_model", _converting_shadows)
-    wrap_if_present(library, "_prepare_n_shadows_add_loggers_model", _unheard)
-    wrap_if_present(library, "_n_shadows_compare_weights", _unheard)
+def wrap_numeric_suite(library: ModuleType) -> None:
+    wrap_optional(library, "prepare_n_shadows_model", _preparing_shadows)
+    wrap_optional(library, "convert_n_shadows_model", _converting_shadows)
+    wrap_if_present(library, "_prepare_n_shadows_add_loggers_model", call_paused)
+    wrap_if_present(library, "_n_shadows_compare_weights", call_paused)
 
 
-def _unheard(real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with capture.paused():
-        return real(*args, **kwargs)
-
-
-def _arguments(real: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
-    bound = inspect.signature(real).bind(*args, **kwargs)
-    bound.apply_defaults()
-    return bound.arguments
-
-
-def _preparing(real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    listener = capture.listener()
-    if not listener:
-        return real(*args, **kwargs)
-    listener.progress("Preparing")
-    prepared = _unheard(real, *args, **kwargs)
-    with listener.guarded():
-        given = _arguments(real, *args, **kwargs)
+def _preparing(run: Listener, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    run.progress("Preparing")
+    prepared = call_paused(real, *args, **kwargs)
+    with run.guarded():
+        given = arguments_of(real, *args, **kwargs)
         preparation = _preparation_of(given["model"], given["qconfig_mapping"], given["example_inputs"])
-        folded = _followed_by_norm(prepared)
-        _follow(prepared, dataclasses.replace(preparation, folded=folded))
-    listener.progress("Calibrating")
+        capture.state().remember(
+            prepared, dataclasses.replace(preparation, folded=_followed_by_norm(prepared))
+        )
+        record_calibration(prepared)
+    run.progress("Calibrating")
     return prepared
 
 
-def _preparation_of(model: nn.Module, mapping: Any, example: Any) -> Preparation:
+def _preparation_of(model: nn.Module, mapping: Any, example: Any) -> FxPreparation:
     from torch.ao.quantization import QConfigMapping
 
-    used = user_location()
-    rules = mappings.rules_of(
-        QConfigMapping.from_dict(mapping) if isinstance(mapping, dict) else mapping, used
+    used, parsed = (
+        user_location(),
+        QConfigMapping.from_dict(mapping) if isinstance(mapping, dict) else mapping,
     )
     batch = Batch.of(tuple(example) if isinstance(example, list) else example)
     source = Export(type(model).__name__, origins_of(model), batch.cloned() if batch.tensors else None)
-    return Preparation(source, rules, mappings.source_of(mapping, used))
+    return FxPreparation(source, mappings.overrides_of(parsed, used), mappings.source_of(mapping, used))
 
 
 def _followed_by_norm(prepared: fx.GraphModule) -> set[str]:
@@ -102,82 +86,65 @@ def _followed_by_norm(prepared: fx.GraphModule) -> set[str]:
     }
 
 
-def _follow(prepared: nn.Module, preparation: Preparation) -> None:
-    _preparations[prepared] = preparation
-    watch_calls(prepared, _calibrating)
-
-
-def _calibrating(prepared: nn.Module, batch: Batch) -> None:
-    if (preparation := _preparations.get(prepared)) and (listener := capture.listener()):
-        with listener.recording():
-            preparation.calibration.add(batch)
-
-
-def _converting(real: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    listener = capture.listener()
-    if not listener or not isinstance(model, fx.GraphModule) or observed_state(model) is None:
+def _converting(run: Listener, real: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(model, fx.GraphModule) or observed_state(model) is None:
         return real(model, *args, **kwargs)
-    listener.progress("Converting")
-    twin = None
-    with listener.guarded():
-        twin = detached_copy(model)  # Conversion takes the prepared model apart.
-    converted = _unheard(real, model, *args, **kwargs)
-    captured = None
-    with listener.guarded():
-        if twin is not None:
-            given = _arguments(real, model, *args, **kwargs)
-            preparation = _preparations.get(model) or _unseen_preparation(twin)
-            captured = conversion_of(
-                twin,
-                preparation,
-                lambda other: real(other, *args, **kwargs),
-                given["is_reference"],
-                given["is_decomposed"],
-            )
-    if captured:
-        listener.converted(dataclasses.replace(captured, quantized=converted))
+    run.progress("Converting")
+    prepared = attempt(run, detached_copy, model)  # Conversion takes the prepared model apart.
+    converted = call_paused(real, model, *args, **kwargs)
+
+    def describe() -> CapturedConversion | None:
+        if prepared is None:
+            return None
+        given = arguments_of(real, model, *args, **kwargs)
+        preparation = capture.state().fact(model, FxPreparation) or _unseen_preparation(prepared)
+        how = (lambda other: real(other, *args, **kwargs)), given["is_reference"], given["is_decomposed"]
+        return conversion_of(prepared, preparation, calibration_of(model), *how)
+
+    report(run, describe, quantized=converted)
     return converted
 
 
-def _unseen_preparation(prepared: fx.GraphModule) -> Preparation:
-    rules = mappings.rules_of(observed_state(prepared).qconfig_mapping, None)
-    return Preparation(
-        Export(origins=origins_of(prepared)), [dataclasses.replace(rule, is_default=True) for rule in rules]
-    )
+def _unseen_preparation(prepared: fx.GraphModule) -> FxPreparation:
+    found = mappings.overrides_of(observed_state(prepared).qconfig_mapping, None)
+    overrides = [dataclasses.replace(each, is_default=True) for each in found]
+    return FxPreparation(Export(origins=origins_of(prepared)), overrides)
 
 
-def _preparing_shadows(real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    shadows = _unheard(real, *args, **kwargs)
-    if listener := capture.listener():
-        with listener.guarded():
-            from torch.ao.quantization.quantize_fx import prepare_fx
+def _preparing_shadows(run: Listener, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    shadows = call_paused(real, *args, **kwargs)
+    with run.guarded():
+        from torch.ao.quantization.quantize_fx import prepare_fx
 
-            given = _arguments(real, *args, **kwargs)
-            model, example = given["model"], given["example_inputs"]
-            first = given["qconfig_multi_mapping"].qconfig_mappings_list[0]
-            if not given["custom_prepare_fn"] and not given["custom_tracer"]:
-                twin = copy.deepcopy(model)
-                _shadowed[shadows] = lambda: prepare_fx(
-                    copy.deepcopy(twin), first, example, backend_config=given["backend_config"]
-                )
-                _follow(shadows, dataclasses.replace(_preparation_of(model, first, example), config=None))
+        given = arguments_of(real, *args, **kwargs)
+        model, example = given["model"], given["example_inputs"]
+        first = given["qconfig_multi_mapping"].qconfig_mappings_list[0]
+        if not given["custom_prepare_fn"] and not given["custom_tracer"]:
+            kept, backend = copy.deepcopy(model), given["backend_config"]
+            fact = _NShadows(
+                dataclasses.replace(_preparation_of(model, first, example), config=None),
+                lambda: prepare_fx(copy.deepcopy(kept), first, example, backend_config=backend),
+            )
+            capture.state().remember(shadows, fact)
+            record_calibration(shadows)
     return shadows
 
 
-def _converting_shadows(real: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+def _converting_shadows(
+    run: Listener, real: Callable[..., Any], model: Any, *args: Any, **kwargs: Any
+) -> Any:
     """The numeric suite converts each subgraph on its own. We report the whole model, once."""
-    converted = _unheard(real, model, *args, **kwargs)
-    listener, prepare, preparation = capture.listener(), _shadowed.get(model), _preparations.get(model)
-    if not (listener and prepare and preparation):
-        return converted
-    captured = None
-    with listener.guarded():
+    converted = call_paused(real, model, *args, **kwargs)
+
+    def describe() -> CapturedConversion | None:
         from torch.ao.quantization.quantize_fx import convert_fx
 
-        prepared = prepare()
-        for batch in map(Batch.cloned, preparation.calibration):
+        if not (shadows := capture.state().fact(model, _NShadows)):
+            return None
+        prepared, batches = shadows.prepare(), calibration_of(model)
+        for batch in map(Batch.cloned, batches):
             prepared(*batch.args, **batch.kwargs)
-        captured = conversion_of(prepared, preparation, convert_fx, is_reference=False, is_decomposed=False)
-    if captured:
-        listener.converted(dataclasses.replace(captured, quantized=converted))
+        return conversion_of(prepared, shadows.preparation, batches, convert_fx)
+
+    report(run, describe, quantized=converted)
     return converted

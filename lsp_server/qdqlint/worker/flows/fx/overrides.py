@@ -1,4 +1,4 @@
-"""What each rule of a mapping really did, and why a layer stayed float."""
+"""What each override of a mapping really did, and why a layer stayed float."""
 
 from __future__ import annotations
 
@@ -16,12 +16,13 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 
 from qdqlint.report import Layer, Override
 from qdqlint.report.layer import CallOrder
+from qdqlint.worker.flows.config_history import RecordedOverride
 from qdqlint.worker.flows.fx import modules
 from qdqlint.worker.flows.fx.graph import TracedGraph, observed_state
-from qdqlint.worker.flows.fx.mappings import Rule
 from qdqlint.worker.flows.graphs import ops
-from qdqlint.worker.flows.graphs.groups import Group
+from qdqlint.worker.flows.graphs.groups import OpGroup
 from qdqlint.worker.flows.observers import describe_observer, is_observer
+from qdqlint.worker.flows.overrides import ConfigChoice, Match, resolve, winner
 
 _QUANTIZABLE = {"linear", *ops.CONVOLUTIONS}
 _NAMESPACES = {"operator": operator, "torch": torch, "torch.nn": nn, "torch.nn.functional": nn.functional}
@@ -29,7 +30,7 @@ _FUSED = "a rule by type that says None does not reach a fused module; exclude t
 
 
 @dataclass(frozen=True)
-class Address:
+class NodeAddress:
     """All that a mapping can know a node by."""
 
     module: str
@@ -40,7 +41,7 @@ class Address:
     """The one that `prepare_fx` gave it."""
 
 
-def addresses_of(prepared: fx.GraphModule) -> dict[fx.Node, Address]:
+def _addresses_of(prepared: fx.GraphModule) -> dict[fx.Node, NodeAddress]:
     state = observed_state(prepared)
     counts: Counter[tuple[str, Any]] = Counter()
     found = {}
@@ -56,7 +57,7 @@ def addresses_of(prepared: fx.GraphModule) -> dict[fx.Node, Address]:
             name, types, counted = node.target, (*_types_of(module), cls), (path.rpartition(".")[0], cls)
         order = None if node.op == "call_method" else (*counted, counts[counted])
         counts[counted] += 1
-        found[node] = Address(name, types, order, state.node_name_to_qconfig.get(node.name))
+        found[node] = NodeAddress(name, types, order, state.node_name_to_qconfig.get(node.name))
     return found
 
 
@@ -65,138 +66,127 @@ def _types_of(module: nn.Module) -> tuple[type, ...]:
     return tuple(map(type_before_parametrizations, parts))
 
 
-def matching(rules: Sequence[Rule], address: Address) -> list[int]:
+def _rank(entry: RecordedOverride, address: NodeAddress) -> tuple[int, int] | None:
+    key = entry.key
+    if entry.scope == "operator":
+        return (0, 0) if key == address.order else None
+    if entry.scope == "name":
+        return (1, -len(key)) if key and f"{address.module}.".startswith(f"{key}.") else None
+    if entry.scope == "regex":
+        return (2, 0) if re.match(key, address.module) else None
+    if entry.scope == "type":
+        return (3, address.types.index(key)) if key in address.types else None
+    return 4, 0
+
+
+def matches_of(entries: Sequence[RecordedOverride], address: NodeAddress) -> list[Match]:
     """In the order in which the library tries them."""
-
-    def rank(rule: Rule) -> tuple[int, int] | None:
-        if rule.scope == "operator":
-            return (0, 0) if rule.key == address.order else None
-        if rule.scope == "name":
-            return (
-                (1, -len(rule.key)) if rule.key and f"{address.module}.".startswith(f"{rule.key}.") else None
-            )
-        if rule.scope == "regex":
-            return (2, 0) if re.match(rule.key, address.module) else None
-        if rule.scope == "type":
-            return (3, address.types.index(rule.key)) if rule.key in address.types else None
-        return 4, 0
-
-    ranks = ((rank(rule), index) for index, rule in enumerate(rules) if not rule.is_replaced)
-    return [index for _, index in sorted(each for each in ranks if each[0])]
+    ranks = ((_rank(entry, address), index) for index, entry in enumerate(entries) if not entry.is_replaced)
+    by_qconfig: dict[int, int] = {}
+    matches = []
+    for position, (_, index) in enumerate(sorted(each for each in ranks if each[0])):
+        entry = entries[index]
+        # The library wants the same qconfig for every type in a fused module, so those win together.
+        rank = by_qconfig.setdefault(id(entry.config), position) if entry.scope == "type" else position
+        matches.append(Match(index, rank, (entry.config is None) == (address.qconfig is None)))
+    return matches
 
 
-class Judge:
-    def __init__(self, rules: Sequence[Rule], graph: TracedGraph, addresses: dict[fx.Node, Address]) -> None:
+class MappingOverrides:
+    """The overrides of a `QConfigMapping`, held against the qconfigs that `prepare_fx` gave the nodes."""
+
+    def __init__(
+        self, entries: Sequence[RecordedOverride], graph: TracedGraph, prepared: fx.GraphModule
+    ) -> None:
         self._graph = graph
-        self._addresses = addresses
-        in_use = {index for address in addresses.values() for index in matching(rules, address)[:1]}
-        self.rules = [rule for index, rule in enumerate(rules) if not rule.is_default or index in in_use]
-        self._covered: list[list[str]] = [[] for _ in self.rules]
-        self._taken: list[list[str]] = [[] for _ in self.rules]
-        self._winners: dict[str, int | None] = {}
+        self._addresses = _addresses_of(prepared)
+        in_use = {
+            match.override for each in self._addresses.values() for match in matches_of(entries, each)[:1]
+        }
+        self._entries = [each for index, each in enumerate(entries) if not each.is_default or index in in_use]
 
-    def address(self, node: fx.Node) -> Address:
+    def address(self, node: fx.Node) -> NodeAddress:
         return self._addresses[self._graph.sources[node]]
 
-    def judge(
-        self, layers: Sequence[Layer], calls: Sequence[list[Group]]
-    ) -> tuple[list[Override], list[Layer]]:
-        judged = [self._judge(layer, groups) for layer, groups in zip(layers, calls, strict=True)]
-        # The user wrote no rule of a default mapping, so one that does nothing is no finding.
+    def resolve(
+        self, layers: Sequence[Layer], calls: Sequence[list[OpGroup]]
+    ) -> tuple[tuple[Override, ...], list[Layer]]:
+        """What each override did, and the layers with their override and the reason why they are in float."""
+        entries, choices, explained = self._entries, [], []
+        for layer, groups in zip(layers, calls, strict=True):
+            has_weight = groups[0].weight_node is not None and layer.op in _QUANTIZABLE
+            explained.append(layer := self._explained(layer, groups, has_weight))
+            for address in (self.address(node) for group in groups for node in group.nodes):
+                quantized, matches = (
+                    layer.quantized and address.qconfig is not None,
+                    matches_of(entries, address),
+                )
+                choices.append(ConfigChoice(layer.fqn, quantized, matches, layer.quantized or has_weight))
+
+        def why_ignored(index: int, override: Override) -> str | None:
+            rival = None if override.beaten_by is None else entries[override.beaten_by].scope
+            return _FUSED if (override.scope, rival) == ("type", "global") else None
+
+        found = resolve([self._described(entry) for entry in entries], choices, why_ignored)
+        # The user wrote no override of a default mapping, so one that does nothing is no finding.
         kept = [
             i
-            for i, rule in enumerate(self.rules)
-            if self._taken[i] or rule.scope == "global" or not rule.is_default
+            for i, each in enumerate(found)
+            if each.taken or each.scope == "global" or not entries[i].is_default
         ]
-        renumbered: dict[int | None, int] = {old: new for new, old in enumerate(kept)}
-        overrides = [self._override(index) for index in kept]
-        usual = max(
-            kept, key=lambda i: len(self._taken[i]) * (self.rules[i].qconfig is not None), default=None
+        position: dict[int | None, int] = {old: new for new, old in enumerate(kept)}
+        usual = max(kept, key=lambda i: 0 if found[i].excludes else len(found[i].taken), default=None)
+        overrides = tuple(
+            dataclasses.replace(found[i], beaten_by=position.get(found[i].beaten_by)) for i in kept
         )
-        return (
-            [dataclasses.replace(each, beaten_by=renumbered.get(each.beaten_by)) for each in overrides],
-            [
-                dataclasses.replace(
-                    layer, override=renumbered.get(usual if layer.override is None else layer.override)
-                )
-                for layer in judged
-            ],
-        )
+        return overrides, [
+            dataclasses.replace(
+                each, override=position.get(usual if each.override is None else each.override)
+            )
+            for each in explained
+        ]
 
-    def _winner(self, address: Address) -> int | None:
-        found = matching(self.rules, address)
-        return next((i for i in found if (self.rules[i].qconfig is None) == (address.qconfig is None)), None)
-
-    def _judge(self, layer: Layer, groups: list[Group]) -> Layer:
-        has_weight = groups[0].weight_node is not None and layer.op in _QUANTIZABLE
-        is_quantized = any(group.weight for group in groups) if has_weight else layer.quantized
-        for address in (self.address(node) for group in groups for node in group.nodes):
-            winner = self._winner(address)
-            for index in matching(self.rules, address):
-                rule = self.rules[index]
-                # The library wants the same rule for every type in a fused module.
-                wins = winner is not None and (
-                    index == winner
-                    or (
-                        rule.scope == self.rules[winner].scope == "type"
-                        and rule.qconfig is self.rules[winner].qconfig
-                    )
-                )
-                if is_quantized or has_weight or rule.qconfig is None:
-                    self._covered[index].append(layer.fqn)
-                    self._taken[index] += [layer.fqn] * (wins and (is_quantized or rule.qconfig is None))
-        winner = self._winners[layer.fqn] = self._winner(self.address(groups[0].root))
-        stays = next((group for group in groups if not group.weight), None) if has_weight else None
+    def _explained(self, layer: Layer, groups: list[OpGroup], has_weight: bool) -> Layer:
+        index = winner(matches_of(self._entries, self.address(groups[0].root)))
+        won = None if index is None else self._entries[index]
+        in_float = next((group for group in groups if has_weight and not group.weight), None)
         return dataclasses.replace(
             layer,
-            quantized=is_quantized,
-            override=winner if winner is not None and self.rules[winner].qconfig is not None else None,
-            left_in_float=self._why_float(stays) if stays else None,
-            call_orders=self._call_orders(layer, groups, winner),
+            quantized=any(group.weight for group in groups) if has_weight else layer.quantized,
+            override=index if won and won.config is not None else None,
+            left_in_float=self._why_float(in_float) if in_float else None,
+            call_orders=self._call_orders(layer, groups, won is not None and won.scope == "operator"),
         )
 
-    def _why_float(self, group: Group) -> str | None:
+    def _why_float(self, group: OpGroup) -> str | None:
         address = self.address(group.root)
-        winner = self._winner(address)
-        if winner is None:
-            # A mapping that is given to the conversion alone may exclude more.
-            return (
-                None if matching(self.rules, address) else "no rule covers it, and there is no global qconfig"
-            )
-        if address.qconfig is None:
+        if not (matches := matches_of(self._entries, address)):
+            return "no rule covers it, and there is no global qconfig"
+        # Where none won, a mapping that was given to the conversion alone has excluded it.
+        if winner(matches) is None or address.qconfig is None:
             return None
         activation, weight = (describe_observer(make()).label for make in address.qconfig[:2])
         return f"the backend has no {group.op} for {activation} activations with {weight} weights"
 
-    def _call_orders(self, layer: Layer, groups: list[Group], winner: int | None) -> tuple[CallOrder, ...]:
-        """The calls of the layer that a rule by its name would not reach."""
-        by_order = layer.functional or (winner is not None and self.rules[winner].scope == "operator")
+    def _call_orders(
+        self, layer: Layer, groups: list[OpGroup], is_set_by_order: bool
+    ) -> tuple[CallOrder, ...]:
+        """The calls of the layer that an override by its name would not reach."""
         found = []
         for group in groups:
             for address in map(self.address, group.nodes if layer.quantized else group.nodes[:1]):
-                if address.order and (by_order or address.module != layer.fqn):
+                if address.order and (layer.functional or is_set_by_order or address.module != layer.fqn):
                     module, callee, index = address.order
                     if name := _public_name(callee):
                         found.append(CallOrder(module, name, index, address is self.address(group.root)))
         return tuple(dict.fromkeys(found))
 
-    def _override(self, index: int) -> Override:
-        rule = self.rules[index]
-        covered, taken = (tuple(dict.fromkeys(names[index])) for names in (self._covered, self._taken))
-        beaten_by, failure = None, None
-        if rule.is_replaced:
-            same = (
-                i for i, other in enumerate(self.rules) if (other.scope, other.key) == (rule.scope, rule.key)
-            )
-            beaten_by = max(same)
-        elif not taken:
-            beaten_by = next((found for name in covered if (found := self._winners[name]) != index), None)
-        if beaten_by is not None and rule.scope == "type" and self.rules[beaten_by].scope == "global":
-            beaten_by, failure = None, _FUSED
-        excludes = rule.qconfig is None
-        return Override(
-            rule.scope, _pattern(rule), rule.location, "fx", excludes, covered, taken, beaten_by, failure
+    def _described(self, entry: RecordedOverride) -> Override:
+        same = (
+            i for i, each in enumerate(self._entries) if (each.scope, each.key) == (entry.scope, entry.key)
         )
+        said = entry.scope, _pattern(entry), entry.location, "fx", entry.config is None
+        return Override(*said, beaten_by=max(same) if entry.is_replaced else None)
 
 
 def _public_name(callee: Any) -> str | None:
@@ -205,8 +195,8 @@ def _public_name(callee: Any) -> str | None:
     return next((f"{home}.{name}" for home in homes), None)
 
 
-def _pattern(rule: Rule) -> str:
-    if rule.scope == "operator":
-        module, callee, index = rule.key
+def _pattern(entry: RecordedOverride) -> str:
+    if entry.scope == "operator":
+        module, callee, index = entry.key
         return f'call {index} of {getattr(callee, "__name__", callee)} in "{module}"'
-    return "" if rule.scope == "global" else str(getattr(rule.key, "__name__", rule.key))
+    return "" if entry.scope == "global" else str(getattr(entry.key, "__name__", entry.key))

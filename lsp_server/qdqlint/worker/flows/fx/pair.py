@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from qdqlint.worker.compare.tensors import Batch, as_float
 from qdqlint.worker.flows.fx.graph import TracedGraph
 from qdqlint.worker.flows.fx.replica import Replica
 from qdqlint.worker.flows.graphs import ops
-from qdqlint.worker.flows.graphs.groups import Group
+from qdqlint.worker.flows.graphs.groups import OpGroup
 from qdqlint.worker.flows.graphs.pair import GraphPair
 from qdqlint.worker.flows.graphs.sites import Sites
 
@@ -26,7 +27,10 @@ _QUANTIZED_DTYPES = {"uint8": torch.quint8, "int8": torch.qint8}
 
 
 class KernelPair(GraphPair):
-    """`quantized_inputs` are the positions at which the converted model takes a quantized tensor."""
+    """The model pair of a traced graph, whose quantized side is the replica.
+
+    `quantized_inputs` are the positions at which the converted model takes a quantized tensor.
+    """
 
     def __init__(
         self,
@@ -41,7 +45,7 @@ class KernelPair(GraphPair):
         self._model = replica.model
         self._quantized_inputs = quantized_inputs
         self._layer_at: dict[Node, int] = {}
-        self._kernels: dict[Group, Node] = {}
+        self._kernels: dict[OpGroup, Node] = {}
         for group in self._ends.values():
             found = (replica.nodes.get(graph.sources[node].name) for node in reversed(group.nodes))
             if node := next(filter(None, found), None):
@@ -57,7 +61,7 @@ class KernelPair(GraphPair):
         home = type(self._model.get_submodule(str(node.target))).__module__
         return ".quantized." in home and ".reference." not in home
 
-    def _call(self, group: Group, operands: dict[Node, Any], output: Tensor) -> Call:
+    def _call(self, group: OpGroup, operands: dict[Node, Any], output: Tensor) -> Call:
         call = super()._call(group, operands, output)
         site = call.input_sites[0] if group in self._kernels else None
         if site is None:
@@ -96,8 +100,7 @@ class KernelPair(GraphPair):
 
 
 def _attribute(model: fx.GraphModule, node: Node) -> Any:
-    owner, _, name = str(node.target).rpartition(".")
-    return getattr(model.get_submodule(owner), name)
+    return attrgetter(str(node.target))(model)
 
 
 def _after_rounding(node: Node) -> Node:

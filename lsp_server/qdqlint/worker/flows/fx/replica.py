@@ -6,9 +6,8 @@ A prepared graph does not tell: `convert_fx` drops some observers, and leaves so
 from __future__ import annotations
 
 import dataclasses
-import inspect
 from collections.abc import Callable
-from functools import reduce
+from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
@@ -17,18 +16,21 @@ from torch import Tensor, fx, nn
 from torch.fx import Node
 
 from qdqlint.report import QParams
+from qdqlint.worker import capture
 from qdqlint.worker.capture.patching import wrap
 from qdqlint.worker.compare.fake_quant import fake_quantize
+from qdqlint.worker.flows.frozen import detached_copy
 from qdqlint.worker.flows.graphs import rounding
 from qdqlint.worker.flows.graphs.rounding import Rounding
 from qdqlint.worker.flows.observers import describe_observer, dtype_name, with_scales
-from qdqlint.worker.flows.qat import detached_copy
-
-_converting: list[Replica] = []
+from qdqlint.worker.flows.wrapping import arguments_of
 
 
 class Replica:
-    """`convert` is the script's call, for another model. It `is_lowered` if it ends in real kernels."""
+    """Our own converted model, with the rounding that each observer and weight turned into.
+
+    `convert` is the script's call, for another model. It `is_lowered` if it ends in real kernels.
+    """
 
     def __init__(
         self, prepared: fx.GraphModule, convert: Callable[[fx.GraphModule], fx.GraphModule], is_lowered: bool
@@ -40,15 +42,15 @@ class Replica:
         """By the name of the module."""
         self.qconfigs: dict[str, Any] = {}
         """By the name of the node. A mapping that is given to the conversion may have withdrawn some."""
-        twin = detached_copy(prepared)
-        self.graph = twin.graph
-        for node in twin.graph.nodes:
+        own = detached_copy(prepared)
+        graph = own.graph
+        for node in graph.nodes:
             node.stack_trace = node.name  # The one mark that lowering hands on to the nodes that it makes.
-        _converting.append(self)
+        capture.state().remember(graph, self)
         try:
-            self.model = convert(twin)
+            self.model = convert(own)
         finally:
-            _converting.pop()
+            capture.state().forget(graph, Replica)
         for module in self.model.modules():
             module.training = False
         self.nodes: dict[str | None, Node] = {
@@ -63,25 +65,19 @@ def watch_conversion(library: ModuleType) -> None:
     wrap(library, "convert_weighted_module", _converting_module)
 
 
-def _replica_of(node: Node) -> Replica | None:
-    return next((replica for replica in _converting if replica.graph is node.graph), None)
-
-
 def _replacing_observer(
     real: Callable[..., None], model: fx.GraphModule, node: Node, *args: Any, **kwargs: Any
 ) -> None:
-    replica, before, after = _replica_of(node), node.prev, node.next
+    replica, before, after = capture.state().fact(node.graph, Replica), node.prev, node.next
     real(model, node, *args, **kwargs)
     if replica is None:
         return
-    replica.qconfigs = (
-        inspect.signature(real).bind(model, node, *args, **kwargs).arguments["node_name_to_qconfig"]
-    )
+    replica.qconfigs = arguments_of(real, model, node, *args, **kwargs)["node_name_to_qconfig"]
     if after.prev is before:
         return
 
     def attribute(target: str) -> Any:
-        return reduce(getattr, target.split("."), model)
+        return attrgetter(target)(model)
 
     dequantize, observer = after.prev, attribute(str(node.target))
     quantize = dequantize.all_input_nodes[0]
@@ -107,8 +103,8 @@ def _native_rounding(function: Any, values: list[Any], observer: Any, is_lowered
     qparams = describe_observer(observer)
     if qparams.dtype == "float16":
         # The dynamic fp16 kernel takes its input as it is.
-        is_exact = qparams.dynamic and is_lowered
-        return Rounding((lambda x: x) if is_exact else _to_half, _half(qparams.dynamic), observer)
+        is_exact, half = qparams.dynamic and is_lowered, QParams("float16", dynamic=qparams.dynamic)
+        return Rounding((lambda x: x) if is_exact else _to_half, half, observer)
     if qparams.dynamic:
         return Rounding(replay, qparams, observer)
     qparams = with_scales(qparams, values[0], values[1])
@@ -121,15 +117,11 @@ def _native_rounding(function: Any, values: list[Any], observer: Any, is_lowered
     return Rounding(lambda x: fake_quantize(x, *grid), qparams, observer)
 
 
-def _half(dynamic: bool = False) -> QParams:
-    return QParams("float16", dynamic=dynamic)
-
-
 def _converting_module(
     real: Callable[..., None], node: Node, modules: dict[str, nn.Module], *args: Any, **kwargs: Any
 ) -> None:
     real(node, modules, *args, **kwargs)
-    if replica := _replica_of(node):
+    if replica := capture.state().fact(node.graph, Replica):
         name = str(node.target)
         module = modules[""].get_submodule(name)
         reference: Any = module[0] if isinstance(module, nn.Sequential) else module
@@ -140,7 +132,7 @@ def _converting_module(
 
 def _weight_rounding(reference: Any, observer: Any, is_lowered: bool) -> Rounding:
     if reference.weight_dtype == torch.float16:
-        return Rounding(_to_half if is_lowered else lambda x: x, _half(), None)
+        return Rounding(_to_half if is_lowered else lambda x: x, QParams("float16"), None)
     qparams = dataclasses.replace(describe_observer(observer), dtype=dtype_name(reference.weight_dtype))
     qparams = with_scales(qparams, reference.weight_scale, reference.weight_zero_point)
     return Rounding(lambda _: reference.get_weight().detach(), qparams, None)

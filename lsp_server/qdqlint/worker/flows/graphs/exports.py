@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -12,41 +13,41 @@ from torch import fx, nn
 
 from qdqlint.worker import capture
 from qdqlint.worker.capture.constructions import Origin, origins_of
-from qdqlint.worker.capture.patching import wrap_if_present
 from qdqlint.worker.capture.usercode import user_location
 from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.flows.graphs import ops
+from qdqlint.worker.flows.wrapping import call_paused, wrap_optional
 
 
 @dataclass(frozen=True)
 class Export:
+    """The eager model that a graph was made from: its class, its modules' lines and its example inputs."""
+
     root_class: str = ""
     origins: dict[str, Origin] = field(default_factory=dict)
     example: Batch | None = None
     storages: frozenset[int] = frozenset()
 
 
-_exports: deque[Export] = deque(maxlen=64)
+class _LatestExports(deque[Export]):
+    def __init__(self) -> None:
+        super().__init__(maxlen=64)
 
 
-def record_exports() -> None:
+def record_exports(library: ModuleType) -> None:
     for name in ("export", "export_for_training", "load"):
-        wrap_if_present(torch.export, name, _exporting)
+        wrap_optional(library.export, name, _exporting)
 
 
-def _exporting(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    listener = capture.listener()
-    if not listener:
-        return real(*args, **kwargs)
-    listener.progress("Exporting")
-    with capture.paused():
-        program = real(*args, **kwargs)
-    model = args[0] if args else kwargs.get("mod")
-    with listener.guarded():
+def _exporting(run: capture.Listener, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    run.progress("Exporting")
+    program, model = call_paused(real, *args, **kwargs), args[0] if args else kwargs.get("mod")
+    with run.guarded():
         example = program.example_inputs and Batch(*program.example_inputs).cloned()
         origins = origins_of(model) if isinstance(model, nn.Module) else {"": Origin(user_location())}
-        _exports.append(Export(_root_class(program.graph), origins, example, _storages(program.state_dict)))
-    listener.progress("Running the script")
+        export = Export(_root_class(program.graph), origins, example, _storages(program.state_dict))
+        capture.state().part(_LatestExports).append(export)
+    run.progress("Running the script")
     return program
 
 
@@ -54,7 +55,9 @@ def export_behind(model: fx.GraphModule) -> Export:
     """The latest export that shares its weights with `model`; for a copy, the latest of the same class."""
     root_class, storages = _root_class(model.graph), _storages(model.state_dict())
     paths = {path for node in model.graph.nodes for path, _ in ops.module_stack(node)}
-    alike = [export for export in reversed(_exports) if export.root_class == root_class]
+    alike = [
+        export for export in reversed(capture.state().part(_LatestExports)) if export.root_class == root_class
+    ]
     alike.sort(key=lambda export: (export.storages.isdisjoint(storages), not paths <= export.origins.keys()))
     return alike[0] if alike else Export(root_class)
 

@@ -10,7 +10,8 @@ from __future__ import annotations
 import copy
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from functools import cache, reduce
+from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -38,6 +39,8 @@ def observers_by_node(prepared: fx.GraphModule) -> dict[str, Any]:
 
 
 class SwitchableGraph:
+    """Our copy of a converted graph, with one `switch` node for each quantize-dequantize pair."""
+
     def __init__(
         self, converted: fx.GraphModule, observers: Mapping[str, Any], trained: bool = False
     ) -> None:
@@ -69,7 +72,7 @@ class SwitchableGraph:
     def _copy(self, converted: fx.GraphModule, observers: Mapping[str, Any]) -> list[Node]:
         @cache
         def attribute(target: str) -> Any:
-            value = reduce(getattr, target.split("."), converted)
+            value = attrgetter(target)(converted)
             # The script may go on to train, and an inference tensor cannot enter a backward pass.
             return value.detach().clone() if isinstance(value, Tensor) else value
 
@@ -82,10 +85,8 @@ class SwitchableGraph:
                     source = copies[quantize.all_input_nodes[0]]
                     switches[quantize] = made = graph.create_node("call_function", switch, (source,))
                     made.meta = {key: source.meta[key] for key in ("val",) if key in source.meta}
-                    origins = quantize.meta.get("from_node") or ()
-                    observer = next(
-                        (observers[each.name] for each in origins if each.name in observers), None
-                    )
+                    origins = (each.name for each in quantize.meta.get("from_node") or ())
+                    observer = next((observers[name] for name in origins if name in observers), None)
                     self.roundings[made] = rounding.read(quantize, node, attribute, observer)
                 copies[node] = switches[quantize]
                 continue
@@ -101,9 +102,9 @@ class SwitchableGraph:
         for node, found in list(self.roundings.items()):
             for reader in list(node.users)[1:] if found.qparams.dynamic else ():
                 with graph.inserting_after(node):
-                    twin = graph.node_copy(node)
-                reader.replace_input_with(node, twin)
-                self.roundings[twin] = found
+                    own = graph.node_copy(node)
+                reader.replace_input_with(node, own)
+                self.roundings[own] = found
 
     def _trace_mutations(self) -> None:
         position = {node: index for index, node in enumerate(self.nodes)}
@@ -137,10 +138,8 @@ class SwitchableGraph:
             arguments = [given[name] for name in names if name not in keywords]
             leaves = fx_pytree.tree_flatten_spec((arguments, {name: given[name] for name in keywords}), spec)
         else:
-            leaves = [
-                *batch.args,
-                *(batch.kwargs[str(node.target)] for node in placeholders[len(batch.args) :]),
-            ]
+            named = placeholders[len(batch.args) :]
+            leaves = [*batch.args, *(batch.kwargs[str(node.target)] for node in named)]
         values = {node: value for node, value in self.attributes.items() if node.op == "get_attr"}
         values.update((node, copy.deepcopy(values[node])) for node in self.buffers)
         values.update(zip(placeholders, leaves, strict=True))

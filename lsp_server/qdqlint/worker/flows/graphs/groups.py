@@ -16,8 +16,8 @@ from qdqlint.worker.flows.graphs.graph import SwitchableGraph
 
 
 @dataclass(eq=False)
-class Group:
-    """One call of a layer."""
+class OpGroup:
+    """One call of a layer: an op, its `root`, with the ops that are fused into it. `Sites` adds its sites."""
 
     nodes: list[Node]
     weight_node: Node | None
@@ -68,6 +68,14 @@ class Group:
         )
 
 
+Group = OpGroup
+
+
+def main_call(calls: list[OpGroup]) -> OpGroup:
+    """The call that a layer is described by."""
+    return next((call for call in calls if call.is_quantized), calls[0])
+
+
 def producer(graph: SwitchableGraph, node: Node) -> Node:
     """The op that computed the values of `node`, which others have only rounded or rearranged."""
     while node in graph.roundings or ops.is_reshape(node):
@@ -75,7 +83,7 @@ def producer(graph: SwitchableGraph, node: Node) -> Node:
     return node
 
 
-def find_groups(graph: SwitchableGraph, producers: set[Node]) -> list[Group]:
+def find_groups(graph: SwitchableGraph, producers: set[Node]) -> list[OpGroup]:
     """`producers` are the ops that make a tensor which is quantized."""
     groups = []
     taken: set[Node] = set()
@@ -86,10 +94,9 @@ def find_groups(graph: SwitchableGraph, producers: set[Node]) -> list[Group]:
         obstacle = _obstacle(graph, node, changed_buffers)
         weight = _weight_node(graph, node)
         is_arithmetic = ops.name(node) in ops.ARITHMETIC and ops.is_float_tensor(node)
-        computes = (
-            not ops.is_reshape(node) and ops.name(node) not in ops.SELECTIONS and ops.is_float_tensor(node)
-        )
-        group = Group([node], weight, obstacle)
+        rearranges = ops.is_reshape(node) or ops.name(node) in ops.SELECTIONS
+        computes = not rearranges and ops.is_float_tensor(node)
+        group = OpGroup([node], weight, obstacle)
         wanted = weight or node in producers or is_arithmetic or (computes and group.input_specs)
         if obstacle or (wanted and node not in graph.constants):
             if not obstacle and (weight or is_arithmetic) and ops.name(node) not in ops.JOINS:
@@ -135,8 +142,8 @@ def _fused_after(graph: SwitchableGraph, node: Node) -> list[Node]:
     return fused
 
 
-def _name(graph: SwitchableGraph, groups: list[Group]) -> None:
-    def module_call(group: Group) -> str:
+def _name(graph: SwitchableGraph, groups: list[OpGroup]) -> None:
+    def module_call(group: OpGroup) -> str:
         return str(next(reversed(group.root.meta.get("nn_module_stack", {})), ""))
 
     in_call = Counter(map(module_call, groups))

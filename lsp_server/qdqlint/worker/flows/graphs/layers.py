@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections import defaultdict
 from collections.abc import Collection, Sequence
 from functools import reduce
 from itertools import pairwise
@@ -20,19 +19,12 @@ from qdqlint.worker.compare.fake_quant import stored_bytes
 from qdqlint.worker.flows.graphs import ops
 from qdqlint.worker.flows.graphs.exports import Export
 from qdqlint.worker.flows.graphs.graph import SwitchableGraph
-from qdqlint.worker.flows.graphs.groups import Group
+from qdqlint.worker.flows.graphs.groups import OpGroup, main_call
 from qdqlint.worker.flows.graphs.sites import Sites
 
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+)', re.MULTILINE)
 _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
 _PASSES = os.path.join("", "executorch", "backends", "")
-
-
-def calls_by_layer(sites: Sites) -> list[list[Group]]:
-    calls: dict[int, list[Group]] = defaultdict(list)
-    for group in sites.groups:
-        calls[group.layer].append(group)
-    return [calls[index] for index in range(len(sites.names))]
 
 
 def describe_layers(
@@ -42,25 +34,24 @@ def describe_layers(
     holders = sites.holders()
     return [
         _describe(graph, calls, export, folded, holders.get(index, ()))
-        for index, calls in enumerate(calls_by_layer(sites))
+        for index, calls in enumerate(sites.calls)
     ]
 
 
 def _describe(
     graph: SwitchableGraph,
-    calls: list[Group],
+    calls: list[OpGroup],
     export: Export,
     folded: Collection[str],
     readers: Sequence[str],
 ) -> Layer:
-    group = next((call for call in calls if call.is_quantized), calls[0])
+    group = main_call(calls)
     origin = _origin(group, export)
     weight_qparams = group.weight.site.qparams if group.weight else None
     size = 0
     if group.weight_node:
-        size = stored_bytes(
-            graph.constant(group.weight_node), weight_qparams, ops.weight_channel_dim(group.root)
-        )
+        weight = graph.constant(group.weight_node)
+        size = stored_bytes(weight, weight_qparams, ops.weight_channel_dim(group.root))
     lines = (
         next((frame for frame in frames_of(call.root) if is_user_file(frame.path)), None) for call in calls
     )
@@ -93,7 +84,7 @@ def frames_of(node: Node) -> list[Location]:
     ]
 
 
-def _origin(group: Group, export: Export) -> Origin:
+def _origin(group: OpGroup, export: Export) -> Origin:
     written = next(iter(frames_of(group.root)), None)
     by_user = written is not None and is_user_file(written.path)
     if not group.functional or (group.weight_node and group.fqn in export.origins):
@@ -107,7 +98,7 @@ def _origin(group: Group, export: Export) -> Origin:
     return Origin(definition, written)
 
 
-def _from_class_source(group: Group) -> Origin | None:
+def _from_class_source(group: OpGroup) -> Origin | None:
     """For a graph that was loaded from a file, whose modules this run never built."""
     stack = ops.module_stack(group.root)
     for (parent, cls), (path, _) in reversed(list(pairwise(stack))):

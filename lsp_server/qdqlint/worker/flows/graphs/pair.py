@@ -15,13 +15,15 @@ from qdqlint.worker.compare.model_pair import Call, PassHook, Shadows, Weight
 from qdqlint.worker.compare.tensors import Batch, map_tensors
 from qdqlint.worker.flows.graphs import ops
 from qdqlint.worker.flows.graphs.graph import SwitchableGraph
-from qdqlint.worker.flows.graphs.groups import Group
+from qdqlint.worker.flows.graphs.groups import OpGroup
 from qdqlint.worker.flows.graphs.sites import Sites
 
 _Values = dict[Node, Any]
 
 
 class GraphPair:
+    """The model pair of a switchable graph, which is the float model with every switch off."""
+
     def __init__(
         self,
         graph: SwitchableGraph,
@@ -67,7 +69,7 @@ class GraphPair:
 
     def run_float(self, batch: Batch, hook: PassHook, comparable_only: bool = True) -> Any:
         values = self._graph.bind(batch)
-        operands: dict[Group, _Values] = {}
+        operands: dict[OpGroup, _Values] = {}
         for node in self._steps:
             if group := self._starts.get(node):
                 operands[group] = {
@@ -77,23 +79,22 @@ class GraphPair:
             if site := self._noisy.get(node):
                 assert site.quantize
                 noise = partial(hook.noise, site, quantized=partial(site.quantize, value))
-                value = self._tapped(node, value, noise)
+                value = self._hooked(node, value, noise)
             elif (group := self._ends.get(node)) and isinstance(value, Tensor):
-                known = {each: values[each] for each in group.operands if each in values} | operands.pop(
-                    group
-                )
-                value = self._tapped(node, value, partial(self._finish_call, group, known, hook))
+                known = {each: values[each] for each in group.operands if each in values}
+                known |= operands.pop(group)
+                value = self._hooked(node, value, partial(self._finish_call, group, known, hook))
             self._store(node, value, values)
         return self._graph.result(values, comparable_only)
 
     def _keep(self, value: Any) -> Any:
-        """A later in-place op must not reach what a tap holds."""
+        """A later in-place op must not reach what a hook holds."""
         return map_tensors(lambda tensor: tensor.detach().clone(), value) if self._graph.mutates else value
 
-    def _tapped(self, node: Node, value: Tensor, hook: Callable[[Tensor], Tensor]) -> Tensor:
+    def _hooked(self, node: Node, value: Tensor, hook: Callable[[Tensor], Tensor]) -> Tensor:
         if not self._graph.mutates:
             return hook(value)
-        # The value may be a view that others see, so the tap's result goes back into the same memory.
+        # The value may be a view that others see, so the hook's result goes back into the same memory.
         seen = value.clone()
         result = hook(seen)
         if result is seen:
@@ -102,13 +103,13 @@ class GraphPair:
         is_shared = value._base is not None or node in self._graph.overwritten
         return value.copy_(result) if writable and is_shared else result.clone()
 
-    def _finish_call(self, group: Group, operands: _Values, hook: PassHook, output: Tensor) -> Tensor:
+    def _finish_call(self, group: OpGroup, operands: _Values, hook: PassHook, output: Tensor) -> Tensor:
         exact = output.detach()
         if group.weight:
             output = hook.noise(group.weight.site, output, partial(self._rerun_stored, group, operands, None))
         return hook.call(group.layer, output, partial(self._call, group, operands, exact))
 
-    def _call(self, group: Group, operands: _Values, output: Tensor) -> Call:
+    def _call(self, group: OpGroup, operands: _Values, output: Tensor) -> Call:
         inputs = tuple(operands[node].detach() for node in group.inputs)
         own_output = group.output_site if group.quantizes_its_output or not group.is_quantized else None
 
@@ -129,13 +130,13 @@ class GraphPair:
             group.layer, inputs, output, alone if makes_noise else None, rerun, group.input_sites, own_output
         )
 
-    def _rerun_stored(self, group: Group, operands: _Values, inputs: Sequence[Tensor] | None) -> Tensor:
+    def _rerun_stored(self, group: OpGroup, operands: _Values, inputs: Sequence[Tensor] | None) -> Tensor:
         changes = {node: self._stored[node]() for node in group.parameters}
         if inputs is not None:
             changes.update(zip(group.inputs, inputs, strict=True))
         return self._rerun(group, operands | changes)
 
-    def _rerun(self, group: Group, values: _Values) -> Tensor:
+    def _rerun(self, group: OpGroup, values: _Values) -> Tensor:
         if ops.is_in_place(group.root) and group.root not in self._graph.needless_in_place:
             target = group.root.all_input_nodes[0]
             values[target] = values[target].clone()
@@ -150,7 +151,7 @@ class GraphPair:
         self, batch: Batch, record: Callable[[int, Tensor], None], comparable_only: bool = True
     ) -> Any:
         values = self._graph.bind(batch)
-        awaited: dict[Node, Group] = {}
+        awaited: dict[Node, OpGroup] = {}
         for node in self._steps:
             if node in self._stored:
                 value = self._stored[node]()

@@ -22,6 +22,8 @@ from qdqlint.worker.flows.observers import describe_observer, dtype_name, with_s
 
 @dataclass(frozen=True, eq=False)
 class Rounding:
+    """What one quantize-dequantize pair does to its tensor."""
+
     quantize: Quantize
     qparams: QParams
     observer: Any
@@ -71,12 +73,8 @@ def read(quantize: Node, dequantize: Node, attribute: Callable[[str], Any], obse
         return result
 
     qparams = _qparams(quantize, constants, observer)
-    if (
-        qparams.real_range
-        and qparams.scale
-        and math.isfinite(qparams.scale)
-        and "out_dtype" not in dequantize.kwargs
-    ):
+    is_per_tensor = qparams.real_range and qparams.scale and math.isfinite(qparams.scale)
+    if is_per_tensor and "out_dtype" not in dequantize.kwargs:
         grid: Any = (qparams.scale, qparams.zero_point, qparams.quant_min, qparams.quant_max)
         return Rounding(lambda x: fake_quantize(x, *grid), qparams, observer)
     return Rounding(replay, qparams, observer)
@@ -102,11 +100,8 @@ def _qparams(quantize: Node, constants: dict[Node, Any], observer: Any) -> QPara
         qparams = _in_blocks(qparams, value("block_size"), quantize.all_input_nodes[0].meta.get("val"))
     elif kind == "quantize_per_token":
         qparams = dataclasses.replace(qparams, granularity="per-token")
-    if (
-        qparams.quant_min is not None
-        and qparams.quant_max is not None
-        and qparams.quant_max - qparams.quant_min < 16
-    ):
+    low, high = qparams.quant_min, qparams.quant_max
+    if low is not None and high is not None and high - low < 16:
         qparams = dataclasses.replace(qparams, dtype="int4")
     return qparams if scale is None else with_scales(qparams, scale, value("zero_point", "zero_points"))
 

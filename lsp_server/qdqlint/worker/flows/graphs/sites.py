@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections import defaultdict
 from functools import cache, partial
 
-from torch import Tensor
 from torch.fx import Node
 
 from qdqlint.worker.compare.model_pair import Site, Weight
 from qdqlint.worker.flows.graphs import ops
 from qdqlint.worker.flows.graphs.graph import SwitchableGraph
-from qdqlint.worker.flows.graphs.groups import Group, find_groups, producer
+from qdqlint.worker.flows.graphs.groups import OpGroup, find_groups, producer
 
 
 class Sites:
-    """A weight goes to its layer, an activation to its producer, and a model input to its first reader."""
+    """The layers of a graph, and the sites that are charged to each.
+
+    A weight goes to its layer, an activation to its producer, and a model input to its first reader.
+    """
 
     def __init__(self, graph: SwitchableGraph) -> None:
         self._graph = graph
@@ -27,8 +29,11 @@ class Sites:
         self.names = list(dict.fromkeys(group.fqn for group in self.groups))
         indices = {name: index for index, name in enumerate(self.names)}
         self._group_of = {node: group for group in self.groups for node in group.nodes}
+        self.calls: list[list[OpGroup]] = [[] for _ in self.names]
+        """The groups of each layer."""
         for group in self.groups:
             group.layer = indices[group.fqn]
+            self.calls[group.layer].append(group)
             self._sort_operands(group)
 
         self.by_node: dict[Node, Site] = {}
@@ -56,7 +61,7 @@ class Sites:
                 return []
         return found
 
-    def _sort_operands(self, group: Group) -> None:
+    def _sort_operands(self, group: OpGroup) -> None:
         graph = self._graph
         operands = (each for node in group.nodes for each in node.all_input_nodes if each not in group.nodes)
         group.operands = list(dict.fromkeys(operands))
@@ -90,9 +95,9 @@ class Sites:
             if is_output:
                 owner.output_site = owner.output_site or site
 
-    def _readers(self, node: Node) -> list[Group]:
+    def _readers(self, node: Node) -> list[OpGroup]:
         """The layers that this tensor reaches first."""
-        found: dict[Group, None] = {}
+        found: dict[OpGroup, None] = {}
         pending, seen = list(node.users), set()
         while pending:
             user = pending.pop(0)
@@ -103,13 +108,9 @@ class Sites:
                 pending += user.users
         return list(found)
 
-    def _connect(self, group: Group) -> None:
-        specs = getattr(ops.annotation(group.root), "input_qspec_map", None) or {}
+    def _connect(self, group: OpGroup) -> None:
         # Reading a tensor that its producer quantized does not make a float op a quantized one.
-        wants_quantized = any(spec is not None for spec in specs.values())
-        group.input_sites = tuple(
-            self.by_node.get(node) if wants_quantized else None for node in group.inputs
-        )
+        group.input_sites = tuple(self.by_node.get(x) if group.input_specs else None for x in group.inputs)
         if group.quantizes_its_output and not group.output_site:
             group.output_site = next(filter(None, map(self.by_node.get, group.end.users)), None)
         node = group.weight_node
@@ -118,18 +119,10 @@ class Sites:
                 self.weights[group.layer, node] = self._weight(group, node)
             group.weight = self.weights[group.layer, node]
 
-    def _weight(self, group: Group, node: Node) -> Weight:
+    def _weight(self, group: OpGroup, node: Node) -> Weight:
         found, value = self._graph.roundings[node], partial(self._graph.constant, node)
-
-        @cache
-        def stored() -> Tensor:
-            return found.quantize(value())
-
-        return Weight(
-            Site(group.layer, "weight", found.qparams, None, ops.weight_channel_dim(group.root)),
-            value,
-            stored,
-        )
+        site = Site(group.layer, "weight", found.qparams, None, ops.weight_channel_dim(group.root))
+        return Weight(site, value, cache(lambda: found.quantize(value())))
 
     def _find_shared_observers(self) -> None:
         sharers: dict[int, dict[Site, None]] = defaultdict(dict)
@@ -155,6 +148,6 @@ class Sites:
         return {layer: list(reversed(names)) for layer, names in held.items()}
 
 
-def _is_an_image(node: Node, owner: Group, readers: list[Group]) -> bool:
+def _is_an_image(node: Node, owner: OpGroup, readers: list[OpGroup]) -> bool:
     has_features_last = any(group.op in ("linear", "matmul", "layer_norm") for group in (owner, *readers))
     return getattr(node.meta.get("val"), "ndim", 0) == 4 and not has_features_last

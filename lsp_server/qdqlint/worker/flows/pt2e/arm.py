@@ -1,4 +1,4 @@
-"""What sets Arm's quantizers apart: the order of their rules, their finders and their own configs."""
+"""What sets Arm's quantizers apart: the order of their overrides, their finders and their own configs."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import fx
 
 
 def is_legacy(quantizer: Any) -> bool:
-    """The older implementation, in which the first rule wins."""
+    """The older implementation, in which the first override wins."""
     return not getattr(quantizer, "use_composable_quantizer", True)
 
 

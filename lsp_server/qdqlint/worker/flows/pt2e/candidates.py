@@ -8,17 +8,17 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
-from qdqlint.report import Layer, QParams
+from qdqlint.report import Layer
 from qdqlint.report.layer import CUSTOM
-from qdqlint.worker.compare.model_pair import Shadows, Site, Weight
-from qdqlint.worker.compare.observed import ObserverShadows, Recipe
-from qdqlint.worker.flows.graphs import ops
+from qdqlint.worker.compare.model_pair import Shadows
+from qdqlint.worker.compare.observed import Recipe
+from qdqlint.worker.flows.config_history import RecordedOverride
+from qdqlint.worker.flows.graphs.conversion import observer_shadows
 from qdqlint.worker.flows.graphs.graph import SwitchableGraph
-from qdqlint.worker.flows.graphs.groups import Group
+from qdqlint.worker.flows.graphs.groups import OpGroup
 from qdqlint.worker.flows.pt2e import arm
-from qdqlint.worker.flows.pt2e.overrides import Rules
 from qdqlint.worker.flows.pt2e.quantizers import dialect_of
-from qdqlint.worker.flows.recipes import Cookbook, scheme_of
+from qdqlint.worker.flows.recipes import StandardRecipes, scheme_of
 
 _OBSERVERS = {"min-max", "histogram", "percentile", "symmetric", "affine"}
 _EXPRESSIBLE = {
@@ -31,43 +31,38 @@ _EXPRESSIBLE = {
 def build_shadows(
     graph: SwitchableGraph,
     layers: Sequence[Layer],
-    calls: Sequence[list[Group]],
-    rules: Rules,
+    calls: Sequence[list[OpGroup]],
+    overrides: Sequence[RecordedOverride],
     custom: dict[str, Any],
 ) -> Shadows:
-    cookbook = Cookbook(importlib.import_module("torchao.quantization.pt2e.observer"))
+    standard = StandardRecipes(importlib.import_module("torchao.quantization.pt2e.observer"))
     extra = [_recipe_of(CUSTOM + name, name, config) for name, config in custom.items()]
-    family = ObserverShadows()
-    for index, (layer, groups) in enumerate(zip(layers, calls, strict=True)):
-        group = next((each for each in groups if each.is_quantized), groups[0])
-        rule = rules.rules[layer.override] if layer.override is not None else None
-        dialect = dialect_of(rule.quantizer) if rule else "custom"
-        passes_through = group.op in ops.ON_THE_SAME_GRID - ops.JOINS and not layer.readers
-        if layer.obstacle or passes_through:
-            continue
-        recipes = []
-        if layer.quantized or layer.output_qparams:
-            recipes = list(_standard(cookbook, layer, group, dialect))
-            recipes = _for_arm(recipes, layer, rule.quantizer) if rule and dialect == "arm" else recipes
+
+    def recipes_for(layer: Layer, group: OpGroup) -> list[Recipe]:
+        source = None if layer.override is None else overrides[layer.override]
+        dialect, recipes = dialect_of(source.quantizer) if source else "custom", []
+        if layer.left_in_float and source:
+            recipes = [_recipe_of("default", "quantized like the others", source.config)]
+        elif layer.quantized or layer.output_qparams:
+            recipes = list(_standard(standard, layer, group, dialect))
+            recipes = _for_arm(recipes, layer, source.quantizer) if source and dialect == "arm" else recipes
             recipes = [_where_it_quantizes(recipe, layer, group) for recipe in recipes]
-        if layer.left_in_float and rule:
-            recipes = [_recipe_of("default", "quantized like the others", rule.config)]
-        if recipes:
-            family.add(index, recipes + extra * (group.weight_node is not None), weight_of(graph, group))
-    return family.build()
+        return recipes + extra if recipes and group.weight_node else recipes
+
+    return observer_shadows(graph, layers, calls, recipes_for)
 
 
-def _standard(cookbook: Cookbook, layer: Layer, group: Group, dialect: str) -> Iterator[Recipe]:
+def _standard(standard: StandardRecipes, layer: Layer, group: OpGroup, dialect: str) -> Iterator[Recipe]:
     fan_in = group.weight.value().shape[1] if group.weight and layer.op == "linear" else None
     activation = next(iter(layer.input_qparams), layer.output_qparams)
-    for recipe in cookbook.recipes(layer.weight_qparams, activation, fan_in):
+    for recipe in standard.recipes(layer.weight_qparams, activation, fan_in):
         if dialect in _EXPRESSIBLE and recipe.key not in _EXPRESSIBLE[dialect]:
             continue
         if recipe.key != "dynamic" or _has_a_dynamic_kernel(group, dialect):
             yield recipe
 
 
-def _where_it_quantizes(recipe: Recipe, layer: Layer, group: Group) -> Recipe:
+def _where_it_quantizes(recipe: Recipe, layer: Layer, group: OpGroup) -> Recipe:
     if recipe.key == "float":
         return recipe
     inputs = recipe.inputs if layer.quantized else None
@@ -96,18 +91,10 @@ def _arm_recipe(width: str, is_per_channel: bool, is_qat: bool) -> Recipe:
     return _recipe_of(width, f"{width} activations", arm.own_config(width, is_per_channel, is_qat))
 
 
-def _has_a_dynamic_kernel(group: Group, dialect: str) -> bool:
+def _has_a_dynamic_kernel(group: OpGroup, dialect: str) -> bool:
     if dialect == "xnnpack" and group.op == "conv2d" and group.weight:
         return len(group.nodes) == 1 and group.weight.value().shape[1] > 1
     return group.op == "linear" or dialect == "custom"
-
-
-def weight_of(graph: SwitchableGraph, group: Group) -> Weight | None:
-    node = group.weight_node
-    if group.weight or node is None:
-        return group.weight
-    unquantized = Site(group.layer, "weight", QParams("float32"), None, ops.weight_channel_dim(group.root))
-    return Weight(unquantized, lambda: graph.constant(node), lambda: graph.constant(node))
 
 
 def _recipe_of(key: str, name: str, config: Any) -> Recipe:

@@ -1,4 +1,4 @@
-"""What each rule really did, read from the annotations that were made, and why a layer stayed float."""
+"""What each override really did, read from the annotations that were made, and why a layer stayed float."""
 
 from __future__ import annotations
 
@@ -9,10 +9,12 @@ from typing import Any
 from torch import fx
 
 from qdqlint.report import Layer, Override
+from qdqlint.worker.flows.config_history import RecordedOverride
 from qdqlint.worker.flows.graphs import ops
-from qdqlint.worker.flows.graphs.groups import Group
+from qdqlint.worker.flows.graphs.groups import OpGroup, main_call
+from qdqlint.worker.flows.overrides import ConfigChoice, Match, resolve, winners
 from qdqlint.worker.flows.pt2e import arm
-from qdqlint.worker.flows.pt2e.quantizers import Rule, dialect_of, members_of, rules_of
+from qdqlint.worker.flows.pt2e.quantizers import dialect_of, members_of, overrides_of
 
 _QUANTIZABLE = {
     "xnnpack": {"linear", "conv1d", "conv2d", "conv_transpose2d"},
@@ -20,19 +22,21 @@ _QUANTIZABLE = {
     "arm": {"linear", "conv1d", "conv2d", "conv_transpose2d"},
 }
 _PRECEDENCE = {"name": 0, "type": 1, "operator": 2, "global": 3}
+_FILTERED_OPS = {*ops.WEIGHT_POSITION, *ops.ARITHMETIC}
+_MIXED = "X86InductorQuantizer drops a rule that mixes dynamic and static quantization"
 
 
-class Rules:
-    """The rules of a quantizer at the moment of `prepare_pt2e`, which the script may change afterwards."""
+class QuantizerOverrides:
+    """The overrides of a quantizer at the moment of `prepare_pt2e`. The script may change it afterwards."""
 
     def __init__(self, quantizer: Any, model: fx.GraphModule) -> None:
-        self.rules = rules_of(quantizer)
+        self.entries = overrides_of(quantizer)
         self._members = list(members_of(quantizer))
         self.dialects = [dialect_of(member) for member in self._members]
-        filters = {id(rule.quantizer): rule.key for rule in self.rules if rule.scope == "filter" and rule.key}
-        calls = [
-            node for node in model.graph.nodes if ops.name(node) in {*ops.WEIGHT_POSITION, *ops.ARITHMETIC}
-        ]
+        filters = {
+            id(each.quantizer): each.key for each in self.entries if each.scope == "filter" and each.key
+        }
+        calls = [node for node in model.graph.nodes if ops.name(node) in _FILTERED_OPS]
         self._filtered = {
             member: {_identity(node) for node in calls if not admits(node)}
             for member, admits in filters.items()
@@ -40,137 +44,108 @@ class Rules:
         self._found: dict[int, set[tuple[str, str]]] = {}
 
     def find_nodes(self, prepared: fx.GraphModule) -> None:
-        """A rule for nodes selects among those that the quantizer's own passes have left."""
-        for index, rule in enumerate(self.rules):
-            if rule.scope == "nodes":
-                self._found[index] = set(map(_identity, arm.found_by(rule.key, prepared)))
+        """An override for nodes selects among those that the quantizer's own passes have left."""
+        for index, entry in enumerate(self.entries):
+            if entry.scope == "nodes":
+                self._found[index] = set(map(_identity, arm.found_by(entry.key, prepared)))
 
-    def judge(
-        self, layers: Sequence[Layer], calls: Sequence[list[Group]]
-    ) -> tuple[list[Override], list[Layer]]:
+    def resolve(
+        self, layers: Sequence[Layer], calls: Sequence[list[OpGroup]]
+    ) -> tuple[tuple[Override, ...], list[Layer]]:
+        """What each override did, and the layers with their override and the reason why they are in float."""
         quantizable = {layer.op for layer in layers if layer.weight_qparams}
         quantizable.update(*(_QUANTIZABLE.get(dialect, ()) for dialect in self.dialects))
         if not any(layer.quantized for layer in layers):
             quantizable.update(("linear", "conv2d"))
+        overrides = [self._described(index, entry) for index, entry in enumerate(self.entries)]
+        defaults = [index for index, entry in enumerate(self.entries) if entry.scope == "global"][::-1]
 
-        covered: list[list[str]] = [[] for _ in self.rules]
-        winners: dict[str, list[int]] = {}
-        judged = []
+        choices, explained = [], []
         for layer, groups in zip(layers, calls, strict=True):
-            group = next((each for each in groups if each.is_quantized), groups[0])
+            group = main_call(groups)
             matching = self._matching(group)
+            live = [index for index in matching if overrides[index].beaten_by is None]
+            annotated = self._annotated_by(group, live)
+            matches = [Match(index, is_eligible=index in annotated) for index in matching]
             has_weight = group.weight_node is not None and layer.op in quantizable
             if layer.quantized or has_weight:
-                for index in matching:
-                    covered[index].append(layer.fqn)
-            live = [index for index in matching if self._replaced_by(index) is None]
-            winners[layer.fqn] = self._winners(group, live)
-            sources = [
-                i for i in (*winners[layer.fqn], *live, *self._globals()) if self.rules[i].config is not None
-            ]
-            reason = self._why_float(groups, live) if has_weight else None
-            judged.append(
-                dataclasses.replace(layer, override=next(iter(sources), None), left_in_float=reason)
+                choices.append(ConfigChoice(layer.fqn, layer.quantized, matches))
+            source = next(
+                (i for i in (*winners(matches), *live, *defaults) if not overrides[i].excludes), None
             )
-        return [self._override(index, names, winners) for index, names in enumerate(covered)], judged
+            reason = self._why_float(groups, live) if has_weight else None
+            explained.append(dataclasses.replace(layer, override=source, left_in_float=reason))
 
-    def _winners(self, group: Group, live: list[int]) -> list[int]:
-        if live and dialect_of(self.rules[live[0]].quantizer) == "arm":
-            # Arm adapts a config to each op, but the first rule that it tries always takes the op.
-            return live[:1] * (group.is_quantized == (self.rules[live[0]].config is not None))
-        return [index for index in live if _has_config(group, self.rules[index].config)]
+        def why_ignored(index: int, override: Override) -> str | None:
+            return self._why_dropped(self.entries[index]) if override.covered else None
 
-    def _globals(self) -> list[int]:
-        return [index for index, rule in reversed(list(enumerate(self.rules))) if rule.scope == "global"]
+        return resolve(overrides, choices, why_ignored), explained
 
-    def _matching(self, group: Group) -> list[int]:
+    def _annotated_by(self, group: OpGroup, live: list[int]) -> list[int]:
+        """The overrides that the group's annotation agrees with."""
+        if live and dialect_of(self.entries[live[0]].quantizer) == "arm":
+            # Arm adapts a config to each op, but the first override that it tries always takes the op.
+            return live[:1] * (group.is_quantized == (self.entries[live[0]].config is not None))
+        return [index for index in live if _has_config(group, self.entries[index].config)]
+
+    def _matching(self, group: OpGroup) -> list[int]:
         """In the order in which the quantizers try them."""
         found = [
             index
-            for index, rule in enumerate(self.rules)
-            if (_covers(rule, group) or _identity(group.root) in self._found.get(index, ()))
-            and _identity(group.root) not in self._filtered.get(id(rule.quantizer), ())
+            for index, entry in enumerate(self.entries)
+            if (_covers(entry, group) or _identity(group.root) in self._found.get(index, ()))
+            and _identity(group.root) not in self._filtered.get(id(entry.quantizer), ())
         ]
         position = {id(member): index for index, member in enumerate(self._members)}
-        return sorted(found, key=lambda i: (position[id(self.rules[i].quantizer)], self._precedence(i)))
+        return sorted(found, key=lambda i: (position[id(self.entries[i].quantizer)], self._precedence(i)))
 
     def _precedence(self, index: int) -> int:
-        rule = self.rules[index]
-        last_wins = dialect_of(rule.quantizer) == "arm" and not arm.is_legacy(rule.quantizer)
-        return -index if last_wins and rule.scope != "global" else _PRECEDENCE[rule.scope]
+        entry = self.entries[index]
+        last_wins = dialect_of(entry.quantizer) == "arm" and not arm.is_legacy(entry.quantizer)
+        return -index if last_wins and entry.scope != "global" else _PRECEDENCE[entry.scope]
 
-    def _replaced_by(self, index: int) -> int | None:
-        rule = self.rules[index]
-        if dialect_of(rule.quantizer) == "x86" and any(map(_is_dynamic, self.rules)) != all(
-            map(_is_dynamic, self.rules)
-        ):
-            return None  # The later rule may be the one that was dropped.
-        later = enumerate(self.rules[index + 1 :], index + 1)
-        same = (i for i, other in later if other.quantizer is rule.quantizer and other.scope == rule.scope)
-        return next((i for i in same if self.rules[i].key == rule.key), None)
-
-    def _override(self, index: int, covered: list[str], winners: dict[str, list[int]]) -> Override:
-        rule = self.rules[index]
-        taken = [name for name in covered if index in winners[name]]
-        beaten_by = self._replaced_by(index)
-        failure = None if self._found.get(index, True) else "it selects no node of the graph"
-        if covered and not taken and beaten_by is None:
-            failure = self._why_ignored(rule)
-            beaten_by = (
-                None if failure else next((winners[name][0] for name in covered if winners[name]), None)
-            )
-        return Override(
-            rule.scope,
-            _pattern(rule),
-            rule.location,
-            dialect_of(rule.quantizer),
-            excludes=rule.config is None,
-            covered=tuple(covered),
-            taken=tuple(taken),
-            beaten_by=beaten_by,
-            failure=failure,
+    def _described(self, index: int, entry: RecordedOverride) -> Override:
+        dialect, later = dialect_of(entry.quantizer), enumerate(self.entries[index + 1 :], index + 1)
+        alike = (
+            (i, each) for i, each in later if each.quantizer is entry.quantizer and each.scope == entry.scope
         )
+        replaced_by = next((i for i, each in alike if each.key == entry.key), None)
+        if dialect == "x86" and len(set(map(_is_dynamic, self.entries))) > 1:
+            replaced_by = None  # The later override may be the one that was dropped.
+        failure = None if self._found.get(index, True) else "it selects no node of the graph"
+        said = entry.scope, _pattern(entry), entry.location, dialect, entry.config is None
+        return Override(*said, beaten_by=replaced_by, failure=failure)
 
-    def _why_ignored(self, rule: Rule) -> str | None:
-        siblings = [
-            other for other in self.rules if other.quantizer is rule.quantizer and other.config is not None
-        ]
-        if (
-            dialect_of(rule.quantizer) == "x86"
-            and rule.config
-            and _is_dynamic(rule) != _is_dynamic(siblings[0])
-        ):
-            return "X86InductorQuantizer drops a rule that mixes dynamic and static quantization"
-        return None
+    def _why_dropped(self, entry: RecordedOverride) -> str | None:
+        if dialect_of(entry.quantizer) != "x86" or not entry.config:
+            return None
+        first = next(each for each in self.entries if each.quantizer is entry.quantizer and each.config)
+        return None if _is_dynamic(entry) == _is_dynamic(first) else _MIXED
 
-    def _why_float(self, groups: list[Group], live: list[int]) -> str | None:
+    def _why_float(self, groups: list[OpGroup], live: list[int]) -> str | None:
         group = next((each for each in groups if not each.weight), None)
-        if group is None or any(self.rules[index].config is None for index in live):
+        if group is None or any(self.entries[index].config is None for index in live):
             return None
         if getattr(ops.annotation(group.root), "_annotated", False):
             return None  # A quantizer took it and chose to leave it in float.
         if _identity(group.root) in self._filtered.get(id(self._members[-1]), ()):
             return None
         if not live:
-            named = type(self._members[-1]).__name__
-            return (
-                "no rule covers it, and there is no global config"
-                if self.rules
-                else f"{named} did not annotate it"
-            )
-        rule = self.rules[live[0]]
-        if dialect_of(rule.quantizer) == "xnnpack":
-            return _why_xnnpack_skips(group, rule, id(rule.quantizer) in self._filtered)
-        return self._why_ignored(rule) or f"{type(rule.quantizer).__name__} has no pattern for it"
+            unannotated = f"{type(self._members[-1]).__name__} did not annotate it"
+            return "no rule covers it, and there is no global config" if self.entries else unannotated
+        entry = self.entries[live[0]]
+        if dialect_of(entry.quantizer) == "xnnpack":
+            return _why_xnnpack_skips(group, entry, id(entry.quantizer) in self._filtered)
+        return self._why_dropped(entry) or f"{type(entry.quantizer).__name__} has no pattern for it"
 
 
-def _why_xnnpack_skips(group: Group, rule: Rule, has_filter: bool) -> str:
+def _why_xnnpack_skips(group: OpGroup, entry: RecordedOverride, has_filter: bool) -> str:
     if group.op != "linear" and group.weight_node:
-        if _is_dynamic(rule):
+        if _is_dynamic(entry):
             return "XNNPACKQuantizer quantizes only dense 2D convolutions without a ReLU dynamically"
-        if rule.scope in ("name", "type"):
+        if entry.scope in ("name", "type"):
             return (
-                f"XNNPACKQuantizer's rules by {rule.scope} do not see a convolution's weights, "
+                f"XNNPACKQuantizer's rules by {entry.scope} do not see a convolution's weights, "
                 "and its global config skips whatever they name"
             )
         if has_filter:
@@ -185,43 +160,38 @@ def _identity(node: fx.Node) -> tuple[str, str]:
     return str(next(reversed(node.meta.get("nn_module_stack", {})), "")), ops.name(node)
 
 
-def _covers(rule: Rule, group: Group) -> bool:
+def _covers(entry: RecordedOverride, group: OpGroup) -> bool:
     stack = ops.module_stack(group.root)
-    if rule.scope == "name":
-        return any(path == rule.key for path, _ in stack)
-    if rule.scope == "type" and isinstance(rule.key, type):
-        by_op = dialect_of(rule.quantizer) == "x86" and rule.key.__name__.lower() == group.op
-        return by_op or any(cls == ops.qualified_name(rule.key) for _, cls in stack)
-    if rule.scope == "operator":
-        return str(getattr(rule.key, "__name__", "")).partition(".")[0] == group.op
-    return rule.scope == "global"
+    if entry.scope == "name":
+        return any(path == entry.key for path, _ in stack)
+    if entry.scope == "type" and isinstance(entry.key, type):
+        by_op = dialect_of(entry.quantizer) == "x86" and entry.key.__name__.lower() == group.op
+        return by_op or any(cls == ops.qualified_name(entry.key) for _, cls in stack)
+    if entry.scope == "operator":
+        return str(getattr(entry.key, "__name__", "")).partition(".")[0] == group.op
+    return entry.scope == "global"
 
 
-def _pattern(rule: Rule) -> str:
-    if rule.key is None or isinstance(rule.key, str):
-        return rule.key or ""
-    if rule.scope == "nodes":
-        return arm.describe(rule.key)
-    return str(getattr(rule.key, "__name__", "?"))
+def _pattern(entry: RecordedOverride) -> str:
+    if entry.key is None or isinstance(entry.key, str):
+        return entry.key or ""
+    if entry.scope == "nodes":
+        return arm.describe(entry.key)
+    return str(getattr(entry.key, "__name__", "?"))
 
 
-def _is_dynamic(rule: Rule) -> bool:
-    return bool(getattr(getattr(rule.config, "input_activation", None), "is_dynamic", False))
+def _is_dynamic(entry: RecordedOverride) -> bool:
+    return bool(getattr(getattr(entry.config, "input_activation", None), "is_dynamic", False))
 
 
-def _has_config(group: Group, config: Any) -> bool:
+def _has_config(group: OpGroup, config: Any) -> bool:
     if config is None or not group.is_quantized:
         return config is None and not group.is_quantized
     made = [_essence(spec) for spec in group.input_specs if hasattr(spec, "is_dynamic")]
-    wanted = [
-        getattr(config, "input_activation", None),
-        getattr(config, "weight", None) if group.weight else None,
-    ]
     if not made:  # It shares another layer's observer.
         return True
-    return all(
-        _essence(spec) in made for spec in wanted if spec is not None and (group.inputs or spec is wanted[1])
-    )
+    names = ["input_activation"] * bool(group.inputs) + ["weight"] * bool(group.weight)
+    return all(_essence(spec) in made for name in names if (spec := getattr(config, name, None)) is not None)
 
 
 def _essence(spec: Any) -> tuple[Any, ...]:

@@ -21,6 +21,7 @@ from qdqlint.worker.capture.patching import wrap_if_present
 
 _ANNOTATORS = "executorch.backends.xnnpack.quantizer.xnnpack_quantizer_utils"
 _exported: dict[Hashable, fx.GraphModule] = {}
+"""No run's data: the warm worker fills it, and every run that it forks inherits it."""
 
 
 def export_ahead() -> None:

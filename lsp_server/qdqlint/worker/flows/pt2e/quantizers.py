@@ -1,12 +1,11 @@
-"""Records how the user builds a quantizer: where, and with which rules."""
+"""Records how the user builds a quantizer: where, and with which overrides."""
 
 from __future__ import annotations
 
 import dataclasses
 import inspect
 import sys
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -14,11 +13,10 @@ from typing import Any
 from qdqlint.report import ConfigSource, Location
 from qdqlint.report.conversion import Scope
 from qdqlint.worker import capture
-from qdqlint.worker.capture.patching import wrap
-from qdqlint.worker.capture.sidetable import SideTable
 from qdqlint.worker.capture.usercode import stack, user_location
-from qdqlint.worker.flows.config_history import ConfigHistory
+from qdqlint.worker.flows.config_history import RecordedOverride, begin_history, history_of
 from qdqlint.worker.flows.pt2e import arm
+from qdqlint.worker.flows.wrapping import call_paused
 
 _SCOPES: dict[str, Scope] = {
     "set_global": "global",
@@ -42,42 +40,28 @@ _DIALECTS = {
 }
 
 
-@dataclass(frozen=True)
-class Rule:
-    scope: Scope
-    key: Any
-    config: Any
-    location: Location | None
-    quantizer: Any = None
-
-
-_histories: SideTable[ConfigHistory[Rule]] = SideTable(copied=ConfigHistory.copy)
-
-
 def record_quantizers(module: ModuleType) -> None:
     def subclassed(cls: type, /, **kwargs: Any) -> None:
         for name, value in list(vars(cls).items()):
             if inspect.isfunction(value) and name.startswith("set_"):
-                wrap(cls, name, partial(_setting, name))
+                capture.wrap_in_run(cls, name, partial(_setting, name))
 
     def constructing(cls: type, *args: Any, **kwargs: Any) -> Any:
         quantizer: Any = object.__new__(cls)
-        location = user_location()
-        _histories[quantizer] = ConfigHistory(location, location)
+        begin_history(quantizer)
         return quantizer
 
     module.Quantizer.__init_subclass__ = classmethod(subclassed)
     module.Quantizer.__new__ = staticmethod(constructing)
 
 
-def _setting(method: str, real: Callable[..., Any], quantizer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    history = _histories.get(quantizer)
-    if not capture.listener() or history is None:
-        return real(quantizer, *args, **kwargs)
-    with capture.paused():  # An override that calls `super()` is still one rule.
-        result = real(quantizer, *args, **kwargs)
+def _setting(
+    method: str, run: capture.Listener, real: Any, quantizer: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    result = call_paused(real, quantizer, *args, **kwargs)  # A setter that calls `super()` is one override.
+    history = history_of(quantizer)
     if dialect_of(result) == "arm":
-        _histories[result] = history  # Some of Arm's methods return the quantizer inside.
+        capture.state().remember(result, history)  # Some of Arm's methods return the quantizer inside.
     location = user_location()
     if not _is_under_construction(quantizer):
         history.completed = location
@@ -86,7 +70,7 @@ def _setting(method: str, real: Callable[..., Any], quantizer: Any, /, *args: An
         if values:
             values = values[::-1] if method == "set_node_finder" else values
             key = None if scope == "global" else values[0]
-            history.rules.append(Rule(scope, key, values[-1], location))
+            history.overrides += (RecordedOverride(scope, key, values[-1], location),)
     return result
 
 
@@ -108,12 +92,12 @@ def members_of(quantizer: Any) -> Iterator[Any]:
         yield quantizer
 
 
-def rules_of(quantizer: Any) -> list[Rule]:
-    histories = ((member, _histories.get(member) or ConfigHistory()) for member in members_of(quantizer))
-    return [dataclasses.replace(rule, quantizer=member) for member, past in histories for rule in past.rules]
+def overrides_of(quantizer: Any) -> list[RecordedOverride]:
+    recorded = ((member, each) for member in members_of(quantizer) for each in history_of(member).overrides)
+    return [dataclasses.replace(each, quantizer=member) for member, each in recorded]
 
 
 def source_of(quantizer: Any, used: Location | None) -> ConfigSource:
-    history = _histories.get(quantizer) or ConfigHistory()
-    dialect = "arm-legacy" if arm.is_legacy(quantizer) else dialect_of(quantizer)
-    return ConfigSource(dialect, history.built, history.completed, used)
+    return history_of(quantizer).source(
+        "arm-legacy" if arm.is_legacy(quantizer) else dialect_of(quantizer), used
+    )

@@ -14,8 +14,7 @@ from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.flows.graphs import ops
 from qdqlint.worker.flows.graphs.exports import Export
 from qdqlint.worker.flows.graphs.graph import SwitchableGraph
-from qdqlint.worker.flows.pt2e import hooks
-from qdqlint.worker.flows.pt2e.overrides import Rules
+from qdqlint.worker.flows.pt2e import conversion
 
 
 def is_converted(model: fx.GraphModule) -> bool:
@@ -49,9 +48,9 @@ def conversion_of(float_model: nn.Module, converted: fx.GraphModule, example: Ba
                 )
             name = str(weights[key].target)
             _requantize(unfolded, dequantize, name, reference.state_dict()[name])
-    export = Export(type(float_model).__name__, origins_of(float_model))
-    preparation = hooks.Preparation(export, Rules(None, unfolded))
-    return hooks.conversion_of(SwitchableGraph(unfolded, {}), preparation, converted)
+    preparation = conversion.Pt2ePreparation(unfolded)
+    preparation.export = Export(type(float_model).__name__, origins_of(float_model))
+    return conversion.conversion_of(SwitchableGraph(unfolded, {}), preparation, converted)
 
 
 def _weight_arguments(model: fx.GraphModule) -> list[tuple[tuple[str, str, int], fx.Node]]:

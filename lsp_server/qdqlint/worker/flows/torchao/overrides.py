@@ -1,137 +1,101 @@
-"""What each rule really did, and why a layer that nobody excluded is still in float."""
+"""The overrides of a torchao config, and why a layer that none of them selects is still in float."""
 
 from __future__ import annotations
 
-import dataclasses
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from qdqlint.report import Layer, Override
-from qdqlint.worker.flows.torchao.spilled import address
-from qdqlint.worker.flows.torchao.steps import Rule, Step
+from qdqlint.report import Location
+from qdqlint.report.conversion import Scope
+from qdqlint.worker.flows.config_history import history_of, key_locator
+from qdqlint.worker.flows.in_place.layers import matrices
+from qdqlint.worker.flows.in_place.overrides import ModuleOverride, PlacedOverride
+from qdqlint.worker.flows.in_place.pair import LayerPair
+from qdqlint.worker.flows.in_place.spilled import address
 
 _CONV1D = "it is a transformers Conv1D, and torchao quantizes only nn.Linear; convert it to one first"
 _ATTENTION = "torchao skips the projections of nn.MultiheadAttention"
-_SPARED = "transformers keeps it in float unless `modules_to_not_convert` is given"
-_CONTAINER = "a rule selects only the module that it names, not the layers inside; add `\\..*` in a regex"
 
 
-@dataclass(frozen=True)
-class Applied:
-    step: Step
-    prefix: str
-    """The name of the module that the step was applied to."""
+@dataclass(frozen=True, eq=False)
+class _TorchaoOverride(ModuleOverride):
+    group_size: int | None = None
+    is_loading: bool = False
 
-    def relative(self, name: str) -> str | None:
-        if not self.prefix or name == self.prefix:
-            return name.removeprefix(self.prefix)
-        return name.removeprefix(f"{self.prefix}.") if name.startswith(f"{self.prefix}.") else None
+    def rank(self, name: str, module: nn.Module) -> int:
+        if self.scope in ("global", "filter"):
+            return 6
+        by_parameter = any(_matches(self.pattern, path) for path in _parameter_paths(name, module))
+        if self.scope == "name":
+            return 1 if by_parameter else 2
+        if self.is_loading or not by_parameter:
+            return 5
+        return 4 if self.excludes else 3  # torchao goes on past a parameter's regex that maps to None.
 
-
-def matrices(module: nn.Module) -> dict[str, Tensor]:
-    return {name: value for name, value in module.named_parameters(recurse=False) if value.dim() > 1}
-
-
-def judge_rules(
-    steps: Sequence[Applied], layers: Sequence[Layer], modules: Mapping[str, nn.Module]
-) -> tuple[list[Override], list[Layer]]:
-    """`modules` are those of the float model."""
-    rules = [(applied, rule) for applied in steps for rule in applied.step.rules]
-    covered: dict[int, list[Layer]] = defaultdict(list)
-    judged = []
-    for layer in layers:
-        winner = None
-        for applied in steps:
-            if (name := applied.relative(layer.module)) is None:
-                continue
-            claims = applied.step.claims(name, list(matrices(modules[layer.module])))
-            indices = [rules.index((applied, rule)) for rule in claims]
-            for index in indices:
-                covered[index].append(layer)
-            if indices and (name in applied.step.quantized or winner is None):
-                winner = indices[0]
-        judged.append(dataclasses.replace(layer, override=winner))
-
-    def reason(layer: Layer) -> str | None:
-        if layer.quantized:
-            return None
-        module = modules[layer.module]
-        if layer.override is not None:
-            applied, rule = rules[layer.override]
-            is_spared = applied.relative(layer.module) in applied.step.spared
-            return None if rule.excludes or is_spared else _skipped(module, rule)
-        return _broken_tie(layer, judged, modules) or _unselected(layer, module, rules, judged)
-
-    judged = [dataclasses.replace(layer, left_in_float=reason(layer)) for layer in judged]
-    overrides = [
-        _override(index, applied, rule, {layer.fqn for layer in covered[index]}, judged)
-        for index, (applied, rule) in enumerate(rules)
-    ]
-    return overrides, judged
+    def why_skipped(self, module: nn.Module) -> str:
+        shape = next(iter(matrices(module).values())).shape
+        if self.group_size and shape[-1] % self.group_size:
+            return f"the group size {self.group_size} does not divide its {shape[-1]} input features"
+        return f"its config skipped this {' × '.join(map(str, shape))} weight; kernels need certain shapes"
 
 
-def _override(index: int, applied: Applied, rule: Rule, names: set[str], layers: Sequence[Layer]) -> Override:
-    covered = [layer for layer in layers if layer.fqn in names]
-    taken = [layer for layer in covered if layer.override == index and layer.quantized != rule.excludes]
-    rivals = [layer.override for layer in covered if layer.override != index]
-    failure = None
-    if not covered:
-        covered = [layer for layer in layers if layer.quantized and _is_inside(layer, applied, rule)]
-        failure = _CONTAINER if covered else None
-    elif any(applied.relative(layer.module) in applied.step.spared for layer in covered):
-        failure = _SPARED
-    # Two rules that both exclude a layer agree, so neither has lost.
-    taken = taken or [layer for layer in covered if rule.excludes and not layer.quantized]
-    return Override(
-        rule.scope,
-        rule.pattern,
-        rule.location,
-        applied.step.dialect,
-        rule.excludes,
-        tuple(layer.fqn for layer in covered),
-        tuple(layer.fqn for layer in taken),
-        beaten_by=rivals[0] if rivals and not taken else None,
-        failure=None if taken else failure,
-        used=applied.step.location,
-        prefix=applied.prefix,
-    )
+def overrides_of(
+    config: Any,
+    location: Location | None,
+    offered: Collection[str],
+    is_filtered: bool = False,
+    is_loading: bool = False,
+) -> list[ModuleOverride]:
+    """`offered` are the modules that the default config, or the `filter_fn`, applies to."""
+
+    def override(scope: Scope, key: str, where: Location | None, value: Any) -> ModuleOverride:
+        def selects(name: str, module: nn.Module) -> bool:
+            if scope in ("global", "filter"):
+                return name in offered
+            return any(map(partial(_matches, key), (name, *_parameter_paths(name, module))))
+
+        group_size = getattr(getattr(value, "base_config", value), "group_size", None)
+        return _TorchaoOverride(scope, key, where, selects, value is None, group_size, is_loading)
+
+    if not hasattr(config, "fqn_to_config"):
+        return [override("filter" if is_filtered else "global", "filter_fn" * is_filtered, location, config)]
+    locate = key_locator(history_of(config).built or location)
+    return [override(_scope(key), key, locate(key), value) for key, value in config.fqn_to_config.items()]
 
 
-def _is_inside(layer: Layer, applied: Applied, rule: Rule) -> bool:
-    parts = (applied.relative(layer.module) or "").split(".")
-    return any(rule.matches(".".join(parts[:depth])) for depth in range(1, len(parts)))
+def _scope(key: str) -> Scope:
+    return "global" if key == "_default" else "regex" if key.startswith("re:") else "name"
 
 
-def _skipped(module: nn.Module, rule: Rule) -> str:
-    shape = next(iter(matrices(module).values())).shape
-    if rule.group_size and shape[-1] % rule.group_size:
-        return f"the group size {rule.group_size} does not divide its {shape[-1]} input features"
-    return f"its config skipped this {' × '.join(map(str, shape))} weight; kernels need certain shapes"
+def _matches(key: str, name: str) -> bool:
+    return bool(re.fullmatch(key.removeprefix("re:"), name)) if key.startswith("re:") else key == name
 
 
-def _broken_tie(layer: Layer, layers: Sequence[Layer], modules: Mapping[str, nn.Module]) -> str | None:
-    def addresses(each: Layer) -> set[int]:
-        return {address(value) for value in matrices(modules[each.module]).values()}
-
-    own = addresses(layer)
-    other = next((each for each in layers if each.quantized and own & addresses(each)), None)
-    if other is None or not layer.weight_bytes:  # Without bytes, it is a further name for a float weight.
-        return None
-    return (
-        f"its weight was tied to that of {other.fqn}, which got a quantized copy, so the model now stores "
-        "both; quantize both layers or neither"
-    )
+def _parameter_paths(name: str, module: nn.Module) -> list[str]:
+    return [f"{name}.{parameter}".removeprefix(".") for parameter in matrices(module)]
 
 
-def _unselected(
-    layer: Layer, module: nn.Module, rules: Sequence[tuple[Applied, Rule]], layers: Sequence[Layer]
+def why_unselected(
+    pair: LayerPair, pairs: Sequence[LayerPair], overrides: Sequence[PlacedOverride]
 ) -> str | None:
-    reaching = (rule for applied, rule in rules if applied.relative(layer.module) is not None)
-    scopes = {rule.scope for rule in reaching if not rule.excludes}
-    is_idle = "filter" in scopes and not any(each.quantized for each in layers)
+    def addresses(each: LayerPair) -> set[int]:
+        return {address(value) for value in matrices(each.reference).values()}
+
+    layer, module, own = pair.layer, pair.reference, addresses(pair)
+    tied = next((each for each in pairs if each.layer.quantized and own & addresses(each)), None)
+    if tied and layer.weight_bytes:  # Without bytes, it is a further name for a float weight.
+        return (
+            f"its weight was tied to that of {tied.layer.fqn}, which got a quantized copy, so the model now "
+            "stores both; quantize both layers or neither"
+        )
+    reaching = (each.entry for each in overrides if each.relative(layer.module) is not None)
+    scopes = {entry.scope for entry in reaching if not entry.excludes}
+    is_idle = "filter" in scopes and not any(each.layer.quantized for each in pairs)
     if "global" not in scopes and not is_idle:
         return None
     if type(module).__name__ == "Conv1D":

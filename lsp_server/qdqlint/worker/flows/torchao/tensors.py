@@ -6,9 +6,7 @@ taken at the layer's borders, where the two models still mean the same.
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,33 +16,28 @@ from torch import Tensor
 from qdqlint.report import QParams
 from qdqlint.report.figures import Granularity
 from qdqlint.worker.compare.model_pair import Quantize
+from qdqlint.worker.flows.in_place.candidates import in_blocks
+from qdqlint.worker.flows.in_place.layers import Quantization
+from qdqlint.worker.flows.in_place.shared_copies import is_plain
 from qdqlint.worker.flows.observers import dtype_name, with_scales
 from qdqlint.worker.flows.torchao import legacy
-from qdqlint.worker.flows.torchao.twins import is_plain
 
 _UNDERSTOOD = ("Int8Tensor", "Float8Tensor", "IntxUnpackedToInt8Tensor")
-_BLOCK_VALUES = 1 << 21
 
 
 def is_understood(weight: Tensor) -> bool:
-    """Whether `dequantized` and `input_quantizer` together do all that the tensor's kernel does."""
+    """Whether `dequantized` and `_input_quantizer` together do all that the tensor's kernel does."""
     return type(weight).__name__ in _UNDERSTOOD or legacy.is_int8(weight)
 
 
-def row_blocks(matrix: Tensor) -> list[slice]:
-    """torchao makes several copies of what it works on, and a vocabulary's matrix may take gigabytes."""
-    rows = max(1, _BLOCK_VALUES // max(1, matrix.shape[1]))
-    return [slice(first, min(first + rows, len(matrix))) for first in range(0, len(matrix), rows)]
-
-
-def joined(like: Tensor, blocks: Sequence[slice], part: Callable[[slice], Tensor]) -> Tensor:
-    """Holds one part at a time."""
-    if len(blocks) == 1:
-        return part(blocks[0])
-    whole = torch.empty(like.shape, dtype=like.dtype, device=like.device)
-    for rows in blocks:
-        whole[rows] = part(rows)
-    return whole
+def quantization_of(weight: Tensor) -> Quantization:
+    return Quantization(
+        weight_qparams(weight),
+        partial(dequantized, weight),
+        _input_qparams(weight),
+        _input_quantizer(weight),
+        is_complete=is_understood(weight),
+    )
 
 
 def dequantized(weight: Any) -> Tensor:
@@ -59,15 +52,14 @@ def dequantized(weight: Any) -> Tensor:
         return torch.nn.functional.linear(identity, weight).T
     pre_scale = getattr(weight, "act_pre_scale", None)
     has_own_rows = is_understood(weight) and weight.dim() == 2 and weight.block_size[0] == 1
-    blocks = row_blocks(weight) if has_own_rows else [slice(None)]
 
     def part(rows: slice) -> Tensor:
         with torch.inference_mode(weight.is_inference()):  # torchao makes a view in its base's mode only.
-            block = weight[rows] if len(blocks) > 1 else weight
+            block = weight if rows == slice(None) else weight[rows]
         values: Tensor = block.dequantize()
         return values if pre_scale is None else (values * pre_scale).to(values.dtype)
 
-    return joined(weight, blocks, part)
+    return in_blocks(weight, part, has_own_rows)
 
 
 def weight_qparams(weight: Any) -> QParams:
@@ -101,21 +93,7 @@ def weight_qparams(weight: Any) -> QParams:
     return with_scales(qparams, weight.scale, zero_point) if is_understood(weight) else qparams
 
 
-def merged(blocks: Sequence[QParams]) -> QParams:
-    """Those of a weight whose blocks of rows have these."""
-    first = blocks[0]
-    if first.scale is None:
-        return first
-    return dataclasses.replace(
-        first,
-        symmetric=all(each.symmetric for each in blocks),
-        scale=max(each.scale or 0.0 for each in blocks),
-        scale_min=min(each.scale_min or 0.0 for each in blocks),
-        zero_point=first.zero_point if all(each.zero_point == first.zero_point for each in blocks) else None,
-    )
-
-
-def input_qparams(weight: Any) -> QParams | None:
+def _input_qparams(weight: Any) -> QParams | None:
     if legacy.is_int8(weight):
         return legacy.input_qparams(weight)
     int8: dict[str, Any] = {"quant_min": -128, "quant_max": 127}
@@ -136,9 +114,9 @@ def input_qparams(weight: Any) -> QParams | None:
     return with_scales(qparams, scale, weight.act_quant_zero_point)
 
 
-def input_quantizer(weight: Any) -> Quantize | None:
+def _input_quantizer(weight: Any) -> Quantize | None:
     quantized = legacy.quantized_input if legacy.is_int8(weight) else _quantized_input
-    return partial(quantized, weight) if is_understood(weight) and input_qparams(weight) else None
+    return partial(quantized, weight) if is_understood(weight) and _input_qparams(weight) else None
 
 
 def _quantized_input(weight: Any, x: Tensor) -> Any:

@@ -21,7 +21,7 @@ def is_half_on_cpu(tensor: Tensor) -> bool:
 
 
 class QuickBackward(TorchFunctionMode):
-    """The forward pass stays as it is. Weights get no gradient."""
+    """While active, speeds up the backward pass of such layers. Their weights then get no gradient."""
 
     def __torch_function__(
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None

@@ -1,11 +1,9 @@
-"""What only a run of the quantized model tells: on which grid each module's tensors lie."""
+"""Runs the quantized model to learn what nothing else tells: the scales of each module's tensors."""
 
 from __future__ import annotations
 
 import contextlib
-import sys
 from dataclasses import dataclass, field
-from itertools import takewhile
 from typing import Any, NamedTuple
 
 import torch
@@ -14,24 +12,27 @@ from torch import Tensor, nn
 from qdqlint.report import Location, QParams
 from qdqlint.worker.capture.batches import content_key
 from qdqlint.worker.capture.shield import UserCodeError
-from qdqlint.worker.capture.usercode import is_user_file, location_of, stack
 from qdqlint.worker.compare.fake_quant import fake_quantize
 from qdqlint.worker.compare.statistics import energy
 from qdqlint.worker.compare.tensors import Batch, same_randomness
 from qdqlint.worker.flows.eager.kernels import takes_quantized
 from qdqlint.worker.flows.eager.mistakes import explain
+from qdqlint.worker.flows.frozen import call_model
+from qdqlint.worker.flows.in_place.pair import calling_line
 from qdqlint.worker.flows.observers import dtype_name, with_scales
 
 
-class Grid(NamedTuple):
+class TensorScale(NamedTuple):
+    """The scale, zero point and dtype of a tensor that is quantized per tensor."""
+
     scale: float
     zero_point: int
     dtype: torch.dtype
 
     @staticmethod
-    def of(value: Any) -> Grid | None:
+    def of(value: Any) -> TensorScale | None:
         if isinstance(value, Tensor) and value.is_quantized and value.qscheme() == torch.per_tensor_affine:
-            return Grid(value.q_scale(), value.q_zero_point(), value.dtype)
+            return TensorScale(value.q_scale(), value.q_zero_point(), value.dtype)
         return None
 
     @property
@@ -46,23 +47,27 @@ class Grid(NamedTuple):
         return fake_quantize(value, self.scale, self.zero_point, bounds.min, bounds.max)
 
 
-Grids = tuple[Grid | None, ...]
+_ArgumentScales = tuple[TensorScale | None, ...]
 """One for each positional argument."""
 
 
 @dataclass
-class Sighting:
-    inputs: dict[Grids, None] = field(default_factory=dict)
-    output: Grid | None = None
+class ModuleCalls:
+    """What was seen of one quantized module's calls. The dicts are ordered sets."""
+
+    inputs: dict[_ArgumentScales, None] = field(default_factory=dict)
+    output: TensorScale | None = None
     method: str | None = None
-    calls: dict[Location, None] = field(default_factory=dict)
+    lines: dict[Location, None] = field(default_factory=dict)
 
 
-class Survey:
+class CallRecorder:
+    """Records the calls of a quantized model's modules, so that each can be run alone as it runs there."""
+
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._tried: set[bytes] = set()
-        self.sightings: dict[nn.Module, Sighting] = {}
+        self.by_module: dict[nn.Module, ModuleCalls] = {}
 
     def add(self, batch: Batch) -> None:
         if (key := content_key(batch)) in self._tried:
@@ -71,44 +76,42 @@ class Survey:
             for module in self._model.modules():
                 if not isinstance(module, torch.jit.ScriptModule):
                     hooks.enter_context(module.register_forward_hook(self._note, with_kwargs=True))
-            batch = batch.beside(self._model.parameters()).cloned()
             try:
-                self._model(*batch.args, **batch.kwargs)
+                call_model(self._model, batch)
             except Exception as error:
                 reason = explain(error) or f"{type(error).__name__}: {error}".partition("\n")[0]
                 raise UserCodeError(f"The converted model cannot run: {reason}") from error
         self._tried.add(key)
 
     def _note(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-        sighting = self.sightings.setdefault(module, Sighting(output=Grid.of(output)))
-        sighting.inputs[tuple(map(Grid.of, (*args, *kwargs.values())))] = None
-        sighting.method = sighting.method or kwargs.get("method")
-        frames = takewhile(lambda frame: frame.f_code is not Survey.add.__code__, stack(sys._getframe()))
-        if caller := next((frame for frame in frames if is_user_file(frame.f_code.co_filename)), None):
-            sighting.calls[location_of(caller)] = None
+        calls = self.by_module.setdefault(module, ModuleCalls(output=TensorScale.of(output)))
+        calls.inputs[tuple(map(TensorScale.of, (*args, *kwargs.values())))] = None
+        calls.method = calls.method or kwargs.get("method")
+        if line := calling_line(CallRecorder.add):
+            calls.lines[line] = None
 
     def run_alone(self, module: nn.Module, arguments: Batch) -> Any:
         """The real kernel, on float arguments that are quantized as the module gets them."""
         values = (*arguments.args, *arguments.kwargs.values())
 
-        def misfit(grids: Grids) -> float:
-            return sum(energy(grid.round(x) - x) for grid, x in zip(grids, values, strict=True) if grid)
+        def misfit(scales: _ArgumentScales) -> float:
+            return sum(energy(scale.round(x) - x) for scale, x in zip(scales, values, strict=True) if scale)
 
-        sighting = self.sightings.get(module)
-        known = [grids for grids in (sighting.inputs if sighting else ()) if len(grids) == len(values)]
+        calls = self.by_module.get(module)
+        known = [scales for scales in (calls.inputs if calls else ()) if len(scales) == len(values)]
         if not known:  # The quantized model took another branch here.
-            known = [tuple(_own_grid(x) if takes_quantized(module) else None for x in values)]
-        # A module that is called in several places gets another grid in each.
-        grids = known[0] if len(known) == 1 else min(known, key=misfit)
+            known = [tuple(_own_scale(x) if takes_quantized(module) else None for x in values)]
+        # A module that is called in several places gets another scale in each.
+        scales = known[0] if len(known) == 1 else min(known, key=misfit)
         given = [
-            torch.quantize_per_tensor(x, *grid) if grid and not x.is_quantized else x
-            for grid, x in zip(grids, values, strict=True)
+            torch.quantize_per_tensor(x, *scale) if scale and not x.is_quantized else x
+            for scale, x in zip(scales, values, strict=True)
         ]
         count = len(arguments.args)
         return module(*given[:count], **dict(zip(arguments.kwargs, given[count:], strict=True)))
 
 
-def _own_grid(value: Any) -> Grid | None:
+def _own_scale(value: Any) -> TensorScale | None:
     if isinstance(value, Tensor) and value.is_floating_point():
-        return Grid(*torch._choose_qparams_per_tensor(value), torch.quint8)
+        return TensorScale(*torch._choose_qparams_per_tensor(value), torch.quint8)
     return None

@@ -4,19 +4,38 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from qdqlint.worker import capture
+from qdqlint.worker.capture import calls
 from qdqlint.worker.compare.outputs import NEXT_TOKEN_LOGITS
 from qdqlint.worker.compare.tensors import Batch, float_outputs
+from qdqlint.worker.flows.wrapping import attempt, call_paused, wrap_optional
 
 _GENERATED = "qdqlint_generated"
 """Marks a batch as a replay. The model never sees it."""
 
 
-def teacher_forced(model: Any, prompt: Tensor | None, options: Mapping[str, Any], result: Any) -> Batch:
+def wrap_generate(library: ModuleType) -> None:
+    wrap_optional(library, "GenerationMixin.generate", _generating)
+
+
+def _generating(run: capture.Listener, real: Any, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if not calls.wants_call(model):
+        return real(model, *args, **kwargs)
+    result = call_paused(real, model, *args, **kwargs)  # Its steps share a cache, so none can be replayed.
+    if batch := attempt(
+        run, _teacher_forced, model, args[0] if args else kwargs.get("inputs"), kwargs, result
+    ):
+        calls.report_call(model, batch)
+    return result
+
+
+def _teacher_forced(model: Any, prompt: Tensor | None, options: Mapping[str, Any], result: Any) -> Batch:
     """One forward pass that gives the logits of every step that `generate` took."""
     accepted = inspect.signature(model.forward).parameters
     kwargs = {
@@ -59,7 +78,7 @@ def replayable(batch: Batch) -> Batch | None:
     return Batch(batch.args, {**batch.kwargs, "past_key_values": None}, batch.random_state)
 
 
-def arguments_of(batch: Batch) -> Batch:
+def without_marker(batch: Batch) -> Batch:
     kwargs = {name: value for name, value in batch.kwargs.items() if name != _GENERATED}
     return Batch(batch.args, kwargs, batch.random_state)
 

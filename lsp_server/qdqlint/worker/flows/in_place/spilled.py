@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from qdqlint.worker.compare.tensors import map_tensors
-from qdqlint.worker.flows.torchao import spill
-from qdqlint.worker.flows.torchao.heap import return_freed_memory
+from qdqlint.worker.flows.in_place import spill
+from qdqlint.worker.flows.in_place.heap import return_freed_memory
 
 _LEAST_BYTES = 128 << 10
 """Mapping a smaller weight would take longer than computing with it."""
@@ -48,14 +48,18 @@ class _Values:
         return torch.frombuffer(self.extent.mapped(), dtype=self.dtype)
 
 
-class Spilled(Tensor):
+class SpilledTensor(Tensor):
+    """Stands in for a plain tensor, and maps its values from disk for each operator."""
+
     _spilled: _Values
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, values: _Values, like: Tensor, dtype: torch.dtype, device: torch.device) -> Spilled:
+    def __new__(
+        cls, values: _Values, like: Tensor, dtype: torch.dtype, device: torch.device
+    ) -> SpilledTensor:
         with torch.inference_mode(False):  # A view shares its base's version, which such a tensor lacks.
-            tensor: Spilled = Tensor._make_wrapper_subclass(
+            tensor: SpilledTensor = Tensor._make_wrapper_subclass(
                 cls, like.shape, like.stride(), like.storage_offset(), dtype=dtype, device=device
             )
         tensor._spilled = values
@@ -73,16 +77,15 @@ class Spilled(Tensor):
             return cls(base._spilled, operator(layout, *args[1:], **kwargs), base.dtype, base.device)
         if name == "aten::_to_copy" and (moved := args[0]._moved(**kwargs)) is not None:
             return moved
-        for position, argument in enumerate(
-            operator._schema.arguments if operator._schema.is_mutable else ()
-        ):
+        schema = operator._schema
+        for position, argument in enumerate(schema.arguments if schema.is_mutable else ()):
             if argument.alias_info and argument.alias_info.is_write:
                 written = args[position] if position < len(args) else kwargs.get(argument.name)
                 map_tensors(cls._keep_in_memory, written, cls)
         args, kwargs = map_tensors(loaded, (args, kwargs), cls)
         return operator(*args, **kwargs)
 
-    def _moved(self, dtype: Any = None, device: Any = None, **others: Any) -> Spilled | None:
+    def _moved(self, dtype: Any = None, device: Any = None, **others: Any) -> SpilledTensor | None:
         """Follows a script that moves or casts its model, or runs under autocast, as it is loaded."""
         values, dtype = self._spilled, dtype or self.dtype
         rounds_twice = self.dtype not in (values.dtype, dtype)
@@ -90,7 +93,7 @@ class Spilled(Tensor):
         if values.changed is not None or rounds_twice or not is_alike:
             return None
         where = self.device if device is None else torch.empty(0, device=device).device
-        return Spilled(dataclasses.replace(values), self, dtype, where)
+        return SpilledTensor(dataclasses.replace(values), self, dtype, where)
 
     def _keep_in_memory(self) -> None:
         if self._spilled.changed is None:
@@ -125,12 +128,12 @@ def spilled(tensor: Tensor) -> Tensor:
     extent = spill.write(memoryview((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())).cast("B"))
     source = StorageWeakRef(tensor.untyped_storage())
     values = _Values(extent, tensor.dtype, source, tensor.data_ptr())
-    return Spilled(values, torch.empty(tensor.shape, device="meta"), tensor.dtype, tensor.device)
+    return SpilledTensor(values, torch.empty(tensor.shape, device="meta"), tensor.dtype, tensor.device)
 
 
 def loaded(tensor: Tensor) -> Tensor:
     """A plain tensor, whose memory is given back when it is dropped."""
-    if not isinstance(tensor, Spilled):
+    if not isinstance(tensor, SpilledTensor):
         return tensor.detach()
     shape, strides, start = tensor.shape, tensor.stride(), int(tensor.storage_offset())
     last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
@@ -141,7 +144,7 @@ def loaded(tensor: Tensor) -> Tensor:
 
 def address(tensor: Tensor) -> int:
     """The same for tied weights, also where one of them is on disk."""
-    if not isinstance(tensor, Spilled):
+    if not isinstance(tensor, SpilledTensor):
         return tensor.data_ptr()
     values = tensor._spilled
     return id(values.extent) if values.source.expired() else values.source_address

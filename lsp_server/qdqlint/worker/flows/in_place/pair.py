@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import dataclasses
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import takewhile
@@ -12,44 +14,55 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qdqlint.report import Layer
+from qdqlint.report import Conversion, Layer, Location
+from qdqlint.worker.capture.constructions import Origin, tree_of
+from qdqlint.worker.capture.conversion import CapturedConversion
+from qdqlint.worker.capture.usercode import is_user_file, location_of, stack, user_location
 from qdqlint.worker.compare.model_pair import Call, PassHook, Shadows, Site, Weight
 from qdqlint.worker.compare.tensors import Batch, as_float, map_tensors, named_tensors
-from qdqlint.worker.flows.modules.half_precision import QuickBackward, is_half_on_cpu
+from qdqlint.worker.flows.in_place.half_precision import QuickBackward, is_half_on_cpu
 
 _Change = Callable[[Batch, Sequence[Tensor]], Sequence[Tensor]]
 """From a call's arguments and outputs to the outputs that the pass goes on with."""
 
 
 @dataclass(frozen=True)
-class Pair:
-    """A layer in both models."""
+class LayerPair:
+    """A layer as a module of the float model, its `reference`, and of the quantized one, with its sites."""
 
     layer: Layer
     reference: nn.Module
-    counterpart: nn.Module | None = None
+    counterpart: nn.Module
     alone: Callable[[Batch], Any] | None = None
     """Runs the quantized layer on float arguments."""
     weight: Weight | None = None
-    weight_name: str = "weight"
-    """Its name in `reference`."""
-    input_site: Site | None = None
-    """That of the first argument. It makes noise here only if it is charged to this layer."""
+    weight_names: Sequence[str] = ("weight",)
+    """The parameters of `reference` that stand side by side in the weight."""
+    input_sites: tuple[Site, ...] = ()
+    """Those of the leading arguments. The first makes noise here if it is charged to this layer."""
     output_site: Site | None = None
     whole: Site | None = None
     """Stands for all the error of `alone`, in a layer whose tensors cannot be switched one by one."""
-    further_input_sites: tuple[Site | None, ...] = ()
-    """Those of the arguments after the first, where they are operands too."""
-    weight_parameters: Callable[[Tensor], dict[str, Tensor]] | None = None
-    """The parameters of `reference` that the weight stands for, where `weight_name` does not say it."""
+
+    def with_layer(self, **changes: Any) -> LayerPair:
+        return dataclasses.replace(self, layer=dataclasses.replace(self.layer, **changes))
+
+    def parameters_from(self, weight: Tensor) -> dict[str, Tensor]:
+        names = self.weight_names
+        if len(names) == 1:
+            return {names[0]: weight}
+        parts = weight.split([self.reference.get_parameter(name).shape[1] for name in names], 1)
+        return {name: part.contiguous() for name, part in zip(names, parts, strict=True)}
 
 
 class ModuleTreePair:
+    """The model pair of two module trees. It watches and changes their layers through forward hooks."""
+
     def __init__(
         self,
         float_model: nn.Module,
         quantized_model: nn.Module,
-        pairs: Sequence[Pair],
+        pairs: list[LayerPair],
         shadows: Callable[[dict[str, Any]], Shadows] = lambda custom: Shadows(),
     ) -> None:
         self.layers = [pair.layer for pair in pairs]
@@ -58,22 +71,34 @@ class ModuleTreePair:
         self._float_model = float_model
         self._quantized_model = quantized_model
         self._pairs = pairs
-        self._aside = False
+        self._are_hooks_off = False
         self._is_half_on_cpu = any(map(is_half_on_cpu, float_model.parameters()))
 
+    def captured(
+        self, flow: str, quantized: nn.Module, origins: Mapping[str, Origin], **known: Any
+    ) -> CapturedConversion:
+        """The conversion of these models. `known` are the fields of `Conversion` that only the flow knows."""
+        names = tuple(name for name, _ in self._float_model.named_modules() if name)
+        model = type(self._float_model).__name__
+        known = {"location": user_location(), "model": model, "modules": names, **known}
+        conversion = Conversion(flow, layers=tuple(self.layers), tree=tree_of(origins), **known)
+        return CapturedConversion(
+            conversion, self, quantized, lambda: (self._float_model, self._quantized_model)
+        )
+
     def run_float(self, batch: Batch, hook: PassHook) -> Any:
-        hooks = [(pair.reference, partial(self._tapped, hook, i)) for i, pair in enumerate(self._pairs)]
+        hooks = [(pair.reference, partial(self._hooked, hook, i)) for i, pair in enumerate(self._pairs)]
         with contextlib.ExitStack() as stack:
             for index, pair in enumerate(self._pairs):
-                if (site := pair.input_site) and site.layer == index and not pair.whole:
-                    before = partial(self._tapped_input, hook, site)
+                if pair.input_sites and pair.input_sites[0].layer == index and not pair.whole:
+                    before = partial(self._hooked_input, hook, pair.input_sites[0])
                     stack.enter_context(pair.reference.register_forward_pre_hook(before))
             if self._is_half_on_cpu and torch.is_grad_enabled():
                 stack.enter_context(QuickBackward())
             return self._run(self._float_model, batch, hooks)
 
-    def _tapped_input(self, hook: PassHook, site: Site, _: nn.Module, args: tuple[Any, ...]) -> Any:
-        if self._aside or not site.quantize or not args or not isinstance(args[0], Tensor):
+    def _hooked_input(self, hook: PassHook, site: Site, _: nn.Module, args: tuple[Any, ...]) -> Any:
+        if self._are_hooks_off or not site.quantize or not args or not isinstance(args[0], Tensor):
             return None
         value = args[0].clone()  # The model may change its own in place later.
         return hook.noise(site, value, partial(site.quantize, value)), *args[1:]
@@ -83,22 +108,12 @@ class ModuleTreePair:
             record(index, outputs[0])
             return outputs
 
-        pairs = enumerate(self._pairs)
-        hooks = [
-            (pair.counterpart, partial(recording, index))
-            for index, pair in pairs
-            if pair.counterpart is not None
-        ]
+        hooks = [(pair.counterpart, partial(recording, index)) for index, pair in enumerate(self._pairs)]
         return self._run(self._quantized_model, batch, hooks)
 
-    def _run(
-        self,
-        model: nn.Module,
-        batch: Batch,
-        hooks: Sequence[tuple[nn.Module, _Change]],
-    ) -> Any:
+    def _run(self, model: nn.Module, batch: Batch, hooks: Sequence[tuple[nn.Module, _Change]]) -> Any:
         def after(change: _Change, _: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
-            outputs = [] if self._aside else _real_tensors(output)
+            outputs = [] if self._are_hooks_off else _real_tensors(output)
             if not outputs or (changed := change(Batch(args, kwargs), outputs)) is outputs:
                 return None
             replacements = dict(zip(map(id, outputs), changed, strict=True))
@@ -111,7 +126,7 @@ class ModuleTreePair:
                 stack.enter_context(module.register_forward_hook(partial(after, change), with_kwargs=True))
             return model(*batch.args, **batch.kwargs)
 
-    def _tapped(
+    def _hooked(
         self, hook: PassHook, index: int, arguments: Batch, outputs: Sequence[Tensor]
     ) -> list[Tensor]:
         output, *states = outputs
@@ -123,7 +138,7 @@ class ModuleTreePair:
 
         def all_alone() -> list[Tensor]:
             assert pair.alone
-            with self._off_the_record(pair):
+            with self._without_hooks(pair):
                 found = _real_tensors(pair.alone(kept().cloned()))
             return [as_float(each).to(exact.dtype) for each in found]
 
@@ -134,24 +149,19 @@ class ModuleTreePair:
             return outputs_alone()[position]
 
         def inputs() -> tuple[Tensor, ...]:
-            operands = kept().args[: 1 + len(pair.further_input_sites)]
-            return tuple(
-                takewhile(lambda each: isinstance(each, Tensor) and each.is_floating_point(), operands)
-            )
+            operands = kept().args[: len(pair.input_sites) or 1]
+            return tuple(takewhile(lambda x: isinstance(x, Tensor) and x.is_floating_point(), operands))
 
         def rerun(others: Sequence[Tensor], weight: Tensor | None) -> Tensor:
             batch = kept().cloned()
             args = (*(other.clone() for other in others), *batch.args[len(others) :])
-            replaced = {} if weight is None else {pair.weight_name: weight}
-            if weight is not None and pair.weight_parameters:
-                replaced = pair.weight_parameters(weight)
-            with self._off_the_record(pair):
-                found = main_tensor(torch.func.functional_call(pair.reference, replaced, args, batch.kwargs))
-            assert found is not None
-            return found
+            replaced = {} if weight is None else pair.parameters_from(weight)
+            with self._without_hooks(pair):
+                found = torch.func.functional_call(pair.reference, replaced, args, batch.kwargs)
+            return _real_tensors(found)[0]
 
         def describe() -> Call:
-            sites = (pair.input_site, *pair.further_input_sites)[: len(inputs())]
+            sites = (pair.input_sites or (None,))[: len(inputs())]
             return Call(index, inputs(), exact, alone if pair.alone else None, rerun, sites, pair.output_site)
 
         if pair.whole and pair.alone:
@@ -169,18 +179,19 @@ class ModuleTreePair:
         return [output.clone(), *states]
 
     @contextlib.contextmanager
-    def _off_the_record(self, pair: Pair) -> Iterator[None]:
-        counterpart = self._quantized_model if pair.counterpart is None else pair.counterpart
-        before, self._aside = self._aside, True
+    def _without_hooks(self, pair: LayerPair) -> Iterator[None]:
+        before, self._are_hooks_off = self._are_hooks_off, True
         try:
-            with torch.no_grad(), evaluating(pair.reference), evaluating(counterpart):
+            with torch.no_grad(), evaluating(pair.reference), evaluating(pair.counterpart):
                 yield
         finally:
-            self._aside = before
+            self._are_hooks_off = before
 
 
-def main_tensor(output: Any) -> Tensor | None:
-    return next(iter(_real_tensors(output)), None)
+def calling_line(boundary: Callable[..., Any]) -> Location | None:
+    """The innermost line of the user's on the stack, inside the running function `boundary`."""
+    inside = takewhile(lambda frame: frame.f_code is not boundary.__code__, stack(sys._getframe()))
+    return next((location_of(frame) for frame in inside if is_user_file(frame.f_code.co_filename)), None)
 
 
 def _real_tensors(output: Any) -> list[Tensor]:

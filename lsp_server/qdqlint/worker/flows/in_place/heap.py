@@ -9,7 +9,9 @@ from __future__ import annotations
 import ctypes
 import sys
 import time
+from dataclasses import dataclass
 
+from qdqlint.worker import capture
 from qdqlint.worker.procfs import anonymous_bytes
 
 _LEAST_SLACK_BYTES = 32 << 20
@@ -17,19 +19,23 @@ _SLACK_SHARE = 0.03
 _PAUSE_S = 0.01
 
 _trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
-_needed_bytes = 0
-_looked_at = 0.0
+
+
+@dataclass
+class _Usage:
+    needed_bytes: int = 0
+    checked_at: float = 0.0
 
 
 def return_freed_memory() -> None:
     """Cheap enough for every layer. It waits for some growth, since fresh pages cost time."""
-    global _needed_bytes, _looked_at
-    if not _trim or time.monotonic() < _looked_at + _PAUSE_S:
+    usage = capture.state().part(_Usage)
+    if not _trim or time.monotonic() < usage.checked_at + _PAUSE_S:
         return
     now = anonymous_bytes()
-    if now > _needed_bytes + max(_LEAST_SLACK_BYTES, _SLACK_SHARE * _needed_bytes):
+    if now > usage.needed_bytes + max(_LEAST_SLACK_BYTES, _SLACK_SHARE * usage.needed_bytes):
         _trim(0)
-        _needed_bytes = anonymous_bytes()
+        usage.needed_bytes = anonymous_bytes()
     else:
-        _needed_bytes = min(_needed_bytes, now)
-    _looked_at = time.monotonic()
+        usage.needed_bytes = min(usage.needed_bytes, now)
+    usage.checked_at = time.monotonic()

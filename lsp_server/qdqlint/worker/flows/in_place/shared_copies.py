@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qdqlint.worker.flows.torchao.spilled import Spilled
+from qdqlint.worker.flows.in_place.spilled import SpilledTensor
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -19,7 +19,7 @@ def is_plain(tensor: Tensor) -> bool:
 
 def frozen(tensor: Tensor) -> Any:
     """A parameter that `Module.to` does not reach when it moves the original, and that takes no gradient."""
-    if not is_plain(tensor) and not isinstance(tensor, Spilled):
+    if not is_plain(tensor) and not isinstance(tensor, SpilledTensor):
         return tensor
     return nn.Parameter(_for_autograd(tensor) if tensor.is_inference() else tensor.detach(), False)
 
@@ -32,29 +32,30 @@ def _for_autograd(tensor: Tensor) -> Tensor:
     return alias.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
-def twin_of(root: nn.Module, stand_in: Callable[[nn.Module], nn.Module | None] = lambda _: None) -> nn.Module:
-    """`stand_in` may give another module to take one's place."""
-    twins: dict[int, nn.Module] = {}
+def shared_copy(
+    root: nn.Module, adjust: Callable[[nn.Module, nn.Module], nn.Module] = lambda module, copy: copy
+) -> nn.Module:
+    """`adjust` gets each module with its copy. It may change the copy, or return another in its place."""
+    copies: dict[int, nn.Module] = {}
     members = {id(module) for module in root.modules()}
 
-    def module_twin(module: nn.Module) -> nn.Module:
-        if id(module) in twins:
-            return twins[id(module)]
-        if (other := stand_in(module)) is not None:
-            return twins.setdefault(id(module), other)
-        twin = twins[id(module)] = object.__new__(type(module))
-        state = vars(twin)
+    def copy_of(module: nn.Module) -> nn.Module:
+        if id(module) in copies:
+            return copies[id(module)]
+        copy = copies[id(module)] = object.__new__(type(module))
+        state = vars(copy)
         state.update({name: rebound(value) for name, value in vars(module).items()})
         state.pop("_compiled_call_impl", None)
-        if "_orig_mod" in twin._modules:  # What `torch.compile` returns.
-            state["forward"] = twin._modules["_orig_mod"]
+        if "_orig_mod" in copy._modules:  # What `torch.compile` returns.
+            state["forward"] = copy._modules["_orig_mod"]
         state["_parameters"] = {name: p if p is None else frozen(p) for name, p in module._parameters.items()}
         state["_buffers"] = {name: b if b is None else b.clone() for name, b in module._buffers.items()}
-        return twin
+        copies[id(module)] = adjust(module, copy)
+        return copies[id(module)]
 
     def rebound(value: Any) -> Any:
         if isinstance(value, nn.Module) and id(value) in members:
-            return module_twin(value)
+            return copy_of(value)
         if isinstance(value, MethodType):
             return MethodType(value.__func__, rebound(value.__self__))
         if isinstance(value, FunctionType) and hasattr(value, "_torchdynamo_orig_callable"):
@@ -67,4 +68,4 @@ def twin_of(root: nn.Module, stand_in: Callable[[nn.Module], nn.Module | None] =
             return entries
         return type(value)(map(rebound, value)) if type(value) in (list, tuple, set) else value
 
-    return module_twin(root)
+    return copy_of(root)

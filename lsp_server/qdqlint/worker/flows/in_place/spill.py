@@ -10,6 +10,7 @@ import weakref
 from dataclasses import dataclass
 
 from qdqlint.report.temp_folders import is_in_memory, temp_folders
+from qdqlint.worker import capture
 from qdqlint.worker.capture.own_access import own_access
 
 _FILE_BYTES = 1 << 30
@@ -17,7 +18,7 @@ _FILE_BYTES = 1 << 30
 
 
 class NoRoomError(Exception):
-    """Its message gives each folder that was tried, with the reason."""
+    """No temporary folder takes the bytes. The message names each, with the reason."""
 
 
 class _File:
@@ -43,6 +44,8 @@ class _File:
 
 @dataclass(frozen=True)
 class Extent:
+    """Where some bytes lie on disk. It keeps their file open."""
+
     file: _File
     start: int
     size: int
@@ -52,28 +55,30 @@ class Extent:
         return mmap.mmap(self.file.stream.fileno(), self.size, access=mmap.ACCESS_COPY, offset=self.start)
 
 
-_files: weakref.WeakSet[_File] = weakref.WeakSet()
-_writing = threading.Lock()
+class _OpenFiles(weakref.WeakSet[_File]):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lock = threading.Lock()
 
 
 def write(data: memoryview) -> Extent:
-    reasons = []
-    with _writing, own_access():
+    reasons, files = [], capture.state().part(_OpenFiles)
+    with files.lock, own_access():
         for folder in temp_folders():
             try:
-                return _file_with_room(folder, len(data)).append(data)
+                return _file_with_room(files, folder, len(data)).append(data)
             except OSError as error:
                 reasons.append(f"{folder}: {error.strerror or error}")
     raise NoRoomError("; ".join(reasons))
 
 
-def _file_with_room(folder: str, size: int) -> _File:
+def _file_with_room(files: _OpenFiles, folder: str, size: int) -> _File:
     if is_in_memory(folder):
         raise OSError("it is in memory itself")
-    ours = [file for file in _files if file.folder == folder]
+    ours = [file for file in files if file.folder == folder]
     # The script may be about to save a model there.
     if shutil.disk_usage(folder).free < sum(file.size for file in ours) + 2 * size:
         raise OSError("they would take over half of its free space")
     file = next((file for file in ours if file.size < _FILE_BYTES), None) or _File(folder)
-    _files.add(file)
+    files.add(file)
     return file

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 from torch.ao.nn.quantized import FloatFunctional, QFunctional
-from torch.ao.quantization import disable_observer
 from torch.ao.quantization.quantize import _remove_qconfig
 
-from qdqlint.worker.compare.tensors import Batch
+from qdqlint.worker.flows.frozen import frozen_copy
 
 
-class Functional(nn.Module):
+class FunctionalModule(nn.Module):
     """Stands in for a `FloatFunctional` or a `QFunctional`, whose methods no hook can see."""
 
     def __init__(self, real: nn.Module) -> None:
@@ -35,38 +33,23 @@ class Functional(nn.Module):
         return super().__getattr__(name)
 
 
-def frozen_copy(model: nn.Module) -> nn.Module:
-    twin = copy.deepcopy(model)
-    for module in twin.modules():
-        module.training = False
-    return twin
-
-
-def float_twin(prepared: nn.Module) -> nn.Module:
+def float_copy(prepared: nn.Module) -> nn.Module:
     """Without observers and fake quantization, and with the norms folded that `convert` would fold."""
-    twin = frozen_copy(prepared)
-    swap(twin, _without_fake_quantization)
-    _remove_qconfig(twin)
-    swap(twin, lambda each: Functional(FloatFunctional()) if isinstance(each, FloatFunctional) else each)
-    for module in twin.modules():
+    model = frozen_copy(prepared)
+    _swap(model, _without_fake_quantization)
+    _remove_qconfig(model)
+    _swap(
+        model, lambda each: FunctionalModule(FloatFunctional()) if isinstance(each, FloatFunctional) else each
+    )
+    for module in model.modules():
         module.training = False
-    return twin.requires_grad_(False)
+    return model.requires_grad_(False)
 
 
-def quantized_twin(converted: nn.Module) -> nn.Module:
-    twin = frozen_copy(converted)
-    swap(twin, lambda each: Functional(each) if isinstance(each, FloatFunctional | QFunctional) else each)
-    return twin
-
-
-def fake_quantized(prepared: nn.Module) -> Callable[[Batch], Any]:
-    twin = frozen_copy(prepared).apply(disable_observer)
-
-    def run(batch: Batch) -> Any:
-        batch = batch.beside(twin.parameters()).cloned()
-        return twin(*batch.args, **batch.kwargs)
-
-    return run
+def quantized_copy(converted: nn.Module) -> nn.Module:
+    model, functionals = frozen_copy(converted), FloatFunctional | QFunctional
+    _swap(model, lambda each: FunctionalModule(each) if isinstance(each, functionals) else each)
+    return model
 
 
 def _without_fake_quantization(module: Any) -> Any:
@@ -77,7 +60,7 @@ def _without_fake_quantization(module: Any) -> Any:
     return module
 
 
-def swap(model: nn.Module, change: Callable[[nn.Module], nn.Module]) -> None:
+def _swap(model: nn.Module, change: Callable[[nn.Module], nn.Module]) -> None:
     """A module that has several names is still one module afterwards."""
     changed: dict[nn.Module, nn.Module] = {}
     for parent in list(model.modules()):

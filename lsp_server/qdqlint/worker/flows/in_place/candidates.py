@@ -1,0 +1,118 @@
+"""Runs a library's candidates as shadows."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qdqlint.report import Candidate, QParams
+from qdqlint.report.layer import FLOAT
+from qdqlint.worker.compare.fake_quant import stored_bytes
+from qdqlint.worker.compare.model_pair import Call, Shadow, Shadows
+from qdqlint.worker.flows.in_place.layers import Quantization, matrices
+from qdqlint.worker.flows.in_place.pair import LayerPair
+from qdqlint.worker.flows.in_place.spilled import loaded
+
+_BLOCK_VALUES = 1 << 21
+
+
+@dataclass(frozen=True)
+class WeightCandidate:
+    """Another config for a layer, as a function from its float `weight` to how that would be quantized."""
+
+    key: str
+    name: str
+    quantize: Callable[[Tensor], Quantization]
+    """It must not write into the weight."""
+    spelling: str | None = None
+    """The config as an expression, for the dialect."""
+    by_rows: bool = False
+    """Whether it treats each row by itself, so that a large weight can be given to it in blocks."""
+
+
+def build_shadows(
+    pairs: Sequence[LayerPair], candidates: Callable[[LayerPair], Iterable[WeightCandidate]]
+) -> Shadows:
+    """A quantized layer also gets the candidate of staying in float."""
+    shadows = Shadows()
+    for index, pair in enumerate(pairs):
+        found: list[Shadow] = [_WeightShadow(pair, each) for each in candidates(pair)]
+        if pair.layer.quantized:
+            found.append(_FloatShadow(pair))
+        if found:
+            shadows.by_layer[index] = found
+    return shadows
+
+
+def in_blocks(like: Tensor, part: Callable[[slice], Tensor], by_rows: bool) -> Tensor:
+    """Makes a matrix from blocks of rows: libraries copy what they work on, and a vocabulary is large."""
+    if not by_rows or (rows := max(1, _BLOCK_VALUES // max(1, like.shape[1]))) >= len(like):
+        return part(slice(None))
+    whole = torch.empty(like.shape, dtype=like.dtype, device=like.device)
+    for first in range(0, len(like), rows):
+        block = slice(first, min(first + rows, len(like)))
+        whole[block] = part(block)
+    return whole
+
+
+class _FloatShadow:
+    def __init__(self, pair: LayerPair) -> None:
+        size = sum(stored_bytes(each, None, 0) for each in matrices(pair.reference).values())
+        self.candidate = Candidate(FLOAT, "float", 0.0, changes_activations=True, weight_bytes=size)
+
+    def run(self, call: Call) -> Tensor:
+        return call.output
+
+
+class _WeightShadow:
+    """Quantizes the weight anew for each call: keeping every candidate's would take too much memory."""
+
+    def __init__(self, pair: LayerPair, source: WeightCandidate) -> None:
+        self._pair = pair
+        self._source = source
+        self.candidate = Candidate(source.key, source.name, 0.0, spelling=source.spelling)
+
+    def run(self, call: Call) -> Tensor:
+        value = self._pair.reference.get_parameter("weight")
+        qparams: list[QParams] = []
+        found = Quantization()
+
+        def part(rows: slice) -> Tensor:
+            nonlocal found
+            found = self._source.quantize(loaded(value[rows]))
+            assert found.weight
+            assert found.dequantized
+            qparams.append(found.weight)
+            return found.dequantized()
+
+        weight = in_blocks(value, part, self._source.by_rows)
+        now = [each.label for each in self._pair.layer.input_qparams]
+        self.candidate = dataclasses.replace(
+            self.candidate,
+            weight=_merged(qparams),
+            activation=found.input,
+            changes_activations=now != ([found.input.label] if found.input else []),
+            weight_bytes=stored_bytes(value, qparams[0], found.channel_dim),
+        )
+        assert call.rerun
+        return call.rerun(
+            [*map(found.quantize_input, call.inputs)] if found.quantize_input else call.inputs, weight
+        )
+
+
+def _merged(blocks: Sequence[QParams]) -> QParams:
+    """Those of a weight whose blocks of rows have these."""
+    first = blocks[0]
+    if first.scale is None:
+        return first
+    return dataclasses.replace(
+        first,
+        symmetric=all(each.symmetric for each in blocks),
+        scale=max(each.scale or 0.0 for each in blocks),
+        scale_min=min(each.scale_min or 0.0 for each in blocks),
+        zero_point=first.zero_point if all(each.zero_point == first.zero_point for each in blocks) else None,
+    )

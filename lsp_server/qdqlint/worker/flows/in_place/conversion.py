@@ -1,0 +1,142 @@
+"""Makes a conversion of a model that a library has changed in place."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from qdqlint.report import ConfigSource, Override
+from qdqlint.worker.capture.batches import BatchStore
+from qdqlint.worker.capture.constructions import origins_of
+from qdqlint.worker.capture.conversion import CapturedConversion
+from qdqlint.worker.compare.model_pair import PassHook, Shadows
+from qdqlint.worker.compare.tensors import Batch
+from qdqlint.worker.flows.in_place import language
+from qdqlint.worker.flows.in_place.candidates import build_shadows
+from qdqlint.worker.flows.in_place.heap import return_freed_memory
+from qdqlint.worker.flows.in_place.layers import pair_layers
+from qdqlint.worker.flows.in_place.library import InPlaceLibrary
+from qdqlint.worker.flows.in_place.overrides import PlacedOverride, QuantizeCall, choice_for
+from qdqlint.worker.flows.in_place.pair import LayerPair, ModuleTreePair, calling_line, evaluating
+from qdqlint.worker.flows.in_place.snapshots import float_and_quantized, float_state
+from qdqlint.worker.flows.overrides import Match, resolve, winner
+
+_NO_ROOM = "Float weights stay in memory, since no temporary folder takes them ({}). TMPDIR can name another."
+
+
+def conversion_of(
+    library: InPlaceLibrary, root: nn.Module, calls: Sequence[tuple[str, QuantizeCall]], batches: BatchStore
+) -> CapturedConversion:
+    """`calls` are in the script's order, each with the name of the module that it was given."""
+    (reference, quantized), origins = float_and_quantized(root), origins_of(root)
+    placed = [
+        PlacedOverride(entry, call, prefix, index)
+        for index, (prefix, call) in enumerate(calls)
+        for entry in call.overrides
+    ]
+    pairs = pair_layers(library, reference, dict(quantized.named_modules()), origins)
+    overrides, pairs = _resolved(library, reference, pairs, placed)
+
+    def shadows(custom: dict[str, Any]) -> Shadows:
+        layers = [pair.layer for pair in pairs]
+        return build_shadows(pairs, lambda pair: library.candidates(pair, layers, custom))
+
+    models, last = _SharedPair(reference, quantized, pairs, shadows), calls[-1][1]
+    config = ConfigSource(last.dialect, last.config_location, last.config_location, last.location)
+    no_room = [_NO_ROOM.format(reason) for each in root.modules() if (reason := float_state(each).no_room)]
+    known = {"location": last.location, "overrides": overrides, "config": config, "notes": tuple(no_room[:1])}
+    captured, trained = models.captured(library.flow, root, origins, **known), library.fake_quantized(root)
+    return dataclasses.replace(
+        captured,
+        description=library.amend(captured.description, [call for _, call in calls], batches),
+        calibration=batches,
+        fake_quantized=None if trained is None else partial(models.run_other, trained),
+        replayable=language.replayable,
+    )
+
+
+def _resolved(
+    library: InPlaceLibrary, root: nn.Module, pairs: Sequence[LayerPair], placed: Sequence[PlacedOverride]
+) -> tuple[tuple[Override, ...], list[LayerPair]]:
+    """What each override did, and the layers with their override and the reason why they are in float."""
+    choices = [choice_for(pair, placed) for pair in pairs]
+    idle = set(range(len(placed))) - {match.override for choice in choices for match in choice.matches}
+    for position, (pair, choice) in enumerate(zip(pairs, choices, strict=True)):
+        # An override that selects no layer was probably meant for those inside the module that it selects.
+        meant = [i for i in idle if choice.quantized and placed[i].selects_a_parent(pair.layer.module, root)]
+        matches = [*choice.matches, *(Match(index, is_eligible=False) for index in meant)]
+        choices[position] = choice._replace(matches=matches)
+
+    def why_ignored(index: int, override: Override) -> str | None:
+        if index in idle:
+            return library.why_container if override.covered else None
+        is_spared = any(
+            placed[index].relative(name) in placed[index].call.spared for name in override.covered
+        )
+        return library.why_spared if is_spared and override.beaten_by is None else None
+
+    def why_float(pair: LayerPair, index: int | None) -> str | None:
+        if index is None:
+            return library.why_unselected(pair, pairs, placed)
+        won = placed[index]
+        is_meant = won.entry.excludes or won.relative(pair.layer.module) in won.call.spared
+        return None if is_meant else won.entry.why_skipped(pair.reference)
+
+    def explained(pair: LayerPair, index: int | None) -> LayerPair:
+        reason = None if pair.layer.quantized else why_float(pair, index)
+        return pair.with_layer(override=index, left_in_float=reason)
+
+    overrides = resolve([each.described() for each in placed], choices, why_ignored, exclusions_agree=True)
+    return overrides, [
+        explained(pair, winner(each.matches)) for pair, each in zip(pairs, choices, strict=True)
+    ]
+
+
+class _SharedPair(ModuleTreePair):
+    """Finds each layer's calling lines as it runs, compares a language model's logits, and frees memory."""
+
+    def __init__(
+        self,
+        reference: nn.Module,
+        quantized: nn.Module,
+        pairs: list[LayerPair],
+        shadows: Callable[..., Shadows],
+    ) -> None:
+        super().__init__(reference, quantized, pairs, shadows)
+        self._widths = language.vocabularies(reference)
+        self._unlocated = list(enumerate(pairs))
+        self._have_run: set[int] = set()
+
+    def run_float(self, batch: Batch, hook: PassHook) -> Any:
+        with contextlib.ExitStack() as hooks:
+            for index, pair in self._unlocated:
+                hooks.enter_context(pair.reference.register_forward_pre_hook(partial(self._locate, index)))
+            output = super().run_float(language.without_marker(batch), hook)
+        if self.layers and not self._have_run:
+            raise RuntimeError("none of the model's layers ran; is its `forward` replaced by a closure?")
+        self._unlocated = [(index, pair) for index, pair in self._unlocated if index not in self._have_run]
+        return language.compared_output(output, batch, self._widths)
+
+    def run_quantized(self, batch: Batch, record: Callable[[int, Tensor], None]) -> Any:
+        def recording(index: int, output: Tensor) -> None:
+            record(index, output)
+            return_freed_memory()
+
+        output = super().run_quantized(language.without_marker(batch), recording)
+        return language.compared_output(output, batch, self._widths)
+
+    def run_other(self, model: nn.Module, batch: Batch) -> Any:
+        arguments = language.without_marker(batch).cloned()
+        with evaluating(model):
+            return language.compared_output(model(*arguments.args, **arguments.kwargs), batch, self._widths)
+
+    def _locate(self, index: int, *_: Any) -> None:
+        self._have_run.add(index)
+        layer, call = self.layers[index], calling_line(_SharedPair.run_float)
+        if call and call not in layer.calls:
+            self.layers[index] = dataclasses.replace(layer, calls=(*layer.calls, call))

@@ -1,0 +1,74 @@
+"""What a library that quantizes a model in place has to tell us."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from qdqlint.report import Calibration, Conversion, Layer
+from qdqlint.worker.capture.batches import BatchStore
+from qdqlint.worker.flows.in_place.candidates import WeightCandidate
+from qdqlint.worker.flows.in_place.layers import ModuleReader
+from qdqlint.worker.flows.in_place.overrides import ModuleOverride, PlacedOverride, QuantizeCall
+from qdqlint.worker.flows.in_place.pair import LayerPair
+from qdqlint.worker.flows.in_place.snapshots import ModelSnapshot
+
+
+class InPlaceLibrary(ModuleReader):
+    """Describes such a library to `entry_points.wrap_entry_point`, which does the rest.
+
+    A subclass sets `flow`, and implements `quantization`, `overrides` and `candidates`. The other members
+    have defaults. One instance serves every call, so it keeps no data.
+    """
+
+    flow: str
+    overwrites_weights = True
+    """False only if the library never writes into a parameter. Then no copy is made ahead of its call."""
+    calibrates = False
+    """Whether the entry point runs the model on calibration data."""
+    why_container = "it selects only the module that it names, not the layers inside"
+    why_spared = "the library keeps it in float by default"
+
+    def overrides(self, model: nn.Module, arguments: dict[str, Any]) -> Sequence[ModuleOverride]:
+        """The entries of a call's config, the strongest first. Asked before the call.
+
+        It may replace one of the `arguments`, so as to watch a callback of the user's.
+        """
+        raise NotImplementedError
+
+    def candidates(
+        self, pair: LayerPair, layers: Sequence[Layer], custom: Mapping[str, Any]
+    ) -> Iterable[WeightCandidate]:
+        """Asked for every layer. `custom` are the configs of the `candidates` setting, by name."""
+        raise NotImplementedError
+
+    def complete(self, call: QuantizeCall, arguments: Mapping[str, Any], snapshot: ModelSnapshot) -> bool:
+        """Notes what a call has done. False if it was only a step on the way to a quantized model."""
+        snapshot.follow_swaps()
+        call.changed = snapshot.keep_changes()
+        return True
+
+    def why_unselected(
+        self, pair: LayerPair, pairs: Sequence[LayerPair], overrides: Sequence[PlacedOverride]
+    ) -> str | None:
+        """For a float layer that no override selects, where the user would expect one to."""
+        return None
+
+    def fake_quantized(self, root: nn.Module) -> nn.Module | None:
+        """Under QAT, a copy of the model that was trained."""
+        return None
+
+    def amend(self, conversion: Conversion, calls: Sequence[QuantizeCall], batches: BatchStore) -> Conversion:
+        """Adds what else the library knows, such as notes or how the calibration went."""
+        if not self.calibrates:
+            return conversion
+        static = tuple(
+            each.fqn for each in conversion.layers if any(not q.dynamic for q in each.input_qparams)
+        )
+        calibration = Calibration(batches.count, batches.samples, len(static))
+        if static and not batches.count:
+            calibration = dataclasses.replace(calibration, fault="no data", affected=static)
+        return dataclasses.replace(conversion, calibration=calibration)

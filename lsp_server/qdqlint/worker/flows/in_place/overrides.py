@@ -1,0 +1,85 @@
+"""Overrides that select modules, and the calls of a library that they were given to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from qdqlint.report import Location, Override
+from qdqlint.report.conversion import Scope
+from qdqlint.worker.flows.in_place.pair import LayerPair
+from qdqlint.worker.flows.overrides import ConfigChoice, Match
+
+
+@dataclass(frozen=True, eq=False)
+class ModuleOverride:
+    """One entry of a config, as the library reads it."""
+
+    scope: Scope
+    pattern: str
+    location: Location | None
+    selects: Callable[[str, nn.Module], bool]
+    """Gets a float module, with its name in the model that the library was given."""
+    excludes: bool = False
+
+    def rank(self, name: str, module: nn.Module) -> int:
+        """Of the overrides that select a module the lowest wins, and among equals the first."""
+        return 0
+
+    def why_skipped(self, module: nn.Module) -> str:
+        """For a module that it won, and that is in float all the same."""
+        return "its config selects it, but the library skipped it"
+
+
+@dataclass(eq=False)
+class QuantizeCall:
+    """One call that quantized a model or a part of it. Its names are relative to that part."""
+
+    dialect: str
+    config_location: Location | None
+    """The call that takes the config."""
+    location: Location | None
+    overrides: Sequence[ModuleOverride]
+    changed: Collection[str] = ()
+    spared: Collection[str] = ()
+    """The modules that the library keeps in float on its own account."""
+
+
+@dataclass(frozen=True)
+class PlacedOverride:
+    """An override within the whole model, whose module `prefix` its call was given."""
+
+    entry: ModuleOverride
+    call: QuantizeCall
+    prefix: str
+    call_index: int
+
+    def relative(self, name: str) -> str | None:
+        """None for a module outside the call's."""
+        if not self.prefix or name == self.prefix:
+            return name.removeprefix(self.prefix)
+        return name.removeprefix(f"{self.prefix}.") if name.startswith(f"{self.prefix}.") else None
+
+    def described(self) -> Override:
+        entry, call = self.entry, self.call
+        said = entry.scope, entry.pattern, entry.location, call.dialect, entry.excludes
+        return Override(*said, used=call.config_location, prefix=self.prefix)
+
+    def selects_a_parent(self, name: str, root: nn.Module) -> bool:
+        parts = (self.relative(name) or "").split(".") if self.entry.scope in ("name", "regex") else []
+        parents = (".".join(parts[:depth]) for depth in range(1, len(parts)))
+        model = root.get_submodule(self.prefix)
+        return any(self.entry.selects(parent, model.get_submodule(parent)) for parent in parents)
+
+
+def choice_for(pair: LayerPair, overrides: Sequence[PlacedOverride]) -> ConfigChoice:
+    """The last call that changed the layer decides, and if none did, the first that selects it."""
+    matches = []
+    for index, each in enumerate(overrides):
+        name = each.relative(pair.layer.module)
+        if name is not None and each.entry.selects(name, pair.reference):
+            by_call = -1 - each.call_index if name in each.call.changed else each.call_index
+            matches.append(Match(index, (by_call, each.entry.rank(name, pair.reference), index)))
+    return ConfigChoice(pair.layer.fqn, pair.layer.quantized, matches)
