@@ -13,13 +13,13 @@ from typing import Any
 
 import torch
 
-from qdqlint.fixes import spelling
-from qdqlint.fixes.plan import Plan
-from qdqlint.fixes.workspace import Workspace
+from qdqlint.fixes import writing
+from qdqlint.fixes.builder import EditBuilder
 from qdqlint.report.layer import FLOAT
+from qdqlint.rules.fix_types import SetConfig
 from qdqlint.session.cache import Cache
 from qdqlint.session.disk import on_disk
-from qdqlint.session.fixing import Fixer, goal_of
+from qdqlint.session.fixing.fixer import Fixer, goal_of
 from qdqlint.session.session import Session
 from qdqlint.session.target import Target
 from qdqlint.session.workers import RunCallbacks, Workers
@@ -84,8 +84,8 @@ def main() -> None:
     layers = [layer for layer in report.conversions[0].layers if layer.quantized and layer.local]
     layers.sort(key=lambda layer: layer.local_sqnr_db or 0.0)
     for count in range(1, len(layers) + 1):
-        plan = Plan(0, {layer.fqn: (FLOAT,) for layer in layers[:count]})
-        (edit,) = spelling.spell(plan, report, Workspace(on_disk, lambda location: location), None)
+        plan = SetConfig(0, {layer.fqn: (FLOAT,) for layer in layers[:count]})
+        (edit,) = writing.spell(plan, report, EditBuilder(on_disk, lambda location: location), None)
         if judge.agreement(f"the {count} of lowest local SQNR in float", edit.after) >= AGREEMENT:
             break
 

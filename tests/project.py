@@ -6,11 +6,11 @@ import textwrap
 from pathlib import Path
 
 from qdqlint.session.cache import Cache
-from qdqlint.session.diagnosis import Diagnosis
+from qdqlint.session.diagnostics.diagnosis import Diagnosis
+from qdqlint.session.diagnostics.view import DiagnosisView
 from qdqlint.session.disk import on_disk
 from qdqlint.session.session import Session
 from qdqlint.session.target import Target
-from qdqlint.session.view import View
 from qdqlint.session.workers import RunCallbacks
 from qdqlint.settings import Settings
 
@@ -80,7 +80,7 @@ def report_of(session):
 
 
 def diagnostics_of(session):
-    return View(Diagnosis(report_of(session), session.settings), on_disk).diagnostics
+    return DiagnosisView(Diagnosis(report_of(session), session.settings), on_disk).diagnostics
 
 
 def printed_sqnr(output):

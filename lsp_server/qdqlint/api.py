@@ -12,7 +12,7 @@ from qdqlint.printable import printable
 from qdqlint.report import Conversion, Layer, Report
 from qdqlint.report.json_form import conversion_to_json
 from qdqlint.rules.finding import Finding
-from qdqlint.rules.summary import FIGURES_HEADER, describe_inputs, figures_of, headline
+from qdqlint.rules.summary import FIGURES_HEADER, by_impact, describe_inputs, figures_of, headline
 from qdqlint.settings import Settings
 
 if TYPE_CHECKING:
@@ -33,12 +33,14 @@ def compare(
     """
     from qdqlint.worker.run.direct import measure
 
-    run = measure(float_model, quantized_model, inputs)
-    return Comparison(run, tuple(rules.check(Report("", (run,)), Settings(sqnr_threshold_db))))
+    conversion = measure(float_model, quantized_model, inputs)
+    return Comparison(conversion, tuple(rules.check(Report("", (conversion,)), Settings(sqnr_threshold_db))))
 
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
+    """What `compare` measured. It prints as a table, and `comparison[name]` gives one layer."""
+
     run: Conversion
     findings: tuple[Finding, ...]
     """Worst first."""
@@ -56,7 +58,7 @@ class Comparison:
         return self.run.layers_by_name()[name]
 
     def to_dict(self) -> dict[str, Any]:
-        """The form that a run has in `--format json`."""
+        """The form that a conversion has in `--format json`."""
         return conversion_to_json(self.run)
 
     def __repr__(self) -> str:
@@ -75,11 +77,8 @@ class Comparison:
         def row(tag: str, cells: Iterable[str]) -> str:
             sides = ("left", "left", *["right"] * 4)
             parts = zip(sides, map(html.escape, cells), strict=True)
-            return (
-                "<tr>"
-                + "".join(f'<{tag} style="text-align:{side}">{cell}</{tag}>' for side, cell in parts)
-                + "</tr>"
-            )
+            inner = "".join(f'<{tag} style="text-align:{side}">{cell}</{tag}>' for side, cell in parts)
+            return f"<tr>{inner}</tr>"
 
         body = "".join(row("td", cells) for cells in self._rows())
         remarks = "".join(f"<li>{html.escape(remark)}</li>" for remark in self._remarks())
@@ -93,7 +92,7 @@ class Comparison:
         return f"{printable(self.run.model)}: {figures}; {describe_inputs(self.run.inputs)}"
 
     def _rows(self) -> list[tuple[str, ...]]:
-        worst = sorted(self.layers, key=lambda layer: -(layer.impact or 0.0))[:_MOST_ROWS]
+        worst = sorted(self.layers, key=by_impact)[:_MOST_ROWS]
         return [(printable(layer.fqn), *figures_of(layer)) for layer in worst]
 
     def _remarks(self) -> list[str]:

@@ -5,10 +5,9 @@ import re
 
 import pytest
 
-from qdqlint.fixes import spelling
-from qdqlint.fixes.plan import Plan
-from qdqlint.fixes.verdict import judge, unmet_promise
-from qdqlint.fixes.workspace import NotEditableError, Workspace
+from qdqlint.fixes import writing
+from qdqlint.fixes.builder import EditBuilder, NotEditableError
+from qdqlint.fixes.effects import judge, unmet_promise
 from qdqlint.report import (
     ConfigSource,
     Conversion,
@@ -21,10 +20,11 @@ from qdqlint.report import (
     Report,
 )
 from qdqlint.report.lowering import Comparison, Deviation, Stage, StageFailure
-from qdqlint.session.diagnosis import Diagnosis
+from qdqlint.rules.fix_types import SetConfig
+from qdqlint.session.diagnostics.diagnosis import Diagnosis
+from qdqlint.session.diagnostics.view import DiagnosisView
 from qdqlint.session.disk import on_disk
-from qdqlint.session.offers import Offers
-from qdqlint.session.view import View
+from qdqlint.session.fixing.offers import Offers
 from qdqlint.session.workers import RunCallbacks
 from qdqlint.source.anchors import anchors
 from qdqlint.source.text import Source
@@ -56,8 +56,8 @@ def edited(*plans, dialect="arm"):
     text = PLAIN
     for plan in plans:
         now = Source(text)
-        workspace = Workspace(lambda _, now=now: now, anchors(Source(PLAIN), now).move)
-        text = spelling.spell(plan, report, workspace, None)[0].after
+        workspace = EditBuilder(lambda _, now=now: now, anchors(Source(PLAIN), now).move)
+        text = writing.spell(plan, report, workspace, None)[0].after
     return text
 
 
@@ -73,20 +73,20 @@ def edited(*plans, dialect="arm"):
     ],
 )
 def test_a_swap_is_one_rule_that_replaces_the_one_before(name, keys, rule):
-    for earlier in ([], [Plan(0, {name: ("min-max",)})]):
-        text = edited(*earlier, Plan(0, {name: keys}))
+    for earlier in ([], [SetConfig(0, {name: ("min-max",)})]):
+        text = edited(*earlier, SetConfig(0, {name: keys}))
         assert f"False))\nquantizer.{rule}\nprepared" in text
         assert (A16 in text.split("\n\n")[0]) == ("int16" in keys)
 
 
 def test_16_bits_everywhere_replace_the_global_config():
-    assert f".set_global({A16}(is_per_channel=False))" in edited(Plan(0, everywhere=("int16",)))
+    assert f".set_global({A16}(is_per_channel=False))" in edited(SetConfig(0, everywhere=("int16",)))
 
 
 def test_the_legacy_quantizer_gets_no_node_finder():
-    assert 'set_module_name("conv", None)' in edited(Plan(0, {"conv": ("float",)}), dialect="arm-legacy")
+    assert 'set_module_name("conv", None)' in edited(SetConfig(0, {"conv": ("float",)}), dialect="arm-legacy")
     with pytest.raises(NotEditableError, match="use_composable_quantizer=False"):
-        edited(Plan(0, {"block.add": ("float",)}), dialect="arm-legacy")
+        edited(SetConfig(0, {"block.add": ("float",)}), dialect="arm-legacy")
 
 
 EDGE, LOWERED = Stage("edge"), Stage("lowered")
@@ -110,8 +110,8 @@ def test_an_edit_that_breaks_the_lowering_is_not_offered(stages, objection):
     baseline = Report(PATH, (Conversion("pt2e", None),), lowerings=(Lowering(None, stages=(EDGE, LOWERED)),))
     lowerings = (Lowering(None, stages=stages),) if stages else ()
     trial = dataclasses.replace(baseline, lowerings=lowerings, failure=Failure("raised", "no rescale"))
-    assert judge(Plan(0), baseline, trial).objection == objection
-    assert judge(Plan(0), trial, trial).objection is None, "it was broken before"
+    assert judge(SetConfig(0), baseline, trial).objection == objection
+    assert judge(SetConfig(0), trial, trial).objection is None, "it was broken before"
 
 
 SCRIPT = f"""\
@@ -156,7 +156,7 @@ print(get_delegation_info(edge.exported_program().graph_module).get_summary())
 
 
 def view_of(session):
-    return View(Diagnosis(report_of(session), session.settings), on_disk)
+    return DiagnosisView(Diagnosis(report_of(session), session.settings), on_disk)
 
 
 @pytest.mark.system
@@ -208,8 +208,8 @@ def test_candidates_follow_the_target_and_the_last_rule_wins(project):
     assert "per-tensor" in tosa
     assert not {"int16", "dynamic", "weight-only"} & tosa
 
-    plan = Plan(0, {"0": ("int16",), "1": ("per-channel",), "3": ("min-max",)})
-    edits = spelling.spell(plan, view.report, Workspace(view.source, view.move), None)
+    plan = SetConfig(0, {"0": ("int16",), "1": ("per-channel",), "3": ("min-max",)})
+    edits = writing.spell(plan, view.report, EditBuilder(view.source, view.move), None)
     after = session.trial({edit.path: edit.after for edit in edits}, RunCallbacks()).conversions[0]
     assert unmet_promise(plan, view.report.conversions[0], after) is None
     assert [layer.input_qparams[0].dtype for layer in after.layers] == ["int16", "int8", "int8"]

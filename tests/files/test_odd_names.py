@@ -17,9 +17,9 @@ from qdqlint.api import Comparison
 from qdqlint.page.render import render
 from qdqlint.report import Module
 from qdqlint.server.markdown import escaped
-from qdqlint.session.diagnosis import Diagnosis
-from qdqlint.session.outline import Outline
-from qdqlint.session.view import View
+from qdqlint.session.diagnostics.diagnosis import Diagnosis
+from qdqlint.session.diagnostics.outline import Outline
+from qdqlint.session.diagnostics.view import DiagnosisView
 from qdqlint.settings import Settings
 from qdqlint.source.text import parsed
 from tests.files.names import ODD_NAMES
@@ -131,7 +131,7 @@ def test_a_paragraph_of_markdown(text):
 @each_name
 def test_in_the_report_and_in_a_comparison(name):
     def pages(report):
-        view = View(Diagnosis(report, Settings()), lambda path: parsed(SCRIPT))
+        view = DiagnosisView(Diagnosis(report, Settings()), lambda path: parsed(SCRIPT))
         comparison = Comparison(report.conversions[0], tuple(rules.check(report, Settings())))
         return Page(render(view, None)), Page(comparison._repr_html_()), repr(comparison)
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from qdqlint.fixes import spelling
-from qdqlint.fixes.plan import Plan
-from qdqlint.fixes.workspace import Workspace
+from qdqlint.fixes import writing
+from qdqlint.fixes.builder import EditBuilder
+from qdqlint.rules.fix_types import SetConfig
 from qdqlint.session.disk import on_disk
 
 pytestmark = pytest.mark.system
@@ -55,6 +55,8 @@ def test_the_layer_alone_goes_to_float(project, dialect, name):
     report = project.analyze().record.report
     assert [each.fqn for each in report.conversions[0].layers if each.quantized] == [name, "head"]
 
-    (edit,) = spelling.spell(Plan(0, {name: ("float",)}), report, Workspace(on_disk, lambda at: at), None)
+    (edit,) = writing.spell(
+        SetConfig(0, {name: ("float",)}), report, EditBuilder(on_disk, lambda at: at), None
+    )
     path.write_text(edit.after, encoding="utf-8")
     assert [each.fqn for each in project.run().layers if each.quantized] == ["head"]

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from qdqlint.server.uris import Spellings, path_of, spelled_path
+from qdqlint.server.uris import FolderUris, path_of, unresolved_path
 
 
 @pytest.mark.parametrize(
@@ -21,7 +21,7 @@ from qdqlint.server.uris import Spellings, path_of, spelled_path
     ],
 )
 def test_windows(uri, path):
-    assert spelled_path(uri, windows=True) == path
+    assert unresolved_path(uri, windows=True) == path
 
 
 @pytest.mark.parametrize(
@@ -38,15 +38,15 @@ def test_windows(uri, path):
     ],
 )
 def test_posix(uri, path):
-    assert spelled_path(uri, windows=False) == path
+    assert unresolved_path(uri, windows=False) == path
 
 
 def test_a_folder_is_spelled_as_the_editor_spelled_it(tmp_path):
     (real := tmp_path.resolve() / "real" / "c:").mkdir(parents=True)
     (tmp_path / "link").symlink_to(real.parent)
-    spellings, link, file = Spellings(), (tmp_path / "link").as_uri(), str(real / "a b%.py")
-    assert spellings.uri(file) == (real / "a b%.py").as_uri()
-    spellings.learn(f"{link}/c%3a/")
-    assert spellings.uri(file) == f"{link}/c%3a/a%20b%25.py"
-    assert path_of(spellings.uri(file)) == file
-    assert spellings.uri(str(real.parent / "other.py")) == f"{link}/other.py"
+    folder_uris, link, file = FolderUris(), (tmp_path / "link").as_uri(), str(real / "a b%.py")
+    assert folder_uris.uri(file) == (real / "a b%.py").as_uri()
+    folder_uris.learn(f"{link}/c%3a/")
+    assert folder_uris.uri(file) == f"{link}/c%3a/a%20b%25.py"
+    assert path_of(folder_uris.uri(file)) == file
+    assert folder_uris.uri(str(real.parent / "other.py")) == f"{link}/other.py"

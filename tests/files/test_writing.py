@@ -11,8 +11,8 @@ import pytest
 
 from qdqlint.cli.fix import deliver
 from qdqlint.cli.running import UsageError
-from qdqlint.fixes.plan import Plan
 from qdqlint.report.installed import is_installed
+from qdqlint.rules.fix_types import SetConfig
 from qdqlint.source.edits import FileEdit, TextEdit
 from qdqlint.source.files import read_source
 from qdqlint.source.text import Position, Span
@@ -48,7 +48,7 @@ def assert_refused(edits, folder, complaint):
 def test_every_byte_outside_the_edit_stays(tmp_path, capsysbinary, saving, tool):
     (path := tmp_path / saving.name).parent.mkdir(exist_ok=True)
     path.write_bytes(saving.data(SCRIPT))
-    edit = edit_of(CONFIGS["x86"], read_source(str(path)), Plan(0, {"conv": ("float",)}), path=str(path))
+    edit = edit_of(CONFIGS["x86"], read_source(str(path)), SetConfig(0, {"conv": ("float",)}), path=str(path))
     deliver([edit], as_patch=bool(tool))
     if tool:
         subprocess.run(tool, input=capsysbinary.readouterr().out, check=True)
@@ -58,7 +58,7 @@ def test_every_byte_outside_the_edit_stays(tmp_path, capsysbinary, saving, tool)
 def test_a_new_line_ends_like_the_one_that_it_follows(tmp_path):
     text = "# LF\nq = X86InductorQuantizer().set_global(config)\r\nprepare_pt2e(model, q)\n"
     line = 'q.set_module_name_qconfig("conv", None)\r\n'
-    after = edit_of(CONFIGS["x86"], text, Plan(0, {"conv": ("float",)})).after
+    after = edit_of(CONFIGS["x86"], text, SetConfig(0, {"conv": ("float",)})).after
     assert after == text.replace("prepare", f"{line}prepare")
 
 

@@ -3,8 +3,8 @@
 import ast
 from dataclasses import dataclass
 
-from qdqlint.fixes import spelling
-from qdqlint.fixes.workspace import Workspace
+from qdqlint.fixes import writing
+from qdqlint.fixes.builder import EditBuilder
 from qdqlint.report import (
     Candidate,
     ConfigSource,
@@ -178,6 +178,6 @@ def report_for(config, text, names=("conv", "head"), path=PATH):
 
 def edit_of(config, text, plan, names=("conv", "head"), path=PATH, candidates=None):
     source = Source(text)
-    workspace = Workspace(lambda _: source, lambda location: location)
-    (edit,) = spelling.spell(plan, report_for(config, text, names, path), workspace, candidates)
+    workspace = EditBuilder(lambda _: source, lambda location: location)
+    (edit,) = writing.spell(plan, report_for(config, text, names, path), workspace, candidates)
     return edit

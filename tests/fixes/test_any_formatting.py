@@ -8,8 +8,8 @@ from itertools import pairwise
 
 import pytest
 
-from qdqlint.fixes.plan import Plan
-from qdqlint.fixes.workspace import NotEditableError
+from qdqlint.fixes.builder import NotEditableError
+from qdqlint.rules.fix_types import SetConfig
 from tests.files.names import ODD_NAMES
 from tests.fixes.dialects import CONFIGS, edit_of
 from tests.fixes.formatting import NEWLINES, reformatted, tokens_of
@@ -18,11 +18,11 @@ ROUNDS = 30
 
 
 def plans_for(config):
-    plans = [Plan(0, {name: (key,)}) for name in ("conv", "head") for key in config.keys]
-    plans.append(Plan(0, {"conv": ("float",), "head": config.keys[:1]}))
+    plans = [SetConfig(0, {name: (key,)}) for name in ("conv", "head") for key in config.keys]
+    plans.append(SetConfig(0, {"conv": ("float",), "head": config.keys[:1]}))
     if config.rule[0] == "global":
-        plans += [Plan(0, everywhere=(key,)) for key in config.keys if key != "float"]
-        plans.append(Plan(0, {"head": ("float",)}, config.keys[:1]))
+        plans += [SetConfig(0, everywhere=(key,)) for key in config.keys if key != "float"]
+        plans.append(SetConfig(0, {"head": ("float",)}, config.keys[:1]))
     return plans
 
 
@@ -57,7 +57,7 @@ def test_an_odd_layer_name_is_a_string_and_nothing_else(name):
     config = CONFIGS[name]
 
     def tree(layer, key):
-        after = edit_of(config, config.text, Plan(0, {layer: (key,)}), (layer, "last")).after
+        after = edit_of(config, config.text, SetConfig(0, {layer: (key,)}), (layer, "last")).after
         assert after.isascii()
         nodes = list(ast.walk(ast.parse(after)))
         texts = [node.value for node in nodes if isinstance(node, ast.Constant) and type(node.value) is str]
@@ -77,7 +77,7 @@ def keys_of(edit):
 @pytest.mark.parametrize("layer", ["re:.*", "_default"])
 def test_a_name_that_torchao_would_take_for_a_pattern_selects_itself_alone(layer):
     config = CONFIGS["torchao"]
-    own, default = keys_of(edit_of(config, config.text, Plan(0, {layer: ("float",)}), (layer, "last")))
+    own, default = keys_of(edit_of(config, config.text, SetConfig(0, {layer: ("float",)}), (layer, "last")))
     assert (own[:3], default) == ("re:", "_default")
     assert [each for each in (layer, "last", "re:x") if re.fullmatch(own[3:], each)] == [layer]
 
@@ -85,7 +85,7 @@ def test_a_name_that_torchao_would_take_for_a_pattern_selects_itself_alone(layer
 @pytest.mark.parametrize("layer", ODD_NAMES)
 def test_the_pattern_for_the_other_weights_matches_an_odd_name_as_text(layer):
     config = CONFIGS["transformers"]
-    _, pattern = keys_of(edit_of(config, config.text, Plan(0, {"last": ("float",)}), (layer, "last")))
+    _, pattern = keys_of(edit_of(config, config.text, SetConfig(0, {"last": ("float",)}), (layer, "last")))
     assert re.fullmatch(pattern[3:], f"{layer}.weight")
     assert not re.fullmatch(pattern[3:], "other.weight")
 
@@ -95,7 +95,7 @@ def test_a_rule_is_added_to_the_whole_of_a_conditional_quantizer():
     text = (
         "q = X86InductorQuantizer().set_global(config); fast = True\nprepare_pt2e(model, q if fast else r)\n"
     )
-    after = edit_of(config, text, Plan(0, {"conv": ("float",)})).after
+    after = edit_of(config, text, SetConfig(0, {"conv": ("float",)})).after
     assert after.endswith('(model, (q if fast else r).set_module_name_qconfig("conv", None))\n')
 
 
@@ -105,14 +105,16 @@ def test_a_rule_that_is_all_of_an_else_block_is_not_taken_out_of_it():
     text = config.text.replace(
         rule, f"        if a:\n            b\n            c\n        else:\n    {rule}"
     )
-    assert "KeepFloat(" in ast.unparse(ast.parse(edit_of(config, text, Plan(0, {"head": ("float",)})).after))
+    assert "KeepFloat(" in ast.unparse(
+        ast.parse(edit_of(config, text, SetConfig(0, {"head": ("float",)})).after)
+    )
 
 
 def test_a_copied_expression_needs_no_character_that_the_original_does_without():
     """Python reads the micro sign as a Greek letter, which Latin-1 does not have."""
     config = CONFIGS["x86"]
     text = "# coding: latin-1\n" + config.text.replace('configs["static"]', 'µ(\n"\\u20ac")')
-    after = edit_of(config, text, Plan(0, {"conv": ("min-max",)})).after
+    after = edit_of(config, text, SetConfig(0, {"conv": ("min-max",)})).after
     assert b'with_activations(\xb5("\\u20ac"), ' in after.encode("latin-1")
 
 
@@ -124,6 +126,6 @@ def test_a_copied_expression_needs_no_character_that_the_original_does_without()
     ],
 )
 def test_a_candidate_that_the_file_cannot_name_is_refused(candidates, reason):
-    config, plan = CONFIGS["x86"], Plan(0, {"conv": ("custom:seven bits",)})
+    config, plan = CONFIGS["x86"], SetConfig(0, {"conv": ("custom:seven bits",)})
     with pytest.raises(NotEditableError, match=reason):
         edit_of(config, f"# coding: latin-1\n{config.text}", plan, candidates=candidates)

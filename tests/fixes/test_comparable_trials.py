@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from qdqlint.cli.main import main
-from qdqlint.session.fixing import CannotFixError, Fixer, goal_of
+from qdqlint.session.fixing.fixer import CannotFixError, Fixer, goal_of
 from qdqlint.session.workers import RunCallbacks
 from tests.editor import Editor
 from tests.fixes.test_measured_fixes import measured_offers

@@ -5,15 +5,15 @@ import re
 import pytest
 
 from qdqlint.cli.main import main
-from qdqlint.fixes import spelling
-from qdqlint.fixes.plan import Plan
-from qdqlint.fixes.verdict import unmet_promise
-from qdqlint.fixes.workspace import Workspace
-from qdqlint.session.diagnosis import Diagnosis
+from qdqlint.fixes import writing
+from qdqlint.fixes.builder import EditBuilder
+from qdqlint.fixes.effects import unmet_promise
+from qdqlint.rules.fix_types import SetConfig
+from qdqlint.session.diagnostics.diagnosis import Diagnosis
+from qdqlint.session.diagnostics.view import DiagnosisView
 from qdqlint.session.disk import on_disk
-from qdqlint.session.fixing import Fixer, goal_of
-from qdqlint.session.offers import Offers
-from qdqlint.session.view import View
+from qdqlint.session.fixing.fixer import Fixer, goal_of
+from qdqlint.session.fixing.offers import Offers
 from qdqlint.session.workers import RunCallbacks
 from tests.project import diagnostics_of, report_of
 
@@ -63,7 +63,7 @@ DEAD_ROW = "model[1].weight[0] *= 60; model[1].bias[0] = -1e4"
 
 
 def view_of(session):
-    return View(Diagnosis(report_of(session), session.settings), on_disk)
+    return DiagnosisView(Diagnosis(report_of(session), session.settings), on_disk)
 
 
 def measured_offers(session):
@@ -136,8 +136,8 @@ def test_each_candidate_can_be_spelled_and_the_layer_really_gets_it(project):
     } < set(keys)
 
     for pair in zip(keys[::2], keys[1::2], strict=True):
-        plan = Plan(0, {"0": pair[:1], "3": pair[1:]})
-        edits = spelling.spell(plan, view.report, Workspace(view.source, view.move), None)
+        plan = SetConfig(0, {"0": pair[:1], "3": pair[1:]})
+        edits = writing.spell(plan, view.report, EditBuilder(view.source, view.move), None)
         trial = session.trial({edit.path: edit.after for edit in edits}, RunCallbacks())
         assert trial.failure is None
         assert unmet_promise(plan, run, trial.conversions[0]) is None, (

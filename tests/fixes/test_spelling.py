@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from qdqlint.fixes import spelling
-from qdqlint.fixes.plan import Plan
-from qdqlint.fixes.workspace import NotEditableError, Workspace
+from qdqlint.fixes import writing
+from qdqlint.fixes.builder import EditBuilder, NotEditableError
 from qdqlint.report import ConfigSource, Conversion, Layer, Location, Override, Report
+from qdqlint.rules.fix_types import SetConfig
 from qdqlint.source.anchors import anchors
 from qdqlint.source.edits import string_literal
 from qdqlint.source.ranges import callee
@@ -48,8 +48,8 @@ def edited(text, *plans, dialect="xnnpack", layers=LAYERS):
     report, ran = report_for(text, dialect, layers), Source(text)
     for plan in plans:
         now = Source(text)
-        (edit,) = spelling.spell(
-            plan, report, Workspace(lambda _, now=now: now, anchors(ran, now).move), None
+        (edit,) = writing.spell(
+            plan, report, EditBuilder(lambda _, now=now: now, anchors(ran, now).move), None
         )
         text = edit.after
         ast.parse(text)
@@ -61,7 +61,7 @@ def script(body):
 
 
 def swap(name, key):
-    return Plan(0, {name: (key,)})
+    return SetConfig(0, {name: (key,)})
 
 
 PLAIN = script(f"""
@@ -106,7 +106,7 @@ def test_a_second_swap_replaces_the_first(name, first, second):
 
 
 def test_a_swap_takes_one_name_out_of_a_shared_member_and_keeps_float_first():
-    both = Plan(0, {"conv": ("float",), "block.add": ("float",)})
+    both = SetConfig(0, {"conv": ("float",), "block.add": ("float",)})
     text = edited(PLAIN, both, swap("conv", "per-channel"))
     assert text.index('KeepFloat(in_layers("block.add"))') < text.index(
         'set_filter_function(in_layers("conv"))'
@@ -126,7 +126,7 @@ def test_a_swap_takes_one_name_out_of_a_shared_member_and_keeps_float_first():
 )
 def test_the_global_config_is_changed_where_it_is_made(before, after):
     text = script("config = {}{}\nprepare_pt2e(model, XNNPACKQuantizer().set_global(config))\n")
-    plan = Plan(0, everywhere=("per-channel",))
+    plan = SetConfig(0, everywhere=("per-channel",))
     assert edited(text.format(CONFIG, before), plan) == text.format(CONFIG, after)
 
 

@@ -4,9 +4,9 @@ import math
 
 import pytest
 
-from qdqlint.fixes.plan import Plan
-from qdqlint.fixes.proposals import Proposer
+from qdqlint.fixes.estimates import Estimator
 from qdqlint.report import Candidate, Conversion, Error, Layer, Output, Override, QParams
+from qdqlint.rules.fix_types import SetConfig
 from tests.fixes.dialects import CONFIGS, report_for
 
 
@@ -28,7 +28,7 @@ def run_of(name):
     ],
 )
 def test_a_swap_that_a_later_one_replaces_is_not_listed(name, keys, steps):
-    assert Plan(0, {"head": keys}).steps(run_of(name)) == steps
+    assert SetConfig(0, {"head": keys}).steps(run_of(name)) == steps
 
 
 @pytest.mark.parametrize(("is_dynamic", "left"), [(True, 0.1), (False, 0.8)])
@@ -44,4 +44,4 @@ def test_a_global_swap_away_from_static_activations_also_spares_the_ops_without_
     )
     rule = Override("global", "", None, covered=("a", "b", "add"))
     run = Conversion("pt2e", None, output=Output(Error(10.0)), layers=layers, overrides=(rule,))
-    assert Proposer(run, 0).everywhere("swap").estimate_db(run) == pytest.approx(10 - 10 * math.log10(left))
+    assert Estimator(run, 0).everywhere("swap").estimate_db(run) == pytest.approx(10 - 10 * math.log10(left))

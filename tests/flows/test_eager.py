@@ -4,15 +4,15 @@ import re
 import textwrap
 
 import pytest
-
-from qdqlint.fixes import spelling
 from qdqlint.fixes.plan import Plan
 from qdqlint.fixes.verdict import unmet_promise
 from qdqlint.fixes.workspace import NotEditableError, Workspace
 from qdqlint.session.diagnosis import Diagnosis
-from qdqlint.session.disk import on_disk
 from qdqlint.session.offers import Offers
 from qdqlint.session.view import View
+
+from qdqlint.fixes import spelling
+from qdqlint.session.disk import on_disk
 from qdqlint.session.workers import RunCallbacks
 from tests.project import diagnostics_of, report_of
 from tests.worker.scripts import text_at, told

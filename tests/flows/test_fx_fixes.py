@@ -1,12 +1,12 @@
 import pytest
-
 from qdqlint.fixes.plan import Plan
 from qdqlint.fixes.spelling import spell
 from qdqlint.fixes.workspace import NotEditableError, Workspace
 from qdqlint.session.diagnosis import Diagnosis
-from qdqlint.session.disk import on_disk
 from qdqlint.session.offers import Offers
 from qdqlint.session.view import View
+
+from qdqlint.session.disk import on_disk
 from qdqlint.session.workers import RunCallbacks
 from tests.flows.fx_scripts import analyze
 from tests.project import report_of

@@ -5,9 +5,9 @@ from qdqlint.report import Candidate, Conversion, Error, Evidence, Layer, Locati
 from qdqlint.report.conversion import Inputs
 from qdqlint.report.distribution import Distribution
 from qdqlint.report.messages import MeasureSettings, RunMetadata
-from qdqlint.session.diagnosis import Diagnosis
+from qdqlint.session.diagnostics.diagnosis import Diagnosis
+from qdqlint.session.diagnostics.view import DiagnosisView
 from qdqlint.session.record import Conditions, Record
-from qdqlint.session.view import View
 from qdqlint.settings import Settings
 from qdqlint.source.text import parsed
 
@@ -67,4 +67,4 @@ def html(*runs, failure=None, stale=None, text=TEXT, searches=(), lowerings=()):
     report = Report(SCRIPT, runs, failure, {SCRIPT: TEXT}, lowerings)
     conditions = Conditions("python", "", "/project", "", MeasureSettings())
     record = Record(report, RunMetadata(), conditions, 1000.0, searches=searches)
-    return render(View(Diagnosis(report, Settings()), lambda path: parsed(text)), record, stale)
+    return render(DiagnosisView(Diagnosis(report, Settings()), lambda path: parsed(text)), record, stale)

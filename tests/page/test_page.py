@@ -3,10 +3,10 @@
 import dataclasses
 
 import pytest
+from qdqlint.session.searches import SearchRecord, SearchStep
 
 from qdqlint.report import Candidate, Failure, Location, Lowering
 from qdqlint.report.lowering import Stage
-from qdqlint.session.searches import Searched, Tried
 from tests.page.reports import LAYERS, SCRIPT, TEXT, WEIGHT, html, layer, run
 
 pytestmark = pytest.mark.editors
@@ -100,7 +100,7 @@ def test_the_users_text_stays_text(show):
         layer("__proto__", 30.0, 0.1),
         layer("half \udc80 a character", float("nan"), float("nan")),
     ]
-    search = Searched(0, odd, (Tried("", 1, 16.1), Tried(odd, 2, 30.0, True, True)))
+    search = SearchRecord(0, odd, (SearchStep("", 1, 16.1), SearchStep(odd, 2, 30.0, True, True)))
     page = show(html(run(layers, odd, notes=(odd,)), stale=odd, searches=(search,)))
     assert page.locator("img").count() == 0
     assert page.locator("[data-layer]").count() == 3
@@ -139,9 +139,13 @@ def test_five_thousand_layers(show):
 
 
 def test_each_run_has_its_own_layers_findings_and_search(show):
-    points = (Tried("", 4096, 16.1), Tried("Worse", 8192, 15.0), Tried("Better", 6144, 30.0, True, True))
+    points = (
+        SearchStep("", 4096, 16.1),
+        SearchStep("Worse", 8192, 15.0),
+        SearchStep("Better", 6144, 30.0, True, True),
+    )
     healthy = run([layer("encoder", 45.0, 1.0)], "Encoder")
-    page = show(html(healthy, run(LAYERS), searches=(Searched(1, "Net", points, 25.0, results_at=1.0),)))
+    page = show(html(healthy, run(LAYERS), searches=(SearchRecord(1, "Net", points, 25.0, results_at=1.0),)))
     assert chosen(page) == "blocks.10.expand"
     curve = plotted(page, "#search")
     assert (curve["Chosen"], curve["Best for its size"]) == ([[6, 30]], [[4, 16.1], [6, 30]])

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from qdqlint.session.fixing import CannotFixError, bring_up_to_date
+from qdqlint.session.fixing.fixer import CannotFixError, bring_up_to_date
 from qdqlint.session.workers import RunCallbacks, Workers
 from tests.project import Project
 from tests.protection.systems import LACKING, files_in, python_with

@@ -14,7 +14,7 @@ from pytest_lsp import client_capabilities
 
 from qdqlint import settings
 from qdqlint.session.cache import Cache
-from qdqlint.session.outline import outlines_of
+from qdqlint.session.diagnostics.outline import outlines_of
 from qdqlint.session.record import Conditions
 from qdqlint.session.target import Target
 from tests.editor import SETTINGS, Editor

@@ -10,7 +10,8 @@ from contextlib import closing
 import numpy
 import pytest
 
-from qdqlint.session import record, snapshot
+from qdqlint.session import record
+from qdqlint.session.freshness import snapshot
 from qdqlint.session.workers import RunCallbacks
 
 SCRIPT = """\

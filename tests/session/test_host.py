@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from qdqlint.session import host
+from qdqlint.session.workers import host
 
 
 @pytest.mark.parametrize("taskkill", ["exit 1", "exec sleep 600"])

@@ -11,10 +11,10 @@ import pytest
 
 from qdqlint.report import Failure, Location, Report
 from qdqlint.report.messages import MeasureSettings, Request
-from qdqlint.session import host, paths
-from qdqlint.session.launcher import launcher_of, torchrun_of
+from qdqlint.session.remote import paths
+from qdqlint.session.remote.launcher import launcher_of, torchrun_of
 from qdqlint.session.target import interpreter
-from qdqlint.session.workers import RunCallbacks, Workers
+from qdqlint.session.workers import RunCallbacks, Workers, host
 from qdqlint.settings import Settings, SettingsError
 from tests.project import Project, diagnostics_of, report_of
 from tests.session.processes import SLEEPER, assert_all_end, cancel, interrupt
@@ -164,7 +164,7 @@ def test_paths_are_mapped_by_whole_names_and_the_longest_prefix():
     path_map = {"/home/me/a": "/work/a b", "/home/me/a/data": "/data"}
     measuring = MeasureSettings(inputs="/home/me/a/data/in.py:f")
     request = Request("/home/me/a/q.py", "/home/me/ab", "/home", args=("--out=/home/me/a/x", "/x/home/me/a"))
-    sent = paths.sent_out(dataclasses.replace(request, measuring=measuring), path_map)
+    sent = paths.remote_request(dataclasses.replace(request, measuring=measuring), path_map)
     assert (sent.script, sent.cwd, sent.project) == ("/work/a b/q.py", "/home/me/ab", "/work/a b")
     assert (sent.args, sent.measuring.inputs) == (("--out=/work/a b/x", "/x/home/me/a"), "/data/in.py:f")
 
@@ -172,7 +172,7 @@ def test_paths_are_mapped_by_whole_names_and_the_longest_prefix():
         failure = Failure("raised", f"no '{folder}/x' or /work/a bc", Location(f"{folder}/q.py", 1))
         return Report(f"{folder}/q.py", failure=failure, sources={f"{folder}/q.py": "'/work/a b/x'"})
 
-    assert paths.homeward(path_map).data(report("/work/a b")) == report("/home/me/a")
+    assert paths.to_local(path_map).data(report("/work/a b")) == report("/home/me/a")
 
 
 def test_settings_are_read_for_the_launchers_side(tmp_path):

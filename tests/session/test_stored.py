@@ -9,7 +9,7 @@ import pytest
 from qdqlint.report.baseline import read_baseline
 from qdqlint.report.plain import to_plain
 from qdqlint.session.cache import Cache
-from qdqlint.session.diagnosis import Diagnosis
+from qdqlint.session.diagnostics.diagnosis import Diagnosis
 from qdqlint.session.target import Target
 from qdqlint.settings import Settings
 

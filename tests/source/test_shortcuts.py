@@ -8,8 +8,8 @@ import pytest
 
 from qdqlint.report import Conversion, Error, Layer, Location, Report
 from qdqlint.report.conversion import Inputs
-from qdqlint.session.diagnosis import Diagnosis
-from qdqlint.session.view import View
+from qdqlint.session.diagnostics.diagnosis import Diagnosis
+from qdqlint.session.diagnostics.view import DiagnosisView
 from qdqlint.settings import Settings
 from qdqlint.source.alignment import Alignment
 from qdqlint.source.anchors import Anchors
@@ -111,7 +111,7 @@ def test_a_lookup_by_line_finds_what_moving_everything_finds(seed):
         layers = tuple(replace(hurt, fqn=f"l{n}", definition=each) for n, each in enumerate(locations(old)))
         run = Conversion("pt2e", None, layers=layers, inputs=Inputs("script", 1))
         diagnosis = Diagnosis(Report("m.py", (run,), sources={"m.py": old.text}), Settings())
-        view, whole = View(diagnosis, {"m.py": new}.get), View(diagnosis, {"m.py": new}.get)
+        view, whole = DiagnosisView(diagnosis, {"m.py": new}.get), DiagnosisView(diagnosis, {"m.py": new}.get)
         lines = {layer.fqn: whole.line_of(layer.definition, "m.py") for layer in layers}
         for line in range(1, len(new.lines) + 1):
             found = {layer.fqn for _, layer in view.layers_on("m.py", line)}

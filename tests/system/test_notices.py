@@ -7,9 +7,9 @@ import pytest
 
 from qdqlint.page.render import render
 from qdqlint.report import Report
-from qdqlint.session.diagnosis import Diagnosis
+from qdqlint.session.diagnostics.diagnosis import Diagnosis
+from qdqlint.session.diagnostics.view import DiagnosisView
 from qdqlint.session.disk import on_disk
-from qdqlint.session.view import View
 from qdqlint.settings import Settings
 from tests.editors.tools import ROOT, extension
 
@@ -25,7 +25,7 @@ def assert_has_notices(text, packages):
 
 def test_the_report_holds_the_licence_of_each_library_in_it(tmp_path):
     report = Report(str(tmp_path / "quantize.py"))
-    page = render(View(Diagnosis(report, Settings()), on_disk), None)
+    page = render(DiagnosisView(Diagnosis(report, Settings()), on_disk), None)
     libraries = _BANNER.findall(page)
     assert {"Chart.js", "@kurkle/color", "chartjs-plugin-zoom"} <= dict(libraries).keys()
     assert_has_notices(page, libraries)

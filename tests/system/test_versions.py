@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from qdqlint.session.fixing import Fixer, goal_of
+from qdqlint.session.fixing.fixer import Fixer, goal_of
 from qdqlint.session.workers import RunCallbacks, Workers
 from tests.project import Project, report_of
 from tests.system.environments import KEEPS_BYTECODE, NEWEST, OLDEST, ROOT

@@ -11,8 +11,8 @@ from qdqlint.cli.formats import github_format, json_format, sarif_format, text_f
 from qdqlint.printable import printable
 from qdqlint.report.baseline import read_baseline
 from qdqlint.report.plain import MalformedError
-from qdqlint.session.offers import Offers
-from qdqlint.session.view import View
+from qdqlint.session.diagnostics.view import DiagnosisView
+from qdqlint.session.fixing.offers import Offers
 from qdqlint.session.workers import RunCallbacks
 from qdqlint.settings import Settings
 
@@ -70,9 +70,10 @@ def _with_baseline(settings: Settings, file: str, margin_db: float | None) -> Se
     return dataclasses.replace(settings.overridden(flags, "--margin", Path.cwd()), baseline=baseline)
 
 
-def _verify(view: View, offers: Offers) -> None:
-    worst = [each.findings[0] for each in view.diagnostics if each.severity == "warning"]
-    pending = [offer for finding in worst for offer in offers.for_finding(finding) if offer.is_pending]
+def _verify(view: DiagnosisView, offers: Offers) -> None:
+    pending = [
+        offer for each in view.diagnostics for offer in offers.for_diagnostic(each) if offer.is_pending
+    ]
     with running.progress_bar() as callbacks:
         for index, offer in enumerate(pending):
             callbacks.progress(f"Measuring: {printable(offer.action)}", index / len(pending))

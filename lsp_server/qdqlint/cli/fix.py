@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import math
 import os
 import sys
 from collections.abc import Sequence
@@ -34,18 +33,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     # Every command loads this file, and `check` must start quickly.
-    from qdqlint.session.fixing import REST_NOT_RUN, CannotFixError, Fixer, bring_up_to_date, goal_of
+    from qdqlint.session.fixing.fixer import REST_NOT_RUN, CannotFixError, Fixer, bring_up_to_date, goal_of
 
-    if not math.isfinite(options.target_metric if options.target_sqnr is None else options.target_sqnr):
-        raise running.UsageError("the target must be a finite number")
+    running.check_target(options.target_metric if options.target_sqnr is None else options.target_sqnr)
     with running.open_session(options, reruns=True) as session:
         fixer = None
         try:
             with running.progress_bar() as callbacks:
                 bring_up_to_date(session, callbacks, anew=options.no_cache)
                 goal = goal_of(session.settings, options.target_sqnr, options.target_metric)
-                outcome = (fixer := Fixer(session, goal, callbacks)).search()
-                if options.verify_to_end and outcome.reached and outcome.edits:
+                result = (fixer := Fixer(session, goal, callbacks)).search()
+                if options.verify_to_end and result.reached and result.edits:
                     fixer.verify_to_end()
         except KeyboardInterrupt:
             if best := fixer and fixer.best_so_far():
@@ -57,22 +55,18 @@ def run(options: argparse.Namespace) -> int:
             raise running.UsageError(printable(str(error))) from None
 
     # With --diff, stdout is a patch and nothing else.
-    account = sys.stderr if options.diff else sys.stdout
-    if not outcome.reached:
-        print(
-            "The target is out of reach, so nothing was changed. The best found:",
-            *outcome.summary,
-            sep="\n",
-            file=account,
-        )
+    stream = sys.stderr if options.diff else sys.stdout
+    if not result.reached:
+        print("The target is out of reach, so nothing was changed. The best found:", file=stream)
+        print(*result.summary, sep="\n", file=stream)
         return running.FINDINGS
-    print(*outcome.summary, sep="\n", file=account)
-    if not outcome.edits:
-        print("The target is met already, so nothing was changed.", file=account)
+    print(*result.summary, sep="\n", file=stream)
+    if not result.edits:
+        print("The target is met already, so nothing was changed.", file=stream)
     else:
         rest = "The edited script ran to its end."
-        print(rest if options.verify_to_end else f"{REST_NOT_RUN}; `--verify-to-end` runs it.", file=account)
-        deliver(outcome.edits, as_patch=options.diff)
+        print(rest if options.verify_to_end else f"{REST_NOT_RUN}; `--verify-to-end` runs it.", file=stream)
+        deliver(result.edits, as_patch=options.diff)
     return running.CLEAN
 
 

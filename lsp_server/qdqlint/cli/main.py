@@ -16,7 +16,7 @@ from qdqlint.session.fault_log import own_fault
 from qdqlint.settings import SettingsError
 
 _COMMANDS = {"check": check, "fix": fix, "inspect": inspect, "report": report, "rule": rule, "serve": serve}
-_INTERRUPTED, _UNHEARD = 130, 141
+_INTERRUPTED, _BROKEN_PIPE = 130, 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _INTERRUPTED
     except BrokenPipeError:  # As under `| head`. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _UNHEARD
+        return _BROKEN_PIPE
     except Exception as error:
         print(own_fault(error), file=sys.stderr)
         return CANNOT_ANALYZE

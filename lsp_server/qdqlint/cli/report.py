@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import math
 import os
 import sys
 from pathlib import Path
@@ -30,9 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     from qdqlint.page.render import render  # Every command loads this file, and `check` must start quickly.
 
-    target = options.target_sqnr
-    if target is not None and not math.isfinite(target):
-        raise running.UsageError("the target must be a finite number")
+    running.check_target(target := options.target_sqnr)
     _check_destination(options.output)
     with running.open_session(options, reruns=target is not None) as session:
         running.bring_up_to_date(session, options)
@@ -60,18 +57,18 @@ def _check_destination(path: Path) -> None:
 
 def _search(session: Session, target_sqnr_db: float) -> str | None:
     """Returns why it could not start."""
-    from qdqlint.session.fixing import CannotFixError, Fixer, goal_of
+    from qdqlint.session.fixing.fixer import CannotFixError, Fixer, goal_of
 
     try:
         with running.progress_bar() as callbacks:
-            outcome = Fixer(session, goal_of(session.settings, target_sqnr_db, None), callbacks).search()
+            result = Fixer(session, goal_of(session.settings, target_sqnr_db, None), callbacks).search()
     except CannotFixError as error:
         return f"there is no search to show: {error}"
-    if outcome.reached and not outcome.edits:
+    if result.reached and not result.edits:
         print("The target is met already, so there was nothing to search for.", file=sys.stderr)
     else:
-        verdict = "The search reached the target:" if outcome.reached else "The target is out of reach:"
-        print(verdict, *outcome.summary, sep="\n", file=sys.stderr)
+        heading = "The search reached the target:" if result.reached else "The target is out of reach:"
+        print(heading, *result.summary, sep="\n", file=sys.stderr)
     return None
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import dataclasses
+import math
 import os
 import shlex
 import sys
@@ -15,13 +16,13 @@ from typing import NoReturn
 from qdqlint import settings as configuration
 from qdqlint.report.messages import Until
 from qdqlint.session.cache import Cache
-from qdqlint.session.diagnosis import Diagnosis
+from qdqlint.session.diagnostics.diagnosis import Diagnosis
+from qdqlint.session.diagnostics.view import DiagnosisView
 from qdqlint.session.disk import on_disk
-from qdqlint.session.launcher import is_a_rank, launcher_of
-from qdqlint.session.paths import outward
+from qdqlint.session.remote.launcher import is_a_rank, launcher_of
+from qdqlint.session.remote.paths import to_remote
 from qdqlint.session.session import Session
 from qdqlint.session.target import Target
-from qdqlint.session.view import View
 from qdqlint.session.workers import RunCallbacks, Workers
 from qdqlint.settings import Settings
 
@@ -29,7 +30,7 @@ CLEAN, FINDINGS, CANNOT_ANALYZE = 0, 1, 2
 
 
 class UsageError(Exception):
-    pass
+    """A command cannot do its work. The message goes to stderr, and the exit status is 2."""
 
 
 def add_script_arguments(parser: argparse.ArgumentParser) -> None:
@@ -89,24 +90,28 @@ def open_session(options: argparse.Namespace, reruns: bool = False) -> Iterator[
     }
     given = {name: value for name, value in flags.items() if value is not None}
     settings = configuration.load(Path(target.script))
-    settings = dataclasses.replace(settings, profile=options.profile or settings.profile).for_script(
-        target.script
-    )
+    settings = dataclasses.replace(settings, profile=options.profile or settings.profile)
+    settings = settings.for_script(target.script)
     if options.profile and settings.profile != options.profile:
         raise UsageError(f"the profile `{options.profile}` is for another script")
     settings = settings.overridden(given, "the command line", Path(cwd))
     if is_a_rank():
         settings = _for_a_rank(settings, reruns)
-    if launcher_of(settings) and settings.path_map and not outward(settings.path_map).covers(cwd):
+    if launcher_of(settings) and settings.path_map and not to_remote(settings.path_map).covers(cwd):
         cwd = os.path.dirname(target.script)  # Ours means nothing over there.
     workers = Workers(warm=reruns)
     try:
         session = Session(target, dataclasses.replace(settings, cwd=settings.cwd or cwd), workers, Cache())
         if is_a_rank() and os.environ["RANK"] != "0":
-            _assist(session, options)
+            _run_as_other_rank(session, options)
         yield session
     finally:
         workers.close()
+
+
+def check_target(target: float | None) -> None:
+    if target is not None and not math.isfinite(target):
+        raise UsageError("the target must be a finite number")
 
 
 def _words(command: str | None, flag: str) -> list[str] | None:
@@ -134,7 +139,7 @@ def _for_a_rank(settings: Settings, reruns: bool) -> Settings:
     return dataclasses.replace(settings, launcher=(), torchrun=None, python=python)
 
 
-def _assist(session: Session, options: argparse.Namespace) -> NoReturn:
+def _run_as_other_rank(session: Session, options: argparse.Namespace) -> NoReturn:
     """Measures this rank's shard. Rank 0 alone says what came of it, and has the exit status."""
     callbacks = RunCallbacks(output=_echo)
     dump = getattr(options, "dump", None)
@@ -154,10 +159,9 @@ def bring_up_to_date(session: Session, options: argparse.Namespace, until: Until
     return False
 
 
-def view_of(session: Session) -> View:
-    report = session.failed or (session.record and session.record.report)
-    assert report
-    return View(Diagnosis(report, session.settings), on_disk)
+def view_of(session: Session) -> DiagnosisView:
+    assert session.last_report
+    return DiagnosisView(Diagnosis(session.last_report, session.settings), on_disk)
 
 
 def _echo(text: str) -> None:
@@ -182,12 +186,8 @@ def progress_bar() -> Iterator[RunCallbacks]:
     from rich.console import Console
     from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-    columns = (
-        SpinnerColumn(),
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        TimeElapsedColumn(),
-    )
+    description = TextColumn("{task.description}", markup=False)
+    columns = SpinnerColumn(), description, BarColumn(), TimeElapsedColumn()
     with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as progress:
         task = progress.add_task("Starting", total=None)
 

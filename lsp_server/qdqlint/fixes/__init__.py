@@ -1,1 +1,1 @@
-"""Which swaps to try, how each is spelled in the user's code, and whether it helped."""
+"""Which fixes to try, how each becomes an edit of the user's code, and what a trial says of its effect."""

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass
+from functools import reduce
 
-from qdqlint.fixes.plan import Plan
-from qdqlint.fixes.proposals import HELPS_DB, Proposal, Proposer, float_part
-from qdqlint.fixes.verdict import unmet_promise
+from qdqlint.fixes.effects import unmet_promise
+from qdqlint.fixes.estimates import HELPS_DB, EstimatedEffect, Estimator, float_part
+from qdqlint.fixes.titles import config_title
 from qdqlint.report import Conversion
 from qdqlint.report.figures import noise_ratio
 from qdqlint.report.messages import Depth
+from qdqlint.rules.fix_types import SetConfig
 
 _ROUNDS = 14
 _TAKE_BACKS = 10
@@ -19,149 +20,172 @@ _STEP = 0.75
 """The part of the error to remove in one round, where the distance to the target is not known in dB."""
 _LONGEST_STEP = 0.9
 """Estimates say little about what is left once most of the error is gone."""
-_COST_OF_A_RULE = 0.002
+_COST_OF_AN_OVERRIDE = 0.002
 """In whole models: of two equally cheap edits, the shorter one wins."""
-_RULES_IN_A_GLOBAL_EDIT = 3
+_OVERRIDES_IN_A_GLOBAL_EDIT = 3
 
 
 @dataclass(frozen=True)
 class Goal:
+    """The figure that a search must reach: an SQNR of the output, or a value of a metric."""
+
     target: float
     measure: Callable[[Conversion], float | None]
     is_sqnr: bool = False
     maximize: bool = True
 
-    def score(self, run: Conversion) -> float:
-        value = self.measure(run)
+    def score(self, conversion: Conversion) -> float:
+        value = self.measure(conversion)
         return float("-inf") if value is None else value if self.maximize else -value
 
-    def is_met(self, run: Conversion) -> bool:
-        return self.score(run) >= (self.target if self.maximize else -self.target)
+    def is_met(self, conversion: Conversion) -> bool:
+        return self.score(conversion) >= (self.target if self.maximize else -self.target)
 
-    def needed_gain(self, run: Conversion) -> float:
-        if not self.is_sqnr or run.output.sqnr_db is None:
+    def needed_gain(self, conversion: Conversion) -> float:
+        if not self.is_sqnr or conversion.output.sqnr_db is None:
             return _STEP
-        return min(_LONGEST_STEP, 1 - noise_ratio(self.target + HELPS_DB - run.output.sqnr_db))
+        return min(_LONGEST_STEP, 1 - noise_ratio(self.target + HELPS_DB - conversion.output.sqnr_db))
 
 
-@dataclass(frozen=True)
-class Point:
-    plan: Plan
-    run: Conversion
+@dataclass(frozen=True, slots=True)
+class SearchStep:
+    """One config that a search tried, and what it gave."""
+
+    change: str
+    """The fix's title. Empty for the config that the search started from."""
+    weight_bytes: int
+    sqnr_db: float | None
+    meets_goal: bool = False
+    chosen: bool = False
 
 
-@dataclass
+@dataclass(frozen=True, slots=True)
+class SearchRecord:
+    """The steps of a search, stored for the page's plot of size against SQNR."""
+
+    run: int
+    """The index of the conversion."""
+    model: str
+    points: tuple[SearchStep, ...]
+    target_sqnr_db: float | None = None
+    """None where the goal was a metric."""
+    results_at: float = 0.0
+    """The `created_at` of the results that it started from."""
+
+
 class Search:
-    """`attempt` quantizes with a plan, and gives None if the edited script does not get that far."""
+    """Adds swaps to one conversion's config until the goal is met, then takes back the needless ones.
 
-    start: Point
-    goal: Goal
-    attempt: Callable[[Plan, Depth], Conversion | None]
-    can_spell: Callable[[Plan], bool]
-    tried: list[Point] = field(default_factory=list)
+    `attempt` runs a trial of a fix, and gives None if the edited script fails.
+    """
 
-    def best(self) -> Point:
-        point, taken = self._climb()
-        if taken and self.goal.is_met(point.run):
-            self._take_back(point, taken)
-        return self.best_so_far()
+    def __init__(
+        self,
+        index: int,
+        start: Conversion,
+        goal: Goal,
+        attempt: Callable[[SetConfig, Depth], Conversion | None],
+        can_edit: Callable[[SetConfig], bool],
+    ) -> None:
+        self.start = start
+        self._no_fix = SetConfig(index)
+        self._goal = goal
+        self._attempt = attempt
+        self._can_edit = can_edit
+        self._tried = [(self._no_fix, start)]
+        self._bytes, self._macs = max(start.weight_bytes, 1), max(sum(each.macs for each in start.layers), 1)
 
-    def best_so_far(self) -> Point:
-        """The cheapest point that meets the goal, or else the one that came nearest."""
-        if met := [each for each in self.tried if self.goal.is_met(each.run)]:
-            return min(met, key=self._real_cost)
-        return max([self.start, *self.tried], key=lambda each: self.goal.score(each.run))
-
-    def _try(self, plan: Plan, depth: Depth) -> Point | None:
-        run = self.attempt(plan, depth)
-        if run is None:
-            return None
-        self.tried.append(Point(plan, run))
-        return self.tried[-1]
-
-    def _climb(self) -> tuple[Point, list[Proposal]]:
-        point = self.start
-        taken: list[Proposal] = []
-        refuted: list[Plan] = []
-        most = len(point.run.layers)
+    def run(self) -> None:
+        fix, now = self._tried[0]
+        taken: list[EstimatedEffect] = []
+        refuted: list[SetConfig] = []
+        most = len(now.layers)
         for _ in range(_ROUNDS):
-            if self.goal.is_met(point.run) or not (moves := self._choose(point, refuted)[:most]):
+            if self._goal.is_met(now) or not (swaps := self._choose(fix, now, refuted)[:most]):
                 break
-            step = _combined(point.plan.run, moves)
+            larger = fix.then(self._combined(swaps))
             # Shadows are the slow part of a run, and the last step needs none.
-            may_arrive = self.goal.needed_gain(point.run) < _LONGEST_STEP
-            reached = self._try(point.plan.then(step), "output" if may_arrive else "candidates")
-            broken = [move for move in moves if reached and unmet_promise(move.plan, point.run, reached.run)]
-            if reached and not broken and self._is_progress(point.run, reached.run):
-                if may_arrive and not self.goal.is_met(reached.run):
-                    reached = self._try(reached.plan, "candidates") or reached
-                point, most = reached, len(point.run.layers)
-                taken += moves
-            elif broken or len(moves) == 1:
-                refuted += [move.plan for move in broken or moves]
+            may_arrive = self._goal.needed_gain(now) < _LONGEST_STEP
+            reached = self._try(larger, "output" if may_arrive else "candidates")
+            broken = [swap for swap in swaps if reached and unmet_promise(swap.fix, now, reached)]
+            if reached and not broken and self._is_progress(now, reached):
+                if may_arrive and not self._goal.is_met(reached):
+                    reached = self._try(larger, "candidates") or reached
+                fix, now, most = larger, reached, len(now.layers)
+                taken += swaps
+            elif broken or len(swaps) == 1:
+                refuted += [swap.fix for swap in broken or swaps]
             else:
-                most = len(moves) // 2
-        return point, taken
+                most = len(swaps) // 2
+        if self._goal.is_met(now):
+            self._take_back(taken)
+
+    def best(self) -> tuple[SetConfig, Conversion]:
+        """The cheapest fix so far that meets the goal, or else the one that came nearest."""
+        if met := [each for each in self._tried if self._goal.is_met(each[1])]:
+            return min(met, key=lambda each: self._measured_cost(*each))
+        return max(self._tried, key=lambda each: self._goal.score(each[1]))
+
+    def record(self, results_at: float) -> SearchRecord:
+        goal, best, steps = self._goal, self.best(), []
+        for tried in self._tried:
+            fix, result = tried
+            figures = result.weight_bytes, result.output.sqnr_db, goal.is_met(result)
+            steps.append(SearchStep(config_title(fix, self.start), *figures, chosen=tried is best))
+        index, target = self._no_fix.conversion_index, goal.target if goal.is_sqnr else None
+        return SearchRecord(index, self.start.model, tuple(dict.fromkeys(steps)), target, results_at)
+
+    def _try(self, fix: SetConfig, depth: Depth) -> Conversion | None:
+        if result := self._attempt(fix, depth):
+            self._tried.append((fix, result))
+        return result
 
     def _is_progress(self, before: Conversion, after: Conversion) -> bool:
-        return (
-            self.goal.is_met(after) or (after.output.sqnr_db or 0.0) > (before.output.sqnr_db or 0.0) + 0.05
-        )
+        gains = (after.output.sqnr_db or 0.0) > (before.output.sqnr_db or 0.0) + 0.05
+        return gains or self._goal.is_met(after)
 
-    def _choose(self, point: Point, refuted: list[Plan]) -> list[Proposal]:
+    def _choose(self, fix: SetConfig, now: Conversion, refuted: list[SetConfig]) -> list[EstimatedEffect]:
         """Greedy by gain for cost, where gain beyond the need counts for nothing."""
-        moves = [move for move in Proposer(point.run, point.plan.run).moves() if move.plan not in refuted]
-        need = self.goal.needed_gain(point.run)
-        # A swap that hardly helps is a poor buy even when it is free.
-        least = min(need, max((move.gain for move in moves), default=0.0)) / 10
-        moves = [
-            move for move in moves if move.gain >= least > 0 and point.plan.then(move.plan) != point.plan
-        ]
-        chosen: list[Proposal] = []
-        while need > 0 and moves:
-            move = max(moves, key=lambda each: min(each.gain, need) / self._cost(each))
-            moves.remove(move)
-            if not self.can_spell(move.plan):
+        swaps = [swap for swap in Estimator(now, fix.conversion_index).all_swaps() if swap.fix not in refuted]
+        need = self._goal.needed_gain(now)
+        # A swap that hardly helps is not worth a line of config, even when it is free.
+        least = min(need, max((swap.gain for swap in swaps), default=0.0)) / 10
+        swaps = [swap for swap in swaps if swap.gain >= least > 0 and fix.then(swap.fix) != fix]
+        chosen: list[EstimatedEffect] = []
+        while need > 0 and swaps:
+            swap = max(swaps, key=lambda each: min(each.gain, need) / self._estimated_cost(each))
+            swaps.remove(swap)
+            if not self._can_edit(swap.fix):
                 continue
-            if move.plan.everywhere:  # It changes what every other move is worth.
-                return chosen or [move]
-            chosen.append(move)
-            need -= move.gain
-            moves = [each for each in moves if each.plan.layers.keys().isdisjoint(move.plan.layers)]
+            if swap.fix.everywhere:  # It changes what every other swap is worth.
+                return chosen or [swap]
+            chosen.append(swap)
+            need -= swap.gain
+            swaps = [each for each in swaps if each.fix.layers.keys().isdisjoint(swap.fix.layers)]
         return chosen
 
-    def _cost(self, move: Proposal) -> float:
-        return self._price(move.plan, move.added_bytes, move.float_macs)
+    def _take_back(self, taken: list[EstimatedEffect]) -> None:
+        """Later swaps can make earlier ones needless."""
+        for swap in sorted(taken, key=lambda each: each.gain / self._estimated_cost(each))[:_TAKE_BACKS]:
+            rest = [each for each in taken if each is not swap]
+            if rest and (result := self._try(self._combined(rest), "output")) and self._goal.is_met(result):
+                taken = rest
 
-    def _real_cost(self, point: Point) -> float:
-        after = point.run.layers_by_name()
-        pairs = ((layer, after.get(layer.fqn, layer)) for layer in self.start.run.layers)
+    def _combined(self, swaps: list[EstimatedEffect]) -> SetConfig:
+        return reduce(SetConfig.then, (swap.fix for swap in swaps), self._no_fix)
+
+    def _estimated_cost(self, swap: EstimatedEffect) -> float:
+        return self._cost(swap.fix, swap.added_bytes, swap.float_macs)
+
+    def _measured_cost(self, fix: SetConfig, result: Conversion) -> float:
+        after = result.layers_by_name()
+        pairs = ((layer, after.get(layer.fqn, layer)) for layer in self.start.layers)
         float_macs = sum(
             old.macs * (float_part(new.input_qparams) - float_part(old.input_qparams)) for old, new in pairs
         )
-        return self._price(point.plan, point.run.weight_bytes - self.start.run.weight_bytes, float_macs)
+        return self._cost(fix, result.weight_bytes - self.start.weight_bytes, float_macs)
 
-    def _price(self, plan: Plan, added_bytes: int, float_macs: float) -> float:
+    def _cost(self, fix: SetConfig, added_bytes: int, float_macs: float) -> float:
         """Added bytes and compute left in float, each as a part of the whole model's."""
-        rules = len(plan.layers) + _RULES_IN_A_GLOBAL_EDIT * len(plan.everywhere)
-        size, macs = self._whole
-        return max(added_bytes, 0) / size + max(float_macs, 0) / macs + rules * _COST_OF_A_RULE
-
-    @cached_property
-    def _whole(self) -> tuple[int, int]:
-        return max(self.start.run.weight_bytes, 1), max(sum(layer.macs for layer in self.start.run.layers), 1)
-
-    def _take_back(self, point: Point, taken: list[Proposal]) -> None:
-        """Later swaps can make earlier ones needless."""
-        for move in sorted(taken, key=lambda each: each.gain / self._cost(each))[:_TAKE_BACKS]:
-            rest = [each for each in taken if each is not move]
-            lighter = self._try(_combined(point.plan.run, rest), "output") if rest else None
-            if lighter and self.goal.is_met(lighter.run):
-                taken = rest
-
-
-def _combined(run: int, moves: list[Proposal]) -> Plan:
-    plan = Plan(run)
-    for move in moves:
-        plan = plan.then(move.plan)
-    return plan
+        length = (len(fix.layers) + _OVERRIDES_IN_A_GLOBAL_EDIT * len(fix.everywhere)) * _COST_OF_AN_OVERRIDE
+        return max(added_bytes, 0) / self._bytes + max(float_macs, 0) / self._macs + length

@@ -13,32 +13,30 @@ from qdqlint.report.plain import to_plain
 from qdqlint.rules import lowering_tables
 from qdqlint.rules.finding import place_of
 from qdqlint.rules.summary import describe_inputs, headline, precision
+from qdqlint.session.diagnostics.view import DiagnosisView
 from qdqlint.session.record import Record
-from qdqlint.session.view import View
 
 Json = dict[str, Any]
 
 
-def content_of(view: View, record: Record | None, stale: str | None) -> Json:
+def content_of(view: DiagnosisView, record: Record | None, stale: str | None) -> Json:
     return {
         "version": __version__,
         "script": view.report.script,
         "name": os.path.basename(view.report.script),
-        "measuredAt": record.created_at
-        if record and (view.report.conversions or view.report.lowerings)
-        else None,
+        "measuredAt": record.created_at if record and view.report.has_results else None,
         "stale": stale,
         "threshold": view.diagnosis.settings.sqnr_threshold_db,
         "findings": _findings(view),
         "runs": [
-            _run(view, run) | {"search": _search(record, index, run)}
-            for index, run in enumerate(view.report.conversions)
+            _conversion(view, conversion) | {"search": _search(record, index, conversion)}
+            for index, conversion in enumerate(view.report.conversions)
         ],
         "lowerings": [_lowering(each) for each in view.report.lowerings],
     }
 
 
-def _findings(view: View) -> list[Json]:
+def _findings(view: DiagnosisView) -> list[Json]:
     placed = [(finding, each) for each in view.diagnostics for finding in each.findings]
     return [
         {
@@ -54,26 +52,26 @@ def _findings(view: View) -> list[Json]:
     ]
 
 
-def _run(view: View, run: Conversion) -> Json:
+def _conversion(view: DiagnosisView, conversion: Conversion) -> Json:
     return {
-        "name": run.name,
-        "flow": run.flow,
-        "headline": headline(run),
-        "inputs": describe_inputs(run.inputs),
-        "notes": run.notes,
-        "sqnr": _figure(run.output.sqnr_db),
-        "bytes": run.weight_bytes,
-        "layers": [_layer(view, run, layer) for layer in run.layers],
+        "name": conversion.name,
+        "flow": conversion.flow,
+        "headline": headline(conversion),
+        "inputs": describe_inputs(conversion.inputs),
+        "notes": conversion.notes,
+        "sqnr": _figure(conversion.output.sqnr_db),
+        "bytes": conversion.weight_bytes,
+        "layers": [_layer(view, conversion, layer) for layer in conversion.layers],
     }
 
 
-def _layer(view: View, run: Conversion, layer: Layer) -> Json:
+def _layer(view: DiagnosisView, conversion: Conversion, layer: Layer) -> Json:
     return {
         "name": layer.fqn,
         "op": layer.op,
         "fused": layer.fused,
         "precision": precision(layer),
-        "place": _place(view, place_of(layer, run)),
+        "place": _place(view, place_of(layer, conversion)),
         "local": _figure(layer.local_sqnr_db),
         "propagated": _figure(layer.propagated_sqnr_db),
         "weight": _figure(layer.weight_sqnr_db),
@@ -124,9 +122,9 @@ def _lowering(lowering: Lowering) -> Json:
     }
 
 
-def _search(record: Record | None, index: int, run: Conversion) -> Json | None:
+def _search(record: Record | None, index: int, conversion: Conversion) -> Json | None:
     searches = record.searches if record else ()
-    found = next((each for each in searches if (each.run, each.model) == (index, run.model)), None)
+    found = next((each for each in searches if (each.run, each.model) == (index, conversion.model)), None)
     if not (record and found):
         return None
     return {
@@ -136,7 +134,7 @@ def _search(record: Record | None, index: int, run: Conversion) -> Json | None:
     }
 
 
-def _place(view: View, location: Location | None) -> Json | None:
+def _place(view: DiagnosisView, location: Location | None) -> Json | None:
     moved = location and view.move(location)
     return {"path": moved.path, "line": moved.line} if moved else None
 

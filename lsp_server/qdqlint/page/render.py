@@ -10,8 +10,8 @@ from string import Template
 
 from qdqlint.page.content import content_of
 from qdqlint.report.collector import without_collections
+from qdqlint.session.diagnostics.view import DiagnosisView
 from qdqlint.session.record import Record
-from qdqlint.session.view import View
 
 _LIBRARIES = ("chart.js-4.6.3.min.js", "chartjs-plugin-zoom-3.0.2.min.js")
 _SCRIPTS = (
@@ -22,7 +22,7 @@ _SCRIPTS = (
 
 
 @without_collections()
-def render(view: View, record: Record | None, stale: str | None = None) -> str:
+def render(view: DiagnosisView, record: Record | None, stale: str | None = None) -> str:
     """`stale` says why the results may no longer hold."""
     style = _read("style.css")
     notices = f"/*\n{_read('vendor/THIRD-PARTY-NOTICES.txt')}*/"

@@ -24,6 +24,8 @@ from qdqlint.settings import Settings
 
 
 class Rule(Protocol):
+    """The module of one diagnostic code."""
+
     CODE: str
 
     def check(self, report: Report, settings: Settings) -> Iterator[Finding]: ...

@@ -30,18 +30,18 @@ _FAULTS = {
         "the calibration inputs hold such values, or the float model makes them",
     ),
 }
+_VOID = "its weights or its inputs hold such values; quantization is not at fault"
 
 
 def check(report: Report, settings: Settings) -> Iterator[Finding]:
-    for index, run in enumerate(report.conversions):
-        if run.calibration and (fault := run.calibration.fault):
+    for index, conversion in enumerate(report.conversions):
+        if conversion.calibration and (fault := conversion.calibration.fault):
             what, why = _FAULTS[fault]
-            message = f"the observers of {listed(run.calibration.affected)} {what}"
-            yield Finding(CODE, "error", run.location, message, Cause(fault.replace(" ", "-"), why), index)
-        elif run.output.is_void:
-            cause = Cause(
-                "not-finite", "its weights or its inputs hold such values; quantization is not at fault"
-            )
+            message = f"the observers of {listed(conversion.calibration.affected)} {what}"
             yield Finding(
-                CODE, "error", run.location, "the float model's output is all NaN or inf", cause, index
+                CODE, "error", conversion.location, message, Cause(fault.replace(" ", "-"), why), index
             )
+        elif conversion.output.is_void:
+            cause = Cause("not-finite", _VOID)
+            message = "the float model's output is all NaN or inf"
+            yield Finding(CODE, "error", conversion.location, message, cause, index)

@@ -35,7 +35,7 @@ def cause_of(layer: Layer, layers: Mapping[str, Layer], harms_output: bool) -> C
         return cause
     if suspects and share(suspects[0]) > 0:
         top = suspects[0]
-        detail = f"{percent(share(top))} of its error is from rounding {_subject(top)} to {top.qparams.dtype}"
+        detail = f"{percent(share(top))} of its error is from rounding {_tensor(top)} to {top.qparams.dtype}"
         return Cause("unknown", f"no single cause found; {detail}")
     return Cause("unknown", "no cause found in the ranges of its tensors")
 
@@ -55,7 +55,7 @@ def _explain(layer: Layer, evidence: Evidence, layers: Mapping[str, Layer]) -> C
     )
 
 
-def _subject(evidence: Evidence) -> str:
+def _tensor(evidence: Evidence) -> str:
     return f"its input from {evidence.producer}" if evidence.producer else f"its {evidence.role}"
 
 
@@ -91,11 +91,11 @@ def _mask(layer: Layer, evidence: Evidence, layers: Mapping[str, Layer]) -> Caus
     if maker and maker.weight_bytes:  # A weight makes no mask, but a dead channel looks like one.
         return Cause(
             "activation-channels",
-            f"a channel of {_subject(evidence)} sits near {number(evidence.mask)} while the others stay "
+            f"a channel of {_tensor(evidence)} sits near {number(evidence.mask)} while the others stay "
             f"within {number(_peak(evidence))}, and all channels share one scale",
         )
     bounds, scale = evidence.qparams.real_range, evidence.qparams.scale
-    holds = f"{_subject(evidence)} holds the mask {'constant' if math.isfinite(evidence.mask) else 'value'}"
+    holds = f"{_tensor(evidence)} holds the mask {'constant' if math.isfinite(evidence.mask) else 'value'}"
     holds += f" {number(evidence.mask)} beside values of at most {number(_peak(evidence))}"
     if scale is None or not bounds or not scale < _peak(evidence) / _UNEVEN:
         step = f" to {number(scale)}" if scale else ""
@@ -109,7 +109,7 @@ def _clipping(evidence: Evidence) -> Cause | None:
         return None
     return Cause(
         "clipping",
-        f"calibration does not fit the data: {_subject(evidence)} spans {number(evidence.low)} to "
+        f"calibration does not fit the data: {_tensor(evidence)} spans {number(evidence.low)} to "
         f"{number(evidence.high)}, but its range is {number(bounds[0])} to {number(bounds[1])}; clipping "
         f"{percent(evidence.clipped)} of the values makes {percent(evidence.clipping_share)} of its error",
     )
@@ -125,7 +125,7 @@ def _shared_observer(evidence: Evidence, layers: Mapping[str, Layer]) -> Cause |
     names = sorted(evidence.shared_with, key=lambda name: -peaks.get(name, 0.0))
     return Cause(
         "shared-observer",
-        f"{_subject(evidence)} stays within {number(_peak(evidence))}, but shares an observer with "
+        f"{_tensor(evidence)} stays within {number(_peak(evidence))}, but shares an observer with "
         f"{listed(names)}, which stretches its range to {number(reach)}",
     )
 
@@ -148,7 +148,7 @@ def _uneven_channels(evidence: Evidence) -> Cause | None:
         return None
     return Cause(
         "activation-channels",
-        f"channel {evidence.largest_channel} of {_subject(evidence)} is {times(evidence.channel_ratio)} the "
+        f"channel {evidence.largest_channel} of {_tensor(evidence)} is {times(evidence.channel_ratio)} the "
         f"median, and all {evidence.channels} activation channels share one scale",
     )
 
@@ -161,6 +161,6 @@ def _outliers(evidence: Evidence) -> Cause | None:
         return None
     return Cause(
         "activation-outliers",
-        f"outliers stretch the range of {_subject(evidence)} to {number(reach)}, while 99% of its values "
+        f"outliers stretch the range of {_tensor(evidence)} to {number(reach)}, while 99% of its values "
         f"stay within {number(evidence.bulk)} ({times(reach / evidence.bulk)})",
     )

@@ -40,20 +40,22 @@ def check(report: Report, settings: Settings) -> Iterator[Finding]:
         yield from _unreached(report, expect)
 
 
-def _failed(location: Location | None, message: str, run: int | None, cause: Cause | None = None) -> Finding:
-    return Finding(CODE, "error", location, message, cause, run)
+def _failed(
+    location: Location | None, message: str, index: int | None, cause: Cause | None = None
+) -> Finding:
+    return Finding(CODE, "error", location, message, cause, index)
 
 
 def _sqnr(report: Report, least_db: float) -> Iterator[Finding]:
     expected = f"expected an output SQNR of at least {decibels(least_db)}"
     short = set()
-    for index, run in enumerate(report.conversions):
-        found_db = run.output.sqnr_db
+    for index, conversion in enumerate(report.conversions):
+        found_db = conversion.output.sqnr_db
         if found_db is None and not report.is_partial:
-            yield _failed(run.location, f"{expected}, but it was not measured", index)
+            yield _failed(conversion.location, f"{expected}, but it was not measured", index)
         elif found_db is not None and found_db < least_db:
             short.add(index)
-            yield _failed(run.location, f"{expected}, found {decibels(found_db)}", index)
+            yield _failed(conversion.location, f"{expected}, found {decibels(found_db)}", index)
     for lowering in (each for each in report.lowerings if each.run not in short):
         figures = [(stage, db) for stage in lowering.stages if (db := stage.float_sqnr_db) is not None]
         for stage, found_db in figures[-1:]:

@@ -6,18 +6,23 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from qdqlint.report import Conversion, Layer, Location
+from qdqlint.rules.fix_types import Fix, RenamePattern
 
 Severity = Literal["error", "warning", "information", "hint"]
 
 
 @dataclass(frozen=True, slots=True)
 class Cause:
+    """Why a finding's problem arises: a stable `kind` for programs, and a sentence with the evidence."""
+
     kind: str
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """One problem that a rule sees in a report."""
+
     code: str
     severity: Severity
     location: Location | None
@@ -25,17 +30,23 @@ class Finding:
     message: str
     cause: Cause | None = None
     run: int | None = None
+    """The index of the conversion."""
     layer: str | None = None
     harm: float = 0.0
     """Orders findings of one severity."""
     quoted: str | None = None
     """The string on the line that this is about."""
-    suggestion: str | None = None
-    """What that string probably should have been."""
+    fix: Fix | None = None
+    """Without one, a finding about a layer is offered that layer's candidates."""
+
+    @property
+    def suggestion(self) -> str | None:
+        """What `quoted` probably should have been."""
+        return self.fix.new if isinstance(self.fix, RenamePattern) else None
 
     def rank(self) -> tuple[int, float]:
         return get_args(Severity).index(self.severity), -self.harm
 
 
-def place_of(layer: Layer, run: Conversion) -> Location | None:
-    return layer.definition or next(iter(layer.calls), run.location)
+def place_of(layer: Layer, conversion: Conversion) -> Location | None:
+    return layer.definition or next(iter(layer.calls), conversion.location)

@@ -38,12 +38,12 @@ CODE = "low-sqnr"
 
 def check(report: Report, settings: Settings) -> Iterator[Finding]:
     threshold = settings.sqnr_threshold_db
-    for index, run in enumerate(report.conversions):
-        if run.calibration and run.calibration.fault:
+    for index, conversion in enumerate(report.conversions):
+        if conversion.calibration and conversion.calibration.fault:
             continue
-        layers = run.layers_by_name()
-        for layer in run.layers:
-            own_db = layer.local_sqnr_db if run.inputs.batches else layer.weight_sqnr_db
+        layers = conversion.layers_by_name()
+        for layer in conversion.layers:
+            own_db = layer.local_sqnr_db if conversion.inputs.batches else layer.weight_sqnr_db
             breaks_output = layer.alone_sqnr_db is not None and layer.alone_sqnr_db < threshold
             is_low = own_db is not None and own_db < threshold and not _only_passes_on(layer)
             if not (is_low or breaks_output or layer.wipes):
@@ -53,7 +53,7 @@ def check(report: Report, settings: Settings) -> Iterator[Finding]:
             yield Finding(
                 CODE,
                 "warning" if matters else "hint",
-                place_of(layer, run),
+                place_of(layer, conversion),
                 _message(layer, is_low, breaks_output),
                 cause_of(layer, layers, matters),
                 index,

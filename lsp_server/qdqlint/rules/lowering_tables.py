@@ -14,6 +14,8 @@ _NONE = "–"
 
 @dataclass(frozen=True, slots=True)
 class Table:
+    """Rows of text, which each front end draws in its own way."""
+
     title: str
     header: tuple[str, ...]
     rows: Sequence[tuple[str, ...]]

@@ -17,10 +17,10 @@ CODE = "missing-qconfig"
 
 
 def check(report: Report, settings: Settings) -> Iterator[Finding]:
-    for index, run in enumerate(report.conversions):
-        for layer in run.layers:
+    for index, conversion in enumerate(report.conversions):
+        for layer in conversion.layers:
             if layer.left_in_float:
                 state = "in some of its calls" if layer.quantized else f"({size(layer.weight_bytes)})"
                 message = f"{layer.fqn} stays in float {state}"
                 cause = Cause("not-quantized", layer.left_in_float)
-                yield Finding(CODE, "warning", place_of(layer, run), message, cause, index, layer.fqn)
+                yield Finding(CODE, "warning", place_of(layer, conversion), message, cause, index, layer.fqn)

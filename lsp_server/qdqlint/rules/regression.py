@@ -27,14 +27,23 @@ def check(report: Report, settings: Settings) -> Iterator[Finding]:
         yield Finding(
             CODE, "error", None, f"the baseline has {expected}, and this run {len(report.conversions)}"
         )
-    for index, (run, before) in enumerate(zip(report.conversions, settings.baseline, strict=False)):
-        lost = "no longer measured" if before.sqnr_db is not None and run.output.sqnr_db is None else None
-        if change := lost or worsening(before.sqnr_db, run.output.sqnr_db):
-            yield Finding(CODE, "error", run.location, f"the output is {change}", run=index, harm=2.0)
-        for layer in run.layers:
+    for index, (conversion, before) in enumerate(zip(report.conversions, settings.baseline, strict=False)):
+        lost = (
+            "no longer measured" if before.sqnr_db is not None and conversion.output.sqnr_db is None else None
+        )
+        if change := lost or worsening(before.sqnr_db, conversion.output.sqnr_db):
+            yield Finding(CODE, "error", conversion.location, f"the output is {change}", run=index, harm=2.0)
+        for layer in conversion.layers:
             now = layer.own_sqnr_db
             if change := worsening(before.layers.get(layer.fqn), now):
                 message = f"{layer.fqn}: {change}"
                 yield Finding(
-                    CODE, "error", place_of(layer, run), message, None, index, layer.fqn, layer.impact or 0.0
+                    CODE,
+                    "error",
+                    place_of(layer, conversion),
+                    message,
+                    None,
+                    index,
+                    layer.fqn,
+                    layer.impact or 0.0,
                 )

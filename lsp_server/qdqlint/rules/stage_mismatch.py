@@ -30,12 +30,12 @@ _UNROUNDED_DB = 80.0
 
 
 def check(report: Report, settings: Settings) -> Iterator[Finding]:
-    for index, run in enumerate(report.conversions):
-        error = run.output.converted_against_fake
-        is_uncalibrated = run.calibration and run.calibration.fault
+    for index, conversion in enumerate(report.conversions):
+        error = conversion.output.converted_against_fake
+        is_uncalibrated = conversion.calibration and conversion.calibration.fault
         if error and error.sqnr_db < settings.sqnr_threshold_db and not is_uncalibrated:
             message = f"the converted model is {decibels(error.sqnr_db)} from the fake-quantized one"
-            yield Finding(CODE, "error", run.location, message, _cause(run.output), index)
+            yield Finding(CODE, "error", conversion.location, message, _cause(conversion.output), index)
     for lowering in report.lowerings:
         if lowering.float_of_run is not None:
             yield _float_program(lowering, lowering.float_of_run, report)

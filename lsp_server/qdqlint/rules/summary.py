@@ -1,4 +1,4 @@
-"""Runs and layers in a few words, the same in the terminal, the editor and the notebook."""
+"""Conversions and layers in a few words, the same in the terminal, the editor and the notebook."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ FIGURES_HEADER = ("layer", "precision", "local SQNR", "propagated", "weight", "i
 _HIDDEN_DB = 2.0
 
 
-def headline(run: Conversion) -> list[str]:
-    output = run.output
-    weighted = [layer for layer in run.layers if layer.weight_bytes]
+def headline(conversion: Conversion) -> list[str]:
+    output = conversion.output
+    weighted = [layer for layer in conversion.layers if layer.weight_bytes]
     parts = [
         f"output {decibels(output.sqnr_db)}{_worst_part(output)}" if output.total else "output not measured"
     ]
@@ -25,7 +25,11 @@ def headline(run: Conversion) -> list[str]:
         parts.append(f"KL divergence {number(output.kl_divergence)}")
         parts.append(f"next-token agreement {percent(output.next_token_agreement)}")
     quantized = sum(layer.quantized for layer in weighted)
-    return [*parts, f"{quantized:,} of {counted(len(weighted), 'layer')} quantized", size(run.weight_bytes)]
+    return [
+        *parts,
+        f"{quantized:,} of {counted(len(weighted), 'layer')} quantized",
+        size(conversion.weight_bytes),
+    ]
 
 
 def _worst_part(output: Output) -> str:
@@ -47,6 +51,11 @@ def describe_inputs(inputs: Inputs) -> str:
         }[inputs.origin]
     which = f"{inputs.held_out} not used for calibration" if inputs.held_out else "all used for calibration"
     return f"compared on {'a sample of ' * inputs.sampled}{batches}" + f", {which}" * bool(inputs.calibrated)
+
+
+def by_impact(layer: Layer) -> float:
+    """A sort key that puts the worst layer first."""
+    return -(layer.impact or 0.0)
 
 
 def precision(layer: Layer) -> str:

@@ -28,9 +28,11 @@ _WHY = {
 
 
 def check(report: Report, settings: Settings) -> Iterator[Finding]:
-    for index, run in enumerate(report.conversions):
-        for layer in run.layers:
+    for index, conversion in enumerate(report.conversions):
+        for layer in conversion.layers:
             if layer.obstacle:
                 message = f"{layer.fqn} cannot be compared in isolation"
                 cause = Cause(layer.obstacle.replace(" ", "-"), _WHY[layer.obstacle])
-                yield Finding(CODE, "information", place_of(layer, run), message, cause, index, layer.fqn)
+                yield Finding(
+                    CODE, "information", place_of(layer, conversion), message, cause, index, layer.fqn
+                )

@@ -12,6 +12,7 @@ from pathlib import PurePath
 
 from qdqlint.report import Conversion, Location, Override, Report
 from qdqlint.rules.finding import Cause, Finding
+from qdqlint.rules.fix_types import RenamePattern
 from qdqlint.rules.wording import listed
 from qdqlint.settings import Settings
 
@@ -19,66 +20,66 @@ CODE = "unused-override"
 
 
 def check(report: Report, settings: Settings) -> Iterator[Finding]:
-    settled = {_identity(each) for run in report.conversions for each in run.overrides if _is_used(each, run)}
-    for index, run in enumerate(report.conversions):
-        for override in run.overrides:
+    settled = {
+        _identity(each)
+        for conversion in report.conversions
+        for each in conversion.overrides
+        if _is_used(each, conversion)
+    }
+    for index, conversion in enumerate(report.conversions):
+        for override in conversion.overrides:
             if _identity(override) not in settled:
                 settled.add(_identity(override))
-                yield _finding(override, run, index)
+                yield _finding(override, conversion, index)
 
 
 def _identity(override: Override) -> tuple[Location | None, str, str]:
     return override.location, override.scope, override.pattern
 
 
-def _is_used(override: Override, run: Conversion) -> bool:
+def _is_used(override: Override, conversion: Conversion) -> bool:
     if override.taken or override.scope in ("global", "filter"):
         return True
     if override.scope == "nodes" and not override.covered:  # It may well mean nodes that are no layer.
         return not override.failure
     # Excluding a module that has nothing to quantize says what the user means, and does no harm.
-    exists = override.scope not in ("name", "regex") or override.pattern in run.modules
+    exists = override.scope not in ("name", "regex") or override.pattern in conversion.modules
     return override.excludes and exists and not override.covered
 
 
-def _finding(override: Override, run: Conversion, index: int) -> Finding:
-    rule = (
-        f'the rule for "{override.pattern}"'
-        if override.scope in ("name", "regex")
-        else f"the rule for {override.pattern}"
-    )
+def _finding(override: Override, conversion: Conversion, index: int) -> Finding:
+    quote = '"' * (override.scope in ("name", "regex"))
+    subject = f"the rule for {quote}{override.pattern}{quote}"
     nearest, cause = None, None
     if override.beaten_by is not None:
-        message = f"{rule} is overridden by {_describe(run.overrides[override.beaten_by])}"
+        message = f"{subject} is overridden by {_describe(conversion.overrides[override.beaten_by])}"
     elif override.covered:
-        message = f"{rule} has no effect on {listed(override.covered)}"
-        layers = run.layers_by_name()
+        message = f"{subject} has no effect on {listed(override.covered)}"
+        layers = conversion.layers_by_name()
         reasons = (override.failure, *(layers[name].left_in_float for name in override.covered))
         cause = next((Cause("ignored", reason) for reason in reasons if reason), None)
-    elif override.scope == "name" and override.pattern not in run.modules:
-        nearest = nearest_name(override.pattern, run)
-        message = f"{rule} matches no layer" + (f'; did you mean "{nearest}"?' if nearest else "")
+    elif override.scope == "name" and override.pattern not in conversion.modules:
+        nearest = nearest_name(override.pattern, conversion)
+        message = f"{subject} matches no layer" + (f'; did you mean "{nearest}"?' if nearest else "")
     else:
-        message = f"{rule} matches no layer that can be quantized"
+        message = f"{subject} matches no layer that can be quantized"
         cause = Cause("ignored", override.failure) if override.failure else None
-    location = override.location or run.location
-    return Finding(
-        CODE, "warning", location, message, cause, index, quoted=override.pattern, suggestion=nearest
-    )
+    location = override.location or conversion.location
+    fix = RenamePattern(index, location, override.pattern, nearest) if nearest else None
+    return Finding(CODE, "warning", location, message, cause, index, quoted=override.pattern, fix=fix)
 
 
 def _describe(override: Override) -> str:
     what = "the global config" if override.scope == "global" else f'the one for "{override.pattern}"'
-    return (
-        f"{what} at {PurePath(override.location.path).name}:{override.location.line}"
-        if override.location
-        else what
-    )
+    where = override.location
+    return f"{what} at {PurePath(where.path).name}:{where.line}" if where else what
 
 
-def nearest_name(pattern: str, run: Conversion) -> str | None:
+def nearest_name(pattern: str, conversion: Conversion) -> str | None:
     # A wrapper module's prefix is as easy to forget as a letter.
-    by_suffix = [name for name in run.modules if name.endswith(f".{pattern}") or pattern.endswith(f".{name}")]
+    by_suffix = [
+        name for name in conversion.modules if name.endswith(f".{pattern}") or pattern.endswith(f".{name}")
+    ]
     if len(by_suffix) == 1:
         return by_suffix[0]
-    return next(iter(difflib.get_close_matches(pattern, run.modules, n=1, cutoff=0.6)), None)
+    return next(iter(difflib.get_close_matches(pattern, conversion.modules, n=1, cutoff=0.6)), None)

@@ -16,8 +16,8 @@ CODE = "weak-calibration"
 
 
 def check(report: Report, settings: Settings) -> Iterator[Finding]:
-    for index, run in enumerate(report.conversions):
-        calibration = run.calibration
+    for index, conversion in enumerate(report.conversions):
+        calibration = conversion.calibration
         if not calibration or calibration.fault:
             continue
         is_single = calibration.samples == 1 and calibration.observers > 0
@@ -25,4 +25,4 @@ def check(report: Report, settings: Settings) -> Iterator[Finding]:
             data = " of ".join(["a single sample"] * is_single + ["random noise"] * calibration.noise)
             what = "calibration used" if calibration.observers else "the inputs are"
             message = f"{what} {data}, so these figures say little about real data"
-            yield Finding(CODE, "information", run.location, message, run=index)
+            yield Finding(CODE, "information", conversion.location, message, run=index)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
+
+from qdqlint.report import Location
 
 
 def decibels(value: float | None) -> str:
@@ -39,14 +42,22 @@ def listed(names: Sequence[str], most: int = 3) -> str:
     return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else "".join(names)
 
 
+def capitalized(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def with_line(message: str, location: Location | None) -> str:
+    return f"{os.path.basename(location.path)}:{location.line}: {message}" if location else message
+
+
 def index_ranges(indices: Sequence[int]) -> str:
-    runs: list[list[int]] = []
+    ranges: list[list[int]] = []
     for index in indices:
-        if runs and runs[-1][-1] == index - 1:
-            runs[-1][1:] = [index]
+        if ranges and ranges[-1][-1] == index - 1:
+            ranges[-1][1:] = [index]
         else:
-            runs.append([index])
-    return listed(["–".join(map(str, run)) for run in runs])
+            ranges.append([index])
+    return listed(["–".join(map(str, each)) for each in ranges])
 
 
 def age(seconds: float) -> str:

@@ -4,38 +4,51 @@ from __future__ import annotations
 
 import logging
 import sys
-from typing import cast
+from collections.abc import Callable
+from typing import Any, cast
 
-from qdqlint.server import (
-    code_actions,
-    code_lens,
-    commands,
-    completion,
-    definition,
-    hover,
-    inlay_hints,
-    lifecycle,
-    watching,
-)
-from qdqlint.server.protocol import Protocol
+from lsprotocol import types
+
+from qdqlint.server import code_actions, commands, completion, lifecycle, watching
+from qdqlint.server.code_lens import code_lenses
+from qdqlint.server.definition import definition
+from qdqlint.server.hover import hover
+from qdqlint.server.inlay_hints import inlay_hints
+from qdqlint.server.protocol import StrictProtocol
 from qdqlint.server.server import Server
 from qdqlint.server.transport import listen
+
+_FEATURES: dict[str, Callable[..., Any]] = {
+    types.INITIALIZE: lifecycle.initialize,
+    types.INITIALIZED: watching.initialized,
+    types.SHUTDOWN: lifecycle.shutdown,
+    types.TEXT_DOCUMENT_DID_OPEN: lifecycle.did_open,
+    types.TEXT_DOCUMENT_DID_CHANGE: lifecycle.did_change,
+    types.TEXT_DOCUMENT_DID_SAVE: lifecycle.did_save,
+    types.TEXT_DOCUMENT_DID_CLOSE: lifecycle.did_close,
+    types.WORKSPACE_DID_CHANGE_CONFIGURATION: lifecycle.did_change_configuration,
+    types.WORKSPACE_DID_CHANGE_WATCHED_FILES: watching.did_change_watched_files,
+    types.WORKSPACE_DID_CHANGE_WORKSPACE_FOLDERS: watching.did_change_workspace_folders,
+    types.TEXT_DOCUMENT_HOVER: hover,
+    types.TEXT_DOCUMENT_CODE_ACTION: code_actions.code_actions,
+    types.CODE_ACTION_RESOLVE: code_actions.resolve,
+    types.TEXT_DOCUMENT_CODE_LENS: code_lenses,
+    types.TEXT_DOCUMENT_INLAY_HINT: inlay_hints,
+    types.TEXT_DOCUMENT_DEFINITION: definition,
+    types.TEXT_DOCUMENT_COMPLETION: completion.completion,
+}
+_OPTIONS = {
+    types.TEXT_DOCUMENT_CODE_ACTION: code_actions.OPTIONS,
+    types.TEXT_DOCUMENT_COMPLETION: completion.OPTIONS,
+}
 
 
 def create() -> Server:
     server = Server()
-    for feature in (
-        lifecycle,
-        watching,
-        commands,
-        hover,
-        code_actions,
-        code_lens,
-        inlay_hints,
-        definition,
-        completion,
-    ):
-        feature.register(server)
+    for method, handler in _FEATURES.items():
+        server.feature(method, _OPTIONS.get(method))(handler)
+    for name, command in commands.COMMANDS.items():
+        server.command(name)(command)
     return server
 
 
@@ -46,7 +59,7 @@ def serve() -> None:
     try:
         listen(server)
     finally:
-        server.runner.cancel_all()
+        server.tasks.cancel_all()
         server.scripts.workers.close()
-    if not cast(Protocol, server.protocol).was_shut_down:
+    if not cast(StrictProtocol, server.protocol).was_shut_down:
         sys.exit(1)  # As the specification asks.

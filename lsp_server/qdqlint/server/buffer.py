@@ -10,7 +10,7 @@ from lsprotocol import types
 
 
 class Buffer:
-    """pygls has one too, but it copies the file line by line, and also ends lines at form feeds."""
+    """A text that takes incremental changes. pygls's is slower, and also ends lines at form feeds."""
 
     def __init__(self, text: str, units: Callable[[str], int]) -> None:
         self._lines = _lines(text)

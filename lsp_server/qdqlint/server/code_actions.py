@@ -1,4 +1,4 @@
-"""`textDocument/codeAction`: swaps of a layer's qconfig, and corrections of a misspelled name."""
+"""`textDocument/codeAction`: the offers for a line's findings, or else for its worst layer."""
 
 from __future__ import annotations
 
@@ -11,25 +11,18 @@ from qdqlint.printable import printable
 from qdqlint.report.plain import MalformedError, from_plain, to_plain
 from qdqlint.server import runs
 from qdqlint.server.diagnostics import to_lsp
-from qdqlint.server.runner import Urgency
 from qdqlint.server.scripts import Script
 from qdqlint.server.server import Server
+from qdqlint.server.task_queue import Urgency
 from qdqlint.server.uris import path_of
-from qdqlint.server.workspace_edits import HeldEdit, are_current, takes_versions, workspace_edit
-from qdqlint.session.diagnosis import Diagnostic
-from qdqlint.session.offers import Offer
+from qdqlint.server.workspace_edits import DeferredEdit, are_current, takes_versions, workspace_edit
+from qdqlint.session.diagnostics.diagnosis import Diagnostic
+from qdqlint.session.fixing.offers import Offer
 
+OPTIONS = types.CodeActionOptions(code_action_kinds=[types.CodeActionKind.QuickFix], resolve_provider=True)
 _FINDINGS_PER_LINE = 3
 _PATIENCE_S = 60.0
 _PATIENCE_WITHOUT_A_FINDING_S = 10.0
-
-
-def register(server: Server) -> None:
-    options = types.CodeActionOptions(
-        code_action_kinds=[types.CodeActionKind.QuickFix], resolve_provider=True
-    )
-    server.feature(types.TEXT_DOCUMENT_CODE_ACTION, options)(code_actions)
-    server.feature(types.CODE_ACTION_RESOLVE)(resolve)
 
 
 async def code_actions(ls: Server, params: types.CodeActionParams) -> list[types.CodeAction]:
@@ -38,11 +31,10 @@ async def code_actions(ls: Server, params: types.CodeActionParams) -> list[types
         return []
     lines = range(params.range.start.line + 1, params.range.end.line + 2)
     scripts, version = ls.scripts.using(path), ls.documents.version(path)
+    # An editor asks at every move of the cursor. Only a user who opens the menu waits for trials.
+    wait = params.context.trigger_kind != types.CodeActionTriggerKind.Automatic
     for script in scripts:
-        # An editor asks at every move of the cursor. Only a user who opens the menu waits for trials.
-        await _measure(
-            ls, script, path, lines, wait=params.context.trigger_kind != types.CodeActionTriggerKind.Automatic
-        )
+        await _measure(ls, script, path, lines, wait)
     if ls.documents.version(path) != version:  # The lines that were asked about may be others by now.
         return []
     return [action for script in scripts for action in _actions(ls, script, path, lines)]
@@ -55,8 +47,8 @@ def _offers(script: Script, path: str, lines: range) -> list[tuple[Offer, Diagno
             for offer in script.offers.for_finding(finding):
                 found.setdefault(offer.action, (offer, diagnostic))
     if not found:
-        for run, layer in script.view.layers_on(path, lines[0])[:1]:
-            found = {offer.action: (offer, None) for offer in script.offers.for_layer(run, layer)}
+        for index, layer in script.view.layers_on(path, lines[0])[:1]:
+            found = {offer.action: (offer, None) for offer in script.offers.for_layer(index, layer)}
     return list(found.values())
 
 
@@ -67,7 +59,7 @@ async def _measure(server: Server, script: Script, path: str, lines: range, wait
         return
 
     async def all_measured() -> None:
-        if wait and is_flagged and (run := server.runner.run_in_progress(script.path)):
+        if wait and is_flagged and (run := server.tasks.run_in_progress(script.path)):
             await run.over.wait()
         offers = [offer for offer, _ in _offers(script, path, lines)]
         for task in runs.measure(server, script, offers, Urgency.AWAITED_FIX):
@@ -82,10 +74,7 @@ async def _measure(server: Server, script: Script, path: str, lines: range, wait
 
 
 def _actions(server: Server, script: Script, path: str, lines: range) -> list[types.CodeAction]:
-    text_document = server.client_capabilities.text_document
-    shows_disabled = bool(
-        text_document and text_document.code_action and text_document.code_action.disabled_support
-    )
+    shows_disabled = server.client_has("text_document.code_action.disabled_support")
     actions: list[types.CodeAction] = []
     converted: dict[int, types.Diagnostic] = {}
     offers = _offers(script, path, lines)
@@ -93,7 +82,8 @@ def _actions(server: Server, script: Script, path: str, lines: range) -> list[ty
         script.forget_view()
         offers = _offers(script, path, lines)
     # An editor that takes no versions cannot refuse an old edit, so it gets one only once it is chosen.
-    is_held_back = _resolves_edits(server) and not takes_versions(server)
+    resolved = server.client_has("text_document.code_action.resolve_support.properties") or ()
+    is_deferred = "edit" in resolved and not takes_versions(server)
     for offer, diagnostic in offers:
         title = f"{offer.title}. Not measured: {offer.not_measured}" if offer.not_measured else offer.title
         action = types.CodeAction(printable(title), types.CodeActionKind.QuickFix)
@@ -103,14 +93,12 @@ def _actions(server: Server, script: Script, path: str, lines: range) -> list[ty
             action.diagnostics = [converted[id(diagnostic)]]
         if offer.obstacle:
             action.disabled = types.CodeActionDisabled(f"{offer.obstacle}. The hover has the code to paste.")
-        elif offer.is_pending and offer.is_swap and script.can_measure_fixes:
-            action.title, action.disabled = (
-                printable(offer.action),
-                types.CodeActionDisabled("Its effect is not measured yet."),
-            )
+        elif offer.is_pending and offer.estimate and script.can_measure_fixes:
+            action.title = printable(offer.action)
+            action.disabled = types.CodeActionDisabled("Its effect is not measured yet.")
         else:
-            if is_held_back:
-                action.data = to_plain(HeldEdit.of(offer.edits))
+            if is_deferred:
+                action.data = to_plain(DeferredEdit.of(offer.edits))
             else:
                 action.edit = workspace_edit(server, offer.edits)
             action.is_preferred = diagnostic is not None and all(each.disabled for each in actions)
@@ -119,16 +107,10 @@ def _actions(server: Server, script: Script, path: str, lines: range) -> list[ty
     return actions
 
 
-def _resolves_edits(server: Server) -> bool:
-    text_document = server.client_capabilities.text_document
-    support = text_document and text_document.code_action and text_document.code_action.resolve_support
-    return bool(support and "edit" in support.properties)
-
-
 def resolve(ls: Server, action: types.CodeAction) -> types.CodeAction:
     if action.data is not None:
         try:
-            edits = from_plain(HeldEdit, action.data).released(ls)
+            edits = from_plain(DeferredEdit, action.data).edits_if_current(ls)
         except MalformedError as error:
             raise JsonRpcInvalidParams(f"The action's data is {error}.") from None
         if edits is None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import time
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from collections.abc import Iterator
 from lsprotocol import types
 
 from qdqlint.printable import printable
+from qdqlint.rules.summary import by_impact
 from qdqlint.rules.wording import age, counted, decibels, percent
 from qdqlint.server import commands
 from qdqlint.server.scripts import Script
@@ -19,10 +19,6 @@ from qdqlint.settings import SettingsError
 from qdqlint.source.entry_points import conversion_lines
 
 _Lens = tuple[int, types.Command]
-
-
-def register(server: Server) -> None:
-    server.feature(types.TEXT_DOCUMENT_CODE_LENS)(code_lenses)
 
 
 def code_lenses(ls: Server, params: types.CodeLensParams) -> list[types.CodeLens]:
@@ -35,7 +31,7 @@ def code_lenses(ls: Server, params: types.CodeLensParams) -> list[types.CodeLens
     if not found and not scripts:
         found = [(line, start) for line in conversion_lines(source) for start in _starts(ls, path)]
     for script in scripts:
-        origin = f"{os.path.basename(script.path)}: " * (len(scripts) > 1)
+        origin = f"{script.name}: " * (len(scripts) > 1)
         found += [*_of_classes(ls, script, path, origin), *_of_outlines(ls, script, path)]
     return [
         types.CodeLens(ls.documents.range(source, source.line_span(line)), command) for line, command in found
@@ -61,23 +57,22 @@ def _of_conversions(server: Server, script: Script, path: str) -> Iterator[_Lens
     record, uri, settings = script.session.record, server.documents.uri(script.path), script.session.settings
     assert record
     lines: set[int] = set()
-    for index, run in enumerate(record.report.conversions):
-        if line := script.view.line_of(run.location, path):
+    for index, conversion in enumerate(record.report.conversions):
+        if line := script.view.line_of(conversion.location, path):
             lines.add(line)
             summary = script.view.diagnosis.headlines[index]
-            earlier, now = next(iter(record.earlier_sqnr_db[index:]), None), run.output.sqnr_db
+            earlier, now = next(iter(record.earlier_sqnr_db[index:]), None), conversion.output.sqnr_db
             if earlier is not None and now is not None and abs(now - earlier) >= 0.05:
                 summary += f" · {now - earlier:+.1f} dB since the last run"
             state = f"stale: {script.staleness}" if script.staleness else age(time.time() - record.created_at)
-            which = f"#{run.occurrence} " * any(
-                each.occurrence > 1 and each.location == run.location for each in record.report.conversions
+            which = f"#{conversion.occurrence} " * any(
+                each.occurrence > 1 and each.location == conversion.location
+                for each in record.report.conversions
             )
             yield line, _command(f"{which}{summary} · {state}", commands.REPORT, uri)
     for line in sorted(lines):
-        yield (
-            line,
-            _command("Re-run" + f" as {settings.profile}" * bool(settings.profile), commands.ANALYZE, uri),
-        )
+        profile = f" as {settings.profile}" * bool(settings.profile)
+        yield line, _command(f"Re-run{profile}", commands.ANALYZE, uri)
         for name in settings.profiles_of(script.path):
             if name != settings.profile:
                 yield line, _command(f"Run as {name}", commands.ANALYZE, uri, name)
@@ -88,7 +83,7 @@ def _of_conversions(server: Server, script: Script, path: str) -> Iterator[_Lens
 def _of_classes(server: Server, script: Script, path: str, origin: str) -> Iterator[_Lens]:
     classes = script.view.on_lines(script.view.diagnosis.instances_by_class, path, range(1, sys.maxsize))
     for line, groups in sorted(classes.items()):
-        worst = max((each.layers[0] for each in groups), key=lambda layer: layer.impact or 0.0)
+        worst = min((each.layers[0] for each in groups), key=by_impact)
         place = script.view.move(worst.definition) if worst.definition else None
         if place and worst.impact is not None:
             figures = f"{decibels(worst.local_sqnr_db)}, {percent(worst.impact)} of the output error"
@@ -98,8 +93,8 @@ def _of_classes(server: Server, script: Script, path: str, origin: str) -> Itera
 
 def _of_outlines(server: Server, script: Script, path: str) -> Iterator[_Lens]:
     for outline in script.view.diagnosis.outlines.values():
-        run = script.view.report.conversions[outline.run]
-        built = next(module.definition for module in run.tree if module.from_library)
+        conversion = script.view.report.conversions[outline.index]
+        built = next(module.definition for module in conversion.tree if module.from_library)
         if line := script.view.line_of(built, path):
-            title = f"Outline of {run.model} ({counted(len(run.layers), 'layer')})"
-            yield line, _command(title, commands.OUTLINE, server.documents.uri(script.path), outline.run)
+            title = f"Outline of {conversion.model} ({counted(len(conversion.layers), 'layer')})"
+            yield line, _command(title, commands.OUTLINE, server.documents.uri(script.path), outline.index)

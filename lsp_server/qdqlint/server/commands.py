@@ -10,12 +10,19 @@ from lsprotocol import types
 from pygls.exceptions import JsonRpcInvalidParams
 
 from qdqlint.server import runs
-from qdqlint.server.runner import Task, Urgency
 from qdqlint.server.scripts import Script
 from qdqlint.server.server import Server
+from qdqlint.server.task_queue import Task, Urgency
 from qdqlint.server.uris import path_of
 from qdqlint.server.workspace_edits import workspace_edit
-from qdqlint.session.fixing import REST_NOT_RUN, CannotFixError, Fixer, Outcome, bring_up_to_date, goal_of
+from qdqlint.session.fixing.fixer import (
+    REST_NOT_RUN,
+    CannotFixError,
+    Fixer,
+    FixResult,
+    bring_up_to_date,
+    goal_of,
+)
 from qdqlint.session.workers import RunCallbacks
 from qdqlint.settings import SettingsError
 from qdqlint.source.entry_points import conversion_lines
@@ -24,21 +31,12 @@ ANALYZE, CANCEL, FIX = "qdqlint.analyze", "qdqlint.cancel", "qdqlint.fix"
 REPORT, OUTLINE, REVEAL = "qdqlint.report", "qdqlint.outline", "qdqlint.reveal"
 
 
-def register(server: Server) -> None:
-    server.command(ANALYZE)(analyze)
-    server.command(CANCEL)(cancel)
-    server.command(FIX)(fix)
-    server.command(REPORT)(report)
-    server.command(OUTLINE)(outline)
-    server.command(REVEAL)(reveal)
-
-
 def analyze(ls: Server, *arguments: Any) -> None:
     """`[script_uri, profile?]`"""
     script = script_of(ls, arguments)
     if len(arguments) > 1:
         if arguments[1] not in script.session.settings.profiles_of(script.path):
-            raise JsonRpcInvalidParams(f"{os.path.basename(script.path)} has no profile {arguments[1]!r}.")
+            raise JsonRpcInvalidParams(f"{script.name} has no profile {arguments[1]!r}.")
         ls.scripts.chosen_profiles[script.path] = arguments[1]
         script = script_of(ls, arguments)
     runs.analyze(ls, script)
@@ -50,14 +48,14 @@ def report(ls: Server, *arguments: Any) -> dict[str, str]:
 
     script = script_of(ls, arguments)
     if not script.session.record:
-        raise JsonRpcInvalidParams(f"{os.path.basename(script.path)} has no results yet. Analyze it first.")
+        raise JsonRpcInvalidParams(f"{script.name} has no results yet. Analyze it first.")
     return {"html": render(script.view, script.session.record, script.staleness)}
 
 
 def outline(ls: Server, *arguments: Any) -> str:
-    """`[script_uri, run?]`. Opens the outline of a library's model, and returns its URI."""
+    """`[script_uri, conversion_index?]`. Opens the outline of a library's model, and returns its URI."""
     outlines = script_of(ls, arguments).view.diagnosis.outlines.values()
-    found = next((each for each in outlines if arguments[1:2] in ((), (each.run,))), None)
+    found = next((each for each in outlines if arguments[1:2] in ((), (each.index,))), None)
     if not found:
         raise JsonRpcInvalidParams("Only a model that a library built has an outline.")
     reveal(ls, uri := ls.documents.uri(found.path), 1)
@@ -68,17 +66,15 @@ def reveal(ls: Server, *arguments: Any) -> None:
     """`[uri, line]`, with the line counted from 1."""
     match arguments:
         case (str(uri), int(line)) if path_of(uri) and line > 0:
-            start, window = types.Position(line - 1, 0), ls.client_capabilities.window
-            if window and window.show_document and window.show_document.support:
-                ls.window_show_document(
-                    types.ShowDocumentParams(uri, take_focus=True, selection=types.Range(start, start))
-                )
+            start = types.Range(types.Position(line - 1, 0), types.Position(line - 1, 0))
+            if ls.client_has("window.show_document.support"):
+                ls.window_show_document(types.ShowDocumentParams(uri, take_focus=True, selection=start))
         case _:
             raise JsonRpcInvalidParams("The arguments must be a file's URI and a line.")
 
 
 def cancel(ls: Server, *arguments: Any) -> None:
-    ls.runner.cancel_all()
+    ls.tasks.cancel_all()
 
 
 def fix(ls: Server, *arguments: Any) -> None:
@@ -87,40 +83,35 @@ def fix(ls: Server, *arguments: Any) -> None:
     sqnr_db, metric = (*arguments[1:3], None, None)[:2]
     if not all(target is None or type(target) in (int, float) for target in (sqnr_db, metric)):
         raise JsonRpcInvalidParams("A target must be a number.")
-    session, changed, loop = script.session, runs.publisher(ls, script), asyncio.get_running_loop()
+    session, loop = script.session, asyncio.get_running_loop()
+    runs.publish_results(ls, script)
 
     def search(callbacks: RunCallbacks) -> None:
         try:
-            bring_up_to_date(session, callbacks, changed)
-            outcome = Fixer(session, goal_of(session.settings, sqnr_db, metric), callbacks).search()
+            bring_up_to_date(session, callbacks)
+            result = Fixer(session, goal_of(session.settings, sqnr_db, metric), callbacks).search()
         except CannotFixError as error:
             loop.call_soon_threadsafe(ls.warn, str(error))
         else:
-            loop.call_soon_threadsafe(_conclude, ls, outcome)
+            loop.call_soon_threadsafe(_conclude, ls, result)
 
-    ls.runner.submit(
-        Task(
-            script.path, f"Fixing {os.path.basename(script.path)}", Urgency.ASKED, search, ls.show_new_results
-        )
-    )
+    ls.tasks.submit(Task(script.path, f"Fixing {script.name}", Urgency.ASKED, search, ls.show_new_results))
 
 
-def _conclude(server: Server, outcome: Outcome) -> None:
-    summary = " ".join(outcome.summary)
-    texts = (server.documents.source(edit.path) for edit in outcome.edits)
-    if not outcome.reached:
+def _conclude(server: Server, result: FixResult) -> None:
+    summary = " ".join(result.summary)
+    texts = ((server.documents.source(edit.path), edit.source) for edit in result.edits)
+    if not result.reached:
         server.warn(f"The target is out of reach, so nothing was changed. The best found: {summary}")
-    elif not outcome.edits:
+    elif not result.edits:
         server.inform(f"The target is met already. {summary}")
-    elif any(
-        not now or now.lines != edit.source.lines for now, edit in zip(texts, outcome.edits, strict=True)
-    ):
+    elif any(not now or now.lines != searched.lines for now, searched in texts):
         server.warn(
             f"Your text differs from the saved one that was searched, so nothing was changed. {summary}"
         )
     else:
         server.workspace_apply_edit(
-            types.ApplyWorkspaceEditParams(workspace_edit(server, outcome.edits), "qdqlint fix")
+            types.ApplyWorkspaceEditParams(workspace_edit(server, result.edits), "qdqlint fix")
         )
         server.inform(f"{summary} {REST_NOT_RUN}.")
 
@@ -140,3 +131,6 @@ def script_of(server: Server, arguments: tuple[Any, ...]) -> Script:
         raise JsonRpcInvalidParams(str(error)) from None
     server.scripts.reload_settings()
     return server.scripts.get(path)
+
+
+COMMANDS = {ANALYZE: analyze, CANCEL: cancel, FIX: fix, REPORT: report, OUTLINE: outline, REVEAL: reveal}

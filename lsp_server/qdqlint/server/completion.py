@@ -7,12 +7,14 @@ import re
 from lsprotocol import types
 
 from qdqlint.printable import printable
+from qdqlint.report import Layer
 from qdqlint.rules.summary import precision
 from qdqlint.rules.wording import decibels, percent
 from qdqlint.server.server import Server
 from qdqlint.server.uris import path_of
 from qdqlint.source.text import Position, Source, Span
 
+OPTIONS = types.CompletionOptions(trigger_characters=['"', "'", "."])
 _TAKES_NAMES = re.compile(
     r"set_module_name\w*|in_layers|\w*FqnToConfig|get_submodule|fuse_modules\w*|quantize_dynamic"
 )
@@ -21,39 +23,32 @@ _BRACKETS = re.compile(r"(\w*)\(|\)")
 _LOOK_BACK = 4000
 
 
-def register(server: Server) -> None:
-    options = types.CompletionOptions(trigger_characters=['"', "'", "."])
-    server.feature(types.TEXT_DOCUMENT_COMPLETION, options)(completion)
-
-
 def completion(ls: Server, params: types.CompletionParams) -> list[types.CompletionItem] | None:
     path = path_of(params.text_document.uri)
     source = ls.documents.source(path) if path else None
     if not source:
         return None
-    span = _name_being_typed(
-        source, Position(params.position.line + 1, ls.documents.column(source, params.position))
-    )
+    span = _name_being_typed(source, ls.documents.from_lsp(source, params.position))
     if not span:
         return None
     replaced, encoding = ls.documents.range(source, span), source.encoding
     items: dict[str, types.CompletionItem] = {}
     for script in ls.scripts.using(path):
-        for index, run in enumerate(script.view.report.conversions):
-            summaries = {module.name: module.summary for module in run.tree}
-            for name in run.modules:
+        for index, conversion in enumerate(script.view.report.conversions):
+            summaries = {module.name: module.summary for module in conversion.tree}
+            for name in conversion.modules:
                 layer = script.view.diagnosis.layer(index, name)
-                figures = (
-                    layer
-                    and f"{precision(layer)} · {decibels(layer.local_sqnr_db)} · {percent(layer.impact)}"
-                )
                 items[name] = types.CompletionItem(
                     printable(name),
                     kind=types.CompletionItemKind.Field if layer else types.CompletionItemKind.Module,
-                    detail=figures if isinstance(figures, str) else summaries.get(name),
+                    detail=_figures(layer) if layer else summaries.get(name),
                     text_edit=types.TextEdit(replaced, _inside_a_string(name, encoding)),
                 )
     return list(items.values())
+
+
+def _figures(layer: Layer) -> str:
+    return f"{precision(layer)} · {decibels(layer.local_sqnr_db)} · {percent(layer.impact)}"
 
 
 def _inside_a_string(name: str, encoding: str) -> str:

@@ -10,12 +10,8 @@ from lsprotocol import types
 from qdqlint.report import Location
 from qdqlint.server.server import Server
 from qdqlint.server.uris import path_of
-from qdqlint.session.view import View
+from qdqlint.session.diagnostics.view import DiagnosisView
 from qdqlint.source.text import Position, Source
-
-
-def register(server: Server) -> None:
-    server.feature(types.TEXT_DOCUMENT_DEFINITION)(definition)
 
 
 def definition(ls: Server, params: types.DefinitionParams) -> list[types.Location] | None:
@@ -23,7 +19,7 @@ def definition(ls: Server, params: types.DefinitionParams) -> list[types.Locatio
     source = ls.documents.source(path) if path else None
     if not path or not source:
         return None
-    position = Position(params.position.line + 1, ls.documents.column(source, params.position))
+    position = ls.documents.from_lsp(source, params.position)
     found = {
         (location.path, span): ls.documents.location(location.path, span)
         for script in ls.scripts.using(path)
@@ -33,21 +29,22 @@ def definition(ls: Server, params: types.DefinitionParams) -> list[types.Locatio
     return list(found.values()) or None
 
 
-def _targets(view: View, path: str, source: Source, position: Position) -> Iterator[Location | None]:
-    outlines = {outline.run: outline for outline in view.diagnosis.outlines.values()}
+def _targets(view: DiagnosisView, path: str, source: Source, position: Position) -> Iterator[Location | None]:
+    outlines = {outline.index: outline for outline in view.diagnosis.outlines.values()}
     if path in view.diagnosis.outlines:
-        yield from (
-            layer.library_definition or layer.definition for _, layer in view.layers_on(path, position.line)
-        )
+        for _, each in view.layers_on(path, position.line):
+            yield each.library_definition or each.definition
     elif name := _string_at(source, position):
-        for index, run in enumerate(view.report.conversions):
-            module = next((each for each in run.tree if each.name == name.removesuffix(".weight")), None)
+        for index, conversion in enumerate(view.report.conversions):
+            module = next(
+                (each for each in conversion.tree if each.name == name.removesuffix(".weight")), None
+            )
             layer = view.diagnosis.layer(index, name)
             from_library = module.from_library if module else bool(layer and layer.library_definition)
             if from_library and index in outlines:
                 yield outlines[index].location(module.name if module else name)
-            elif module or layer:
-                yield module.definition if module else layer.definition if layer else None
+            elif found := module or layer:
+                yield found.definition
 
 
 def _string_at(source: Source, position: Position) -> str | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import json
-import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -14,11 +13,13 @@ from pygls.lsp.server import LanguageServer
 
 from qdqlint.printable import printable
 from qdqlint.report import Location
+from qdqlint.rules.finding import Finding
 from qdqlint.server.documents import Documents
+from qdqlint.server.precomputing import precompute
+from qdqlint.server.protocol import send_json
 from qdqlint.server.scripts import Script
-from qdqlint.server.warming import warm_up
-from qdqlint.session.diagnosis import Diagnostic
-from qdqlint.session.view import View
+from qdqlint.session.diagnostics.diagnosis import Diagnostic
+from qdqlint.session.diagnostics.view import DiagnosisView
 
 _SEVERITIES = {
     "error": types.DiagnosticSeverity.Error,
@@ -33,8 +34,8 @@ _FEW = 20
 """So many diagnostics are published at once, ahead of the next answer."""
 
 
-class Publisher:
-    """Works in short slices, so that hundreds of diagnostics never hold up an answer."""
+class DiagnosticPublisher:
+    """Sends diagnostics in short slices of work, so that hundreds of them never hold up an answer."""
 
     def __init__(
         self, server: LanguageServer, documents: Documents, unstructure: Callable[[object], object]
@@ -49,12 +50,9 @@ class Publisher:
         """Replaces a publication that is under way. While the user types, a long one is put off."""
         if self._next_slice:
             self._next_slice.cancel()
+        diagnoses = (script.view.diagnosis for script in scripts)
         is_long = (
-            sum(
-                len(each.view.diagnosis.findings_by_place) + len(each.view.diagnosis.outline_diagnostics)
-                for each in scripts
-            )
-            > _FEW
+            sum(len(each.findings_by_place) + len(each.outline_diagnostics) for each in diagnoses) > _FEW
         )
         steps = self._steps(scripts, then)
 
@@ -86,21 +84,20 @@ class Publisher:
         self._published = found
         then()
         for script in scripts:
-            yield from warm_up(script.view.diagnosis)
+            yield from precompute(script.view.diagnosis)
 
     def _send(self, uri: str, diagnostics: Sequence[str]) -> None:
         """pygls would encode them all in one go."""
         params = f'{{"uri": {json.dumps(uri)}, "diagnostics": [{", ".join(diagnostics)}]}}'
-        body = (
-            f'{{"jsonrpc": "2.0", "method": "{types.TEXT_DOCUMENT_PUBLISH_DIAGNOSTICS}", "params": {params}}}'
-        )
-        assert self._server.protocol.writer
-        self._server.protocol.writer.write(f"Content-Length: {len(body)}\r\n\r\n{body}".encode("ascii"))
+        method = types.TEXT_DOCUMENT_PUBLISH_DIAGNOSTICS
+        send_json(self._server.protocol, f'{{"jsonrpc": "2.0", "method": "{method}", "params": {params}}}')
 
     def _of(self, script: Script, scripts: Sequence[Script]) -> Iterator[tuple[str, types.Diagnostic]]:
-        def converted(view: View, diagnostic: Diagnostic, remark: str) -> tuple[str, types.Diagnostic]:
+        def converted(
+            view: DiagnosisView, diagnostic: Diagnostic, remark: str
+        ) -> tuple[str, types.Diagnostic]:
             is_shared = sum(each.uses(diagnostic.path) for each in scripts) > 1
-            origin = f" [{os.path.basename(script.path)}]" * is_shared
+            origin = f" [{script.name}]" * is_shared
             return diagnostic.path, to_lsp(diagnostic, view, self._documents, origin + remark)
 
         failure = script.failure_view
@@ -114,7 +111,9 @@ class Publisher:
         yield from (converted(script.view, each, stale) for each in (*earlier, *repeated))
 
 
-def to_lsp(diagnostic: Diagnostic, view: View, documents: Documents, remark: str = "") -> types.Diagnostic:
+def to_lsp(
+    diagnostic: Diagnostic, view: DiagnosisView, documents: Documents, remark: str = ""
+) -> types.Diagnostic:
     cause = f"\ncause: {printable(diagnostic.cause.text)}" if diagnostic.cause else ""
     return types.Diagnostic(
         documents.range(view.source(diagnostic.path), diagnostic.span),
@@ -122,46 +121,36 @@ def to_lsp(diagnostic: Diagnostic, view: View, documents: Documents, remark: str
         _SEVERITIES[diagnostic.severity],
         diagnostic.code,
         source="qdqlint",
-        related_information=_related(diagnostic, view, documents) or None,
+        related_information=list(_related(diagnostic, view, documents)) or None,
     )
 
 
 def _related(
-    diagnostic: Diagnostic, view: View, documents: Documents
-) -> list[types.DiagnosticRelatedInformation]:
-    worst = diagnostic.findings[0]
-    if worst.run is not None and worst.suggestion:
-        meant = (
-            each.definition
-            for each in view.report.conversions[worst.run].tree
-            if each.name == worst.suggestion
-        )
-        return _linked(
-            [(next(meant, None), f"{worst.suggestion} is defined here")], diagnostic, view, documents
-        )
-    if worst.run is None or not (layer := view.diagnosis.layer(worst.run, worst.layer)):
-        return []
-    rule = None if layer.override is None else view.report.conversions[worst.run].overrides[layer.override]
-    outlines = (each for each in view.diagnosis.outlines.values() if each.run == worst.run)
-    places: list[tuple[Location | None, str]] = [
-        (layer.definition, f"{layer.fqn} is defined here"),
-        *((outline.location(layer.fqn), "its line in the model's outline") for outline in outlines),
-        (layer.library_definition, f"{layer.fqn} is built here"),
-        *((call, f"{layer.fqn} is called here") for call in layer.calls),
-        (rule.location if rule and layer.quantized else None, "its config is set here"),
-    ]
-    return _linked(places, diagnostic, view, documents)
-
-
-def _linked(
-    places: Sequence[tuple[Location | None, str]], diagnostic: Diagnostic, view: View, documents: Documents
-) -> list[types.DiagnosticRelatedInformation]:
-    related = []
-    for location, message in places:
+    diagnostic: Diagnostic, view: DiagnosisView, documents: Documents
+) -> Iterator[types.DiagnosticRelatedInformation]:
+    for location, message in _related_places(diagnostic.findings[0], view):
         span = location and view.span(location)
         if location and span and (location.path, span.start.line) != (diagnostic.path, diagnostic.line):
             there = types.Location(
                 documents.uri(location.path), documents.range(view.source(location.path), span)
             )
-            related.append(types.DiagnosticRelatedInformation(there, printable(message)))
-    return related
+            yield types.DiagnosticRelatedInformation(there, printable(message))
+
+
+def _related_places(finding: Finding, view: DiagnosisView) -> Iterator[tuple[Location | None, str]]:
+    if finding.run is None:
+        return
+    conversion = view.report.conversions[finding.run]
+    if name := finding.suggestion:
+        yield (
+            next((each.definition for each in conversion.tree if each.name == name), None),
+            f"{name} is defined here",
+        )
+    elif layer := view.diagnosis.layer(finding.run, finding.layer):
+        outlines = (each for each in view.diagnosis.outlines.values() if each.index == finding.run)
+        yield layer.definition, f"{layer.fqn} is defined here"
+        yield from ((outline.location(layer.fqn), "its line in the model's outline") for outline in outlines)
+        yield layer.library_definition, f"{layer.fqn} is built here"
+        yield from ((call, f"{layer.fqn} is called here") for call in layer.calls)
+        if layer.quantized and layer.override is not None:
+            yield conversion.overrides[layer.override].location, "its config is set here"

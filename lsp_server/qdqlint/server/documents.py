@@ -10,7 +10,7 @@ from weakref import WeakSet
 from lsprotocol import types
 
 from qdqlint.server.buffer import Buffer
-from qdqlint.server.uris import Spellings, path_of
+from qdqlint.server.uris import FolderUris, path_of
 from qdqlint.session.disk import on_disk
 from qdqlint.source.text import Position, Source, Span
 
@@ -25,7 +25,10 @@ class _Open:
 
 
 class Documents:
-    """`units` gives the function that measures a string in the negotiated encoding."""
+    """Gives a file's current text and its URI, and converts positions to and from the editor's.
+
+    `units` gives the function that measures a string in the negotiated encoding.
+    """
 
     def __init__(self, units: Callable[[], Callable[[str], int]]) -> None:
         self._units = units
@@ -34,11 +37,11 @@ class Documents:
         self._buffers: dict[str, Buffer] = {}
         self._after_a_bom: WeakSet[Source] = WeakSet()
         """Most editors keep a BOM to themselves. One that sends it also counts it in its columns."""
-        self.spellings = Spellings()
+        self.folder_uris = FolderUris()
 
     def open(self, uri: str, text: str, version: int) -> None:
         self._buffers[uri] = Buffer(text, self._units())
-        self.spellings.learn(uri.rpartition("/")[0])
+        self.folder_uris.learn(uri.rpartition("/")[0])
         self._update(uri, text, version)
 
     def change(self, uri: str, changes: Sequence[types.TextDocumentContentChangeEvent], version: int) -> None:
@@ -68,17 +71,17 @@ class Documents:
     def is_open(self, path: str) -> bool:
         return path in self._open
 
-    def column(self, source: Source, position: types.Position) -> int:
-        """In code points."""
+    def from_lsp(self, source: Source, position: types.Position) -> Position:
         line, units = source.line(position.line + 1), self._units()
         character = position.character - self._hidden_units(source, position.line + 1)
-        return bisect.bisect_left(range(len(line)), character, key=lambda end: units(line[:end]))
+        column = bisect.bisect_left(range(len(line)), character, key=lambda end: units(line[:end]))
+        return Position(position.line + 1, column)
 
     def location(self, path: str, span: Span) -> types.Location:
         return types.Location(self.uri(path), self.range(self.source(path), span))
 
     def uri(self, path: str) -> str:
-        return self._open[path][0].uri if path in self._open else self.spellings.uri(path)
+        return self._open[path][0].uri if path in self._open else self.folder_uris.uri(path)
 
     def uris(self, path: str) -> list[str]:
         """All under which the editor has the text that counts."""

@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import os
 from itertools import chain
 
 from lsprotocol import types
 
 from qdqlint.printable import printable
 from qdqlint.report import Layer
-from qdqlint.rules.summary import precision
+from qdqlint.rules.summary import by_impact, precision
 from qdqlint.rules.wording import counted, decibels, percent
 from qdqlint.server.scripts import Script
 from qdqlint.server.server import Server
 from qdqlint.server.uris import path_of
-
-
-def register(server: Server) -> None:
-    server.feature(types.TEXT_DOCUMENT_INLAY_HINT)(inlay_hints)
 
 
 def inlay_hints(ls: Server, params: types.InlayHintParams) -> list[types.InlayHint]:
@@ -31,7 +26,7 @@ def inlay_hints(ls: Server, params: types.InlayHintParams) -> list[types.InlayHi
     ]
     hints = []
     for script in scripts:
-        origin = f"{os.path.basename(script.path)}: " * (len(scripts) > 1)
+        origin = f"{script.name}: " * (len(scripts) > 1)
         for line, (worst, count) in _defined_on(script, path, lines).items():
             which = f"{worst.fqn}, the worst of {counted(count, 'layer')}" if count > 1 else worst.fqn
             hints.append(
@@ -53,13 +48,13 @@ def _defined_on(script: Script, path: str, lines: range) -> dict[int, tuple[Laye
     else:
         found = view.on_lines(view.diagnosis.layers_by_definition, path, lines)
     return {
-        line: (max((each[0] for each in lists), key=lambda layer: layer.impact or 0.0), sum(map(len, lists)))
+        line: (min((each[0] for each in lists), key=by_impact), sum(map(len, lists)))
         for line, lists in found.items()
-        if any(map(_has_news, chain(*lists)))
+        if any(map(_is_worth_a_hint, chain(*lists)))
     }
 
 
-def _has_news(layer: Layer) -> bool:
+def _is_worth_a_hint(layer: Layer) -> bool:
     return layer.local is not None or layer.weight_bytes > 0
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from qdqlint.fixes.proposals import ranked_candidates
+from qdqlint.fixes.estimates import ranked_candidates
 from qdqlint.report import Conversion, Layer, QParams
 from qdqlint.report.layer import FLOAT
 from qdqlint.rules.summary import FIGURES_HEADER, figures_of
@@ -14,18 +14,13 @@ from qdqlint.server.markdown import escaped, table
 _MOST_ROWS = 8
 
 
-def figures(layers: Sequence[tuple[int, Layer]], runs: Sequence[Conversion]) -> str:
-    rows = [
-        (
-            escaped(layer.fqn + f" ({runs[index].name})" * (len(runs) > 1)),
-            *map(escaped, figures_of(layer)),
-        )
-        for index, layer in layers[:_MOST_ROWS]
-    ]
-    rest = len(layers) - _MOST_ROWS
-    return table(FIGURES_HEADER, rows, text_columns=2) + f"\n\nand {rest:,} more with less impact" * (
-        rest > 0
-    )
+def figures(layers: Sequence[tuple[int, Layer]], conversions: Sequence[Conversion]) -> str:
+    rows = []
+    for index, layer in layers[:_MOST_ROWS]:
+        name = layer.fqn + f" ({conversions[index].name})" * (len(conversions) > 1)
+        rows.append([escaped(cell) for cell in (name, *figures_of(layer))])
+    rest = f"\n\nand {len(layers) - _MOST_ROWS:,} more with less impact" * (len(layers) > _MOST_ROWS)
+    return table(FIGURES_HEADER, rows, text_columns=2) + rest
 
 
 def details(layer: Layer) -> Iterator[str]:
@@ -33,11 +28,8 @@ def details(layer: Layer) -> Iterator[str]:
     if layer.candidates:
         yield _candidates(layer)
     tensors = [("input", each) for each in layer.input_qparams]
-    tensors += [
-        (role, each)
-        for role, each in (("weight", layer.weight_qparams), ("output", layer.output_qparams))
-        if each
-    ]
+    others = [("weight", layer.weight_qparams), ("output", layer.output_qparams)]
+    tensors += [(role, each) for role, each in others if each]
     if tensors:
         rows = [(role, escaped(each.label), _scale(each), _zero_point(each)) for role, each in tensors]
         yield table(("tensor", "dtype", "scale", "zero point"), rows, text_columns=2)

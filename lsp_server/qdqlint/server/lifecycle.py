@@ -12,26 +12,16 @@ from qdqlint.server.server import Server
 from qdqlint.server.uris import path_of
 
 
-def register(server: Server) -> None:
-    server.feature(types.INITIALIZE)(initialize)
-    server.feature(types.SHUTDOWN)(shutdown)
-    server.feature(types.TEXT_DOCUMENT_DID_OPEN)(did_open)
-    server.feature(types.TEXT_DOCUMENT_DID_CHANGE)(did_change)
-    server.feature(types.TEXT_DOCUMENT_DID_SAVE)(did_save)
-    server.feature(types.TEXT_DOCUMENT_DID_CLOSE)(did_close)
-    server.feature(types.WORKSPACE_DID_CHANGE_CONFIGURATION)(did_change_configuration)
-
-
 def initialize(ls: Server, params: types.InitializeParams) -> None:
     uris = [folder.uri for folder in params.workspace_folders or ()] or [params.root_uri or ""]
     for uri in uris:
-        ls.documents.spellings.learn(uri)
+        ls.documents.folder_uris.learn(uri)
     ls.scripts.folders = list(filter(None, map(path_of, uris)))
     ls.scripts.editor_settings = _table(params.initialization_options, "settings") or {}
 
 
 def shutdown(ls: Server, params: None) -> None:
-    ls.runner.cancel_all()
+    ls.tasks.cancel_all()
 
 
 def did_open(ls: Server, params: types.DidOpenTextDocumentParams) -> None:
@@ -40,7 +30,7 @@ def did_open(ls: Server, params: types.DidOpenTextDocumentParams) -> None:
     if path := path_of(document.uri):
         ls.scripts.recall(path)
         for script in ls.scripts.using(path):
-            script.check_surroundings()
+            script.check_outside_code()
         ls.show_results()
 
 
@@ -57,7 +47,7 @@ def did_save(ls: Server, params: types.DidSaveTextDocumentParams) -> None:
     for script in ls.scripts.all():
         if not (path and (script.uses(path) or script.session.may_depend_on(path))):
             continue
-        script.check_surroundings()
+        script.check_outside_code()
         runs.after_save(ls, script)
     ls.show_new_results()
 

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from qdqlint.report import Lowering
 from qdqlint.rules.lowering_tables import headline, notes, tables
 from qdqlint.server.markdown import escaped, table
-from qdqlint.session.view import View
+from qdqlint.session.diagnostics.view import DiagnosisView
 
 _ROWS = 8
 _EXECUTORCH_STAGES = ("edge", "lowered", "serialized")
 
 
-def of_lowerings(view: View, path: str, line: int) -> Iterator[str]:
+def of_lowerings(view: DiagnosisView, path: str, line: int) -> Iterator[str]:
     for lowering in view.report.lowerings:
         places = [stage.location for stage in lowering.stages if stage.name in _EXECUTORCH_STAGES]
         if any(view.line_of(place, path) == line for place in (lowering.location, *places)):

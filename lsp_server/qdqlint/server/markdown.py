@@ -20,7 +20,7 @@ def escaped(text: str) -> str:
 
 
 def code_block(code: str) -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall(r"`+", code))])
+    fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall(r"`+", code))])
     return f"{fence}python\n{code}\n{fence}"
 
 

@@ -12,14 +12,15 @@ from pygls.exceptions import JsonRpcException
 from pygls.lsp.server import LanguageServer
 
 _PATIENCE_S = 2.0
-_LOG_EVERY_S = 0.1
-_MOST_CHARACTERS = 20_000
-_FLOOD_CHARACTERS = 500_000
-_FLOOD_EVERY_S, _FLOOD_MOST_CHARACTERS = 5.0, 2_000
+_RATE = 0.1, 20_000
+"""Seconds between two messages to the log, and the most characters in one."""
+_FLOOD_CHARACTERS, _FLOOD_RATE = 500_000, (5.0, 2_000)
 """Once a run has logged that much. An editor keeps all that it is sent."""
 
 
 class ProgressBar:
+    """A task's `$/progress`, for an editor that shows it."""
+
     def __init__(self, server: LanguageServer, cancel: Callable[[], None]) -> None:
         self._server = server
         self._cancel = cancel
@@ -52,7 +53,7 @@ class ProgressBar:
 
 
 class OutputLog:
-    """Whole lines, at a rate that an editor can take."""
+    """Passes a script's output to the editor's log in whole lines, at a rate that it can take."""
 
     def __init__(self, server: LanguageServer, loop: asyncio.AbstractEventLoop) -> None:
         self._server = server
@@ -64,10 +65,7 @@ class OutputLog:
         self._sent = 0
 
     def write(self, text: str) -> None:
-        is_flood = self._sent > _FLOOD_CHARACTERS
-        every_s, most = (
-            (_FLOOD_EVERY_S, _FLOOD_MOST_CHARACTERS) if is_flood else (_LOG_EVERY_S, _MOST_CHARACTERS)
-        )
+        every_s, most = _FLOOD_RATE if self._sent > _FLOOD_CHARACTERS else _RATE
         with self._lock:
             self._text += text
             self._dropped += max(0, len(self._text) - most)
@@ -78,9 +76,8 @@ class OutputLog:
 
     def flush(self, everything: bool = False) -> None:
         with self._lock:
-            lines, _, self._text = (
-                self._text.removesuffix("\n") + "\n" if everything else self._text
-            ).rpartition("\n")
+            text = self._text.removesuffix("\n") + "\n" if everything else self._text
+            lines, _, self._text = text.rpartition("\n")
             dropped, self._dropped, self._is_due = self._dropped, 0, False
         if text := f"[{dropped:,} characters left out]\n" * bool(dropped) + lines:
             self._sent += len(text)

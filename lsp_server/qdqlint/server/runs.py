@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-import os
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from qdqlint.server.runner import Task, Urgency
 from qdqlint.server.scripts import Script
 from qdqlint.server.server import Server
-from qdqlint.session.offers import Offer
+from qdqlint.server.task_queue import Task, Urgency
+from qdqlint.session.fixing.offers import Offer
 from qdqlint.session.workers import RunCallbacks
 
 _EAGER_FINDINGS = 3
@@ -18,8 +17,7 @@ _EAGER_FINDINGS = 3
 
 
 def analyze(server: Server, script: Script) -> None:
-    work = partial(script.session.analyze, changed=publisher(server, script))
-    _submit(server, script, Urgency.ASKED, work)
+    _submit(server, script, Urgency.ASKED, script.session.analyze)
 
 
 def after_save(server: Server, script: Script) -> None:
@@ -28,28 +26,27 @@ def after_save(server: Server, script: Script) -> None:
         return
     if obstacle := session.obstacle_to_rerun():
         if session.settings.run_on_save != "never" and obstacle != script.explained:
-            server.inform(f"{os.path.basename(script.path)} is not run on save, because {obstacle}.")
+            server.inform(f"{script.name} is not run on save, because {obstacle}.")
         script.explained = obstacle
         return
-    changed = publisher(server, script)
 
     def refresh(callbacks: RunCallbacks) -> None:
         # A run that the user asked for may have come in between.
         if (session.staleness() or session.failed) and not session.obstacle_to_rerun():
-            session.refresh(callbacks, changed)
+            session.refresh(callbacks)
 
     _submit(server, script, Urgency.SAVED, refresh)
 
 
-def publisher(server: Server, script: Script) -> Callable[[], None]:
-    """Shows a session's new results, from any thread."""
+def publish_results(server: Server, script: Script) -> None:
+    """Has the editor shown the session's new results, whichever thread they come from."""
     loop = asyncio.get_running_loop()
 
     def publish() -> None:
-        script.check_surroundings()
+        script.check_outside_code()
         loop.call_soon_threadsafe(server.show_new_results)
 
-    return publish
+    script.session.on_results = publish
 
 
 def _submit(server: Server, script: Script, urgency: Urgency, work: Callable[[RunCallbacks], None]) -> None:
@@ -57,19 +54,17 @@ def _submit(server: Server, script: Script, urgency: Urgency, work: Callable[[Ru
         script.has_run = True
         server.show_new_results()
         if script.session.interruption:
-            server.inform(
-                f"{os.path.basename(script.path)} was not run, because {script.session.interruption}."
-            )
+            server.inform(f"{script.name} was not run, because {script.session.interruption}.")
             script.session.interruption = None
-        worst = [each.findings[0] for each in script.view.diagnostics if each.severity == "warning"]
-        for finding in worst[:_EAGER_FINDINGS]:
-            measure(server, script, script.offers.for_finding(finding), Urgency.FIX)
+        for diagnostic in [each for each in script.view.diagnostics if each.shows_fixes][:_EAGER_FINDINGS]:
+            measure(server, script, script.offers.for_diagnostic(diagnostic), Urgency.FIX)
 
-    server.runner.submit(Task(script.path, f"Analyzing {os.path.basename(script.path)}", urgency, work, then))
+    publish_results(server, script)
+    server.tasks.submit(Task(script.path, f"Analyzing {script.name}", urgency, work, then))
 
 
 def measure(server: Server, script: Script, offers: Sequence[Offer], urgency: Urgency) -> list[Task]:
-    if not script.can_measure_fixes or server.runner.run_in_progress(script.path):
+    if not script.can_measure_fixes or server.tasks.run_in_progress(script.path):
         return []
     known, record = script.offers, script.session.record
 
@@ -80,7 +75,7 @@ def measure(server: Server, script: Script, offers: Sequence[Offer], urgency: Ur
             known.measure([offer], callbacks)
 
     return [
-        server.runner.submit(Task(script.path, f"Measuring: {offer.action}", urgency, partial(trial, offer)))
+        server.tasks.submit(Task(script.path, f"Measuring: {offer.action}", urgency, partial(trial, offer)))
         for offer in offers
         if offer.is_pending
     ]

@@ -1,4 +1,4 @@
-"""The scripts that the editor has met, each with its session and its view of the current text."""
+"""The scripts that the server has results for, or was asked to run."""
 
 from __future__ import annotations
 
@@ -12,67 +12,68 @@ from qdqlint import settings as configuration
 from qdqlint.report import Report
 from qdqlint.server.documents import Documents
 from qdqlint.session.cache import Cache
-from qdqlint.session.diagnosis import Diagnosis
-from qdqlint.session.drafts import Drafts
-from qdqlint.session.offers import Offers
-from qdqlint.session.outline import outlines_of
+from qdqlint.session.diagnostics.diagnosis import Diagnosis
+from qdqlint.session.diagnostics.outline import outlines_of
+from qdqlint.session.diagnostics.view import DiagnosisView
+from qdqlint.session.fixing.offers import OfferCache, Offers
 from qdqlint.session.session import Session
 from qdqlint.session.target import Target
-from qdqlint.session.view import View
 from qdqlint.session.workers import Workers
 from qdqlint.settings import Settings, SettingsError
 
 
 class Script:
+    """A script's session, with its results as they apply to the text in the editor."""
+
     def __init__(self, session: Session, documents: Documents, outlines: Path) -> None:
         self.session = session
+        self.path = session.target.script
+        self.name = os.path.basename(self.path)
         self._outlines = outlines
         self._documents = documents
         self._diagnosis: Diagnosis | None = None
-        self._drafts = Drafts()
-        self._surroundings: str | None = None
+        self._offer_cache = OfferCache()
+        self._change_outside_code: str | None = None
         self.has_run = False
         """Whether it has run since the server started."""
         self.explained: str | None = None
         """What the user was last told of why a save does not run this script."""
-        self.check_surroundings()
+        self.check_outside_code()
 
-    @property
-    def path(self) -> str:
-        return self.session.target.script
-
-    def check_surroundings(self) -> None:
-        self._surroundings = self.session.changed_surroundings()
+    def check_outside_code(self) -> None:
+        self._change_outside_code = self.session.change_outside_code()
 
     def forget_view(self) -> None:
         for name in ("view", "failure_view", "offers", "staleness"):
             self.__dict__.pop(name, None)
 
     @cached_property
-    def view(self) -> View:
+    def view(self) -> DiagnosisView:
         """Of the last results."""
         record, settings = self.session.record, self.session.settings
         report = record.report if record else Report(self.path)
-        if (
-            not self._diagnosis
-            or self._diagnosis.report is not report
-            or self._diagnosis.settings != settings
+        if not (
+            self._diagnosis and self._diagnosis.report is report and self._diagnosis.settings == settings
         ):
             self._diagnosis = Diagnosis(report, settings, outlines_of(report, self._outlines))
-            self._drafts = Drafts()
+            self._offer_cache = OfferCache()
             for outline in self._diagnosis.outlines.values():
                 outline.write()
-        return View(self._diagnosis, self._documents.source)
+        return DiagnosisView(self._diagnosis, self._documents.source)
 
     @cached_property
-    def failure_view(self) -> View | None:
+    def failure_view(self) -> DiagnosisView | None:
         failed = self.session.failed
-        return View(Diagnosis(failed, self.session.settings), self._documents.source) if failed else None
+        return (
+            DiagnosisView(Diagnosis(failed, self.session.settings), self._documents.source)
+            if failed
+            else None
+        )
 
     @cached_property
     def offers(self) -> Offers:
-        view = self.view  # It may replace the drafts.
-        return Offers(self.session, view, self._drafts)
+        view = self.view  # It may replace the cache.
+        return Offers(self.session, view, self._offer_cache)
 
     @cached_property
     def staleness(self) -> str | None:
@@ -80,7 +81,7 @@ class Script:
         if not record:
             return None
         failed = "the last run failed" if self.session.failed else None
-        return record.changed_text(self.view.source) or self._surroundings or failed
+        return record.changed_text(self.view.source) or self._change_outside_code or failed
 
     @property
     def can_measure_fixes(self) -> bool:
@@ -94,6 +95,8 @@ class Script:
 
 
 class Scripts:
+    """All the scripts that the server knows, and the settings that each gets."""
+
     def __init__(self, documents: Documents, warn: Callable[[str], None]) -> None:
         self.workers = Workers()
         self.editor_settings: Mapping[str, Any] = {}
@@ -135,7 +138,7 @@ class Scripts:
                 self.get(path)
             else:
                 script.session.settings = settings
-                script.check_surroundings()
+                script.check_outside_code()
 
     def forget_views(self) -> None:
         for script in self._scripts.values():
@@ -146,9 +149,8 @@ class Scripts:
         base = Path(max(folders, key=len, default=os.path.dirname(path)))
         chosen = {"profile": self.chosen_profiles[path]} if path in self.chosen_profiles else {}
         table = {**self.editor_settings, **chosen}
-        return (
-            configuration.load(Path(path)).overridden(table, "the editor's settings", base).for_script(path)
-        )
+        settings = configuration.load(Path(path)).overridden(table, "the editor's settings", base)
+        return settings.for_script(path)
 
     def _settings(self, path: str) -> Settings | None:
         try:

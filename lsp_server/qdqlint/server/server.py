@@ -12,24 +12,35 @@ from pygls.protocol import default_converter
 
 from qdqlint import __version__
 from qdqlint.printable import printable
-from qdqlint.server.diagnostics import Publisher
+from qdqlint.server.diagnostics import DiagnosticPublisher
 from qdqlint.server.documents import Documents
-from qdqlint.server.protocol import Protocol
-from qdqlint.server.runner import Runner
+from qdqlint.server.protocol import StrictProtocol
 from qdqlint.server.scripts import Scripts
 from qdqlint.server.status import STATUS, status_of
+from qdqlint.server.task_queue import TaskQueue
 from qdqlint.session.fault_log import own_fault
 
 
 class Server(LanguageServer):
+    """Holds the open documents, the scripts and the queue of tasks, and tells the editor of changes."""
+
     def __init__(self) -> None:
         converter = default_converter()  # type: ignore[no-untyped-call]
-        super().__init__("qdqlint", __version__, protocol_cls=Protocol, converter_factory=lambda: converter)
+        super().__init__(
+            "qdqlint", __version__, protocol_cls=StrictProtocol, converter_factory=lambda: converter
+        )
         self.documents = Documents(lambda: self.workspace.position_codec.client_num_units)
         self.scripts = Scripts(self.documents, self.warn)
-        self.runner = Runner(self, self.show_status)
+        self.tasks = TaskQueue(self, self.show_status)
         self._status: list[dict[str, Any]] = []
-        self._publisher = Publisher(self, self.documents, converter.unstructure)
+        self._publisher = DiagnosticPublisher(self, self.documents, converter.unstructure)
+
+    def client_has(self, capability: str) -> Any:
+        """The value of a client capability, such as `window.show_document.support`, or else None."""
+        found: Any = self.client_capabilities
+        for name in capability.split("."):
+            found = found and getattr(found, name)
+        return found
 
     def warn(self, message: str) -> None:
         self.window_show_message(types.ShowMessageParams(types.MessageType.Warning, _plain(message)))
@@ -55,7 +66,7 @@ class Server(LanguageServer):
             self._publisher.publish(self.scripts.all(), self.show_status, is_typing=True)
 
     def show_status(self) -> None:
-        status = status_of(self.scripts.all(), self.runner, self.documents)
+        status = status_of(self.scripts.all(), self.tasks, self.documents)
         if status != self._status:
             self._status = status
             self.protocol.notify(STATUS, {"scripts": status})
@@ -63,10 +74,9 @@ class Server(LanguageServer):
     def show_new_results(self) -> None:
         """For changes that the editor cannot know of, and so will not ask about by itself."""
         self.show_results()
-        workspace = self.client_capabilities.workspace
-        if workspace and workspace.code_lens and workspace.code_lens.refresh_support:
+        if self.client_has("workspace.code_lens.refresh_support"):
             self.workspace_code_lens_refresh(None)
-        if workspace and workspace.inlay_hint and workspace.inlay_hint.refresh_support:
+        if self.client_has("workspace.inlay_hint.refresh_support"):
             self.workspace_inlay_hint_refresh(None)
 
 

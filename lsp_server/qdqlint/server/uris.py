@@ -11,7 +11,7 @@ _FILE = re.compile(r"file:(?://([^/]*))?(/[^?#]*)", re.IGNORECASE)
 _DRIVE = re.compile(r"/([a-z]):(?=/|$)", re.IGNORECASE)
 
 
-def spelled_path(uri: str, windows: bool = os.name == "nt") -> str | None:
+def unresolved_path(uri: str, windows: bool = os.name == "nt") -> str | None:
     """None for what is not a file of this machine."""
     if not (match := _FILE.match(uri)):
         return None
@@ -27,19 +27,19 @@ def spelled_path(uri: str, windows: bool = os.name == "nt") -> str | None:
 
 def path_of(uri: str) -> str | None:
     """Links are resolved, as they are in reports."""
-    path = spelled_path(uri)
+    path = unresolved_path(uri)
     return os.path.realpath(path) if path else None
 
 
-class Spellings:
-    """How the editor spells each folder that it has named, through whichever links."""
+class FolderUris:
+    """Gives a file the URI that the editor would use, from the URIs by which it has named folders."""
 
     def __init__(self) -> None:
         self._folders: dict[Path, str] = {}
         self._uris: dict[str, str] = {}
 
     def learn(self, folder_uri: str) -> None:
-        """With the folders above it. The first spelling of each stays."""
+        """With the folders above it. The first URI of each stays."""
         uri = folder_uri.removesuffix("/")
         while not uri.endswith("/") and (path := path_of(uri)):
             self._folders.setdefault(Path(path), uri)

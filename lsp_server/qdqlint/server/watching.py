@@ -10,25 +10,10 @@ from lsprotocol import types
 from qdqlint.server.server import Server
 from qdqlint.server.uris import path_of
 
-_PATTERNS = ("**/*",)
-
-
-def register(server: Server) -> None:
-    server.feature(types.INITIALIZED)(initialized)
-    server.feature(types.WORKSPACE_DID_CHANGE_WATCHED_FILES)(did_change_watched_files)
-    server.feature(types.WORKSPACE_DID_CHANGE_WORKSPACE_FOLDERS)(did_change_workspace_folders)
-
 
 def initialized(ls: Server, params: types.InitializedParams) -> None:
-    workspace = ls.client_capabilities.workspace
-    if (
-        workspace
-        and workspace.did_change_watched_files
-        and workspace.did_change_watched_files.dynamic_registration
-    ):
-        options = types.DidChangeWatchedFilesRegistrationOptions(
-            list(map(types.FileSystemWatcher, _PATTERNS))
-        )
+    if ls.client_has("workspace.did_change_watched_files.dynamic_registration"):
+        options = types.DidChangeWatchedFilesRegistrationOptions([types.FileSystemWatcher("**/*")])
         watching = types.Registration("qdqlint-files", types.WORKSPACE_DID_CHANGE_WATCHED_FILES, options)
         ls.client_register_capability(types.RegistrationParams([watching]))
 
@@ -36,26 +21,21 @@ def initialized(ls: Server, params: types.InitializedParams) -> None:
 def did_change_watched_files(ls: Server, params: types.DidChangeWatchedFilesParams) -> None:
     """Marks results stale, and runs nothing: a checkout or another program made this change, not a save."""
     paths = {path for change in params.changes if (path := path_of(change.uri))}
-    touched = {
-        script
-        for path in paths
-        for each in (path, os.path.dirname(path))
-        for script in ls.scripts.using(each)
-    }
+    touched = {script for path in {*paths, *map(os.path.dirname, paths)} for script in ls.scripts.using(path)}
     touched.update(script for script in ls.scripts.all() if any(map(script.session.may_depend_on, paths)))
     if any(os.path.basename(path) == "pyproject.toml" for path in paths):
         ls.scripts.reload_settings()
     elif not touched:
         return
     for script in touched:
-        script.check_surroundings()
+        script.check_outside_code()
     ls.scripts.forget(lambda path: path in paths and not os.path.exists(path))
     ls.show_new_results()
 
 
 def did_change_workspace_folders(ls: Server, params: types.DidChangeWorkspaceFoldersParams) -> None:
     for folder in params.event.added:
-        ls.documents.spellings.learn(folder.uri)
+        ls.documents.folder_uris.learn(folder.uri)
     removed, added = (
         {path for each in folders if (path := path_of(each.uri))}
         for folders in (params.event.removed, params.event.added)

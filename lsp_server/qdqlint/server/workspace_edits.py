@@ -13,23 +13,25 @@ from qdqlint.source.edits import FileEdit, TextEdit
 
 
 @dataclass(frozen=True, slots=True)
-class _HeldFile:
+class _DeferredFile:
     path: str
     digest: str
     edits: tuple[TextEdit, ...]
 
 
 @dataclass(frozen=True, slots=True)
-class HeldEdit:
-    """What an editor keeps for us until the user chooses it."""
+class DeferredEdit:
+    """An edit that travels in a code action's `data`, and is checked against the text once it is chosen."""
 
-    files: tuple[_HeldFile, ...]
+    files: tuple[_DeferredFile, ...]
 
     @staticmethod
-    def of(edits: Sequence[FileEdit]) -> HeldEdit:
-        return HeldEdit(tuple(_HeldFile(each.path, digest(each.before), each.edits) for each in edits))
+    def of(edits: Sequence[FileEdit]) -> DeferredEdit:
+        return DeferredEdit(
+            tuple(_DeferredFile(each.path, digest(each.before), each.edits) for each in edits)
+        )
 
-    def released(self, server: Server) -> list[FileEdit] | None:
+    def edits_if_current(self, server: Server) -> list[FileEdit] | None:
         """None if one of its files has changed."""
         edits = []
         for file in self.files:
@@ -46,8 +48,7 @@ def are_current(server: Server, edits: Sequence[FileEdit]) -> bool:
 
 
 def takes_versions(server: Server) -> bool:
-    workspace = server.client_capabilities.workspace
-    return bool(workspace and workspace.workspace_edit and workspace.workspace_edit.document_changes)
+    return bool(server.client_has("workspace.workspace_edit.document_changes"))
 
 
 def workspace_edit(server: Server, edits: Sequence[FileEdit]) -> types.WorkspaceEdit:
@@ -61,11 +62,5 @@ def workspace_edit(server: Server, edits: Sequence[FileEdit]) -> types.Workspace
     if not takes_versions(server):
         return types.WorkspaceEdit({documents.uri(edit.path): converted(edit) for edit in edits})
     identified = types.OptionalVersionedTextDocumentIdentifier
-    return types.WorkspaceEdit(
-        document_changes=[
-            types.TextDocumentEdit(
-                identified(documents.uri(edit.path), documents.version(edit.path)), converted(edit)
-            )
-            for edit in edits
-        ]
-    )
+    files = ((identified(documents.uri(edit.path), documents.version(edit.path)), edit) for edit in edits)
+    return types.WorkspaceEdit(None, [types.TextDocumentEdit(file, converted(edit)) for file, edit in files])

@@ -45,6 +45,8 @@ def _joined(packed: dict[str, bytes]) -> bytes:
 
 
 class Cache:
+    """The last record of each script, and an index from each of the user's files to its scripts."""
+
     def __init__(self, folder: Path | None = None, most_bytes: int = _MOST_BYTES) -> None:
         self.folder = folder or Path(
             os.environ.get("QDQLINT_CACHE_DIR") or platformdirs.user_cache_dir("qdqlint")

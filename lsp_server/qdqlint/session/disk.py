@@ -5,11 +5,15 @@ from __future__ import annotations
 import ast
 import dataclasses
 import os
+from collections.abc import Callable
 
 from qdqlint.report import Report
 from qdqlint.report.limits import MOST_SOURCE_BYTES
 from qdqlint.source.files import read_source
 from qdqlint.source.text import Source, parsed
+
+Texts = Callable[[str], Source | None]
+"""The current text of a file: the editor's where it is open, else the disk's."""
 
 
 def on_disk(path: str) -> Source | None:
@@ -27,10 +31,8 @@ def file_size(path: str) -> int:
 
 def with_failing_source(report: Report) -> Report:
     """A worker that died could not send the text that its failure refers to."""
-    named = [
-        report.script,
-        *([report.failure.location.path] if report.failure and report.failure.location else []),
-    ]
+    location = report.failure and report.failure.location
+    named = [report.script, location.path] if location else [report.script]
     missing = {
         path: source.text for path in named if path not in report.sources and (source := on_disk(path))
     }

@@ -34,10 +34,9 @@ def own_fault(error: BaseException) -> str:
 
 def with_log(report: Report) -> Report:
     """If the report's failure is ours, it is logged, and says where."""
-    is_ours = report.failure and report.failure.kind == "internal"
-    return (
-        dataclasses.replace(report, failure=_logged(report.failure)) if report.failure and is_ours else report
-    )
+    if report.failure and report.failure.kind == "internal":
+        return dataclasses.replace(report, failure=_logged(report.failure))
+    return report
 
 
 def _logged(failure: Failure) -> Failure:

@@ -1,83 +1,35 @@
-"""A run's results, with all that is needed to tell whether they still hold."""
+"""What the cache stores for a script."""
 
 from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from qdqlint import __version__
+from qdqlint.fixes.search import SearchRecord
 from qdqlint.report import Report
-from qdqlint.report.messages import MeasureSettings, Milestone, Precedent, RunMetadata
+from qdqlint.report.messages import Milestone, Precedent, RunMetadata
 from qdqlint.report.stamps import digest, has_changed, link_stamp
-from qdqlint.session.launcher import is_a_rank, launcher_of, torchrun_of
-from qdqlint.session.left_out import LeftOut
-from qdqlint.session.packages import own_code_stamp, packages_stamp
-from qdqlint.session.searches import Searched
-from qdqlint.session.surroundings import Surroundings
-from qdqlint.session.target import environment, interpreter
+from qdqlint.session.disk import Texts, on_disk
+from qdqlint.session.freshness.conditions import Conditions
+from qdqlint.session.freshness.ignored import IgnoredChanges
+from qdqlint.session.freshness.project_fingerprint import ProjectFingerprint, is_among
+from qdqlint.session.remote.launcher import launcher_of
+from qdqlint.session.target import environment
 from qdqlint.settings import Settings
 from qdqlint.source.anchors import anchors
-from qdqlint.source.text import Source, parsed
-
-Texts = Callable[[str], Source | None]
-"""The current text of a file: the editor's where it is open, else the disk's."""
+from qdqlint.source.entry_points import conversion_lines
+from qdqlint.source.text import parsed
 
 _RECENT_S = 5.0
 """Long enough to show a run's own results."""
 
 
 @dataclass(frozen=True, slots=True)
-class Conditions:
-    """The interpreter, the settings and the qdqlint that a run was made with."""
-
-    python: str
-    packages: str
-    cwd: str
-    variables: str
-    """A digest of the `env` setting."""
-    measuring: MeasureSettings
-    version: str = __version__
-    launch: str = ""
-    """A digest of the launcher and of torchrun's arguments, if there are any."""
-    program: str = ""
-    """A digest of every setting that chooses which code runs."""
-    own_code: str = ""
-
-    @staticmethod
-    def of(settings: Settings, cwd: str) -> Conditions:
-        python, variables = interpreter(settings), digest(repr(sorted(settings.env.items())))
-        packages = "" if launcher_of(settings) else packages_stamp(python)
-        launch, program = launch_of(settings), program_of(settings, cwd)
-        return Conditions(
-            python,
-            packages,
-            str(cwd),
-            variables,
-            settings.measuring,
-            __version__,
-            launch,
-            program,
-            own_code_stamp(),
-        )
-
-
-def program_of(settings: Settings, cwd: str) -> str:
-    functions = settings.inputs, settings.metric, settings.candidates, settings.loss
-    where = interpreter(settings), cwd, launch_of(settings)
-    return digest(repr((where, sorted(settings.env.items()), settings.args, functions)))
-
-
-def launch_of(settings: Settings) -> str:
-    launcher, torchrun = launcher_of(settings), torchrun_of(settings)
-    ranks = os.environ.get("WORLD_SIZE") if is_a_rank() else None
-    is_plain = launcher is None and torchrun is None and ranks is None
-    return "" if is_plain else digest(repr((launcher, torchrun, ranks)))
-
-
-@dataclass(frozen=True, slots=True)
 class Record:
+    """A run's report, with all that is needed to tell whether it is still fresh and to run it again."""
+
     report: Report
     metadata: RunMetadata
     conditions: Conditions
@@ -88,16 +40,16 @@ class Record:
     milestone: Milestone | None = None
     """That of the last run that the user asked for."""
     earlier_sqnr_db: tuple[float | None, ...] = ()
-    """The output SQNR of each run, the time before."""
+    """The output SQNR of each conversion, in the run before this one."""
     trials: dict[str, Report] = field(default_factory=dict)
     """What the script gave with an edit, by the edit's digest."""
-    searches: tuple[Searched, ...] = ()
+    searches: tuple[SearchRecord, ...] = ()
     """The last one of each conversion. They outlast the run that they started from."""
     consent: str = ""
     """Proves that this user asked for a run of `conditions.program`."""
     witnessed_at: float = field(default=0.0, compare=False)
     """When this process last saw the files on a launcher's side. It is 0 in what comes from the cache."""
-    surroundings: Surroundings | None = None
+    surroundings: ProjectFingerprint | None = None
     """None behind a launcher."""
     precedent: Precedent | None = None
     """What the user's own run did, if the system cannot refuse writes."""
@@ -109,32 +61,22 @@ class Record:
                 return f"{os.path.basename(path)} changed"
         return None
 
-    def changed_surroundings(self, settings: Settings, cwd: str, left_out: LeftOut) -> str | None:
-        now, then = Conditions.of(settings, cwd), self.conditions
-        differences = {
-            "the launcher or the ranks changed": now.launch != then.launch,
-            "the interpreter changed": now.python != then.python,
-            "qdqlint changed": now.own_code != then.own_code,
-            "installed packages changed": now.packages != then.packages,
-            "the working directory changed": now.cwd != then.cwd,
-            "the environment changed": now.variables != then.variables,
-            "the measuring settings changed": now.measuring != then.measuring,
-        }
-        reason = next((reason for reason, differs in differences.items() if differs), None)
+    def change_outside_code(self, settings: Settings, cwd: str, ignored: IgnoredChanges) -> str | None:
+        reason = Conditions.of(settings, cwd).difference(self.conditions)
         if launcher_of(settings):
             # Only the launcher could tell, and it is not started without being asked.
             is_recent = 0 <= time.time() - self.witnessed_at < _RECENT_S
             return reason or (None if is_recent else "files on the launcher's side may have changed")
-        variables = (f"${name} changed" for name in self._changed_variables(environment(settings), left_out))
-        files = (f"{os.path.basename(path)} changed" for path in self.changed_files(left_out))
+        variables = (f"${name} changed" for name in self._changed_variables(environment(settings), ignored))
+        files = (f"{os.path.basename(path)} changed" for path in self.changed_files(ignored))
         return reason or next(variables, None) or next(files, None)
 
-    def _changed_variables(self, env: dict[str, str], left_out: LeftOut) -> Iterator[str]:
+    def _changed_variables(self, env: dict[str, str], ignored: IgnoredChanges) -> Iterator[str]:
         yield from (name for name, seen in self.metadata.environment.items() if digest(env.get(name)) != seen)
         if self.surroundings:
-            yield from self.surroundings.changed_variables(env, left_out)
+            yield from self.surroundings.changed_variables(env, ignored)
 
-    def changed_files(self, left_out: LeftOut) -> Iterator[str]:
+    def changed_files(self, ignored: IgnoredChanges) -> Iterator[str]:
         """Those that were seen being read come first. The user's code is held against its text instead."""
         metadata, sources = self.metadata, self.report.sources
         yield from (path for path, seen in metadata.links.items() if link_stamp(path) != seen)
@@ -142,4 +84,26 @@ class Record:
             path for path, seen in metadata.files.items() if path not in sources and has_changed(path, seen)
         )
         if self.surroundings:
-            yield from (path for path in self.surroundings.changed_files(left_out) if path not in sources)
+            yield from (path for path in self.surroundings.changed_files(ignored) if path not in sources)
+
+    def changed_input(self, ignored: IgnoredChanges, trial: RunMetadata | None = None) -> str | None:
+        """A file that has changed since the results, and that the script does not write itself."""
+        seen = self.metadata
+        own = seen.writes.paths | (trial.writes.paths if trial else set())
+        if self.surroundings:
+            own |= {*self.surroundings.outputs, *self.surroundings.unseen_writes}
+            changed: Iterable[str] = self.changed_files(ignored)
+        else:  # Behind a launcher, only the trial has seen the files.
+            stamps = trial.files if trial else {}
+            changed = (path for path in stamps.keys() & seen.files.keys() if stamps[path] != seen.files[path])
+        folders = {os.path.dirname(path) for path in own}
+        return next((path for path in changed if not is_among(path, own) and path not in folders), None)
+
+    def has_milestone_for(self, now: Conditions) -> bool:
+        """Whether a run that ends at the milestone would still see all that the script converts."""
+        if self.until not in ("end", "milestone") or self.report.failure:
+            return False
+        return (self.conditions.program, self.conditions.measuring) == (now.program, now.measuring) and all(
+            len(conversion_lines(parsed(text))) == len(conversion_lines(on_disk(path)))
+            for path, text in self.report.sources.items()
+        )

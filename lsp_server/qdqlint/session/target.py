@@ -8,12 +8,14 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from qdqlint.session.launcher import launcher_of, python_beside_torchrun, remote_python
+from qdqlint.session.remote.launcher import launcher_of, python_beside_torchrun, remote_python
 from qdqlint.settings import Settings
 
 
 @dataclass(frozen=True, slots=True)
 class Target:
+    """The script, or the module of `python -m`, that a session runs."""
+
     script: str
     """Absolute. For a module, the file that it most likely is."""
     module: str | None = None

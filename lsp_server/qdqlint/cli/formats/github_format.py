@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from qdqlint.session.diagnosis import Diagnostic
-from qdqlint.session.view import View
+from qdqlint.session.diagnostics.diagnosis import Diagnostic
+from qdqlint.session.diagnostics.view import DiagnosisView
 
 _COMMANDS = {"error": "error", "warning": "warning", "information": "notice"}
 
 
-def render(view: View) -> str:
+def render(view: DiagnosisView) -> str:
     root = Path(os.environ.get("GITHUB_WORKSPACE") or ".").resolve()
     return "\n".join(_annotation(each, root) for each in view.diagnostics if each.severity in _COMMANDS)
 

@@ -8,20 +8,19 @@ from typing import Any
 from qdqlint.report import Location
 from qdqlint.report.collector import without_collections
 from qdqlint.report.json_form import SCHEMA, conversion_to_json, lowering_to_json
-from qdqlint.session.diagnosis import Diagnostic
-from qdqlint.session.offers import Offer, Offers
-from qdqlint.session.view import View
+from qdqlint.session.diagnostics.diagnosis import Diagnostic
+from qdqlint.session.diagnostics.view import DiagnosisView
+from qdqlint.session.fixing.offers import Offer, Offers
 
 
 @without_collections()
-def render(view: View, offers: Offers, cached: bool) -> str:
-    runs = [conversion_to_json(run) for run in view.report.conversions]
-    for run, entry in zip(view.report.conversions, runs, strict=True):
-        for layer, data in zip(run.layers, entry["layers"], strict=True):
+def render(view: DiagnosisView, offers: Offers, cached: bool) -> str:
+    entries = [conversion_to_json(conversion) for conversion in view.report.conversions]
+    for conversion, entry in zip(view.report.conversions, entries, strict=True):
+        for layer, data in zip(conversion.layers, entry["layers"], strict=True):
             # Cached results follow their lines through edits of comments and formatting.
-            for location, place in zip(
-                (layer.definition, *layer.calls), (data["definition"], *data["calls"]), strict=True
-            ):
+            places = data["definition"], *data["calls"]
+            for location, place in zip((layer.definition, *layer.calls), places, strict=True):
                 if moved := location and view.move(location):
                     place["line"] = moved.line
     diagnostics = [_diagnostic(each, offers) for each in view.diagnostics]
@@ -29,14 +28,14 @@ def render(view: View, offers: Offers, cached: bool) -> str:
         "schema": SCHEMA,
         "script": view.report.script,
         "cached": cached,
-        "runs": runs,
+        "runs": entries,
         "lowerings": lowerings(view),
         "diagnostics": diagnostics,
     }
     return json.dumps(document, allow_nan=False)
 
 
-def lowerings(view: View) -> list[dict[str, Any]]:
+def lowerings(view: DiagnosisView) -> list[dict[str, Any]]:
     def followed(value: Any) -> Any:
         if isinstance(value, list):
             return [followed(item) for item in value]
@@ -63,18 +62,16 @@ def _diagnostic(diagnostic: Diagnostic, offers: Offers) -> dict[str, Any]:
         "message": diagnostic.message,
         "cause": cause and cause.text,
         "cause_kind": cause and cause.kind,
-        "fixes": [_fix(offer) for offer in offers.for_finding(worst)]
-        if diagnostic.severity == "warning"
-        else [],
+        "fixes": [_fix(offer) for offer in offers.for_diagnostic(diagnostic)],
     }
 
 
 def _fix(offer: Offer) -> dict[str, Any]:
     return {
         "title": offer.title,
-        "measured": offer.verdict is not None,
+        "measured": offer.measured is not None,
         "not_measured": offer.not_measured,
-        "output_sqnr_db": offer.verdict and offer.verdict.sqnr_db,
+        "output_sqnr_db": offer.measured and offer.measured.sqnr_db,
         "not_editable": offer.obstacle and str(offer.obstacle),
         "snippet": offer.obstacle and offer.obstacle.snippet,
     }

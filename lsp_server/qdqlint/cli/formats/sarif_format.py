@@ -11,14 +11,14 @@ from urllib.parse import quote
 
 from qdqlint import __version__
 from qdqlint.rules import RULES, manual
-from qdqlint.session.diagnosis import Diagnostic
-from qdqlint.session.view import View
+from qdqlint.session.diagnostics.diagnosis import Diagnostic
+from qdqlint.session.diagnostics.view import DiagnosisView
 
 _LEVELS = {"error": "error", "warning": "warning", "information": "note", "hint": "note"}
 _LINK_TEXT = re.compile(r"\[((?:\\.|[^][\\])*)\](?=\([^)]*\))")
 
 
-def render(view: View) -> str:
+def render(view: DiagnosisView) -> str:
     root = Path.cwd().resolve()
     driver = {"name": "qdqlint", "version": __version__, "rules": [_rule(code) for code in RULES]}
     run = {

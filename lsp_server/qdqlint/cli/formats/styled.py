@@ -11,17 +11,10 @@ _TERMINAL_SWITCHES = ("FORCE_COLOR", "TTY_COMPATIBLE")
 
 
 class Text:
-    """A line ends only where `end_line` says so, whatever the pieces hold."""
+    """Pieces of text, each with a style. A line ends only at `end_line`, whatever the pieces hold."""
 
-    def __init__(self, text: str = "") -> None:
-        self.pieces = [(printable(text), "")]
-
-    @staticmethod
-    def assemble(*pieces: str | tuple[str, str]) -> Text:
-        text = Text()
-        for piece in pieces:
-            text.append(*((piece,) if isinstance(piece, str) else piece))
-        return text
+    def __init__(self, text: str, style: str = "") -> None:
+        self.pieces = [(printable(text), style)]
 
     def append(self, text: str, style: str = "") -> Text:
         self.pieces.append((printable(text), style))
@@ -33,6 +26,8 @@ class Text:
 
 
 class Console:
+    """Prints `Text`: with its styles to a terminal, and plainly elsewhere."""
+
     def __init__(self) -> None:
         self._rich = None
         if sys.stdout.isatty() or any(name in os.environ for name in _TERMINAL_SWITCHES):

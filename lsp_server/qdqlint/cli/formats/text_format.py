@@ -1,4 +1,4 @@
-"""`--format text`: each diagnostic over its source line, then a line about each run."""
+"""`--format text`: each diagnostic over its source line, then a line about each conversion."""
 
 from __future__ import annotations
 
@@ -11,32 +11,27 @@ from qdqlint.printable import printable
 from qdqlint.rules import lowering_tables
 from qdqlint.rules.summary import describe_inputs, headline
 from qdqlint.rules.wording import age, counted
-from qdqlint.session.diagnosis import Diagnostic
-from qdqlint.session.offers import Offers
-from qdqlint.session.view import View
+from qdqlint.session.diagnostics.diagnosis import Diagnostic
+from qdqlint.session.diagnostics.view import DiagnosisView
+from qdqlint.session.fixing.offers import Offers
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "information": "bold blue", "hint": "bold cyan"}
 _MORE_LAYERS = 4
 _ABOUT_FIXES = "`--verify-fixes` measures every fix, and `qdqlint fix` writes those that reach a target."
 
 
-def show(view: View, offers: Offers, cached_at: float | None) -> None:
+def show(view: DiagnosisView, offers: Offers, cached_at: float | None) -> None:
     console = Console()
     for diagnostic in view.diagnostics:
         console.print(_block(diagnostic, view, offers))
-    for index, run in enumerate(view.report.conversions):
-        console.print(
-            Text.assemble((run.name, "bold"), f": {', '.join(headline(run))}; {describe_inputs(run.inputs)}")
-        )
-        for note in (*run.notes, *_spread_thin(view, index)):
-            console.print(Text(f"  note: {note}"))
+    for index, conversion in enumerate(view.report.conversions):
+        figures = f"{', '.join(headline(conversion))}; {describe_inputs(conversion.inputs)}"
+        console.print(_summary(conversion.name, figures, [*conversion.notes, *_no_single_cause(view, index)]))
     for lowering in view.report.lowerings:
         figures = ", ".join(lowering_tables.headline(lowering))
-        console.print(Text.assemble((lowering.name, "bold"), f": {figures}" * bool(figures)))
-        for note in lowering_tables.notes(lowering):
-            console.print(Text(f"  note: {note}"))
-    warnings = (each.findings[0] for each in view.diagnostics if each.severity == "warning")
-    if any(offer.is_pending and offer.is_swap for each in warnings for offer in offers.for_finding(each)):
+        console.print(_summary(lowering.name, figures, lowering_tables.notes(lowering)))
+    shown = (offer for each in view.diagnostics for offer in offers.for_diagnostic(each))
+    if any(offer.is_pending and offer.estimate for offer in shown):
         console.print(Text(_ABOUT_FIXES))
     counts = Counter(each.severity for each in view.diagnostics)
     found = [counted(counts[severity], severity) for severity in ("error", "warning") if counts[severity]]
@@ -44,26 +39,28 @@ def show(view: View, offers: Offers, cached_at: float | None) -> None:
     console.print(Text(f"Found {' and '.join(found)}{origin}." if found else f"No warnings{origin}."))
 
 
-def _spread_thin(view: View, run: int) -> list[str]:
-    threshold_db, output_db = (
-        view.diagnosis.settings.sqnr_threshold_db,
-        view.report.conversions[run].output.sqnr_db,
-    )
+def _summary(name: str, figures: str, notes: list[str]) -> Text:
+    text = Text(name, "bold").append(f": {figures}" * bool(figures))
+    for note in notes:
+        text.end_line().append(f"  note: {note}")
+    return text
+
+
+def _no_single_cause(view: DiagnosisView, index: int) -> list[str]:
+    threshold_db = view.diagnosis.settings.sqnr_threshold_db
+    output_db = view.report.conversions[index].output.sqnr_db
     is_explained = any(
-        each.run == run and each.severity in ("warning", "error") for each in view.diagnosis.findings
+        each.run == index and each.severity in ("warning", "error") for each in view.diagnosis.findings
     )
     if output_db is None or output_db >= threshold_db or is_explained:
         return []
     return [f"The output is under {threshold_db:g} dB, but no single layer is to blame. Try `qdqlint fix`."]
 
 
-def _block(diagnostic: Diagnostic, view: View, offers: Offers) -> Text:
+def _block(diagnostic: Diagnostic, view: DiagnosisView, offers: Offers) -> Text:
     span, style = diagnostic.span, _STYLES[diagnostic.severity]
-    text = Text.assemble(
-        (f"{_shortest(diagnostic.path)}:{diagnostic.line}:{span.start.column + 1}: ", "bold"),
-        (f"{diagnostic.severity}[{diagnostic.code}] ", style),
-        diagnostic.message,
-    ).end_line()
+    text = Text(f"{_shortest(diagnostic.path)}:{diagnostic.line}:{span.start.column + 1}: ", "bold")
+    text.append(f"{diagnostic.severity}[{diagnostic.code}] ", style).append(diagnostic.message).end_line()
     gutter = " " * (max(3, len(str(diagnostic.line))) + 1)
     if source := view.source(diagnostic.path):
         line = source.line(diagnostic.line)
@@ -86,7 +83,7 @@ def _notes(diagnostic: Diagnostic, offers: Offers) -> list[tuple[str, ...]]:
     """Each is a label, a remark, and lines of code."""
     worst, *others = diagnostic.findings
     notes: list[tuple[str, ...]] = [("cause", worst.cause.text)] if worst.cause else []
-    found = offers.for_finding(worst) if diagnostic.severity == "warning" else []
+    found = offers.for_diagnostic(diagnostic)
     for offer in found[:1]:
         more = f"; {counted(len(found) - 1, 'other fix', 'other fixes')}" * (len(found) > 1)
         notes.append(("fix", offer.title + more))

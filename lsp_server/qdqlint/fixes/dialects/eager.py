@@ -1,0 +1,158 @@
+"""Writes a fix as `.qconfig` assignments, ahead of the call that reads them.
+
+An assignment beats every entry of a `qconfig_spec`, so it serves `quantize_dynamic` as well. Among static
+layers, a qconfig of None alone would hand a float layer a quantized tensor, so that layer also gets stubs.
+"""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+
+from qdqlint.fixes.builder import NotEditableError, or_paste
+from qdqlint.fixes.code import NONE, Code, Definition
+from qdqlint.fixes.dialects.change import ConfigChange
+from qdqlint.fixes.dialects.qconfig import LIBRARY, QConfig, named, observer_for
+from qdqlint.fixes.syntax import argument, model_name, own_statement
+from qdqlint.report import Conversion, Layer, Override
+from qdqlint.report.layer import CUSTOM, FLOAT
+from qdqlint.rules.fix_types import Keys
+from qdqlint.source.edits import Editor, Import, string_literal
+from qdqlint.source.layout import inline
+
+_ENTRY_POINTS = ("prepare", "prepare_qat", "quantize", "quantize_qat", "quantize_dynamic")
+_DYNAMIC = {"per-channel": "per_channel_dynamic_qconfig", "float16": "float16_dynamic_qconfig"}
+_DYNAMIC_TYPES = {name.lower(): name for name in ("Linear", "LSTM", "GRU", "LSTMCell", "GRUCell", "RNNCell")}
+
+_KEEP_FLOAT = Definition(
+    "keep_float",
+    '''\
+def keep_float(model, name, qconfig):
+    """Dequantizes ahead of the layer, and quantizes again after it."""
+    layer = model.get_submodule(name)
+    between_stubs = torch.nn.Sequential(DeQuantStub(), layer, QuantStub())
+    between_stubs.qconfig = qconfig
+    layer.qconfig = None
+    model.set_submodule(name, between_stubs)''',
+    (Import("torch"), Import(LIBRARY, "DeQuantStub"), Import(LIBRARY, "QuantStub")),
+)
+
+
+def is_whole_config(key: str, conversion: Conversion) -> bool:
+    return conversion.config is not None and conversion.config.dialect == "dynamic"
+
+
+def write(change: ConfigChange) -> None:
+    with or_paste(lambda: _snippet(change)):
+        if not (found := change.builder.call(change.config.built, _ENTRY_POINTS)):
+            raise NotEditableError("a library prepares the model, so there is no line of yours to edit")
+        editor, call = found
+        if not (name := model_name(argument(call, 0, "model"))):
+            raise NotEditableError("the model has no name where it is handed over")
+        if not (statement := own_statement(editor, call)):
+            raise NotEditableError("the model is not handed over in a statement of its own")
+    model = inline(editor.source, name)
+    lines = _change_global(change, editor, call, model) if change.everywhere else []
+    for layer, keys in change.swaps:
+        override = change.override_of(layer)
+        is_its_own = override is not None and override.pattern == layer.module
+        if not (is_its_own and not _needs_stubs(layer, keys) and _rewrite_assignment(change, layer, keys)):
+            lines.append(_line(change, layer, keys, model, editor.quote))
+    if lines:
+        change.builder.insert(editor, statement, Code.join("\n", lines))
+
+
+def _snippet(change: ConfigChange) -> Code:
+    lines = [_line(change, layer, keys, "model", '"') for layer, keys in change.swaps]
+    if change.everywhere:
+        value = _changed(change, QConfig(Code("model.qconfig")), change.everywhere, _typical_layer(change))
+        lines.insert(
+            0, value.inside("qconfig = " if change.config.dialect == "dynamic" else "model.qconfig = ")
+        )
+    return Code.join("\n", lines)
+
+
+def _global_layers(change: ConfigChange) -> list[Layer]:
+    layers = change.conversion.layers
+    return [each for each in layers if (override := change.override_of(each)) and override.scope == "global"]
+
+
+def _typical_layer(change: ConfigChange) -> Layer:
+    return next(each for each in _global_layers(change) if each.candidate(change.everywhere[-1]))
+
+
+def _change_global(change: ConfigChange, editor: Editor, call: ast.Call, model: str) -> list[Code]:
+    """Edits in place where it can, and returns the lines that have to be added."""
+    keys, layer = change.everywhere, _typical_layer(change)
+    if _rewrite_assignment(change, layer, keys):
+        return []
+    value = _changed(change, QConfig(Code(f"{model}.qconfig")), keys, layer)
+    if (override := change.override_of(layer)) and override.dialect == "eager":
+        return [value.inside(f"{model}.qconfig = ")]
+    match spec := argument(call, 1, "qconfig_spec"):
+        case ast.Call(ast.Attribute(ast.Name("dict"), "fromkeys"), [_, old]):
+            change.builder.wrap(editor, old, value)
+        case None | ast.Constant(None):
+            names = dict.fromkeys(_DYNAMIC_TYPES.get(each.op, "Linear") for each in _global_layers(change))
+            entries = Code.join(", ", (value.inside(f"torch.nn.{name}: ") for name in names))
+            table = entries.inside("{", "}", Import("torch"))
+            if spec:
+                change.builder.wrap(editor, spec, table)
+            else:
+                editor.add_argument(call, f"qconfig_spec={change.builder.use(editor, table, call)}")
+        case _:
+            editor.surround(spec, "dict.fromkeys(", f", {change.builder.use(editor, value, call)})")
+    return []
+
+
+def _rewrite_assignment(change: ConfigChange, layer: Layer, keys: Keys) -> bool:
+    """Changes the statement that gives the layer its qconfig. False if there is none that sets only that."""
+    override = change.override_of(layer)
+    if not (
+        override and _is_lone_assignment(change, override) and (at := change.builder.moved(override.location))
+    ):
+        return False
+    editor = change.builder.editor(at.path)
+    match [node for node in editor.source.nodes_on(at.line) if isinstance(node, ast.Assign)]:
+        case [ast.Assign([ast.Attribute(attr="qconfig")], old)]:
+            new = _changed(change, QConfig.parse(editor.source, old), keys, layer)
+            editor.rewrite(old, change.builder.use(editor, new, old))
+            return True
+    return False
+
+
+def _is_lone_assignment(change: ConfigChange, override: Override) -> bool:
+    on_its_line = sum(each.location == override.location for each in change.conversion.overrides)
+    return override.dialect == "eager" and on_its_line == 1
+
+
+def _needs_stubs(layer: Layer, keys: Keys) -> bool:
+    return FLOAT in keys and layer.output_qparams is not None
+
+
+def _line(change: ConfigChange, layer: Layer, keys: Keys, model: str, quote: str) -> Code:
+    def qconfig_of(name: str) -> str:
+        return model + f".get_submodule({string_literal(name, quote)})" * bool(name) + ".qconfig"
+
+    override = change.override_of(layer)
+    now = qconfig_of(override.pattern if override else "")
+    if _needs_stubs(layer, keys):
+        return Code(f"keep_float({model}, {string_literal(layer.module, quote)}, {now})", (_KEEP_FLOAT,))
+    return _changed(change, QConfig(Code(now)), keys, layer).inside(f"{qconfig_of(layer.module)} = ")
+
+
+def _changed(change: ConfigChange, qconfig: QConfig, keys: Keys, layer: Layer) -> Code:
+    for key in keys:
+        if key == FLOAT:
+            return NONE
+        if key.startswith(CUSTOM):
+            qconfig = QConfig(change.custom_config(key))
+        elif change.config.dialect == "dynamic":
+            qconfig = QConfig(named(_DYNAMIC[key]))
+        elif key == "per-channel":
+            qconfig = qconfig.per_channel(is_qat=change.config.dialect == "qat")
+        else:  # Another kind of observer, for the same integers.
+            assert layer.output_qparams
+            observer = observer_for(dataclasses.replace(layer.output_qparams, observer=key))
+            qconfig = qconfig.having(activation=observer)
+    return qconfig.code

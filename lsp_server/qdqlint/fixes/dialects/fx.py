@@ -1,0 +1,200 @@
+"""Writes a fix as overrides of the user's `QConfigMapping`: by name for a module, by call order for an op."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import re
+from collections.abc import Iterator, Sequence
+
+from qdqlint.fixes.builder import NotEditableError, or_paste
+from qdqlint.fixes.code import NONE, ORIGINAL, Code
+from qdqlint.fixes.dialects.change import ConfigChange
+from qdqlint.fixes.dialects.insertion_point import InsertionPoint, locate
+from qdqlint.fixes.dialects.qconfig import LIBRARY, OBSERVERS, QConfig, named, observer_for
+from qdqlint.fixes.syntax import argument
+from qdqlint.report import Conversion, Layer, Override, QParams
+from qdqlint.report.layer import CUSTOM, FLOAT
+from qdqlint.rules.fix_types import Keys
+from qdqlint.source.edits import Import, string_literal
+from qdqlint.source.layout import inline
+
+_WHOLE = {"dynamic": "per_channel_dynamic_qconfig", "float16": "float16_dynamic_qconfig"}
+_MULTI = "multi:"
+"""Starts the key of a candidate from a `QConfigMultiMapping`."""
+_BY_ORDER = "set_module_name_object_type_order"
+_SETTERS = {
+    "global": "set_global",
+    "name": "set_module_name",
+    "regex": "set_module_name_regex",
+    "type": "set_object_type",
+    "operator": _BY_ORDER,
+}
+_TABLES = {"name": "module_name_qconfigs", "regex": "module_name_regex_qconfigs"}
+_TORCH_LAYER = re.compile(r"Linear|Conv(Transpose)?[123]d|LayerNorm|PReLU|Embedding")
+
+_Selector = tuple[str, Code]
+"""A method of the mapping, and its arguments before the qconfig."""
+
+
+def is_whole_config(key: str, conversion: Conversion) -> bool:
+    return key in _WHOLE
+
+
+def write(change: ConfigChange) -> None:
+    with or_paste(lambda: _snippet(change)):
+        point = _locate(change)
+    added = []
+    for selector, qconfig in _overrides(change, point).items():
+        if earlier := list(_earlier_qconfigs(point, *selector)):
+            point.editor.rewrite(max(earlier, key=point.editor.source.span), point.use(qconfig))
+        else:
+            added.append(_call(selector, qconfig))
+    if point.statement:
+        for call in added:
+            point.add_call(call)
+    elif added:
+        point.wrap(Code.join(".", [_changeable(change, point, ORIGINAL), *added]))
+
+
+def _locate(change: ConfigChange) -> InsertionPoint:
+    if change.config.dialect != "fx-dict":
+        return locate(change, "qconfig_mapping")
+    found = change.builder.call(change.config.used, ("prepare_fx", "prepare_qat_fx"))
+    if not (found and (given := argument(found[1], 1, "qconfig_mapping"))):
+        raise NotEditableError("the config is not handed over in your own code")
+    return InsertionPoint(change.builder, found[0], given, given)
+
+
+def _changeable(change: ConfigChange, point: InsertionPoint, mapping: Code) -> Code:
+    """The user's config as a `QConfigMapping` that may be changed."""
+    if change.config.dialect == "fx-dict":
+        return mapping.inside("QConfigMapping.from_dict(", ")", Import(LIBRARY, "QConfigMapping"))
+    if point.is_shared and not ast.unparse(point.expression).startswith(("copy.deepcopy(", "deepcopy(")):
+        return mapping.inside("copy.deepcopy(", ")", Import("copy"))
+    return point.as_receiver(mapping)
+
+
+def _overrides(change: ConfigChange, point: InsertionPoint | None) -> dict[_Selector, Code]:
+    """Without a point, they are for pasting."""
+
+    def qconfig(override: Override | None, keys: Keys, layers: Sequence[Layer]) -> Code:
+        is_whole = any(key in (FLOAT, *_WHOLE) or key.startswith((CUSTOM, _MULTI)) for key in keys)
+        base = _current(change, override, point) if point and not is_whole else QConfig(Code("qconfig"))
+        return _changed(change, base, keys, layers)
+
+    layers, found = change.conversion.layers, {}
+    default = next((each for each in reversed(change.conversion.overrides) if each.scope == "global"), None)
+    if change.everywhere:
+        found["set_global", Code("")] = qconfig(default, change.everywhere, layers)
+    for layer, own_keys in change.swaps:
+        override = change.override_of(layer) or default
+        keys = change.everywhere + own_keys if override is default else own_keys
+        code = qconfig(override, keys, [layer] if all(map(layer.candidate, keys)) else [layer, *layers])
+        found |= dict.fromkeys(_selectors(layer, point.editor.quote if point else '"'), code)
+    return found
+
+
+def _current(change: ConfigChange, override: Override | None, point: InsertionPoint) -> QConfig:
+    """The qconfig of `override`, as code that holds at `point`."""
+    found = override and change.builder.call(override.location, [_SETTERS[override.scope]])
+    if override and found and getattr(found[1].func, "attr", None) == _SETTERS[override.scope]:
+        editor, call = found
+        given = _qconfig_argument(call)
+        in_a_loop = any(isinstance(each, ast.For | ast.While) for each in editor.source.ancestors(call))
+        if given and not in_a_loop and point.can_copy(editor, given):
+            return QConfig.parse(editor.source, given)
+    mapping = Code(point.variable or inline(point.editor.source, point.expression))
+    if not point.variable and (
+        change.config.dialect == "fx-dict" or not isinstance(point.expression, ast.Name)
+    ):
+        mapping = _changeable(change, point, mapping)
+    match override:
+        case Override("global"):
+            return QConfig(mapping.inside("", ".global_qconfig"))
+        case Override(scope, pattern) if scope in _TABLES:
+            return QConfig(
+                mapping.inside("", f".{_TABLES[scope]}[{string_literal(pattern, point.editor.quote)}]")
+            )
+        case Override("type", pattern) if _TORCH_LAYER.fullmatch(pattern):
+            return QConfig(mapping.inside("", f".object_type_qconfigs[torch.nn.{pattern}]", Import("torch")))
+    reason = "the qconfig that the layer has now is not at hand in your code"
+    raise NotEditableError(reason, _snippet(change).snippet)
+
+
+def _changed(change: ConfigChange, qconfig: QConfig, keys: Keys, layers: Sequence[Layer]) -> Code:
+    """Each key's candidate is taken from the first of `layers` that has it."""
+    activation: QParams | None = None
+    for key in keys:
+        found = next(filter(None, (layer.candidate(key) for layer in layers)), None)
+        if key == FLOAT:
+            return NONE
+        if key.startswith(CUSTOM):
+            qconfig = QConfig(change.custom_config(key))
+        elif key in _WHOLE:
+            qconfig = QConfig(named(_WHOLE[key]))
+        elif key == "per-channel":
+            qconfig = qconfig.per_channel(is_qat=change.conversion.output.fake_against_float is not None)
+        elif key.startswith(_MULTI) and found:
+            qconfig = _described(qconfig, found.weight, found.activation)
+        elif found and found.activation and key != "default":
+            fields = {"observer": key} if key in OBSERVERS else {"symmetric": key == "symmetric"}
+            activation = dataclasses.replace(activation or found.activation, **fields)
+            qconfig = qconfig.having(activation=observer_for(activation))
+        elif key != "default":
+            raise NotEditableError(f"a QConfig has no way to say {key}")
+    if len(qconfig.observers) < 2:
+        return qconfig.code
+    both = Code.join(", ", (code.inside(f"{name}=") for name, code in sorted(qconfig.observers.items())))
+    return both.inside("QConfig(", ")", Import(LIBRARY, "QConfig"))
+
+
+def _described(qconfig: QConfig, weight: QParams | None, activation: QParams | None) -> QConfig:
+    if activation is None:
+        if not weight or weight.dtype != "float16":
+            raise NotEditableError("this qconfig of the QConfigMultiMapping has to be copied by hand")
+        return QConfig(named(_WHOLE["float16"]))
+    return qconfig.having(
+        activation=named("default_dynamic_quant_observer")
+        if activation.dynamic
+        else observer_for(activation),
+        weight=observer_for(weight) if weight else named("default_weight_observer"),
+    )
+
+
+def _earlier_qconfigs(point: InsertionPoint, method: str, arguments: Code) -> Iterator[ast.expr]:
+    wanted = ast.unparse(ast.parse(f"f({arguments.text})"))[2:-1]
+    for call in point.calls_of(method):
+        given = _qconfig_argument(call)
+        if given and ", ".join(ast.unparse(each) for each in call.args if each is not given) == wanted:
+            blocks = (ast.If, ast.For, ast.While)
+            inside = (each for each in point.editor.source.ancestors(call) if isinstance(each, blocks))
+            if all(point.start in ast.walk(block) for block in inside):  # Or it may never run.
+                yield given
+
+
+def _snippet(change: ConfigChange) -> Code:
+    overrides = _overrides(change, None).items()
+    return Code.join("\n", (_call(*each).inside("qconfig_mapping.") for each in overrides))
+
+
+def _call(selector: _Selector, qconfig: Code) -> Code:
+    method, arguments = selector
+    return Code.join(", ", [arguments, qconfig] if arguments.text else [qconfig]).inside(f"{method}(", ")")
+
+
+def _selectors(layer: Layer, quote: str) -> Iterator[_Selector]:
+    if not any(call.is_root for call in layer.call_orders):
+        if not layer.module:
+            raise NotEditableError(
+                f"a QConfigMapping cannot select {layer.fqn} without other ops of its kind"
+            )
+        yield "set_module_name", Code(string_literal(layer.module, quote))
+    for call in layer.call_orders:
+        arguments = f"{string_literal(call.module, quote)}, {call.callee}, {call.index}"
+        yield _BY_ORDER, Code(arguments, (Import(call.callee.partition(".")[0]),))
+
+
+def _qconfig_argument(call: ast.Call) -> ast.expr | None:
+    position = {"set_global": 0, _BY_ORDER: 3}.get(getattr(call.func, "attr", ""), 1)
+    return argument(call, position, "qconfig", "global_qconfig")

@@ -1,0 +1,77 @@
+"""Overrides of `TOSAQuantizer` and its subclasses, of which the last one wins.
+
+An override by name misses a ReLU outside the module, which splits their fusion, and cannot single out a
+functional op. Those take a node finder.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Sequence
+
+from qdqlint.fixes.builder import NotEditableError
+from qdqlint.fixes.code import NONE, Code
+from qdqlint.fixes.dialects.insertion_point import InsertionPoint
+from qdqlint.fixes.dialects.pt2e.composite import selector_of
+from qdqlint.fixes.dialects.pt2e.configs import ARM_A8W8, ARM_A16W8
+from qdqlint.fixes.dialects.pt2e.definitions import ARM_IN_LAYERS
+from qdqlint.fixes.syntax import argument
+from qdqlint.report import ConfigSource, Layer
+from qdqlint.rules.fix_types import Keys
+from qdqlint.source.edits import string_literal
+
+_LEGACY = "arm-legacy"
+QUANTIZERS = ("arm", _LEGACY)
+_WIDTHS = {"int8": ARM_A8W8, "int16": ARM_A16W8}
+_GRANULARITIES = ("per-channel", "per-tensor")
+
+
+def own_config(keys: Keys, layers: Sequence[Layer]) -> tuple[Code, Keys] | None:
+    """Arm's config for the activation width that `keys` ask for, and the keys that are left to apply."""
+    last = max((index for index, key in enumerate(keys) if key in _WIDTHS), default=None)
+    if last is None:
+        return None
+    now = [layer.weight_qparams.granularity for layer in layers if layer.weight_qparams]
+    granularity = ["per-channel", *now[:1], *(key for key in keys if key in _GRANULARITIES)][-1]
+    arguments = [f"is_per_channel={granularity == 'per-channel'}"] * bool(now)
+    arguments += ["is_qat=True"] * any(map(_is_trained, layers))
+    factory = _WIDTHS[keys[last]]
+    rest = tuple(key for key in keys[last + 1 :] if key not in _GRANULARITIES)
+    return Code(f"{factory.name}({', '.join(arguments)})", (factory,)), rest
+
+
+def _is_trained(layer: Layer) -> bool:
+    return any(each.observer == "moving average" for each in layer.input_qparams)
+
+
+def override_for(layer: Layer, config: Code | None, source: ConfigSource, quote: str) -> Code:
+    """The call, without its receiver."""
+    name, config = string_literal(selector_of(layer), quote), config or NONE
+    is_legacy = source.dialect == _LEGACY  # It keeps fusions, and has no finders.
+    folded = () if _is_trained(layer) else ("batch_norm",)
+    if layer.fqn == layer.module and (is_legacy or all(each in folded for each in layer.fused)):
+        return config.inside(f"set_module_name({name}, ", ")")
+    override = config.inside("set_node_finder(", f", InLayers({name}))", ARM_IN_LAYERS)
+    if is_legacy:
+        reason = f"with use_composable_quantizer=False there is no rule for {layer.fqn} alone"
+        raise NotEditableError(reason, override.inside("quantizer.").snippet)
+    return override
+
+
+def write_override(selector: str, override: Code, point: InsertionPoint) -> None:
+    earlier = list(_overrides_for(selector, point))
+    for call in earlier:
+        point.editor.replace_method_call(call, point.use(override))
+    if not earlier:
+        point.add_call(override)
+
+
+def _overrides_for(selector: str, point: InsertionPoint) -> Iterator[ast.Call]:
+    for call in point.calls_of("set_module_name"):
+        match argument(call, 0, "module_name"):
+            case ast.Constant(name) if name == selector:
+                yield call
+    for call in point.calls_of("set_node_finder"):
+        match argument(call, 1, "node_finder"):
+            case ast.Call(ast.Name(ARM_IN_LAYERS.name), [ast.Constant(name)]) if name == selector:
+                yield call

@@ -1,0 +1,140 @@
+"""The expression for a `QuantizationConfig`: the user's own, changed by some candidates."""
+
+from __future__ import annotations
+
+import ast
+import re
+from dataclasses import dataclass
+
+from qdqlint.fixes.builder import NotEditableError
+from qdqlint.fixes.code import Code, Definition, Need
+from qdqlint.fixes.dialects.change import ConfigChange
+from qdqlint.fixes.dialects.pt2e.definitions import OBSERVERS, WITH_ACTIVATIONS, WITH_WEIGHTS
+from qdqlint.fixes.dialects.qconfig import percentile_observer
+from qdqlint.fixes.syntax import unpacks
+from qdqlint.report.layer import CUSTOM
+from qdqlint.rules.fix_types import Keys
+from qdqlint.source.edits import Import
+from qdqlint.source.ranges import callee
+
+
+@dataclass(frozen=True)
+class Factory:
+    """A library function that makes configs, and the arguments by which it offers some candidates itself."""
+
+    name: Import
+    parameters: tuple[str, ...]
+    switches: dict[str, dict[str, bool]]
+
+
+_SYMMETRIC = ("is_per_channel", "is_qat", "is_dynamic", "act_qmin", "act_qmax", "weight_qmin", "weight_qmax")
+_SYMMETRIC_SWITCHES = {
+    "per-channel": {"is_per_channel": True},
+    "per-tensor": {"is_per_channel": False},
+    "dynamic": {"is_per_channel": True, "is_dynamic": True},
+}
+XNNPACK = "executorch.backends.xnnpack.quantizer.xnnpack_quantizer"
+X86 = "torchao.quantization.pt2e.quantizer.x86_inductor_quantizer"
+ARM_A8W8 = Import("executorch.backends.arm.quantizer", "get_symmetric_quantization_config")
+ARM_A16W8 = Import("executorch.backends.arm.quantizer", "get_symmetric_a16w8_quantization_config")
+_FACTORIES = {
+    "xnnpack": [
+        Factory(Import(XNNPACK, "get_symmetric_quantization_config"), _SYMMETRIC, _SYMMETRIC_SWITCHES)
+    ],
+    "arm": [
+        Factory(ARM_A8W8, (*_SYMMETRIC, "eps"), _SYMMETRIC_SWITCHES),
+        Factory(ARM_A16W8, (*_SYMMETRIC[:3], *_SYMMETRIC[5:], "epsilon"), _SYMMETRIC_SWITCHES),
+    ],
+    "x86": [
+        Factory(
+            Import(X86, "get_default_x86_inductor_quantization_config"),
+            ("is_qat", "is_dynamic", "reduce_range"),
+            {"dynamic": {"is_dynamic": True}},
+        )
+    ],
+}
+
+_Step = tuple[Definition, Code]
+"""A helper that changes a config, and its arguments after the config."""
+
+
+def _step(helper: Definition, arguments: str, *needs: Need) -> _Step:
+    """Without `needs`, an observer that comes first is imported from torchao."""
+    observer = re.match(r"\w+Observer", arguments)
+    needs = needs or ((Import(OBSERVERS, observer[0]),) if observer else ())
+    return helper, Code(arguments, (*needs, *[Import("torch")] * ("torch." in arguments)))
+
+
+_STEPS = {
+    "per-channel": _step(
+        WITH_WEIGHTS,
+        "PerChannelMinMaxObserver.with_args(eps=2**-12), qscheme=torch.per_channel_symmetric, ch_axis=0",
+    ),
+    "per-tensor": _step(
+        WITH_WEIGHTS, "MinMaxObserver.with_args(eps=2**-12), qscheme=torch.per_tensor_symmetric"
+    ),
+    "dynamic": _step(
+        WITH_ACTIVATIONS, "PlaceholderObserver, is_dynamic=True, qscheme=torch.per_tensor_affine"
+    ),
+    "int4-groups": _step(
+        WITH_WEIGHTS,
+        "AffineQuantizedMinMaxObserver.with_args(target_dtype=torch.int8, "
+        "mapping_type=MappingType.SYMMETRIC, granularity=PerGroup(32)), "
+        "qscheme=None, quant_min=-8, quant_max=7",
+        Import(f"{OBSERVERS}._affine_quantization", "AffineQuantizedMinMaxObserver"),
+        Import(OBSERVERS, "MappingType"),
+        Import(OBSERVERS, "PerGroup"),
+    ),
+    "weight-only": _step(WITH_ACTIVATIONS, "PlaceholderObserver, dtype=torch.float32, is_dynamic=False"),
+    "min-max": _step(WITH_ACTIVATIONS, "MinMaxObserver.with_args(eps=2**-12)"),
+    "histogram": _step(WITH_ACTIVATIONS, "HistogramObserver.with_args(eps=2**-12)"),
+    "percentile": _step(
+        WITH_ACTIVATIONS, "PercentileObserver.with_args(eps=2**-12)", percentile_observer(OBSERVERS)
+    ),
+    "symmetric": _step(WITH_ACTIVATIONS, "qscheme=torch.per_tensor_symmetric"),
+    "affine": _step(WITH_ACTIVATIONS, "qscheme=torch.per_tensor_affine"),
+    "int16": _step(
+        WITH_ACTIVATIONS,
+        "MinMaxObserver.with_args(eps=2**-20), dtype=torch.int16, quant_min=-32767, quant_max=32767, "
+        "qscheme=torch.per_tensor_symmetric",
+    ),
+}
+_IMPLIED = {"dynamic": ("per-channel",), "weight-only": ("per-channel",), "int4-groups": ("dynamic",)}
+
+
+def factory_of(expression: ast.expr, dialect: str) -> Factory | None:
+    """The factory that `expression` calls, if its arguments are plain enough to be changed."""
+    if not isinstance(expression, ast.Call) or unpacks(expression):
+        return None
+    return next((each for each in _FACTORIES.get(dialect, ()) if each.name.name == callee(expression)), None)
+
+
+def switches(keys: Keys, factory: Factory, dialect: str) -> dict[str, str]:
+    """The factory's arguments to set for those candidates that it offers itself."""
+    offered = (factory.switches.get(key, {}) for key in _expanded(keys, dialect))
+    return {name: str(value) for arguments in offered for name, value in arguments.items()}
+
+
+def changed(
+    change: ConfigChange, config: Code, keys: Keys, dialect: str, factory: Factory | None = None
+) -> Code:
+    """Applies the candidates that `factory` does not offer."""
+    for key in _expanded(keys, dialect):
+        if factory and key in factory.switches:
+            continue
+        if key.startswith(CUSTOM):
+            config = change.custom_config(key)
+        elif key in _STEPS:
+            helper, arguments = _STEPS[key]
+            config = config.inside(f"{helper.name}(", f", {arguments.text})", helper, *arguments.needs)
+        else:
+            raise NotEditableError(f"this quantizer has no way to say {key}")
+    return config
+
+
+def _expanded(keys: Keys, dialect: str) -> list[str]:
+    """With the candidates that they imply. X86's weights are per-channel as they come."""
+    expanded = dict.fromkeys(
+        each for key in keys for each in (*_IMPLIED.get(key, ()), key) if each != "default"
+    )
+    return [key for key in expanded if dialect != "x86" or key != "per-channel" or key in keys]

@@ -1,0 +1,90 @@
+"""Code for the `QConfig` of `torch.ao.quantization`, which the eager and the FX dialect share."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass, field
+
+from qdqlint.fixes.builder import NotEditableError
+from qdqlint.fixes.code import Code, Definition
+from qdqlint.report import QParams
+from qdqlint.source.edits import Import
+from qdqlint.source.layout import inline, primary
+from qdqlint.source.text import Source
+
+LIBRARY = "torch.ao.quantization"
+OBSERVERS = {
+    "min-max": "MinMaxObserver",
+    "histogram": "HistogramObserver",
+    "moving average": "MovingAverageMinMaxObserver",
+    "percentile": "PercentileObserver",
+}
+_PER_CHANNEL = {
+    "min-max": "PerChannelMinMaxObserver",
+    "moving average": "MovingAveragePerChannelMinMaxObserver",
+}
+_FULL_RANGES = {"uint8": (0, 255), "int8": (-128, 127)}
+
+
+def named(name: str) -> Code:
+    return Code.imported(LIBRARY, name)
+
+
+@dataclass(frozen=True)
+class QConfig:
+    """The expression for a qconfig: `base`, with other observers in some of its fields."""
+
+    base: Code
+    observers: dict[str, Code] = field(default_factory=dict)
+
+    @staticmethod
+    def parse(source: Source, expression: ast.expr) -> QConfig:
+        """Takes an earlier fix apart, so that a new one replaces it."""
+        match expression:
+            case ast.Call(ast.Attribute(base, "_replace"), [], fields) if all(each.arg for each in fields):
+                observers = {str(each.arg): Code(inline(source, each.value)) for each in fields}
+                return QConfig(Code(primary(source, base)), observers)
+        return QConfig(Code(primary(source, expression)))
+
+    def having(self, **observers: Code) -> QConfig:
+        return QConfig(self.base, self.observers | observers)
+
+    def per_channel(self, is_qat: bool) -> QConfig:
+        return self.having(
+            weight=named(f"default_per_channel_weight_{'fake_quant' if is_qat else 'observer'}")
+        )
+
+    @property
+    def code(self) -> Code:
+        fields = Code.join(", ", (code.inside(f"{name}=") for name, code in self.observers.items()))
+        return Code.join("._replace(", [self.base, fields]).inside("", ")") if self.observers else self.base
+
+
+def observer_for(qparams: QParams) -> Code:
+    per_channel = qparams.granularity == "per-channel"
+    name = (_PER_CHANNEL if per_channel else OBSERVERS).get(qparams.observer or "")
+    if name is None or qparams.dtype not in _FULL_RANGES:
+        raise NotEditableError(f"{qparams.label} with a {qparams.observer} has to be written by hand")
+    arguments = ["dtype=torch.qint8"] * (qparams.dtype == "int8")
+    if qparams.symmetric:
+        arguments.append(f"qscheme=torch.per_{'channel' if per_channel else 'tensor'}_symmetric")
+    if (qparams.quant_min, qparams.quant_max) != _FULL_RANGES[qparams.dtype]:
+        arguments.append(f"quant_min={qparams.quant_min}, quant_max={qparams.quant_max}")
+    code = Code(name, (percentile_observer(LIBRARY),)) if qparams.observer == "percentile" else named(name)
+    text = ", ".join(arguments)
+    return code.inside("", f".with_args({text})", *[Import("torch")] * ("torch." in text)) if text else code
+
+
+def percentile_observer(observers: str) -> Definition:
+    return Definition(
+        "PercentileObserver",
+        '''\
+class PercentileObserver(MinMaxObserver):
+    """Ignores the smallest and the largest 0.1% of each batch's values."""
+
+    def forward(self, x):
+        values, tail = x.detach().flatten(), x.numel() // 1000 + 1
+        super().forward(torch.stack([values.topk(tail, largest=end).values[-1] for end in (False, True)]))
+        return x''',
+        (Import("torch"), Import(observers, "MinMaxObserver")),
+    )

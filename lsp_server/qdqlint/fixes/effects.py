@@ -1,0 +1,133 @@
+"""What a fix does to the output, the size and the lowering."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from qdqlint.fixes import lowering_effects
+from qdqlint.fixes.controls import breakage
+from qdqlint.fixes.estimates import HELPS_DB, EstimatedEffect
+from qdqlint.report import Candidate, Conversion, Layer, QParams, Report
+from qdqlint.report.layer import FLOAT
+from qdqlint.rules.fix_types import Fix, SetConfig
+from qdqlint.rules.wording import decibels, listed, size
+
+
+@dataclass(frozen=True)
+class MeasuredEffect:
+    """What a fix really did, read from a trial of its edit."""
+
+    sqnr_db: float | None = None
+    text: str = ""
+    """For a title: "output 16.1 → 29.5 dB, +0.1 KB"."""
+    objection: str | None = None
+    """Why the edit is not offered."""
+    restores: bool = False
+    """Whether wiped-out slices of the output are back."""
+
+
+def output_change(before: float | None, after: float | None, about: bool = False) -> str:
+    if before is None or after is None:
+        return "output not measured"
+    return f"output {decibels(before).removesuffix(' dB')} → {'about ' * about}{decibels(after)}"
+
+
+def describe_estimate(estimate: EstimatedEffect, report: Report) -> str:
+    conversion = report.conversions[estimate.fix.conversion_index]
+    output = output_change(conversion.output.sqnr_db, estimate.sqnr_db(conversion), about=True)
+    risks = lowering_effects.risks(estimate.fix, report)
+    return ", ".join([output, size(estimate.added_bytes, signed=True), *risks])
+
+
+def measured_effect(fix: Fix, baseline: Report, trial: Report) -> MeasuredEffect:
+    """For a trial that has no `unrelated_failure`."""
+    if broken := breakage(baseline, trial):
+        return MeasuredEffect(objection=broken)
+    if fix.conversion_index is None:
+        return MeasuredEffect(text=", ".join(lowering_effects.moves(baseline, trial)))
+    before, after = baseline.conversions[fix.conversion_index], trial.conversions[fix.conversion_index]
+    # Other fixes mend a mistake. They promise no qconfig, and are right whether or not the output gains.
+    promised = fix if isinstance(fix, SetConfig) else SetConfig(fix.conversion_index)
+    restores = _lost_slices(after) < _lost_slices(before)
+    parts = [*figures_changed(before, after), *["restores the wiped-out slices"] * restores]
+    parts += lowering_effects.moves(baseline, trial)
+    if promised.layers and not promised.everywhere and (others := others_changed(promised, before, after)):
+        parts.append(f"also changes {listed(others, 2)}")
+    for index, (old, new) in enumerate(zip(baseline.conversions, trial.conversions, strict=True)):
+        old_db, new_db = old.output.sqnr_db, new.output.sqnr_db
+        if index != fix.conversion_index and (old_db != new_db or others_changed(SetConfig(index), old, new)):
+            parts.append(f"also changes {old.name}: {output_change(old_db, new_db)}")
+
+    objection = unmet_promise(promised, before, after)
+    is_for_accuracy = any(keys != ("default",) for keys in promised.layers.values()) or promised.everywhere
+    if is_for_accuracy and not restores and not _improves(before, after):
+        objection = objection or f"it does not help ({parts[0]})"
+    return MeasuredEffect(after.output.sqnr_db, ", ".join(parts), objection, restores)
+
+
+def figures_changed(before: Conversion, after: Conversion) -> list[str]:
+    output = output_change(before.output.sqnr_db, after.output.sqnr_db)
+    return [output, size(after.weight_bytes - before.weight_bytes, signed=True)]
+
+
+def _improves(before: Conversion, after: Conversion) -> bool:
+    if before.output.sqnr_db is None or after.output.sqnr_db is None:
+        return not before.inputs.batches  # Without inputs, only the promise can be checked.
+    gains = after.output.sqnr_db >= before.output.sqnr_db + HELPS_DB
+    return gains and _lost_slices(after) <= _lost_slices(before)
+
+
+def _lost_slices(conversion: Conversion) -> int:
+    return sum(len(wiped.indices) or 1 for wiped in conversion.output.wiped)
+
+
+def unmet_promise(fix: SetConfig, before: Conversion, after: Conversion) -> str | None:
+    """Why a layer did not get its candidate. An override can split a fusion, or be ignored."""
+    old, new = before.layers_by_name(), after.layers_by_name()
+    for name, keys in fix.layers.items():
+        candidate = old[name].candidate(keys[-1]) if name in old else None
+        if keys[-1] == FLOAT:
+            if name in new and new[name].quantized:
+                return f"{name} stays quantized"
+        elif candidate and not (name in new and _has(new[name], candidate)):
+            return f"{name} does not get {candidate.name}"
+    for key in fix.everywhere[-1:]:
+        promised = [(new.get(name), found) for name, layer in old.items() if (found := layer.candidate(key))]
+        if promised and not any(layer and _has(layer, candidate) for layer, candidate in promised):
+            return f"no layer gets {promised[0][1].name}"
+    return None
+
+
+def _has(layer: Layer, candidate: Candidate) -> bool:
+    if candidate.weight and not (
+        layer.weight_qparams and layer.weight_qparams.label == candidate.weight.label
+    ):
+        return False
+    if not candidate.changes_activations:
+        return layer.quantized
+    if candidate.activation is None:
+        return not layer.input_qparams
+    found = [*layer.input_qparams, *filter(None, [layer.output_qparams])]
+    return any(_alike(each, candidate.activation) for each in found)
+
+
+def _alike(found: QParams, promised: QParams) -> bool:
+    if found.label != promised.label:
+        return False
+    return promised.dynamic or (found.observer, found.symmetric) == (promised.observer, promised.symmetric)
+
+
+def others_changed(fix: SetConfig, before: Conversion, after: Conversion) -> list[str]:
+    """The layers whose config changed although the fix does not name them."""
+
+    def config(layer: Layer | None) -> tuple[str, ...]:
+        if not layer or not layer.quantized:
+            return ()
+        return tuple(each.label for each in (layer.weight_qparams, *layer.input_qparams[:1]) if each)
+
+    new = after.layers_by_name()
+    # Pooling and the like take their quantization from their input, and change with it.
+    own = (layer for layer in before.layers if layer.weight_bytes or len(layer.input_qparams) > 1)
+    return [
+        each.fqn for each in own if each.fqn not in fix.layers and config(each) != config(new.get(each.fqn))
+    ]

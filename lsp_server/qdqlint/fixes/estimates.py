@@ -1,0 +1,212 @@
+"""Chooses the fixes to try, from what the shadows measured. Only a trial tells what a fix really does."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+from qdqlint.report import Candidate, Conversion, Layer, Location, QParams, figures
+from qdqlint.report.figures import noise_ratio
+from qdqlint.report.layer import CUSTOM, FLOAT
+from qdqlint.rules.fix_types import Keys, SetConfig
+
+HELPS_DB = 0.2
+_CLEARLY_DB = 3.0
+_BEST = 3
+_MATTERS = 0.2
+_DYNAMIC_COST = 0.1
+"""Choosing scales at run time, as a part of what the layer would cost in float."""
+
+
+@dataclass(frozen=True, eq=False)
+class EstimatedEffect:
+    """A fix, with what the shadows expect it to gain and to cost."""
+
+    fix: SetConfig
+    gain: float
+    """The estimated part of the output error that goes away."""
+    added_bytes: int
+    float_macs: float
+    """The compute that leaves integer arithmetic."""
+
+    def sqnr_db(self, conversion: Conversion) -> float | None:
+        before = conversion.output.sqnr_db
+        return None if before is None else figures.sqnr_db(1, noise_ratio(before) * max(1 - self.gain, 1e-6))
+
+
+def ranked_candidates(layer: Layer) -> list[Candidate]:
+    """Best first, and float last. Where the weight does the harm, one that keeps the activations leads."""
+
+    def rank(candidate: Candidate) -> tuple[bool, float, bool, float]:
+        mends_the_weight = not candidate.changes_activations and _is_clearly_better(layer, candidate)
+        leads = mends_the_weight and not _suffers_in_activations(layer)
+        figure = candidate.local_sqnr_db if candidate.output_sqnr_db is None else candidate.output_sqnr_db
+        return candidate.key == FLOAT, candidate.loss or 0.0, not leads, -figure
+
+    return sorted(layer.candidates, key=rank)
+
+
+def _is_clearly_better(layer: Layer, candidate: Candidate) -> bool:
+    return candidate.local_sqnr_db > (layer.local_sqnr_db or layer.weight_sqnr_db or 0.0) + _CLEARLY_DB
+
+
+def _is_outdone(layer: Layer, candidate: Candidate) -> bool:
+    """Fewer bits for the weight are no way to more accuracy, where the same swap exists without them."""
+    alike = (
+        each for each in layer.candidates if each.activation == candidate.activation and each.key != FLOAT
+    )
+    shrinks = candidate.weight_bytes < layer.weight_bytes
+    return shrinks and any(each.local_sqnr_db > candidate.local_sqnr_db for each in alike)
+
+
+def _ends_static_activations(candidate: Candidate) -> bool:
+    return candidate.changes_activations and (candidate.activation is None or candidate.activation.dynamic)
+
+
+def _suffers_in_activations(layer: Layer) -> bool:
+    weight = sum(each.impact_share for each in layer.evidence if each.role == "weight")
+    return bool(layer.wipes) or weight < 1 - _MATTERS
+
+
+class Estimator:
+    """Makes fixes of one conversion's candidates. A swap is a fix that gives layers one of them."""
+
+    def __init__(self, conversion: Conversion, index: int) -> None:
+        self._conversion = conversion
+        self._index = index
+        self._layers = conversion.layers_by_name()
+        self._by_layer: dict[str, list[EstimatedEffect]] = {}
+        # These two are the same for many layers, and take a pass over many.
+        self.everywhere = cache(self._everywhere)
+        self._merged = cache(self._for_siblings)
+
+    @cached_property
+    def _siblings(self) -> dict[tuple[Location | None, str], list[Layer]]:
+        found = defaultdict(list)
+        for layer in self._conversion.layers:
+            found[layer.definition, layer.op].append(layer)
+        return found
+
+    def for_layer(self, layer: Layer) -> list[EstimatedEffect]:
+        """The layer's best swaps and float, then the best one for its whole line and for the whole model."""
+        if layer.fqn not in self._by_layer:
+            self._by_layer[layer.fqn] = self._for_layer(layer)
+        return self._by_layer[layer.fqn]
+
+    def _for_layer(self, layer: Layer) -> list[EstimatedEffect]:
+        if layer.left_in_float and (default := layer.candidate("default")):
+            return [self.swap(layer, default)]
+        useful = [each for each in ranked_candidates(layer) if layer.wipes or self._is_promising(layer, each)]
+        best = [each for each in useful if each.key != FLOAT and not _is_outdone(layer, each)]
+        always = [each for each in useful if each.key in (FLOAT, "dynamic") or each.key.startswith(CUSTOM)]
+        chosen = best[:_BEST] + [each for each in always if each not in best[:_BEST]]
+        estimates = [self.swap(layer, each) for each in chosen]
+
+        if chosen and not layer.library_definition and len(self._siblings[layer.definition, layer.op]) > 1:
+            estimates.append(self._merged(layer.definition, layer.op, chosen[0].key))
+        if best and self._follows_global(layer) and (everywhere := self.everywhere(best[0].key)):
+            estimates.append(everywhere)
+        return [each for each in estimates if each.fix.layers or each.fix.everywhere]
+
+    def swap(self, layer: Layer, candidate: Candidate) -> EstimatedEffect:
+        """A tensor stays quantized while any layer at either end asks for it, so its readers change too."""
+        members = {layer.fqn: candidate} if layer.quantized or candidate.key == "default" else {}
+        if candidate.changes_activations and _suffers_in_activations(layer):
+            keeps_static = candidate.activation is not None and not candidate.activation.dynamic
+            for reader in map(self._layers.__getitem__, layer.readers):
+                choices = [candidate.key] if keeps_static else [candidate.key, FLOAT]
+                if found := next(filter(None, map(reader.candidate, choices)), None):
+                    members[reader.fqn] = found
+        return self._costed(members, self._gain(layer, candidate))
+
+    def all_swaps(self) -> Iterator[EstimatedEffect]:
+        """Everything that promises a gain, for a search."""
+        for layer in self._conversion.layers:
+            for candidate in layer.candidates:
+                is_worth_trying = self._gain(layer, candidate) > 0 and not _is_outdone(layer, candidate)
+                if is_worth_trying and (estimate := self.swap(layer, candidate)).fix.layers:
+                    yield estimate
+            # The reader of a tensor that no quantized layer makes can spare it without going float.
+            dynamic = {name: self._layers[name].candidate("dynamic") for name in layer.readers}
+            members = {name: found for name, found in dynamic.items() if found}
+            if members and len(members) == len(dynamic) and (plain := layer.candidate(FLOAT)):
+                members |= {layer.fqn: plain} if layer.quantized else {}
+                yield self._costed(members, self._gain(layer, plain) / 2)
+        keys = dict.fromkeys(
+            candidate.key for layer in self._conversion.layers for candidate in layer.candidates
+        )
+        yield from filter(None, map(self.everywhere, keys))
+
+    def _everywhere(self, key: str) -> EstimatedEffect | None:
+        layers = [
+            layer for layer in self._conversion.layers if self._follows_global(layer) and layer.candidate(key)
+        ]
+        if key in (FLOAT, "default") or len(layers) < 2:
+            return None
+        members = {layer.fqn: found for layer in layers if (found := layer.candidate(key))}
+        gain = sum(self._gain(self._layers[name], each) for name, each in members.items())
+        if all(map(_ends_static_activations, members.values())):
+            gain += sum(each.impact or 0.0 for each in self._left_in_float_by(members))
+        return self._costed(members, gain, everywhere=(key,))
+
+    def _left_in_float_by(self, members: dict[str, Candidate]) -> list[Layer]:
+        """Without static activations an add goes to float, and so does what a float op makes for a linear."""
+
+        def changes(layer: Layer) -> bool:
+            return layer.fqn in members or (self._follows_global(layer) and not layer.weight_qparams)
+
+        def is_spared(layer: Layer) -> bool:
+            if layer.quantized:
+                return changes(layer)
+            return bool(layer.readers) and all(changes(self._layers[name]) for name in layer.readers)
+
+        return [layer for layer in self._conversion.layers if layer.fqn not in members and is_spared(layer)]
+
+    def _for_siblings(self, definition: Location | None, op: str, key: str) -> EstimatedEffect:
+        layers = self._siblings[definition, op]
+        parts = [self.swap(layer, found) for layer in layers if (found := layer.candidate(key))]
+        keys = {name: keys[0] for part in parts for name, keys in part.fix.layers.items()}
+        members = {name: found for name in keys if (found := self._layers[name].candidate(keys[name]))}
+        return self._costed(members, sum(part.gain for part in parts))
+
+    def _costed(self, members: dict[str, Candidate], gain: float, everywhere: Keys = ()) -> EstimatedEffect:
+        """`members` are the layers that change, with what each gets."""
+        layers = {} if everywhere else {name: (each.key,) for name, each in members.items()}
+        pairs = [(self._layers[name], candidate) for name, candidate in members.items()]
+        added = sum(candidate.weight_bytes - layer.weight_bytes for layer, candidate in pairs)
+        macs = sum(layer.macs * _slowdown(layer, candidate) for layer, candidate in pairs)
+        return EstimatedEffect(SetConfig(self._index, layers, everywhere), min(gain, 1.0), added, macs)
+
+    def _gain(self, layer: Layer, candidate: Candidate) -> float:
+        before, after = self._conversion.output.sqnr_db, candidate.output_sqnr_db
+        if candidate.key == FLOAT and layer.impact is not None:
+            return layer.impact
+        return 0.0 if before is None or after is None else 1 - noise_ratio(after - before)
+
+    def _is_promising(self, layer: Layer, candidate: Candidate) -> bool:
+        if candidate.output_sqnr_db is None and layer.impact is None:
+            return _is_clearly_better(layer, candidate)
+        return self._gain(layer, candidate) >= 1 - noise_ratio(HELPS_DB)
+
+    def _follows_global(self, layer: Layer) -> bool:
+        override = None if layer.override is None else self._conversion.overrides[layer.override]
+        return (
+            layer.quantized
+            and override is not None
+            and override.scope == "global"
+            and len(override.covered) > 1
+        )
+
+
+def float_part(inputs: Sequence[QParams]) -> float:
+    """What a layer with such inputs computes in float."""
+    return _DYNAMIC_COST * inputs[0].dynamic if inputs else 1.0
+
+
+def _slowdown(layer: Layer, candidate: Candidate) -> float:
+    if not candidate.changes_activations:
+        return 0.0
+    inputs = [candidate.activation] if candidate.activation else []
+    return float_part(inputs) - float_part(layer.input_qparams)

@@ -1,1 +1,0 @@
-"""How a swap is spelled in a `QConfigMapping`."""

@@ -1,1 +1,0 @@
-"""How a swap is spelled for a PT2E quantizer."""

@@ -1,0 +1,66 @@
+"""Questions about the user's syntax tree that the writers of fixes share."""
+
+from __future__ import annotations
+
+import ast
+from functools import lru_cache
+
+from qdqlint.source.edits import Editor
+from qdqlint.source.ranges import callee
+from qdqlint.source.text import Source
+
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.Module)
+_INNER_SCOPES = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_SIMPLE_STATEMENTS = (ast.Assign, ast.AnnAssign, ast.Expr, ast.Return)
+_SAME_MODEL = ("eval", "train", "cpu", "to")
+
+
+def argument(call: ast.Call, position: int | None, *keywords: str) -> ast.expr | None:
+    if position is not None and position < len(call.args):  # noqa: SIM102
+        if not any(isinstance(each, ast.Starred) for each in call.args[: position + 1]):
+            return call.args[position]
+    return next((each.value for each in call.keywords if each.arg in keywords), None)
+
+
+def unpacks(call: ast.Call) -> bool:
+    """Whether it has `*args` or `**kwargs`, which hide what it passes."""
+    is_starred = any(isinstance(each, ast.Starred) for each in call.args)
+    return is_starred or any(each.arg is None for each in call.keywords)
+
+
+def scope_of(source: Source, node: ast.AST) -> ast.AST:
+    return next(each for each in source.ancestors(node) if isinstance(each, _SCOPES))
+
+
+def own_statement(editor: Editor, node: ast.AST) -> ast.stmt | None:
+    """The simple statement that runs `node` once, if nothing but a comment shares its lines."""
+    around = [node, *editor.source.ancestors(node)]
+    statement = next(each for each in around if isinstance(each, ast.stmt))
+    is_repeated = any(isinstance(each, _INNER_SCOPES) for each in around)
+    is_simple = isinstance(statement, _SIMPLE_STATEMENTS) and not is_repeated
+    return statement if is_simple and editor.stands_alone(statement) else None
+
+
+def model_name(model: ast.expr | None) -> ast.expr | None:
+    """`model` for `copy.deepcopy(model).eval()`. None for a model that cannot be named a second time."""
+    match model:
+        case ast.Name() | ast.Attribute() | ast.Subscript():
+            return None if any(isinstance(each, ast.Call) for each in ast.walk(model)) else model
+        case ast.Call(ast.Attribute(receiver, method)) if method in _SAME_MODEL:
+            return model_name(receiver)
+        case ast.Call(args=[original]) if callee(model) == "deepcopy":
+            return model_name(original)
+    return None
+
+
+@lru_cache(maxsize=16)
+def resolved(source: Source, expression: ast.expr) -> ast.expr:
+    """What a name stands for, if the file assigns it just once."""
+    if not isinstance(expression, ast.Name):
+        return expression
+    names = (node for node in source.nodes if isinstance(node, ast.Name) and node.id == expression.id)
+    stores = [source.parent(name) for name in names if isinstance(name.ctx, ast.Store)]
+    match stores:
+        case [ast.Assign([ast.Name()], value) | ast.AnnAssign(_, _, ast.expr() as value)]:
+            return value
+    return expression

@@ -1,0 +1,46 @@
+"""Turns a fix of any kind into edits of the user's files."""
+
+from __future__ import annotations
+
+import ast
+
+from qdqlint.fixes.builder import EditBuilder, NotEditableError
+from qdqlint.fixes.dialects.change import ConfigChange
+from qdqlint.fixes.dialects.registry import dialect_of
+from qdqlint.fixes.statements import insert_call, move_call
+from qdqlint.report import Report
+from qdqlint.rules.fix_types import Fix, InsertCall, MoveCall, RenamePattern, SetConfig
+from qdqlint.source.edits import FileEdit, string_literal
+
+
+def edits_for(
+    fix: Fix, report: Report, builder: EditBuilder, candidates: str | None = None
+) -> list[FileEdit]:
+    """Empty if the text says so already. Raises `NotEditableError`. `candidates` is the setting."""
+    match fix:
+        case SetConfig():
+            if not (dialect := dialect_of(report.conversions[fix.conversion_index])):
+                raise NotEditableError("this model was not quantized from a config that qdqlint saw")
+            dialect.write(ConfigChange(fix, report, builder, candidates))
+            return builder.finish()
+        case RenamePattern():
+            return _rename_pattern(fix, builder)
+        case InsertCall():
+            return insert_call(fix, builder)
+        case MoveCall():
+            return move_call(fix, builder)
+
+
+def _rename_pattern(fix: RenamePattern, builder: EditBuilder) -> list[FileEdit]:
+    """The name may stand in the override itself, or once in a list or a dict that a loop goes over."""
+    if not fix.location:
+        return []
+    found = builder.call(fix.location)
+    editor = found[0] if found else builder.editor(fix.location.path)
+    source = editor.source
+    for nodes in (ast.walk(found[1]) if found else (), source.nodes):
+        strings = [node for node in nodes if isinstance(node, ast.Constant) and node.value == fix.old]
+        if len(strings) == 1 and not isinstance(source.parent(strings[0]), ast.JoinedStr):
+            editor.replace(source.span(strings[0]), string_literal(fix.new, source.segment(strings[0])[-1]))
+            return builder.finish()
+    raise NotEditableError("the name is computed, or written in several places", string_literal(fix.new))

@@ -1,0 +1,1 @@
+"""A report's findings and layers, placed on the text as it is now."""

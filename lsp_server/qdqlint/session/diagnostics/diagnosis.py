@@ -1,0 +1,221 @@
+"""A report's findings, and its layers by each key that an editor asks for."""
+
+from __future__ import annotations
+
+import ast
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from qdqlint import rules
+from qdqlint.fixes.estimates import Estimator
+from qdqlint.printable import printable
+from qdqlint.report import Layer, Location, Report
+from qdqlint.rules.finding import Cause, Finding, Severity
+from qdqlint.rules.summary import by_impact, headline
+from qdqlint.rules.wording import listed
+from qdqlint.session.diagnostics.line_index import LineIndex
+from qdqlint.session.diagnostics.outline import Outline
+from qdqlint.settings import Settings
+from qdqlint.source.text import Source, Span, parsed
+
+
+@dataclass(frozen=True, slots=True)
+class Diagnostic:
+    """One or more findings, placed on a line of today's text."""
+
+    path: str
+    span: Span
+    message: str
+    findings: tuple[Finding, ...]
+    """Those of one code on one line, worst first."""
+
+    @property
+    def code(self) -> str:
+        return self.findings[0].code
+
+    @property
+    def severity(self) -> Severity:
+        return self.findings[0].severity
+
+    @property
+    def cause(self) -> Cause | None:
+        return self.findings[0].cause
+
+    @property
+    def shows_fixes(self) -> bool:
+        """Whether they are shown without being asked for."""
+        return self.severity == "warning" or self.findings[0].fix is not None
+
+    @property
+    def full_text(self) -> str:
+        return printable(self.message) + (f"\ncause: {printable(self.cause.text)}" if self.cause else "")
+
+    @property
+    def line(self) -> int:
+        return self.span.start.line
+
+    @property
+    def layers(self) -> list[str]:
+        return list(dict.fromkeys(finding.layer for finding in self.findings if finding.layer))
+
+
+@dataclass(frozen=True, slots=True)
+class ClassInstances:
+    """The modules of a model that are instances of one of the user's classes."""
+
+    index: int
+    """Of their conversion."""
+    names: list[str]
+    layers: list[Layer]
+    """Worst first."""
+
+
+class Diagnosis:
+    """A report's findings and lookup tables. They follow from no current text, so keystrokes keep them."""
+
+    def __init__(self, report: Report, settings: Settings, outlines: Sequence[Outline] = ()) -> None:
+        self.report = report
+        self.settings = settings
+        self.outlines = {outline.path: outline for outline in outlines}
+        self.findings = rules.check(report, settings)
+        self._messages: dict[tuple[Location | None, str | None, str], str] = {}
+        self._within: dict[tuple[int, tuple[str, ...]], list[Layer]] = {}
+
+    @cached_property
+    def sources(self) -> dict[str, Source]:
+        """The texts that ran."""
+        return {path: parsed(text) for path, text in self.report.sources.items()}
+
+    @cached_property
+    def estimators(self) -> list[Estimator]:
+        return [Estimator(conversion, index) for index, conversion in enumerate(self.report.conversions)]
+
+    @cached_property
+    def _layers(self) -> list[dict[str, Layer]]:
+        return [conversion.layers_by_name() for conversion in self.report.conversions]
+
+    def layer(self, index: int, name: str | None) -> Layer | None:
+        return self._layers[index].get(name or "")
+
+    @cached_property
+    def layers_by_location(self) -> LineIndex[list[tuple[int, Layer]]]:
+        found = defaultdict(list)
+        for index, conversion in enumerate(self.report.conversions):
+            for layer in conversion.layers:
+                for location in dict.fromkeys(filter(None, (layer.definition, *layer.calls))):
+                    found[location].append((index, layer))
+        for layers in found.values():
+            layers.sort(key=lambda entry: by_impact(entry[1]))
+        return LineIndex(found.items())
+
+    @cached_property
+    def headlines(self) -> list[str]:
+        return [" · ".join(headline(conversion)) for conversion in self.report.conversions]
+
+    @cached_property
+    def layers_by_definition(self) -> LineIndex[list[Layer]]:
+        """Worst first."""
+        found = defaultdict(list)
+        for layer in (layer for conversion in self.report.conversions for layer in conversion.layers):
+            found[layer.definition].append(layer)
+        for layers in found.values():
+            layers.sort(key=by_impact)
+        return LineIndex(found.items())
+
+    @cached_property
+    def modules_by_definition(self) -> LineIndex[tuple[int, list[str]]]:
+        """Their names, with the index of their conversion."""
+        modules = self._modules_by("definition").items()
+        return LineIndex((location, (index, names)) for (index, location), names in modules)
+
+    @cached_property
+    def instances_by_class(self) -> LineIndex[ClassInstances]:
+        """At the line of `class`."""
+        bodies = self._modules_by("class_body").items()
+        paths = {body.path for (_, body), _ in bodies if body}
+        classes = {path: _class_lines(self.sources[path]) for path in paths if path in self.sources}
+        return LineIndex(
+            (Location(body.path, line), ClassInstances(index, names, layers))
+            for (index, body), names in bodies
+            if body
+            and (line := classes.get(body.path, {}).get(body.line))
+            and (layers := self.layers_within(index, names))
+        )
+
+    def _modules_by(self, field: str) -> dict[tuple[int, Location | None], list[str]]:
+        found = defaultdict(list)
+        for index, conversion in enumerate(self.report.conversions):
+            for module in conversion.tree:
+                found[index, getattr(module, field)].append(module.name)
+        return found
+
+    @cached_property
+    def findings_by_place(self) -> dict[tuple[Location | None, str | None, str], list[Finding]]:
+        """A library model's thousands of findings share a place, and need to be moved only once."""
+        found = defaultdict(list)
+        for finding in self.findings:
+            found[finding.location, finding.quoted, finding.code].append(finding)
+        return found
+
+    @cached_property
+    def findings_by_line(self) -> LineIndex[list[Finding]]:
+        start = Location(self.report.script, 1)
+        return LineIndex((place or start, each) for (place, _, _), each in self.findings_by_place.items())
+
+    @cached_property
+    def findings_by_layer(self) -> dict[tuple[int | None, str | None], list[Finding]]:
+        found = defaultdict(list)
+        for finding in self.findings:
+            found[finding.run, finding.layer].append(finding)
+        return found
+
+    @cached_property
+    def outline_diagnostics(self) -> list[Diagnostic]:
+        return [
+            Diagnostic(outline.path, outline.span(finding.layer), finding.message, (finding,))
+            for outline in self.outlines.values()
+            for finding in self.findings
+            if finding.run == outline.index and finding.layer and finding.layer in outline.lines
+        ]
+
+    def message(self, findings: list[Finding]) -> str:
+        """For those of one code on one line."""
+        worst = findings[0]
+        if findings is not self.findings_by_place.get(place := (worst.location, worst.quoted, worst.code)):
+            return self._message(findings)
+        if place not in self._messages:
+            self._messages[place] = self._message(findings)
+        return self._messages[place]
+
+    def _message(self, findings: list[Finding]) -> str:
+        worst, message = findings[0], findings[0].message
+        if len(self.report.conversions) > 1 and worst.run is not None:
+            message += f" [{self.report.conversions[worst.run].name}]"
+        others = [each.layer or each.message for each in findings[1:] if each.severity == worst.severity]
+        others = [each for each in dict.fromkeys(others) if each not in (worst.layer, worst.message)]
+        return f"{message}; also {listed(others)}" if others else message
+
+    def layers_within(self, index: int, modules: Iterable[str]) -> list[Layer]:
+        """Worst first."""
+        if (key := (index, tuple(modules))) not in self._within:
+            found = {layer.fqn: layer for name in key[1] for layer in self._by_ancestor[index].get(name, ())}
+            self._within[key] = sorted(found.values(), key=by_impact)
+        return self._within[key]
+
+    @cached_property
+    def _by_ancestor(self) -> list[dict[str, list[Layer]]]:
+        tables: list[dict[str, list[Layer]]] = [defaultdict(list) for _ in self.report.conversions]
+        for table, conversion in zip(tables, self.report.conversions, strict=True):
+            for layer in conversion.layers:
+                parts = layer.fqn.split(".")
+                for depth in range(len(parts) + 1):
+                    table[".".join(parts[:depth])].append(layer)
+        return tables
+
+
+def _class_lines(source: Source) -> dict[int, int]:
+    """For each line inside a class, the first line of the innermost one."""
+    classes = (node for node in source.nodes if isinstance(node, ast.ClassDef))
+    return {line: each.lineno for each in classes for line in range(each.lineno, (each.end_lineno or 0) + 1)}

@@ -1,0 +1,144 @@
+"""A report's findings as diagnostics on the text as it is now. The CLI and the server show the same ones."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from typing import TypeVar
+
+from qdqlint.report import Layer, Location
+from qdqlint.rules.finding import Finding
+from qdqlint.rules.summary import by_impact
+from qdqlint.session.diagnostics.diagnosis import Diagnosis, Diagnostic
+from qdqlint.session.diagnostics.line_index import LineIndex
+from qdqlint.session.disk import Texts
+from qdqlint.source.anchors import Anchors, anchors
+from qdqlint.source.ranges import span_of
+from qdqlint.source.text import Position, Source, Span
+
+T = TypeVar("T")
+
+
+class DiagnosisView:
+    """A diagnosis on one version of the user's text. Each edit of that text takes a new view."""
+
+    def __init__(self, diagnosis: Diagnosis, texts: Texts) -> None:
+        self.diagnosis = diagnosis
+        self.report = diagnosis.report
+        self.source = lru_cache(maxsize=None)(texts)
+        self._diagnostics: list[Diagnostic] | None = None
+        self._anchors: dict[str, Anchors | None] = {}
+        self._spans: dict[tuple[Location, str | None], Span | None] = {}
+
+    def _anchors_of(self, path: str) -> Anchors | None:
+        """None for a file that did not run, or is gone."""
+        if path not in self._anchors:
+            then = self.diagnosis.sources.get(path)
+            now = then and self.source(path)
+            self._anchors[path] = anchors(then, now) if then and now else None
+        return self._anchors[path]
+
+    def move(self, location: Location) -> Location | None:
+        if file := self._anchors_of(location.path):
+            return file.move(location)
+        return None if location.path in self.report.sources else location
+
+    def span(self, location: Location, quoted: str | None = None) -> Span | None:
+        if (key := (location, quoted)) not in self._spans:
+            if file := self._anchors_of(location.path):
+                self._spans[key] = file.span(location, quoted)
+            elif location.path in self.report.sources:
+                self._spans[key] = None
+            else:
+                self._spans[key] = span_of(self.source(location.path) or Source(""), location, quoted)
+        return self._spans[key]
+
+    def code_end(self, path: str, line: int) -> Position:
+        source, there = self._stand_in(path, line)
+        return Position(line, source.code_end(there).column)
+
+    def _stand_in(self, path: str, line: int) -> tuple[Source, int]:
+        file = self._anchors_of(path)
+        return file.stand_in(line) if file else (self.source(path) or Source(""), line)
+
+    def on_lines(self, index: LineIndex[T], path: str, lines: range) -> dict[int, list[T]]:
+        """What is now on each of `lines`. Only what may have landed there is moved."""
+        file = self._anchors_of(path)
+        found = defaultdict(list)
+        for location, item in index.touching(path, file.origins(lines) if file else [lines]):
+            if (line := self.line_of(location, path)) and line in lines:
+                found[line].append(item)
+        return found
+
+    def on_line(self, index: LineIndex[T], path: str, line: int) -> list[T]:
+        return self.on_lines(index, path, range(line, line + 1)).get(line, [])
+
+    def line_of(self, location: Location | None, path: str) -> int | None:
+        """Where `location` is now, if it is in that file."""
+        moved = self.move(location) if location and location.path == path else None
+        return moved.line if moved else None
+
+    def layers_on(self, path: str, line: int) -> list[tuple[int, Layer]]:
+        """With the index of their conversion, worst first."""
+        if outline := self.diagnosis.outlines.get(path):
+            layer = self.diagnosis.layer(outline.index, outline.name_on(line))
+            return [(outline.index, layer)] if layer else []
+        lists = self.on_line(self.diagnosis.layers_by_location, path, line)
+        if len(lists) == 1:
+            return lists[0]
+        distinct = {(index, layer.fqn): (index, layer) for each in lists for index, layer in each}
+        return sorted(distinct.values(), key=lambda entry: by_impact(entry[1]))
+
+    def diagnostics_in(self, path: str) -> list[Diagnostic]:
+        found = self.diagnosis.outline_diagnostics if path in self.diagnosis.outlines else self.diagnostics
+        return [diagnostic for diagnostic in found if diagnostic.path == path]
+
+    def diagnostics_on(self, path: str, lines: range) -> list[Diagnostic]:
+        """Without placing those of other lines."""
+        # A failure whose line is gone shows on the first one.
+        if path in self.diagnosis.outlines or (self.report.failure and 1 in lines):
+            return [each for each in self.diagnostics_in(path) if each.line in lines]
+        file = self._anchors_of(path)
+        near = self.diagnosis.findings_by_line.touching(path, file.origins(lines) if file else [lines])
+        here = (findings for location, findings in near if (self.line_of(location, path) or 0) in lines)
+        return list(filter(None, self._placed(here)))
+
+    @property
+    def diagnostics(self) -> list[Diagnostic]:
+        """Worst first."""
+        for _ in self.place_diagnostics():
+            pass
+        return self._diagnostics or []
+
+    def place_diagnostics(self) -> Iterator[None]:
+        """Works out `diagnostics` in small steps."""
+        if self._diagnostics is None:
+            found = []
+            for diagnostic in self._placed(self.diagnosis.findings_by_place.values()):
+                found.append(diagnostic)
+                yield
+            self._diagnostics = list(filter(None, found))
+
+    def _placed(self, places: Iterable[list[Finding]]) -> Iterator[Diagnostic | None]:
+        """None stands for a step of work that has no result yet."""
+        groups: dict[tuple[str, int, str], tuple[Span, list[Finding]]] = {}
+        for findings in places:
+            quoted, code = findings[0].quoted, findings[0].code
+            location = findings[0].location or Location(self.report.script, 1)
+            span = self.span(location, quoted)
+            if span is None and code == "script-error":
+                location = Location(self.report.script, 1)
+                span = (self.source(location.path) or Source("")).line_span(1)
+            if span and not self._is_silenced(location.path, span.start.line, code):
+                key = location.path, span.start.line, code
+                if key in groups:
+                    span, findings = groups[key][0], sorted(groups[key][1] + findings, key=Finding.rank)
+                groups[key] = span, findings
+            yield None
+        for (path, _, _), (span, findings) in groups.items():
+            yield Diagnostic(path, span, self.diagnosis.message(findings), tuple(findings))
+
+    def _is_silenced(self, path: str, line: int, code: str) -> bool:
+        source, there = self._stand_in(path, line)
+        return source.ignores(there, code)

@@ -1,0 +1,67 @@
+"""The conditions of a run that are not files."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+from qdqlint import __version__
+from qdqlint.report.messages import MeasureSettings
+from qdqlint.report.stamps import digest
+from qdqlint.session.freshness.packages import own_code_stamp, packages_stamp
+from qdqlint.session.remote.launcher import is_a_rank, launcher_of, torchrun_of
+from qdqlint.session.target import interpreter
+from qdqlint.settings import Settings
+
+_CHANGES = {
+    "launch": "the launcher or the ranks changed",
+    "python": "the interpreter changed",
+    "own_code": "qdqlint changed",
+    "packages": "installed packages changed",
+    "cwd": "the working directory changed",
+    "variables": "the environment changed",
+    "measuring": "the measuring settings changed",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Conditions:
+    """The interpreter, the settings and the qdqlint that a run was made with."""
+
+    python: str
+    packages: str
+    cwd: str
+    variables: str
+    """A digest of the `env` setting."""
+    measuring: MeasureSettings
+    version: str = __version__
+    launch: str = ""
+    """A digest of the launcher and of torchrun's arguments, if there are any."""
+    program: str = ""
+    """A digest of every setting that chooses which code runs."""
+    own_code: str = ""
+
+    @staticmethod
+    def of(settings: Settings, cwd: str) -> Conditions:
+        python, variables = interpreter(settings), digest(repr(sorted(settings.env.items())))
+        packages = "" if launcher_of(settings) else packages_stamp(python)
+        digests = _launch_of(settings), program_of(settings, cwd), own_code_stamp()
+        return Conditions(python, packages, str(cwd), variables, settings.measuring, __version__, *digests)
+
+    def difference(self, other: Conditions) -> str | None:
+        return next(
+            (text for name, text in _CHANGES.items() if getattr(self, name) != getattr(other, name)), None
+        )
+
+
+def program_of(settings: Settings, cwd: str) -> str:
+    functions = settings.inputs, settings.metric, settings.candidates, settings.loss
+    where = interpreter(settings), cwd, _launch_of(settings)
+    return digest(repr((where, sorted(settings.env.items()), settings.args, functions)))
+
+
+def _launch_of(settings: Settings) -> str:
+    launcher, torchrun = launcher_of(settings), torchrun_of(settings)
+    ranks = os.environ.get("WORLD_SIZE") if is_a_rank() else None
+    is_plain = launcher is None and torchrun is None and ranks is None
+    return "" if is_plain else digest(repr((launcher, torchrun, ranks)))
