@@ -85,7 +85,7 @@ def main() -> None:
     layers.sort(key=lambda layer: layer.local_sqnr_db or 0.0)
     for count in range(1, len(layers) + 1):
         plan = SetConfig(0, {layer.fqn: (FLOAT,) for layer in layers[:count]})
-        (edit,) = writing.spell(plan, report, EditBuilder(on_disk, lambda location: location), None)
+        (edit,) = writing.edits_for(plan, report, EditBuilder(on_disk, lambda location: location), None)
         if judge.agreement(f"the {count} of lowest local SQNR in float", edit.after) >= AGREEMENT:
             break
 

@@ -7,7 +7,7 @@ import pytest
 
 from qdqlint.fixes import writing
 from qdqlint.fixes.builder import EditBuilder, NotEditableError
-from qdqlint.fixes.effects import judge, unmet_promise
+from qdqlint.fixes.effects import measured_effect, unmet_promise
 from qdqlint.report import (
     ConfigSource,
     Conversion,
@@ -57,7 +57,7 @@ def edited(*plans, dialect="arm"):
     for plan in plans:
         now = Source(text)
         workspace = EditBuilder(lambda _, now=now: now, anchors(Source(PLAIN), now).move)
-        text = writing.spell(plan, report, workspace, None)[0].after
+        text = writing.edits_for(plan, report, workspace, None)[0].after
     return text
 
 
@@ -110,8 +110,8 @@ def test_an_edit_that_breaks_the_lowering_is_not_offered(stages, objection):
     baseline = Report(PATH, (Conversion("pt2e", None),), lowerings=(Lowering(None, stages=(EDGE, LOWERED)),))
     lowerings = (Lowering(None, stages=stages),) if stages else ()
     trial = dataclasses.replace(baseline, lowerings=lowerings, failure=Failure("raised", "no rescale"))
-    assert judge(SetConfig(0), baseline, trial).objection == objection
-    assert judge(SetConfig(0), trial, trial).objection is None, "it was broken before"
+    assert measured_effect(SetConfig(0), baseline, trial).objection == objection
+    assert measured_effect(SetConfig(0), trial, trial).objection is None, "it was broken before"
 
 
 SCRIPT = f"""\
@@ -209,7 +209,7 @@ def test_candidates_follow_the_target_and_the_last_rule_wins(project):
     assert not {"int16", "dynamic", "weight-only"} & tosa
 
     plan = SetConfig(0, {"0": ("int16",), "1": ("per-channel",), "3": ("min-max",)})
-    edits = writing.spell(plan, view.report, EditBuilder(view.source, view.move), None)
+    edits = writing.edits_for(plan, view.report, EditBuilder(view.source, view.move), None)
     after = session.trial({edit.path: edit.after for edit in edits}, RunCallbacks()).conversions[0]
     assert unmet_promise(plan, view.report.conversions[0], after) is None
     assert [layer.input_qparams[0].dtype for layer in after.layers] == ["int16", "int8", "int8"]

@@ -55,7 +55,7 @@ def test_the_layer_alone_goes_to_float(project, dialect, name):
     report = project.analyze().record.report
     assert [each.fqn for each in report.conversions[0].layers if each.quantized] == [name, "head"]
 
-    (edit,) = writing.spell(
+    (edit,) = writing.edits_for(
         SetConfig(0, {name: ("float",)}), report, EditBuilder(on_disk, lambda at: at), None
     )
     path.write_text(edit.after, encoding="utf-8")

@@ -179,5 +179,5 @@ def report_for(config, text, names=("conv", "head"), path=PATH):
 def edit_of(config, text, plan, names=("conv", "head"), path=PATH, candidates=None):
     source = Source(text)
     workspace = EditBuilder(lambda _: source, lambda location: location)
-    (edit,) = writing.spell(plan, report_for(config, text, names, path), workspace, candidates)
+    (edit,) = writing.edits_for(plan, report_for(config, text, names, path), workspace, candidates)
     return edit

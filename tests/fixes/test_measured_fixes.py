@@ -137,7 +137,7 @@ def test_each_candidate_can_be_spelled_and_the_layer_really_gets_it(project):
 
     for pair in zip(keys[::2], keys[1::2], strict=True):
         plan = SetConfig(0, {"0": pair[:1], "3": pair[1:]})
-        edits = writing.spell(plan, view.report, EditBuilder(view.source, view.move), None)
+        edits = writing.edits_for(plan, view.report, EditBuilder(view.source, view.move), None)
         trial = session.trial({edit.path: edit.after for edit in edits}, RunCallbacks())
         assert trial.failure is None
         assert unmet_promise(plan, run, trial.conversions[0]) is None, (

@@ -48,7 +48,7 @@ def edited(text, *plans, dialect="xnnpack", layers=LAYERS):
     report, ran = report_for(text, dialect, layers), Source(text)
     for plan in plans:
         now = Source(text)
-        (edit,) = writing.spell(
+        (edit,) = writing.edits_for(
             plan, report, EditBuilder(lambda _, now=now: now, anchors(ran, now).move), None
         )
         text = edit.after

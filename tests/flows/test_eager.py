@@ -4,14 +4,14 @@ import re
 import textwrap
 
 import pytest
-from qdqlint.fixes.plan import Plan
-from qdqlint.fixes.verdict import unmet_promise
-from qdqlint.fixes.workspace import NotEditableError, Workspace
 from qdqlint.session.diagnosis import Diagnosis
 from qdqlint.session.offers import Offers
 from qdqlint.session.view import View
 
-from qdqlint.fixes import spelling
+from qdqlint.fixes import writing
+from qdqlint.fixes.builder import EditBuilder, NotEditableError
+from qdqlint.fixes.effects import unmet_promise
+from qdqlint.rules.fix_types import SetConfig
 from qdqlint.session.disk import on_disk
 from qdqlint.session.workers import RunCallbacks
 from tests.project import diagnostics_of, report_of
@@ -112,7 +112,7 @@ def apply(project, edits):
 
 
 def spelled(session, plan):
-    return spelling.spell(plan, report_of(session), Workspace(on_disk, lambda location: location), None)
+    return writing.edits_for(plan, report_of(session), EditBuilder(on_disk, lambda location: location), None)
 
 
 def test_a_healthy_model_has_the_figures_of_its_kernels(project):
@@ -170,7 +170,7 @@ def test_swaps_add_up_and_a_second_one_replaces_the_first(project):
     session = analyze(project, DEAD_FILTER, STATIC)
     assert serious(session)[0].cause.kind == "weight-range"
     for key in ("histogram", "per-channel", "percentile"):
-        session = apply(project, spelled(session, Plan(0, {"conv": (key,)})))
+        session = apply(project, spelled(session, SetConfig(0, {"conv": (key,)})))
     conv = runs_of(session)[0].layers_by_name()["conv"]
     text = (project.root / "quantize.py").read_text()
 
@@ -197,7 +197,7 @@ def test_an_lstm_is_charged_through_its_last_state(project):
     assert text_at(lstm.calls[0]).startswith("return self.out(self.lstm(")
     assert lstm.candidate("float16").local_sqnr_db > lstm.local_sqnr_db + 10
 
-    plan = Plan(0, {"lstm": ("float16",)}, everywhere=("per-channel",))
+    plan = SetConfig(0, {"lstm": ("float16",)}, everywhere=("per-channel",))
     assert unmet_promise(plan, run, runs_of(apply(project, spelled(session, plan)))[0]) is None
 
 
@@ -290,12 +290,12 @@ def test_qat_compares_the_converted_model_with_both_others(project):
     assert run.output.sqnr_db == pytest.approx(project.printed_sqnr(), abs=0.05)
     assert run.output.converted_against_fake.sqnr_db == pytest.approx(told(project.output)[0], abs=0.05)
 
-    plan = Plan(0, {"conv": ("per-channel",), "mix": ("float",)})
+    plan = SetConfig(0, {"conv": ("per-channel",), "mix": ("float",)})
     assert unmet_promise(plan, run, runs_of(apply(project, spelled(session, plan)))[0]) is None
 
 
 def test_a_model_without_a_name_gets_a_snippet(project):
     session = analyze(project, DEAD_FILTER, "tq.quantize((lambda: model)(), calibrate, ())")
     with pytest.raises(NotEditableError, match="no name") as caught:
-        spelled(session, Plan(0, {"conv": ("per-channel",)}))
+        spelled(session, SetConfig(0, {"conv": ("per-channel",)}))
     assert 'model.get_submodule("conv").qconfig = ' in caught.value.snippet

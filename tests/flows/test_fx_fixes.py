@@ -1,11 +1,11 @@
 import pytest
-from qdqlint.fixes.plan import Plan
-from qdqlint.fixes.spelling import spell
-from qdqlint.fixes.workspace import NotEditableError, Workspace
 from qdqlint.session.diagnosis import Diagnosis
 from qdqlint.session.offers import Offers
 from qdqlint.session.view import View
 
+from qdqlint.fixes.builder import EditBuilder, NotEditableError
+from qdqlint.fixes.writing import edits_for
+from qdqlint.rules.fix_types import SetConfig
 from qdqlint.session.disk import on_disk
 from qdqlint.session.workers import RunCallbacks
 from tests.flows.fx_scripts import analyze
@@ -36,7 +36,7 @@ def view_of(session):
 
 def edited(session, plan):
     view = view_of(session)
-    (edit,) = spell(plan, view.report, Workspace(view.source, view.move), None)
+    (edit,) = edits_for(plan, view.report, EditBuilder(view.source, view.move), None)
     return edit.after
 
 
@@ -61,7 +61,7 @@ def test_an_action_on_a_planted_fault_keeps_its_promise(project):
     assert project.printed_sqnr() == pytest.approx(best.verdict.sqnr_db, abs=0.5)
     assert project.printed_sqnr() > before + 15
 
-    again = edited(session, Plan(0, {"first": ("float",)}))
+    again = edited(session, SetConfig(0, {"first": ("float",)}))
     assert again.count("set_module_name(") == 1
     assert 'mapping.set_module_name("first", None)' in again
 
@@ -88,7 +88,7 @@ def test_each_swap_reaches_its_layer_and_no_other(project, mapping):
         "mix": ("multi:1",),
         "head": ("dynamic",),
     }
-    session, _ = apply(project, session, Plan(0, swaps))
+    session, _ = apply(project, session, SetConfig(0, swaps))
     project.check_markers(session)
     layers = report_of(session).conversions[0].layers_by_name()
     assert (layers["stem"].output_qparams.observer, layers["stem"].output_qparams.symmetric) == (
@@ -116,5 +116,5 @@ def test_a_mapping_out_of_reach_gets_a_snippet(project):
         """,
     )
     with pytest.raises(NotEditableError) as raised:
-        edited(session, Plan(0, {"head": ("float",)}))
+        edited(session, SetConfig(0, {"head": ("float",)}))
     assert raised.value.snippet == 'qconfig_mapping.set_module_name("head", None)'

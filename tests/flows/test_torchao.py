@@ -4,13 +4,13 @@ import re
 import textwrap
 
 import pytest
-from qdqlint.fixes.plan import Plan
-from qdqlint.fixes.workspace import NotEditableError, Workspace
 from qdqlint.session.diagnosis import Diagnosis
 from qdqlint.session.offers import Offers
 from qdqlint.session.view import View
 
-from qdqlint.fixes import spelling
+from qdqlint.fixes import writing
+from qdqlint.fixes.builder import EditBuilder, NotEditableError
+from qdqlint.rules.fix_types import SetConfig
 from qdqlint.rules.summary import headline
 from qdqlint.session.disk import on_disk
 from qdqlint.session.workers import RunCallbacks
@@ -71,8 +71,8 @@ def messages(session, code):
 
 
 def apply(project, session, plan):
-    workspace = Workspace(on_disk, lambda location: location)
-    (edit,) = spelling.spell(plan, report_of(session), workspace, None)
+    workspace = EditBuilder(on_disk, lambda location: location)
+    (edit,) = writing.edits_for(plan, report_of(session), workspace, None)
     project.write("quantize.py", edit.after)
     return project.analyze()
 
@@ -137,10 +137,10 @@ def test_a_planted_fault_is_found_and_its_fix_keeps_the_promise(project):
     assert project.printed_sqnr() == pytest.approx(best.verdict.sqnr_db, abs=0.5)
     assert project.printed_sqnr() > before + 15
 
-    session = apply(project, session, Plan(0, {"middle": ("float",)}))
+    session = apply(project, session, SetConfig(0, {"middle": ("float",)}))
     assert (project.root / "quantize.py").read_text().count('"middle"') == 1
     assert precisions(report_of(session).conversions[0]) == ["int8", None, "int8"]
-    session = apply(project, session, Plan(0, everywhere=("per-channel",)))
+    session = apply(project, session, SetConfig(0, everywhere=("per-channel",)))
     assert precisions(report_of(session).conversions[0]) == ["int8 per-channel", None, "int8 per-channel"]
 
 
@@ -155,7 +155,7 @@ def test_several_calls_on_a_model_and_its_parts_are_one_run(project):
         """,
     )
     assert agrees_with_the_script(project, session)
-    session = apply(project, session, Plan(0, {"0.first": ("int8",), "0.last": ("float",)}))
+    session = apply(project, session, SetConfig(0, {"0.first": ("int8",), "0.last": ("float",)}))
     assert precisions(report_of(session).conversions[0]) == ["int8 per-channel", "int4 per-channel", None]
 
 
@@ -250,7 +250,9 @@ def test_from_pretrained_is_measured_and_edited(project):
     (dead,) = messages(session, "unused-override")
     assert '"o_porj" matches no layer' in dead
     mlp = "model.layers.0.mlp"
-    session = apply(project, session, Plan(0, {f"{mlp}.up_proj": ("int8",), f"{mlp}.down_proj": ("float",)}))
+    session = apply(
+        project, session, SetConfig(0, {f"{mlp}.up_proj": ("int8",), f"{mlp}.down_proj": ("float",)})
+    )
     assert agrees_with_the_script(project, session)
     assert precisions(report_of(session).conversions[0]) == [
         None,
@@ -284,7 +286,7 @@ def test_rescaled_layers_are_compared_at_their_borders(project):
     assert [layer.local_sqnr_db for layer in firsts] == pytest.approx(local, abs=0.05)
     assert all(layer.weight_sqnr_db > 20 and layer.definition.line == 10 for layer in firsts)
     with pytest.raises(NotEditableError, match="prepare step"):
-        apply(project, session, Plan(0, {"first": ("float",)}))
+        apply(project, session, SetConfig(0, {"first": ("float",)}))
 
 
 def test_qat_shows_a_mismatch_between_training_and_deployment(project):
@@ -310,7 +312,7 @@ def test_qat_shows_a_mismatch_between_training_and_deployment(project):
     same, other = (run.output.converted_against_fake.sqnr_db for run in report_of(session).conversions)
     assert same > 60
     assert other == pytest.approx(float(re.search(r"mismatch (\S+)", project.output)[1]), abs=0.05)
-    session = apply(project, session, Plan(0, {"first": ("int8",), "last": ("float",)}))
+    session = apply(project, session, SetConfig(0, {"first": ("int8",), "last": ("float",)}))
     assert agrees_with_the_script(project, session)
     assert precisions(report_of(session).conversions[0]) == ["int8 per-channel", "int4 groups of 32", None]
 

@@ -3,8 +3,8 @@
 import dataclasses
 
 import pytest
-from qdqlint.session.searches import SearchRecord, SearchStep
 
+from qdqlint.fixes.search import SearchRecord, SearchStep
 from qdqlint.report import Candidate, Failure, Location, Lowering
 from qdqlint.report.lowering import Stage
 from tests.page.reports import LAYERS, SCRIPT, TEXT, WEIGHT, html, layer, run
