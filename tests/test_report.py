@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from qdqlint.report import Report
 from qdqlint.report.baseline import read_baseline
 from qdqlint.report.json_form import SCHEMA, conversion_to_json, lowering_to_json
-from qdqlint.report.plain import MalformedError, from_plain, to_plain
+from qdqlint.report.serialization import MalformedError, from_plain, to_plain
 
 SURROGATES = {"unicode_errors": "surrogatepass"}
 SCALARS = {

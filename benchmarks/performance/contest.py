@@ -16,8 +16,8 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from qdqlint.report import Conversion
 from qdqlint.report.messages import MEASURES, Measure, MeasureSettings
 from qdqlint.worker.analysis.analysis import Analysis
+from qdqlint.worker.analysis.script_state import script_state_set_aside
 from qdqlint.worker.capture.conversion import CapturedConversion
-from qdqlint.worker.capture.shield import own_work
 from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.flows.graphs.graph import SwitchableGraph, observers_by_node
 from qdqlint.worker.flows.pt2e.conversion import Pt2ePreparation, conversion_of
@@ -46,7 +46,7 @@ class Converted:
 
     def analyze(self, inputs: Iterable[Tensor], measures: tuple[Measure, ...] = MEASURES) -> Conversion:
         """From the copy of the graph to the report, with the recording of every batch."""
-        with own_work():
+        with script_state_set_aside():
             analysis = Analysis(
                 self.captured(), 1, MeasureSettings(0, measures=measures), "layers", lambda *_: None
             )

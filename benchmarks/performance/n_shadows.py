@@ -20,7 +20,7 @@ from benchmarks.performance.contest import Converted
 from benchmarks.performance.forked import cost_of
 from benchmarks.performance.row import Row
 from benchmarks.pretrained import crops
-from qdqlint.worker.capture.shield import own_work
+from qdqlint.worker.analysis.script_state import script_state_set_aside
 from qdqlint.worker.compare.model_pair import ModelPair
 from qdqlint.worker.compare.observed import ObserverShadows, Recipe
 from qdqlint.worker.compare.shadows import ShadowRun
@@ -60,7 +60,7 @@ def _recipe(observer: str, per_channel: bool) -> Recipe:
 
 def shadows(models: ModelPair, inputs: Sequence[Tensor]) -> object:
     """With the gradient probes that tell what each candidate does to the model's output."""
-    with own_work():
+    with script_state_set_aside():
         family, recipes = ObserverShadows(), [_recipe(*each) for each in _CANDIDATES]
         for weight in models.weights:
             family.add(weight.site.layer, recipes, weight)

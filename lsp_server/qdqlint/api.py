@@ -31,7 +31,7 @@ def compare(
     positional arguments, or a mapping of keyword arguments. In a script that qdqlint runs, the comparison
     also becomes part of the report.
     """
-    from qdqlint.worker.run.direct import measure
+    from qdqlint.worker.run.compare_api import measure
 
     conversion = measure(float_model, quantized_model, inputs)
     return Comparison(conversion, tuple(rules.check(Report("", (conversion,)), Settings(sqnr_threshold_db))))

@@ -18,7 +18,7 @@ from qdqlint.printable import printable
 from qdqlint.report.baseline import BaselineConversion
 from qdqlint.report.lowering import Tolerance
 from qdqlint.report.messages import MEASURES, Measure, MeasureSettings
-from qdqlint.report.plain import MalformedError, from_plain
+from qdqlint.report.serialization import MalformedError, from_plain
 from qdqlint.suggestions import SURELY_MEANT, did_you_mean, nearest
 
 CODES = (

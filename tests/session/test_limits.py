@@ -6,8 +6,8 @@ import msgpack
 import pytest
 
 from qdqlint.report import Report, messages
-from qdqlint.report.limits import MOST_SOURCE_BYTES
-from qdqlint.report.messages import Frames, Progress, Results, RunMetadata, decode, encode
+from qdqlint.report.messages import FrameSplitter, Progress, Results, RunMetadata, decode, encode
+from qdqlint.report.size_limits import MOST_SOURCE_BYTES
 from qdqlint.session.disk import on_disk
 
 
@@ -33,6 +33,6 @@ def test_a_report_that_is_too_large_becomes_a_failure(monkeypatch):
 
 
 def test_noise_that_announces_a_huge_frame_does_not_hold_up_the_next():
-    frame, frames = encode(Progress("next"), msgpack.packb), Frames()
+    frame, frames = encode(Progress("next"), msgpack.packb), FrameSplitter()
     stream = b"hello QDQ1 from a login script\n" + frame
     assert [each for byte in stream for each in frames.feed(bytes([byte]))] == [frame]

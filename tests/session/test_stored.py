@@ -7,7 +7,7 @@ import msgpack
 import pytest
 
 from qdqlint.report.baseline import read_baseline
-from qdqlint.report.plain import to_plain
+from qdqlint.report.serialization import to_plain
 from qdqlint.session.cache import Cache
 from qdqlint.session.diagnostics.diagnosis import Diagnosis
 from qdqlint.session.target import Target

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from qdqlint.report.plain import to_plain
+from qdqlint.report.serialization import to_plain
 from qdqlint.session.workers import RunCallbacks, Workers
 from tests.project import Project, report_of
 from tests.session.processes import SLEEPER, assert_all_end, cancel, interrupt, pids_in

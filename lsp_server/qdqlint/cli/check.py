@@ -10,7 +10,7 @@ from qdqlint.cli import running
 from qdqlint.cli.formats import github_format, json_format, sarif_format, text_format
 from qdqlint.printable import printable
 from qdqlint.report.baseline import read_baseline
-from qdqlint.report.plain import MalformedError
+from qdqlint.report.serialization import MalformedError
 from qdqlint.session.diagnostics.view import DiagnosisView
 from qdqlint.session.fixing.offers import Offers
 from qdqlint.session.workers import RunCallbacks

@@ -9,7 +9,7 @@ from typing import Any
 
 from qdqlint import __version__
 from qdqlint.report import Candidate, Conversion, Evidence, Layer, Location, Lowering
-from qdqlint.report.plain import to_plain
+from qdqlint.report.serialization import to_plain
 from qdqlint.rules import lowering_tables
 from qdqlint.rules.finding import place_of
 from qdqlint.rules.summary import describe_inputs, headline, precision

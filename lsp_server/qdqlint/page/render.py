@@ -9,7 +9,7 @@ from importlib import resources
 from string import Template
 
 from qdqlint.page.content import content_of
-from qdqlint.report.collector import without_collections
+from qdqlint.report.gc_pause import gc_paused
 from qdqlint.session.diagnostics.view import DiagnosisView
 from qdqlint.session.record import Record
 
@@ -21,7 +21,7 @@ _SCRIPTS = (
 """They share one scope, in this order."""
 
 
-@without_collections()
+@gc_paused()
 def render(view: DiagnosisView, record: Record | None, stale: str | None = None) -> str:
     """`stale` says why the results may no longer hold."""
     style = _read("style.css")

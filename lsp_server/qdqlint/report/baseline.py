@@ -8,7 +8,7 @@ from typing import Any
 
 from qdqlint.report.figures import EXACT_DB
 from qdqlint.report.json_form import SCHEMA
-from qdqlint.report.plain import MalformedError, from_plain
+from qdqlint.report.serialization import MalformedError, from_plain
 
 
 @dataclass(frozen=True, slots=True)

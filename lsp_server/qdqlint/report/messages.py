@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from qdqlint.report.conversion import Failure, Report
-from qdqlint.report.limits import MOST_MESSAGE_BYTES, too_large
 from qdqlint.report.lowering import Tolerance
-from qdqlint.report.plain import from_plain, to_plain
+from qdqlint.report.serialization import from_plain, to_plain
+from qdqlint.report.size_limits import MOST_MESSAGE_BYTES, too_large
 
 Until = Literal["convert", "lowered", "end"]
 Depth = Literal["output", "layers", "candidates"]
@@ -60,7 +60,7 @@ class Milestone:
 
 
 @dataclass(frozen=True, slots=True)
-class Setup:
+class ImportSetup:
     """What a run showed about whether the script's libraries may be imported ahead of it."""
 
     files: tuple[str, ...] = ()
@@ -84,7 +84,7 @@ class Writes:
 
 
 @dataclass(frozen=True, slots=True)
-class Precedent:
+class Allowlist:
     """The libraries and programs that the user's own run used.
 
     On a system that cannot refuse writes, a run that qdqlint starts may use no others.
@@ -114,7 +114,7 @@ class Request:
     is_protected: bool = False
     """Whether the run must change no file of the user's."""
     scratch: str | None = None
-    precedent: Precedent = field(default_factory=Precedent)
+    precedent: Allowlist = field(default_factory=Allowlist)
     edited_sources: dict[str, str] = field(default_factory=dict)
     """Text that stands in for user files."""
     seed: int = 0
@@ -123,7 +123,7 @@ class Request:
     memory_limit_mb: int | None = None
     warm: bool = False
     preload: tuple[str, ...] = ()
-    earlier_setup: Setup | None = None
+    earlier_setup: ImportSetup | None = None
     dump_dir: str | None = None
     """Where the artifacts of each lowering are written, as an absolute path."""
     idle_s: float = 600.0
@@ -159,9 +159,9 @@ class RunMetadata:
     links: dict[str, str] = field(default_factory=dict)
     """Where the links that were followed led."""
     writes: Writes = field(default_factory=Writes)
-    precedent: Precedent | None = None
+    precedent: Allowlist | None = None
     """Of an unprotected run, if the system cannot refuse writes."""
-    setup: Setup | None = None
+    setup: ImportSetup | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -249,7 +249,7 @@ def decode(frame: bytes, unpack: Callable[[bytes], Any]) -> Message:
     return message
 
 
-class Frames:
+class FrameSplitter:
     """Cuts a byte stream into whole frames, past whatever the interpreter printed while it started."""
 
     def __init__(self) -> None:

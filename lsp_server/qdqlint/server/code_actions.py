@@ -8,7 +8,7 @@ from lsprotocol import types
 from pygls.exceptions import JsonRpcException, JsonRpcInvalidParams
 
 from qdqlint.printable import printable
-from qdqlint.report.plain import MalformedError, from_plain, to_plain
+from qdqlint.report.serialization import MalformedError, from_plain, to_plain
 from qdqlint.server import runs
 from qdqlint.server.diagnostics import to_lsp
 from qdqlint.server.scripts import Script

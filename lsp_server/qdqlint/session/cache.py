@@ -17,8 +17,8 @@ import msgpack
 import platformdirs
 
 from qdqlint.report import Report
-from qdqlint.report.collector import without_collections
-from qdqlint.report.plain import from_plain, to_plain
+from qdqlint.report.gc_pause import gc_paused
+from qdqlint.report.serialization import from_plain, to_plain
 from qdqlint.report.stamps import digest
 from qdqlint.session.record import Record
 from qdqlint.session.target import Target
@@ -57,7 +57,7 @@ class Cache:
     def load(self, target: Target, args: Sequence[str]) -> Record | None:
         entry = self._entry(target, args)
         try:
-            with without_collections():
+            with gc_paused():
                 data = self._read(entry)
                 record = from_plain(Record, {**data, "metadata": data[_METADATA]})
         except (ValueError, TypeError, KeyError):
@@ -97,7 +97,7 @@ class Cache:
         except (OSError, ValueError, TypeError, msgpack.UnpackException):
             return None
 
-    @without_collections()
+    @gc_paused()
     def _packed(self, record: Record, entry: str) -> bytes:
         """A record is stored again after each trial, which adds one report and changes none."""
         # A trial that was killed or ran out of time may do better another day.

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable
 
 from qdqlint.report import Report
-from qdqlint.report.limits import MOST_SOURCE_BYTES
+from qdqlint.report.size_limits import MOST_SOURCE_BYTES
 from qdqlint.source.files import read_source
 from qdqlint.source.text import Source, parsed
 

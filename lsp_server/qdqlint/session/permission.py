@@ -11,7 +11,7 @@ from functools import cache
 
 import platformdirs
 
-from qdqlint.report.messages import ALLOW_WRITES, Precedent, Request, Results
+from qdqlint.report.messages import ALLOW_WRITES, Allowlist, Request, Results
 from qdqlint.session.freshness.conditions import Conditions, program_of
 from qdqlint.session.freshness.project_fingerprint import Fingerprinter
 from qdqlint.session.record import Record
@@ -58,19 +58,19 @@ def obstacle_to_protection(record: Record | None, settings: Settings) -> str | N
 
 def next_precedent(
     last: Record | None, request: Request, results: Results, fingerprinter: Fingerprinter | None
-) -> Precedent | None:
+) -> Allowlist | None:
     """What is known, after this run, of how the script writes files when nothing stops it."""
     seen = results.metadata.precedent
     if request.is_protected:
         return last.precedent if last else None
     # Behind a launcher we cannot compare the files, so nothing counts as harmless.
     if not (seen and fingerprinter):
-        return seen and Precedent()
+        return seen and Allowlist()
     write = fingerprinter.unredirectable_write(results)
     if results.final and not (results.report.failure or request.stop_at or request.until != "end"):
         return dataclasses.replace(seen, unredirectable_write=write)
     # A run that ended early has not shown all that the script does.
-    known = (last and last.precedent) or Precedent()
+    known = (last and last.precedent) or Allowlist()
     return dataclasses.replace(known, unredirectable_write=write or known.unredirectable_write)
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from qdqlint.fixes.search import SearchRecord
 from qdqlint.report import Report
-from qdqlint.report.messages import Milestone, Precedent, RunMetadata
+from qdqlint.report.messages import Allowlist, Milestone, RunMetadata
 from qdqlint.report.stamps import digest, has_changed, link_stamp
 from qdqlint.session.disk import Texts, on_disk
 from qdqlint.session.freshness.conditions import Conditions
@@ -51,7 +51,7 @@ class Record:
     """When this process last saw the files on a launcher's side. It is 0 in what comes from the cache."""
     surroundings: ProjectFingerprint | None = None
     """None behind a launcher."""
-    precedent: Precedent | None = None
+    precedent: Allowlist | None = None
     """What the user's own run did, if the system cannot refuse writes."""
 
     def changed_text(self, texts: Texts) -> str | None:

@@ -8,9 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from qdqlint.report import Failure, Report
-from qdqlint.report.limits import MOST_SOURCE_BYTES, too_large
-from qdqlint.report.messages import Precedent, Request, Results, RunMetadata
+from qdqlint.report.messages import Allowlist, Request, Results, RunMetadata
 from qdqlint.report.scratch import with_scratch
+from qdqlint.report.size_limits import MOST_SOURCE_BYTES, too_large
 from qdqlint.report.stamps import digest
 from qdqlint.session.disk import file_size, leading_imports
 from qdqlint.session.record import Record
@@ -48,7 +48,7 @@ class ScriptRunner:
             torchrun=torchrun_of(settings),
             is_rank=is_a_rank(),
         )
-        precedent = (last and last.precedent) or Precedent()
+        precedent = (last and last.precedent) or Allowlist()
         return (
             replace(request, is_protected=not settings.allow_writes, precedent=precedent)
             if protect

@@ -10,7 +10,7 @@ import tokenize
 from collections.abc import Iterator
 from pathlib import Path
 
-from qdqlint.report.limits import MOST_SOURCE_BYTES
+from qdqlint.report.size_limits import MOST_SOURCE_BYTES
 
 
 def read_source(path: str) -> str | None:

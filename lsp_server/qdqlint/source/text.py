@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import compress, count
 
-from qdqlint.report.collector import without_collections
+from qdqlint.report.gc_pause import gc_paused
 from qdqlint.source.files import encoding_of
 
 _LINE_END = re.compile(r"\r\n|\r|\n")
@@ -85,7 +85,7 @@ class Source:
     def tree(self) -> ast.Module | None:
         """None while the text does not parse."""
         try:
-            with warnings.catch_warnings(), without_collections():
+            with warnings.catch_warnings(), gc_paused():
                 warnings.simplefilter("ignore")
                 return ast.parse(self.text)
         except (SyntaxError, ValueError, RecursionError, MemoryError):
@@ -121,7 +121,7 @@ class Source:
         }
 
     @cached_property
-    @without_collections()
+    @gc_paused()
     def _parents(self) -> dict[ast.AST, ast.AST]:
         """In the order of `ast.walk`."""
         parents: dict[ast.AST, ast.AST] = {}

@@ -34,7 +34,7 @@ if __name__ == "__main__":
         del sys.path[0]
     _load_ourselves()
 
-    from qdqlint.worker.lifecycle import serve
+    from qdqlint.worker.main_loop import serve
     from qdqlint.worker.process.channel import Channel
     from qdqlint.worker.process.torchrun import WorkerCommand, connect
 

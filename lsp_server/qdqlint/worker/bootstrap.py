@@ -74,7 +74,7 @@ def _start() -> None:
     files = json.loads(zlib.decompress(bundle))
     sys.meta_path.insert(0, _Importer(files))
 
-    from qdqlint.worker.lifecycle import serve
+    from qdqlint.worker.main_loop import serve
     from qdqlint.worker.process.channel import Channel
     from qdqlint.worker.process.torchrun import WorkerCommand
 

@@ -6,14 +6,14 @@ import json
 from typing import Any
 
 from qdqlint.report import Location
-from qdqlint.report.collector import without_collections
+from qdqlint.report.gc_pause import gc_paused
 from qdqlint.report.json_form import SCHEMA, conversion_to_json, lowering_to_json
 from qdqlint.session.diagnostics.diagnosis import Diagnostic
 from qdqlint.session.diagnostics.view import DiagnosisView
 from qdqlint.session.fixing.offers import Offer, Offers
 
 
-@without_collections()
+@gc_paused()
 def render(view: DiagnosisView, offers: Offers, cached: bool) -> str:
     entries = [conversion_to_json(conversion) for conversion in view.report.conversions]
     for conversion, entry in zip(view.report.conversions, entries, strict=True):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 from qdqlint.report import Failure, Report
-from qdqlint.report.messages import NeedsColdStart, Request, Results, RunMetadata, Setup
+from qdqlint.report.messages import ImportSetup, NeedsColdStart, Request, Results, RunMetadata
 from qdqlint.session import fault_log
 from qdqlint.session.freshness.packages import packages_stamp
 from qdqlint.session.remote import paths
@@ -28,7 +28,7 @@ class Workers:
         self._warm: tuple[object, WorkerProcess] | None = None
         self._libraries: tuple[str, ...] = ()
         self._cold_scripts: set[tuple[str, str]] = set()
-        self._setups: dict[tuple[str, str], Setup] = {}
+        self._setups: dict[tuple[str, str], ImportSetup] = {}
         self._running = threading.Lock()
 
     def run(

@@ -16,7 +16,7 @@ from typing import IO
 import msgpack
 
 import qdqlint
-from qdqlint.report.messages import Aborted, Exited, Frames, Message, decode, encode
+from qdqlint.report.messages import Aborted, Exited, FrameSplitter, Message, decode, encode
 from qdqlint.session import fault_log
 from qdqlint.session.remote.launcher import GREETING, Launcher, bundle
 from qdqlint.session.workers import host
@@ -129,7 +129,7 @@ class WorkerProcess:
                 write(data + b"\n")  # srun passes on whole lines only.
 
     def _read_frames(self, stream: IO[bytes]) -> None:
-        frames, heard = Frames(), b""
+        frames, heard = FrameSplitter(), b""
         with stream:
             while data := stream.read(1 << 16):
                 if self.launcher and not self._greeted.is_set():

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 
 from qdqlint.report import Conversion, Inputs
-from qdqlint.report.limits import MOST_LAYERS
 from qdqlint.report.messages import MEASURES, Depth, MeasureSettings
+from qdqlint.report.size_limits import MOST_LAYERS
 from qdqlint.worker.analysis.batch_selection import BatchSelection, LazyBatches, SelectedBatch, own_share
 from qdqlint.worker.analysis.random_inputs import is_noise, repeats_tokens
 from qdqlint.worker.capture.conversion import CapturedConversion
+from qdqlint.worker.capture.failures import UserCodeError
 from qdqlint.worker.capture.script import load_function
-from qdqlint.worker.capture.shield import UserCodeError, running_setting
 from qdqlint.worker.compare.measure import Measurement
 from qdqlint.worker.compare.model_pair import PassHook
 from qdqlint.worker.compare.qat_stage import QatStage
@@ -100,7 +100,7 @@ class Analysis:
 
     def _from_setting(self) -> Iterator[Batch]:
         assert self._measuring.inputs
-        with running_setting("inputs"):
+        with _running_setting("inputs"):
             items = islice(load_function(self._measuring.inputs)(), self._measuring.batches or None)
             for index, item in enumerate(items):
                 batch = Batch.of(item).cloned()
@@ -194,7 +194,7 @@ class Analysis:
         if not self._measuring.metric:
             return
         self._progress("Evaluating the metric", None)
-        with running_setting("metric"):
+        with _running_setting("metric"):
             metric = load_function(self._measuring.metric)
             before, after = (float(metric(model)) for model in self.captured.runnable())
         output = dataclasses.replace(self.result.output, float_metric=before, quantized_metric=after)
@@ -206,10 +206,10 @@ class Analysis:
             return
         custom: dict[str, Any] = {}
         if self._measuring.candidates:
-            with running_setting("candidates"):
+            with _running_setting("candidates"):
                 custom = dict(load_function(self._measuring.candidates)())
         models, calibration = self.captured.models, self.captured.calibration
-        with running_setting("candidates") if custom else contextlib.nullcontext():
+        with _running_setting("candidates") if custom else contextlib.nullcontext():
             shadows = ShadowRun(models, models.shadows(custom), self._loss if self._measuring.loss else None)
         self._progress("Calibrating candidates", None)
         shadows.calibrate(calibration if len(calibration) else self.batches)
@@ -229,5 +229,13 @@ class Analysis:
 
     def _loss(self, reference: torch.Tensor, candidate: torch.Tensor) -> float:
         assert self._measuring.loss
-        with running_setting("loss"):
+        with _running_setting("loss"):
             return float(load_function(self._measuring.loss)(reference, candidate))
+
+
+@contextlib.contextmanager
+def _running_setting(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise UserCodeError(f"The `{name}` setting failed: {type(error).__name__}: {error}") from error

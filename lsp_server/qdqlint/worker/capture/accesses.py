@@ -11,8 +11,8 @@ from pathlib import Path
 from types import BuiltinFunctionType, FrameType
 from typing import Any, Protocol
 
+from qdqlint.worker.capture.file_hooks import are_file_hooks_off
 from qdqlint.worker.capture.native_io import Intent
-from qdqlint.worker.capture.own_access import is_own_access
 from qdqlint.worker.capture.patching import when_imported, wrap
 from qdqlint.worker.capture.usercode import is_user_file, stack
 
@@ -67,7 +67,7 @@ def intent_of_flags(flags: int) -> Intent:
 
 def watch(watcher: Watcher) -> None:
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        if event in _EVENTS and not is_own_access():
+        if event in _EVENTS and not are_file_hooks_off():
             _audit(watcher, event, arguments)
 
     sys.addaudithook(audit)
@@ -152,7 +152,7 @@ def _spawn(watcher: Watcher, real: Callable[..., Any], /, *args: Any, **kwargs: 
 
 
 def _test(watcher: Watcher, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if args and kwargs.get("dir_fd") is None and not is_own_access():
+    if args and kwargs.get("dir_fd") is None and not are_file_hooks_off():
         called, frame = real.__name__, _caller()
         for frame in _callers():
             if _package_of(frame) not in sys.stdlib_module_names:
@@ -167,7 +167,7 @@ def _test(watcher: Watcher, real: Callable[..., Any], /, *args: Any, **kwargs: A
 
 
 def _readlink(watcher: Watcher, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if args and kwargs.get("dir_fd") is None and not is_own_access():
+    if args and kwargs.get("dir_fd") is None and not are_file_hooks_off():
         watcher.followed_link(args[0])
     return real(*args, **kwargs)
 

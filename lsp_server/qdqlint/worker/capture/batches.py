@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from qdqlint.worker.capture import descriptors
-from qdqlint.worker.capture.own_access import own_access
+from qdqlint.worker.capture.file_hooks import file_hooks_off
 from qdqlint.worker.compare.tensors import Batch, as_float
 
 _IN_MEMORY = 2 << 20
@@ -100,7 +100,7 @@ class BatchStore:
         if type(tensor) is not Tensor:  # A subclass could only be read back as a pickle.
             return tensor
         if not self._file:
-            with own_access():
+            with file_hooks_off():
                 self._file = tempfile.TemporaryFile()  # noqa: SIM115
             descriptors.reserve_file(self._file)
         start = self._file.seek(0, io.SEEK_END)

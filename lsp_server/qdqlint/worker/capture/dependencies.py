@@ -14,9 +14,9 @@ from qdqlint.report.library_caches import library_caches
 from qdqlint.report.messages import RunMetadata, Writes
 from qdqlint.report.stamps import digest, file_stamp, is_within, link_stamp, presence_stamp, settled_stamp
 from qdqlint.worker.capture import accesses
+from qdqlint.worker.capture.file_hooks import file_hooks_off
 from qdqlint.worker.capture.listening import listener
 from qdqlint.worker.capture.native_io import Intent
-from qdqlint.worker.capture.own_access import own_access
 
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/etc/", "/dev/")
 _MOST_TESTS = 200
@@ -51,7 +51,7 @@ class Dependencies:
     def metadata(self) -> RunMetadata:
         self._read_notes_of_forks()
         seen = {kind: dict(each) for kind, each in self._seen.items()}
-        with own_access():
+        with file_hooks_off():
             stamps = {path: self._as_left(path, stamp) for path, stamp in seen["tested"].items()}
             given = [path for path in list(self._given_to_programs) if os.path.isfile(path)]
             stamps |= {path: file_stamp(path) for path in given} | seen["read"]
@@ -77,7 +77,7 @@ class Dependencies:
     def opened(self, name: Any, intent: Intent) -> None:
         if not (path := self._path(name)):
             return
-        with own_access():
+        with file_hooks_off():
             if intent == "read":
                 self._read(path)
                 return
@@ -93,7 +93,7 @@ class Dependencies:
 
     def measured(self, name: Any) -> None:
         if path := self._path(name):
-            with own_access():
+            with file_hooks_off():
                 self._read(path) if os.path.isfile(path) else self.tested(path, by_user=True)
 
     def tested(self, name: Any, by_user: bool) -> None:
@@ -105,7 +105,7 @@ class Dependencies:
         if folder in self._seen["read"] or not (by_user or is_within(path, self._project)):
             return
         self._tests_by_folder[folder] += 1
-        with own_access():
+        with file_hooks_off():
             if self._tests_by_folder[folder] > _MOST_TESTS:
                 self._read(folder)
             else:
@@ -113,7 +113,7 @@ class Dependencies:
 
     def followed_link(self, name: Any) -> None:
         if (path := self._path(name)) and path not in self._seen["link"] and not self._is_output(path):
-            with own_access():
+            with file_hooks_off():
                 self._note("link", path, link_stamp(path))
 
     def replaced_tree(self, name: Any, is_removed: bool) -> None:
@@ -122,7 +122,7 @@ class Dependencies:
 
     def made_folder(self, name: Any) -> None:
         if path := self._path(name):
-            with own_access():
+            with file_hooks_off():
                 if not os.path.exists(path):
                     self._note("made", path)
 
@@ -141,7 +141,7 @@ class Dependencies:
         """None for what is not the user's data."""
         if not isinstance(name, str | bytes | os.PathLike):
             return None
-        with own_access():
+        with file_hooks_off():
             try:
                 path = os.path.abspath(os.fsdecode(name))
             except FileNotFoundError:  # The working directory is gone, and with it all that it held.

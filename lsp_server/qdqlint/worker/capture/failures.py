@@ -23,6 +23,10 @@ _NO_HISTOGRAM = re.compile(r"histc: range of .* is not finite")
 _ARGUMENTS = "Give its arguments after `--`, or in the `args` setting."
 
 
+class UserCodeError(Exception):
+    """What the user gave cannot be measured: a function that the settings name, or the model."""
+
+
 class _Explainers(list[Callable[[BaseException], str | None]]):
     """What the flows have given to `explain_errors`."""
 

@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any, Literal
 from urllib.parse import unquote, urlsplit
 
-from qdqlint.worker.capture.own_access import is_own_access
+from qdqlint.worker.capture.file_hooks import are_file_hooks_off
 from qdqlint.worker.capture.patching import when_imported, wrap, wrap_if_present
 from qdqlint.worker.capture.run_state import state
 
@@ -92,7 +92,7 @@ def open_through(opener: Opener) -> None:
 
 
 def _opener() -> Opener | None:
-    return None if is_own_access() else state().part(_Opening).opener
+    return None if are_file_hooks_off() else state().part(_Opening).opener
 
 
 def _wrap(function: _Function, module: ModuleType) -> None:

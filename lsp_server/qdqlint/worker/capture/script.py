@@ -18,8 +18,8 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from qdqlint.report import Failure
-from qdqlint.report.limits import MOST_SOURCE_BYTES, too_large
 from qdqlint.report.messages import Request
+from qdqlint.report.size_limits import MOST_SOURCE_BYTES, too_large
 from qdqlint.worker.capture.failures import failure_of
 from qdqlint.worker.capture.patching import wrap
 from qdqlint.worker.capture.usercode import is_user_file, module_files, real_path

@@ -10,7 +10,7 @@ from collections import deque
 from functools import partial
 from types import ModuleType
 
-from qdqlint.report.messages import Frames, Message, decode, encode
+from qdqlint.report.messages import FrameSplitter, Message, decode, encode
 
 
 class Channel:
@@ -21,7 +21,7 @@ class Channel:
         self.outgoing = outgoing
         self.msgpack = msgpack
         self._unpack = partial(msgpack.unpackb, unicode_errors="surrogatepass")  # As in file names.
-        self._frames = Frames()
+        self._frames = FrameSplitter()
         self._received: deque[bytes] = deque()
         self._sending = threading.Lock()
 

@@ -19,9 +19,9 @@ from importlib.machinery import PathFinder
 from typing import Any
 
 from qdqlint.report import Failure, Location
-from qdqlint.report.limits import MOST_SOURCE_BYTES
-from qdqlint.report.messages import Request, Setup
-from qdqlint.worker.capture.own_access import own_access
+from qdqlint.report.messages import ImportSetup, Request
+from qdqlint.report.size_limits import MOST_SOURCE_BYTES
+from qdqlint.worker.capture.file_hooks import file_hooks_off
 from qdqlint.worker.capture.patching import wrap
 from qdqlint.worker.capture.usercode import is_user_file, real_path, stack, user_location
 from qdqlint.worker.process import preload
@@ -77,20 +77,20 @@ class ImportSetupWatcher:
 
     def check_path(self) -> None:
         added = [each for each in sys.path if isinstance(each, str) and each not in self._path]
-        with own_access():
+        with file_hooks_off():
             for folder in added:
                 if not self._change and (name := _library_hidden_by(folder, self._path)):
                     self._change = f"put another `{name}` on the import path", None
 
     @property
-    def setup(self) -> Setup:
-        return Setup(self._early_files, steers_imports=self._change is not None)
+    def setup(self) -> ImportSetup:
+        return ImportSetup(self._early_files, steers_imports=self._change is not None)
 
     @property
     def failure(self) -> Failure | None:
         if not (self._change and self._request.warm):
             return None
-        with own_access():
+        with file_hooks_off():
             if preload.holds_only(_first_imports(self._request)):
                 return None
         what, location = self._change

@@ -14,7 +14,7 @@ from typing import Protocol
 
 from qdqlint.report import Failure
 from qdqlint.report.crashes import describe_death
-from qdqlint.report.messages import Aborted, Exited, Frames, Request, Started
+from qdqlint.report.messages import Aborted, Exited, FrameSplitter, Request, Started
 from qdqlint.worker.process import descendants, host
 from qdqlint.worker.process.channel import Channel
 from qdqlint.worker.process.crash_recorder import CrashRecorder
@@ -116,7 +116,7 @@ class _Child:
 
     def relay(self, source: int, channel: Channel, signals: list[int]) -> None:
         """Only whole frames are passed on, so a child that dies in mid-frame cannot garble the channel."""
-        frames = Frames()
+        frames = FrameSplitter()
         watched = [source, channel.incoming]
         deadline = float("inf")
         while not (channel.has_message or signals or time.monotonic() > deadline):

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable, Iterator
 
 from qdqlint.report import Location
-from qdqlint.report.messages import Precedent
+from qdqlint.report.messages import Allowlist
 from qdqlint.worker.capture.usercode import is_user_file
 
 RAISES_FOR_THE_SCRIPT = True
@@ -28,17 +28,17 @@ class NotAllowedError(PermissionError):
         self.location = location
 
 
-def allowlist_of(sources: Iterable[str], programs: Iterable[str]) -> Precedent:
+def allowlist_of(sources: Iterable[str], programs: Iterable[str]) -> Allowlist:
     libraries = {name for source in sources for name, _ in _imports(source)}
-    return Precedent(tuple(sorted(libraries - _REDIRECTED)), tuple(programs))
+    return Allowlist(tuple(sorted(libraries - _REDIRECTED)), tuple(programs))
 
 
-def check_program(allowlist: Precedent, program: str) -> None:
+def check_program(allowlist: Allowlist, program: str) -> None:
     if program not in allowlist.programs:
         raise NotAllowedError(f"`{program}`")
 
 
-def check_source(allowlist: Precedent, path: str, source: str) -> None:
+def check_source(allowlist: Allowlist, path: str, source: str) -> None:
     for name, line in _imports(source):
         if name not in _REDIRECTED and name not in allowlist.libraries and _is_library(name):
             raise NotAllowedError(f"`{name}`", Location(path, line))

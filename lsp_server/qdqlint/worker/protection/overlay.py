@@ -32,7 +32,7 @@ class Overlay:
     """Holds a protected run's changes to files, and shows them on top of the originals.
 
     Changed files lie under `changed/` by their absolute paths, and a mark in `deleted/` hides an original.
-    Its own calls of `os` and `shutil` must not be redirected: call it under `own_access`.
+    Its own calls of `os` and `shutil` must not be redirected: call it under `file_hooks_off`.
     """
 
     def __init__(self, folder: str, exempt: Sequence[str]) -> None:

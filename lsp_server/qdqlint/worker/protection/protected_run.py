@@ -14,8 +14,8 @@ from qdqlint.report.library_caches import compile_caches, library_caches
 from qdqlint.report.messages import Request
 from qdqlint.report.stamps import is_within
 from qdqlint.worker.capture.accesses import intent_of_flags
+from qdqlint.worker.capture.file_hooks import are_file_hooks_off, file_hooks_off
 from qdqlint.worker.capture.native_io import Intent, Opener, database_file
-from qdqlint.worker.capture.own_access import is_own_access, own_access
 from qdqlint.worker.protection import kernel, refusals
 from qdqlint.worker.protection.overlay import Overlay
 from qdqlint.worker.protection.redirect import Redirect
@@ -60,7 +60,7 @@ class ProtectedRun:
         return redirect.location
 
     def explain(self, failure: Failure, error: BaseException, programs: Collection[str]) -> Failure:
-        with own_access():
+        with file_hooks_off():
             return refusals.explained(failure, error, programs, has_written=not self._overlay.is_empty)
 
     def _refuse(self, event: str, arguments: tuple[Any, ...]) -> None:
@@ -74,8 +74,8 @@ class ProtectedRun:
         else:
             return
         for name in names:
-            if isinstance(name, str | bytes | os.PathLike) and not is_own_access():
-                with own_access():
+            if isinstance(name, str | bytes | os.PathLike) and not are_file_hooks_off():
+                with file_hooks_off():
                     path = os.path.realpath(os.fsdecode(name))
                     is_allowed = is_within(path, self._scratch) or self._overlay.is_exempt(path)
                 if not is_allowed:

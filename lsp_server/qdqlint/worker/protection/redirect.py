@@ -17,8 +17,8 @@ from types import BuiltinFunctionType
 from typing import Any
 
 from qdqlint.worker.capture.accesses import intent_of_flags, keep_abilities
+from qdqlint.worker.capture.file_hooks import are_file_hooks_off, file_hooks_off
 from qdqlint.worker.capture.native_io import Intent
-from qdqlint.worker.capture.own_access import is_own_access, own_access
 from qdqlint.worker.protection.listing import Listing
 from qdqlint.worker.protection.overlay import Entry, Overlay
 
@@ -43,7 +43,7 @@ class _StandIn:
         self._real, self._redirected = real, redirected
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_own_access():
+        if are_file_hooks_off():
             return self._real(*args, **kwargs)
         paths = [kwargs.pop(keyword) for keyword in _PATH_KEYWORDS if keyword in kwargs]
         return self._redirected(self._real, *args, *paths, **kwargs)
@@ -95,7 +95,7 @@ class Redirect:
         """The name to open in place of this one."""
         if not _is_path(name):
             return name
-        with own_access():
+        with file_hooks_off():
             if intent == "read" and self._overlay.is_empty:
                 return name
             entry = self._find(name, dir_fd, follow)
@@ -152,7 +152,7 @@ class Redirect:
         with _naming(name):
             descriptor: int = real(location, flags, *args, **kwargs)
         if stat.S_ISDIR(os.fstat(descriptor).st_mode):
-            with own_access():
+            with file_hooks_off():
                 self._folders[descriptor] = self._find(name, kwargs.get("dir_fd")).path
         return descriptor
 
@@ -177,7 +177,7 @@ class Redirect:
             return real(self._new(name, kwargs.get("dir_fd")), *args, **kwargs)
 
     def _new(self, name: Any, dir_fd: int | None) -> Any:
-        with own_access():
+        with file_hooks_off():
             if self._find(name, dir_fd, follow=False).location:
                 raise _error(errno.EEXIST, name)
         return self.location(name, "replace", dir_fd, follow=False)
@@ -192,13 +192,13 @@ class Redirect:
         real(copy, self._new(name, kwargs.get("dst_dir_fd")), **kwargs)
 
     def _remove(self, real: Real, name: Any, /, *, dir_fd: int | None = None) -> None:
-        with own_access():
+        with file_hooks_off():
             entry = self._find(name, dir_fd, follow=False)
             self._check_replaceable(entry, name, by_folder=real.__name__ == "rmdir")
             self._overlay.remove(entry)
 
     def _rename(self, _: Real, old: Any, new: Any, /, **kwargs: Any) -> None:
-        with own_access():
+        with file_hooks_off():
             source = self._find(old, kwargs.get("src_dir_fd"), follow=False)
             target = self._find(new, kwargs.get("dst_dir_fd"), follow=False)
             is_folder = stat.S_ISDIR(os.lstat(_existing(source, old)).st_mode)
@@ -230,7 +230,7 @@ class Redirect:
         """None for a folder that the run has not changed."""
         is_descriptor = isinstance(name, int)
         name = os.curdir if name is None else name
-        with own_access():
+        with file_hooks_off():
             if self._overlay.is_empty or not (is_descriptor or _is_path(name)):
                 return None
             entry = self._find(os.curdir, name) if is_descriptor else self._find(name)

@@ -7,7 +7,7 @@ import tempfile
 
 from qdqlint.report import Failure
 from qdqlint.report.messages import Aborted
-from qdqlint.report.plain import from_plain, to_plain
+from qdqlint.report.serialization import from_plain, to_plain
 from qdqlint.worker.capture import descriptors
 from qdqlint.worker.process.channel import Channel
 from qdqlint.worker.ranks.store import RankIdentity, RankStore

@@ -10,7 +10,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Literal
 
 from qdqlint.report import Failure, Location
-from qdqlint.report.plain import from_plain, to_plain
+from qdqlint.report.serialization import from_plain, to_plain
 
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import Store

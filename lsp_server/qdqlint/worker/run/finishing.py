@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from qdqlint.report.messages import Depth
-from qdqlint.worker.run.guard import FaultGuard
+from qdqlint.worker.run.fault_guard import FaultGuard
 from qdqlint.worker.run.publisher import Publisher
 from qdqlint.worker.run.results import RunResults
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from qdqlint.report.messages import Milestone
 from qdqlint.worker.protection.file_access import FileAccess
-from qdqlint.worker.run.guard import FaultGuard
+from qdqlint.worker.run.fault_guard import FaultGuard
 
 
 @dataclass

@@ -15,7 +15,7 @@ from qdqlint.worker.process.channel import Channel
 from qdqlint.worker.process.import_setup import ImportSetupWatcher
 from qdqlint.worker.protection.file_access import FileAccess
 from qdqlint.worker.ranks import merging
-from qdqlint.worker.run.guard import FaultGuard
+from qdqlint.worker.run.fault_guard import FaultGuard
 from qdqlint.worker.run.milestone import MilestoneTracker
 from qdqlint.worker.run.results import RunResults
 

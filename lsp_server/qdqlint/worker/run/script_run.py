@@ -26,8 +26,8 @@ from qdqlint.worker.protection.file_access import FileAccess
 from qdqlint.worker.ranks import collectives
 from qdqlint.worker.ranks.coordinator import RankCoordinator
 from qdqlint.worker.ranks.death_notifier import RankDeathNotifier
+from qdqlint.worker.run.fault_guard import FaultGuard
 from qdqlint.worker.run.finishing import finish
-from qdqlint.worker.run.guard import FaultGuard
 from qdqlint.worker.run.milestone import MilestoneTracker
 from qdqlint.worker.run.publisher import Publisher
 from qdqlint.worker.run.results import RunResults

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from qdqlint.report import Location, QParams
 from qdqlint.worker.capture.batches import content_key
-from qdqlint.worker.capture.shield import UserCodeError
+from qdqlint.worker.capture.failures import UserCodeError
 from qdqlint.worker.compare.fake_quant import fake_quantize
 from qdqlint.worker.compare.statistics import energy
 from qdqlint.worker.compare.tensors import Batch, same_randomness

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from qdqlint.report.temp_folders import is_in_memory, temp_folders
 from qdqlint.worker import capture
-from qdqlint.worker.capture.own_access import own_access
+from qdqlint.worker.capture.file_hooks import file_hooks_off
 
 _FILE_BYTES = 1 << 30
 """A file is only freed as a whole, so one must not serve every model of a long script."""
@@ -63,7 +63,7 @@ class _OpenFiles(weakref.WeakSet[_File]):
 
 def write(data: memoryview) -> Extent:
     reasons, files = [], capture.state().part(_OpenFiles)
-    with files.lock, own_access():
+    with files.lock, file_hooks_off():
         for folder in temp_folders():
             try:
                 return _file_with_room(files, folder, len(data)).append(data)

@@ -11,7 +11,8 @@ from qdqlint.report import Conversion
 from qdqlint.report.messages import MeasureSettings
 from qdqlint.worker import capture
 from qdqlint.worker.analysis.analysis import Analysis
-from qdqlint.worker.capture.shield import UserCodeError, own_work
+from qdqlint.worker.analysis.script_state import script_state_set_aside
+from qdqlint.worker.capture.failures import UserCodeError
 from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.flows.handmade import conversion_of
 
@@ -30,7 +31,7 @@ def measure(float_model: nn.Module, quantized_model: nn.Module, inputs: Any) -> 
         raise ValueError("`inputs` is empty")
 
     listener = capture.listener()
-    with capture.paused(), own_work():
+    with capture.paused(), script_state_set_aside():
         try:
             captured = conversion_of(float_model, quantized_model, batches)
         except UserCodeError as error:

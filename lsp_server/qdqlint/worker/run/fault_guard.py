@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from qdqlint.report import Failure
 from qdqlint.worker import capture
 from qdqlint.worker.capture import blame
-from qdqlint.worker.capture.failures import failure_of
+from qdqlint.worker.capture.failures import UserCodeError, failure_of
 from qdqlint.worker.capture.script import print_to_stderr
 from qdqlint.worker.capture.usercode import user_location
 from qdqlint.worker.process.crash_recorder import CrashRecorder
@@ -66,10 +66,10 @@ class FaultGuard:
     def measuring(self) -> Iterator[None]:
         """For work that runs models. It also sets the script's random state and torch's modes aside."""
         with self.recording():
-            from qdqlint.worker.capture.shield import UserCodeError, own_work
+            from qdqlint.worker.analysis.script_state import script_state_set_aside
 
             try:
-                with own_work(), collectives.local_wrappers():
+                with script_state_set_aside(), collectives.local_wrappers():
                     yield
             except UserCodeError as error:
                 cause = failure_of(error.__cause__ or error, may_be_ours=False)

@@ -1,4 +1,4 @@
-"""Keeps our own work and the user's code apart: their state, and their errors."""
+"""Keeps a measurement from changing what the script computes afterwards."""
 
 from __future__ import annotations
 
@@ -12,12 +12,8 @@ import torch
 from qdqlint.worker.compare.tensors import same_randomness
 
 
-class UserCodeError(Exception):
-    """What the user gave cannot be measured: a function that the settings name, or the model."""
-
-
 @contextlib.contextmanager
-def own_work() -> Iterator[None]:
+def script_state_set_aside() -> Iterator[None]:
     """Keeps our passes from changing the script's random state or warnings, and its modes out of them."""
     state = random.getstate()
     try:
@@ -26,11 +22,3 @@ def own_work() -> Iterator[None]:
             yield
     finally:
         random.setstate(state)
-
-
-@contextlib.contextmanager
-def running_setting(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise UserCodeError(f"The `{name}` setting failed: {type(error).__name__}: {error}") from error

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any, Literal, TypeVar
 
-from qdqlint.report.collector import without_collections
+from qdqlint.report.gc_pause import gc_paused
 
 T = TypeVar("T")
 _Reader = Callable[[Any], Any]
@@ -45,7 +45,7 @@ def _field_names(cls: Any) -> tuple[str, ...]:
     return tuple(getattr(cls, "__dataclass_fields__", ()))
 
 
-@without_collections()
+@gc_paused()
 def from_plain(cls: type[T], data: Any) -> T:
     try:
         return typing.cast(T, _reader(typing.cast(Any, cls))(data))

@@ -14,12 +14,12 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def is_own_access() -> bool:
+def are_file_hooks_off() -> bool:
     return _thread.is_own
 
 
 @contextlib.contextmanager
-def own_access() -> Iterator[None]:
+def file_hooks_off() -> Iterator[None]:
     before, _thread.is_own = _thread.is_own, True
     try:
         yield

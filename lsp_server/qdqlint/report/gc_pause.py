@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 
 @contextlib.contextmanager
-def without_collections() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """A tree has no cycles, and the search for some grows faster than the tree does."""
     if not gc.isenabled():
         yield
