@@ -4,15 +4,15 @@ import re
 import textwrap
 
 import pytest
-from qdqlint.session.diagnosis import Diagnosis
-from qdqlint.session.offers import Offers
-from qdqlint.session.view import View
 
 from qdqlint.fixes import writing
 from qdqlint.fixes.builder import EditBuilder, NotEditableError
 from qdqlint.fixes.effects import unmet_promise
 from qdqlint.rules.fix_types import SetConfig
+from qdqlint.session.diagnostics.diagnosis import Diagnosis
+from qdqlint.session.diagnostics.view import DiagnosisView
 from qdqlint.session.disk import on_disk
+from qdqlint.session.fixing.offers import Offers
 from qdqlint.session.workers import RunCallbacks
 from tests.project import diagnostics_of, report_of
 from tests.worker.scripts import text_at, told
@@ -111,8 +111,8 @@ def apply(project, edits):
     return project.analyze()
 
 
-def spelled(session, plan):
-    return writing.edits_for(plan, report_of(session), EditBuilder(on_disk, lambda location: location), None)
+def spelled(session, fix):
+    return writing.edits_for(fix, report_of(session), EditBuilder(on_disk, lambda location: location), None)
 
 
 def test_a_healthy_model_has_the_figures_of_its_kernels(project):
@@ -155,7 +155,7 @@ def test_each_action_for_a_planted_fault_keeps_its_promise(project, script, culp
     before, diagnostic = project.printed_sqnr(), serious(session)[0]
     assert (diagnostic.code, diagnostic.layers[0]) == ("low-sqnr", culprit)
 
-    offers = Offers(session, View(Diagnosis(report_of(session), session.settings), on_disk))
+    offers = Offers(session, DiagnosisView(Diagnosis(report_of(session), session.settings), on_disk))
     offers.measure(offers.for_finding(diagnostic.findings[0]), RunCallbacks())
     measured = offers.for_finding(diagnostic.findings[0])
     assert any("in float" in offer.title for offer in measured)
@@ -163,7 +163,7 @@ def test_each_action_for_a_planted_fault_keeps_its_promise(project, script, culp
         runs_of(apply(project, offer.edits))
         promised = float(re.search(r"→ (-?[\d.]+) dB", offer.title)[1])
         assert project.printed_sqnr() == pytest.approx(promised, abs=0.5), offer.title
-    assert measured[0].verdict.sqnr_db > before + 6
+    assert measured[0].measured.sqnr_db > before + 6
 
 
 def test_swaps_add_up_and_a_second_one_replaces_the_first(project):
@@ -197,8 +197,8 @@ def test_an_lstm_is_charged_through_its_last_state(project):
     assert text_at(lstm.calls[0]).startswith("return self.out(self.lstm(")
     assert lstm.candidate("float16").local_sqnr_db > lstm.local_sqnr_db + 10
 
-    plan = SetConfig(0, {"lstm": ("float16",)}, everywhere=("per-channel",))
-    assert unmet_promise(plan, run, runs_of(apply(project, spelled(session, plan)))[0]) is None
+    fix = SetConfig(0, {"lstm": ("float16",)}, everywhere=("per-channel",))
+    assert unmet_promise(fix, run, runs_of(apply(project, spelled(session, fix)))[0]) is None
 
 
 def test_calibration_that_we_did_not_see_gives_the_same_figures(project):
@@ -290,8 +290,8 @@ def test_qat_compares_the_converted_model_with_both_others(project):
     assert run.output.sqnr_db == pytest.approx(project.printed_sqnr(), abs=0.05)
     assert run.output.converted_against_fake.sqnr_db == pytest.approx(told(project.output)[0], abs=0.05)
 
-    plan = SetConfig(0, {"conv": ("per-channel",), "mix": ("float",)})
-    assert unmet_promise(plan, run, runs_of(apply(project, spelled(session, plan)))[0]) is None
+    fix = SetConfig(0, {"conv": ("per-channel",), "mix": ("float",)})
+    assert unmet_promise(fix, run, runs_of(apply(project, spelled(session, fix)))[0]) is None
 
 
 def test_a_model_without_a_name_gets_a_snippet(project):

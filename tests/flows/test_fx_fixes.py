@@ -1,12 +1,12 @@
 import pytest
-from qdqlint.session.diagnosis import Diagnosis
-from qdqlint.session.offers import Offers
-from qdqlint.session.view import View
 
 from qdqlint.fixes.builder import EditBuilder, NotEditableError
 from qdqlint.fixes.writing import edits_for
 from qdqlint.rules.fix_types import SetConfig
+from qdqlint.session.diagnostics.diagnosis import Diagnosis
+from qdqlint.session.diagnostics.view import DiagnosisView
 from qdqlint.session.disk import on_disk
+from qdqlint.session.fixing.offers import Offers
 from qdqlint.session.workers import RunCallbacks
 from tests.flows.fx_scripts import analyze
 from tests.project import report_of
@@ -31,17 +31,17 @@ print(f"output SQNR {sqnr(model, quantized, batches):.2f} dB")
 
 
 def view_of(session):
-    return View(Diagnosis(report_of(session), session.settings), on_disk)
+    return DiagnosisView(Diagnosis(report_of(session), session.settings), on_disk)
 
 
-def edited(session, plan):
+def edited(session, fix):
     view = view_of(session)
-    (edit,) = edits_for(plan, view.report, EditBuilder(view.source, view.move), None)
+    (edit,) = edits_for(fix, view.report, EditBuilder(view.source, view.move), None)
     return edit.after
 
 
-def apply(project, session, plan):
-    project.write("quantize.py", text := edited(session, plan))
+def apply(project, session, fix):
+    project.write("quantize.py", text := edited(session, fix))
     session = project.analyze()
     assert report_of(session).failure is None, project.output
     return session, text
@@ -53,12 +53,12 @@ def test_an_action_on_a_planted_fault_keeps_its_promise(project):
     before, offers = project.printed_sqnr(), Offers(session, view_of(session))
     layer = report_of(session).conversions[0].layers_by_name()["first"]
     offers.measure(offers.for_layer(0, layer)[:1], RunCallbacks())
-    best = next(offer for offer in offers.for_layer(0, layer) if offer.verdict)
-    assert best.plan.layers == {"first": ("per-channel",)}
+    best = next(offer for offer in offers.for_layer(0, layer) if offer.measured)
+    assert best.fix.layers == {"first": ("per-channel",)}
 
-    session, text = apply(project, session, best.plan)
+    session, text = apply(project, session, best.fix)
     assert 'mapping.set_module_name("first", MIN_MAX._replace(weight=default_per_channel_weight' in text
-    assert project.printed_sqnr() == pytest.approx(best.verdict.sqnr_db, abs=0.5)
+    assert project.printed_sqnr() == pytest.approx(best.measured.sqnr_db, abs=0.5)
     assert project.printed_sqnr() > before + 15
 
     again = edited(session, SetConfig(0, {"first": ("float",)}))

@@ -4,15 +4,15 @@ import re
 import textwrap
 
 import pytest
-from qdqlint.session.diagnosis import Diagnosis
-from qdqlint.session.offers import Offers
-from qdqlint.session.view import View
 
 from qdqlint.fixes import writing
 from qdqlint.fixes.builder import EditBuilder, NotEditableError
 from qdqlint.rules.fix_types import SetConfig
 from qdqlint.rules.summary import headline
+from qdqlint.session.diagnostics.diagnosis import Diagnosis
+from qdqlint.session.diagnostics.view import DiagnosisView
 from qdqlint.session.disk import on_disk
+from qdqlint.session.fixing.offers import Offers
 from qdqlint.session.workers import RunCallbacks
 from tests.project import diagnostics_of, report_of
 
@@ -70,9 +70,9 @@ def messages(session, code):
     return [each.message for each in diagnostics_of(session) if each.code == code]
 
 
-def apply(project, session, plan):
-    workspace = EditBuilder(on_disk, lambda location: location)
-    (edit,) = writing.edits_for(plan, report_of(session), workspace, None)
+def apply(project, session, fix):
+    builder = EditBuilder(on_disk, lambda location: location)
+    (edit,) = writing.edits_for(fix, report_of(session), builder, None)
     project.write("quantize.py", edit.after)
     return project.analyze()
 
@@ -129,12 +129,12 @@ def test_a_planted_fault_is_found_and_its_fix_keeps_the_promise(project):
     assert [call.line for call in layer.calls] == [16]
 
     before = project.printed_sqnr()
-    offers = Offers(session, View(Diagnosis(report_of(session), session.settings), on_disk))
+    offers = Offers(session, DiagnosisView(Diagnosis(report_of(session), session.settings), on_disk))
     offers.measure(offers.for_layer(0, layer)[:1], RunCallbacks())
-    best = next(each for each in offers.for_layer(0, layer) if each.verdict)
+    best = next(each for each in offers.for_layer(0, layer) if each.measured)
     project.write("quantize.py", best.edits[0].after)
     session = project.analyze()
-    assert project.printed_sqnr() == pytest.approx(best.verdict.sqnr_db, abs=0.5)
+    assert project.printed_sqnr() == pytest.approx(best.measured.sqnr_db, abs=0.5)
     assert project.printed_sqnr() > before + 15
 
     session = apply(project, session, SetConfig(0, {"middle": ("float",)}))
