@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from qdqlint.session.fixing.fixer import CannotFixError, bring_up_to_date
+from qdqlint.session.fixing.trials import TrialRunner
 from qdqlint.session.workers import RunCallbacks, Workers
 from tests.project import Project
 from tests.protection.systems import LACKING, files_in, python_with
@@ -129,7 +130,7 @@ class Disk:
         """With another value to write. It must change nothing."""
         before = files_in(self.home)
         edited = self.script.read_text().replace("VALUE = 1", "VALUE = 2")
-        report = session.trial({str(self.script): edited}, RunCallbacks(), **options)
+        report = TrialRunner(session).execute({str(self.script): edited}, RunCallbacks(), **options)
         assert files_in(self.home) == before
         return report
 
@@ -233,7 +234,9 @@ def test_the_scratch_folder_is_gone_after_a_run_that_is_killed(disk):
     killed = "import os\nopen('new', 'w')\nprint(os.environ['TMPDIR'], flush=True)\nos.kill(os.getpid(), 9)"
     printed = []
     assert (
-        session.trial({str(disk.script): killed}, RunCallbacks(output=printed.append)).failure.kind
+        TrialRunner(session)
+        .execute({str(disk.script): killed}, RunCallbacks(output=printed.append))
+        .failure.kind
         == "crashed"
     )
     scratch = Path("".join(printed).strip()).parent

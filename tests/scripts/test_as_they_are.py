@@ -6,6 +6,7 @@ import textwrap
 import pytest
 
 from qdqlint.rules import bad_calibration
+from qdqlint.session.fixing.trials import TrialRunner
 from qdqlint.session.session import Session
 from qdqlint.session.target import Target
 from qdqlint.session.workers import RunCallbacks
@@ -85,7 +86,7 @@ def test_hydra(project):
     assert session.staleness() is None
     outputs = set(project.root.rglob("*"))
     assert session.obstacle_to_rerun() is None
-    assert session.trial({}, RunCallbacks()).conversions
+    assert TrialRunner(session).execute({}, RunCallbacks()).conversions
     assert set(project.root.rglob("*")) == outputs
     project.write("conf/config.yaml", "flow: eager\nbatches: 0\n")
     assert session.staleness() == "config.yaml changed"
