@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from qdqlint.session.fixing.trials import TrialRunner
 from qdqlint.session.workers import RunCallbacks
 from tests.worker.scripts import analyze
 
@@ -154,8 +155,9 @@ def test_a_trial_of_code_that_was_then_changed_back_is_not_kept(project):
     session = analyzed(project, "import helper")
     helper.write_text("WIDTH = 9\n")
     assert (
-        session.trial({}, RunCallbacks()).failure.message == "helper.py changed while the fix was measured."
+        TrialRunner(session).execute({}, RunCallbacks()).failure.message
+        == "helper.py changed while the fix was measured."
     )
     helper.write_text("WIDTH = 8\n")
     assert session.staleness() is None
-    assert session.known_trial({}) is None
+    assert TrialRunner(session).stored({}) is None

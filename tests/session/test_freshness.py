@@ -10,8 +10,8 @@ from contextlib import closing
 import numpy
 import pytest
 
-from qdqlint.session import record
-from qdqlint.session.freshness import snapshot
+from qdqlint.session.fixing.trials import TrialRunner
+from qdqlint.session.freshness import conditions, snapshot
 from qdqlint.session.workers import RunCallbacks
 
 SCRIPT = """\
@@ -124,7 +124,7 @@ def test_new_variables_give_the_new_figures(project, monkeypatch):
     assert checked(project) == (20, False)
     runs = project.session().record.report.conversions
     assert [round(run.output.sqnr_db) for run in runs] == [20] * len(VARIABLES)
-    assert b"0.1" not in repr(project.session().record.surroundings.variables).encode()
+    assert b"0.1" not in repr(project.session().record.fingerprint.variables).encode()
 
 
 def test_what_cannot_matter_leaves_results_fresh(project, monkeypatch):
@@ -164,8 +164,11 @@ def test_data_that_changes_during_a_search_voids_its_trials(project):
     binary(project.root / "input", 0.01)
     session = project.analyze()
     binary(project.root / "input", 0.1)
-    assert session.trial({}, RunCallbacks()).failure.message == "input changed while the fix was measured."
-    assert session.known_trial({}) is None
+    assert (
+        TrialRunner(session).execute({}, RunCallbacks()).failure.message
+        == "input changed while the fix was measured."
+    )
+    assert TrialRunner(session).stored({}) is None
 
 
 def test_data_that_changes_unseen_during_a_run_is_stale_and_an_unseen_output_is_not(project):
@@ -178,7 +181,7 @@ def test_data_that_changes_unseen_during_a_run_is_stale_and_an_unseen_output_is_
 def test_other_code_of_our_own_makes_results_stale(project, monkeypatch):
     project.write("quantize.py", SCRIPT.format("error = 0.01"))
     checked(project)
-    monkeypatch.setattr(record, "own_code_stamp", lambda: "another release")
+    monkeypatch.setattr(conditions, "own_code_stamp", lambda: "another release")
     assert project.session().staleness() == "qdqlint changed"
 
 

@@ -11,6 +11,7 @@ import pytest
 
 from qdqlint.report import Failure, Location, Report
 from qdqlint.report.messages import MeasureSettings, Request
+from qdqlint.session.fixing.trials import TrialRunner
 from qdqlint.session.remote import paths
 from qdqlint.session.remote.launcher import launcher_of, torchrun_of
 from qdqlint.session.target import interpreter
@@ -73,7 +74,7 @@ def test_failures_and_overlays_are_in_local_terms(launched):
     launched.write("quantize.py", COMPARED + "import helper")
     session = launched.analyze()
     session.record = dataclasses.replace(session.record, milestone=None)
-    failure = session.trial({str(helper): "\n1 / 0\n"}, RunCallbacks()).failure
+    failure = TrialRunner(session).execute({str(helper): "\n1 / 0\n"}, RunCallbacks()).failure
     assert (failure.location.path, failure.location.line) == (str(helper), 2)
     assert f'File "{helper}", line 2' in failure.traceback
 

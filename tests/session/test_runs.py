@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from qdqlint.session.fixing.trials import TrialRunner
 from qdqlint.session.workers import CancelledError, RunCallbacks
 from tests.project import report_of
 from tests.worker.scripts import analyze, text_at, write_script
@@ -53,7 +54,7 @@ def test_a_trial_runs_the_overlay_and_leaves_the_file(project):
     script = project.root / "quantize.py"
     text = script.read_text()
     edited = text.replace("noise(4, 8))", "noise(4, 8), xnnpack(is_per_channel=True))")
-    (run,) = session.trial({str(script): edited}, RunCallbacks()).conversions
+    (run,) = TrialRunner(session).execute({str(script): edited}, RunCallbacks()).conversions
     assert {layer.weight_qparams.granularity for layer in run.layers} == {"per-channel"}
     assert script.read_text() == text
 

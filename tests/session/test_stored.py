@@ -32,8 +32,8 @@ def without_newer_fields(now, then):
 def test_a_cache_record(release):
     (entry,) = release.glob("*.record")
     written = msgpack.unpackb(msgpack.unpackb(entry.read_bytes())[2])
-    del written["entry"]
-    written["metadata"] = written.pop("receipt")
+    del written["entry"], written["witnessed_at"]  # That time meant nothing to another process.
+    written["metadata"], written["signature"] = written.pop("receipt"), written.pop("consent")
     cache = Cache(release)
     record = cache.load(Target(SCRIPT), ())
     assert without_newer_fields(to_plain(record), written) == written

@@ -53,9 +53,6 @@ def _submit(server: Server, script: Script, urgency: Urgency, work: Callable[[Ru
     def then() -> None:
         script.has_run = True
         server.show_new_results()
-        if script.session.interruption:
-            server.inform(f"{script.name} was not run, because {script.session.interruption}.")
-            script.session.interruption = None
         for diagnostic in [each for each in script.view.diagnostics if each.shows_fixes][:_EAGER_FINDINGS]:
             measure(server, script, script.offers.for_diagnostic(diagnostic), Urgency.FIX)
 

@@ -25,8 +25,13 @@ from qdqlint.session.target import Target
 from qdqlint.source.files import write_atomically
 
 _FORMAT = 1
-_METADATA = "receipt"
-"""The key of `Record.metadata` in this format."""
+_KEYS = {
+    "metadata": "receipt",
+    "signature": "consent",
+    "fingerprint": "surroundings",
+    "allowlist": "precedent",
+}
+"""The fields of `Record` that this format stores under another name."""
 _MOST_BYTES = 512 << 20
 _ABANDONED_S = 3600
 """The age at which a half-written file is one whose process was killed."""
@@ -47,11 +52,10 @@ def _joined(packed: dict[str, bytes]) -> bytes:
 class Cache:
     """The last record of each script, and an index from each of the user's files to its scripts."""
 
-    def __init__(self, folder: Path | None = None, most_bytes: int = _MOST_BYTES) -> None:
+    def __init__(self, folder: Path | None = None) -> None:
         self.folder = folder or Path(
             os.environ.get("QDQLINT_CACHE_DIR") or platformdirs.user_cache_dir("qdqlint")
         )
-        self._most_bytes = most_bytes
         self._last_reports: dict[int, tuple[Report, bytes]] = {}
 
     def load(self, target: Target, args: Sequence[str]) -> Record | None:
@@ -59,11 +63,10 @@ class Cache:
         try:
             with gc_paused():
                 data = self._read(entry)
-                record = from_plain(Record, {**data, "metadata": data[_METADATA]})
+                fields = {name: data[key] for name, key in _KEYS.items() if key in data}
+                return from_plain(Record, data | fields) if data["entry"] == entry.name else None
         except (ValueError, TypeError, KeyError):
             return None
-        is_of_script = bool(target.module) or record.report.script == target.script
-        return record if data.get("entry") == entry.name or ("entry" not in data and is_of_script) else None
 
     def store(self, target: Target, args: Sequence[str], record: Record) -> None:
         try:
@@ -112,8 +115,7 @@ class Cache:
             for each in (record.report, *trials.values())
         }
         rest = to_plain(dataclasses.replace(record, report=Report(""), trials={}))
-        fields = {name: _pack(value) for name, value in (rest | {"entry": entry}).items()}
-        fields[_METADATA] = fields.pop("metadata")
+        fields = {_KEYS.get(name, name): _pack(value) for name, value in (rest | {"entry": entry}).items()}
         fields["report"] = reports[id(record.report)][1]
         fields["trials"] = _joined({key: reports[id(each)][1] for key, each in trials.items()})
         return _joined(fields)
@@ -139,5 +141,5 @@ class Cache:
         total = 0
         for position, (_, size, file) in enumerate(sorted(entries, reverse=True)):
             total += size
-            if total > self._most_bytes and position > 0:
+            if total > _MOST_BYTES and position > 0:
                 file.unlink(missing_ok=True)

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
 import platform
 import sys
 import traceback
+from dataclasses import replace
 from pathlib import Path
 
 import platformdirs
 
 from qdqlint import __version__
-from qdqlint.report import Failure, Report
+from qdqlint.report import Failure
 from qdqlint.report.crashes import OWN_FAULT, summary_of
+from qdqlint.report.messages import Results
 from qdqlint.report.stamps import digest
 
 _MOST_FILES = 20
@@ -32,11 +33,11 @@ def own_fault(error: BaseException) -> str:
     return _logged(failure_of(error)).message
 
 
-def with_log(report: Report) -> Report:
-    """If the report's failure is ours, it is logged, and says where."""
-    if report.failure and report.failure.kind == "internal":
-        return dataclasses.replace(report, failure=_logged(report.failure))
-    return report
+def with_log(results: Results) -> Results:
+    """If the run's failure is ours, it is logged, and says where."""
+    if (failure := results.report.failure) and failure.kind == "internal":
+        return replace(results, report=replace(results.report, failure=_logged(failure)))
+    return results
 
 
 def _logged(failure: Failure) -> Failure:
@@ -50,7 +51,7 @@ def _logged(failure: Failure) -> Failure:
         with contextlib.suppress(OSError):
             print(text, file=sys.stderr)
         advice = f"Its log could not be written ({error}), and went to stderr."
-    return dataclasses.replace(failure, message=f"{failure.message.removesuffix('.')}. {advice}")
+    return replace(failure, message=f"{failure.message.removesuffix('.')}. {advice}")
 
 
 def _write(text: str) -> Path:

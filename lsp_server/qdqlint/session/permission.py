@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import hmac
 import logging
 import os
@@ -11,15 +10,14 @@ from functools import cache
 
 import platformdirs
 
-from qdqlint.report.messages import ALLOW_WRITES, Allowlist, Request, Results
+from qdqlint.report.messages import ALLOW_WRITES
 from qdqlint.session.freshness.conditions import Conditions, program_of
-from qdqlint.session.freshness.project_fingerprint import Fingerprinter
 from qdqlint.session.record import Record
 from qdqlint.session.target import Target
 from qdqlint.settings import Settings
 from qdqlint.source.files import write_atomically
 
-OTHER_PROGRAM = (
+_OTHER_PROGRAM = (
     "it has not yet run at your request with this `python`, `env`, `cwd` and `launcher`, "
     "and the functions that the settings name"
 )
@@ -31,7 +29,7 @@ log = logging.getLogger(__name__)
 
 def obstacle_to_rerun(target: Target, record: Record | None, settings: Settings, cwd: str) -> str | None:
     milestone = record and record.milestone
-    if not (record and milestone) or record.consent != consent_to(target, record.conditions):
+    if not (record and milestone) or record.signature != signature_of(target, record.conditions):
         return "it has not yet run at your request"
     if obstacle := obstacle_to_trial(record, settings, cwd):
         return obstacle
@@ -43,38 +41,20 @@ def obstacle_to_rerun(target: Target, record: Record | None, settings: Settings,
 
 def obstacle_to_trial(record: Record, settings: Settings, cwd: str) -> str | None:
     is_same_program = record.conditions.program == program_of(settings, cwd)
-    return obstacle_to_protection(record, settings) if is_same_program else OTHER_PROGRAM
+    return obstacle_to_protection(record, settings) if is_same_program else _OTHER_PROGRAM
 
 
 def obstacle_to_protection(record: Record | None, settings: Settings) -> str | None:
-    precedent = record and record.precedent
-    if settings.allow_writes or not (precedent and precedent.unredirectable_write):
+    allowlist = record and record.allowlist
+    if settings.allow_writes or not (allowlist and allowlist.unredirectable_write):
         return None
     return (
-        f"it writes {os.path.basename(precedent.unredirectable_write)} in a way that qdqlint cannot "
+        f"it writes {os.path.basename(allowlist.unredirectable_write)} in a way that qdqlint cannot "
         f"redirect, and this system cannot refuse the write; {ALLOW_WRITES}"
     )
 
 
-def next_precedent(
-    last: Record | None, request: Request, results: Results, fingerprinter: Fingerprinter | None
-) -> Allowlist | None:
-    """What is known, after this run, of how the script writes files when nothing stops it."""
-    seen = results.metadata.precedent
-    if request.is_protected:
-        return last.precedent if last else None
-    # Behind a launcher we cannot compare the files, so nothing counts as harmless.
-    if not (seen and fingerprinter):
-        return seen and Allowlist()
-    write = fingerprinter.unredirectable_write(results)
-    if results.final and not (results.report.failure or request.stop_at or request.until != "end"):
-        return dataclasses.replace(seen, unredirectable_write=write)
-    # A run that ended early has not shown all that the script does.
-    known = (last and last.precedent) or Allowlist()
-    return dataclasses.replace(known, unredirectable_write=write or known.unredirectable_write)
-
-
-def consent_to(target: Target, conditions: Conditions) -> str:
+def signature_of(target: Target, conditions: Conditions) -> str:
     """Proof that this user asked for a run. A cache may come with a workspace, so its word is not enough."""
     run = repr((target.script, target.module, conditions.program))
     return hmac.new(_key(), run.encode("utf-8", "surrogatepass"), "sha256").hexdigest()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -15,15 +14,9 @@ from qdqlint.session.disk import Texts, on_disk
 from qdqlint.session.freshness.conditions import Conditions
 from qdqlint.session.freshness.ignored import IgnoredChanges
 from qdqlint.session.freshness.project_fingerprint import ProjectFingerprint, is_among
-from qdqlint.session.remote.launcher import launcher_of
-from qdqlint.session.target import environment
-from qdqlint.settings import Settings
 from qdqlint.source.anchors import anchors
 from qdqlint.source.entry_points import conversion_lines
 from qdqlint.source.text import parsed
-
-_RECENT_S = 5.0
-"""Long enough to show a run's own results."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,14 +38,12 @@ class Record:
     """What the script gave with an edit, by the edit's digest."""
     searches: tuple[SearchRecord, ...] = ()
     """The last one of each conversion. They outlast the run that they started from."""
-    consent: str = ""
+    signature: str = ""
     """Proves that this user asked for a run of `conditions.program`."""
-    witnessed_at: float = field(default=0.0, compare=False)
-    """When this process last saw the files on a launcher's side. It is 0 in what comes from the cache."""
-    surroundings: ProjectFingerprint | None = None
+    fingerprint: ProjectFingerprint | None = None
     """None behind a launcher."""
-    precedent: Allowlist | None = None
-    """What the user's own run did, if the system cannot refuse writes."""
+    allowlist: Allowlist | None = None
+    """What the user's own run used, if the system cannot refuse writes."""
 
     def changed_text(self, texts: Texts) -> str | None:
         for path, text in self.report.sources.items():
@@ -61,20 +52,11 @@ class Record:
                 return f"{os.path.basename(path)} changed"
         return None
 
-    def change_outside_code(self, settings: Settings, cwd: str, ignored: IgnoredChanges) -> str | None:
-        reason = Conditions.of(settings, cwd).difference(self.conditions)
-        if launcher_of(settings):
-            # Only the launcher could tell, and it is not started without being asked.
-            is_recent = 0 <= time.time() - self.witnessed_at < _RECENT_S
-            return reason or (None if is_recent else "files on the launcher's side may have changed")
-        variables = (f"${name} changed" for name in self._changed_variables(environment(settings), ignored))
-        files = (f"{os.path.basename(path)} changed" for path in self.changed_files(ignored))
-        return reason or next(variables, None) or next(files, None)
-
-    def _changed_variables(self, env: dict[str, str], ignored: IgnoredChanges) -> Iterator[str]:
+    def changed_variables(self, env: dict[str, str], ignored: IgnoredChanges) -> Iterator[str]:
+        """Those that were seen being read come first."""
         yield from (name for name, seen in self.metadata.environment.items() if digest(env.get(name)) != seen)
-        if self.surroundings:
-            yield from self.surroundings.changed_variables(env, ignored)
+        if self.fingerprint:
+            yield from self.fingerprint.changed_variables(env, ignored)
 
     def changed_files(self, ignored: IgnoredChanges) -> Iterator[str]:
         """Those that were seen being read come first. The user's code is held against its text instead."""
@@ -83,15 +65,15 @@ class Record:
         yield from (
             path for path, seen in metadata.files.items() if path not in sources and has_changed(path, seen)
         )
-        if self.surroundings:
-            yield from (path for path in self.surroundings.changed_files(ignored) if path not in sources)
+        if self.fingerprint:
+            yield from (path for path in self.fingerprint.changed_files(ignored) if path not in sources)
 
     def changed_input(self, ignored: IgnoredChanges, trial: RunMetadata | None = None) -> str | None:
         """A file that has changed since the results, and that the script does not write itself."""
         seen = self.metadata
         own = seen.writes.paths | (trial.writes.paths if trial else set())
-        if self.surroundings:
-            own |= {*self.surroundings.outputs, *self.surroundings.unseen_writes}
+        if self.fingerprint:
+            own |= {*self.fingerprint.outputs, *self.fingerprint.unseen_writes}
             changed: Iterable[str] = self.changed_files(ignored)
         else:  # Behind a launcher, only the trial has seen the files.
             stamps = trial.files if trial else {}

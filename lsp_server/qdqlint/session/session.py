@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import secrets
 import time
@@ -10,27 +11,26 @@ from dataclasses import replace
 from pathlib import Path
 
 from qdqlint.fixes.search import SearchRecord
-from qdqlint.report import Report
-from qdqlint.report.messages import Request, Results, Until
+from qdqlint.report import Failure, Report
+from qdqlint.report.messages import Request, Results, RunMetadata, Until
+from qdqlint.report.scratch import with_scratch
+from qdqlint.report.size_limits import MOST_SOURCE_BYTES, too_large
 from qdqlint.session import permission
 from qdqlint.session.cache import Cache
 from qdqlint.session.disk import on_disk, with_failing_source
 from qdqlint.session.freshness.conditions import Conditions, program_of
 from qdqlint.session.freshness.ignored import IgnoredChanges
-from qdqlint.session.freshness.project_fingerprint import Fingerprinter
-from qdqlint.session.freshness.snapshot import MOST_ENTRIES
 from qdqlint.session.record import Record
+from qdqlint.session.recorder import Recorder
 from qdqlint.session.remote import copies, paths
 from qdqlint.session.remote.launcher import is_a_rank, launcher_of
-from qdqlint.session.script_runner import ScriptRunner
-from qdqlint.session.target import Target, environment
+from qdqlint.session.request import request_for
+from qdqlint.session.target import Target, environment, interpreter
 from qdqlint.session.workers import RunCallbacks, Workers
 from qdqlint.settings import Settings, project_root
 
-_BOUNDED = (
-    f"The project has over {MOST_ENTRIES:,} files. In its deepest and largest folders, a change is only "
-    "noticed if the script was seen reading the file. The `ignore-changes` setting leaves folders out."
-)
+_RECENT_S = 5.0
+"""How long results from a launcher's side count as fresh, which is long enough to show them."""
 
 
 class Session:
@@ -40,15 +40,15 @@ class Session:
         self.target = target
         self.settings = settings
         """The editor may replace them at any time, so a run holds on to those that it began with."""
-        self.runner = ScriptRunner(target, workers, cache.folder)
+        self.copies = cache.folder.resolve() / "remote"
+        """The folder for copies of the files that exist only on a launcher's side."""
+        self._workers = workers
         self._cache = cache
-        cached = cache.load(target, settings.args)
-        self.record: Record | None = cached and replace(cached, witnessed_at=0.0)
+        self._last_results_at = 0.0
+        self.record = cache.load(target, settings.args)
         """The last results. They outlast a run that fails."""
         self.failed: Report | None = None
         """The last run, if it gave no results."""
-        self.interruption: str | None = None
-        """Why the last run on save did not start."""
         self.on_results: Callable[[], None] = lambda: None
         """Called, on the run's thread, whenever there are new results."""
 
@@ -75,11 +75,22 @@ class Session:
 
     def change_outside_code(self) -> str | None:
         """In data, settings, packages or variables. It looks at every file, so it is not for a keystroke."""
-        return self.record.change_outside_code(self.settings, self.cwd, self.ignored) if self.record else None
+        if not (record := self.record):
+            return None
+        settings, ignored = self.settings, self.ignored
+        if reason := Conditions.of(settings, self.cwd).difference(record.conditions):
+            return reason
+        if launcher_of(settings):
+            # Only the launcher could tell, and it is not started without being asked.
+            is_recent = 0 <= time.time() - self._last_results_at < _RECENT_S
+            return None if is_recent else "files on the launcher's side may have changed"
+        variables = (f"${name} changed" for name in record.changed_variables(environment(settings), ignored))
+        files = (f"{os.path.basename(path)} changed" for path in record.changed_files(ignored))
+        return next(variables, None) or next(files, None)
 
     def may_depend_on(self, path: str) -> bool:
         """Whether a change of this file could make the results stale."""
-        fingerprint = self.record and self.record.surroundings
+        fingerprint = self.record and self.record.fingerprint
         if not fingerprint or not Path(path).is_relative_to(project := fingerprint.project.root):
             return False
         is_known = os.path.relpath(path, project) in fingerprint.project.stamps
@@ -101,10 +112,10 @@ class Session:
 
     def keep_own_streams(self) -> None:
         """Call it when a command answers from the cache."""
-        if (record := self.record) and record.surroundings:
-            fingerprint = record.surroundings.with_own_streams(self.ignored)
-            if fingerprint != record.surroundings:
-                self.record = replace(record, surroundings=fingerprint)
+        if (record := self.record) and record.fingerprint:
+            fingerprint = record.fingerprint.with_own_streams(self.ignored)
+            if fingerprint != record.fingerprint:
+                self.record = replace(record, fingerprint=fingerprint)
                 self.store(self.record, self.settings)
 
     def keep_search(self, search: SearchRecord) -> None:
@@ -116,7 +127,7 @@ class Session:
     def analyze(self, callbacks: RunCallbacks, until: Until = "end", dump_dir: str | None = None) -> None:
         """A run that the user asked for."""
         settings = self.settings
-        request = self.runner.request(settings, self.cwd, self.record)
+        request = request_for(self.target, settings, self.cwd, self.record, protect=False)
         if dump_dir and (launcher := launcher_of(settings)):
             there = paths.to_remote(launcher.path_map).path(dump_dir)
             callbacks.output(f"qdqlint: the artifacts are written on the launcher's side, under {there}.\n")
@@ -126,65 +137,50 @@ class Session:
     def refresh(self, callbacks: RunCallbacks) -> None:
         """A run that we start. It ends at the milestone of the user's last one."""
         record, settings = self.record, self.settings
-        assert record
-        request = self.runner.request(settings, self.cwd, record, protect=True)
-        is_same_program = record.conditions.program == program_of(settings, request.cwd)
-        self.interruption = None if is_same_program else permission.OTHER_PROGRAM
-        if is_same_program:
+        request = request_for(self.target, settings, self.cwd, record, protect=True)
+        # The settings may have been replaced since the caller looked for an obstacle.
+        if record and record.conditions.program == program_of(settings, request.cwd):
             self._run(replace(request, stop_at=record.milestone), settings, callbacks, is_asked=False)
 
     def prepare_to_fix(self, callbacks: RunCallbacks, anew: bool = False) -> None:
         """Gets fresh results, under protection. The request to fix is the user's request to run."""
         record, settings = self.record, self.settings
-        request = self.runner.request(settings, self.cwd, record, protect=True)
+        request = request_for(self.target, settings, self.cwd, record, protect=True)
         if anew or not (record and record.has_milestone_for(Conditions.of(settings, request.cwd))):
             self._run(replace(request, seed=secrets.randbits(31)), settings, callbacks, is_asked=True)
         elif self.failed or self.staleness():
             self._run(replace(request, stop_at=record.milestone), settings, callbacks, is_asked=True)
 
-    def _run(self, request: Request, settings: Settings, callbacks: RunCallbacks, is_asked: bool) -> None:
-        last, conditions = self.record, Conditions.of(settings, request.cwd)
-        consent = last.consent if last and not is_asked else permission.consent_to(self.target, conditions)
-        fingerprinter = None
-        if not launcher_of(settings):
-            earlier = last.surroundings if last else None
-            fingerprinter = Fingerprinter(request, environment(settings), self.ignored, earlier)
+    def execute(self, request: Request, settings: Settings, callbacks: RunCallbacks) -> Results:
+        """Has a worker carry out the request, and keeps nothing of its results."""
+        script, launcher = request.script, launcher_of(settings)
+        if os.path.isfile(script) and (size := os.path.getsize(script)) > MOST_SOURCE_BYTES:
+            failure = Failure("environment", too_large(os.path.basename(script), size, MOST_SOURCE_BYTES))
+            return Results(Report(script, failure=failure), RunMetadata())
+        python, env = interpreter(settings), environment(settings)
+        with contextlib.nullcontext(request) if launcher else with_scratch(request) as request:
+            return self._workers.run(request, python, env, callbacks, launcher)
 
-        def take(results: Results, is_over: bool) -> None:
-            report = with_failing_source(self.runner.localized(results.report, settings))
-            for path in copies.differing(report) if is_over and launcher_of(settings) else ():
-                callbacks.output(f"qdqlint: {path} differs from the file that ran on the launcher's side.\n")
+    def _run(self, request: Request, settings: Settings, callbacks: RunCallbacks, is_asked: bool) -> None:
+        """Shows results as they come, since the script may go on for long after its last conversion."""
+        recorder = Recorder(request, settings, self.ignored, self.record, is_asked)
+
+        def take(results: Results, is_over: bool) -> Report:
+            report = with_failing_source(copies.with_copies(results.report, settings, self.copies))
             if report.has_results:
-                until = "milestone" if request.stop_at or request.is_protected else request.until
-                fingerprint = fingerprinter.fingerprint(results) if fingerprinter else None
-                self.record = Record(
-                    _with_note(report, _BOUNDED) if fingerprint and fingerprint.project.unscanned else report,
-                    results.metadata,
-                    conditions,
-                    time.time(),
-                    request.seed,
-                    until if is_over else "unfinished",
-                    request.stop_at or results.metadata.milestone,
-                    tuple(each.output.sqnr_db for each in last.report.conversions) if last else (),
-                    searches=last.searches if last else (),
-                    consent=consent,
-                    witnessed_at=time.time(),
-                    surroundings=fingerprint,
-                    precedent=permission.next_precedent(last, request, results, fingerprinter),
-                )
-            self.failed = None if report.has_results else report
-            if is_over and report.has_results and self.record and not is_a_rank():
-                self.store(self.record, settings)
+                record = recorder.record(report, results, is_over)
+                self._last_results_at, self.record, self.failed = record.created_at, record, None
+                if is_over and not is_a_rank():
+                    self.store(record, settings)
+            else:
+                self.failed = report
             self.on_results()
+            return report
 
         def take_early(results: Results) -> None:
             if results.report.has_results and not results.final:
                 take(results, is_over=False)
 
-        take(self.runner.execute(request, settings, replace(callbacks, results=take_early)), is_over=True)
-
-
-def _with_note(report: Report, note: str) -> Report:
-    return replace(
-        report, runs=tuple(replace(each, notes=(*each.notes, note)) for each in report.conversions)
-    )
+        report = take(self.execute(request, settings, replace(callbacks, results=take_early)), is_over=True)
+        for path in copies.differing(report) if launcher_of(settings) else ():
+            callbacks.output(f"qdqlint: {path} differs from the file that ran on the launcher's side.\n")

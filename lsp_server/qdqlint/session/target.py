@@ -8,7 +8,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from qdqlint.session.remote.launcher import launcher_of, python_beside_torchrun, remote_python
+from qdqlint.session.remote import paths
+from qdqlint.session.remote.launcher import launcher_of, python_beside_torchrun
 from qdqlint.settings import Settings
 
 
@@ -32,9 +33,10 @@ class Target:
 
 
 def interpreter(settings: Settings) -> str:
+    python = settings.python or python_beside_torchrun(settings)
     if launcher_of(settings):
-        return remote_python(settings)
-    python = settings.python or python_beside_torchrun(settings) or sys.executable
+        return paths.setting_there(python or "python3", paths.to_remote(settings.path_map))
+    python = python or sys.executable
     return os.path.abspath(shutil.which(python) or python)
 
 

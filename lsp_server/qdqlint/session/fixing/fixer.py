@@ -82,10 +82,10 @@ class Fixer:
         self._session = session
         self._goal = goal
         self._callbacks = callbacks
-        self._first = self._report = session.record.report
+        self._baseline = self._report = session.record.report
         self._record = session.record
         self._trials = TrialRunner(session)
-        self._original = {path: source for path in self._first.sources if (source := on_disk(path))}
+        self._original = {path: source for path in self._baseline.sources if (source := on_disk(path))}
         self._edited: dict[str, str] = {}
         self._obstacle: NotEditableError | None = None
         self._attempts = 0
@@ -95,11 +95,11 @@ class Fixer:
     def search(self) -> FixResult:
         self._check_start()
         summary = []
-        for index in range(len(self._first.conversions)):
+        for index in range(len(self._baseline.conversions)):
             if not self._goal.is_met(self._report.conversions[index]):
                 summary += self._search_conversion(index)
-        summary += map(self._comparison, self._first.conversions, self._report.conversions)
-        summary += [f"The edit {move}." for move in lowering_effects.moves(self._first, self._report)]
+        summary += map(self._comparison, self._baseline.conversions, self._report.conversions)
+        summary += [f"The edit {move}." for move in lowering_effects.moves(self._baseline, self._report)]
         summary += self._failed_trials()
         self._check_texts()
         summary = [printable(line) for line in summary]
@@ -138,7 +138,7 @@ class Fixer:
         return [f"{self._failures.total()} of {counted(self._attempts, 'trial')} failed:", *lines]
 
     def _check_start(self) -> None:
-        for each in self._first.conversions:
+        for each in self._baseline.conversions:
             if each.calibration and each.calibration.fault:
                 raise CannotFixError(
                     f"{each.name} is badly calibrated, which no swap can mend; see `qdqlint check`."
@@ -181,7 +181,7 @@ class Fixer:
     def _repeated(self, edited: dict[str, str], depth: Depth) -> Report:
         """A trial of an edit that has worked before."""
         trial = self._trial(edited, self._callbacks, depth)
-        if reason := breakage(self._first, trial):
+        if reason := breakage(self._baseline, trial):
             location = trial.failure.location if trial.failure else None
             raise CannotFixError(f"The best edit did not hold in a second run: {reason}", location)
         return trial
@@ -208,7 +208,7 @@ class Fixer:
         self._attempts += 1
         say(", and ".join(phrases(fix, self._report.conversions[fix.conversion_index], most_names=2)))
         trial = self._trial(self._edited_with(fix), RunCallbacks(cancelled=self._callbacks.cancelled), depth)
-        if reason := breakage(self._first, trial):
+        if reason := breakage(self._baseline, trial):
             self._failures[with_line(reason, trial.failure.location if trial.failure else None)] += 1
             say("failed")
             return None
@@ -227,7 +227,7 @@ class Fixer:
             parts.append(f"metric {before_after} (float: {number(old.float_metric)})")
         elif old.top1_agreement is not None:
             parts.append(f"top-1 agreement {percent(old.top1_agreement)} → {percent(new.top1_agreement)}")
-        return f"{before.name if len(self._first.conversions) > 1 else 'Measured'}: {', '.join(parts)}."
+        return f"{before.name if len(self._baseline.conversions) > 1 else 'Measured'}: {', '.join(parts)}."
 
 
 def _difference(path: str, before: Source, after: str) -> FileEdit:

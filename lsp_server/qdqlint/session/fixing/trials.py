@@ -12,6 +12,8 @@ from qdqlint.report import Failure, Report
 from qdqlint.report.messages import Depth
 from qdqlint.report.stamps import digest
 from qdqlint.session.permission import obstacle_to_trial
+from qdqlint.session.remote.copies import with_copies
+from qdqlint.session.request import request_for
 from qdqlint.session.session import Session
 from qdqlint.session.workers import RunCallbacks
 from qdqlint.settings import Settings
@@ -68,28 +70,31 @@ class TrialRunner:
         to_end: bool = False,
     ) -> Report:
         """One protected run, up to the milestone or the script's end, without a control."""
-        session, runner = self._session, self._session.runner
+        session = self._session
         record, settings, is_kept = session.record, session.settings, depth == "output" and not to_end
         assert record
         if is_kept and (known := self.stored(edited)):
             return known
-        if copy := next((path for path in edited if Path(path).is_relative_to(runner.copies)), None):
+        if copy := next((path for path in edited if Path(path).is_relative_to(session.copies)), None):
             name = os.path.basename(copy)
-            return runner.refusal(f"{name} exists only on the launcher's side, so it cannot be edited.")
-        request = runner.request(settings, session.cwd, record, protect=True)
+            return self._refusal(f"{name} exists only on the launcher's side, so it cannot be edited.")
+        request = request_for(session.target, settings, session.cwd, record, protect=True)
         if obstacle := obstacle_to_trial(record, settings, request.cwd):
-            return runner.refusal(f"The script was not run, because {obstacle}.")
+            return self._refusal(f"The script was not run, because {obstacle}.")
         stop_at = None if to_end else record.milestone
         request = replace(request, edited_sources=dict(edited), depth=depth, stop_at=stop_at)
-        results = runner.execute(request, settings, callbacks)
-        report = runner.localized(results.report, settings)
+        results = session.execute(request, settings, callbacks)
+        report = with_copies(results.report, settings, session.copies)
         changed = _changed_source(record.report, report, edited)
         if changed := changed or record.changed_input(session.ignored, results.metadata):
-            return runner.refusal(f"{os.path.basename(changed)} changed while the fix was measured.")
+            return self._refusal(f"{os.path.basename(changed)} changed while the fix was measured.")
         if is_kept:
             record.trials[_key(edited, settings)] = replace(report, sources={})
             session.store(record, settings)
         return report
+
+    def _refusal(self, message: str) -> Report:
+        return Report(self._session.target.script, failure=Failure("environment", message))
 
 
 def _trial(edited: Mapping[str, str], baseline: Report, report: Report, control: Report | None) -> Trial:

@@ -1,18 +1,22 @@
-"""The conditions of a run that are not files."""
+"""The conditions of a run beside the project's files: the interpreter, its packages and the settings."""
 
 from __future__ import annotations
 
+import hashlib
 import os
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 
+import qdqlint
 from qdqlint import __version__
 from qdqlint.report.messages import MeasureSettings
-from qdqlint.report.stamps import digest
-from qdqlint.session.freshness.packages import own_code_stamp, packages_stamp
+from qdqlint.report.stamps import digest, file_stamp
 from qdqlint.session.remote.launcher import is_a_rank, launcher_of, torchrun_of
 from qdqlint.session.target import interpreter
 from qdqlint.settings import Settings
 
+_SITES = ("lib*/python3*/*-packages", "local/lib/python3*/*-packages", "Lib/site-packages")
 _CHANGES = {
     "launch": "the launcher or the ranks changed",
     "python": "the interpreter changed",
@@ -65,3 +69,20 @@ def _launch_of(settings: Settings) -> str:
     ranks = os.environ.get("WORLD_SIZE") if is_a_rank() else None
     is_plain = launcher is None and torchrun is None and ranks is None
     return "" if is_plain else digest(repr((launcher, torchrun, ranks)))
+
+
+def packages_stamp(python: str) -> str:
+    """Does not start the interpreter: a distribution's folder has its version in its name."""
+    folder = Path(python).parent
+    prefixes = (folder.parent, folder, Path(os.path.expanduser("~/.local")))
+    sites = sorted(site for prefix in prefixes for pattern in _SITES for site in prefix.glob(pattern))
+    return digest("\n".join(file_stamp(str(path)) for path in (python, *sites)))
+
+
+@cache
+def own_code_stamp() -> str:
+    """By content, so that the extension's copy of qdqlint shares results with an installed one."""
+    package, code = Path(qdqlint.__file__).parent, hashlib.sha256()
+    for name in sorted(file.relative_to(package).as_posix() for file in package.rglob("*.py")):
+        code.update(name.encode() + (package / name).read_bytes().replace(b"\r\n", b"\n"))
+    return code.hexdigest()[:32]

@@ -18,6 +18,8 @@ from qdqlint.session.freshness.ignored import IgnoredChanges
 from qdqlint.session.freshness.named_paths import named_paths
 from qdqlint.session.freshness.snapshot import Snapshot
 
+_VARIABLE = re.compile(r"""(?:["'$]|\$\{|%)([A-Z][A-Z0-9_]+)\b""")
+
 
 @dataclass(frozen=True, slots=True)
 class ProjectFingerprint:
@@ -74,7 +76,7 @@ class Fingerprinter:
     ) -> None:
         root, may_write = os.path.realpath(request.project), not request.is_protected
         self._request = request
-        self._left_out = ignored
+        self._ignored = ignored
         self._earlier = earlier or ProjectFingerprint()
         self._may_write = may_write
         self._variables = {name: digest(value) for name, value in env.items()}
@@ -84,7 +86,7 @@ class Fingerprinter:
 
     def fingerprint(self, results: Results) -> ProjectFingerprint:
         request, before, earlier, metadata = self._request, self._before, self._earlier, results.metadata
-        after = before.again(self._left_out.has_file)
+        after = before.again(self._ignored.has_file)
         is_whole = self._may_write and not request.stop_at and request.until == "end"
         written = metadata.writes.paths
         outputs = {*written, *own_streams(after)}
@@ -109,14 +111,14 @@ class Fingerprinter:
             tuple(sorted(path for path in outputs if path in written or os.path.lexists(path))),
             tuple(map(before.path, changed)) if self._may_write else earlier.unseen_writes,
             self._variables,
-            tuple(sorted(filter(self._left_out.has_variable, words - {"QDQLINT"})))
+            tuple(sorted(filter(self._ignored.has_variable, words - {"QDQLINT"})))
             + ("PATH",) * bool(metadata.milestone.programs),
         )
 
     def unredirectable_write(self, results: Results) -> str | None:
         """A file that changed during the run, and not through any call that we can redirect."""
         request, before, writes = self._request, self._all_before, results.metadata.writes
-        after = before.again(self._left_out.is_tool_folder)
+        after = before.again(self._ignored.is_tool_folder)
         changed = [before.path(name) for name in before.differences(after)]
         for named in (request.cwd, *named_paths(results.report, request.args, request.cwd)):
             if not is_within(named, before.root):
@@ -138,9 +140,6 @@ class Fingerprinter:
             status = os.lstat(path)
             return max(status.st_mtime, status.st_ctime) >= self._started_at
         return False
-
-
-_VARIABLE = re.compile(r"""(?:["'$]|\$\{|%)([A-Z][A-Z0-9_]+)\b""")
 
 
 def own_streams(project: Snapshot) -> list[str]:

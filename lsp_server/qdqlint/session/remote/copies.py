@@ -8,19 +8,21 @@ from pathlib import Path
 
 from qdqlint.report import Report
 from qdqlint.report.stamps import digest
+from qdqlint.session.remote.launcher import launcher_of
 from qdqlint.session.remote.paths import PathTranslation
+from qdqlint.settings import Settings
 from qdqlint.source.files import read_source, write_atomically
 from qdqlint.source.text import parsed
 
 log = logging.getLogger(__name__)
 
 
-def with_copies(report: Report, folder: Path) -> Report:
+def with_copies(report: Report, settings: Settings, folder: Path) -> Report:
     """A file that this machine lacks gets a read-only copy in `folder`, so that its findings have a place."""
-    copies = {}
+    launcher, copies = launcher_of(settings), {}
     for path, text in report.sources.items():
-        if not os.path.isfile(path):
-            copy = folder / digest(path)[:12] / os.path.basename(path)
+        if launcher and not os.path.isfile(path):
+            copy = folder / digest(str(launcher))[:12] / digest(path)[:12] / os.path.basename(path)
             try:
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 if copy.is_symlink():  # It would be written through.

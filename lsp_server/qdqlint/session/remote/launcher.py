@@ -13,7 +13,6 @@ from pathlib import Path
 import msgpack
 
 import qdqlint
-from qdqlint.session.remote import paths
 from qdqlint.settings import Settings
 
 GREETING = b"qdqlint awaits its code\n"
@@ -63,11 +62,6 @@ def python_beside_torchrun(settings: Settings) -> str | None:
     at = _torchrun_at(settings)
     folder = "" if at is None else os.path.dirname(settings.launcher[at])
     return f"{folder}/python" if folder else None
-
-
-def remote_python(settings: Settings) -> str:
-    python = settings.python or python_beside_torchrun(settings) or "python3"
-    return paths.setting_there(python, paths.to_remote(settings.path_map))
 
 
 def is_a_rank() -> bool:

@@ -6,12 +6,10 @@ import dataclasses
 import os
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from qdqlint.report import Location, Report
 from qdqlint.report.messages import Request
-
-T = TypeVar("T")
 
 
 class PathTranslation:
@@ -39,27 +37,23 @@ class PathTranslation:
     def text(self, text: str) -> str:
         return self._in_text.sub(lambda match: self._prefixes[match[0]], text)
 
-    def data(self, value: T) -> T:
+    def data(self, value: Any) -> Any:
         """Any part of a report or its metadata. The text of the user's files is left alone."""
-        translated: T = self._data(value)
-        return translated
-
-    def _data(self, value: Any) -> Any:
         match value:
             case str():
                 return self.text(value) if "/" in value else value
             case Location():
                 return dataclasses.replace(value, path=self.path(value.path))
             case tuple():
-                return tuple(map(self._data, value))
+                return tuple(map(self.data, value))
             case dict():
-                return {self.path(key): self._data(item) for key, item in value.items()}
+                return {self.path(key): self.data(item) for key, item in value.items()}
             case Report() if value.sources:
-                rest = self._data(dataclasses.replace(value, sources={}))
+                rest = self.data(dataclasses.replace(value, sources={}))
                 sources = {self.path(path): text for path, text in value.sources.items()}
                 return dataclasses.replace(rest, script=self.path(value.script), sources=sources)
         if names := getattr(value, "__dataclass_fields__", None):
-            return type(value)(**{name: self._data(getattr(value, name)) for name in names})
+            return type(value)(**{name: self.data(getattr(value, name)) for name in names})
         return value
 
 

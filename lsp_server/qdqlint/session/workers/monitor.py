@@ -68,7 +68,7 @@ class RunMonitor:
 
     def follow(self) -> Results | NeedsColdStart:
         worker, request, callbacks = self._worker, self._request, self._callbacks
-        worker.listen(self._pass_output_on)
+        worker.listen(lambda text: callbacks.output(self._to_local.text(text) if worker.launcher else text))
         worker.send(self._sent)
         callbacks.progress(
             f"Starting `{worker.launcher}`" if worker.launcher else "Importing libraries", None
@@ -113,22 +113,17 @@ class RunMonitor:
         failure = self._failure or self._explain(message)
         return dataclasses.replace(results, report=dataclasses.replace(results.report, failure=failure))
 
-    def _pass_output_on(self, text: str) -> None:
-        self._callbacks.output(self._to_local.text(text) if self._worker.launcher else text)
-
     def _receive(self) -> Message | None:
         message = self._worker.receive(0.05)
         if not self._worker.launcher or not isinstance(message, Results | Aborted):
             return message
         if isinstance(message, Aborted) and not message.failure.location:
             return message  # What it says about the launcher's side is in that side's terms.
-        message = self._to_local.data(message)
-        if isinstance(message, Results) and not self._request.module:
-            there, here = message.report.script, self._request.script
-            return (
-                message if there == here else paths.PathTranslation([(there, here)]).data(message)
-            )  # A link.
-        return message
+        local: Message = self._to_local.data(message)
+        here = self._request.script
+        if isinstance(local, Results) and not self._request.module and local.report.script != here:
+            local = paths.PathTranslation([(local.report.script, here)]).data(local)  # It is a link.
+        return local
 
     def _explain(self, message: Message | None) -> Failure:
         assert isinstance(message, Exited)

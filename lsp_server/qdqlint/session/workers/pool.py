@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import threading
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 
 from qdqlint.report import Failure, Report
 from qdqlint.report.messages import ImportSetup, NeedsColdStart, Request, Results, RunMetadata
-from qdqlint.session import fault_log
-from qdqlint.session.freshness.packages import packages_stamp
+from qdqlint.session.fault_log import with_log
+from qdqlint.session.freshness.conditions import packages_stamp
 from qdqlint.session.remote import paths
 from qdqlint.session.remote.launcher import Launcher
 from qdqlint.session.workers import host
@@ -40,12 +40,17 @@ class Workers:
         launcher: Launcher | None = None,
     ) -> Results:
         """With a launcher, `python` and `env` are meant for its side. Paths in and out are this machine's."""
-        logging = dataclasses.replace(callbacks, results=lambda early: callbacks.results(_with_log(early)))
+        logging = replace(callbacks, results=lambda early: callbacks.results(with_log(early)))
         key = request.script, str(launcher)
-        request = dataclasses.replace(request, earlier_setup=self._setups.get(key, request.earlier_setup))
+        setup = self._setups.get(key, request.earlier_setup)
+        request = replace(request, earlier_setup=setup, idle_s=self._idle_s)
+        cwd = paths.remote_request(request, launcher.path_map).cwd if launcher else request.cwd
+        start, results = partial(WorkerProcess, python, env, cwd, launcher), None
         with self._running:
             try:
-                results = self._run(request, python, env, logging, launcher)
+                if self._may_be_warm and _can_fork(request, launcher) and key not in self._cold_scripts:
+                    results = self._run_warm(request, _identity(python, env, cwd, launcher), start, logging)
+                results = results or _run_cold(request, start(), logging)
             except OSError as error:
                 what = f"`{launcher}`" if launcher else f"{python} in {request.cwd}"
                 settings = "the `launcher` setting" if launcher else "the `python` and `cwd` settings"
@@ -54,31 +59,7 @@ class Workers:
         # A run that ended early has shown too few of the script's files.
         if (setup := results.metadata.setup) and (results.report.has_results or setup.steers_imports):
             self._setups[key] = setup
-        return _with_log(results)
-
-    def _run(
-        self,
-        request: Request,
-        python: str,
-        env: Mapping[str, str],
-        callbacks: RunCallbacks,
-        launcher: Launcher | None,
-    ) -> Results:
-        request = dataclasses.replace(request, idle_s=self._idle_s)
-        cwd = paths.remote_request(request, launcher.path_map).cwd if launcher else request.cwd
-        start = partial(WorkerProcess, python, env, cwd, launcher)
-        if self._can_be_warm(request, launcher):
-            identity = _identity(python, env, cwd, launcher)
-            if results := self._run_warm(request, identity, start, callbacks):
-                return results
-        return _run_cold(request, start(), callbacks)
-
-    def _can_be_warm(self, request: Request, launcher: Launcher | None) -> bool:
-        """A launcher's side says for itself whether it can fork."""
-        has_ranks = request.is_rank or request.torchrun is not None
-        can_fork = launcher is not None or host.can_keep_a_warm_worker()
-        is_known_cold = (request.script, str(launcher)) in self._cold_scripts
-        return self._may_be_warm and can_fork and not has_ranks and not is_known_cold
+        return with_log(results)
 
     def _run_warm(
         self, request: Request, identity: object, start: Callable[[], WorkerProcess], callbacks: RunCallbacks
@@ -88,7 +69,7 @@ class Workers:
         if not (self._warm and is_reused):
             self.close()
             self._warm = identity, start()
-        forked = dataclasses.replace(request, warm=True, preload=request.preload + self._libraries)
+        forked = replace(request, warm=True, preload=request.preload + self._libraries)
         monitor = RunMonitor(self._warm[1], forked, callbacks, is_ready=is_reused)
         outcome = monitor.follow()
         if isinstance(outcome, NeedsColdStart) and outcome.is_worker_kept and not self._warm[1].launcher:
@@ -111,8 +92,10 @@ class Workers:
             self._warm, self._libraries = None, ()
 
 
-def _with_log(results: Results) -> Results:
-    return dataclasses.replace(results, report=fault_log.with_log(results.report))
+def _can_fork(request: Request, launcher: Launcher | None) -> bool:
+    """A launcher's side says for itself whether it can."""
+    has_ranks = request.is_rank or request.torchrun is not None
+    return not has_ranks and (launcher is not None or host.can_keep_a_warm_worker())
 
 
 def _identity(python: str, env: Mapping[str, str], cwd: str, launcher: Launcher | None) -> object:

@@ -86,13 +86,15 @@ class WorkerProcess:
 
     def kill(self) -> None:
         if self.launcher and self.is_alive:
-            self._hang_up()
-        elif self.is_alive and host.worker_ends_its_descendants():
-            self._terminate()
+            # One that is killed outright cannot give back what it holds, such as a Slurm allocation.
+            self._outbox.put(None)
+            self._wait(_EXIT_S if self._greeted.is_set() else 0)
+        if self.is_alive and (self.launcher or host.worker_ends_its_descendants()):
+            self._process.terminate()
+            self._wait(_EXIT_S)
         if self.is_alive:
             host.kill_tree(self._process)
-            with contextlib.suppress(subprocess.TimeoutExpired):  # A stuck driver can hold a killed process.
-                self._process.wait(_KILLED_S)
+            self._wait(_KILLED_S)  # A stuck driver can hold a killed process.
         self._drained.wait(_EXIT_S)
 
     def kill_run(self, pid: int) -> None:
@@ -100,17 +102,9 @@ class WorkerProcess:
         if not self.launcher and (self.is_alive or host.has_process_groups()):
             host.kill_group(pid)
 
-    def _hang_up(self) -> None:
-        """A launcher that is killed outright cannot give back what it holds, such as a Slurm allocation."""
-        self._outbox.put(None)
+    def _wait(self, timeout_s: float) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(_EXIT_S if self._greeted.is_set() else 0)
-        self._terminate()
-
-    def _terminate(self) -> None:
-        self._process.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(_EXIT_S)
+            self._process.wait(timeout_s)
 
     def _write(self, stream: IO[bytes], script: bytes | None) -> None:
         """On a thread, since a launcher may not read for as long as its job is queued."""
