@@ -84,8 +84,8 @@ def main() -> None:
     layers = [layer for layer in report.conversions[0].layers if layer.quantized and layer.local]
     layers.sort(key=lambda layer: layer.local_sqnr_db or 0.0)
     for count in range(1, len(layers) + 1):
-        plan = SetConfig(0, {layer.fqn: (FLOAT,) for layer in layers[:count]})
-        (edit,) = writing.edits_for(plan, report, EditBuilder(on_disk, lambda location: location), None)
+        fix = SetConfig(0, {layer.fqn: (FLOAT,) for layer in layers[:count]})
+        (edit,) = writing.edits_for(fix, report, EditBuilder(on_disk, lambda location: location), None)
         if judge.agreement(f"the {count} of lowest local SQNR in float", edit.after) >= AGREEMENT:
             break
 

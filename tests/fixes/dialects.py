@@ -30,7 +30,7 @@ class Config:
     flow: str
     dialect: str
     text: str
-    rule: tuple[str, str] = ("global", "")
+    override: tuple[str, str] = ("global", "")
     keys: tuple[str, ...] = ("per-channel", "float", "min-max")
 
 
@@ -142,7 +142,7 @@ def report_for(config, text, names=("conv", "head"), path=PATH):
     if dialect == "static":
         place = next(Location(path, node.lineno) for node in nodes if isinstance(node, ast.Assign))
         dialect = "eager"
-    rule = Override(*config.rule, place or used, dialect, covered=names, taken=names, used=used)
+    override = Override(*config.override, place or used, dialect, covered=names, taken=names, used=used)
     source = ConfigSource(config.dialect, last(*_BUILDS) or used, last("set_global", "set_module_name"), used)
     candidates = tuple(
         Candidate(key, key, 40.0, 30.0, activation=UINT8, spelling="Int8WeightOnlyConfig()")
@@ -163,21 +163,21 @@ def report_for(config, text, names=("conv", "head"), path=PATH):
         )
         for name, op, local_db in zip(names, ("conv2d", "linear"), (5.0, 6.0), strict=True)
     )
-    run = Conversion(
+    conversion = Conversion(
         config.flow,
         used,
         output=Output(Error(10.0)),
         layers=layers,
         modules=names,
-        overrides=(rule,),
+        overrides=(override,),
         config=source,
         inputs=Inputs("script", 1),
     )
-    return Report(path, (run,), sources={path: text})
+    return Report(path, (conversion,), sources={path: text})
 
 
-def edit_of(config, text, plan, names=("conv", "head"), path=PATH, candidates=None):
+def edit_of(config, text, fix, names=("conv", "head"), path=PATH, candidates=None):
     source = Source(text)
-    workspace = EditBuilder(lambda _: source, lambda location: location)
-    (edit,) = writing.edits_for(plan, report_for(config, text, names, path), workspace, candidates)
+    builder = EditBuilder(lambda _: source, lambda location: location)
+    (edit,) = writing.edits_for(fix, report_for(config, text, names, path), builder, candidates)
     return edit

@@ -17,13 +17,13 @@ from tests.fixes.formatting import NEWLINES, reformatted, tokens_of
 ROUNDS = 30
 
 
-def plans_for(config):
-    plans = [SetConfig(0, {name: (key,)}) for name in ("conv", "head") for key in config.keys]
-    plans.append(SetConfig(0, {"conv": ("float",), "head": config.keys[:1]}))
-    if config.rule[0] == "global":
-        plans += [SetConfig(0, everywhere=(key,)) for key in config.keys if key != "float"]
-        plans.append(SetConfig(0, {"head": ("float",)}, config.keys[:1]))
-    return plans
+def fixes_for(config):
+    fixes = [SetConfig(0, {name: (key,)}) for name in ("conv", "head") for key in config.keys]
+    fixes.append(SetConfig(0, {"conv": ("float",), "head": config.keys[:1]}))
+    if config.override[0] == "global":
+        fixes += [SetConfig(0, everywhere=(key,)) for key in config.keys if key != "float"]
+        fixes.append(SetConfig(0, {"head": ("float",)}, config.keys[:1]))
+    return fixes
 
 
 def strings(text, kind):
@@ -33,13 +33,13 @@ def strings(text, kind):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_formatting_changes_nothing_about_an_edit_and_survives_it(name):
     config = CONFIGS[name]
-    plans = [(plan, edit_of(config, config.text, plan).after) for plan in plans_for(config)]
+    fixes = [(fix, edit_of(config, config.text, fix).after) for fix in fixes_for(config)]
     for seed in range(ROUNDS):
         rng = random.Random(seed)
-        (plan, plain), quote, newlines = plans[seed % len(plans)], rng.choice("'\""), rng.choice(NEWLINES)
+        (fix, plain), quote, newlines = fixes[seed % len(fixes)], rng.choice("'\""), rng.choice(NEWLINES)
         text = reformatted(config.text, rng, quote, newlines)
-        edit = edit_of(config, text, plan)
-        after, story = edit.after, f"seed {seed}, {plan}\n{text}\n=====\n{edit.after}"
+        edit = edit_of(config, text, fix)
+        after, story = edit.after, f"seed {seed}, {fix}\n{text}\n=====\n{edit.after}"
 
         assert all(one.span.end <= other.span.start for one, other in pairwise(edit.edits)), story
         assert ast.dump(ast.parse(after, story)) == ast.dump(ast.parse(plain)), story
@@ -48,7 +48,7 @@ def test_formatting_changes_nothing_about_an_edit_and_survives_it(name):
             story
         )
         assert (after[-1] in "\r\n") == (text[-1] in "\r\n"), story
-        own = {*re.findall(r'"(\w+)"', config.text), *plan.layers}
+        own = {*re.findall(r'"(\w+)"', config.text), *fix.layers}
         assert {each[0] for each in strings(after, tokenize.STRING) if each[1:-1] in own} <= {quote}, story
 
 
@@ -90,7 +90,7 @@ def test_the_pattern_for_the_other_weights_matches_an_odd_name_as_text(layer):
     assert not re.fullmatch(pattern[3:], "other.weight")
 
 
-def test_a_rule_is_added_to_the_whole_of_a_conditional_quantizer():
+def test_an_override_is_added_to_the_whole_of_a_conditional_quantizer():
     config = CONFIGS["x86"]
     text = (
         "q = X86InductorQuantizer().set_global(config); fast = True\nprepare_pt2e(model, q if fast else r)\n"
@@ -99,11 +99,11 @@ def test_a_rule_is_added_to_the_whole_of_a_conditional_quantizer():
     assert after.endswith('(model, (q if fast else r).set_module_name_qconfig("conv", None))\n')
 
 
-def test_a_rule_that_is_all_of_an_else_block_is_not_taken_out_of_it():
+def test_an_override_that_is_all_of_an_else_block_is_not_taken_out_of_it():
     config = CONFIGS["xnnpack, by statements"]
-    rule = "        self.q.set_module_name("
+    call = "        self.q.set_module_name("
     text = config.text.replace(
-        rule, f"        if a:\n            b\n            c\n        else:\n    {rule}"
+        call, f"        if a:\n            b\n            c\n        else:\n    {call}"
     )
     assert "KeepFloat(" in ast.unparse(
         ast.parse(edit_of(config, text, SetConfig(0, {"head": ("float",)})).after)
@@ -126,6 +126,6 @@ def test_a_copied_expression_needs_no_character_that_the_original_does_without()
     ],
 )
 def test_a_candidate_that_the_file_cannot_name_is_refused(candidates, reason):
-    config, plan = CONFIGS["x86"], SetConfig(0, {"conv": ("custom:seven bits",)})
+    config, fix = CONFIGS["x86"], SetConfig(0, {"conv": ("custom:seven bits",)})
     with pytest.raises(NotEditableError, match=reason):
-        edit_of(config, f"# coding: latin-1\n{config.text}", plan, candidates=candidates)
+        edit_of(config, f"# coding: latin-1\n{config.text}", fix, candidates=candidates)

@@ -5,12 +5,13 @@ import math
 import pytest
 
 from qdqlint.fixes.estimates import Estimator
+from qdqlint.fixes.titles import phrases
 from qdqlint.report import Candidate, Conversion, Error, Layer, Output, Override, QParams
 from qdqlint.rules.fix_types import SetConfig
 from tests.fixes.dialects import CONFIGS, report_for
 
 
-def run_of(name):
+def conversion_of(name):
     return report_for(CONFIGS[name], CONFIGS[name].text).conversions[0]
 
 
@@ -28,7 +29,7 @@ def run_of(name):
     ],
 )
 def test_a_swap_that_a_later_one_replaces_is_not_listed(name, keys, steps):
-    assert SetConfig(0, {"head": keys}).steps(run_of(name)) == steps
+    assert phrases(SetConfig(0, {"head": keys}), conversion_of(name)) == steps
 
 
 @pytest.mark.parametrize(("is_dynamic", "left"), [(True, 0.1), (False, 0.8)])
@@ -42,6 +43,7 @@ def test_a_global_swap_away_from_static_activations_also_spares_the_ops_without_
         Layer("add", "add", True, impact=0.4, override=0),
         Layer("gelu", "gelu", False, impact=0.3, readers=("b",)),
     )
-    rule = Override("global", "", None, covered=("a", "b", "add"))
-    run = Conversion("pt2e", None, output=Output(Error(10.0)), layers=layers, overrides=(rule,))
-    assert Estimator(run, 0).everywhere("swap").estimate_db(run) == pytest.approx(10 - 10 * math.log10(left))
+    override = Override("global", "", None, covered=("a", "b", "add"))
+    conversion = Conversion("pt2e", None, output=Output(Error(10.0)), layers=layers, overrides=(override,))
+    estimate = Estimator(conversion, 0).everywhere("swap")
+    assert estimate.sqnr_db(conversion) == pytest.approx(10 - 10 * math.log10(left))

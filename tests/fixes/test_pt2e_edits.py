@@ -1,4 +1,4 @@
-"""Edits as text before and after, from hand-built reports."""
+"""The edits of a PT2E quantizer, as text before and after."""
 
 import ast
 import textwrap
@@ -34,22 +34,22 @@ def report_for(text, dialect, layers):
 
     built = last("XNNPACKQuantizer", "X86InductorQuantizer", "quantize")
     completed = last("set_global", "set_module_name", "quantize")
-    rule = Override("global", "", last("set_global", "quantize"), dialect, taken=("conv", "head"))
+    override = Override("global", "", last("set_global", "quantize"), dialect, taken=("conv", "head"))
     config = ConfigSource(dialect, built, completed, last("prepare_pt2e", "quantize"))
     return Report(
         PATH,
-        (Conversion("pt2e", None, layers=layers, overrides=(rule,), config=config),),
+        (Conversion("pt2e", None, layers=layers, overrides=(override,), config=config),),
         sources={PATH: text},
     )
 
 
-def edited(text, *plans, dialect="xnnpack", layers=LAYERS):
-    """Applies the plans one after the other, all from the report of the first text."""
+def edited(text, *fixes, dialect="xnnpack", layers=LAYERS):
+    """Applies the fixes one after the other, all from the report of the first text."""
     report, ran = report_for(text, dialect, layers), Source(text)
-    for plan in plans:
+    for fix in fixes:
         now = Source(text)
         (edit,) = writing.edits_for(
-            plan, report, EditBuilder(lambda _, now=now: now, anchors(ran, now).move), None
+            fix, report, EditBuilder(lambda _, now=now: now, anchors(ran, now).move), None
         )
         text = edit.after
         ast.parse(text)
@@ -126,11 +126,11 @@ def test_a_swap_takes_one_name_out_of_a_shared_member_and_keeps_float_first():
 )
 def test_the_global_config_is_changed_where_it_is_made(before, after):
     text = script("config = {}{}\nprepare_pt2e(model, XNNPACKQuantizer().set_global(config))\n")
-    plan = SetConfig(0, everywhere=("per-channel",))
-    assert edited(text.format(CONFIG, before), plan) == text.format(CONFIG, after)
+    fix = SetConfig(0, everywhere=("per-channel",))
+    assert edited(text.format(CONFIG, before), fix) == text.format(CONFIG, after)
 
 
-def test_rules_go_after_the_loop_that_completes_the_quantizer():
+def test_overrides_go_after_the_loop_that_completes_the_quantizer():
     text = script(f"""
         def build():
             q = XNNPACKQuantizer()
@@ -144,7 +144,7 @@ def test_rules_go_after_the_loop_that_completes_the_quantizer():
     assert edited(text, swap("head", "per-channel")) == text.replace("    return q", f"{line}    return q")
 
 
-def test_x86_keeps_a_layer_in_float_with_a_rule_of_its_own():
+def test_x86_keeps_a_layer_in_float_with_an_override_of_its_own():
     text = (
         "def build():\n    return X86InductorQuantizer().set_global(config)\nprepare_pt2e(model, build())\n"
     )
