@@ -1,4 +1,4 @@
-"""Swaps for Arm's quantizers: their spelling, what the layer really gets, and what the lowering does."""
+"""Fixes for Arm's quantizers: their edits, what the layer really gets, and what the lowering does."""
 
 import dataclasses
 import re
@@ -25,6 +25,7 @@ from qdqlint.session.diagnostics.diagnosis import Diagnosis
 from qdqlint.session.diagnostics.view import DiagnosisView
 from qdqlint.session.disk import on_disk
 from qdqlint.session.fixing.offers import Offers
+from qdqlint.session.fixing.trials import TrialRunner
 from qdqlint.session.workers import RunCallbacks
 from qdqlint.source.anchors import anchors
 from qdqlint.source.text import Source
@@ -46,23 +47,23 @@ LAYERS = (
 )
 
 
-def edited(*plans, dialect="arm"):
+def edited(*fixes, dialect="arm"):
     def end_of(line):
         return Location(PATH, line, (line, len(PLAIN.split("\n")[line - 1])))
 
-    rule = Override("global", "", end_of(3), "arm", taken=("conv", "down"))
+    override = Override("global", "", end_of(3), "arm", taken=("conv", "down"))
     config = ConfigSource(dialect, end_of(3), end_of(3), end_of(4))
-    report = Report(PATH, (Conversion("pt2e", None, layers=LAYERS, overrides=(rule,), config=config),))
+    report = Report(PATH, (Conversion("pt2e", None, layers=LAYERS, overrides=(override,), config=config),))
     text = PLAIN
-    for plan in plans:
+    for fix in fixes:
         now = Source(text)
-        workspace = EditBuilder(lambda _, now=now: now, anchors(Source(PLAIN), now).move)
-        text = writing.edits_for(plan, report, workspace, None)[0].after
+        builder = EditBuilder(lambda _, now=now: now, anchors(Source(PLAIN), now).move)
+        text = writing.edits_for(fix, report, builder, None)[0].after
     return text
 
 
 @pytest.mark.parametrize(
-    ("name", "keys", "rule"),
+    ("name", "keys", "override"),
     [
         ("down", ("per-channel",), f'set_module_name("down", {A8}(is_per_channel=True))'),
         ("down", ("int16",), f'set_module_name("down", {A16}(is_per_channel=False))'),
@@ -72,10 +73,10 @@ def edited(*plans, dialect="arm"):
         ("block.add", ("int16",), f'set_node_finder({A16}(), InLayers("block.add"))'),
     ],
 )
-def test_a_swap_is_one_rule_that_replaces_the_one_before(name, keys, rule):
+def test_a_fix_is_one_override_that_replaces_the_one_before(name, keys, override):
     for earlier in ([], [SetConfig(0, {name: ("min-max",)})]):
         text = edited(*earlier, SetConfig(0, {name: keys}))
-        assert f"False))\nquantizer.{rule}\nprepared" in text
+        assert f"False))\nquantizer.{override}\nprepared" in text
         assert (A16 in text.split("\n\n")[0]) == ("int16" in keys)
 
 
@@ -169,7 +170,7 @@ def test_fixes_are_measured_through_the_lowering(project):
         each.title for each in offers.for_finding(finding) if each.action == actions[1]
     )
     offers.measure([each for each in offers.for_finding(finding) if each.action in actions], RunCallbacks())
-    per_channel, in_float = (each for each in offers.for_finding(finding) if each.verdict)
+    per_channel, in_float = (each for each in offers.for_finding(finding) if each.measured)
 
     assert per_channel.action == actions[0]
     assert "moves" not in per_channel.title
@@ -198,23 +199,26 @@ quantize(tosa.set_node_target(torch.ops.aten.conv2d.default, {A8}()))
 """
 
 
-def test_candidates_follow_the_target_and_the_last_rule_wins(project):
+def test_candidates_follow_the_target_and_the_last_override_wins(project):
     project.write("quantize.py", SCRIPT + QUANTIZERS)
     session = project.analyze()
     project.check_markers(session)
     view = view_of(session)
-    vgf, tosa = ({each.key for each in run.layers[0].candidates} for run in view.report.conversions)
+    vgf, tosa = (
+        {each.key for each in conversion.layers[0].candidates} for conversion in view.report.conversions
+    )
     assert {"per-channel", "int16", "float"} <= vgf - {"dynamic", "per-tensor"}
     assert "per-tensor" in tosa
     assert not {"int16", "dynamic", "weight-only"} & tosa
 
-    plan = SetConfig(0, {"0": ("int16",), "1": ("per-channel",), "3": ("min-max",)})
-    edits = writing.edits_for(plan, view.report, EditBuilder(view.source, view.move), None)
-    after = session.trial({edit.path: edit.after for edit in edits}, RunCallbacks()).conversions[0]
-    assert unmet_promise(plan, view.report.conversions[0], after) is None
+    fix = SetConfig(0, {"0": ("int16",), "1": ("per-channel",), "3": ("min-max",)})
+    edits = writing.edits_for(fix, view.report, EditBuilder(view.source, view.move), None)
+    trial = TrialRunner(session).execute({edit.path: edit.after for edit in edits}, RunCallbacks())
+    after = trial.conversions[0]
+    assert unmet_promise(fix, view.report.conversions[0], after) is None
     assert [layer.input_qparams[0].dtype for layer in after.layers] == ["int16", "int8", "int8"]
     assert after.layers[1].fused == ("relu",)
-    assert [rule.taken for rule in after.overrides[1:]] == [("0",), ("1",), ("3",)]
+    assert [override.taken for override in after.overrides[1:]] == [("0",), ("1",), ("3",)]
 
 
 DECOMPOSED = f"""\

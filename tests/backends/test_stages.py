@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from qdqlint.session.fixing.trials import TrialRunner
 from qdqlint.session.workers import RunCallbacks
 from tests.project import diagnostics_of, report_of
 
@@ -296,7 +297,7 @@ def test_the_float_program_lowered_by_mistake(project):
     )
     assert "float program" in diagnostics_of(session)[0].message
 
-    (lowering,) = session.trial({}, RunCallbacks()).lowerings
+    (lowering,) = TrialRunner(session).execute({}, RunCallbacks()).lowerings
     assert lowering.delegation == report_of(session).lowerings[0].delegation
     assert set(runners(lowering).values()) == {None}
 

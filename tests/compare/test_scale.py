@@ -66,24 +66,24 @@ def figures(measurement):
 class Relay:
     """A rank group whose other ranks have sent their values already."""
 
-    def __init__(self, said=()):
-        self.said = list(said)
+    def __init__(self, sent=()):
+        self.sent = list(sent)
 
     def gather(self, value):
-        self.said.insert(0, pickle.dumps(value))
-        return list(map(pickle.loads, self.said))
+        self.sent.insert(0, pickle.dumps(value))
+        return list(map(pickle.loads, self.sent))
 
 
 @settings(derandomize=True, max_examples=12, deadline=None, database=None)
 @given(st.lists(st.integers(0, 2), min_size=6, max_size=6))
 def test_any_split_among_ranks_merges_to_the_figures_of_one(owners):
-    models, said = models_of(1), []
+    models, sent = models_of(1), []
     for rank in (2, 1):
         relay = Relay()
         measured(models, [seed for seed in range(6) if owners[seed] == rank]).merge_ranks(relay)
-        said += relay.said
+        sent += relay.sent
     merged = measured(models, [seed for seed in range(6) if owners[seed] == 0])
-    merged.merge_ranks(Relay(said))
+    merged.merge_ranks(Relay(sent))
     whole = measured(models, range(6))
     assert figures(merged) == pytest.approx(figures(whole), rel=1e-5)
     assert merged.notes() == whole.notes()
