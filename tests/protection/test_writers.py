@@ -203,7 +203,7 @@ def test_a_refusal_that_ends_the_script_has_its_line_and_the_way_out(disk, line,
     with pytest.raises(CannotFixError, match="--allow-writes") as raised:
         bring_up_to_date(disk.session(), RunCallbacks())
     assert files_in(disk.home) == before
-    assert named in raised.value.message
+    assert named in str(raised.value)
     culprit = imports if imports and disk.help == "no help" else line
     assert disk.script.read_text().split("\n")[raised.value.location.line - 1] == culprit
 
@@ -233,12 +233,8 @@ def test_the_scratch_folder_is_gone_after_a_run_that_is_killed(disk):
     session = disk.analyzed("quantize()")
     killed = "import os\nopen('new', 'w')\nprint(os.environ['TMPDIR'], flush=True)\nos.kill(os.getpid(), 9)"
     printed = []
-    assert (
-        TrialRunner(session)
-        .execute({str(disk.script): killed}, RunCallbacks(output=printed.append))
-        .failure.kind
-        == "crashed"
-    )
+    report = TrialRunner(session).execute({str(disk.script): killed}, RunCallbacks(output=printed.append))
+    assert report.failure.kind == "crashed"
     scratch = Path("".join(printed).strip()).parent
     assert scratch.name.startswith("qdqlint-run-")
     assert not scratch.exists()

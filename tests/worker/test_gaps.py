@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.fixture
 def library(monkeypatch):
-    monkeypatch.setattr(run_state, "_state", run_state.RunState({}))
+    monkeypatch.setattr(run_state, "_state", run_state.RunState())
     module = ModuleType("torchao")
     module.__version__, module.calls = "0.19.0.dev1+cpu", []
 

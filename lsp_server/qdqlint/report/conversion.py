@@ -12,7 +12,6 @@ from qdqlint.report.layer import Layer, WipedSlices
 from qdqlint.report.location import Location
 from qdqlint.report.lowering import Lowering
 
-Flow = str
 Scope = Literal["global", "name", "regex", "type", "operator", "nodes", "filter"]
 
 
@@ -121,7 +120,7 @@ class Output:
 class Conversion:
     """One model being quantized, with all that was measured of it."""
 
-    flow: Flow
+    flow: str
     location: Location | None
     """The convert call."""
     occurrence: int = 1

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import math
-from functools import cache
 from typing import Any
 
 from qdqlint.report.conversion import Conversion
 from qdqlint.report.lowering import Lowering
+from qdqlint.report.serialization import plain_writer
 
 SCHEMA = 1
-_SAFE = {type(None), bool, int, str}
 _INTERNAL = ("tree", "call_end", "override", "beaten_by", "call_orders", "distribution", "fingerprint")
+_strict = plain_writer(omitted=_INTERNAL, only_finite=True)
 
 
 def conversion_to_json(conversion: Conversion) -> dict[str, Any]:
@@ -32,24 +31,3 @@ def lowering_to_json(lowering: Lowering) -> dict[str, Any]:
         if stage.comparison:
             entry["comparison"]["mismatch"] = stage.comparison.is_mismatch
     return data
-
-
-def _strict(value: Any) -> Any:
-    """JSON has no infinity and no NaN."""
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    if isinstance(value, (tuple, list)):
-        return [_strict(item) for item in value]
-    if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
-    cls: Any = type(value)
-    if names := _public_fields(cls):
-        return {
-            name: item if type(item := getattr(value, name)) in _SAFE else _strict(item) for name in names
-        }
-    return value
-
-
-@cache
-def _public_fields(cls: Any) -> tuple[str, ...]:
-    return tuple(name for name in getattr(cls, "__dataclass_fields__", ()) if name not in _INTERNAL)

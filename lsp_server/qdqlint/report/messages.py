@@ -115,6 +115,7 @@ class Request:
     """Whether the run must change no file of the user's."""
     scratch: str | None = None
     precedent: Allowlist = field(default_factory=Allowlist)
+    """What the user's own run used."""
     edited_sources: dict[str, str] = field(default_factory=dict)
     """Text that stands in for user files."""
     seed: int = 0
@@ -160,7 +161,7 @@ class RunMetadata:
     """Where the links that were followed led."""
     writes: Writes = field(default_factory=Writes)
     precedent: Allowlist | None = None
-    """Of an unprotected run, if the system cannot refuse writes."""
+    """What an unprotected run used, if the system cannot refuse writes."""
     setup: ImportSetup | None = None
 
 
@@ -232,15 +233,13 @@ _MAGIC = b"QDQ1"
 
 def encode(message: Message, pack: Callable[[Any], bytes]) -> bytes:
     body = pack([type(message).__name__, to_plain(message)])
-    if len(body) > MOST_MESSAGE_BYTES:
-        reason = too_large("The report", len(body), MOST_MESSAGE_BYTES)
-        if not isinstance(message, Results):
-            raise ValueError(too_large("A message", len(body), MOST_MESSAGE_BYTES))
-        failure = Failure("environment", f"{reason} Convert fewer models in one run.")
-        return encode(
-            Results(Report(message.report.script, failure=failure), RunMetadata(), message.final), pack
-        )
-    return _HEADER.pack(_MAGIC, len(body)) + body
+    if len(body) <= MOST_MESSAGE_BYTES:
+        return _HEADER.pack(_MAGIC, len(body)) + body
+    if not isinstance(message, Results):
+        raise ValueError(too_large("A message", len(body), MOST_MESSAGE_BYTES))
+    reason = f"{too_large('The report', len(body), MOST_MESSAGE_BYTES)} Convert fewer models in one run."
+    report = Report(message.report.script, failure=Failure("environment", reason))
+    return encode(Results(report, RunMetadata(), message.final), pack)
 
 
 def decode(frame: bytes, unpack: Callable[[bytes], Any]) -> Message:

@@ -6,9 +6,10 @@ Unknown fields are ignored and missing ones take their defaults, so stored data 
 from __future__ import annotations
 
 import dataclasses
+import math
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cache, lru_cache
 from typing import Any, Literal, TypeVar
 
@@ -23,26 +24,29 @@ class MalformedError(ValueError):
     """The data does not have the shape of the class that it should describe."""
 
 
-def to_plain(value: Any) -> Any:
-    cls: Any = type(value)
-    if cls in _SCALARS:
-        return value
-    if names := _field_names(cls):
-        return {
-            name: item if type(item := getattr(value, name)) in _SCALARS else to_plain(item) for name in names
-        }
-    if isinstance(value, (tuple, list)):
-        return [item if type(item) in _SCALARS else to_plain(item) for item in value]
-    if isinstance(value, dict):
-        return {key: to_plain(item) for key, item in value.items()}
-    if isinstance(value, (str, int, float, bytes)):
-        return value
-    return {name: to_plain(getattr(value, name)) for name in value.__dataclass_fields__}
+def plain_writer(omitted: Collection[str] = (), only_finite: bool = False) -> Callable[[Any], Any]:
+    """Makes a `to_plain` that leaves the `omitted` fields out, and may write infinity and NaN as None."""
+    as_is = _SCALARS - {float} if only_finite else _SCALARS
+
+    @cache
+    def fields_of(cls: Any) -> list[str]:
+        return [name for name in cls.__dataclass_fields__ if name not in omitted]
+
+    def write(value: Any) -> Any:
+        if isinstance(value, float) and only_finite:
+            return value if math.isfinite(value) else None
+        cls: Any = type(value)
+        if hasattr(cls, "__dataclass_fields__"):
+            names = fields_of(cls)
+            return {name: it if type(it := getattr(value, name)) in as_is else write(it) for name in names}
+        if isinstance(value, (tuple, list)):
+            return [item if type(item) in as_is else write(item) for item in value]
+        return {key: write(item) for key, item in value.items()} if isinstance(value, dict) else value
+
+    return write
 
 
-@cache
-def _field_names(cls: Any) -> tuple[str, ...]:
-    return tuple(getattr(cls, "__dataclass_fields__", ()))
+to_plain = plain_writer()
 
 
 @gc_paused()

@@ -5,28 +5,37 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
+import signal
 from collections.abc import Iterator
 
 from qdqlint.report import Failure
 from qdqlint.report.messages import Aborted, Exited, NeedsColdStart, Request, Started
 from qdqlint.report.scratch import with_scratch
 from qdqlint.worker.backends import watch_backends
-from qdqlint.worker.capture import blame
+from qdqlint.worker.capture import blame, state
 from qdqlint.worker.capture.usercode import real_path
 from qdqlint.worker.flows import watch_libraries, work_ahead
-from qdqlint.worker.process import host, import_setup, preload, supervisor, threadpools
+from qdqlint.worker.process import fork_safety, host, import_setup, preload, supervisor
 from qdqlint.worker.process.channel import Channel
 from qdqlint.worker.process.crash_recorder import CrashRecorder
 from qdqlint.worker.process.shutdown import exit_quickly
 from qdqlint.worker.process.torchrun import WorkerCommand, run_ranks
 from qdqlint.worker.ranks.death_notifier import RankDeathNotifier
-from qdqlint.worker.ranks.store import RankIdentity
 from qdqlint.worker.run.script_run import ScriptRun
 
 
 def serve(channel: Channel, command: WorkerCommand) -> None:
     with _reporting_own_faults(channel):
-        _serve(channel, command)
+        watch_libraries()
+        watch_backends()
+        packages = preload.packages_stamp()
+        idle_s: float | None = None
+        while request := _next_request(channel, idle_s):
+            idle_s = request.idle_s
+            real_path.cache_clear()  # A link may lead elsewhere by now.
+            with with_scratch(dataclasses.replace(request, cwd=os.path.expanduser(request.cwd))) as request:
+                if not _answer(request, channel, command, packages):
+                    return
 
 
 @contextlib.contextmanager
@@ -40,19 +49,6 @@ def _reporting_own_faults(channel: Channel) -> Iterator[None]:
         host.end_process_group()
 
 
-def _serve(channel: Channel, command: WorkerCommand) -> None:
-    watch_libraries()
-    watch_backends()
-    packages = preload.packages_stamp()
-    idle_s: float | None = None
-    while request := _next_request(channel, idle_s):
-        idle_s = request.idle_s
-        real_path.cache_clear()  # A link may lead elsewhere by now.
-        with with_scratch(dataclasses.replace(request, cwd=os.path.expanduser(request.cwd))) as request:
-            if not _answer(request, channel, command, packages):
-                return
-
-
 def _answer(request: Request, channel: Channel, command: WorkerCommand, packages: str) -> bool:
     """Returns whether this process may take another request."""
     if obstacle := _obstacle(request):
@@ -62,7 +58,7 @@ def _answer(request: Request, channel: Channel, command: WorkerCommand, packages
         channel.send(Exited(run_ranks(request, channel, command)))
     elif not (request.is_supervised or host.can_follow_descendants()):  # A supervisor would add little.
         channel.send(Started(os.getpid()))
-        _run(request, channel)
+        ScriptRun(request, channel).run()
         return False
     elif request.warm and preload.packages_stamp() != packages:
         channel.send(NeedsColdStart("the installed packages changed", is_outdated=True))
@@ -75,25 +71,32 @@ def _answer(request: Request, channel: Channel, command: WorkerCommand, packages
         channel.send(NeedsColdStart(obstacle))
         return False
     else:
-        notifier = RankDeathNotifier(RankIdentity.from_environment()) if request.is_rank else None
-        if child_channel := supervisor.fork(request, channel, recorder := CrashRecorder(), notifier):
-            with _reporting_own_faults(child_channel):
-                _run(request, child_channel, recorder, notifier)
-            if request.warm:
-                exit_quickly()
-            return False
+        return _supervise(request, channel)
     return True
 
 
-def _run(
-    request: Request,
-    channel: Channel,
-    recorder: CrashRecorder | None = None,
-    notifier: RankDeathNotifier | None = None,
-) -> None:
-    """The run's process begins here, forked or not. We have started no thread, and no user code has run."""
-    threadpools.after_fork()
-    ScriptRun(request, channel, recorder, notifier).run()
+def _supervise(request: Request, channel: Channel) -> bool:
+    """Runs the script in a fork, and says how that ended. Returns False in the fork."""
+    recorder = CrashRecorder()
+    notifier = RankDeathNotifier() if request.is_rank else None
+    child = supervisor.fork(request, channel, leads=not notifier or notifier.identity.leads)
+    if isinstance(child, Channel):
+        with _reporting_own_faults(child):
+            if request.warm:
+                state().part(fork_safety.ThreadPools).after_fork()
+            ScriptRun(request, child, recorder, notifier).run()
+        if request.warm:
+            exit_quickly()
+        return False
+    if child.exceeded:
+        channel.send(Aborted(recorder.located(child.exceeded)))
+    elif child.code is not None and notifier:
+        notifier.notify(child.code, recorder, channel)
+    elif child.code is not None and (death := recorder.explain(child.code)):
+        channel.send(Aborted(death))
+    recorder.close()
+    channel.send(Exited(-signal.SIGKILL if child.code is None else child.code))
+    return True
 
 
 def _next_request(channel: Channel, idle_s: float | None) -> Request | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
@@ -13,8 +14,9 @@ import torch
 from qdqlint.report import Conversion, Inputs
 from qdqlint.report.messages import MEASURES, Depth, MeasureSettings
 from qdqlint.report.size_limits import MOST_LAYERS
-from qdqlint.worker.analysis.batch_selection import BatchSelection, LazyBatches, SelectedBatch, own_share
+from qdqlint.worker.analysis.batch_selection import BatchSelection, LazyBatches, own_share
 from qdqlint.worker.analysis.random_inputs import is_noise, repeats_tokens
+from qdqlint.worker.capture.batches import BatchStore, StoredBatch
 from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.capture.failures import UserCodeError
 from qdqlint.worker.capture.script import load_function
@@ -48,7 +50,6 @@ class Analysis:
         measuring: MeasureSettings,
         depth: Depth,
         progress: Callable[[str, float | None], None],
-        ranks: RankGroup | None = None,
         memory_limit_mb: int | None = None,
     ) -> None:
         if (layers := len(captured.description.layers)) > MOST_LAYERS:
@@ -56,15 +57,18 @@ class Analysis:
                 f"The model has {layers:,} layers, and qdqlint takes at most {MOST_LAYERS:,}."
             )
         self.captured = captured
-        self._ranks = ranks or SingleRank()
+        self.ranks: RankGroup = SingleRank()
+        """Those that made this conversion. They are only known once the script is over on all."""
         self._measuring = measuring
         self._progress = progress
         self._described = dataclasses.replace(captured.description, occurrence=occurrence)
         self.result: Conversion = self._described
 
         self._selection = BatchSelection(captured.calibration, measuring.batches)
-        self._waiting: list[SelectedBatch] = []
-        self._added: dict[int, SelectedBatch] = {}
+        count = len(captured.calibration)
+        self._calibration_batches = min(count, measuring.batches or count)
+        self._waiting: list[StoredBatch] = []
+        self._added: dict[int, StoredBatch] = {}
         """The batches that have been measured, by seed."""
         self._inputs = Inputs("script")
         self._finished = False
@@ -77,31 +81,27 @@ class Analysis:
         """Those that this rank has compared."""
         return LazyBatches(list(self._added.values()))
 
-    def start(self) -> None:
+    def start(self, waits_for_ranks: bool = False) -> None:
         if self.captured.given:
-            self._inputs, self._waiting = Inputs("argument"), list(map(SelectedBatch.of, self.captured.given))
+            self._inputs, self._waiting = Inputs("argument"), list(map(StoredBatch.of, self.captured.given))
         elif self._measuring.inputs:
-            self._inputs = Inputs("setting")
-            self._waiting = list(self._selection.streamed(self._from_setting()))
+            store = BatchStore(most_bytes=math.inf)
+            for batch in self._from_setting(self._measuring.inputs):
+                store.add(batch)
+            self._inputs, self._waiting = Inputs("setting"), store.stored
         else:
-            self._waiting = self._selection.first_half()
-        if self._ranks.size > 1:
+            self._waiting = list(self._selection.first_half)
+        if waits_for_ranks:
             return
-        if self._inputs.origin != "script":
+        if self._inputs.origin == "script":
+            self._add_waiting(planned=self._calibration_batches)
+            self._update()
+        else:
             self.finish()
-            return
-        self._add_waiting(planned=self._calibration_batches)
-        self._update()
 
-    @property
-    def _calibration_batches(self) -> int:
-        count = len(self.captured.calibration)
-        return min(count, self._measuring.batches or count)
-
-    def _from_setting(self) -> Iterator[Batch]:
-        assert self._measuring.inputs
+    def _from_setting(self, function: str) -> Iterator[Batch]:
         with _running_setting("inputs"):
-            items = islice(load_function(self._measuring.inputs)(), self._measuring.batches or None)
+            items = islice(load_function(function)(), self._measuring.batches or None)
             for index, item in enumerate(items):
                 batch = Batch.of(item).cloned()
                 if not index:  # Inputs that do not fit are no fault of ours.
@@ -122,11 +122,11 @@ class Analysis:
         if self._inputs.origin == "script":
             self._waiting += self._selection.second_half()
             self._inputs = dataclasses.replace(self._inputs, sampled=self._selection.is_a_sample)
-            if not any(self._ranks.gather(bool(self._waiting or self._added))):
-                self._waiting = list(map(SelectedBatch.of, self.captured.examples))
+            if not any(self.ranks.gather(bool(self._waiting or self._added))):
+                self._waiting = list(map(StoredBatch.of, self.captured.examples))
                 self._inputs = Inputs("example" if self._waiting else "none")
-        self._waiting = own_share(self._waiting, self._ranks)
-        self._add_waiting(planned=sum(self._ranks.gather(len(self._waiting) + len(self._added))))
+        self._waiting = own_share(self._waiting, self.ranks)
+        self._add_waiting(planned=sum(self.ranks.gather(len(self._waiting) + len(self._added))))
         self._merge_ranks()
         self._progress("Confirming the worst layers", None)
         self._measurement.confirm(self.batches)
@@ -135,8 +135,8 @@ class Analysis:
 
     def _agree_on_the_model(self) -> None:
         names = [layer.fqn for layer in self._described.layers]
-        if any(others != names for others in self._ranks.gather(names)):
-            self._ranks = SingleRank()
+        if any(others != names for others in self.ranks.gather(names)):
+            self.ranks = SingleRank()
             self._described = dataclasses.replace(self._described, notes=(*self.result.notes, _UNLIKE_MODELS))
 
     def _add_waiting(self, planned: int) -> None:
@@ -148,19 +148,22 @@ class Analysis:
             while seed in self._added:
                 seed += 1
             batch = selected.load()
-            self._measurement.expect(self._calibration_batches if selected.is_calibrated else planned)
+            self._measurement.expect(self._calibration_batches if self._is_calibrated(selected) else planned)
             self._measurement.add(batch, seed)
             self._qat.add(batch, seed)
             self._added[seed] = selected
-        calibrated = sum(selected.is_calibrated for selected in self._added.values())
+        calibrated = sum(map(self._is_calibrated, self._added.values()))
         self._inputs = dataclasses.replace(
             self._inputs, calibrated=calibrated, held_out=len(self._added) - calibrated
         )
 
+    def _is_calibrated(self, batch: StoredBatch) -> bool:
+        return self._inputs.origin == "script" and batch.key in self.captured.calibration.keys
+
     def _merge_ranks(self) -> None:
-        self._measurement.merge_ranks(self._ranks)
-        self._qat.merge_ranks(self._ranks)
-        by_rank = self._ranks.gather(self._inputs)
+        self._measurement.merge_ranks(self.ranks)
+        self._qat.merge_ranks(self.ranks)
+        by_rank = self.ranks.gather(self._inputs)
         self._inputs = Inputs(
             self._inputs.origin,
             sum(inputs.calibrated for inputs in by_rank),
@@ -171,7 +174,7 @@ class Analysis:
     def _update(self) -> None:
         calibration = self._described.calibration
         if calibration:
-            sample = self._selection.sample(_JUDGED_FOR_NOISE) or list(self._added.values())
+            sample = self._selection.shuffled or list(self._added.values())
             used = [each.load() for each in sample[:_JUDGED_FOR_NOISE]]
             noise = is_noise(used) and not any(map(repeats_tokens, used))
             calibration = dataclasses.replace(calibration, noise=noise)
@@ -201,7 +204,7 @@ class Analysis:
         self.result = dataclasses.replace(self.result, output=output)
 
     def add_candidates(self) -> None:
-        is_faulty = any(self._ranks.gather(bool(self.result.calibration and self.result.calibration.fault)))
+        is_faulty = any(self.ranks.gather(bool(self.result.calibration and self.result.calibration.fault)))
         if is_faulty or not self._inputs.batches or not self._measurement.takes("local"):
             return
         custom: dict[str, Any] = {}
@@ -219,7 +222,7 @@ class Analysis:
                 shadows.add(selected.load(), seed, self._inputs.batches)
             else:
                 shadows.add_without_probes(selected.load(), seed)
-        shadows.merge_ranks(self._ranks)
+        shadows.merge_ranks(self.ranks)
         notes = self.result.notes
         if calibration.is_truncated:
             notes += (f"Candidates are calibrated on the first {len(calibration)} batches only.",)

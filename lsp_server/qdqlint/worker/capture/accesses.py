@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from types import BuiltinFunctionType, FrameType
-from typing import Any, Protocol
+from typing import Any
 
+from qdqlint.worker.capture.dependencies import Dependencies
 from qdqlint.worker.capture.file_hooks import are_file_hooks_off
 from qdqlint.worker.capture.native_io import Intent
 from qdqlint.worker.capture.patching import when_imported, wrap
@@ -26,35 +27,13 @@ _EVENTS = frozenset(
     {"open", "import", "os.mkdir", "os.rename", *_LISTINGS, *_CREATIONS, *_REMOVALS, *_STARTS}
 )
 _STARTERS = {"subprocess", "os", "asyncio", "concurrent", "pty"}
-_MEASURERS = {"stat", "getsize", "getmtime", "getctime"}
+_STATUS_FUNCTIONS = {"stat", "getsize", "getmtime", "getctime"}
 _WRAPPERS = (
     "qdqlint.worker.capture.accesses",
     "qdqlint.worker.capture.handover",
     "qdqlint.worker.capture.patching",
     "qdqlint.worker.protection.",
 )
-
-
-class Watcher(Protocol):
-    """What `watch` tells of each access, before it happens. A name is what the script gave as a path."""
-
-    def opened(self, name: Any, intent: Intent) -> None: ...
-
-    def measured(self, name: Any) -> None:
-        """The script asked for the size or the times."""
-
-    def tested(self, name: Any, by_user: bool) -> None: ...
-
-    def followed_link(self, name: Any) -> None: ...
-
-    def replaced_tree(self, name: Any, is_removed: bool) -> None:
-        """A file or a whole folder is removed, or else another is renamed to this."""
-
-    def made_folder(self, name: Any) -> None: ...
-
-    def started(self, words: list[str]) -> None: ...
-
-    def read_variable(self, name: str) -> None: ...
 
 
 def intent_of_flags(flags: int) -> Intent:
@@ -65,27 +44,24 @@ def intent_of_flags(flags: int) -> Intent:
     return "append" if flags & (os.O_WRONLY | os.O_EXCL) else "update"
 
 
-def watch(watcher: Watcher) -> None:
+def watch(dependencies: Dependencies) -> None:
+    """Tells `dependencies` of each access from here on, before it happens."""
+
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
         if event in _EVENTS and not are_file_hooks_off():
-            _audit(watcher, event, arguments)
+            _audit(dependencies, event, arguments)
 
     sys.addaudithook(audit)
-    wrap(type(os.environ), "__getitem__", partial(_read_variable, watcher))
-    when_imported(
-        "multiprocessing.spawn", lambda module: wrap(module, "get_preparation_data", partial(_spawn, watcher))
-    )
+    wrap(type(os.environ), "__getitem__", partial(_read_variable, dependencies))
+    spawning = partial(_spawn, dependencies)
+    when_imported("multiprocessing.spawn", lambda module: wrap(module, "get_preparation_data", spawning))
     _test_through_stat()
     # These raise no audit event. `Path.stat` holds an `os.stat` of its own in Python 3.10.
-    for owner, name in ((os, "stat"), (os, "access"), (os.path, "lexists"), (Path, "stat")):
-        _wrap_file_function(owner, name, partial(_test, watcher))
-    _wrap_file_function(os, "readlink", partial(_readlink, watcher))
-
-
-def _wrap_file_function(owner: Any, name: str, around: Callable[..., Any]) -> None:
-    real = getattr(owner, name)
-    wrap(owner, name, around)
-    keep_abilities(real, getattr(owner, name))
+    tests = ((os, "stat"), (os, "access"), (os.path, "lexists"), (Path, "stat"))
+    for owner, name in (*tests, (os, "readlink")):
+        real = getattr(owner, name)
+        wrap(owner, name, partial(_readlink if name == "readlink" else _test, dependencies))
+        keep_abilities(real, getattr(owner, name))
 
 
 def keep_abilities(real: Callable[..., Any], replacement: Callable[..., Any]) -> None:
@@ -106,33 +82,33 @@ def _lexists(path: Any) -> bool:
     return os.path.islink(path) or os.path.exists(path)
 
 
-def _audit(watcher: Watcher, event: str, arguments: tuple[Any, ...]) -> None:
+def _audit(dependencies: Dependencies, event: str, arguments: tuple[Any, ...]) -> None:
     if event == "open":
         name, intent = arguments[0], intent_of_flags(arguments[2])
         if not (intent == "read" and str(name).endswith(".py") and _is_read_as_code(str(name))):
-            watcher.opened(name, intent)
+            dependencies.opened(name, intent)
     elif event == "import":
         # A module that is missing today, or a library's, may be found beside the script tomorrow.
         if "." not in arguments[0] and is_user_file(_caller().f_code.co_filename):
-            watcher.tested(os.path.join(sys.path[0], f"{arguments[0]}.py"), by_user=True)
+            dependencies.tested(os.path.join(sys.path[0], f"{arguments[0]}.py"), by_user=True)
     elif event == "os.mkdir":
-        watcher.made_folder(arguments[0])
+        dependencies.made_folder(arguments[0])
     elif event == "os.rename":
-        watcher.replaced_tree(arguments[0], is_removed=True)
-        watcher.replaced_tree(arguments[1], is_removed=False)
+        dependencies.replaced_tree(arguments[0], is_removed=True)
+        dependencies.replaced_tree(arguments[1], is_removed=False)
     elif event in _REMOVALS:
         # A name relative to a folder's descriptor belongs to a tree that was announced as a whole.
         if event == "shutil.rmtree" or arguments[1] in (None, -1):
-            watcher.replaced_tree(arguments[0], is_removed=True)
+            dependencies.replaced_tree(arguments[0], is_removed=True)
     elif event in _CREATIONS:
-        watcher.opened(arguments[_CREATIONS[event]], "replace")
+        dependencies.opened(arguments[_CREATIONS[event]], "replace")
     elif event in _STARTS:
-        _start(watcher, event, arguments[_STARTS[event]])
+        _start(dependencies, event, arguments[_STARTS[event]])
     elif not _is_import_machinery(_caller().f_code.co_filename):
-        watcher.opened(arguments[0] or ".", "read")
+        dependencies.opened(arguments[0] or ".", "read")
 
 
-def _start(watcher: Watcher, event: str, command: Any) -> None:
+def _start(dependencies: Dependencies, event: str, command: Any) -> None:
     """The compilers and probes that libraries start are left out."""
     if event != "subprocess.Popen" and _package_of(_caller()) == "subprocess":
         return
@@ -142,16 +118,16 @@ def _start(watcher: Watcher, event: str, command: Any) -> None:
         words = [os.fsdecode(part) for part in ([command] if is_one_line else command)]
         if is_one_line or words[:2] == ["/bin/sh", "-c"]:
             words = words[-1].split()
-        watcher.started(words or ["sh"])
+        dependencies.started(words or ["sh"])
 
 
-def _spawn(watcher: Watcher, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _spawn(dependencies: Dependencies, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """A process that is not forked runs the user's code out of our sight, like any other program."""
-    watcher.started(["multiprocessing"])
+    dependencies.started(["multiprocessing"])
     return real(*args, **kwargs)
 
 
-def _test(watcher: Watcher, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _test(dependencies: Dependencies, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if args and kwargs.get("dir_fd") is None and not are_file_hooks_off():
         called, frame = real.__name__, _caller()
         for frame in _callers():
@@ -159,24 +135,24 @@ def _test(watcher: Watcher, real: Callable[..., Any], /, *args: Any, **kwargs: A
                 break
             called = frame.f_code.co_name
         by_user = is_user_file(frame.f_code.co_filename)
-        if by_user and called in _MEASURERS:
-            watcher.measured(args[0])
+        if by_user and called in _STATUS_FUNCTIONS:
+            dependencies.asked_for_status(args[0])
         else:
-            watcher.tested(args[0], by_user)
+            dependencies.tested(args[0], by_user)
     return real(*args, **kwargs)
 
 
-def _readlink(watcher: Watcher, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _readlink(dependencies: Dependencies, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if args and kwargs.get("dir_fd") is None and not are_file_hooks_off():
-        watcher.followed_link(args[0])
+        dependencies.followed_link(args[0])
     return real(*args, **kwargs)
 
 
-def _read_variable(watcher: Watcher, real: Callable[..., Any], environ: Any, name: Any) -> Any:
+def _read_variable(dependencies: Dependencies, real: Callable[..., Any], environ: Any, name: Any) -> Any:
     if environ is os.environ and isinstance(name, str):
         readers = (frame for frame in _callers() if _package_of(frame) not in ("os", "collections"))
         if (reader := next(readers, None)) and is_user_file(reader.f_code.co_filename):
-            watcher.read_variable(name)
+            dependencies.read_variable(name)
     return real(environ, name)
 
 

@@ -7,7 +7,7 @@ import io
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, Any
 
 import torch
 from torch import Tensor
@@ -36,15 +36,31 @@ def content_key(batch: Batch) -> bytes:
 
 @dataclass(frozen=True)
 class _Spilled:
+    """Stands in for a tensor that was written to a file."""
+
+    file: IO[bytes]
     start: int
     size: int
 
+    def load(self) -> Any:
+        self.file.seek(self.start)
+        return torch.load(io.BytesIO(self.file.read(self.size)), weights_only=True)
+
 
 @dataclass(frozen=True)
-class _Entry:
+class StoredBatch:
+    """A batch whose tensors may lie on disk, with the hash and the size of its data."""
+
     batch: Batch
     key: bytes
     size: int
+
+    @staticmethod
+    def of(batch: Batch) -> StoredBatch:
+        return StoredBatch(batch, content_key(batch), batch.size_in_bytes)
+
+    def load(self) -> Batch:
+        return self.batch.mapped(_Spilled.load, _Spilled)
 
 
 class BatchStore:
@@ -52,8 +68,8 @@ class BatchStore:
 
     def __init__(self, most_bytes: float = _IN_ALL) -> None:
         self._most_bytes = most_bytes
-        self._keys: set[bytes] = set()
-        self._batches: list[_Entry] = []
+        self.keys: set[bytes] = set()
+        self.stored: list[StoredBatch] = []
         self._bytes = 0
         self._file: IO[bytes] | None = None
         self.count = 0
@@ -65,9 +81,9 @@ class BatchStore:
     def add(self, batch: Batch, key: bytes | None = None) -> bool:
         """Whether it is new."""
         key = key or content_key(batch)
-        if key in self._keys:
+        if key in self.keys:
             return False
-        self._keys.add(key)
+        self.keys.add(key)
         self.count += 1
         self.samples += batch.samples
         for tensor in map(as_float, batch.tensors):
@@ -77,24 +93,26 @@ class BatchStore:
                 self.all_finite &= bool(high.isfinite() and not low.isnan())  # −inf is how masks are written.
         size = batch.size_in_bytes
         self._bytes += size
-        if self._bytes <= _IN_MEMORY or not self._batches:
-            self._batches.append(_Entry(batch, key, size))
+        if self._bytes <= _IN_MEMORY or not self.stored:
+            self.stored.append(StoredBatch(batch, key, size))
         elif self._bytes <= self._most_bytes:
             try:
-                self._batches.append(_Entry(batch.mapped(self._spill), key, size))
+                self.stored.append(StoredBatch(batch.mapped(self._spill), key, size))
             except (OSError, RuntimeError):  # A full disk truncates the store, and the report says so.
                 self._most_bytes = 0
         return True
 
     @property
     def is_truncated(self) -> bool:
-        return len(self._batches) < self.count
+        return len(self.stored) < self.count
 
     def snapshot(self) -> BatchStore:
         """The batches so far, for a copy of the model or for a conversion that calibration may outlive."""
         duplicate = BatchStore()
-        duplicate.__dict__.update(self.__dict__, _keys=set(self._keys), _batches=list(self._batches))
+        duplicate.__dict__.update(self.__dict__, keys=set(self.keys), stored=list(self.stored))
         return duplicate
+
+    for_copy = snapshot
 
     def _spill(self, tensor: Tensor) -> Tensor | _Spilled:
         if type(tensor) is not Tensor:  # A subclass could only be read back as a pickle.
@@ -105,28 +123,13 @@ class BatchStore:
             descriptors.reserve_file(self._file)
         start = self._file.seek(0, io.SEEK_END)
         torch.save(tensor, self._file)
-        return _Spilled(start, self._file.tell() - start)
-
-    def _restore(self, spilled: _Spilled) -> Tensor:
-        assert self._file
-        self._file.seek(spilled.start)
-        tensor: Tensor = torch.load(io.BytesIO(self._file.read(spilled.size)), weights_only=True)
-        return tensor
+        return _Spilled(self._file, start, self._file.tell() - start)
 
     def __len__(self) -> int:
-        return len(self._batches)
+        return len(self.stored)
 
     def __getitem__(self, index: int) -> Batch:
-        return self._batches[index].batch.mapped(self._restore, _Spilled)
-
-    def key(self, index: int) -> bytes:
-        return self._batches[index].key
-
-    def size(self, index: int) -> int:
-        return self._batches[index].size
+        return self.stored[index].load()
 
     def __iter__(self) -> Iterator[Batch]:
-        return (self[index] for index in range(len(self)))
-
-    def __contains__(self, key: bytes) -> bool:
-        return key in self._keys
+        return map(StoredBatch.load, self.stored)

@@ -1,4 +1,8 @@
-"""Whether an error or a crash is ours, although it happened below the script's frames."""
+"""Whether an error or a crash is ours, although it happened below the script's frames.
+
+A module that does Python's own work for the script, or rejects its arguments, sets `RAISES_FOR_THE_SCRIPT`.
+What it raises is then the script's error.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,7 @@ import sys
 import traceback
 from collections.abc import Iterable
 
-from qdqlint.report import Failure, Location
+from qdqlint.report import Failure
 from qdqlint.report.crashes import OWN_FAULT, summary_of
 from qdqlint.worker.capture import handover, patching
 from qdqlint.worker.capture.usercode import is_user_file
@@ -17,28 +21,27 @@ _FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.dirname(__file__)
 _LIBRARIES = ("torch", "torchao", "executorch", "transformers", "numpy")
 
 
-def is_ours(stack: Iterable[Location], is_measuring: bool = False) -> bool:
-    """Whether our code is nearer to the fault than the user's. `stack` has the innermost frame first.
+def is_ours(stack: Iterable[str], is_measuring: bool = False) -> bool:
+    """Whether our code is nearer to the fault than the user's. `stack` has file names, innermost first.
 
     A wrapper that has handed the script's call over to the library does not count: those are the frames
     from one in `handover` out to the next in `patching`. While we measure, such calls are our own.
     """
     has_handed_over = False
-    for frame in stack:
-        if not frame.path.startswith(_FOLDER):
-            if is_user_file(frame.path):
+    for path in stack:
+        if not path.startswith(_FOLDER):
+            if is_user_file(path):
                 return False
-        elif frame.path == handover.__file__:
+        elif path == handover.__file__:
             has_handed_over = not is_measuring
-        elif frame.path == patching.__file__:
+        elif path == patching.__file__:
             has_handed_over = False
         elif not has_handed_over:
-            return not _raises_for_the_script(frame.path)
+            return not _raises_for_the_script(path)
     return False
 
 
 def _raises_for_the_script(path: str) -> bool:
-    """A module says so if it does Python's own work, or only rejects the script's arguments."""
     own = (vars(module) for name, module in list(sys.modules.items()) if name.startswith("qdqlint."))
     return any(each.get("RAISES_FOR_THE_SCRIPT") for each in own if each.get("__file__") == path)
 
@@ -47,12 +50,8 @@ def has_caused(error: BaseException) -> bool:
     """The script may use up the stack or the memory, and leave the failing allocation to us."""
     if not isinstance(error, Exception) or isinstance(error, RecursionError | MemoryError):
         return False
-    return is_ours(stack_of(error))
-
-
-def stack_of(error: BaseException) -> list[Location]:
-    frames = traceback.walk_tb(error.__traceback__)
-    return [Location(frame.f_code.co_filename, line or 1) for frame, line in frames][::-1]
+    frames = reversed(list(traceback.walk_tb(error.__traceback__)))
+    return is_ours(frame.f_code.co_filename for frame, _ in frames)
 
 
 def own_error(error: BaseException) -> Failure:

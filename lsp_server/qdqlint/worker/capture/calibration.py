@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-
 from torch import nn
 
 from qdqlint.worker.capture.batches import BatchStore
@@ -13,27 +11,19 @@ from qdqlint.worker.capture.run_state import state
 from qdqlint.worker.compare.tensors import Batch
 
 
-@dataclass(frozen=True)
-class _Calibration:
-    batches: BatchStore = field(default_factory=BatchStore)
-
-    def for_copy(self) -> _Calibration:
-        return _Calibration(self.batches.snapshot())
-
-
 def record_calibration(prepared: nn.Module) -> None:
     """Keeps the inputs of its calls from now on. A copy of it starts with the batches so far."""
-    state().remember(prepared, _Calibration())
+    state().remember(prepared, BatchStore())
     watch_calls(prepared, _add)
 
 
 def calibration_of(prepared: nn.Module) -> BatchStore:
     """The batches so far. Later calls do not change them."""
-    calibration = state().fact(prepared, _Calibration)
-    return calibration.batches.snapshot() if calibration else BatchStore()
+    batches = state().fact(prepared, BatchStore)
+    return BatchStore() if batches is None else batches.snapshot()
 
 
 def _add(prepared: nn.Module, batch: Batch) -> None:
-    if (calibration := state().fact(prepared, _Calibration)) and (run := listener()):
+    if (batches := state().fact(prepared, BatchStore)) is not None and (run := listener()):
         with run.recording():
-            calibration.batches.add(batch)
+            batches.add(batch)

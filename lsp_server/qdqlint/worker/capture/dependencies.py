@@ -7,13 +7,13 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, Literal, cast, get_args
+from typing import Any, Literal, get_args
 
 from qdqlint.report.installed import is_installed
 from qdqlint.report.library_caches import library_caches
 from qdqlint.report.messages import RunMetadata, Writes
 from qdqlint.report.stamps import digest, file_stamp, is_within, link_stamp, presence_stamp, settled_stamp
-from qdqlint.worker.capture import accesses
+from qdqlint.worker.capture import descriptors
 from qdqlint.worker.capture.file_hooks import file_hooks_off
 from qdqlint.worker.capture.listening import listener
 from qdqlint.worker.capture.native_io import Intent
@@ -26,11 +26,14 @@ _Kind = Literal["read", "tested", "link", "variable", "written", "removed", "ren
 
 
 class Dependencies:
-    """Collects what `accesses` sees, in this process and its forks, into the run's metadata."""
+    """Collects what `accesses` sees, in this process and its forks, into the run's metadata.
+
+    A `name` is whatever the script gave as a path.
+    """
 
     def __init__(self, project: str, scratch: str | None, before_start: Callable[[str], None]) -> None:
         """`before_start` gets the name of each program that the script starts, and may raise."""
-        self._project = os.path.realpath(project)
+        self._project = project
         self._scratch = scratch
         self._before_start = before_start
         self._caches = library_caches(os.environ)
@@ -41,12 +44,9 @@ class Dependencies:
         self._given_to_programs: set[str] = set()
         self._forks = tempfile.TemporaryFile("w+b", buffering=0)  # noqa: SIM115
         """Where forked children, such as a data loader's, tell what they did."""
+        descriptors.reserve(self._forks.fileno())
         self._read_bytes = 0
-        self._initial_environment: dict[str, str] = {}
-
-    def record(self) -> None:
         self._initial_environment = dict(os.environ)
-        accesses.watch(self)
 
     def metadata(self) -> RunMetadata:
         self._read_notes_of_forks()
@@ -91,7 +91,7 @@ class Dependencies:
         if is_new and not (os.path.isdir(path) and _is_temp_folder(path)):
             self._note("read", path, settled_stamp(path))
 
-    def measured(self, name: Any) -> None:
+    def asked_for_status(self, name: Any) -> None:
         if path := self._path(name):
             with file_hooks_off():
                 self._read(path) if os.path.isfile(path) else self.tested(path, by_user=True)
@@ -117,6 +117,7 @@ class Dependencies:
                 self._note("link", path, link_stamp(path))
 
     def replaced_tree(self, name: Any, is_removed: bool) -> None:
+        """A file or a whole folder is removed, or else another is renamed to this."""
         if path := self._path(name):
             self._note("removed" if is_removed else "renamed to", path)
 
@@ -164,7 +165,7 @@ class Dependencies:
             for entry in zip(fields, fields, fields, strict=False):
                 self._read_bytes += sum(map(len, entry)) + len(entry)
                 kind, key, stamp = map(os.fsdecode, entry)
-                self._note(cast(_Kind, kind), key, stamp)
+                self._seen[kind].setdefault(key, stamp)
 
 
 def _real_paths(paths: Iterable[str]) -> tuple[str, ...]:

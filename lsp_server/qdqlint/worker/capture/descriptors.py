@@ -5,11 +5,9 @@ Else the run could not report, and its next write would land in whichever file t
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import os
 import weakref
-from collections.abc import Iterator
 from typing import IO
 
 from qdqlint.worker.capture.run_state import state
@@ -31,24 +29,11 @@ def reserve_file(file: IO[bytes]) -> None:
     weakref.finalize(file, state().part(_Reserved).discard, file.fileno())
 
 
-@contextlib.contextmanager
-def reserving() -> Iterator[None]:
-    """What the block leaves open."""
-    before = _open_now()
-    yield
-    state().part(_Reserved).update(_open_now() - before)
-
-
 def keep_open(*descriptors: int) -> None:
     """Reserves these too, and from now on refuses to close any reserved one."""
     reserve(*descriptors)
     closer = _Closer()
     os.close, os.closerange = closer.close, closer.closerange
-
-
-def _open_now() -> set[int]:
-    names = os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else ()
-    return {int(name) for name in names if os.path.exists(f"/dev/fd/{name}")}  # The listing has one itself.
 
 
 class _Closer:

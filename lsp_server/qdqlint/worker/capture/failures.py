@@ -13,7 +13,7 @@ from qdqlint.report import Failure, Location
 from qdqlint.report.crashes import summary_of
 from qdqlint.worker.capture import blame
 from qdqlint.worker.capture.run_state import state
-from qdqlint.worker.capture.usercode import is_user_file, location_in, real_path
+from qdqlint.worker.capture.usercode import is_user_file, location_of, real_path
 
 _LONGEST_TRACEBACK = 50_000
 _HEADER = "Traceback (most recent call last):"
@@ -41,7 +41,7 @@ def failure_of(error: BaseException, may_be_ours: bool = True) -> Failure:
         return blame.own_error(ours)
     entries = _user_entries(error)
     text = "".join(traceback.format_exception(type(error), error, entries[0] if entries else None))
-    location = _location(entries[-1]) if entries else None
+    location = location_of(entries[-1]) if entries else None
     failure = Failure("raised", summary_of(error), location, text[-_LONGEST_TRACEBACK:])
     return _explained_exit(error, failure) if isinstance(error, SystemExit) else _explained(error, failure)
 
@@ -67,10 +67,6 @@ def _user_entries(error: BaseException) -> list[TracebackType]:
             entries.append(entry)
         entry = entry.tb_next
     return entries
-
-
-def _location(entry: TracebackType) -> Location:
-    return location_in(entry.tb_frame.f_code, entry.tb_lasti, entry.tb_lineno)
 
 
 def _explained(error: BaseException, failure: Failure) -> Failure:

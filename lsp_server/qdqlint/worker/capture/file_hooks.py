@@ -1,4 +1,4 @@
-"""Marks the file operations that are qdqlint's own, which are neither recorded nor redirected."""
+"""Switches off the hooks that record and redirect file operations, for the ones that are qdqlint's own."""
 
 from __future__ import annotations
 
@@ -8,20 +8,21 @@ from collections.abc import Iterator
 
 
 class _Thread(threading.local):
-    is_own = False
+    are_hooks_off = False
 
 
 _thread = _Thread()
+"""It belongs to a thread and not to a run, and holds nothing outside `file_hooks_off`."""
 
 
 def are_file_hooks_off() -> bool:
-    return _thread.is_own
+    return _thread.are_hooks_off
 
 
 @contextlib.contextmanager
 def file_hooks_off() -> Iterator[None]:
-    before, _thread.is_own = _thread.is_own, True
+    before, _thread.are_hooks_off = _thread.are_hooks_off, True
     try:
         yield
     finally:
-        _thread.is_own = before
+        _thread.are_hooks_off = before

@@ -11,7 +11,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from types import ModuleType
 from typing import Any, Literal
 from urllib.parse import unquote, urlsplit
 
@@ -83,7 +82,8 @@ _FUNCTIONS = (
 def install() -> None:
     """Before the libraries are imported, so that nobody holds the functions as they were."""
     for function in _FUNCTIONS:
-        when_imported(function.module, partial(_wrap, function))
+        around = partial(_call, function)
+        when_imported(function.module, partial(wrap_if_present, name=function.name, around=around))
     when_imported("sqlite3.dbapi2", lambda module: wrap(module, "connect", _connect))
 
 
@@ -93,10 +93,6 @@ def open_through(opener: Opener) -> None:
 
 def _opener() -> Opener | None:
     return None if are_file_hooks_off() else state().part(_Opening).opener
-
-
-def _wrap(function: _Function, module: ModuleType) -> None:
-    wrap_if_present(module, function.name, partial(_call, function))
 
 
 def _call(function: _Function, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

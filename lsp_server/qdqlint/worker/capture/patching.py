@@ -30,6 +30,7 @@ OPTIONAL = "optional"
 _LIBRARIES = (*TESTED, "transformers")
 _SIGNS_OF_CHANGE = (AttributeError, ImportError, LookupError, TypeError, ValueError)
 _flow: ContextVar[str | None] = ContextVar("flow", default=None)
+"""The flow whose wrappers are being installed. It is set only inside `adapting`."""
 
 
 class UnsupportedVersionError(Exception):
@@ -49,6 +50,8 @@ def adapting(library: str, flow: str | None = None) -> Iterator[None]:
 
 
 class _Finder:
+    """Sits on `sys.meta_path`, and runs the callbacks of a module right after its import."""
+
     def __init__(self) -> None:
         self.callbacks: dict[str, list[tuple[Callable[[ModuleType], None], str | None]]] = defaultdict(list)
         self._finding: set[str] = set()
@@ -75,6 +78,7 @@ class _Finder:
 
 
 _finder = _Finder()
+"""One for the process, like `sys.modules`: a warm worker imports libraries before any run."""
 
 
 def when_imported(name: str, callback: Callable[[ModuleType], None]) -> None:

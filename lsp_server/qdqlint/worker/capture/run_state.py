@@ -1,7 +1,8 @@
 """What one run has seen so far.
 
-A wrapper deep inside a library is handed nothing by the run, so it asks `state()`. That is the worker's
-one global for a run's data, and `begin_run` replaces it.
+A wrapper deep inside a library is handed nothing by the run, so it asks `state()`. A process runs at most
+one script, so its state is that run's. A warm worker forks for each run, which then starts with a copy of
+what was found ahead of it, such as the gaps in preloaded libraries.
 """
 
 from __future__ import annotations
@@ -21,8 +22,8 @@ class RunState:
     the copy's own, or None for none.
     """
 
-    def __init__(self, parts: dict[type, Any]) -> None:
-        self._parts = parts
+    def __init__(self) -> None:
+        self._parts: dict[type, Any] = {}
         self._facts: dict[int, dict[type, Any]] = {}
 
     def part(self, kind: type[T]) -> T:
@@ -50,14 +51,8 @@ class RunState:
                 self.remember(duplicate, inherited)
 
 
-_state = RunState({})
+_state = RunState()
 
 
 def state() -> RunState:
     return _state
-
-
-def begin_run() -> None:
-    """The run takes over the parts from before it, such as the gaps found in preloaded libraries."""
-    global _state
-    _state = RunState(dict(_state._parts))

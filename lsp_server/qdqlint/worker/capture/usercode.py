@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import sys
 import threading
@@ -9,7 +10,7 @@ from collections.abc import Iterator
 from functools import cache
 from itertools import islice
 from pathlib import PurePath
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, FrameType, ModuleType, TracebackType
 
 from qdqlint.report import Location
 from qdqlint.report.installed import is_installed
@@ -18,6 +19,7 @@ from qdqlint.report.library_caches import code_caches
 
 @cache
 def real_path(path: str) -> str:
+    """The cache belongs to the process, and is cleared for each request and again for its script."""
     return os.path.realpath(path)
 
 
@@ -47,18 +49,28 @@ def module_files() -> list[tuple[str, ModuleType, str]]:
     return [(name, module, file) for name, module, file in found if isinstance(file, str)]
 
 
+def files_of_module(name: str) -> list[str]:
+    """Where a top-level module would be imported from, if anywhere. A namespace package has many places."""
+    try:
+        spec = importlib.util.find_spec(name)
+    except (ImportError, ValueError):
+        return []
+    if spec and spec.origin:
+        return [spec.origin]
+    return [os.path.join(each, "__init__.py") for each in (spec and spec.submodule_search_locations) or ()]
+
+
 def user_location(frame: FrameType | None = None) -> Location | None:
     """The innermost user frame's place, at or above `frame`, by default the caller's."""
     frames = stack(frame or sys._getframe(1))
     return next((location_of(frame) for frame in frames if is_user_file(frame.f_code.co_filename)), None)
 
 
-def location_of(frame: FrameType) -> Location:
-    return location_in(frame.f_code, frame.f_lasti, frame.f_lineno)
-
-
-def location_in(code: CodeType, instruction: int, line: int | None) -> Location:
-    return _location(code.co_filename, code, instruction, line or 1)
+def location_of(place: FrameType | TracebackType) -> Location:
+    if isinstance(place, FrameType):
+        return _location(place.f_code.co_filename, place.f_code, place.f_lasti, place.f_lineno or 1)
+    code = place.tb_frame.f_code
+    return _location(code.co_filename, code, place.tb_lasti, place.tb_lineno or 1)
 
 
 @cache

@@ -60,7 +60,7 @@ class CrashRecorder:
                 os.write(2, dump.encode())
         stacks = stacks_in(dump)
         is_measuring = bool(self._is_measuring[0])
-        if blame.is_ours(stacks[0], is_measuring) if stacks else is_measuring:
+        if blame.is_ours((each.path for each in stacks[0]), is_measuring) if stacks else is_measuring:
             what = f"was killed by {signal_name(-code)}" if code < 0 else f"ended with status {code}"
             what = f"its process {what} while qdqlint's own code ran."
             if code == -signal.SIGKILL:

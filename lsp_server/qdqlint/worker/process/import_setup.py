@@ -22,7 +22,7 @@ from qdqlint.report import Failure, Location
 from qdqlint.report.messages import ImportSetup, Request
 from qdqlint.report.size_limits import MOST_SOURCE_BYTES
 from qdqlint.worker.capture.file_hooks import file_hooks_off
-from qdqlint.worker.capture.patching import wrap
+from qdqlint.worker.capture.patching import observe
 from qdqlint.worker.capture.usercode import is_user_file, real_path, stack, user_location
 from qdqlint.worker.process import preload
 
@@ -38,7 +38,9 @@ def is_changed_by_script(request: Request) -> bool:
     earlier = request.earlier_setup
     if earlier and earlier.steers_imports:
         return True
-    waiting = [*(earlier.files if earlier else ()), *_entry_files(request)]
+    script, module = request.script, request.module
+    entry_files = _user_files_of(f"{module}.__main__", script, request) if module else [script]
+    waiting = [*(earlier.files if earlier else ()), *entry_files]
     seen: set[str] = set()
     while waiting:
         if (path := real_path(waiting.pop())) in seen:
@@ -66,8 +68,8 @@ class ImportSetupWatcher:
         self._change: tuple[str, Location | None] | None = None
 
     def start(self) -> None:
-        wrap(os, "putenv", self._set_variable)
-        wrap(os, "unsetenv", self._set_variable)
+        observe(os, "putenv", self._set_variable)
+        observe(os, "unsetenv", self._set_variable)
 
     def note_files(self, paths: Iterable[str]) -> None:
         """All the user files that have begun to run."""
@@ -100,9 +102,8 @@ class ImportSetupWatcher:
         )
         return Failure("environment", message, location)
 
-    def _set_variable(self, real: Callable[..., None], /, *args: Any) -> None:
-        real(*args)
-        name, value = os.fsdecode(args[0]), os.fsdecode(args[1]) if args[1:] else None
+    def _set_variable(self, name: Any, value: Any = None) -> None:
+        name, value = os.fsdecode(name), None if value is None else os.fsdecode(value)
         is_changed = value != self._environment.get(name)
         if is_changed and not self._change and self._is_early() and _is_users_call():
             self._change = f"changed the variable {name}", user_location()
@@ -129,17 +130,11 @@ def _library_hidden_by(folder: str, first_path: list[str]) -> str | None:
     return None
 
 
-def _entry_files(request: Request) -> list[str]:
-    if not request.module:
-        return [request.script]
-    return _user_files_of(f"{request.module}.__main__", request.script, request)
-
-
 def _first_imports(request: Request) -> set[str]:
     """The libraries that a new interpreter too would load before any other line of the user's."""
     names: set[str] = set()
-    for statement in () if request.module else _parsed(_source_of(real_path(request.script), request)).body:
-        imported = list(_names_imported_by(statement))
+    for statement in () if request.module else parsed(_source_of(real_path(request.script), request)).body:
+        imported = list(names_imported_by(statement))
         is_docstring = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
         if not (imported or is_docstring):
             break
@@ -163,7 +158,8 @@ def _source_of(path: str, request: Request) -> str:
         return ""
 
 
-def _parsed(source: str) -> ast.Module:
+def parsed(source: str) -> ast.Module:
+    """Empty for a text that will not run."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The run gives them.
@@ -174,9 +170,9 @@ def _parsed(source: str) -> ast.Module:
 
 @lru_cache(maxsize=1024)
 def _imports_in(source: str, only_certain: bool) -> frozenset[str]:
-    tree = _parsed(source)
+    tree = parsed(source)
     nodes = _certain(tree.body) if only_certain else ast.walk(tree)
-    return frozenset(name for node in nodes for name in _names_imported_by(node))
+    return frozenset(name for node in nodes for name in names_imported_by(node))
 
 
 def _certain(statements: list[ast.stmt]) -> Iterator[ast.stmt]:
@@ -184,7 +180,7 @@ def _certain(statements: list[ast.stmt]) -> Iterator[ast.stmt]:
         yield from _certain(statement.body) if isinstance(statement, ast.Try | ast.With) else (statement,)
 
 
-def _names_imported_by(node: ast.AST) -> Iterator[str]:
+def names_imported_by(node: ast.AST) -> Iterator[str]:
     """Relative names keep their dots. What follows `from a import` may be a module too."""
     if isinstance(node, ast.Import):
         yield from (alias.name for alias in node.names)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import importlib
 import importlib.machinery
-import importlib.util
 import os
 import sys
 import threading
@@ -13,32 +12,36 @@ from collections.abc import Callable
 
 from qdqlint.report.messages import Request
 from qdqlint.report.stamps import digest, file_stamp
-from qdqlint.worker.capture.usercode import is_user_file, module_files
-from qdqlint.worker.process import accelerators, host, threadpools, watchdog
+from qdqlint.worker.capture import state
+from qdqlint.worker.capture.usercode import files_of_module, is_user_file, module_files
+from qdqlint.worker.process import fork_safety, host, watchdog
 from qdqlint.worker.process.channel import Channel
 
 _SITES = tuple(folder for folder in sys.path if folder.endswith("-packages"))
-_tried: set[str] = set()
+
+
+class _Preloaded(set[str]):
+    """The modules that this worker has tried to import ahead of its runs."""
 
 
 def load(request: Request, channel: Channel, work_ahead: Callable[[], None]) -> str | None:
     """Returns what forbids a fork, if anything does."""
     if not host.can_fork_with_libraries():
         return "the system's libraries may not survive a fork"
-    threadpools.watch()
+    tried, thread_pools = state().part(_Preloaded), state().part(fork_safety.ThreadPools)
     modules_before = len(sys.modules)
-    with watchdog.ending_on_hangup(channel), accelerators.without_starting_the_driver():
+    with watchdog.ending_on_hangup(channel), fork_safety.without_starting_the_driver():
         for name in request.preload:
-            if name not in sys.modules and name not in _tried and _is_library(name):
-                _tried.add(name)
+            if name not in sys.modules and name not in tried and _is_library(name):
+                tried.add(name)
                 # The script will meet the same failure itself, on its own line.
                 with contextlib.suppress(Exception, SystemExit):
                     importlib.import_module(name)
         work_ahead()
-    threadpools.before_fork()
+    thread_pools.before_fork()
     if threading.active_count() > 1:
         return "a library started a thread on import"
-    if len(sys.modules) > modules_before and accelerators.would_be_lost_in_a_fork():
+    if len(sys.modules) > modules_before and fork_safety.would_lose_an_accelerator():
         return "a library started an accelerator on import"
     if own := _shadowed(first_on_path(request)):
         return f"the project has a module of its own named {own}"
@@ -47,7 +50,7 @@ def load(request: Request, channel: Channel, work_ahead: Callable[[], None]) -> 
 
 def holds_only(names: set[str]) -> bool:
     """Whether nothing else has been imported ahead of a script."""
-    return _tried <= names
+    return state().part(_Preloaded) <= names
 
 
 def first_on_path(request: Request) -> str:
@@ -66,15 +69,8 @@ def library_modules() -> tuple[str, ...]:
 
 
 def _is_library(name: str) -> bool:
-    try:
-        spec = importlib.util.find_spec(name.partition(".")[0])
-    except (ImportError, ValueError):
-        return False
-    if spec is None:
-        return False
-    folders = spec.submodule_search_locations or ()
-    files = [spec.origin] if spec.origin else [os.path.join(folder, "__init__.py") for folder in folders]
-    return not any(map(is_user_file, files))
+    files = files_of_module(name.partition(".")[0])
+    return bool(files) and not any(map(is_user_file, files))
 
 
 def _shadowed(folder: str) -> str | None:

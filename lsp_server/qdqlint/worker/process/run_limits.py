@@ -7,7 +7,7 @@ import time
 from qdqlint.report import Failure
 from qdqlint.report.messages import Request
 from qdqlint.worker import procfs
-from qdqlint.worker.process import descendants, host
+from qdqlint.worker.process import host
 
 _DEFAULT_MEMORY_SHARE = 0.9
 _SUM_DESCENDANTS_EVERY_S = 1.0
@@ -19,7 +19,7 @@ class RunLimits:
     def __init__(self, request: Request, pid: int) -> None:
         self._pid = pid
         self._timeout_s = request.timeout_s
-        self._memory_mb = request.memory_limit_mb or _default_memory_mb()
+        self._memory_mb = request.memory_limit_mb or int(host.memory_bytes() * _DEFAULT_MEMORY_SHARE) >> 20
         self._started_at = self._counted_at = time.monotonic()
 
     def exceeded(self) -> Failure | None:
@@ -36,16 +36,11 @@ class RunLimits:
             return True
         if time.monotonic() - self._counted_at < _SUM_DESCENDANTS_EVERY_S:
             return False
-        processes = {self._pid, *descendants.all_below()}
+        processes = {self._pid, *host.descendants()}
         # Forks share pages, which the quick sum counts for each of them.
         is_over = all(sum(map(size_mb, processes)) > limit_mb for size_mb in (_resident_mb, _share_mb))
         self._counted_at = time.monotonic()
         return is_over
-
-
-def _default_memory_mb() -> int | None:
-    memory_bytes = host.memory_to_share_bytes()
-    return int(memory_bytes * _DEFAULT_MEMORY_SHARE) >> 20 if memory_bytes else None
 
 
 def _resident_mb(pid: int) -> int:

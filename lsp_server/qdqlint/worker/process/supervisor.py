@@ -10,33 +10,17 @@ import signal
 import sys
 import time
 from collections.abc import Iterator
-from typing import Protocol
 
 from qdqlint.report import Failure
-from qdqlint.report.crashes import describe_death
-from qdqlint.report.messages import Aborted, Exited, FrameSplitter, Request, Started
-from qdqlint.worker.process import descendants, host
+from qdqlint.report.messages import FrameSplitter, Request, Started
+from qdqlint.worker.process import host
 from qdqlint.worker.process.channel import Channel
-from qdqlint.worker.process.crash_recorder import CrashRecorder
 from qdqlint.worker.process.run_limits import RunLimits
 
 _STACK_DUMP_S = 1.0
 
 
-class DeathNotifier(Protocol):
-    """Under torchrun, tells the other ranks how this one ended."""
-
-    leads: bool
-
-    @property
-    def was_expected(self) -> bool: ...
-
-    def notify(self, death: Failure, session: Channel) -> None: ...
-
-
-def fork(
-    request: Request, channel: Channel, recorder: CrashRecorder, notifier: DeathNotifier | None
-) -> Channel | None:
+def fork(request: Request, channel: Channel, leads: bool) -> Channel | SupervisedChild:
     """Returns in the child with its channel, and in the parent once the child is gone."""
     from_parent, to_child = os.pipe()
     frames, frames_end = os.pipe()
@@ -44,7 +28,7 @@ def fork(
     if request.warm:
         gc.freeze()  # Or the child's collector would copy every page that the libraries occupy.
     host.adopt_orphans()
-    started_by_libraries = descendants.children()
+    started_by_libraries = host.children()
     pid = os.fork()
     if pid == 0:
         os.setpgid(0, 0)
@@ -57,11 +41,11 @@ def fork(
         os.setpgid(pid, pid)
     os.close(from_parent)
     os.close(frames_end)
-    child = _Child(pid, None if notifier else RunLimits(request, pid))  # Ranks agree on which one to name.
+    # Ranks hold their own limits, so that they agree on which one to name.
+    child = SupervisedChild(pid, None if request.is_rank else RunLimits(request, pid))
     with _deferring_signals() as signals:
         try:
-            folders = tuple(map(os.path.realpath, request.folders))
-            channel.send(Started(pid, folders, leads=not notifier or notifier.leads))
+            channel.send(Started(pid, tuple(map(os.path.realpath, request.folders)), leads))
             child.relay(frames, channel, signals)
         finally:
             with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -69,26 +53,10 @@ def fork(
             if child.code is None:
                 os.kill(pid, signal.SIGKILL)  # It may have joined another group.
                 os.waitpid(pid, 0)
-            descendants.end_all(spared=started_by_libraries)
+            host.end_descendants(spared=started_by_libraries)
             os.close(to_child)
             os.close(frames)
-    _report_end(child, channel, recorder, notifier)
-    return None
-
-
-def _report_end(
-    child: _Child, channel: Channel, recorder: CrashRecorder, notifier: DeathNotifier | None
-) -> None:
-    if child.exceeded:
-        channel.send(Aborted(recorder.located(child.exceeded)))
-    elif child.code is not None:
-        death = recorder.explain(child.code) if not (notifier and notifier.was_expected) else None
-        if notifier:
-            notifier.notify(death or Failure("crashed", describe_death(child.code)), channel)
-        elif death:
-            channel.send(Aborted(death))
-    recorder.close()
-    channel.send(Exited(-signal.SIGKILL if child.code is None else child.code))
+    return child
 
 
 @contextlib.contextmanager
@@ -105,7 +73,9 @@ def _deferring_signals() -> Iterator[list[int]]:
         sys.exit(128 + received[0])
 
 
-class _Child:
+class SupervisedChild:
+    """The process of a run as its supervisor sees it, and how it ended."""
+
     def __init__(self, pid: int, limits: RunLimits | None) -> None:
         self._pid = pid
         self._limits = limits

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import ast
-import importlib.util
 import sys
 from collections.abc import Iterable, Iterator
 
 from qdqlint.report import Location
 from qdqlint.report.messages import Allowlist
-from qdqlint.worker.capture.usercode import is_user_file
+from qdqlint.worker.capture.usercode import files_of_module, is_user_file
+from qdqlint.worker.process.import_setup import names_imported_by, parsed
 
 RAISES_FOR_THE_SCRIPT = True
 _REDIRECTED = frozenset(
@@ -33,8 +33,8 @@ def allowlist_of(sources: Iterable[str], programs: Iterable[str]) -> Allowlist:
     return Allowlist(tuple(sorted(libraries - _REDIRECTED)), tuple(programs))
 
 
-def check_program(allowlist: Allowlist, program: str) -> None:
-    if program not in allowlist.programs:
+def check_program(allowlist: Allowlist | None, program: str) -> None:
+    if allowlist and program not in allowlist.programs:
         raise NotAllowedError(f"`{program}`")
 
 
@@ -45,25 +45,13 @@ def check_source(allowlist: Allowlist, path: str, source: str) -> None:
 
 
 def _imports(source: str) -> Iterator[tuple[str, int]]:
-    try:
-        tree = ast.parse(source)
-    except (SyntaxError, ValueError):  # It will not run.
-        return
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from ((alias.name.partition(".")[0], node.lineno) for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            yield node.module.partition(".")[0], node.lineno
+    """The top-level name and the line of each absolute import."""
+    for node in ast.walk(parsed(source)):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            packages = (name.partition(".")[0] for name in names_imported_by(node))
+            yield from ((package, node.lineno) for package in packages if package)
 
 
 def _is_library(name: str) -> bool:
     """A module of the user's is checked itself, when it is compiled."""
-    try:
-        spec = importlib.util.find_spec(name)
-    except (ImportError, ValueError):
-        return False
-    if spec is None:
-        return False
-    folders = spec.submodule_search_locations or ()
-    places = [spec.origin] if spec.origin else [f"{folder}/.py" for folder in folders]
-    return not all(place.endswith(".py") and is_user_file(place) for place in places)
+    return not all(file.endswith(".py") and is_user_file(file) for file in files_of_module(name))

@@ -4,37 +4,57 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import sys
+import tempfile
 from collections.abc import Iterable
+from functools import partial
 
 from qdqlint.report import Failure
-from qdqlint.report.messages import Request, RunMetadata
-from qdqlint.worker.capture import descriptors, native_io
+from qdqlint.report.library_caches import compile_caches, library_caches
+from qdqlint.report.messages import Allowlist, Request, RunMetadata
+from qdqlint.report.stamps import is_within
+from qdqlint.worker.capture import accesses, native_io
 from qdqlint.worker.capture.dependencies import Dependencies
-from qdqlint.worker.capture.native_io import Intent, Opener
-from qdqlint.worker.protection import allowlist, kernel
-from qdqlint.worker.protection.protected_run import ProtectedRun
+from qdqlint.worker.capture.file_hooks import file_hooks_off
+from qdqlint.worker.capture.native_io import Intent
+from qdqlint.worker.protection import allowlist, kernel, refusals
+from qdqlint.worker.protection.overlay import Overlay
+from qdqlint.worker.protection.redirect import Redirect
 
 
 class FileAccess:
-    """Records what the script reads and writes, and in a protected run redirects its writes.
+    """Records what the script reads and writes, and in a protected run redirects or refuses its writes.
 
-    Make it while the process has one thread, and `start` it just before the script.
+    Make it while the process has one thread, since the kernel's rules reach only those that start later.
+    `start` it just before the script.
     """
 
     def __init__(self, request: Request) -> None:
-        self._protection = ProtectedRun(request) if request.is_protected else None
-        self._allowlist = self._protection.allowlist if self._protection else None
-        self._makes_allowlist = not (self._protection or kernel.can_refuse(os.path.realpath(request.project)))
-        self._redirected: Opener = lambda name, intent: name
-        with descriptors.reserving():
-            self._dependencies = Dependencies(request.project, request.scratch, self._check_program)
+        project = os.path.realpath(request.project)
+        self._overlay: Overlay | None = None
+        self._allowlist: Allowlist | None = None
+        """All that a protected run may use, where the system cannot refuse its writes."""
+        if request.is_protected:
+            assert request.scratch
+            self._overlay, is_refused = _protect(project, request.scratch)
+            self._allowlist = None if is_refused else request.precedent
+        self._makes_allowlist = not (request.is_protected or kernel.can_refuse(project))
+        check_program = partial(allowlist.check_program, self._allowlist)
+        self._dependencies = Dependencies(project, request.scratch, check_program)
 
     def start(self) -> None:
+        def open_natively(name: str, intent: Intent) -> str:
+            self._dependencies.opened(name, intent)
+            return str(redirect.location(name, intent)) if redirect else name
+
         # In this order, so that the record has the names that the script used.
-        if self._protection:
-            self._redirected = self._protection.redirect(self._dependencies.opened)
-        self._dependencies.record()
-        native_io.open_through(self._open_natively)
+        redirect = None
+        if self._overlay:
+            redirect = Redirect(self._overlay, self._dependencies.opened)
+            redirect.install()
+            sys.addaudithook(partial(refusals.refuse_write, self._overlay))
+        accesses.watch(self._dependencies)
+        native_io.open_through(open_natively)
 
     @property
     def programs(self) -> tuple[str, ...]:
@@ -47,8 +67,9 @@ class FileAccess:
 
     def explain(self, failure: Failure, error: BaseException) -> Failure:
         """Adds what the protection has to do with the script's failure."""
-        if self._protection and failure.kind == "raised":
-            return self._protection.explain(failure, error, self.programs)
+        if self._overlay and failure.kind == "raised":
+            with file_hooks_off():
+                return refusals.explained(failure, error, self.programs, not self._overlay.is_empty)
         return failure
 
     def metadata(self, sources: Iterable[str]) -> RunMetadata:
@@ -57,10 +78,16 @@ class FileAccess:
             return dataclasses.replace(metadata, precedent=allowlist.allowlist_of(sources, self.programs))
         return metadata
 
-    def _check_program(self, program: str) -> None:
-        if self._allowlist:
-            allowlist.check_program(self._allowlist, program)
 
-    def _open_natively(self, name: str, intent: Intent) -> str:
-        self._dependencies.opened(name, intent)
-        return self._redirected(name, intent)
+def _protect(project: str, scratch: str) -> tuple[Overlay, bool]:
+    """Returns the run's overlay, and whether the kernel refuses every write that gets past it."""
+    temp = os.path.join(scratch, "tmp")
+    os.makedirs(temp, exist_ok=True)
+    existing = filter(os.path.isdir, library_caches(os.environ))
+    caches = [each for each in existing if not is_within(each, project) and not is_within(project, each)]
+    overlay = Overlay(scratch, exempt=[temp, *caches, "/proc", "/sys"])
+    for variable, cache in compile_caches(os.environ).items():  # Compilers do not see the overlay.
+        os.environ[variable] = cache if cache in caches else os.path.join(temp, variable.lower())
+    os.environ.update(dict.fromkeys(("TMPDIR", "TEMP", "TMP"), temp))
+    tempfile.tempdir = temp
+    return overlay, kernel.refuse_writes(project, [scratch, *caches])

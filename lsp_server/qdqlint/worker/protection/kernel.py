@@ -6,10 +6,11 @@ import ctypes
 import os
 import struct
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from qdqlint.report.stamps import is_within
+from qdqlint.worker.process import host
 
 SHARED_MEMORY = "/dev/shm"
 
@@ -67,18 +68,7 @@ def _restrict_with_landlock(writable: Sequence[str]) -> None:
 
 def _has_mount_namespaces() -> bool:
     """Tried in a fork, since a process that fails half-way is left without its identity."""
-    return sys.platform == "linux" and _succeeds_in_a_fork(lambda: _mount_read_only("/", ()))
-
-
-def _succeeds_in_a_fork(attempt: Callable[[], None]) -> bool:
-    if (pid := os.fork()) == 0:
-        status = 1
-        try:
-            attempt()
-            status = 0
-        finally:
-            os._exit(status)
-    return os.waitpid(pid, 0)[1] == 0
+    return sys.platform == "linux" and host.succeeds_in_a_fork(lambda: _mount_read_only("/", ()))
 
 
 def _mount_read_only(project: str, writable: Sequence[str]) -> None:

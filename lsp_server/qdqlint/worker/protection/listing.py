@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+from collections.abc import Iterator
 from typing import Any
 
 RAISES_FOR_THE_SCRIPT = True
@@ -41,20 +43,14 @@ class FolderEntry:
         return False
 
 
-class Listing:
+class Listing(Iterator[FolderEntry], contextlib.AbstractContextManager["Listing"]):
     """An iterator over a folder's entries, whose paths start with `prefix`."""
 
     def __init__(self, folder: str, prefix: Any, names: list[Any]) -> None:
         self._entries = (FolderEntry(folder, prefix, name) for name in names)
 
-    def __iter__(self) -> Listing:
-        return self
-
     def __next__(self) -> FolderEntry:
         return next(self._entries)
-
-    def __enter__(self) -> Listing:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

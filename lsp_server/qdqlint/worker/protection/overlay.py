@@ -37,6 +37,7 @@ class Overlay:
 
     def __init__(self, folder: str, exempt: Sequence[str]) -> None:
         """What lies in the `exempt` folders is written where it is."""
+        self.folder = folder
         self._changed = os.path.join(folder, "changed")
         self._deleted = os.path.join(folder, "deleted")
         self._exempt = exempt

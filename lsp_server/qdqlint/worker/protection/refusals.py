@@ -1,18 +1,33 @@
-"""Says so where a script fails because a write was refused, and names the way out."""
+"""Refuses the writes that cannot be redirected, and names the way out where a script fails for that."""
 
 from __future__ import annotations
 
 import dataclasses
 import errno
 import linecache
+import os
 import re
 import subprocess
 from collections.abc import Collection, Iterator
+from typing import Any
 
 from qdqlint.report import Failure
 from qdqlint.report.messages import ALLOW_WRITES
+from qdqlint.report.stamps import is_within
+from qdqlint.worker.capture.accesses import intent_of_flags
+from qdqlint.worker.capture.file_hooks import are_file_hooks_off, file_hooks_off
+from qdqlint.worker.capture.native_io import database_file
 from qdqlint.worker.protection.allowlist import NotAllowedError
+from qdqlint.worker.protection.overlay import Overlay
 
+RAISES_FOR_THE_SCRIPT = True
+_CHANGED_PATHS = {
+    **dict.fromkeys(("os.remove", "os.rmdir", "os.mkdir", "os.truncate"), (0,)),
+    **dict.fromkeys(("os.chmod", "os.chown", "os.utime", "os.setxattr", "os.removexattr"), (0,)),
+    **dict.fromkeys(("os.rename", "os.link"), (0, 1)),
+    "os.symlink": (1,),
+}
+"""Audit events, with the positions of their paths."""
 _REFUSED = re.compile(
     r"permission denied|read-only file system|readonly database|unable to (open|create)|cannot be opened"
     r"|failed to open|could not open|cannot open",
@@ -22,6 +37,25 @@ _REFUSED = re.compile(
 _FILE_NAME = re.compile(r"""(?<![\w.])(?:[\w.~-]*[/\\])*[\w-]+\.[A-Za-z]\w*(?![\w(])""")
 _QUOTED = re.compile(r"""(["'])(.*?)\1""")
 _WHY = "A run that qdqlint starts may not change your files"
+
+
+def refuse_write(overlay: Overlay, event: str, arguments: tuple[Any, ...]) -> None:
+    """An audit hook for what gets past the stand-ins, as `io.FileIO` does. Landlock would allow a `chmod`."""
+    if event == "open":
+        names = [] if intent_of_flags(arguments[2]) == "read" else [arguments[0]]
+    elif event == "sqlite3.connect":
+        names = [database_file(arguments[0])]
+    elif event in _CHANGED_PATHS:
+        names = [arguments[position] for position in _CHANGED_PATHS[event]]
+    else:
+        return
+    for name in names:
+        if isinstance(name, str | bytes | os.PathLike) and not are_file_hooks_off():
+            with file_hooks_off():
+                path = os.path.realpath(os.fsdecode(name))
+                is_allowed = is_within(path, overlay.folder) or overlay.is_exempt(path)
+            if not is_allowed:
+                raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), name)
 
 
 def explained(

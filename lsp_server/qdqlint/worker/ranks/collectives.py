@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-from qdqlint.worker.capture.patching import when_imported, wrap
+from qdqlint.worker.capture.patching import observe, when_imported
 from qdqlint.worker.capture.usercode import is_user_file, main_thread_frame, user_location
 from qdqlint.worker.ranks.store import CollectiveCounts
 
@@ -34,11 +34,7 @@ def current_counts() -> CollectiveCounts:
 
 
 def after_joining(callback: Callable[[], None]) -> None:
-    def join(real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-        real(*args, **kwargs)
-        callback()
-
-    when_imported(_C10D, lambda module: wrap(module, "init_process_group", join))
+    when_imported(_C10D, lambda c10d: observe(c10d, "init_process_group", lambda *_, **__: callback()))
 
 
 def after_next_collective(callback: Callable[[], None]) -> None:

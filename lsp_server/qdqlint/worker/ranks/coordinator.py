@@ -21,7 +21,7 @@ from qdqlint.worker.ranks.death_notifier import RankDeathNotifier
 from qdqlint.worker.ranks.store import CollectiveCounts, Phase, RankStatus, RankStore
 
 if TYPE_CHECKING:
-    from qdqlint.worker.ranks.gloo import DeferredRankGroup, GlooGroup
+    from qdqlint.worker.ranks.gloo import GlooGroup
 
 T = TypeVar("T")
 _POLL_S = 0.02
@@ -106,7 +106,7 @@ class RankCoordinator:
         """
         self._store.post(RankStatus("stopping"))
         while running := self._ranks_in("running"):
-            own, by_rank = collectives.current_counts(), self._store.collective_counts()
+            own, by_rank = collectives.current_counts(), self._store.read(CollectiveCounts)
             if any(by_rank[rank].is_ahead_of(own) for rank in running):
                 collectives.after_next_collective(lambda: self.stop_together(stop))
                 return
@@ -121,7 +121,7 @@ class RankCoordinator:
         self._store.post(dataclasses.replace(own, phase="done", failure=failure, failed_at=time.time()))
         began_at = unneeded_at = time.monotonic()
         while True:
-            statuses = self._store.statuses()
+            statuses = self._store.read(RankStatus)
             if all(each.phase in ("done", "left") for each in statuses):
                 self._is_idle = False
                 return statuses
@@ -134,24 +134,19 @@ class RankCoordinator:
                 unneeded_at = now
             elif not failure and now - unneeded_at > _GRACE_S:
                 message = f"Rank {waiting} waits in a collective, but rank {self.identity.rank} has ended."
-                line = self._store.collective_counts()[waiting].waits_at
+                line = self._store.read(CollectiveCounts)[waiting].waits_at
                 self._abort(first_failure(statuses) or Failure("crashed", message, line))
             time.sleep(_POLL_S)
 
     def _ranks_in(self, phase: Phase) -> list[int]:
-        return [rank for rank, status in enumerate(self._store.statuses()) if status.phase == phase]
+        return [rank for rank, status in enumerate(self._store.read(RankStatus)) if status.phase == phase]
 
     def _waiting_for_us(self) -> int | None:
         own = collectives.current_counts()
         if not any(own.counts.values()):  # Its groups are destroyed, which the others notice by themselves.
             return None
-        others = enumerate(self._store.collective_counts())
+        others = enumerate(self._store.read(CollectiveCounts))
         return next((rank for rank, other in others if other.waits_at and other.is_ahead_of(own)), None)
-
-    def new_rank_group(self) -> DeferredRankGroup:
-        from qdqlint.worker.ranks.gloo import DeferredRankGroup
-
-        return DeferredRankGroup(self.identity.rank, self.identity.size)
 
     def group(self, members: Sequence[int]) -> GlooGroup:
         from qdqlint.worker.ranks.gloo import GlooGroup

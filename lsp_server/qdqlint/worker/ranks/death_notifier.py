@@ -6,34 +6,33 @@ import json
 import tempfile
 
 from qdqlint.report import Failure
+from qdqlint.report.crashes import describe_death
 from qdqlint.report.messages import Aborted
 from qdqlint.report.serialization import from_plain, to_plain
 from qdqlint.worker.capture import descriptors
 from qdqlint.worker.process.channel import Channel
+from qdqlint.worker.process.crash_recorder import CrashRecorder
 from qdqlint.worker.ranks.store import RankIdentity, RankStore
 
 
 class RankDeathNotifier:
     """Tells the other ranks how this one ended. Made before the fork, so that both sides hold its file."""
 
-    def __init__(self, identity: RankIdentity) -> None:
-        self.identity, self.leads = identity, identity.leads
+    def __init__(self) -> None:
+        self.identity = RankIdentity()
         self._notice = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         descriptors.reserve_file(self._notice)
-
-    @property
-    def was_expected(self) -> bool:
-        return self._notice.tell() > 0
 
     def expect_end(self, for_others: Failure | None = None) -> None:
         """The rank ends on purpose. `for_others` is a failure to pass on to the other ranks."""
         self._notice.write(json.dumps(to_plain(for_others)).encode() + b"\n")
 
-    def notify(self, death: Failure, session: Channel) -> None:
+    def notify(self, code: int, recorder: CrashRecorder, session: Channel) -> None:
         self._notice.seek(0)
         if written := self._notice.readline():
             for_others = json.loads(written) and from_plain(Failure, json.loads(written))
         else:
+            death = recorder.explain(code) or Failure("crashed", describe_death(code))
             session.send(Aborted(for_others := self.identity.with_rank(death)))
         if for_others:
             RankStore(self.identity).abort(for_others)

@@ -37,21 +37,3 @@ class GlooGroup:
         into = into or [torch.empty_like(own) for _ in range(self.size)]
         self._gloo.allgather([into], [own]).wait()
         return into
-
-
-class DeferredRankGroup:
-    """The ranks that made one conversion. Which they are is only known once the script is over on all."""
-
-    def __init__(self, rank: int, size: int) -> None:
-        self.rank, self.size = rank, size
-        self._group: GlooGroup | None = None
-
-    def form(self, group: GlooGroup) -> None:
-        self._group, self.rank, self.size = group, group.rank, group.size
-
-    def gather(self, value: T) -> list[T]:
-        if self.size == 1:
-            return [value]
-        if not self._group:
-            raise RuntimeError("the ranks cannot merge while the script is running")
-        return self._group.gather(value)

@@ -24,11 +24,7 @@ def unmerged(conversion: Conversion, identity: RankIdentity) -> Conversion:
     return dataclasses.replace(conversion, notes=notes) if identity.size > 1 else conversion
 
 
-def merged(ranks: Sequence[tuple[Report, RunMetadata]]) -> tuple[Report, RunMetadata]:
-    return _report([report for report, _ in ranks]), _metadata([metadata for _, metadata in ranks])
-
-
-def _report(reports: Sequence[Report]) -> Report:
+def merged_report(reports: Sequence[Report]) -> Report:
     conversions: dict[str, Conversion] = {}
     for report in reports:
         for conversion in report.conversions:
@@ -48,7 +44,7 @@ def _report(reports: Sequence[Report]) -> Report:
     )
 
 
-def _metadata(by_rank: Sequence[RunMetadata]) -> RunMetadata:
+def merged_metadata(by_rank: Sequence[RunMetadata]) -> RunMetadata:
     milestones = [metadata.milestone for metadata in by_rank]
     return RunMetadata(
         {path: stamp for metadata in by_rank for path, stamp in metadata.files.items()},

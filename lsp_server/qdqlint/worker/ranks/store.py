@@ -7,7 +7,7 @@ import json
 import os
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, TypeVar
 
 from qdqlint.report import Failure, Location
 from qdqlint.report.serialization import from_plain, to_plain
@@ -15,35 +15,21 @@ from qdqlint.report.serialization import from_plain, to_plain
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import Store
 
+T = TypeVar("T")
 Phase = Literal["running", "stopping", "done", "left"]
 
 
-@dataclass(frozen=True, slots=True)
 class RankIdentity:
     """This process's place among the ranks, read early since the script may change the variables."""
 
-    rank: int
-    size: int
-    leads: bool
-    """Whether it is the first on its machine."""
-    host: str
-    port: int
-    hosts_store: bool
-    attempt: str
-
-    @staticmethod
-    def from_environment() -> RankIdentity:
+    def __init__(self) -> None:
         env = os.environ
-        rank = int(env["RANK"])
-        return RankIdentity(
-            rank,
-            int(env["WORLD_SIZE"]),
-            rank % int(env["LOCAL_WORLD_SIZE"]) == 0,
-            env["MASTER_ADDR"],
-            int(env["MASTER_PORT"]),
-            rank == 0 and env.get("TORCHELASTIC_USE_AGENT_STORE") != "True",
-            env.get("TORCHELASTIC_RESTART_COUNT", "0"),
-        )
+        self.rank, self.size = int(env["RANK"]), int(env["WORLD_SIZE"])
+        self.leads = self.rank % int(env["LOCAL_WORLD_SIZE"]) == 0
+        """Whether it is the first on its machine."""
+        self.host, self.port = env["MASTER_ADDR"], int(env["MASTER_PORT"])
+        self.hosts_store = self.rank == 0 and env.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+        self.attempt = env.get("TORCHELASTIC_RESTART_COUNT", "0")
 
     def with_rank(self, failure: Failure) -> Failure:
         return dataclasses.replace(failure, message=f"Rank {self.rank}: {failure.message}")
@@ -89,24 +75,19 @@ class RankStore:
             multi_tenant=True,
         )
         self.store: Store = PrefixStore(f"qdqlint/{identity.attempt}", shared)
-        self._complete: set[str] = set()
+        self._complete: set[type] = set()
 
     def post(self, notice: RankStatus | CollectiveCounts) -> None:
         self.store.set(f"{type(notice).__name__}/{self._identity.rank}", json.dumps(to_plain(notice)))
 
-    def statuses(self) -> list[RankStatus]:
-        return [from_plain(RankStatus, each) for each in self._read(RankStatus.__name__)]
-
-    def collective_counts(self) -> list[CollectiveCounts]:
-        return [from_plain(CollectiveCounts, each) for each in self._read(CollectiveCounts.__name__)]
-
-    def _read(self, kind: str) -> list[object]:
-        keys = [f"{kind}/{rank}" for rank in range(self._identity.size)]
+    def read(self, kind: type[T]) -> list[T]:
+        """Each rank's latest notice of this kind."""
+        keys = [f"{kind.__name__}/{rank}" for rank in range(self._identity.size)]
         if kind not in self._complete:  # Reading a missing key would wait for it.
             for key in keys:
                 self.store.compare_set(key, "", "{}")
             self._complete.add(kind)
-        return [json.loads(value) for value in self.store.multi_get(keys)]
+        return [from_plain(kind, json.loads(value)) for value in self.store.multi_get(keys)]
 
     def abort(self, failure: Failure) -> None:
         """Ends the run on every rank. The first reason stands."""

@@ -16,7 +16,6 @@ from qdqlint.worker.process.import_setup import ImportSetupWatcher
 from qdqlint.worker.protection.file_access import FileAccess
 from qdqlint.worker.ranks import merging
 from qdqlint.worker.run.fault_guard import FaultGuard
-from qdqlint.worker.run.milestone import MilestoneTracker
 from qdqlint.worker.run.results import RunResults
 
 _NO_QUANTIZATION = (
@@ -35,7 +34,6 @@ class Publisher:
     import_setup: ImportSetupWatcher
     files: FileAccess
     guard: FaultGuard
-    milestone: MilestoneTracker
     results: RunResults
     _pid: int = field(default_factory=os.getpid)
     _published: Results | None = None
@@ -55,11 +53,12 @@ class Publisher:
         metadata = dataclasses.replace(
             self.files.metadata(list(self.script.sources.values())),
             libraries=preload.library_modules() if final else (),
-            milestone=self.milestone.current,
+            milestone=self.results.milestone,
             setup=self.import_setup.setup,
         )
         if coordinator and together:
-            report, metadata = merging.merged(coordinator.gather((report, metadata)))
+            reports, by_rank = zip(*coordinator.gather((report, metadata)), strict=True)
+            report, metadata = merging.merged_report(reports), merging.merged_metadata(by_rank)
         report = gaps.disclosed(report, final, patching.missing_modules())
         if final and not (report.has_results or report.failure):
             failure = self.script.thread_failure or Failure("no quantization", _NO_QUANTIZATION)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from qdqlint.report import Conversion, Failure, Location, Report
-from qdqlint.report.messages import Request
+from qdqlint.report.messages import Milestone, Request
 from qdqlint.worker.ranks import merging
 from qdqlint.worker.ranks.coordinator import RankCoordinator, first_failure
 from qdqlint.worker.ranks.store import RankStatus
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from qdqlint.worker.backends.lowering_record import LoweringRecord
     from qdqlint.worker.backends.lowerings import Lowerings
     from qdqlint.worker.capture.conversion import CapturedConversion
-    from qdqlint.worker.ranks.gloo import DeferredRankGroup
 
 _KEPT_OCCURRENCES = 8
 
@@ -31,7 +30,7 @@ class RunResults:
         self.coordinator = coordinator
         self.analyses: list[Analysis] = []
         self.lowerings: Lowerings | None = None
-        self._rank_groups: dict[Analysis, DeferredRankGroup] = {}
+        self.milestone = Milestone()
         self._compared: list[Conversion] = []
         self._occurrences: Counter[Location | None] = Counter()
 
@@ -45,13 +44,9 @@ class RunResults:
         earlier = [each for each in self.analyses if each.result.location == where]
         if len(earlier) >= _KEPT_OCCURRENCES:
             self.analyses.remove(earlier[0])
-            self._rank_groups.pop(earlier[0], None)
-        ranks = self.coordinator.new_rank_group() if self.coordinator else None
         occurrence, limit_mb = self._occurrences[where], request.memory_limit_mb
-        analysis = Analysis(captured, occurrence, request.measuring, request.depth, progress, ranks, limit_mb)
+        analysis = Analysis(captured, occurrence, request.measuring, request.depth, progress, limit_mb)
         self.analyses.append(analysis)
-        if ranks:
-            self._rank_groups[analysis] = ranks
         return analysis
 
     def add_comparison(self, conversion: Conversion) -> None:
@@ -77,13 +72,10 @@ class RunResults:
         statuses = coordinator.wait_for_all(RankStatus("done", tuple(keys), bool(self.lowerings), failure))
         for key in keys:
             members = [rank for rank, each in enumerate(statuses) if key in each.conversions]
-            self._rank_groups[analyses[key]].form(coordinator.group(members))
+            analyses[key].ranks = coordinator.group(members)
         is_lowered_by_another = any(each.has_lowerings for each in statuses[: coordinator.identity.rank])
         lowerings = None if is_lowered_by_another else self.lowerings
         return [analyses[key] for key in keys], lowerings, first_failure(statuses)
-
-    def is_shared(self, analysis: Analysis) -> bool:
-        return analysis in self._rank_groups and self._rank_groups[analysis].size > 1
 
     def added_to(self, report: Report, together: bool) -> Report:
         """`together` says that every rank is here, and that the analyses are merged."""

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import dataclasses
 import os
 import threading
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
 from qdqlint.report import Conversion, Failure
 from qdqlint.report.crashes import describe_death
-from qdqlint.report.messages import Request
+from qdqlint.report.messages import Milestone, Request
 from qdqlint.worker import capture
-from qdqlint.worker.capture import descriptors, listening, run_state, seeding
+from qdqlint.worker.capture import descriptors, listening, seeding
 from qdqlint.worker.capture.script import UserScript
 from qdqlint.worker.capture.usercode import user_location
 from qdqlint.worker.process import host, watchdog
@@ -27,8 +27,6 @@ from qdqlint.worker.ranks import collectives
 from qdqlint.worker.ranks.coordinator import RankCoordinator
 from qdqlint.worker.ranks.death_notifier import RankDeathNotifier
 from qdqlint.worker.run.fault_guard import FaultGuard
-from qdqlint.worker.run.finishing import finish
-from qdqlint.worker.run.milestone import MilestoneTracker
 from qdqlint.worker.run.publisher import Publisher
 from qdqlint.worker.run.results import RunResults
 
@@ -52,7 +50,6 @@ class ScriptRun:
         recorder: CrashRecorder | None = None,
         notifier: RankDeathNotifier | None = None,
     ) -> None:
-        run_state.begin_run()
         self._files = files = FileAccess(request)
         self._coordinator = RankCoordinator(notifier, channel) if notifier else None
         if notifier:  # Ranks that set no seed draw different numbers, as they do without us.
@@ -65,10 +62,10 @@ class ScriptRun:
         self._script = UserScript(request, self._before_running, files.explain)
         self._results = results = RunResults(request, self._coordinator)
         self._import_setup = ImportSetupWatcher(request, lambda: not results.analyses)
-        self._milestone = MilestoneTracker(request.stop_at, guard, files)
-        self._publisher = Publisher(
-            request, channel, self._script, self._import_setup, files, guard, self._milestone, results
-        )
+        self._publisher = Publisher(request, channel, self._script, self._import_setup, files, guard, results)
+        self.progress = self._publisher.progress  # This and the next two are part of the `Listener`.
+        self.guarded, self.recording = guard.measuring, guard.recording
+        self._started_at = time.monotonic()
         self._pid = os.getpid()
         self._postponed: list[Callable[[], None]] = []
         self._is_finishing = False
@@ -81,7 +78,7 @@ class ScriptRun:
         self._real_exit, os._exit = os._exit, self._exit
         if coordinator:
             coordinator.start()
-            if self._milestone.is_reached:  # Another rank converts, and needs this one only to join it.
+            if self._is_at_milestone:  # Another rank converts, and needs this one only to join it.
                 collectives.after_joining(self._stop_with_ranks)
         os.environ["QDQLINT"] = "1"
         seeding.seed_libraries(request.seed)
@@ -107,30 +104,22 @@ class ScriptRun:
         if os.getpid() != self._pid or not capture.listener() or self._is_finishing:
             self._real_exit(status)
         with self._guard.locked():
-            seen = self._milestone.current
+            seen = self._results.milestone
             if status or not (seen.conversions or seen.lowerings or self._postponed):
                 death = Failure("crashed", describe_death(status & 0xFF), user_location())
                 self._guard.add_script_failure(death)
             self._stop()
 
-    def progress(self, message: str, fraction: float | None = None) -> None:
-        self._publisher.progress(message, fraction)
-
-    def guarded(self) -> contextlib.AbstractContextManager[None]:
-        return self._guard.measuring()
-
-    def recording(self) -> contextlib.AbstractContextManager[None]:
-        return self._guard.recording()
-
     def converted(self, captured: CapturedConversion) -> None:
         with self._guard.locked():
             from qdqlint.worker.capture.calls import watch_calls
 
-            self._milestone.advance(conversions=1)
+            self._advance(conversions=1)
+            has_peers = self._coordinator is not None and self._coordinator.identity.size > 1
             with self.guarded():
                 analysis = self._results.add_conversion(captured, self.progress)
                 watch_calls(captured.quantized, partial(self._offer, analysis), analysis.wants_inputs)
-                analysis.start()
+                analysis.start(waits_for_ranks=has_peers)
             self._stop_or_publish(is_last=self._request.until == "convert")
 
     def _offer(self, analysis: Analysis, _: object, given: Batch) -> None:
@@ -143,32 +132,32 @@ class ScriptRun:
                 is_new = analysis.wants_inputs() and analysis.offer(batch)
             if not is_new:
                 return
-            self._milestone.advance(inputs=1)
+            self._advance(inputs=1)
             # Threads would run the model, and draw random numbers, in the middle of our passes.
             is_alone = threading.current_thread() is threading.main_thread()
             if not analysis.wants_inputs() and not self._coordinator and is_alone:
                 with self.guarded():
                     analysis.finish()
                 self._stop_or_publish()
-            elif self._milestone.is_reached:
+            elif self._is_at_milestone:
                 self._stop_with_ranks()
 
     def postpone(self, report: Callable[[], None]) -> None:
         with self._guard.locked():
             self._postponed.append(report)
-            self._milestone.advance()
+            self._advance()
             if self._request.until == "convert":
                 self._stop_with_ranks()
 
     def compared(self, conversion: Conversion) -> None:
         with self._guard.locked():
-            self._milestone.advance(conversions=1)
+            self._advance(conversions=1)
             self._results.add_comparison(conversion)
             self._stop_or_publish()
 
     def lowered(self, earlier: Sequence[LoweringRecord], records: Sequence[LoweringRecord]) -> None:
         with self._guard.locked():
-            self._milestone.advance(lowerings=1)
+            self._advance(lowerings=1)
             with self.guarded():
                 self._results.add_lowering(earlier, records)
             # After a failed call the script is about to fail, or to try another way.
@@ -176,9 +165,26 @@ class ScriptRun:
                 is_lowered = any(record.is_lowered for record in records)
                 self._stop_or_publish(is_last=is_lowered and self._request.until == "lowered")
 
+    def _advance(self, conversions: int = 0, inputs: int = 0, lowerings: int = 0) -> None:
+        before = self._results.milestone
+        self._results.milestone = Milestone(
+            before.conversions + conversions,
+            before.inputs + inputs,
+            elapsed_s=time.monotonic() - self._started_at - self._guard.time_s,
+            lowerings=before.lowerings + lowerings,
+            programs=self._files.programs,
+        )
+
+    @property
+    def _is_at_milestone(self) -> bool:
+        goal, now = self._request.stop_at, self._results.milestone
+        if goal is None or now.inputs < goal.inputs:
+            return False
+        return now.conversions >= goal.conversions and now.lowerings >= goal.lowerings
+
     def _stop_or_publish(self, is_last: bool = False) -> None:
         """`is_last` says that the request's `until` has come."""
-        if is_last or self._milestone.is_reached:
+        if is_last or self._is_at_milestone:
             self._stop_with_ranks()
         self._publisher.publish()
         self.progress("Running the script")
@@ -195,10 +201,37 @@ class ScriptRun:
         host.end_process_group()
 
     def _finish(self) -> None:
+        """Completes the conversions, then their candidates, then the lowerings, and publishes in between."""
         self._is_finishing = True
+        results, guard, publish = self._results, self._guard, self._publisher.publish
         # Postponed conversions were complete when they were postponed, so only the count moves on.
-        before = self._milestone.current
+        before = results.milestone
         while self._postponed:
             self._postponed.pop(0)()
-        self._milestone.current = dataclasses.replace(before, conversions=self._milestone.current.conversions)
-        finish(self._results, self._request.depth, self._guard, self._publisher)
+        results.milestone = dataclasses.replace(before, conversions=results.milestone.conversions)
+
+        analyses, lowerings = results.analyses, results.lowerings
+        if self._coordinator:
+            self.progress("Waiting for the other ranks")
+            analyses, lowerings, guard.failure = results.join_ranks(self._coordinator, guard.failure)
+        shared = [analysis for analysis in analyses if analysis.ranks.size > 1]
+        for analysis in analyses:
+            self._measure(analysis.finish, analysis in shared)
+        if self._request.depth == "candidates":
+            publish(together=True)
+            for analysis in analyses:
+                self._measure(analysis.add_candidates, analysis in shared)
+        for work in lowerings.measurements(self.progress) if lowerings else ():
+            if not self._coordinator:
+                publish()
+            self._measure(work, is_shared=False)
+        publish(together=True, final=True)
+
+    def _measure(self, work: Callable[[], None], is_shared: bool) -> None:
+        """A failure in work that ranks share would leave the others waiting, so it ends them all."""
+        earlier = self._guard.failure
+        with self.guarded():
+            work()
+        if self._coordinator and is_shared and (failure := self._guard.failure) and failure is not earlier:
+            self._publisher.publish()
+            self._coordinator.fail_together(failure)
