@@ -1,6 +1,6 @@
 import pytest
 
-from qdqlint.source.edits import Editor, Import
+from qdqlint.source.edits import EditableFile, Import
 from qdqlint.source.imports import add_imports
 from qdqlint.source.text import Source
 
@@ -21,6 +21,6 @@ from qdqlint.source.text import Source
     ],
 )
 def test_an_import_joins_its_kin(before, after):
-    editor = Editor("", source := Source(f"{before}use(m)\n"))
-    add_imports(editor, [Import("lib", "m")], source.tree.body[-1])
-    assert editor.finish().after == f"{after}use(m)\n"
+    file = EditableFile("", source := Source(f"{before}use(m)\n"))
+    add_imports(file, [Import("lib", "m")], source.tree.body[-1])
+    assert file.finish().after == f"{after}use(m)\n"

@@ -109,8 +109,8 @@ def test_a_lookup_by_line_finds_what_moving_everything_finds(seed):
     for old, new in pairs(seed):
         hurt = Layer("", "linear", True, local=Error(1.0))
         layers = tuple(replace(hurt, fqn=f"l{n}", definition=each) for n, each in enumerate(locations(old)))
-        run = Conversion("pt2e", None, layers=layers, inputs=Inputs("script", 1))
-        diagnosis = Diagnosis(Report("m.py", (run,), sources={"m.py": old.text}), Settings())
+        conversion = Conversion("pt2e", None, layers=layers, inputs=Inputs("script", 1))
+        diagnosis = Diagnosis(Report("m.py", (conversion,), sources={"m.py": old.text}), Settings())
         view, whole = DiagnosisView(diagnosis, {"m.py": new}.get), DiagnosisView(diagnosis, {"m.py": new}.get)
         lines = {layer.fqn: whole.line_of(layer.definition, "m.py") for layer in layers}
         for line in range(1, len(new.lines) + 1):

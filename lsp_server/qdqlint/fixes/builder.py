@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import os
 from collections.abc import Callable, Collection, Iterator
 from keyword import iskeyword
+from operator import attrgetter
 from pathlib import Path
+from typing import cast
 
 from qdqlint.fixes.code import ORIGINAL, Code, Definition, Need, UserFunction, split_needs
 from qdqlint.report import Location
-from qdqlint.source.edits import Editor, FileEdit, Import
+from qdqlint.source.edits import EditableFile, FileEdit, Import
 from qdqlint.source.imports import add_imports
 from qdqlint.source.ranges import call_at
 from qdqlint.source.text import Source
@@ -34,6 +35,9 @@ def or_paste(code: Callable[[], Code]) -> Iterator[None]:
         raise NotEditableError(str(error), code().snippet) from None
 
 
+FoundCall = tuple[EditableFile, ast.Call]
+
+
 class EditBuilder:
     """Finds a report's locations in today's text, and collects the changes that are made there.
 
@@ -45,19 +49,19 @@ class EditBuilder:
     ) -> None:
         self._source = source
         self._move = move
-        self._editors: dict[str, Editor] = {}
-        self._needs: dict[Editor, list[Need]] = {}
-        self._first_use: dict[Editor, ast.stmt] = {}
+        self._files: dict[str, EditableFile] = {}
+        self._needs: dict[EditableFile, list[Need]] = {}
+        self._first_use: dict[EditableFile, ast.stmt] = {}
         self.read: dict[str, Source | None] = {}
         """The texts that the result depends on."""
 
-    def editor(self, path: str) -> Editor:
-        if path not in self._editors:
+    def file(self, path: str) -> EditableFile:
+        if path not in self._files:
             source = self.read[path] = self._source(path)
             if source is None or source.tree is None:
                 raise NotEditableError(f"{path} cannot be read as Python")
-            self._editors[path] = Editor(path, source)
-        return self._editors[path]
+            self._files[path] = EditableFile(path, source)
+        return self._files[path]
 
     def moved(self, location: Location | None) -> Location | None:
         """None for a line that is gone."""
@@ -65,54 +69,47 @@ class EditBuilder:
             self.read[location.path] = self._source(location.path)
         return location and self._move(location)
 
-    def call(self, location: Location | None, names: Collection[str] = ()) -> tuple[Editor, ast.Call] | None:
+    def call(self, location: Location | None, names: Collection[str] = ()) -> FoundCall | None:
         """`names` choose among a line's calls, where only the line is known."""
         if not (moved := self.moved(location)):
             return None
-        editor = self.editor(moved.path)
-        call = call_at(editor.source, moved, names)
-        return (editor, call) if call else None
+        file = self.file(moved.path)
+        call = call_at(file.source, moved, names)
+        return (file, call) if call else None
 
-    def use(self, editor: Editor, code: Code, above: ast.AST) -> str:
+    def use(self, file: EditableFile, code: Code, above: ast.AST) -> str:
         """The text of `code`, whose needs will be met ahead of the top-level statement around `above`."""
-        for need in code.needs:
-            met = _import_of(need, Path(editor.path)) if isinstance(need, UserFunction) else need
-            self._needs.setdefault(editor, []).extend([met] if met else [])
-        statement = editor.top_level(above)
-        self._first_use[editor] = min(
-            statement, self._first_use.get(editor, statement), key=lambda each: each.lineno
-        )
+        needs = (_import_of(each, file) if isinstance(each, UserFunction) else each for each in code.needs)
+        self._needs.setdefault(file, []).extend(filter(None, needs))
+        statement = cast(ast.stmt, [above, *file.source.ancestors(above)][-2])
+        self._first_use[file] = min(statement, self._first_use.get(file, statement), key=attrgetter("lineno"))
         return code.text
 
-    def wrap(self, editor: Editor, node: ast.expr, code: Code, above: ast.AST | None = None) -> None:
+    def wrap(self, file: EditableFile, node: ast.expr, code: Code, above: ast.AST | None = None) -> None:
         """Puts `code` in the place of `node`, whose own text stays where `code` has `ORIGINAL`."""
-        before, is_kept, after = self.use(editor, code, above or node).partition(ORIGINAL.text)
+        before, is_kept, after = self.use(file, code, above or node).partition(ORIGINAL.text)
         if is_kept:
-            editor.surround(node, before, after)
+            file.surround(node, before, after)
         else:
-            editor.replace(editor.source.span(node), before)
+            file.replace(file.source.span(node), before)
 
-    def insert(self, editor: Editor, statement: ast.stmt, code: Code, after: bool = False) -> None:
+    def insert(self, file: EditableFile, statement: ast.stmt, code: Code, after: bool = False) -> None:
         """Adds statements beside one that has its lines to itself."""
-        (editor.add_after if after else editor.add_before)(statement, self.use(editor, code, statement))
+        (file.add_after if after else file.add_before)(statement, self.use(file, code, statement))
 
     def finish(self) -> list[FileEdit]:
-        for editor, needs in self._needs.items():
-            above = self._first_use[editor]
-            missing = [
-                each for each in needs if not (isinstance(each, Definition) and editor.binding(each.name))
-            ]
+        for file, needs in self._needs.items():
+            above, bound = self._first_use[file], file.source.top_level_names
+            missing = [each for each in needs if not (isinstance(each, Definition) and each.name in bound)]
             definitions, imports = split_needs(missing)
-            with editor.ahead():
-                add_imports(editor, imports, above)
-                editor.add_definitions([each.code for each in definitions], above)
-        return [
-            _encodable(edit, each.source) for each in self._editors.values() if (edit := each.finish()).edits
-        ]
+            with file.ahead():
+                add_imports(file, imports, above)
+                file.add_definitions([each.code for each in definitions], above)
+        return [edit for edit in map(_encodable_edit, self._files.values()) if edit.edits]
 
 
-def _import_of(function: UserFunction, here: Path) -> Import | None:
-    home = function.file
+def _import_of(function: UserFunction, file: EditableFile) -> Import | None:
+    home, here = function.file, Path(file.path)
     if home == here:
         return None
     parts = home.relative_to(here.parent).with_suffix("").parts if home.is_relative_to(here.parent) else ()
@@ -121,12 +118,13 @@ def _import_of(function: UserFunction, here: Path) -> Import | None:
     return Import(".".join(parts), function.name)
 
 
-def _encodable(edit: FileEdit, source: Source) -> FileEdit:
+def _encodable_edit(file: EditableFile) -> FileEdit:
     """Strings are escaped, but a name cannot be, and an editor may save a `?` for what an encoding lacks."""
+    edit, encoding = file.finish(), file.source.encoding
     added = "\n".join(each.text for each in edit.edits)
     try:
-        added.encode(source.encoding)
+        added.encode(encoding)
     except UnicodeEncodeError as error:
-        reason = f"{os.path.basename(edit.path)} is in {source.encoding}, which has no {added[error.start]!r}"
+        reason = f"{Path(file.path).name} is in {encoding}, which has no {added[error.start]!r}"
         raise NotEditableError(reason, added.strip()) from None
     return edit

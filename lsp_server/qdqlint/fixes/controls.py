@@ -4,23 +4,35 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from qdqlint.fixes import lowering_effects
 from qdqlint.report import Conversion, Failure, Report
 
 
 def breakage(baseline: Report, trial: Report) -> str | None:
     """What the script did before the edit and does not do after it."""
     converts_all = len(trial.conversions) == len(baseline.conversions)
-    if converts_all and (broken := lowering_effects.breakage(baseline, trial)):
+    if converts_all and (broken := _broken_lowering(baseline, trial)):
         return broken
-    if trial.failure and not (converts_all and _failed_alike(baseline.failure, trial.failure)):
+    # What follows an exception's name may speak of nodes, which an edit renames.
+    then, now = (each.failure and each.failure.message.partition(":")[0] for each in (baseline, trial))
+    if trial.failure and not (converts_all and then == now):
         return f"the edited script fails: {trial.failure.message}"
     return None if converts_all else "the edit changes the conversions"
 
 
-def _failed_alike(old: Failure | None, new: Failure) -> bool:
-    """What follows an exception's name may speak of nodes, which an edit renames."""
-    return old is not None and old.message.partition(":")[0] == new.message.partition(":")[0]
+def _broken_lowering(baseline: Report, trial: Report) -> str | None:
+    stopped = trial.failure.message if trial.failure else "the script no longer gets that far"
+    if len(trial.lowerings) < len(baseline.lowerings):
+        return f"the edit breaks the lowering: {stopped}"
+    for before, after in zip(baseline.lowerings, trial.lowerings, strict=False):
+        matched = not any(stage.comparison and stage.comparison.is_mismatch for stage in before.stages)
+        for new in (after.stage(stage.name) for stage in before.stages if not stage.failure):
+            if new is None:
+                return f"the edit breaks the lowering: {stopped}"
+            if new.failure:
+                return f"the edit breaks the lowering: {new.failure.message}"
+            if matched and new.comparison and new.comparison.is_mismatch:
+                return f"with the edit, the {new.name} stage leaves tolerance"
+    return None
 
 
 def needs_control(baseline: Report, trial: Report) -> bool:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from operator import attrgetter
 
 from qdqlint.fixes import lowering_effects
 from qdqlint.fixes.controls import breakage
 from qdqlint.fixes.estimates import HELPS_DB, EstimatedEffect
-from qdqlint.report import Candidate, Conversion, Layer, QParams, Report
+from qdqlint.report import Candidate, Conversion, Layer, Report
 from qdqlint.report.layer import FLOAT
 from qdqlint.rules.fix_types import Fix, SetConfig
 from qdqlint.rules.wording import decibels, listed, size
@@ -99,22 +100,15 @@ def unmet_promise(fix: SetConfig, before: Conversion, after: Conversion) -> str 
 
 
 def _has(layer: Layer, candidate: Candidate) -> bool:
-    if candidate.weight and not (
-        layer.weight_qparams and layer.weight_qparams.label == candidate.weight.label
-    ):
+    weight, promised = layer.weight_qparams, candidate.activation
+    if candidate.weight and not (weight and weight.label == candidate.weight.label):
         return False
     if not candidate.changes_activations:
         return layer.quantized
-    if candidate.activation is None:
+    if promised is None:
         return not layer.input_qparams
-    found = [*layer.input_qparams, *filter(None, [layer.output_qparams])]
-    return any(_alike(each, candidate.activation) for each in found)
-
-
-def _alike(found: QParams, promised: QParams) -> bool:
-    if found.label != promised.label:
-        return False
-    return promised.dynamic or (found.observer, found.symmetric) == (promised.observer, promised.symmetric)
+    kind = attrgetter("label") if promised.dynamic else attrgetter("label", "observer", "symmetric")
+    return any(each and kind(each) == kind(promised) for each in (*layer.input_qparams, layer.output_qparams))
 
 
 def others_changed(fix: SetConfig, before: Conversion, after: Conversion) -> list[str]:
@@ -128,6 +122,5 @@ def others_changed(fix: SetConfig, before: Conversion, after: Conversion) -> lis
     new = after.layers_by_name()
     # Pooling and the like take their quantization from their input, and change with it.
     own = (layer for layer in before.layers if layer.weight_bytes or len(layer.input_qparams) > 1)
-    return [
-        each.fqn for each in own if each.fqn not in fix.layers and config(each) != config(new.get(each.fqn))
-    ]
+    unnamed = (layer for layer in own if layer.fqn not in fix.layers)
+    return [layer.fqn for layer in unnamed if config(layer) != config(new.get(layer.fqn))]

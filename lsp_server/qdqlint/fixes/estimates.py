@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 
@@ -54,11 +54,14 @@ def _is_clearly_better(layer: Layer, candidate: Candidate) -> bool:
 
 def _is_outdone(layer: Layer, candidate: Candidate) -> bool:
     """Fewer bits for the weight are no way to more accuracy, where the same swap exists without them."""
-    alike = (
-        each for each in layer.candidates if each.activation == candidate.activation and each.key != FLOAT
-    )
+    others = (each for each in layer.candidates if each.key != FLOAT)
+    alike = (each for each in others if each.activation == candidate.activation)
     shrinks = candidate.weight_bytes < layer.weight_bytes
     return shrinks and any(each.local_sqnr_db > candidate.local_sqnr_db for each in alike)
+
+
+def _having(key: str, layers: Iterable[Layer]) -> dict[str, Candidate]:
+    return {layer.fqn: found for layer in layers if (found := layer.candidate(key))}
 
 
 def _ends_static_activations(candidate: Candidate) -> bool:
@@ -77,7 +80,8 @@ class Estimator:
         self._conversion = conversion
         self._index = index
         self._layers = conversion.layers_by_name()
-        self._by_layer: dict[str, list[EstimatedEffect]] = {}
+        self._positions = {layer.fqn: position for position, layer in enumerate(conversion.layers)}
+        self._for_name = cache(self._estimates_for)
         # These two are the same for many layers, and take a pass over many.
         self.everywhere = cache(self._everywhere)
         self._merged = cache(self._for_siblings)
@@ -91,11 +95,10 @@ class Estimator:
 
     def for_layer(self, layer: Layer) -> list[EstimatedEffect]:
         """The layer's best swaps and float, then the best one for its whole line and for the whole model."""
-        if layer.fqn not in self._by_layer:
-            self._by_layer[layer.fqn] = self._for_layer(layer)
-        return self._by_layer[layer.fqn]
+        return self._for_name(layer.fqn)
 
-    def _for_layer(self, layer: Layer) -> list[EstimatedEffect]:
+    def _estimates_for(self, name: str) -> list[EstimatedEffect]:
+        layer = self._layers[name]
         if layer.left_in_float and (default := layer.candidate("default")):
             return [self.swap(layer, default)]
         useful = [each for each in ranked_candidates(layer) if layer.wipes or self._is_promising(layer, each)]
@@ -129,23 +132,17 @@ class Estimator:
                 if is_worth_trying and (estimate := self.swap(layer, candidate)).fix.layers:
                     yield estimate
             # The reader of a tensor that no quantized layer makes can spare it without going float.
-            dynamic = {name: self._layers[name].candidate("dynamic") for name in layer.readers}
-            members = {name: found for name, found in dynamic.items() if found}
-            if members and len(members) == len(dynamic) and (plain := layer.candidate(FLOAT)):
+            members = _having("dynamic", map(self._layers.__getitem__, layer.readers))
+            if members and members.keys() == set(layer.readers) and (plain := layer.candidate(FLOAT)):
                 members |= {layer.fqn: plain} if layer.quantized else {}
                 yield self._costed(members, self._gain(layer, plain) / 2)
-        keys = dict.fromkeys(
-            candidate.key for layer in self._conversion.layers for candidate in layer.candidates
-        )
+        keys = dict.fromkeys(each.key for layer in self._conversion.layers for each in layer.candidates)
         yield from filter(None, map(self.everywhere, keys))
 
     def _everywhere(self, key: str) -> EstimatedEffect | None:
-        layers = [
-            layer for layer in self._conversion.layers if self._follows_global(layer) and layer.candidate(key)
-        ]
-        if key in (FLOAT, "default") or len(layers) < 2:
+        members = _having(key, filter(self._follows_global, self._conversion.layers))
+        if key in (FLOAT, "default") or len(members) < 2:
             return None
-        members = {layer.fqn: found for layer in layers if (found := layer.candidate(key))}
         gain = sum(self._gain(self._layers[name], each) for name, each in members.items())
         if all(map(_ends_static_activations, members.values())):
             gain += sum(each.impact or 0.0 for each in self._left_in_float_by(members))
@@ -177,7 +174,8 @@ class Estimator:
         pairs = [(self._layers[name], candidate) for name, candidate in members.items()]
         added = sum(candidate.weight_bytes - layer.weight_bytes for layer, candidate in pairs)
         macs = sum(layer.macs * _slowdown(layer, candidate) for layer, candidate in pairs)
-        return EstimatedEffect(SetConfig(self._index, layers, everywhere), min(gain, 1.0), added, macs)
+        fix = SetConfig(self._index, layers, everywhere, self._positions)
+        return EstimatedEffect(fix, min(gain, 1.0), added, macs)
 
     def _gain(self, layer: Layer, candidate: Candidate) -> float:
         before, after = self._conversion.output.sqnr_db, candidate.output_sqnr_db
@@ -191,13 +189,10 @@ class Estimator:
         return self._gain(layer, candidate) >= 1 - noise_ratio(HELPS_DB)
 
     def _follows_global(self, layer: Layer) -> bool:
-        override = None if layer.override is None else self._conversion.overrides[layer.override]
-        return (
-            layer.quantized
-            and override is not None
-            and override.scope == "global"
-            and len(override.covered) > 1
-        )
+        if not layer.quantized or layer.override is None:
+            return False
+        override = self._conversion.overrides[layer.override]
+        return override.scope == "global" and len(override.covered) > 1
 
 
 def float_part(inputs: Sequence[QParams]) -> float:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ast
 from functools import lru_cache
+from itertools import takewhile
 
-from qdqlint.source.edits import Editor
+from qdqlint.source.layout import stands_alone
 from qdqlint.source.ranges import callee
 from qdqlint.source.text import Source
 
@@ -16,9 +17,9 @@ _SAME_MODEL = ("eval", "train", "cpu", "to")
 
 
 def argument(call: ast.Call, position: int | None, *keywords: str) -> ast.expr | None:
-    if position is not None and position < len(call.args):  # noqa: SIM102
-        if not any(isinstance(each, ast.Starred) for each in call.args[: position + 1]):
-            return call.args[position]
+    known = list(takewhile(lambda each: not isinstance(each, ast.Starred), call.args))
+    if position is not None and position < len(known):
+        return known[position]
     return next((each.value for each in call.keywords if each.arg in keywords), None)
 
 
@@ -28,17 +29,24 @@ def unpacks(call: ast.Call) -> bool:
     return is_starred or any(each.arg is None for each in call.keywords)
 
 
+def is_call_of(source: Source, call: ast.Call, function: str) -> bool:
+    """Also under an alias."""
+    imports = (node for node in source.nodes if isinstance(node, ast.ImportFrom))
+    aliases = (alias.asname for node in imports for alias in node.names if alias.name == function)
+    return callee(call) == function or callee(call) in aliases
+
+
 def scope_of(source: Source, node: ast.AST) -> ast.AST:
     return next(each for each in source.ancestors(node) if isinstance(each, _SCOPES))
 
 
-def own_statement(editor: Editor, node: ast.AST) -> ast.stmt | None:
+def own_statement(source: Source, node: ast.AST) -> ast.stmt | None:
     """The simple statement that runs `node` once, if nothing but a comment shares its lines."""
-    around = [node, *editor.source.ancestors(node)]
+    around = [node, *source.ancestors(node)]
     statement = next(each for each in around if isinstance(each, ast.stmt))
     is_repeated = any(isinstance(each, _INNER_SCOPES) for each in around)
     is_simple = isinstance(statement, _SIMPLE_STATEMENTS) and not is_repeated
-    return statement if is_simple and editor.stands_alone(statement) else None
+    return statement if is_simple and stands_alone(source, statement) else None
 
 
 def model_name(model: ast.expr | None) -> ast.expr | None:

@@ -22,25 +22,25 @@ def edits_for(
             if not (dialect := dialect_of(report.conversions[fix.conversion_index])):
                 raise NotEditableError("this model was not quantized from a config that qdqlint saw")
             dialect.write(ConfigChange(fix, report, builder, candidates))
-            return builder.finish()
         case RenamePattern():
-            return _rename_pattern(fix, builder)
+            _rename_pattern(fix, builder)
         case InsertCall():
-            return insert_call(fix, builder)
+            insert_call(fix, builder)
         case MoveCall():
-            return move_call(fix, builder)
+            move_call(fix, builder)
+    return builder.finish()
 
 
-def _rename_pattern(fix: RenamePattern, builder: EditBuilder) -> list[FileEdit]:
+def _rename_pattern(fix: RenamePattern, builder: EditBuilder) -> None:
     """The name may stand in the override itself, or once in a list or a dict that a loop goes over."""
     if not fix.location:
-        return []
+        return
     found = builder.call(fix.location)
-    editor = found[0] if found else builder.editor(fix.location.path)
-    source = editor.source
+    file = found[0] if found else builder.file(fix.location.path)
+    source = file.source
     for nodes in (ast.walk(found[1]) if found else (), source.nodes):
         strings = [node for node in nodes if isinstance(node, ast.Constant) and node.value == fix.old]
         if len(strings) == 1 and not isinstance(source.parent(strings[0]), ast.JoinedStr):
-            editor.replace(source.span(strings[0]), string_literal(fix.new, source.segment(strings[0])[-1]))
-            return builder.finish()
+            file.replace(source.span(strings[0]), string_literal(fix.new, source.segment(strings[0])[-1]))
+            return
     raise NotEditableError("the name is computed, or written in several places", string_literal(fix.new))

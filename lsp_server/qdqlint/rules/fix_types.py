@@ -23,6 +23,8 @@ class SetConfig:
     layers: Mapping[str, Keys] = field(default_factory=dict)
     everywhere: Keys = ()
     """Applied to the global config, before any layer's own keys."""
+    positions: Mapping[str, int] = field(default_factory=dict, compare=False, repr=False)
+    """Where to look first for each of `layers` among the conversion's, which may be thousands."""
 
     def __hash__(self) -> int:
         return hash((frozenset(self.layers.items()), self.everywhere))

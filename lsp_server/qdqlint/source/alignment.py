@@ -92,9 +92,8 @@ def _kept(old: list[str], new: list[str], old_start: int, new_start: int) -> Ite
         in_old, in_new, length = shared
         yield from _kept(old_rest[:in_old], new_rest[:in_new], old_start + head, new_start + head)
         yield (middle := stretch(head + in_old, head + in_new, length))
-        yield from _kept(
-            old_rest[in_old + length :], new_rest[in_new + length :], middle.old.stop, middle.new.stop
-        )
+        old_rest, new_rest = old_rest[in_old + length :], new_rest[in_new + length :]
+        yield from _kept(old_rest, new_rest, middle.old.stop, middle.new.stop)
     yield stretch(len(old) - tail, len(new) - tail, tail)
 
 
@@ -137,14 +136,12 @@ def _paired(old: tuple[str, ...], new: tuple[str, ...]) -> dict[int, int]:
         before, after = range(head + bounds[0], head + bounds[1]), range(head + bounds[2], head + bounds[3])
         if tag == "equal" or len(before) == len(after) == 1:
             pairs += zip(before, after, strict=True)
-        elif len(before) * len(after) <= _MOST_PAIRS:
-            pairs += filter(None, (_most_alike(index, old, new, after) for index in before))
+        elif 0 < len(before) * len(after) <= _MOST_PAIRS:
+            for index in before:
+                other = max(after, key=lambda each: _likeness(old[index], new[each]))
+                if _likeness(old[index], new[other]) >= _SIMILAR:
+                    pairs.append((index, other))
     return dict(pairs)
-
-
-def _most_alike(index: int, old: Sequence[str], new: Sequence[str], among: range) -> tuple[int, int] | None:
-    ratio, other = max(((_likeness(old[index], new[other]), -other) for other in among), default=(0.0, 0))
-    return (index, -other) if ratio >= _SIMILAR else None
 
 
 @lru_cache(maxsize=4096)

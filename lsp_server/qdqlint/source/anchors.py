@@ -6,16 +6,12 @@ import ast
 import re
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
-from weakref import WeakKeyDictionary
 
 from qdqlint.report import Location
 from qdqlint.source.alignment import Alignment
 from qdqlint.source.folding import Folding
 from qdqlint.source.ranges import span_of
 from qdqlint.source.text import Position, Source, Span
-
-_old_spans: WeakKeyDictionary[Source, dict[tuple[Location, str | None], Span]] = WeakKeyDictionary()
-"""The old text is the same for every keystroke."""
 
 
 class Anchors:
@@ -26,7 +22,6 @@ class Anchors:
 
     def __init__(self, old: Source, new: Source) -> None:
         self._old, self._new = old, new
-        self._old_spans = _old_spans.setdefault(old, {})
         self._same_text = old is new or old.lines == new.lines
 
     @cached_property
@@ -55,24 +50,21 @@ class Anchors:
         """An edited line may have gained other statements and calls."""
         new, words = self._folding.new, self._words(location, None)
         calls = (node for node in new.nodes_on(line) if location.call_end and isinstance(node, ast.Call))
-        places = (
-            Location(location.path, line, (each.end_lineno or 0, each.end_col_offset or 0)) for each in calls
-        )
+        places = (Location(location.path, line, _end_of(call)) for call in calls)
         same = [each for each in places if words.fullmatch(_underlined(new, span_of(new, each)))]
         return same[0] if len(same) == 1 else None
 
     def span(self, location: Location, quoted: str | None = None) -> Span | None:
         """What to underline now for a location in the old text."""
         if self._same_text:
-            return self._old_span(location, quoted)
+            return span_of(self._old, location, quoted)
         if not (moved := self.move(location)):
             return None
         fold = self._folding.around(moved.line)
         is_untouched = self._old.line(location.line) == self._new.line(moved.line)
-        if (fold and moved.line - location.line == fold.shift) or (
-            is_untouched and not self._folding.new.tree
-        ):
-            then = self._old_span(location, quoted)
+        is_shifted = fold is not None and moved.line - location.line == fold.shift
+        if is_shifted or (is_untouched and not self._folding.new.tree):
+            then = span_of(self._old, location, quoted)
             return Span(Position(moved.line, then.start.column), Position(moved.line, then.end.column))
         if not self._folding.new.tree:
             found = list(self._words(location, quoted).finditer(self._new.line(moved.line)))
@@ -82,12 +74,8 @@ class Anchors:
 
     def _words(self, location: Location, quoted: str | None) -> re.Pattern[str]:
         """Finds what was underlined."""
-        words = _underlined(self._old, self._old_span(location, quoted))
+        words = _underlined(self._old, span_of(self._old, location, quoted))
         return re.compile(rf"(?<![\w.]){re.escape(words)}(?!\w)")
-
-    def _old_span(self, location: Location, quoted: str | None) -> Span:
-        key = location, quoted
-        return self._old_spans.get(key) or self._old_spans.setdefault(key, span_of(self._old, *key))
 
     def stand_in(self, line: int) -> tuple[Source, int]:
         """A line that reads as this one of the new text does, in a text that is quick to tokenize."""
@@ -136,18 +124,18 @@ class Anchors:
         if node is None:
             return None
         alike = self._counterparts[node]
-        if isinstance(alike, ast.Call) and call and alike.end_lineno and alike.end_col_offset:
-            return Location(
-                location.path,
-                alike.func.end_lineno or alike.lineno,
-                (alike.end_lineno, alike.end_col_offset),
-            )
+        if call and isinstance(alike, ast.Call):
+            return Location(location.path, alike.func.end_lineno or alike.lineno, _end_of(alike))
         return Location(location.path, alike.lineno)
 
     @cached_property
     def _counterparts(self) -> dict[ast.AST, ast.expr | ast.stmt]:
         assert self._alike
         return dict(zip(self._alike[0].nodes, self._alike[1].nodes, strict=True))
+
+
+def _end_of(call: ast.Call) -> tuple[int, int]:
+    return call.end_lineno or 0, call.end_col_offset or 0
 
 
 def _underlined(source: Source, span: Span) -> str:

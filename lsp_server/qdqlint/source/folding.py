@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from qdqlint.source.alignment import Alignment, Stretch
+from qdqlint.source.layout import first_line
 from qdqlint.source.text import Source, parsed
 
 _PLACEHOLDER = "__folded_by_qdqlint__"
@@ -52,7 +53,7 @@ class Folding:
 
     def _fold_after(self, block: list[ast.stmt], first: int) -> tuple[Stretch, int] | None:
         """With the index of the statement that follows the fold."""
-        kept = self._alignment.kept_around(_first_line(block[first]))
+        kept = self._alignment.kept_around(first_line(block[first]))
         if not kept:
             return None
         last = bisect.bisect_left(block, kept.old.stop, key=lambda each: each.end_lineno or 0) - 1
@@ -60,21 +61,16 @@ class Folding:
             return None
         while not self._starts_its_line(block[last]):
             last -= 1
-        start, stop = _first_line(block[first + 1]), _first_line(block[last])
+        start, stop = first_line(block[first + 1]), first_line(block[last])
         fold = Stretch(range(start, stop), range(start + kept.shift, stop + kept.shift))
         return (fold, last) if start < stop else None
 
     def _starts_its_line(self, statement: ast.stmt) -> bool:
-        line = _first_line(statement)
+        line = first_line(statement)
         indent = len(self._old.indent(line))
         if self._old.line(line - 1).endswith("\\") or indent != statement.col_offset:
             return False
         return line == statement.lineno or self._old.line(line).startswith("@", indent)
-
-
-def _first_line(statement: ast.stmt) -> int:
-    decorators: list[ast.expr] = getattr(statement, "decorator_list", [])
-    return (decorators[0] if decorators else statement).lineno
 
 
 def _folded(source: Source, folds: list[range]) -> str:

@@ -6,26 +6,22 @@ import ast
 import sys
 from collections.abc import Iterable, Sequence
 
-from qdqlint.source.edits import Editor, Import
-from qdqlint.source.layout import block_of
+from qdqlint.source.edits import EditableFile, Import
+from qdqlint.source.layout import block_of, stands_alone
 
 
-def add_imports(editor: Editor, imports: Iterable[Import], above: ast.stmt) -> None:
-    missing = sorted({each for each in imports if not editor.binding(each.name or each.module, above)})
-    block = block_of(editor.source, above)
-    earlier = block[: block.index(above)]
+def add_imports(file: EditableFile, imports: Iterable[Import], above: ast.stmt) -> None:
+    block = block_of(file.source, above)
+    earlier, bound = block[: block.index(above)], file.source.top_level_names
+    missing = sorted({each for each in imports if bound.get(each.name or each.module) not in earlier})
     statements = (node for node in earlier if isinstance(node, ast.Import | ast.ImportFrom))
-    present = list(filter(editor.stands_alone, statements))
+    present = [node for node in statements if stands_alone(file.source, node)]
     by_module: dict[str, list[str]] = {}
     for each in missing:
         by_module.setdefault(each.module, []).extend(filter(None, [each.name]))
     # First, since a name and a new line may both go at the end of one import.
-    extended = {
-        each for each, names in by_module.items() if names and _extend_import(editor, present, each, names)
-    }
-    for module, names in by_module.items():
-        if module in extended:
-            continue
+    extended = {each for each, names in by_module.items() if names and _extend(file, present, each, names)}
+    for module, names in (each for each in by_module.items() if each[0] not in extended):
         line = f"from {module} import {', '.join(names)}" if names else f"import {module}"
         is_standard = _is_standard(module)
         related = [node for node in present if _is_standard(_module_of(node)) == is_standard]
@@ -35,21 +31,22 @@ def add_imports(editor: Editor, imports: Iterable[Import], above: ast.stmt) -> N
         smaller = [node for node in related if (isinstance(node, ast.ImportFrom), _module_of(node)) <= key]
         future = [node for node in present if _module_of(node) == "__future__"]
         if smaller or (future and not related[1:]) or (present and not is_standard):
-            editor.add_after((smaller or related or present)[-1], line)
+            file.add_after((smaller or related or present)[-1], line)
         else:
-            editor.add_before(next((node for node in related or present if node not in future), above), line)
+            file.add_before(next((node for node in related or present if node not in future), above), line)
 
 
-def _extend_import(editor: Editor, present: Sequence[ast.stmt], module: str, names: Sequence[str]) -> bool:
+def _extend(file: EditableFile, present: Sequence[ast.stmt], module: str, names: Sequence[str]) -> bool:
+    """Adds the names to an import from that module. False if there is none."""
     for node in present:
         if isinstance(node, ast.ImportFrom) and (node.module, node.level) == (module, 0):
             before = [each for each in node.names if each.name > names[0]]
             if before:
-                editor.add_items(before[0], names)
+                file.add_items(before[0], names)
             elif node.names[0].name != "*":
                 last = node.names[-1]
-                gap = "\n" if last.lineno > node.lineno and editor.source.segment(node)[-1] == ")" else " "
-                editor.insert(editor.source.span(last).end, "".join(f",{gap}{name}" for name in names))
+                gap = "\n" if last.lineno > node.lineno and file.source.segment(node)[-1] == ")" else " "
+                file.insert(file.source.span(last).end, "".join(f",{gap}{name}" for name in names))
             return True
     return False
 

@@ -16,7 +16,7 @@ _STRING_OR_BREAK = re.compile(
 
 
 def inline(source: Source, node: ast.expr) -> str:
-    """A copy of an expression as the user spelled it, on one line and without its comments."""
+    """A copy of an expression as the user wrote it, on one line and without its comments."""
     text = source.segment(node).replace("\r\n", "\n").replace("\r", "\n")
 
     def joined(match: re.Match[str]) -> str:
@@ -63,9 +63,30 @@ def start_with_brackets(source: Source, item: ast.expr | ast.alias) -> Position:
 
 def line_of_statement(source: Source, statement: ast.stmt) -> int:
     """Where its logical line begins, which is above its decorators and whatever it follows after a `;`."""
-    first = min(node.lineno for node in (statement, *getattr(statement, "decorator_list", ())))
-    earlier = statement_before(source, statement)
+    first, earlier = first_line(statement), _statement_before(source, statement)
     return line_of_statement(source, earlier) if earlier and earlier.end_lineno == first else first
+
+
+def first_line(statement: ast.stmt) -> int:
+    decorators: list[ast.expr] = getattr(statement, "decorator_list", [])
+    return (decorators[0] if decorators else statement).lineno
+
+
+def introduction(source: Source, statement: ast.stmt) -> int:
+    """The first line of the comment above it. Lines 1 and 2 may name the interpreter and the encoding."""
+    first, earlier = line_of_statement(source, statement), _statement_before(source, statement)
+    highest = max(3, (earlier.end_lineno or 0) + 1 if earlier else 0)
+    while first > highest and source.line(first - 1).lstrip().startswith("#"):
+        first -= 1
+    return first
+
+
+def stands_alone(source: Source, statement: ast.stmt) -> bool:
+    """Whether nothing but a comment shares its lines."""
+    span = source.span(statement)
+    rest = source.line(span.end.line)[span.end.column :].strip()
+    is_first = span.start.column == len(source.indent(span.start.line))
+    return is_first and rest[:1] in ("", "#") and not source.is_continued(span.start.line)
 
 
 def block_of(source: Source, statement: ast.stmt) -> list[ast.stmt]:
@@ -73,7 +94,7 @@ def block_of(source: Source, statement: ast.stmt) -> list[ast.stmt]:
     return next(block for block in blocks if statement in block)
 
 
-def statement_before(source: Source, statement: ast.stmt) -> ast.stmt | None:
+def _statement_before(source: Source, statement: ast.stmt) -> ast.stmt | None:
     block = block_of(source, statement)
     index = block.index(statement)
     return block[index - 1] if index else None

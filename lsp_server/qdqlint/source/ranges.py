@@ -18,29 +18,27 @@ def call_at(source: Source, location: Location, names: Collection[str] = ()) -> 
     """`names` help where only the line is known."""
     if location.call_end and (call := source.calls_by_end.get(location.call_end)):
         return call
-    calls = [
-        call for call in source.calls_by_end.values() if location.line in (call.lineno, call.func.end_lineno)
-    ]
+    everywhere = source.calls_by_end.values()
+    calls = [call for call in everywhere if location.line in (call.lineno, call.func.end_lineno)]
     return next((call for call in calls if callee(call) in names), calls[0] if calls else None)
 
 
 def span_of(source: Source, location: Location, quoted: str | None = None) -> Span:
     """What to underline: the string `quoted`, the attribute that a module is assigned to, or the callee."""
-    node = _node_to_underline(source, location, quoted)
-    if node is None:
-        return source.line_span(location.line)
-    span = source.span(node)
-    if span.start.line != location.line:
-        return source.line_span(location.line)
-    return span if span.end.line == location.line else Span(span.start, source.line_span(location.line).end)
+    if not (span := source.underlines.get((location, quoted))):
+        node, span = _node_to_underline(source, location, quoted), source.line_span(location.line)
+        if node and node.lineno == location.line:
+            own = source.span(node)
+            span = own if own.end.line == location.line else Span(own.start, span.end)
+        source.underlines[location, quoted] = span
+    return span
 
 
 def _node_to_underline(source: Source, location: Location, quoted: str | None) -> ast.expr | ast.stmt | None:
     on_line = source.nodes_on(location.line)
-    if strings := [
-        node for node in on_line if isinstance(node, ast.Constant) and quoted and node.value == quoted
-    ]:
-        return strings[0]
+    for node in on_line if quoted else ():
+        if isinstance(node, ast.Constant) and node.value == quoted:
+            return node
     call = source.calls_by_end.get(location.call_end) if location.call_end else None
     statement = source.parent(call) if call else next(iter(on_line), None)
     match statement:

@@ -74,7 +74,7 @@ def _encoded(edit: FileEdit) -> _Change:
         before = path.read_bytes()
     encoding = encoding_of(before)
     try:
-        # Some encodings have two spellings of one character.
+        # Some encodings can write one character in two ways.
         if edit.before.encode(encoding) != before:
             raise NotSavedError(f"{path} would change outside the edit if it were saved as {encoding}")
         return _Change(path, before, edit.after.encode(encoding))

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import compress, count
 
+from qdqlint.report import Location
 from qdqlint.report.gc_pause import gc_paused
 from qdqlint.source.files import encoding_of
 
@@ -46,6 +47,8 @@ class Source:
     def __init__(self, text: str) -> None:
         self.text = text
         self.lines = (text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text).split("\n")
+        self.underlines: dict[tuple[Location, str | None], Span] = {}
+        """What `span_of` has found so far."""
 
     @cached_property
     def _starts(self) -> list[int]:
@@ -71,6 +74,13 @@ class Source:
     def indent(self, number: int) -> str:
         line = self.line(number)
         return line[: len(line) - len(line.lstrip(" \t\f"))]
+
+    def line_end(self, number: int) -> Position:
+        return Position(number, len(self.line(number)))
+
+    def is_continued(self, number: int) -> bool:
+        """Whether a backslash joins this line to the one above it."""
+        return self.line(number - 1).endswith("\\") and not self.comment(number - 1)
 
     def offset(self, position: Position) -> int:
         if position.line > len(self.lines):
@@ -116,9 +126,21 @@ class Source:
 
     @cached_property
     def calls_by_end(self) -> dict[tuple[int | None, int | None], ast.Call]:
-        return {
-            (node.end_lineno, node.end_col_offset): node for node in self.nodes if isinstance(node, ast.Call)
-        }
+        calls = (node for node in self.nodes if isinstance(node, ast.Call))
+        return {(call.end_lineno, call.end_col_offset): call for call in calls}
+
+    @cached_property
+    def quote(self) -> str:
+        """The quotation mark that most of its strings have."""
+        strings = (node for node in self.nodes if isinstance(node, ast.Constant) and type(node.value) is str)
+        marks = [text[-1:] for text in map(self.segment, strings) if not text.endswith(('"""', "'''"))]
+        return "'" if marks.count("'") > marks.count('"') else '"'
+
+    @cached_property
+    def top_level_names(self) -> dict[str, ast.stmt]:
+        """Each with the first statement that imports, defines or assigns it."""
+        statements = reversed(self.tree.body) if self.tree else ()
+        return {name: statement for statement in statements for name in bound_names(statement)}
 
     @cached_property
     @gc_paused()
@@ -140,17 +162,12 @@ class Source:
             yield (node := parent)
 
     def span(self, node: ast.expr | ast.stmt | ast.keyword | ast.alias) -> Span:
-        assert node.end_lineno is not None
-        assert node.end_col_offset is not None
-        return Span(
-            self._from_utf8(node.lineno, node.col_offset),
-            self._from_utf8(node.end_lineno, node.end_col_offset),
-        )
+        end = self._from_utf8(node.end_lineno or node.lineno, node.end_col_offset or 0)
+        return Span(self._from_utf8(node.lineno, node.col_offset), end)
 
     def _from_utf8(self, line: int, column: int) -> Position:
-        return Position(
-            line, len(self.line(line).encode("utf-8", "replace")[:column].decode(errors="ignore"))
-        )
+        before = self.line(line).encode("utf-8", "replace")[:column]
+        return Position(line, len(before.decode(errors="ignore")))
 
     def segment(self, node: ast.expr | ast.stmt | ast.keyword) -> str:
         span = self.span(node)
@@ -191,6 +208,20 @@ class Source:
             return False
         match = _IGNORE.search(self._comments.get(line, ""))
         return match is not None and (match[1] is None or code in map(str.strip, match[1].split(",")))
+
+
+def bound_names(statement: ast.AST) -> set[str]:
+    """What an import, a definition or an assignment gives a meaning to. `import a.b` binds `a` and `a.b`."""
+    match statement:
+        case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) | ast.ClassDef(name):
+            return {name}
+        case ast.Import(aliases) | ast.ImportFrom(names=aliases):
+            names = {alias.asname or alias.name for alias in aliases}
+            return names | {name.partition(".")[0] for name in names}
+        case ast.Assign() | ast.AnnAssign():
+            stored = (node for node in ast.walk(statement) if isinstance(node, ast.Name))
+            return {node.id for node in stored if isinstance(node.ctx, ast.Store)}
+    return set()
 
 
 @lru_cache(maxsize=128)

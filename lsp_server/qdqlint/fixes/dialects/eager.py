@@ -14,10 +14,10 @@ from qdqlint.fixes.code import NONE, Code, Definition
 from qdqlint.fixes.dialects.change import ConfigChange
 from qdqlint.fixes.dialects.qconfig import LIBRARY, QConfig, named, observer_for
 from qdqlint.fixes.syntax import argument, model_name, own_statement
-from qdqlint.report import Conversion, Layer, Override
+from qdqlint.report import Conversion, Layer
 from qdqlint.report.layer import CUSTOM, FLOAT
 from qdqlint.rules.fix_types import Keys
-from qdqlint.source.edits import Editor, Import, string_literal
+from qdqlint.source.edits import EditableFile, Import, string_literal
 from qdqlint.source.layout import inline
 
 _ENTRY_POINTS = ("prepare", "prepare_qat", "quantize", "quantize_qat", "quantize_dynamic")
@@ -46,29 +46,28 @@ def write(change: ConfigChange) -> None:
     with or_paste(lambda: _snippet(change)):
         if not (found := change.builder.call(change.config.built, _ENTRY_POINTS)):
             raise NotEditableError("a library prepares the model, so there is no line of yours to edit")
-        editor, call = found
+        file, call = found
         if not (name := model_name(argument(call, 0, "model"))):
             raise NotEditableError("the model has no name where it is handed over")
-        if not (statement := own_statement(editor, call)):
+        if not (statement := own_statement(file.source, call)):
             raise NotEditableError("the model is not handed over in a statement of its own")
-    model = inline(editor.source, name)
-    lines = _change_global(change, editor, call, model) if change.everywhere else []
+    model = inline(file.source, name)
+    lines = _change_global(change, file, call, model) if change.everywhere else []
     for layer, keys in change.swaps:
         override = change.override_of(layer)
         is_its_own = override is not None and override.pattern == layer.module
         if not (is_its_own and not _needs_stubs(layer, keys) and _rewrite_assignment(change, layer, keys)):
-            lines.append(_line(change, layer, keys, model, editor.quote))
+            lines.append(_line(change, layer, keys, model, file.quote))
     if lines:
-        change.builder.insert(editor, statement, Code.join("\n", lines))
+        change.builder.insert(file, statement, Code.join("\n", lines))
 
 
 def _snippet(change: ConfigChange) -> Code:
     lines = [_line(change, layer, keys, "model", '"') for layer, keys in change.swaps]
     if change.everywhere:
         value = _changed(change, QConfig(Code("model.qconfig")), change.everywhere, _typical_layer(change))
-        lines.insert(
-            0, value.inside("qconfig = " if change.config.dialect == "dynamic" else "model.qconfig = ")
-        )
+        target = "qconfig" if change.config.dialect == "dynamic" else "model.qconfig"
+        lines.insert(0, value.inside(f"{target} = "))
     return Code.join("\n", lines)
 
 
@@ -81,7 +80,7 @@ def _typical_layer(change: ConfigChange) -> Layer:
     return next(each for each in _global_layers(change) if each.candidate(change.everywhere[-1]))
 
 
-def _change_global(change: ConfigChange, editor: Editor, call: ast.Call, model: str) -> list[Code]:
+def _change_global(change: ConfigChange, file: EditableFile, call: ast.Call, model: str) -> list[Code]:
     """Edits in place where it can, and returns the lines that have to be added."""
     keys, layer = change.everywhere, _typical_layer(change)
     if _rewrite_assignment(change, layer, keys):
@@ -91,39 +90,35 @@ def _change_global(change: ConfigChange, editor: Editor, call: ast.Call, model: 
         return [value.inside(f"{model}.qconfig = ")]
     match spec := argument(call, 1, "qconfig_spec"):
         case ast.Call(ast.Attribute(ast.Name("dict"), "fromkeys"), [_, old]):
-            change.builder.wrap(editor, old, value)
+            change.builder.wrap(file, old, value)
         case None | ast.Constant(None):
             names = dict.fromkeys(_DYNAMIC_TYPES.get(each.op, "Linear") for each in _global_layers(change))
             entries = Code.join(", ", (value.inside(f"torch.nn.{name}: ") for name in names))
             table = entries.inside("{", "}", Import("torch"))
             if spec:
-                change.builder.wrap(editor, spec, table)
+                change.builder.wrap(file, spec, table)
             else:
-                editor.add_argument(call, f"qconfig_spec={change.builder.use(editor, table, call)}")
+                file.add_last(call, f"qconfig_spec={change.builder.use(file, table, call)}")
         case _:
-            editor.surround(spec, "dict.fromkeys(", f", {change.builder.use(editor, value, call)})")
+            file.surround(spec, "dict.fromkeys(", f", {change.builder.use(file, value, call)})")
     return []
 
 
 def _rewrite_assignment(change: ConfigChange, layer: Layer, keys: Keys) -> bool:
     """Changes the statement that gives the layer its qconfig. False if there is none that sets only that."""
     override = change.override_of(layer)
-    if not (
-        override and _is_lone_assignment(change, override) and (at := change.builder.moved(override.location))
-    ):
+    if not override or override.dialect != "eager":
         return False
-    editor = change.builder.editor(at.path)
-    match [node for node in editor.source.nodes_on(at.line) if isinstance(node, ast.Assign)]:
+    is_alone = sum(each.location == override.location for each in change.conversion.overrides) == 1
+    if not (is_alone and (at := change.builder.moved(override.location))):
+        return False
+    file = change.builder.file(at.path)
+    match [node for node in file.source.nodes_on(at.line) if isinstance(node, ast.Assign)]:
         case [ast.Assign([ast.Attribute(attr="qconfig")], old)]:
-            new = _changed(change, QConfig.parse(editor.source, old), keys, layer)
-            editor.rewrite(old, change.builder.use(editor, new, old))
+            new = _changed(change, QConfig.parse(file.source, old), keys, layer)
+            file.rewrite(old, change.builder.use(file, new, old))
             return True
     return False
-
-
-def _is_lone_assignment(change: ConfigChange, override: Override) -> bool:
-    on_its_line = sum(each.location == override.location for each in change.conversion.overrides)
-    return override.dialect == "eager" and on_its_line == 1
 
 
 def _needs_stubs(layer: Layer, keys: Keys) -> bool:

@@ -18,6 +18,7 @@ from qdqlint.report.layer import CUSTOM, FLOAT
 from qdqlint.rules.fix_types import Keys
 from qdqlint.source.edits import Import, string_literal
 from qdqlint.source.layout import inline
+from qdqlint.source.ranges import callee
 
 _WHOLE = {"dynamic": "per_channel_dynamic_qconfig", "float16": "float16_dynamic_qconfig"}
 _MULTI = "multi:"
@@ -47,7 +48,7 @@ def write(change: ConfigChange) -> None:
     added = []
     for selector, qconfig in _overrides(change, point).items():
         if earlier := list(_earlier_qconfigs(point, *selector)):
-            point.editor.rewrite(max(earlier, key=point.editor.source.span), point.use(qconfig))
+            point.file.rewrite(max(earlier, key=point.file.source.span), point.use(qconfig))
         else:
             added.append(_call(selector, qconfig))
     if point.statement:
@@ -91,7 +92,7 @@ def _overrides(change: ConfigChange, point: InsertionPoint | None) -> dict[_Sele
         override = change.override_of(layer) or default
         keys = change.everywhere + own_keys if override is default else own_keys
         code = qconfig(override, keys, [layer] if all(map(layer.candidate, keys)) else [layer, *layers])
-        found |= dict.fromkeys(_selectors(layer, point.editor.quote if point else '"'), code)
+        found |= dict.fromkeys(_selectors(layer, point.file.quote if point else '"'), code)
     return found
 
 
@@ -99,23 +100,21 @@ def _current(change: ConfigChange, override: Override | None, point: InsertionPo
     """The qconfig of `override`, as code that holds at `point`."""
     found = override and change.builder.call(override.location, [_SETTERS[override.scope]])
     if override and found and getattr(found[1].func, "attr", None) == _SETTERS[override.scope]:
-        editor, call = found
+        file, call = found
         given = _qconfig_argument(call)
-        in_a_loop = any(isinstance(each, ast.For | ast.While) for each in editor.source.ancestors(call))
-        if given and not in_a_loop and point.can_copy(editor, given):
-            return QConfig.parse(editor.source, given)
-    mapping = Code(point.variable or inline(point.editor.source, point.expression))
-    if not point.variable and (
-        change.config.dialect == "fx-dict" or not isinstance(point.expression, ast.Name)
-    ):
+        in_a_loop = any(isinstance(each, ast.For | ast.While) for each in file.source.ancestors(call))
+        if given and not in_a_loop and point.can_copy(file, given):
+            return QConfig.parse(file.source, given)
+    mapping = Code(point.variable or inline(point.file.source, point.expression))
+    is_a_mapping = change.config.dialect != "fx-dict" and isinstance(point.expression, ast.Name)
+    if not (point.variable or is_a_mapping):
         mapping = _changeable(change, point, mapping)
     match override:
         case Override("global"):
             return QConfig(mapping.inside("", ".global_qconfig"))
         case Override(scope, pattern) if scope in _TABLES:
-            return QConfig(
-                mapping.inside("", f".{_TABLES[scope]}[{string_literal(pattern, point.editor.quote)}]")
-            )
+            name = string_literal(pattern, point.file.quote)
+            return QConfig(mapping.inside("", f".{_TABLES[scope]}[{name}]"))
         case Override("type", pattern) if _TORCH_LAYER.fullmatch(pattern):
             return QConfig(mapping.inside("", f".object_type_qconfigs[torch.nn.{pattern}]", Import("torch")))
     reason = "the qconfig that the layer has now is not at hand in your code"
@@ -154,12 +153,9 @@ def _described(qconfig: QConfig, weight: QParams | None, activation: QParams | N
         if not weight or weight.dtype != "float16":
             raise NotEditableError("this qconfig of the QConfigMultiMapping has to be copied by hand")
         return QConfig(named(_WHOLE["float16"]))
-    return qconfig.having(
-        activation=named("default_dynamic_quant_observer")
-        if activation.dynamic
-        else observer_for(activation),
-        weight=observer_for(weight) if weight else named("default_weight_observer"),
-    )
+    inputs = named("default_dynamic_quant_observer") if activation.dynamic else observer_for(activation)
+    weights = observer_for(weight) if weight else named("default_weight_observer")
+    return qconfig.having(activation=inputs, weight=weights)
 
 
 def _earlier_qconfigs(point: InsertionPoint, method: str, arguments: Code) -> Iterator[ast.expr]:
@@ -168,7 +164,7 @@ def _earlier_qconfigs(point: InsertionPoint, method: str, arguments: Code) -> It
         given = _qconfig_argument(call)
         if given and ", ".join(ast.unparse(each) for each in call.args if each is not given) == wanted:
             blocks = (ast.If, ast.For, ast.While)
-            inside = (each for each in point.editor.source.ancestors(call) if isinstance(each, blocks))
+            inside = (each for each in point.file.source.ancestors(call) if isinstance(each, blocks))
             if all(point.start in ast.walk(block) for block in inside):  # Or it may never run.
                 yield given
 
@@ -186,9 +182,8 @@ def _call(selector: _Selector, qconfig: Code) -> Code:
 def _selectors(layer: Layer, quote: str) -> Iterator[_Selector]:
     if not any(call.is_root for call in layer.call_orders):
         if not layer.module:
-            raise NotEditableError(
-                f"a QConfigMapping cannot select {layer.fqn} without other ops of its kind"
-            )
+            reason = f"a QConfigMapping cannot select {layer.fqn} without other ops of its kind"
+            raise NotEditableError(reason)
         yield "set_module_name", Code(string_literal(layer.module, quote))
     for call in layer.call_orders:
         arguments = f"{string_literal(call.module, quote)}, {call.callee}, {call.index}"
@@ -196,5 +191,5 @@ def _selectors(layer: Layer, quote: str) -> Iterator[_Selector]:
 
 
 def _qconfig_argument(call: ast.Call) -> ast.expr | None:
-    position = {"set_global": 0, _BY_ORDER: 3}.get(getattr(call.func, "attr", ""), 1)
+    position = {"set_global": 0, _BY_ORDER: 3}.get(callee(call), 1)
     return argument(call, position, "qconfig", "global_qconfig")

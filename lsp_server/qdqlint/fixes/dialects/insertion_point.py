@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from qdqlint.fixes.builder import EditBuilder, NotEditableError
 from qdqlint.fixes.code import ORIGINAL, Code
 from qdqlint.fixes.dialects.change import ConfigChange
 from qdqlint.fixes.syntax import argument, scope_of
 from qdqlint.report import ConfigSource
-from qdqlint.source.edits import Editor
-from qdqlint.source.layout import binds_tightly, inline
+from qdqlint.source.edits import EditableFile
+from qdqlint.source.layout import binds_tightly, inline, stands_alone
 from qdqlint.source.ranges import callee
 from qdqlint.source.text import Source
 
@@ -25,7 +25,7 @@ class InsertionPoint:
     """Where a dialect adds overrides to a config that is built by `set_...` methods."""
 
     builder: EditBuilder
-    editor: Editor
+    file: EditableFile
     expression: ast.expr
     """Its value is the config."""
     start: ast.AST
@@ -37,51 +37,53 @@ class InsertionPoint:
     """Whether other conversions use the same object, which must therefore not be changed."""
 
     def use(self, code: Code) -> str:
-        return self.builder.use(self.editor, code, self.start)
+        return self.builder.use(self.file, code, self.start)
 
     def wrap(self, code: Code) -> None:
-        self.builder.wrap(self.editor, self.expression, code, self.start)
+        self.builder.wrap(self.file, self.expression, code, self.start)
 
     def add_call(self, call: Code) -> None:
         """Calls one more method on the config."""
         text = self.use(call)
         if self.statement:
-            self.builder.insert(self.editor, self.statement, Code(f"{self.variable}.{text}"), after=True)
+            self.builder.insert(self.file, self.statement, Code(f"{self.variable}.{text}"), after=True)
         else:
             self.wrap(self.as_receiver(ORIGINAL).inside("", f".{text}"))
 
     def as_receiver(self, config: Code) -> Code:
         return config if binds_tightly(self.expression) else config.inside("(", ")")
 
-    def calls_of(self, method: str) -> Iterator[ast.Call]:
-        """The calls of `method` on this config that the file holds."""
-        source = self.editor.source
-        inside = set(ast.walk(self.expression))
-        for call in source.calls_by_end.values():
-            if callee(call) == method and scope_of(source, call) is scope_of(source, self.expression):  # noqa: SIM102
-                if call in inside or self.is_variable(receiver(call)):
-                    yield call
+    @cached_property
+    def setters(self) -> list[ast.Call]:
+        """The calls of `set_...` methods on this config that the file holds."""
+        source, inside = self.file.source, set(ast.walk(self.expression))
+        calls = (call for call in source.calls_by_end.values() if callee(call).startswith("set_"))
+        near = (call for call in calls if scope_of(source, call) is scope_of(source, self.expression))
+        return [call for call in near if call in inside or self.is_variable(receiver(call))]
+
+    def calls_of(self, method: str, module_name: str | None = None) -> list[ast.Call]:
+        """With `module_name`, only those whose first argument is that string."""
+        calls = (call for call in self.setters if callee(call) == method)
+        named = ((call, getattr(argument(call, 0, "module_name"), "value", None)) for call in calls)
+        return [call for call, name in named if module_name in (None, name)]
 
     def is_variable(self, node: ast.expr) -> bool:
         return self.variable is not None and ast.unparse(node) == ast.unparse(ast.parse(self.variable))
 
-    def can_copy(self, editor: Editor, expression: ast.expr) -> bool:
-        """Whether `expression`, from `editor`'s file, means the same here."""
+    def can_copy(self, file: EditableFile, expression: ast.expr) -> bool:
+        """Whether `expression`, from `file`'s file, means the same here."""
         names = {node.id for node in ast.walk(expression) if isinstance(node, ast.Name)}
-        if editor is not self.editor:
+        if file is not self.file:
             return not names
-        same_scope = scope_of(editor.source, expression) is scope_of(editor.source, self.expression)
-        return same_scope or all(editor.binding(name) for name in names)
+        same_scope = scope_of(file.source, expression) is scope_of(file.source, self.expression)
+        return same_scope or names <= file.source.top_level_names.keys()
 
 
 def receiver(call: ast.expr) -> ast.expr:
     """`a.b` for `a.b.set_c().set_d()`."""
-    while (
-        isinstance(call, ast.Call)
-        and isinstance(call.func, ast.Attribute)
-        and call.func.attr.startswith("set_")
-    ):
-        call = call.func.value
+    match call:
+        case ast.Call(ast.Attribute(config, method)) if method.startswith("set_"):
+            return receiver(config)
     return call
 
 
@@ -105,22 +107,20 @@ def _where_it_is_built(config: ConfigSource, builder: EditBuilder) -> InsertionP
     is_one_call = config.completed == config.used and config.used and config.used.call_end
     if is_one_call or not (found := builder.call(config.completed)):
         return None
-    editor, call = found
-    source = editor.source
+    file, call = found
+    source = file.source
     built, used = (builder.call(location) for location in (config.built, config.used))
-    start = built[1] if built and built[0] is editor else call
+    start = built[1] if built and built[0] is file else call
     expression = _whole_chain(source, call)
     match statement := source.parent(expression):
         case ast.Assign([ast.Name() | ast.Attribute() as target]) | ast.AnnAssign(target):
             holder: ast.expr = target
         case ast.Expr() if isinstance(receiver(expression), ast.Name | ast.Attribute):
             holder = receiver(expression)
-            if scope_of(source, start) is not scope_of(source, call) and not _is_assigned_in_scope(
-                source, holder
-            ):
+            if scope_of(source, start) is not scope_of(source, call) and _is_parameter(source, holder):
                 return None  # A parameter: giving it another value would not reach the caller.
         case ast.Return() | ast.Call() | ast.keyword() | ast.List():
-            return InsertionPoint(builder, editor, expression, start)
+            return InsertionPoint(builder, file, expression, start)
         case _:
             return None
     assert isinstance(statement, ast.stmt)
@@ -128,21 +128,20 @@ def _where_it_is_built(config: ConfigSource, builder: EditBuilder) -> InsertionP
         if used and used[1] in ast.walk(block):
             return None  # The next round of a loop would find the config changed.
         statement = block
-    if not editor.stands_alone(statement):
+    if not stands_alone(source, statement):
         return None
-    return InsertionPoint(builder, editor, expression, start, inline(source, holder), statement)
+    return InsertionPoint(builder, file, expression, start, inline(source, holder), statement)
 
 
 def _whole_chain(source: Source, call: ast.expr) -> ast.expr:
-    while isinstance(method := source.parent(call), ast.Attribute) and method.attr.startswith("set_"):
-        if not isinstance(outer := source.parent(method), ast.Call):
-            break
-        call = outer
+    match list(source.ancestors(call))[:2]:
+        case ast.Attribute(attr=name), ast.Call() as outer if name.startswith("set_"):
+            return _whole_chain(source, outer)
     return call
 
 
-def _is_assigned_in_scope(source: Source, holder: ast.expr) -> bool:
-    if not isinstance(holder, ast.Name):
-        return True
+def _is_parameter(source: Source, holder: ast.expr) -> bool:
+    """Or any other variable that its scope never assigns."""
     names = (node for node in ast.walk(scope_of(source, holder)) if isinstance(node, ast.Name))
-    return any(name.id == holder.id and isinstance(name.ctx, ast.Store) for name in names)
+    assigned = {name.id for name in names if isinstance(name.ctx, ast.Store)}
+    return isinstance(holder, ast.Name) and holder.id not in assigned

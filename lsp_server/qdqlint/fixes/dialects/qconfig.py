@@ -50,9 +50,8 @@ class QConfig:
         return QConfig(self.base, self.observers | observers)
 
     def per_channel(self, is_qat: bool) -> QConfig:
-        return self.having(
-            weight=named(f"default_per_channel_weight_{'fake_quant' if is_qat else 'observer'}")
-        )
+        kind = "fake_quant" if is_qat else "observer"
+        return self.having(weight=named(f"default_per_channel_weight_{kind}"))
 
     @property
     def code(self) -> Code:

@@ -5,23 +5,24 @@ from __future__ import annotations
 import ast
 import re
 from collections import defaultdict
-from collections.abc import Mapping
 from itertools import count
 
-from qdqlint.fixes.builder import NotEditableError, or_paste
+from qdqlint.fixes.builder import FoundCall, NotEditableError, or_paste
 from qdqlint.fixes.code import NONE, Code
 from qdqlint.fixes.dialects.arguments import is_in_reach, literal_of, set_entries, users_call, written_entries
 from qdqlint.fixes.dialects.change import ConfigChange
 from qdqlint.fixes.syntax import argument, resolved
 from qdqlint.report import Conversion, Layer, Location, Override
 from qdqlint.report.layer import CUSTOM, FLOAT
-from qdqlint.source.edits import Editor, Import, string_literal
+from qdqlint.source.edits import EditableFile, Import, string_literal
 from qdqlint.source.layout import inline, primary
 from qdqlint.source.ranges import callee
 
 _HOME = "torchao.quantization"
 _BY_NAME = Import(_HOME, "FqnToConfig")
 _WIDEST = 100
+_Entries = dict[str, str]
+"""The text of each name's config."""
 
 
 def is_whole_config(key: str, conversion: Conversion) -> bool:
@@ -51,9 +52,8 @@ def write(change: ConfigChange) -> None:
                     call.kept.append(_name(layer, override))
     for layer, keys in change.swaps:
         call, override = call_for(layer)
-        call.entries[_name(layer, override)] = _config(
-            change, layer, FLOAT if FLOAT in keys else keys[-1], override
-        )
+        key = FLOAT if FLOAT in keys else keys[-1]
+        call.entries[_name(layer, override)] = _config(change, layer, key, override)
     for call in calls.values():
         if call.entries or call.default:
             call.write()
@@ -74,10 +74,8 @@ def _config(change: ConfigChange, layer: Layer, key: str, override: Override) ->
     elif key.startswith(CUSTOM):
         code = change.custom_config(key)
     elif candidate and candidate.spelling:
-        names = sorted(
-            {node.id for node in ast.walk(ast.parse(candidate.spelling)) if isinstance(node, ast.Name)}
-        )
-        needs = (Import("torch") if name == "torch" else Import(_HOME, name) for name in names)
+        names = {node.id for node in ast.walk(ast.parse(candidate.spelling)) if isinstance(node, ast.Name)}
+        needs = (Import("torch") if name == "torch" else Import(_HOME, name) for name in sorted(names))
         code = Code(candidate.spelling, tuple(needs))
     else:
         raise NotEditableError(f"torchao has no {key} config for {layer.fqn}")
@@ -108,101 +106,91 @@ class _CallEdit:
             if override.dialect == "rescaling":
                 raise NotEditableError("AWQ and SmoothQuant fix a layer's config in their prepare step")
             function = "TorchAoConfig" if self._is_loading else "quantize_"
-            editor, call = users_call(self._change, override.used, function)
+            file, call = users_call(self._change, override.used, function)
             given = argument(call, 0, "quant_type") if self._is_loading else argument(call, 1, "config")
             if not given or any(each.arg is None for each in call.keywords):
                 raise NotEditableError(f"the arguments of {function} are unpacked")
-            entries = {name: builder.use(editor, code, given) for name, code in self.entries.items()}
-            default = builder.use(editor, self.default, given) if self.default else None
+            entries = {name: builder.use(file, code, given) for name, code in self.entries.items()}
+            default = builder.use(file, self.default, given) if self.default else None
             if override.pattern and override.scope != "filter":
-                self._extend(editor, given, entries, default)
+                self._extend(file, given, entries, default)
             elif entries or self.kept:
-                old = inline(editor.source, given)
-                self._replace(editor, call, given, dict.fromkeys(self.kept, old) | entries, default or old)
+                old = inline(file.source, given)
+                self._replace((file, call), given, dict.fromkeys(self.kept, old) | entries, default or old)
             elif default:
-                editor.replace(editor.source.span(given), default)
+                file.replace(file.source.span(given), default)
 
-    def _write_table(self, editor: Editor, given: ast.expr, items: list[str]) -> None:
-        code = Code(f"FqnToConfig({_braced(items, given.col_offset)})", (_BY_NAME,))
-        editor.rewrite(given, self._change.builder.use(editor, code, given))
+    def _write_table(self, file: EditableFile, given: ast.expr, items: list[str]) -> None:
+        entries = ", ".join(items)
+        if given.col_offset + len(f"FqnToConfig({{{entries}}})") >= _WIDEST:
+            entries = "\n" + "".join(f"    {item},\n" for item in items)
+        code = Code(f"FqnToConfig({{{entries}}})", (_BY_NAME,))
+        file.rewrite(given, self._change.builder.use(file, code, given))
 
-    def _replace(
-        self, editor: Editor, call: ast.Call, given: ast.expr, entries: Mapping[str, str], default: str
-    ) -> None:
-        items = _items(editor, entries)
+    def _replace(self, found: FoundCall, given: ast.expr, entries: _Entries, default: str) -> None:
+        file, call = found
+        items = _items(file, entries)
         filter_fn = None if self._is_loading else argument(call, 2, "filter_fn")
         if self._override.scope == "filter":
-            items.insert(0, self._filtered(editor, call, filter_fn, default))
+            items.insert(0, self._filtered(file, call, filter_fn, default))
         else:
-            items += _items(editor, {self._weights_pattern() if self._is_loading else "_default": default})
-        self._write_table(editor, given, items)
+            items += _items(file, {self._weights_pattern() if self._is_loading else "_default": default})
+        self._write_table(file, given, items)
         if filter_fn:
-            editor.replace(editor.source.span(filter_fn), "None")
+            file.replace(file.source.span(filter_fn), "None")
         elif not self._is_loading:
-            editor.add_argument(call, "filter_fn=None")
+            file.add_last(call, "filter_fn=None")
 
-    def _filtered(self, editor: Editor, call: ast.Call, filter_fn: ast.expr | None, config: str) -> str:
+    def _filtered(self, file: EditableFile, call: ast.Call, filter_fn: ast.expr | None, config: str) -> str:
         """`FqnToConfig` admits no `filter_fn`, so the filter goes on to choose its names."""
         model = argument(call, 0, "model")
         if not (filter_fn and model) or any(isinstance(n, ast.Call | ast.NamedExpr) for n in ast.walk(model)):
             raise NotEditableError("the model that `filter_fn` applies to has no name here")
         taken = {each.id for each in ast.walk(call) if isinstance(each, ast.Name)}
-        name, module = (
-            next(each for n in count() if (each := word + "_" * n) not in taken)
-            for word in ("name", "module")
-        )
-        test = primary(editor.source, filter_fn)
-        modules = f"{primary(editor.source, model)}.named_modules()"
+        name = next(each for n in count() if (each := "name" + "_" * n) not in taken)
+        module = next(each for n in count() if (each := "module" + "_" * n) not in taken)
+        test = primary(file.source, filter_fn)
+        modules = f"{primary(file.source, model)}.named_modules()"
         return f"**{{{name}: {config} for {name}, {module} in {modules} if {test}({module}, {name})}}"
 
     def _weights_pattern(self) -> str:
         """The weights that the config has now. Under `_default`, transformers would quantize biases too."""
         covered = set(self._override.covered)
         endings = {name.rpartition(".")[2] for name in covered}
-        if all(
-            name in covered for name in self._change.conversion.modules if name.rpartition(".")[2] in endings
-        ):
+        alike = {name for name in self._change.conversion.modules if name.rpartition(".")[2] in endings}
+        if alike <= covered:
             return rf"re:(.*\.)?({'|'.join(map(re.escape, sorted(endings)))})\.weight"
         return rf"re:({'|'.join(map(re.escape, sorted(covered)))})\.weight"
 
-    def _extend(self, editor: Editor, given: ast.expr, entries: dict[str, str], default: str | None) -> None:
+    def _extend(self, file: EditableFile, given: ast.expr, entries: _Entries, default: str | None) -> None:
         """Adds to the user's own `FqnToConfig`."""
-        table = _table(editor, given)
+        table = _table(file, given)
         written = written_entries(table) if table else {}
         if default and "_default" not in written:
             raise NotEditableError("the `_default` entry is not written out in your code")
         if table is None:
-            rest = f"**{primary(editor.source, given)}.fqn_to_config"
-            self._write_table(editor, given, [rest, *_items(editor, entries)])
+            rest = f"**{primary(file.source, given)}.fqn_to_config"
+            self._write_table(file, given, [rest, *_items(file, entries)])
             return
-        self._change.builder.use(editor, Code(""), table)  # Imports have to come before the table too.
+        self._change.builder.use(file, Code(""), table)  # Imports have to come before the table too.
         if default:
-            kept = dict.fromkeys(self.kept, inline(editor.source, written["_default"]))
+            kept = dict.fromkeys(self.kept, inline(file.source, written["_default"]))
             entries = kept | entries | {"_default": default}
         names = (f"{name}.weight" if f"{name}.weight" in written else name for name in entries)
-        set_entries(editor, table, dict(zip(names, entries.values(), strict=True)))
+        set_entries(file, table, dict(zip(names, entries.values(), strict=True)))
 
 
-def _table(editor: Editor, given: ast.expr) -> ast.Dict | None:
+def _table(file: EditableFile, given: ast.expr) -> ast.Dict | None:
     """The dict that the config is made of, if the file writes it out."""
-    made = resolved(editor.source, given)
+    made = resolved(file.source, given)
     if not isinstance(made, ast.Call) or not callee(made).endswith("FqnToConfig"):
         return None
     table = argument(made, 0, "fqn_to_config", "module_fqn_to_config")
-    table = table and resolved(editor.source, table)
+    table = table and resolved(file.source, table)
     if isinstance(table, ast.Call) and callee(table) == "OrderedDict":
         table = argument(table, 0)
-    return (
-        table if isinstance(table, ast.Dict) and table.values and is_in_reach(editor, table, given) else None
-    )
+    return table if isinstance(table, ast.Dict) and table.values and is_in_reach(file, table, given) else None
 
 
-def _items(editor: Editor, entries: Mapping[str, str]) -> list[str]:
-    return [f"{string_literal(name, editor.quote)}: {config}" for name, config in entries.items()]
-
-
-def _braced(items: list[str], column: int) -> str:
-    line = ", ".join(items)
-    if column + len(line) < _WIDEST - len("FqnToConfig({})"):
-        return f"{{{line}}}"
-    return "{\n" + "".join(f"    {item},\n" for item in items) + "}"
+def _items(file: EditableFile, entries: _Entries) -> list[str]:
+    return [f"{string_literal(name, file.quote)}: {config}" for name, config in entries.items()]

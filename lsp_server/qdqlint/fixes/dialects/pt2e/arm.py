@@ -7,29 +7,51 @@ functional op. Those take a node finder.
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from qdqlint.fixes.builder import NotEditableError
-from qdqlint.fixes.code import NONE, Code
+from qdqlint.fixes.code import NONE, Code, Definition
+from qdqlint.fixes.dialects.change import ConfigChange
 from qdqlint.fixes.dialects.insertion_point import InsertionPoint
 from qdqlint.fixes.dialects.pt2e.composite import selector_of
-from qdqlint.fixes.dialects.pt2e.configs import ARM_A8W8, ARM_A16W8
-from qdqlint.fixes.dialects.pt2e.definitions import ARM_IN_LAYERS
+from qdqlint.fixes.dialects.pt2e.configs import ARM_A8W8, ARM_A16W8, changed
 from qdqlint.fixes.syntax import argument
 from qdqlint.report import ConfigSource, Layer
 from qdqlint.rules.fix_types import Keys
-from qdqlint.source.edits import string_literal
+from qdqlint.source.edits import Import, string_literal
 
 _LEGACY = "arm-legacy"
 QUANTIZERS = ("arm", _LEGACY)
 _WIDTHS = {"int8": ARM_A8W8, "int16": ARM_A16W8}
 _GRANULARITIES = ("per-channel", "per-tensor")
+_IN_LAYERS = Definition(
+    "InLayers",
+    '''\
+class InLayers(NodeFinder):
+    """Finds these layers with the ops that are fused into them, which a rule by name misses."""
+
+    def __init__(self, *names):
+        self.names = names
+
+    def find_nodes(self, model):
+        return (node for node in model.graph.nodes if self.selects(node))
+
+    def selects(self, node):
+        if node.op != "call_function":
+            return False
+        op = node.target.__name__.partition(".")[0].rstrip("_")
+        if op in ("batch_norm", "relu", "hardtanh") and self.selects(node.args[0]):
+            return True
+        module = [("",), *node.meta.get("nn_module_stack", {}).values()][-1][0]
+        return module in self.names or f"{module}.{op}".lstrip(".") in self.names''',
+    (Import("executorch.backends.arm.quantizer.arm_quantizer_utils", "NodeFinder"),),
+)
 
 
-def own_config(keys: Keys, layers: Sequence[Layer]) -> tuple[Code, Keys] | None:
-    """Arm's config for the activation width that `keys` ask for, and the keys that are left to apply."""
+def own_config(change: ConfigChange, keys: Keys, layers: Sequence[Layer], dialect: str) -> Code | None:
+    """Arm's own config for the activation width that `keys` ask for. None if they ask for no width."""
     last = max((index for index, key in enumerate(keys) if key in _WIDTHS), default=None)
-    if last is None:
+    if last is None or dialect != "arm":
         return None
     now = [layer.weight_qparams.granularity for layer in layers if layer.weight_qparams]
     granularity = ["per-channel", *now[:1], *(key for key in keys if key in _GRANULARITIES)][-1]
@@ -37,7 +59,7 @@ def own_config(keys: Keys, layers: Sequence[Layer]) -> tuple[Code, Keys] | None:
     arguments += ["is_qat=True"] * any(map(_is_trained, layers))
     factory = _WIDTHS[keys[last]]
     rest = tuple(key for key in keys[last + 1 :] if key not in _GRANULARITIES)
-    return Code(f"{factory.name}({', '.join(arguments)})", (factory,)), rest
+    return changed(change, Code(f"{factory.name}({', '.join(arguments)})", (factory,)), rest, dialect)
 
 
 def _is_trained(layer: Layer) -> bool:
@@ -51,7 +73,7 @@ def override_for(layer: Layer, config: Code | None, source: ConfigSource, quote:
     folded = () if _is_trained(layer) else ("batch_norm",)
     if layer.fqn == layer.module and (is_legacy or all(each in folded for each in layer.fused)):
         return config.inside(f"set_module_name({name}, ", ")")
-    override = config.inside("set_node_finder(", f", InLayers({name}))", ARM_IN_LAYERS)
+    override = config.inside("set_node_finder(", f", InLayers({name}))", _IN_LAYERS)
     if is_legacy:
         reason = f"with use_composable_quantizer=False there is no rule for {layer.fqn} alone"
         raise NotEditableError(reason, override.inside("quantizer.").snippet)
@@ -59,19 +81,12 @@ def override_for(layer: Layer, config: Code | None, source: ConfigSource, quote:
 
 
 def write_override(selector: str, override: Code, point: InsertionPoint) -> None:
-    earlier = list(_overrides_for(selector, point))
-    for call in earlier:
-        point.editor.replace_method_call(call, point.use(override))
-    if not earlier:
-        point.add_call(override)
-
-
-def _overrides_for(selector: str, point: InsertionPoint) -> Iterator[ast.Call]:
-    for call in point.calls_of("set_module_name"):
-        match argument(call, 0, "module_name"):
-            case ast.Constant(name) if name == selector:
-                yield call
+    earlier = point.calls_of("set_module_name", selector)
     for call in point.calls_of("set_node_finder"):
         match argument(call, 1, "node_finder"):
-            case ast.Call(ast.Name(ARM_IN_LAYERS.name), [ast.Constant(name)]) if name == selector:
-                yield call
+            case ast.Call(ast.Name(_IN_LAYERS.name), [ast.Constant(name)]) if name == selector:
+                earlier.append(call)
+    for call in earlier:
+        point.file.replace_method_call(call, point.use(override))
+    if not earlier:
+        point.add_call(override)

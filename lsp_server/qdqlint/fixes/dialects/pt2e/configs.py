@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from qdqlint.fixes.builder import NotEditableError
 from qdqlint.fixes.code import Code, Definition, Need
 from qdqlint.fixes.dialects.change import ConfigChange
-from qdqlint.fixes.dialects.pt2e.definitions import OBSERVERS, WITH_ACTIVATIONS, WITH_WEIGHTS
 from qdqlint.fixes.dialects.qconfig import percentile_observer
 from qdqlint.fixes.syntax import unpacks
 from qdqlint.report.layer import CUSTOM
@@ -37,22 +36,36 @@ XNNPACK = "executorch.backends.xnnpack.quantizer.xnnpack_quantizer"
 X86 = "torchao.quantization.pt2e.quantizer.x86_inductor_quantizer"
 ARM_A8W8 = Import("executorch.backends.arm.quantizer", "get_symmetric_quantization_config")
 ARM_A16W8 = Import("executorch.backends.arm.quantizer", "get_symmetric_a16w8_quantization_config")
+_XNNPACK_INT8 = Import(XNNPACK, "get_symmetric_quantization_config")
+_X86_INT8 = Import(X86, "get_default_x86_inductor_quantization_config")
 _FACTORIES = {
-    "xnnpack": [
-        Factory(Import(XNNPACK, "get_symmetric_quantization_config"), _SYMMETRIC, _SYMMETRIC_SWITCHES)
-    ],
+    "xnnpack": [Factory(_XNNPACK_INT8, _SYMMETRIC, _SYMMETRIC_SWITCHES)],
     "arm": [
         Factory(ARM_A8W8, (*_SYMMETRIC, "eps"), _SYMMETRIC_SWITCHES),
         Factory(ARM_A16W8, (*_SYMMETRIC[:3], *_SYMMETRIC[5:], "epsilon"), _SYMMETRIC_SWITCHES),
     ],
-    "x86": [
-        Factory(
-            Import(X86, "get_default_x86_inductor_quantization_config"),
-            ("is_qat", "is_dynamic", "reduce_range"),
-            {"dynamic": {"is_dynamic": True}},
-        )
-    ],
+    "x86": [Factory(_X86_INT8, ("is_qat", "is_dynamic", "reduce_range"), {"dynamic": {"is_dynamic": True}})],
 }
+
+_OBSERVERS = "torchao.quantization.pt2e"
+_WITH_WEIGHTS = Definition(
+    "with_weights",
+    """\
+def with_weights(config, observer, **changes):
+    spec = dataclasses.replace(config.weight, observer_or_fake_quant_ctr=observer, **changes)
+    return dataclasses.replace(config, weight=spec)""",
+    (Import("dataclasses"),),
+)
+_WITH_ACTIVATIONS = Definition(
+    "with_activations",
+    """\
+def with_activations(config, observer=None, **changes):
+    observer = observer or config.input_activation.observer_or_fake_quant_ctr
+    spec = dataclasses.replace(config.input_activation, observer_or_fake_quant_ctr=observer, **changes)
+    output = None if spec.is_dynamic else spec
+    return dataclasses.replace(config, input_activation=spec, output_activation=output)""",
+    (Import("dataclasses"),),
+)
 
 _Step = tuple[Definition, Code]
 """A helper that changes a config, and its arguments after the config."""
@@ -61,40 +74,40 @@ _Step = tuple[Definition, Code]
 def _step(helper: Definition, arguments: str, *needs: Need) -> _Step:
     """Without `needs`, an observer that comes first is imported from torchao."""
     observer = re.match(r"\w+Observer", arguments)
-    needs = needs or ((Import(OBSERVERS, observer[0]),) if observer else ())
+    needs = needs or ((Import(_OBSERVERS, observer[0]),) if observer else ())
     return helper, Code(arguments, (*needs, *[Import("torch")] * ("torch." in arguments)))
 
 
 _STEPS = {
     "per-channel": _step(
-        WITH_WEIGHTS,
+        _WITH_WEIGHTS,
         "PerChannelMinMaxObserver.with_args(eps=2**-12), qscheme=torch.per_channel_symmetric, ch_axis=0",
     ),
     "per-tensor": _step(
-        WITH_WEIGHTS, "MinMaxObserver.with_args(eps=2**-12), qscheme=torch.per_tensor_symmetric"
+        _WITH_WEIGHTS, "MinMaxObserver.with_args(eps=2**-12), qscheme=torch.per_tensor_symmetric"
     ),
     "dynamic": _step(
-        WITH_ACTIVATIONS, "PlaceholderObserver, is_dynamic=True, qscheme=torch.per_tensor_affine"
+        _WITH_ACTIVATIONS, "PlaceholderObserver, is_dynamic=True, qscheme=torch.per_tensor_affine"
     ),
     "int4-groups": _step(
-        WITH_WEIGHTS,
+        _WITH_WEIGHTS,
         "AffineQuantizedMinMaxObserver.with_args(target_dtype=torch.int8, "
         "mapping_type=MappingType.SYMMETRIC, granularity=PerGroup(32)), "
         "qscheme=None, quant_min=-8, quant_max=7",
-        Import(f"{OBSERVERS}._affine_quantization", "AffineQuantizedMinMaxObserver"),
-        Import(OBSERVERS, "MappingType"),
-        Import(OBSERVERS, "PerGroup"),
+        Import(f"{_OBSERVERS}._affine_quantization", "AffineQuantizedMinMaxObserver"),
+        Import(_OBSERVERS, "MappingType"),
+        Import(_OBSERVERS, "PerGroup"),
     ),
-    "weight-only": _step(WITH_ACTIVATIONS, "PlaceholderObserver, dtype=torch.float32, is_dynamic=False"),
-    "min-max": _step(WITH_ACTIVATIONS, "MinMaxObserver.with_args(eps=2**-12)"),
-    "histogram": _step(WITH_ACTIVATIONS, "HistogramObserver.with_args(eps=2**-12)"),
+    "weight-only": _step(_WITH_ACTIVATIONS, "PlaceholderObserver, dtype=torch.float32, is_dynamic=False"),
+    "min-max": _step(_WITH_ACTIVATIONS, "MinMaxObserver.with_args(eps=2**-12)"),
+    "histogram": _step(_WITH_ACTIVATIONS, "HistogramObserver.with_args(eps=2**-12)"),
     "percentile": _step(
-        WITH_ACTIVATIONS, "PercentileObserver.with_args(eps=2**-12)", percentile_observer(OBSERVERS)
+        _WITH_ACTIVATIONS, "PercentileObserver.with_args(eps=2**-12)", percentile_observer(_OBSERVERS)
     ),
-    "symmetric": _step(WITH_ACTIVATIONS, "qscheme=torch.per_tensor_symmetric"),
-    "affine": _step(WITH_ACTIVATIONS, "qscheme=torch.per_tensor_affine"),
+    "symmetric": _step(_WITH_ACTIVATIONS, "qscheme=torch.per_tensor_symmetric"),
+    "affine": _step(_WITH_ACTIVATIONS, "qscheme=torch.per_tensor_affine"),
     "int16": _step(
-        WITH_ACTIVATIONS,
+        _WITH_ACTIVATIONS,
         "MinMaxObserver.with_args(eps=2**-20), dtype=torch.int16, quant_min=-32767, quant_max=32767, "
         "qscheme=torch.per_tensor_symmetric",
     ),
@@ -134,7 +147,6 @@ def changed(
 
 def _expanded(keys: Keys, dialect: str) -> list[str]:
     """With the candidates that they imply. X86's weights are per-channel as they come."""
-    expanded = dict.fromkeys(
-        each for key in keys for each in (*_IMPLIED.get(key, ()), key) if each != "default"
-    )
+    implied = (each for key in keys for each in (*_IMPLIED.get(key, ()), key))
+    expanded = dict.fromkeys(each for each in implied if each != "default")
     return [key for key in expanded if dialect != "x86" or key != "per-channel" or key in keys]

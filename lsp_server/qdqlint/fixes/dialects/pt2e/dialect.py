@@ -19,8 +19,8 @@ from qdqlint.fixes.syntax import argument, resolved
 from qdqlint.report import Conversion, Layer, Override
 from qdqlint.report.layer import FLOAT
 from qdqlint.rules.fix_types import Keys
-from qdqlint.source.edits import Editor, string_literal
-from qdqlint.source.layout import block_of, inline
+from qdqlint.source.edits import EditableFile, string_literal
+from qdqlint.source.layout import block_of, inline, stands_alone
 from qdqlint.source.ranges import callee
 
 _NAME_SETTERS = {"xnnpack": "set_module_name", "x86": "set_module_name_qconfig"}
@@ -43,10 +43,11 @@ def write(change: ConfigChange) -> None:
 
 
 class _Writer:
+    """Writes one fix. The global override is the one that the most layers follow."""
+
     def __init__(self, change: ConfigChange) -> None:
         self._change = change
         self._is_arm = change.config.dialect in arm.QUANTIZERS
-        self._calls: dict[str, list[ast.Call]] = {}
         overrides = [each for each in change.conversion.overrides if each.scope == "global"]
         self._global = max(reversed(overrides), key=lambda each: len(each.taken), default=None)
 
@@ -54,22 +55,22 @@ class _Writer:
         change, found = self._change, self._config_argument(self._global)
         if not found or not self._global:
             raise NotEditableError("the global config is not set in your own code")
-        (editor, given), keys, dialect = found, change.everywhere, self._global.dialect
-        if own := self._arm_config(keys, [change.layers[name] for name in self._global.taken], dialect):
-            change.builder.wrap(editor, given, own)
+        (file, given), keys, dialect = found, change.everywhere, self._global.dialect
+        if own := arm.own_config(change, keys, [change.layers[name] for name in self._global.taken], dialect):
+            change.builder.wrap(file, given, own)
             return
-        made = resolved(editor.source, given)
+        made = resolved(file.source, given)
         factory = configs.factory_of(made, dialect)
         if factory and isinstance(made, ast.Call):
             missing = []
             for name, text in configs.switches(keys, factory, dialect).items():
                 if value := argument(made, factory.parameters.index(name), name):
-                    editor.replace(editor.source.span(value), text)
+                    file.replace(file.source.span(value), text)
                 else:
                     missing.append(f"{name}={text}")
             if missing:
-                editor.add_argument(made, ", ".join(missing))
-        change.builder.wrap(editor, given, configs.changed(change, ORIGINAL, keys, dialect, factory))
+                file.add_last(made, ", ".join(missing))
+        change.builder.wrap(file, given, configs.changed(change, ORIGINAL, keys, dialect, factory))
 
     def change_layers(self) -> None:
         change = self._change
@@ -82,10 +83,8 @@ class _Writer:
             return
         overrides = {}
         for layer, keys in change.swaps:
-            override = arm.override_for(
-                layer, self._config(layer, keys, point), change.config, point.editor.quote
-            )
-            overrides[composite.selector_of(layer)] = override
+            config, selector = self._config(layer, keys, point), composite.selector_of(layer)
+            overrides[selector] = arm.override_for(layer, config, change.config, point.file.quote)
         for selector, override in overrides.items():
             arm.write_override(selector, override, point)
 
@@ -105,9 +104,7 @@ class _Writer:
                 self._write_by_name(layer, config or NONE, point)
         if members:
             names = {composite.selector_of(layer) for layers in members.values() for layer in layers}
-            codes = (
-                composite.member_for(*key, layers, point.editor.quote) for key, layers in members.items()
-            )
+            codes = (composite.member_for(*key, layers, point.file.quote) for key, layers in members.items())
             composite.add_members(point, [code for each in codes for code in each], names)
 
     def _override(self, layer: Layer) -> Override | None:
@@ -116,7 +113,7 @@ class _Writer:
     def _dialect(self, layer: Layer) -> str:
         return (self._override(layer) or self._change.config).dialect
 
-    def _config_argument(self, override: Override | None) -> tuple[Editor, ast.expr] | None:
+    def _config_argument(self, override: Override | None) -> tuple[EditableFile, ast.expr] | None:
         found = override and self._change.builder.call(override.location, _SETTERS)
         if not found or not override or getattr(found[1].func, "attr", None) not in _SETTERS:
             return None
@@ -130,35 +127,34 @@ class _Writer:
             return None
         change, override, dialect = self._change, self._override(layer), self._dialect(layer)
         keys = change.everywhere + own_keys if override is self._global else own_keys
-        if own := self._arm_config(keys, [layer], dialect):
+        if own := arm.own_config(change, keys, [layer], dialect):
             return own
-        if found := self._config_argument(override):
-            editor, given = found
-            made = resolved(editor.source, given)
-            factory = configs.factory_of(made, dialect)
-            if factory and isinstance(made, ast.Call):
-                values = dict(zip(factory.parameters, made.args, strict=False))
-                values.update((keyword.arg, keyword.value) for keyword in made.keywords if keyword.arg)
-                if all(point.can_copy(editor, value) for value in values.values()):
-                    texts = {name: inline(editor.source, value) for name, value in values.items()}
-                    texts |= configs.switches(keys, factory, dialect)
-                    function = Code(str(factory.name.name), (factory.name,))
-                    if point.can_copy(editor, made.func):
-                        function = Code(inline(editor.source, made.func))
-                    call = function.inside(
-                        "", f"({', '.join(f'{name}={text}' for name, text in texts.items())})"
-                    )
-                    return configs.changed(change, call, keys, dialect, factory)
-            if point.can_copy(editor, given):
-                return configs.changed(change, Code(inline(editor.source, given)), keys, dialect)
+        if (found := self._config_argument(override)) and (copy := self._copy(*found, keys, dialect, point)):
+            return copy
         if override is self._global and point.variable and (self._is_arm or change.config.dialect == dialect):
             return configs.changed(change, Code(f"{point.variable}.global_config"), own_keys, dialect)
         reason = f"the config that {layer.fqn} has now is not at hand in your code"
         raise NotEditableError(reason, self._snippet().snippet)
 
-    def _arm_config(self, keys: Keys, layers: list[Layer], dialect: str) -> Code | None:
-        found = arm.own_config(keys, layers) if dialect == "arm" else None
-        return configs.changed(self._change, *found, dialect) if found else None
+    def _copy(
+        self, file: EditableFile, given: ast.expr, keys: Keys, dialect: str, point: InsertionPoint
+    ) -> Code | None:
+        """The config `given` with `keys` applied. None if its code would mean something else at `point`."""
+        source, made = file.source, resolved(file.source, given)
+        if isinstance(made, ast.Call) and (factory := configs.factory_of(made, dialect)):
+            values = dict(zip(factory.parameters, made.args, strict=False))
+            values.update((keyword.arg, keyword.value) for keyword in made.keywords if keyword.arg)
+            if all(point.can_copy(file, value) for value in values.values()):
+                texts = {name: inline(source, value) for name, value in values.items()}
+                texts |= configs.switches(keys, factory, dialect)
+                function = Code(str(factory.name.name), (factory.name,))
+                if point.can_copy(file, made.func):
+                    function = Code(inline(source, made.func))
+                call = function.inside("", f"({', '.join(f'{name}={text}' for name, text in texts.items())})")
+                return configs.changed(self._change, call, keys, dialect, factory)
+        if point.can_copy(file, given):
+            return configs.changed(self._change, Code(inline(source, given)), keys, dialect)
+        return None
 
     def _works_by_name(self, layer: Layer, keys: Keys) -> bool:
         dialect, override = self._dialect(layer), self._override(layer)
@@ -171,39 +167,31 @@ class _Writer:
         is_unfused = not layer.fused or keys[-1] == "dynamic"
         return dialect == "xnnpack" and layer.op == "linear" and is_unfused and FLOAT not in keys
 
-    def _calls_by_name(self, layer: Layer, point: InsertionPoint) -> list[ast.Call]:
-        method = _NAME_SETTERS.get(self._dialect(layer), "")
-        if method not in self._calls:
-            self._calls[method] = list(point.calls_of(method))
-        named = ((call, argument(call, 0, "module_name")) for call in self._calls[method])
-        return [call for call, name in named if isinstance(name, ast.Constant) and name.value == layer.fqn]
-
     def _write_by_name(self, layer: Layer, config: Code, point: InsertionPoint) -> None:
-        given = [argument(call, 1, "quantization_config") for call in self._calls_by_name(layer, point)]
+        method = _NAME_SETTERS[self._dialect(layer)]
+        given = [argument(call, 1, "quantization_config") for call in point.calls_of(method, layer.fqn)]
         for old in filter(None, given):
-            point.editor.rewrite(old, point.use(config))
+            point.file.rewrite(old, point.use(config))
         if not any(given):
-            name = string_literal(layer.fqn, point.editor.quote)
-            point.add_call(config.inside(f"{_NAME_SETTERS[self._dialect(layer)]}({name}, ", ")"))
+            point.add_call(config.inside(f"{method}({string_literal(layer.fqn, point.file.quote)}, ", ")"))
 
     def _remove_by_name(self, layer: Layer, point: InsertionPoint) -> None:
-        editor, source = point.editor, point.editor.source
-        for call in self._calls_by_name(layer, point) if not point.is_shared else ():
+        source, method = point.file.source, _NAME_SETTERS.get(self._dialect(layer), "")
+        for call in point.calls_of(method, layer.fqn) if not point.is_shared else ():
             statement = source.parent(call)
             assert isinstance(call.func, ast.Attribute)
             if not isinstance(statement, ast.Expr) or call.func.value is not receiver(call):
-                editor.remove_method_call(call)
-            elif editor.stands_alone(statement) and len(block_of(source, statement)) > 1:
-                editor.remove(statement)
+                point.file.replace_method_call(call, "")
+            elif stands_alone(source, statement) and len(block_of(source, statement)) > 1:
+                point.file.remove(statement)
 
     def _snippet(self) -> Code:
         change, (layer, keys) = self._change, self._change.swaps[0]
         dialect, config = self._dialect(layer), None
         if FLOAT not in keys:
-            config = self._arm_config(keys, [layer], dialect)
+            config = arm.own_config(change, keys, [layer], dialect)
             config = config or configs.changed(change, Code("config"), keys, dialect)
         if dialect == "arm":
             return arm.override_for(layer, config, change.config, '"').inside("quantizer.")
-        return composite.composite_of(
-            [*composite.member_for(dialect, config, [layer], '"'), Code("quantizer")]
-        )
+        members = composite.member_for(dialect, config, [layer], '"')
+        return composite.composite_of([*members, Code("quantizer")])
