@@ -1,8 +1,10 @@
 """Observers that feed the output saw no data, only constants, or NaN or inf, so their scales mean nothing.
 
-The usual reason is a calibration loop that calls the float model instead of the prepared one. Every layer of
-such a model looks bad, so `low-sqnr` stays silent until this is put right. A float model whose own output
-is all NaN or inf is reported here too, with or without observers.
+    the observers of encoder and head saw no data
+
+The usual reason is a calibration loop that calls the float model. Call the model that `prepare` returned, on
+real inputs. Until then every layer looks bad, so `low-sqnr` is silent and `qdqlint fix` does not start.
+A float model whose own output is all NaN or inf is reported here too.
 """
 
 from __future__ import annotations
@@ -16,19 +18,11 @@ from qdqlint.settings import Settings
 
 CODE = "bad-calibration"
 
-_FAULTS = {
-    "no data": (
-        "saw no data",
-        "the prepared model was not called before this conversion, or not on these paths",
-    ),
-    "constant": (
-        "saw only constants",
-        "every calibration input held a single value; calibrate on real inputs",
-    ),
-    "not finite": (
-        "saw NaN or inf",
-        "the calibration inputs hold such values, or the float model makes them",
-    ),
+_SEEN = {"no data": "no data", "constant": "only constants", "not finite": "NaN or inf"}
+_WHY = {
+    "no data": "the prepared model was not called before this conversion, or not on these paths",
+    "constant": "every calibration input held a single value; calibrate on real inputs",
+    "not finite": "the calibration inputs hold such values, or the float model makes them",
 }
 _VOID = "its weights or its inputs hold such values; quantization is not at fault"
 
@@ -36,11 +30,9 @@ _VOID = "its weights or its inputs hold such values; quantization is not at faul
 def check(report: Report, settings: Settings) -> Iterator[Finding]:
     for index, conversion in enumerate(report.conversions):
         if conversion.calibration and (fault := conversion.calibration.fault):
-            what, why = _FAULTS[fault]
-            message = f"the observers of {listed(conversion.calibration.affected)} {what}"
-            yield Finding(
-                CODE, "error", conversion.location, message, Cause(fault.replace(" ", "-"), why), index
-            )
+            cause = Cause(fault.replace(" ", "-"), _WHY[fault])
+            message = f"the observers of {listed(conversion.calibration.affected)} saw {_SEEN[fault]}"
+            yield Finding(CODE, "error", conversion.location, message, cause, index)
         elif conversion.output.is_void:
             cause = Cause("not-finite", _VOID)
             message = "the float model's output is all NaN or inf"

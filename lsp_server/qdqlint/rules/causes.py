@@ -27,9 +27,7 @@ def cause_of(layer: Layer, layers: Mapping[str, Layer], harms_output: bool) -> C
     if layer.wipes and (cause := _mixed_ranges(layer)):
         return cause
     # A gradient does not see what a mask does, so the shares say nothing about one.
-    masks = (
-        _mask(layer, evidence, layers) for evidence in suspects if not (harms_output and evidence.producer)
-    )
+    masks = (_mask(layer, each, layers) for each in suspects if not (harms_output and each.producer))
     others = (_explain(layer, evidence, layers) for evidence in suspects if share(evidence) >= _MATTERS)
     if cause := next(filter(None, masks), None) or next(filter(None, others), None):
         return cause
@@ -118,8 +116,7 @@ def _clipping(evidence: Evidence) -> Cause | None:
 def _shared_observer(evidence: Evidence, layers: Mapping[str, Layer]) -> Cause | None:
     outputs = ((name, each) for name in evidence.shared_with for each in layers[name].evidence)
     peaks = {name: _peak(each) for name, each in outputs if each.role == "output"}
-    bounds = evidence.qparams.real_range
-    reach = max(-bounds[0], bounds[1]) if bounds else 0.0
+    reach = max(map(abs, evidence.qparams.real_range or [0.0]))
     if not evidence.shared_with or reach < _WIDER * _peak(evidence):
         return None
     names = sorted(evidence.shared_with, key=lambda name: -peaks.get(name, 0.0))
@@ -154,9 +151,8 @@ def _uneven_channels(evidence: Evidence) -> Cause | None:
 
 
 def _outliers(evidence: Evidence) -> Cause | None:
-    bounds = evidence.qparams.real_range
     # Outliers that only calibration saw stretch the range just the same.
-    reach = max(-bounds[0], bounds[1]) if bounds else _peak(evidence)
+    reach = max(map(abs, evidence.qparams.real_range or [_peak(evidence)]))
     if not evidence.bulk or reach < _UNEVEN * evidence.bulk:
         return None
     return Cause(

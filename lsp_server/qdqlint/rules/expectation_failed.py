@@ -1,9 +1,11 @@
 """A count or a bound from `[tool.qdqlint.expect]` does not hold.
 
-Expectations pin down what a deployment relies on: the operators, dtypes and annotations of a stage, the TOSA
-that it becomes, the most partitions and the least output SQNR. Each applies to every lowering of the script,
-and one that cannot be checked, because the script never gets to its stage, fails. `qdqlint inspect` prints
-the names and counts that there are.
+    expected at most 1 partition, found 2
+
+Expectations let CI guard what a deployment relies on: the output SQNR, the number of partitions, and a
+stage's operators, dtypes and annotations. `qdqlint inspect` prints the names and counts that there are. Mend
+the model, or update the expectation. Each one applies to every lowering of the script. One whose stage is
+never reached fails, unless the script itself failed or `--until` ended it.
 """
 
 from __future__ import annotations
@@ -13,7 +15,7 @@ from collections.abc import Iterator
 
 from qdqlint.expectations import Expectations, ExpectedAnnotations, ExpectedCount
 from qdqlint.report import Location, Lowering, Report
-from qdqlint.report.lowering import AnnotationCount, Stage, StageName
+from qdqlint.report.lowering import AnnotationCount, Stage
 from qdqlint.rules.finding import Cause, Finding
 from qdqlint.rules.wording import counted, decibels, listed
 from qdqlint.settings import Settings
@@ -40,10 +42,8 @@ def check(report: Report, settings: Settings) -> Iterator[Finding]:
         yield from _unreached(report, expect)
 
 
-def _failed(
-    location: Location | None, message: str, index: int | None, cause: Cause | None = None
-) -> Finding:
-    return Finding(CODE, "error", location, message, cause, index)
+def _failed(place: Location | None, message: str, index: int | None, cause: Cause | None = None) -> Finding:
+    return Finding(CODE, "error", place, message, cause, index)
 
 
 def _sqnr(report: Report, least_db: float) -> Iterator[Finding]:
@@ -75,11 +75,9 @@ def _partitions(lowering: Lowering, most: int | None) -> Iterator[Finding]:
 
 def _stages(lowering: Lowering, expect: Expectations) -> Iterator[Finding]:
     for stage in filter(_was_made, lowering.stages):
-        counts = [_count(stage, each) for each in expect.counts if each.stage == stage.name]
-        annotations = [
-            _annotations(stage, each) for each in expect.annotations if stage.name == "transformed"
-        ]
-        for message, cause in filter(None, counts + annotations):
+        unmet = [_count(stage, each) for each in expect.counts if each.stage == stage.name]
+        unmet += [_annotations(stage, each) for each in expect.annotations if stage.name == "transformed"]
+        for message, cause in filter(None, unmet):
             place = stage.location or lowering.location
             yield _failed(place, f"{stage.name} stage: {message}", lowering.run, cause)
 
@@ -132,11 +130,8 @@ def _has_qspecs(found: AnnotationCount, expected: ExpectedAnnotations) -> bool:
 
 
 def _unreached(report: Report, expect: Expectations) -> Iterator[Finding]:
-    needed: list[StageName] = [each.stage for each in expect.counts]
-    if expect.annotations:
-        needed.append("transformed")
-    if expect.max_partitions is not None:
-        needed.append("lowered")
+    needed: list[str] = [each.stage for each in expect.counts]
+    needed += ["transformed"] * bool(expect.annotations) + ["lowered"] * (expect.max_partitions is not None)
     names = list(dict.fromkeys(needed))
     if names and not report.lowerings:
         place = report.conversions[-1].location if report.conversions else None
@@ -148,5 +143,5 @@ def _unreached(report: Report, expect: Expectations) -> Iterator[Finding]:
             yield _failed(lowering.location, message, lowering.run)
 
 
-def _stage_list(names: list[StageName]) -> str:
+def _stage_list(names: list[str]) -> str:
     return f"the {listed(names, len(names))} stage{'s' * (len(names) > 1)}"

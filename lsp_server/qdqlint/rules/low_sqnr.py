@@ -1,26 +1,25 @@
-"""Quantization hurts this layer, or the model through it.
+"""Quantization hurts this layer, or the model's output through this layer.
 
-A layer is reported if its local SQNR is under `sqnr-threshold-db`, if it alone takes the model's output under
-that threshold, or if it wipes out a channel or slice of the output. Error that a layer only inherits never
-counts. With a share of the output error under `negligible-impact`, a low local SQNR is a hint.
+    blocks.1.expand: 16.5 dB, 96% of the output error
 
-The message names a cause, from these:
+A layer is reported if its own SQNR is under `sqnr-threshold-db`, if it alone takes the output under that
+threshold, or if it wipes out a part of the output. Error from earlier layers does not count. Apply one of the
+offered fixes, which give the layer another qconfig. A low SQNR is only a hint where the layer's share of the
+output error is under `negligible-impact`. The cause is one of these:
 
 | `cause_kind` | evidence |
 |---|---|
-| `weight-range` | One scale serves weight channels of which one is at least 4× the median. |
+| `weight-range` | The weight has one scale, and one of its channels is at least 4× the median. |
 | `weight-outliers` | The largest weight is at least 8× what 99% of the weights need. |
 | `activation-channels` | One activation channel is typically at least 8× the median one. |
 | `activation-outliers` | The range is at least 8× what 99% of the values need. |
 | `clipping` | Values outside the calibrated range make at least half of the tensor's error. |
-| `mixed-ranges` | The inputs of a `cat` or `add` differ at least 8× in range. |
+| `mixed-ranges` | The inputs of a `cat`, `stack`, `add` or `sub` differ at least 8× in range. |
 | `mask-constant` | The tensor holds an infinity, or a constant of −9,000 or less far below the rest. |
 | `shared-observer` | Another layer on the same observer makes the range at least 4× too wide. |
-| `unknown` | None of these holds for a tensor that makes a fifth of the error. |
+| `unknown` | None of these holds for a tensor that makes at least a fifth of the layer's error. |
 
-Where under 1% of the values are clipped, another cause that holds is named first.
-
-Fixes give the layer another qconfig. Each is measured by quantizing with the edited text.
+Only one cause is named. Where under 1% of the values are clipped, any other cause comes before `clipping`.
 """
 
 from __future__ import annotations
@@ -29,7 +28,7 @@ from collections.abc import Iterator
 
 from qdqlint.report import Layer, Report, WipedSlices
 from qdqlint.rules.causes import cause_of
-from qdqlint.rules.finding import Finding, place_of
+from qdqlint.rules.finding import Finding, Severity, place_of
 from qdqlint.rules.wording import decibels, index_ranges, percent
 from qdqlint.settings import Settings
 
@@ -50,16 +49,10 @@ def check(report: Report, settings: Settings) -> Iterator[Finding]:
                 continue
             negligible = layer.impact is not None and layer.impact < settings.negligible_impact
             matters = bool(breaks_output or layer.wipes or not negligible)
-            yield Finding(
-                CODE,
-                "warning" if matters else "hint",
-                place_of(layer, conversion),
-                _message(layer, is_low, breaks_output),
-                cause_of(layer, layers, matters),
-                index,
-                layer.fqn,
-                harm=(layer.impact or 0.0) + len(layer.wipes),
-            )
+            severity: Severity = "warning" if matters else "hint"
+            message, cause = _message(layer, is_low, breaks_output), cause_of(layer, layers, matters)
+            harm = (layer.impact or 0.0) + len(layer.wipes)
+            yield Finding(CODE, severity, place_of(layer, conversion), message, cause, index, layer.fqn, harm)
 
 
 def _only_passes_on(layer: Layer) -> bool:
@@ -75,10 +68,8 @@ def _message(layer: Layer, is_low: bool, breaks_output: bool) -> str:
     if layer.impact is not None:
         parts.append(f"{percent(layer.impact)} of the output error")
     if breaks_output and not is_low:
-        figure = decibels(layer.alone_sqnr_db)
-        parts.append(
-            f"and alone takes the output to {figure if layer.alone_is_exact else f'an estimated {figure}'}"
-        )
+        estimated = "" if layer.alone_is_exact else "an estimated "
+        parts.append(f"and alone takes the output to {estimated}{decibels(layer.alone_sqnr_db)}")
     return f"{layer.fqn}: {', '.join(parts)}"
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -27,10 +28,8 @@ def headline(lowering: Lowering) -> list[str]:
     parts = []
     if delegation := lowering.delegation:
         total = delegation.delegated + delegation.not_delegated
-        parts += [
-            counted(len(delegation.partitions), "partition"),
-            f"{delegation.delegated:,} of {counted(total, 'op')} delegated",
-        ]
+        parts.append(counted(len(delegation.partitions), "partition"))
+        parts.append(f"{delegation.delegated:,} of {counted(total, 'op')} delegated")
     for stage in [each for each in lowering.stages if each.float_sqnr_db is not None][-1:]:
         parts.append(f"{stage.name} output {decibels(stage.float_sqnr_db)} against float")
     if lowering.estimates:
@@ -135,10 +134,8 @@ def _span(layers: Sequence[str]) -> str:
 
 def _by_stage(title: str, noun: str, counts: dict[str, dict[str, int]]) -> Table:
     columns = {stage: column for stage, column in counts.items() if column}
-    names = sorted(
-        {name for column in columns.values() for name in column},
-        key=lambda name: (-sum(column.get(name, 0) for column in columns.values()), name),
-    )
+    totals = sum(map(Counter, columns.values()), Counter[str]())
+    names = sorted(totals, key=lambda name: (-totals[name], name))
     rows = [
         (name, *(f"{column[name]:,}" if name in column else _NONE for column in columns.values()))
         for name in names

@@ -1,7 +1,10 @@
-"""A layer that could be quantized stayed in float, though nothing in the config excludes it.
+"""A layer that could be quantized stayed in float, though nothing in your config excludes it.
 
-The libraries skip such a layer without a word, and the model is larger and slower than intended. The cause
-says why it was skipped. To keep a layer in float on purpose, exclude it in the config, or silence its line.
+    classifier stays in float (2.5 KB)
+
+Libraries skip such a layer silently, which leaves the model larger and slower than you meant it to be. The
+cause says why it was skipped. Give the layer a qconfig. If it should stay in float, exclude it in the config,
+or add `# qdqlint: ignore[missing-qconfig]` to its line.
 """
 
 from __future__ import annotations

@@ -1,9 +1,10 @@
-"""The backend left an op to the CPU, where it runs on ExecuTorch's portable kernels.
+"""The backend left an op to the CPU, where it runs on ExecuTorch's slow portable kernels.
 
-Those are slow, and an op in the middle of the model also splits it into partitions, with a round trip to the
-CPU between them. The cause is the partitioner's own reason, where it gives one. Quantize the layer, replace
-the op with one that the backend has, or move it out of the model. The quantize and dequantize ops at the
-border of a partition are not reported.
+    cumsum: XNNPACK leaves aten.cumsum.default on the CPU, which causes 1 more partition
+
+An op in the middle of the model also splits it into partitions, with a trip to the CPU between them. The
+cause is the partitioner's own reason, where it gives one. Quantize the layer, replace the op with one that
+the backend has, or move it out of the model. Quantize and dequantize ops are not reported.
 """
 
 from __future__ import annotations
@@ -30,17 +31,11 @@ def check(report: Report, settings: Settings) -> Iterator[Finding]:
             by_site[op.site].append(op)
         for site, ops in by_site.items():
             extra = max(op.extra_partitions for op in ops)
-            message = _message(site, ops, extra, lowering)
-            place = site.location or lowering.location
-            yield Finding(
-                CODE, "warning", place, message, _cause(ops, lowering), lowering.run, site.layer, extra
-            )
-
-
-def _message(site: Site, ops: list[RejectedOp], extra: int, lowering: Lowering) -> str:
-    names = listed(list(dict.fromkeys(op.op for op in ops)))
-    cost = f", which causes {counted(extra, 'more partition')}" * bool(extra)
-    return f"{site.layer}: {lowering.destination} leaves {names} on the CPU{cost}"
+            names = listed(list(dict.fromkeys(op.op for op in ops)))
+            cost = f", which causes {counted(extra, 'more partition')}" * bool(extra)
+            message = f"{site.layer}: {lowering.destination} leaves {names} on the CPU{cost}"
+            place, cause = site.location or lowering.location, _cause(ops, lowering)
+            yield Finding(CODE, "warning", place, message, cause, lowering.run, site.layer, extra)
 
 
 def _cause(ops: list[RejectedOp], lowering: Lowering) -> Cause:

@@ -1,7 +1,10 @@
-"""The output or a layer is worse than in the report that `check --baseline` names, by more than the margin.
+"""The output or a layer is worse than in the report that `check --baseline` names.
 
-Conversions are matched by their order, and layers by name. A layer counts by its local SQNR. An output that
-was measured then and is not now counts as worse. The margin is `baseline-margin-db`.
+    the output is 16.1 dB, down from 30.5 dB in the baseline
+
+It is reported if its SQNR fell by more than `baseline-margin-db`, and so is an output or a conversion that
+has gone missing. Undo the change that caused it, or accept it by writing a new baseline. Conversions are
+matched by their order and layers by their name, so a layer that was renamed is not compared.
 """
 
 from __future__ import annotations
@@ -24,26 +27,13 @@ def check(report: Report, settings: Settings) -> Iterator[Finding]:
 
     if len(report.conversions) < len(settings.baseline) and not report.failure:
         expected = counted(len(settings.baseline), "conversion")
-        yield Finding(
-            CODE, "error", None, f"the baseline has {expected}, and this run {len(report.conversions)}"
-        )
+        message = f"the baseline has {expected}, and this run {len(report.conversions)}"
+        yield Finding(CODE, "error", None, message)
     for index, (conversion, before) in enumerate(zip(report.conversions, settings.baseline, strict=False)):
-        lost = (
-            "no longer measured" if before.sqnr_db is not None and conversion.output.sqnr_db is None else None
-        )
-        if change := lost or worsening(before.sqnr_db, conversion.output.sqnr_db):
+        then, now = before.sqnr_db, conversion.output.sqnr_db
+        if change := "no longer measured" if then is not None and now is None else worsening(then, now):
             yield Finding(CODE, "error", conversion.location, f"the output is {change}", run=index, harm=2.0)
         for layer in conversion.layers:
-            now = layer.own_sqnr_db
-            if change := worsening(before.layers.get(layer.fqn), now):
-                message = f"{layer.fqn}: {change}"
-                yield Finding(
-                    CODE,
-                    "error",
-                    place_of(layer, conversion),
-                    message,
-                    None,
-                    index,
-                    layer.fqn,
-                    layer.impact or 0.0,
-                )
+            if change := worsening(before.layers.get(layer.fqn), layer.own_sqnr_db):
+                place, message = place_of(layer, conversion), f"{layer.fqn}: {change}"
+                yield Finding(CODE, "error", place, message, None, index, layer.fqn, layer.impact or 0.0)

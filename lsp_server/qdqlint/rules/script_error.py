@@ -1,9 +1,10 @@
 """The script raised, crashed, passed a limit, or made no quantization call that qdqlint knows.
 
-It sits on the deepest line of the user's code, else on the script's first line. Whatever was measured before
-the failure is still reported. For hand-made quantization, call `qdqlint.compare` in the script.
+    FileNotFoundError: [Errno 2] No such file or directory: 'weights.pt'
 
-A fault of qdqlint's own has this code too. Its message says so, and names a log to attach to a bug report.
+The error is on the deepest line of your own code, or else on the script's first line. What was measured
+before it is still reported. If you quantize by hand, call `qdqlint.compare` in the script. A fault of
+qdqlint's own has this code too: its message says so, and names a log to attach to a bug report.
 """
 
 from __future__ import annotations

@@ -1,16 +1,16 @@
-"""A stage on the way to the device does not compute what the one before it did, or fails.
+"""A stage on the way to the device fails, or does not compute what the stage before it did.
 
-Each stage of a lowering that can run here gets the same inputs and the same state: float, after
-`transform_for_annotation`, quantized, exported, edge, lowered and serialized. A value may be off by `atol` +
-`rtol` × its size + `qtol` quantization steps; only quantizing itself is held to no tolerance. The finding
-sits on the first layer that is further off although both stages give it the same input, or on the layer that
-cannot be lowered or run. Where every layer is within tolerance and only their rounding adds up, it is a hint.
-Lowering the float program, and never the converted one, is reported on the lowering call.
+    sigmoid is the first layer in which the edge program differs from the exported one: output at ...
 
-Under QAT, the converted model is compared with the fake-quantized one that was trained.
-Conversion should only change how the same rounding is carried out. The usual reasons for more are fake
-quantization that was switched off, scales that were frozen while the weights moved on, and a kernel that
-rounds or saturates in another way. Both models are compared in evaluation mode, with observers off.
+What you deploy is then not the model that you measured. Each stage of an ExecuTorch lowering that can run on
+this machine gets the same inputs. A value may be off by `atol` + `rtol` × its size + `qtol` quantization
+steps, except in the `quantized` stage, which is meant to differ. Change the layer or the pass that is at
+fault, or widen those settings. Where no layer is out of tolerance and only their rounding adds up, this is a
+hint. A script that lowers the float model, and never the converted one, is reported too.
+
+Under QAT, the converted model is reported if its SQNR against the fake-quantized one is under
+`sqnr-threshold-db`. Look for fake quantization that was switched off, scales that were frozen while the
+weights moved on, or a kernel that rounds in another way. Both models run in eval mode, with observers off.
 """
 
 from __future__ import annotations
@@ -42,10 +42,8 @@ def check(report: Report, settings: Settings) -> Iterator[Finding]:
         for stage in lowering.stages:
             if stage.failure:
                 yield _failure(lowering, stage, stage.failure)
-            elif (
-                stage.comparison and (deviation := stage.comparison.deviation) and not deviation.is_tolerated
-            ):
-                yield _mismatch(lowering, stage, stage.comparison, deviation)
+            elif (found := stage.comparison) and found.deviation and not found.deviation.is_tolerated:
+                yield _mismatch(lowering, stage, found, found.deviation)
 
 
 def _float_program(lowering: Lowering, index: int, report: Report) -> Finding:

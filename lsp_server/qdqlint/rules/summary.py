@@ -12,9 +12,8 @@ _HIDDEN_DB = 2.0
 def headline(conversion: Conversion) -> list[str]:
     output = conversion.output
     weighted = [layer for layer in conversion.layers if layer.weight_bytes]
-    parts = [
-        f"output {decibels(output.sqnr_db)}{_worst_part(output)}" if output.total else "output not measured"
-    ]
+    measured = f"{decibels(output.sqnr_db)}{_worst_part(output)}" if output.total else "not measured"
+    parts = [f"output {measured}"]
     if output.quantized_metric is not None and output.float_metric is not None:
         parts.append(f"metric {number(output.float_metric)} → {number(output.quantized_metric)}")
     elif output.top1_agreement is not None:
@@ -25,11 +24,8 @@ def headline(conversion: Conversion) -> list[str]:
         parts.append(f"KL divergence {number(output.kl_divergence)}")
         parts.append(f"next-token agreement {percent(output.next_token_agreement)}")
     quantized = sum(layer.quantized for layer in weighted)
-    return [
-        *parts,
-        f"{quantized:,} of {counted(len(weighted), 'layer')} quantized",
-        size(conversion.weight_bytes),
-    ]
+    parts.append(f"{quantized:,} of {counted(len(weighted), 'layer')} quantized")
+    return [*parts, size(conversion.weight_bytes)]
 
 
 def _worst_part(output: Output) -> str:

@@ -1,8 +1,10 @@
-"""This op cannot be run on its own beside its float twin, so it has no local SQNR.
+"""This op cannot be compared with its float version in isolation, so it has no local SQNR.
 
-That holds for an op that is random, has a data-dependent shape, changes a buffer, is control flow, or is
-opaque (a custom op, or a block that export keeps whole). The message says what is measured all the same.
-`add`, `mul`, `cat` and `stack` are compared like any other layer.
+    randn_like cannot be compared in isolation
+
+The op is random, has a shape that depends on the data, changes a buffer, is control flow, or is opaque, as a
+custom op is. You need not change anything, but `low-sqnr` may miss error that arises there. The cause says
+what is still measured. Only flows that have a graph, PT2E and FX, report this.
 """
 
 from __future__ import annotations
@@ -33,6 +35,5 @@ def check(report: Report, settings: Settings) -> Iterator[Finding]:
             if layer.obstacle:
                 message = f"{layer.fqn} cannot be compared in isolation"
                 cause = Cause(layer.obstacle.replace(" ", "-"), _WHY[layer.obstacle])
-                yield Finding(
-                    CODE, "information", place_of(layer, conversion), message, cause, index, layer.fqn
-                )
+                place = place_of(layer, conversion)
+                yield Finding(CODE, "information", place, message, cause, index, layer.fqn)

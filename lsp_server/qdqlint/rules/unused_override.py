@@ -1,7 +1,12 @@
-"""A rule of the config changes nothing: it matches no layer, loses to another rule, or is ignored.
+"""An override in your config changes nothing: it matches no layer, loses to another one, or is ignored.
 
-This is read from what the library really did, not from what the rule says. A rule that serves several models
-is reported only if it does nothing for any of them. For a misspelled name, the fix writes the nearest one.
+    the rule for "clasifier" matches no layer; did you mean "classifier"?
+
+The layer that you meant is then not quantized as you intended, and the library does not say so. Correct the
+override or remove it. For a mistyped name, the fix writes the nearest one.
+
+An override that serves several models is reported only if it does nothing for any of them. The global config
+is never reported, nor is the exclusion of a module that has nothing to quantize.
 """
 
 from __future__ import annotations
@@ -20,12 +25,8 @@ CODE = "unused-override"
 
 
 def check(report: Report, settings: Settings) -> Iterator[Finding]:
-    settled = {
-        _identity(each)
-        for conversion in report.conversions
-        for each in conversion.overrides
-        if _is_used(each, conversion)
-    }
+    overrides = ((each, conversion) for conversion in report.conversions for each in conversion.overrides)
+    settled = {_identity(each) for each, conversion in overrides if _is_used(each, conversion)}
     for index, conversion in enumerate(report.conversions):
         for override in conversion.overrides:
             if _identity(override) not in settled:
@@ -59,7 +60,7 @@ def _finding(override: Override, conversion: Conversion, index: int) -> Finding:
         reasons = (override.failure, *(layers[name].left_in_float for name in override.covered))
         cause = next((Cause("ignored", reason) for reason in reasons if reason), None)
     elif override.scope == "name" and override.pattern not in conversion.modules:
-        nearest = nearest_name(override.pattern, conversion)
+        nearest = _nearest_name(override.pattern, conversion.modules)
         message = f"{subject} matches no layer" + (f'; did you mean "{nearest}"?' if nearest else "")
     else:
         message = f"{subject} matches no layer that can be quantized"
@@ -75,11 +76,9 @@ def _describe(override: Override) -> str:
     return f"{what} at {PurePath(where.path).name}:{where.line}" if where else what
 
 
-def nearest_name(pattern: str, conversion: Conversion) -> str | None:
+def _nearest_name(pattern: str, modules: tuple[str, ...]) -> str | None:
     # A wrapper module's prefix is as easy to forget as a letter.
-    by_suffix = [
-        name for name in conversion.modules if name.endswith(f".{pattern}") or pattern.endswith(f".{name}")
-    ]
+    by_suffix = [name for name in modules if name.endswith(f".{pattern}") or pattern.endswith(f".{name}")]
     if len(by_suffix) == 1:
         return by_suffix[0]
-    return next(iter(difflib.get_close_matches(pattern, conversion.modules, n=1, cutoff=0.6)), None)
+    return next(iter(difflib.get_close_matches(pattern, modules, n=1, cutoff=0.6)), None)

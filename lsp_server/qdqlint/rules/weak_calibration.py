@@ -1,7 +1,10 @@
 """Calibration used random noise or a single sample, so the figures say little about real data.
 
-Noise is recognized by its statistics: neighbouring values are independent, and normally or uniformly
-distributed. Calibrate on real inputs, or name some in the `inputs` setting to compare on.
+    calibration used random noise, so these figures say little about real data
+
+Real data has outliers and uneven channels, which noise lacks. Calibrate on real inputs. Where nothing is
+calibrated, name some in the `inputs` setting. Noise is recognized only where neighbouring values are
+independent, and normally or uniformly distributed.
 """
 
 from __future__ import annotations
