@@ -3,7 +3,11 @@ import signal
 import pytest
 
 from qdqlint.session.workers import Workers
+from tests.editor import Editor
 from tests.project import Project
+from tests.recordings import replay
+
+pytest_plugins = ["tests.quick"]
 
 
 def pytest_configure():
@@ -20,5 +24,17 @@ def workers():
 
 
 @pytest.fixture
-def project(tmp_path, workers):
-    return Project(tmp_path, workers)
+def project(request, tmp_path, workers, monkeypatch):
+    """In a test that is marked `recorded`, recordings answer every run."""
+    project = Project(tmp_path, workers)
+    if request.node.get_closest_marker("recorded"):
+        monkeypatch.setattr(Workers, "run", replay.run)
+        project.program = replay.PROGRAM
+    return project
+
+
+@pytest.fixture
+async def editor(project):
+    started = await Editor(project.root).start(project.cache.folder, program=project.program)
+    yield started
+    await started.stop()

@@ -24,6 +24,8 @@ class Editor:
         self.applied = []
         self.server = None
         """The server's process, once it is started."""
+        self.initialized = None
+        """Its answer to `initialize`."""
 
         @self.client.feature(types.WORKSPACE_APPLY_EDIT)
         def apply_edit(params):
@@ -35,7 +37,7 @@ class Editor:
         for method in (*refreshes, types.CLIENT_REGISTER_CAPABILITY, "qdqlint/status"):
             self.client.feature(method)(lambda params: None)
 
-    async def start(self, cache, settings=None):
+    async def start(self, cache, settings=None, program=("-m", "qdqlint"), capabilities=None):
         env = {**os.environ, "QDQLINT_CACHE_DIR": str(cache)}
         spawn = asyncio.create_subprocess_exec
 
@@ -44,10 +46,10 @@ class Editor:
             return self.server
 
         with mock.patch("asyncio.create_subprocess_exec", spawn_and_keep):  # pygls does not hand it out.
-            await self.client.start_io(sys.executable, "-m", "qdqlint", "serve", env=env)
-        await self.client.initialize_session(
+            await self.client.start_io(sys.executable, *program, "serve", env=env)
+        self.initialized = await self.client.initialize_session(
             types.InitializeParams(
-                client_capabilities("visual-studio-code"),
+                capabilities or client_capabilities("visual-studio-code"),
                 root_uri=self.root.as_uri(),
                 initialization_options={"settings": {**SETTINGS, **(settings or {})}},
             )

@@ -25,12 +25,20 @@ class Project:
         self.cache = Cache(folder / "cache")
         self.workers = workers
         self.output = ""
+        self.program = ("-m", "qdqlint")
+        """Python's arguments for the `qdqlint` that goes with `workers`."""
 
     def write(self, name, text):
         path = self.root / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(textwrap.dedent(text).lstrip("\n"), encoding="utf-8")
         return path
+
+    def replace(self, name, old, new):
+        text = (self.root / name).read_text(encoding="utf-8")
+        assert old in text
+        self.write(name, text.replace(old, new))
+        return self
 
     def copy(self, case):
         shutil.copytree(CASES / case, self.root, dirs_exist_ok=True)

@@ -4,9 +4,15 @@ import pytest
 
 from tests.project import CASES, diagnostics_of, report_of
 
-CAUSES = {"weight_range": "weight-range", "decoy": "weight-range", "boxes_and_scores": "mixed-ranges"}
+CAUSES = {
+    "weight_range": "weight-range",
+    "decoy": "weight-range",
+    "dead_row": "weight-range",
+    "boxes_and_scores": "mixed-ranges",
+}
 
 
+@pytest.mark.recorded
 @pytest.mark.parametrize("case", sorted(path.name for path in CASES.iterdir()))
 def test_a_case_gets_its_diagnostics_and_its_own_sqnr(project, case):
     session = project.copy(case).analyze()

@@ -11,7 +11,7 @@ def qdqlint(project):
 
     def run(*arguments):
         env = {**os.environ, "QDQLINT_CACHE_DIR": str(project.cache.folder)}
-        command = [sys.executable, "-X", "importtime", "-m", "qdqlint", *arguments]
+        command = [sys.executable, "-X", "importtime", *project.program, *arguments]
         return subprocess.run(command, cwd=project.root, env=env, capture_output=True, text=True)
 
     return run

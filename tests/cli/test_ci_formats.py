@@ -1,12 +1,17 @@
-"""These run `check` on results that the shared worker has put in the cache."""
+"""These run `check` on results that are in the cache."""
 
 import json
+import re
 import subprocess
 import tarfile
 from pathlib import Path
 
 import jsonschema
 import pytest
+
+from qdqlint.rules import RULES
+
+pytestmark = pytest.mark.recorded
 
 SCHEMA_PACKAGE = "@microsoft/jest-sarif@1.0.0-beta.0"
 
@@ -46,8 +51,7 @@ def test_a_baseline_accepts_known_warnings_and_fails_on_what_got_worse(checked, 
     assert qdqlint("check", "quantize.py", "--baseline", baseline).returncode == 0
 
     model = checked.root / "model.py"
-    model.write_text(model.read_text().replace("*= 60", "*= 120"))
-    checked.analyze()
+    checked.replace("model.py", "*= 60", "*= 120").analyze()
     result = qdqlint("check", "quantize.py", "--baseline", baseline)
     assert result.returncode == 1
     assert "model.py:8:9: error[regression] blocks.1.expand: " in result.stdout
@@ -60,5 +64,7 @@ def test_a_baseline_accepts_known_warnings_and_fails_on_what_got_worse(checked, 
 
 def test_the_rules_page_is_what_the_rules_say_of_themselves(qdqlint):
     page = (Path(__file__).parents[2] / "docs" / "rules.md").read_text(encoding="utf-8")
-    assert page.endswith(qdqlint("rule").stdout), "run scripts/rules-page"
+    manual = qdqlint("rule").stdout
+    assert len(re.findall("^## ", manual, re.MULTILINE)) == len(RULES)
+    assert page.endswith(manual), "run scripts/rules-page"
     assert qdqlint("rule", "low-sqnr").stdout.count("## ") == 1

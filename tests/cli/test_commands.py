@@ -7,7 +7,8 @@ import pytest
 from tests.project import printed_sqnr
 
 
-def test_check_then_the_cache_then_fix(project, qdqlint):
+@pytest.mark.parametrize("answers", ["real", pytest.param("recorded", marks=pytest.mark.recorded)])
+def test_check_then_the_cache_then_fix(project, qdqlint, answers):
     project.copy("weight_range")
     model = project.root / "model.py"
 
@@ -31,7 +32,8 @@ def test_check_then_the_cache_then_fix(project, qdqlint):
     assert "|         ^^^^^^^^^^^\n" in second.stdout
     assert "(cached just now)" in second.stdout
     assert "output SQNR" not in second.stderr
-    assert not re.search(r"\| +torch$", second.stderr, re.MULTILINE)
+    imported = re.findall(r"\| +(\S+)$", second.stderr, re.MULTILINE)
+    assert ("qdqlint.rules" in imported, "torch" in imported) == (True, False)
 
     before = (project.root / "quantize.py").read_text()
     fix = qdqlint("fix", "quantize.py", "--target-sqnr", "25", "--diff")
@@ -42,6 +44,7 @@ def test_check_then_the_cache_then_fix(project, qdqlint):
     assert project.printed_sqnr() >= 25
 
 
+@pytest.mark.no_torch
 def test_a_module_gets_its_arguments_and_a_failure_is_status_2(project, qdqlint):
     project.write("tool/__init__.py", "")
     project.write("tool/__main__.py", "import sys\nprint('noise')\nraise KeyError(sys.argv[1:])\n")
@@ -55,6 +58,7 @@ def test_a_module_gets_its_arguments_and_a_failure_is_status_2(project, qdqlint)
     )
 
 
+@pytest.mark.no_torch
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [

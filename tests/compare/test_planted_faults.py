@@ -1,7 +1,9 @@
 """One fault at a random layer: that layer comes first, with that cause."""
 
+import inspect
 import itertools
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,6 +20,8 @@ from tests.compare.architectures import (
     draw_weights,
 )
 from tests.compare.flow import Prepared, int8
+from tests.project import diagnostics_of, report_of
+from tests.worker.scripts import text_at
 
 
 class Trial:
@@ -138,17 +142,76 @@ def networks():
 
 
 @torch.no_grad()
+def planted(networks, plant, seed):
+    """A trial with that fault, and the layer and the cause that it should be given."""
+    suited = [each for each in networks if any(isinstance(b, NEEDS.get(plant, Head)) for b in each[0])]
+    trial = Trial(suited[seed % len(suited)], seed)
+    return trial, (plant(trial), plant.__name__.replace("_", "-"))
+
+
+@torch.no_grad()
 def test_the_faulty_layer_comes_first_with_its_cause(networks):
     misses = []
     for seed, plant in zip(range(100), itertools.cycle(FAULTS)):
-        suited = [each for each in networks if any(isinstance(b, NEEDS.get(plant, Head)) for b in each[0])]
-        trial = Trial(suited[seed % len(suited)], seed)
-        expected = plant(trial), plant.__name__.replace("_", "-")
+        trial, expected = planted(networks, plant, seed)
         found = [(each.layer, each.cause.kind) for each in trial.warnings()]
         if found[:1] != [expected]:
             misses.append((seed, expected, found))
     print(f"{100 - len(misses)} of 100; missed: {misses}")
     assert len(misses) <= 5
+
+
+SCRIPT = """
+import dataclasses, torch
+from architectures import {architecture}
+from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
+from torchao.quantization.pt2e import MinMaxObserver
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+{output_observer}
+model, _ = {architecture}()
+state, calibration, held_out = torch.load("planted.pt")
+model.eval().load_state_dict(state)
+
+config = xnnpack.get_symmetric_quantization_config(is_per_channel={trial.per_channel})
+observer = MinMaxObserver.with_args(eps=2**-12)
+spec = dataclasses.replace(config.input_activation, observer_or_fake_quant_ctr=observer)
+config = dataclasses.replace(config, input_activation=spec, output_activation=spec)
+quantizer = xnnpack.XNNPACKQuantizer().set_global(config)
+# These models have no batch norm, and tracing its patterns takes seconds.
+quantizer.SUPPORTED_PATTERNS = [each for each in quantizer.SUPPORTED_PATTERNS if "bn" not in each.name]
+prepared = prepare_pt2e(torch.export.export(model, (held_out,)).module(), quantizer)
+with torch.no_grad():
+    for batch in calibration:
+        prepared(batch)
+    if layer := {trial.miscalibrated!r}:
+        output_observer(prepared, layer).max_val *= 0.15
+    convert_pt2e(prepared)(held_out)
+"""
+
+
+@pytest.mark.parametrize(("seed", "plant"), list(enumerate(FAULTS)))
+def test_each_kind_of_fault_is_found_on_its_line_in_a_real_script(project, networks, seed, plant):
+    trial, (layer, cause) = planted(networks, plant, seed)
+    architecture = ARCHITECTURES[[each[0] for each in networks].index(trial.model)].__name__
+    torch.save((trial.model.state_dict(), trial.calibration, trial.held_out), project.root / "planted.pt")
+    project.write("architectures.py", Path(__file__).with_name("architectures.py").read_text())
+    helper = inspect.getsource(output_observer)
+    project.write(
+        "quantize.py", SCRIPT.format(architecture=architecture, trial=trial, output_observer=helper)
+    )
+
+    session = project.analyze()
+    assert report_of(session).failure is None, project.output
+    first = diagnostics_of(session)[0].findings[0]
+    assert (first.code, first.severity, first.layer, first.cause.kind) == (
+        "low-sqnr",
+        "warning",
+        layer,
+        cause,
+    )
+    name = layer.partition(".")[2]
+    assert {"add": " + self.", "cat": "torch.cat("}.get(name, f"self.{name}, ") in text_at(first.location)
 
 
 @torch.no_grad()

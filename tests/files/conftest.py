@@ -1,13 +1,9 @@
-import os
-import sys
-
 import pytest
-from lsprotocol import types
 from pytest_lsp import client_capabilities
 
 from qdqlint.cli import running
 from qdqlint.cli.main import main
-from tests.editor import SETTINGS, Editor
+from tests.editor import Editor
 
 
 @pytest.fixture
@@ -22,13 +18,8 @@ async def start_editor(project):
         if not resolves:
             capabilities.text_document.code_action.resolve_support = None
         editors.append(editor := Editor(root))
-        env = {**os.environ, "QDQLINT_CACHE_DIR": str(project.cache.folder)}
-        await editor.client.start_io(sys.executable, "-m", "qdqlint", "serve", env=env)
-        options = {"settings": {**SETTINGS, **(settings or {})}}
-        result = await editor.client.initialize_session(
-            types.InitializeParams(capabilities, root_uri=root.as_uri(), initialization_options=options)
-        )
-        assert result.capabilities.position_encoding == encoding
+        await editor.start(project.cache.folder, settings, capabilities=capabilities)
+        assert editor.initialized.capabilities.position_encoding == encoding
         return editor
 
     yield start

@@ -9,6 +9,8 @@ from pygls.exceptions import JsonRpcException
 
 from tests.files.savings import FIXED, SAVINGS, SCRIPT, TITLE, UNDERLINED, saved, saved_apart
 
+pytestmark = pytest.mark.no_torch
+
 CODECS = {"utf-8": ("utf-8", 1), "utf-16": ("utf-16-le", 2), "utf-32": ("utf-32-le", 4)}
 
 
@@ -97,7 +99,8 @@ async def test_an_editor_without_versions_gets_an_edit_only_while_its_text_is_th
     editor = await start_editor(versions=False)
     editor.open("quantize.py")
     action = await offered(editor, uri := editor.uri("quantize.py"))
-    assert (action.edit, action.is_preferred is None) == (None, False)
+    assert (action.edit, action.disabled) == (None, None)
+    assert action.is_preferred is not None
     resolved = await editor.client.code_action_resolve_async(action)
     assert applied(SCRIPT, resolved.edit.changes[uri]) == FIXED
 

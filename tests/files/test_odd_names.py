@@ -26,6 +26,8 @@ from tests.files.names import ODD_NAMES
 from tests.files.savings import SCRIPT, Saving, saved, store
 from tests.fixes.dialects import CONFIGS, report_for
 
+pytestmark = pytest.mark.no_torch
+
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 each_name = pytest.mark.parametrize("name", ODD_NAMES, ids=range(len(ODD_NAMES)))
 

@@ -13,6 +13,8 @@ from qdqlint.cli import running
 from qdqlint.session.session import Session
 from tests.files.savings import LATIN_1, SAVINGS, SCRIPT, UNDERLINED, Saving, saved
 
+pytestmark = pytest.mark.no_torch
+
 
 def lines_of(text):
     return re.split(r"\r\n|\r|\n", text)
@@ -94,6 +96,7 @@ def linked(project, monkeypatch):
     return path
 
 
+@pytest.mark.torch
 def test_fix_and_its_patch_only_add_to_an_awkward_file(project, qdqlint, linked):
     before = linked.read_bytes()
     status, patch, errors = qdqlint("fix", "quantize.py", "--target-sqnr", "25", "--diff")
@@ -114,37 +117,39 @@ def test_fix_and_its_patch_only_add_to_an_awkward_file(project, qdqlint, linked)
     assert project.printed_sqnr() >= 25
 
 
-@pytest.mark.system
+@pytest.mark.recorded
 @pytest.mark.parametrize(
     ("change", "complaint"),
     [
-        (b"\r\n# A comment.", "changed after the edit was worked out"),
-        (b"\r\npass", "changed during the search"),
+        (b"# A comment.\n", "changed after the edit was worked out"),
+        (b"pass\n", "changed during the search"),
     ],
 )
 def test_a_file_that_is_saved_while_fix_searches_is_left_alone(
-    qdqlint, linked, monkeypatch, change, complaint
+    project, qdqlint, monkeypatch, change, complaint
 ):
-    theirs, keep_search = linked.read_bytes() + change, Session.keep_search
+    script = project.copy("weight_range").root / "quantize.py"
+    theirs, keep_search = script.read_bytes() + change, Session.keep_search
 
     def save_meanwhile(*arguments):
-        linked.write_bytes(theirs)
+        script.write_bytes(theirs)
         keep_search(*arguments)
 
     monkeypatch.setattr(Session, "keep_search", save_meanwhile)
     status, _, errors = qdqlint("fix", "quantize.py", "--target-sqnr", "25")
-    assert (status, linked.read_bytes()) == (2, theirs)
+    assert (status, script.read_bytes()) == (2, theirs)
     assert complaint in errors
 
 
-@pytest.mark.system
-def test_an_interrupted_fix_says_what_it_had_found_and_writes_nothing(qdqlint, linked, monkeypatch):
+@pytest.mark.recorded
+def test_an_interrupted_fix_says_what_it_had_found_and_writes_nothing(project, qdqlint, monkeypatch):
     def interrupt(*arguments):
         raise KeyboardInterrupt
 
-    before = linked.read_bytes()
+    script = project.copy("weight_range").root / "quantize.py"
+    before = script.read_bytes()
     monkeypatch.setattr(Session, "keep_search", interrupt)
     status, _, errors = qdqlint("fix", "quantize.py", "--target-sqnr", "25")
-    assert (status, linked.read_bytes()) == (130, before)
+    assert (status, script.read_bytes()) == (130, before)
     assert "Trial 1: use per-channel weights for " in errors
     assert re.search(r"The best so far:\nUse .+ for .*\nMeasured: output ", errors), errors

@@ -9,6 +9,7 @@ import pytest
 
 from qdqlint.cli.main import main
 from qdqlint.session.fixing.fixer import CannotFixError, Fixer, goal_of
+from qdqlint.session.fixing.trials import TrialRunner
 from qdqlint.session.workers import RunCallbacks
 from tests.editor import Editor
 from tests.fixes.test_measured_fixes import measured_offers
@@ -84,7 +85,9 @@ def test_generators_without_a_seed_repeat_in_a_trial_and_differ_from_each_other(
     script = write(project, DRAWS)
     session, output = project.analyze(), []
     first = project.output
-    session.trial({str(script): "import json\n" + script.read_text()}, RunCallbacks(output=output.append))
+    TrialRunner(session).execute(
+        {str(script): "import json\n" + script.read_text()}, RunCallbacks(output=output.append)
+    )
 
     assert printed("".join(output), "drawn") == printed(first, "drawn")
     assert printed("".join(output), "named") != printed(first, "named")
@@ -92,6 +95,7 @@ def test_generators_without_a_seed_repeat_in_a_trial_and_differ_from_each_other(
     assert len({*printed(first, "drawn"), *printed(project.output, "drawn")}) == 2 * 42
 
 
+@pytest.mark.no_torch
 def test_a_script_with_its_own_seeds_draws_what_it_draws_without_us(project):
     script = project.write(
         "quantize.py",
@@ -133,13 +137,13 @@ def test_a_fix_leaves_the_fingerprint_alone_at_any_depth(project):
     (run,) = session.record.report.conversions
     script = project.root / "quantize.py"
     edited = script.read_text().replace("_config())", "_config(is_per_channel=True))")
-    (fixed,) = session.trial({str(script): edited}, RunCallbacks()).conversions
+    trials = TrialRunner(session)
+    (fixed,) = trials.execute({str(script): edited}, RunCallbacks()).conversions
     assert fixed.output.sqnr_db > run.output.sqnr_db + 5
     assert not fixed.fingerprint.differs_from(run.fingerprint)
 
-    (other,) = session.trial(
-        {str(script): edited.replace("16) for", "16).flip(0) for")}, RunCallbacks()
-    ).conversions
+    flipped = edited.replace("16) for", "16).flip(0) for")
+    (other,) = trials.execute({str(script): flipped}, RunCallbacks()).conversions
     assert other.fingerprint.differs_from(run.fingerprint), "the same values in another order"
 
 
@@ -149,7 +153,7 @@ async def test_other_data_in_every_run_leaves_estimates_and_says_why(project, qd
     offers = measured_offers(session)
     assert offers
     for offer in offers:
-        assert (offer.verdict, offer.is_pending) == (None, False)
+        assert (offer.measured, offer.is_pending) == (None, False)
         assert offer.not_measured.startswith(f"quantize.py:11: {DIFFERS}")
     with pytest.raises(CannotFixError, match=f"quantize.py:11: {DIFFERS}"):
         search(session)
@@ -178,12 +182,13 @@ def test_an_edit_may_itself_change_the_float_output(project):
     offers = measured_offers(session := project.analyze())
     first, trial = (
         session.record.report.conversions[0],
-        session.known_trial(offers[0].edited_sources).conversions[0],
+        TrialRunner(session).stored(offers[0].edited_sources).conversions[0],
     )
     assert trial.fingerprint.differs_from(first.fingerprint)
-    assert all(offer.verdict for offer in offers)
+    assert all(offer.measured for offer in offers)
 
 
+@pytest.mark.recorded
 def test_a_trial_that_crashes_after_its_conversion_is_not_offered_and_fix_counts_it(project):
     write(project, after="assert type(quantized[0]) is not nn.Linear, 'left in float'")
     actions = [offer.action for offer in measured_offers(project.analyze())]
@@ -210,6 +215,7 @@ def test_a_script_that_fails_in_any_second_run_ends_the_search_at_once(project):
     assert raised.value.location.line == 10
 
 
+@pytest.mark.recorded
 def test_a_refused_trial_ends_the_search_and_leaves_the_offers(project):
     write(project)
     session = project.analyze()
@@ -221,6 +227,7 @@ def test_a_refused_trial_ends_the_search_and_leaves_the_offers(project):
     assert all("The script was not run" in offer.not_measured and offer.estimate for offer in offers)
 
 
+@pytest.mark.recorded
 def test_a_refusal_of_the_last_trial_is_reported_too(project, monkeypatch):
     write(project)
     session = project.analyze()

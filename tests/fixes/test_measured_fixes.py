@@ -14,21 +14,9 @@ from qdqlint.session.diagnostics.view import DiagnosisView
 from qdqlint.session.disk import on_disk
 from qdqlint.session.fixing.fixer import Fixer, goal_of
 from qdqlint.session.fixing.offers import Offers
+from qdqlint.session.fixing.trials import TrialRunner
 from qdqlint.session.workers import RunCallbacks
 from tests.project import diagnostics_of, report_of
-
-XNNPACK = """\
-from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import (
-    XNNPACKQuantizer,
-    get_symmetric_quantization_config,
-)
-
-
-def build():
-    quantizer = XNNPACKQuantizer()
-    quantizer.set_global(get_symmetric_quantization_config())
-    return quantizer
-"""
 
 X86 = """\
 import torchao.quantization.pt2e.quantizer.x86_inductor_quantizer as xiq
@@ -38,28 +26,8 @@ def build():
     return xiq.X86InductorQuantizer().set_global(xiq.get_default_x86_inductor_quantization_config())
 """
 
-SCRIPT = """\
-import torch
-from torch import nn
-from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
-
-from config import build
-
-torch.manual_seed(0)
-model = nn.Sequential(nn.Linear(32, 64), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 8)).eval()
-with torch.no_grad():
-    {fault}
-batches = [torch.randn(16, 32) for _ in range(2)]
-prepared = prepare_pt2e(torch.export.export(model, (batches[0],)).module(), build())
-for batch in batches:
-    prepared(batch)
-quantized = convert_pt2e(prepared)
-with torch.no_grad():
-    want, got = (torch.cat([each(batch) for batch in batches]) for each in (model, quantized))
-print(f"output SQNR {{20 * torch.log10(want.norm() / (want - got).norm()):.2f}} dB")
-"""
-LOUD_CHANNEL = "model[0].bias[3] = 300; model[1].weight[:, 3] = 0"
-DEAD_ROW = "model[1].weight[0] *= 60; model[1].bias[0] = -1e4"
+DEAD_ROW = "model[1].weight[0] *= 60\n    model[1].bias[0] = -1e4"
+LOUD_CHANNEL = "model[0].bias[3] = 300\n    model[1].weight[:, 3] = 0"
 
 
 def view_of(session):
@@ -73,19 +41,20 @@ def measured_offers(session):
 
 
 def assert_promises_hold(project, offers):
+    assert offers
     for offer in offers:
         for edit in offer.edits:
             project.write(edit.path, edit.after)
-        project.analyze()
+        project.analyze(measures=["propagated"])  # The script prints the figure, so no more is needed.
         promised_db = float(re.search(r"→ (-?[\d.]+) dB", offer.title)[1])
-        assert project.printed_sqnr() == pytest.approx(promised_db, abs=0.5), offer.title
+        assert project.printed_sqnr() == pytest.approx(promised_db, abs=0.1), offer.title
         for edit in offer.edits:
             project.write(edit.path, edit.before)
 
 
+@pytest.mark.recorded
 def test_a_linear_with_a_fused_relu_keeps_its_fusion(project):
-    project.write("config.py", XNNPACK)
-    project.write("quantize.py", SCRIPT.format(fault=DEAD_ROW))
+    project.copy("dead_row")
     offers = measured_offers(project.analyze())
 
     assert offers[0].action == "Use per-channel weights for 1"
@@ -94,17 +63,20 @@ def test_a_linear_with_a_fused_relu_keeps_its_fusion(project):
     assert_promises_hold(project, offers)
 
 
-@pytest.mark.parametrize("config", [XNNPACK, X86], ids=["xnnpack", "x86"])
+@pytest.mark.recorded
+@pytest.mark.parametrize("config", [None, X86], ids=["xnnpack", "x86"])
 def test_an_activation_is_spared_by_its_producer_and_its_reader_together(project, config):
-    project.write("config.py", config)
-    project.write("quantize.py", SCRIPT.format(fault=LOUD_CHANNEL))
+    project.copy("dead_row").replace("quantize.py", DEAD_ROW, LOUD_CHANNEL)
+    if config:
+        project.write("config.py", config)
     offers = measured_offers(project.analyze())
 
     assert "Keep 0 and 1 in float" in [each.action for each in offers]
-    assert offers[0].verdict.sqnr_db > 30
+    assert offers[0].measured.sqnr_db > 30
     assert_promises_hold(project, offers)
 
 
+@pytest.mark.recorded
 def test_a_wiped_out_slice_is_restored_by_keeping_the_cat_in_float(project):
     offers = measured_offers(project.copy("boxes_and_scores").analyze())
     offer = offers[0]
@@ -118,10 +90,9 @@ def test_a_wiped_out_slice_is_restored_by_keeping_the_cat_in_float(project):
     assert quantized_count > 0.9 * float_count
 
 
+@pytest.mark.recorded
 def test_each_candidate_can_be_spelled_and_the_layer_really_gets_it(project):
-    project.write("config.py", XNNPACK)
-    project.write("quantize.py", SCRIPT.format(fault="pass"))
-    session = project.analyze()
+    session = project.copy("dead_row").replace("quantize.py", DEAD_ROW, "pass").analyze()
     view = view_of(session)
     (run,) = view.report.conversions
     keys = [each.key for each in run.layers[0].candidates]
@@ -138,26 +109,23 @@ def test_each_candidate_can_be_spelled_and_the_layer_really_gets_it(project):
     for pair in zip(keys[::2], keys[1::2], strict=True):
         plan = SetConfig(0, {"0": pair[:1], "3": pair[1:]})
         edits = writing.edits_for(plan, view.report, EditBuilder(view.source, view.move), None)
-        trial = session.trial({edit.path: edit.after for edit in edits}, RunCallbacks())
+        trial = TrialRunner(session).execute({edit.path: edit.after for edit in edits}, RunCallbacks())
         assert trial.failure is None
         assert unmet_promise(plan, run, trial.conversions[0]) is None, (
             trial.conversions[0].layers[-1].weight_qparams
         )
 
 
+@pytest.mark.recorded
 def test_a_fix_for_one_model_leaves_another_on_the_same_quantizer_alone(project):
-    project.write("config.py", XNNPACK)
-    script = (
-        SCRIPT.format(fault=DEAD_ROW)
-        .replace("build())", "shared)")
-        .replace("batches = ", "shared = build()\nbatches = ")
-    )
+    project.copy("dead_row").replace("quantize.py", "build())", "shared)")
+    project.replace("quantize.py", "batches = ", "shared = build()\nbatches = ")
     other = """
 twin = prepare_pt2e(torch.export.export(model, (batches[0],)).module(), shared)
 twin(batches[0])
 convert_pt2e(twin)
 """
-    project.write("quantize.py", script + other)
+    project.write("quantize.py", (project.root / "quantize.py").read_text() + other)
     offers = measured_offers(project.analyze())
 
     assert "also changes" not in offers[0].title
@@ -168,8 +136,7 @@ convert_pt2e(twin)
 
 @pytest.mark.system
 def test_the_search_takes_the_cheapest_swaps_and_gives_up_honestly(project):
-    project.write("config.py", XNNPACK)
-    project.write("quantize.py", SCRIPT.format(fault=DEAD_ROW))
+    project.copy("dead_row")
     session = project.analyze()
 
     outcome = Fixer(session, goal_of(session.settings, 30, None), RunCallbacks()).search()
@@ -206,9 +173,9 @@ def build():
 """
 
 
+@pytest.mark.recorded
 def test_a_quantizer_of_the_users_own_gets_float_and_is_told_the_rest(project):
-    project.write("config.py", OWN_QUANTIZER)
-    project.write("quantize.py", SCRIPT.format(fault=DEAD_ROW))
+    project.copy("dead_row").write("config.py", OWN_QUANTIZER)
     edit, *by_hand = measured_offers(project.analyze())
 
     assert edit.action == "Keep 1 in float"
@@ -235,18 +202,15 @@ def candidates():
 
 @pytest.mark.system
 def test_fix_writes_an_edit_that_reaches_the_users_metric(project, monkeypatch, capsys):
-    project.write("config.py", XNNPACK)
-    project.write("evaluation.py", EVALUATION)
-    project.write(
-        "quantize.py", SCRIPT.format(fault=DEAD_ROW) + 'print("error", (want - got).abs().max().item())\n'
-    )
+    project.copy("dead_row").write("evaluation.py", EVALUATION)
+    project.replace("quantize.py", "print(", 'print("error", (want - got).abs().max().item())\nprint(')
     settings = {
         "metric": "evaluation.py:error",
         "metric-goal": "min",
         "candidates": "evaluation.py:candidates",
     }
     session = project.analyze(**settings)
-    assert float(project.output.rpartition("error ")[2]) > 0.02
+    assert float(re.search(r"^error (.*)", project.output, re.MULTILINE)[1]) > 0.02
     assert_promises_hold(
         project, [next(each for each in measured_offers(session) if "seven bits" in each.action)]
     )
@@ -258,4 +222,4 @@ def test_fix_writes_an_edit_that_reaches_the_users_metric(project, monkeypatch, 
     assert main(["fix", "quantize.py", "--target-metric", "0.02"]) == 0
     assert "Wrote config.py." in capsys.readouterr().out
     project.analyze()
-    assert float(project.output.rpartition("error ")[2]) <= 0.02
+    assert float(re.search(r"^error (.*)", project.output, re.MULTILINE)[1]) <= 0.02

@@ -1,5 +1,7 @@
 """Reports made by hand, and their pages."""
 
+import struct
+
 from qdqlint.page.render import render
 from qdqlint.report import Candidate, Conversion, Error, Evidence, Layer, Location, Output, QParams, Report
 from qdqlint.report.conversion import Inputs
@@ -68,3 +70,7 @@ def html(*runs, failure=None, stale=None, text=TEXT, searches=(), lowerings=()):
     conditions = Conditions("python", "", "/project", "", MeasureSettings())
     record = Record(report, RunMetadata(), conditions, 1000.0, searches=searches)
     return render(DiagnosisView(Diagnosis(report, Settings()), lambda path: parsed(text)), record, stale)
+
+
+def unpacked(data):
+    return list(struct.unpack(f"<{len(data) // 2}h", data))

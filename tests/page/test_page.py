@@ -120,7 +120,7 @@ def test_the_users_text_stays_text(show):
 def test_five_thousand_layers(show):
     layers = [layer(f"blocks.{index}", 15.0 + index % 30, (index + 1) / 12_502_500) for index in range(5000)]
     page = show(html(run(layers)))
-    assert len(names(page)) < 200
+    assert 0 < len(names(page)) < 200
     assert len(plotted(page, "#profile")["Local"]) == 5000
     page.locator("#scroller").evaluate("box => box.scrollTop = box.scrollHeight")
     page.click("[data-layer='blocks.4999']")

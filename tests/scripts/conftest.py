@@ -5,7 +5,6 @@ import sys
 import pytest
 
 from qdqlint.session.workers import Workers
-from tests.editor import Editor
 from tests.project import Project
 
 
@@ -38,10 +37,3 @@ def start_cli(project):
     for process in started:
         with process:
             process.kill()
-
-
-@pytest.fixture
-async def editor(project):
-    started = await Editor(project.root).start(project.cache.folder)
-    yield started
-    await started.stop()

@@ -14,6 +14,8 @@ from tests.scripts.worst import CASES, RESULTS, Case
 from tests.session.processes import assert_all_end, pids_in
 from tests.worker.scripts import text_at
 
+pytestmark = pytest.mark.no_torch
+
 GIGABYTE = "for _ in range(1024):\n    os.write(1, (b'x' * 1023 + {!r}) * 1024)\n"
 
 
@@ -38,7 +40,7 @@ def test_in_a_session(light, name):
     write(light, case := CASES[name])
     session = light.analyze(**case.settings)
     assert_as_expected(case, [(each.code, each.line, each.message) for each in diagnostics_of(session)])
-    assert len(report_of(session).conversions) >= (not case.words)
+    assert [each.flow for each in report_of(session).conversions] == ["eager"] * case.text.count(RESULTS)
     if "report(" in case.body:
         assert_all_end(pids_in(light.output))
 
@@ -93,7 +95,8 @@ async def test_in_an_editor_which_keeps_the_last_good_results(project, editor):
         )
         found = [(each.code, each.range.start.line + 1, each.message) for each in editor.diagnostics(script)]
         assert_as_expected(case, found)
-        assert not case.words or "31.5 dB" in str(lenses), name
+        if case.words:
+            assert "31.5 dB" in str(lenses), name
 
 
 def peak_mb(pid):
@@ -157,6 +160,7 @@ def test_a_library_that_crashes_on_import_is_blamed_on_its_import(light, tmp_pat
     assert ("SIGSEGV" in failure.message, text_at(failure.location)) == (True, "import broken")
 
 
+@pytest.mark.torch
 def test_torchs_allocator_runs_out_of_memory(project):
     project.write("quantize.py", "import torch\ntorch.empty(1 << 58)")
     failure = report_of(project.analyze()).failure
@@ -165,6 +169,7 @@ def test_torchs_allocator_runs_out_of_memory(project):
 
 
 @pytest.mark.system
+@pytest.mark.torch
 @pytest.mark.parametrize("light_workers", ["warm"], indirect=True)
 def test_a_fork_can_use_the_thread_pools_that_a_library_has_used_on_import(tmp_path, light):
     (site := tmp_path / "site-packages").mkdir()

@@ -19,7 +19,8 @@ for node in quantized.graph.nodes:
 """
 
 
-async def test_from_the_lens_to_a_fix_that_clears_the_diagnostic(project, editor):
+async def analyze_fix_and_save(project, editor):
+    """From the first lens to a fix that clears the diagnostic. Returns the SQNR that its title promised."""
     project.copy("weight_range")
     editor.open("quantize.py")
     (lens,) = await editor.lenses("quantize.py")
@@ -53,21 +54,30 @@ async def test_from_the_lens_to_a_fix_that_clears_the_diagnostic(project, editor
     await editor.until(lambda: "stale" in editor.diagnostics("model.py")[0].message)
     editor.save("quantize.py")
     await editor.until(lambda: not editor.diagnostics("model.py"))
+    return float(promise[1])
 
+
+async def test_a_fix_from_the_real_worker_keeps_its_promise_under_plain_python(project, editor):
+    promised_db = await analyze_fix_and_save(project, editor)
     project.write("inspected.py", editor.texts["quantize.py"] + LIST_PER_CHANNEL_LAYERS)
     plain = subprocess.run([sys.executable, "inspected.py"], cwd=project.root, capture_output=True, text=True)
-    assert printed_sqnr(plain.stdout) == pytest.approx(float(promise[1]), abs=0.5)
+    assert printed_sqnr(plain.stdout) == pytest.approx(promised_db, abs=0.1)
     assert printed_sqnr(plain.stdout) > 25
     weights = dict(re.findall(r"weight of (\S+) (\S+)", plain.stdout))
     assert "dequantize_per_channel" in weights.pop("blocks.1.expand")
     assert len(weights) == 7
     assert all("dequantize_per_tensor" in kind for kind in weights.values())
 
+
+@pytest.mark.recorded
+async def test_the_fix_command_goes_on_from_a_quick_fix(project, editor):
+    await analyze_fix_and_save(project, editor)
     await editor.command("qdqlint.fix", editor.uri("quantize.py"), 30.2)
     await editor.until(lambda: editor.applied)
     assert "Measured: output 29." in (await editor.until(lambda: editor.client.messages))[-1].message
 
 
+@pytest.mark.recorded
 async def test_cached_results_show_on_opening_and_follow_their_lines(project, editor):
     project.copy("misspelled_rule").analyze()
     editor.open("quantize.py")
@@ -92,6 +102,7 @@ async def test_cached_results_show_on_opening_and_follow_their_lines(project, ed
     await editor.until(lambda: not editor.diagnostics("quantize.py", "missing-qconfig"))
 
 
+@pytest.mark.no_torch
 async def test_the_server_outlives_scripts_that_fail_or_are_cancelled(project, editor):
     project.write("raises.py", "def main():\n    raise ValueError('no data')\n\nmain()\n")
     project.write("idle.py", "print('nothing to quantize')\n")
@@ -114,6 +125,7 @@ async def test_the_server_outlives_scripts_that_fail_or_are_cancelled(project, e
         await editor.command("qdqlint.analyze", editor.uri("missing.py"))
 
 
+@pytest.mark.no_torch
 @pytest.mark.parametrize("ending", ["closes its pipe", "kills it"])
 async def test_no_script_outlives_the_server(project, ending):
     project.write("endless.py", "import os, time\nprint('pid', os.getpid())\ntime.sleep(600)\n")
@@ -125,3 +137,33 @@ async def test_no_script_outlives_the_server(project, ending):
     server.stdin.close() if ending == "closes its pipe" else server.kill()
     await editor.until(lambda: server.returncode is not None and not os.path.exists(f"/proc/{pid}"))
     await editor.client.stop()
+
+
+@pytest.mark.no_torch
+async def test_a_profile_gives_arguments_environment_and_directory(project):
+    project.write("data/marker", "")
+    project.write(
+        "run.py", "import os, sys\nsys.exit(f'{sys.argv[1:]} {os.getenv(\"SIZE\")} {os.listdir()}')\n"
+    )
+    project.write(
+        "pyproject.toml",
+        """
+        [tool.qdqlint.profiles.small]
+        script = "run.py"
+        args = ["--small"]
+        env = { SIZE = "1" }
+        cwd = "data"
+        [tool.qdqlint.profiles.large]
+        args = ["--large"]
+        cwd = "data"
+        """,
+    )
+    editor = await Editor(project.root).start(project.cache.folder)
+    try:
+        for profile, said in (((), "['--small'] 1 ['marker']"), (("large",), "['--large'] None ['marker']")):
+            await editor.command("qdqlint.analyze", editor.uri("run.py"), *profile)
+            await editor.until(
+                lambda said=said: any(said in each.message for each in editor.diagnostics("run.py"))
+            )
+    finally:
+        await editor.stop()

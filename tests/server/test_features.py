@@ -1,13 +1,16 @@
-"""What the editor shows of results that are in the cache. No test here makes the server run a script."""
+"""What the editor shows of results that are in the cache, for which the server runs no script."""
 
 import os
 import re
 import stat
 
+import pytest
 from lsprotocol import types
 from pygls.uris import to_fs_path
 
-from tests.editor import SETTINGS, Editor
+from tests.editor import SETTINGS
+
+pytestmark = pytest.mark.recorded
 
 LIBRARY_MODEL = """
 import torch
@@ -144,32 +147,3 @@ async def test_a_change_on_disk_marks_results_stale_and_runs_nothing(project, ed
     event = types.WorkspaceFoldersChangeEvent([], [types.WorkspaceFolder(project.root.as_uri(), "project")])
     editor.client.workspace_did_change_workspace_folders(types.DidChangeWorkspaceFoldersParams(event))
     await editor.until(lambda: not editor.diagnostics("model.py"))
-
-
-async def test_a_profile_gives_arguments_environment_and_directory(project):
-    project.write("data/marker", "")
-    project.write(
-        "run.py", "import os, sys\nsys.exit(f'{sys.argv[1:]} {os.getenv(\"SIZE\")} {os.listdir()}')\n"
-    )
-    project.write(
-        "pyproject.toml",
-        """
-        [tool.qdqlint.profiles.small]
-        script = "run.py"
-        args = ["--small"]
-        env = { SIZE = "1" }
-        cwd = "data"
-        [tool.qdqlint.profiles.large]
-        args = ["--large"]
-        cwd = "data"
-        """,
-    )
-    editor = await Editor(project.root).start(project.cache.folder)
-    try:
-        for profile, said in (((), "['--small'] 1 ['marker']"), (("large",), "['--large'] None ['marker']")):
-            await editor.command("qdqlint.analyze", editor.uri("run.py"), *profile)
-            await editor.until(
-                lambda said=said: any(said in each.message for each in editor.diagnostics("run.py"))
-            )
-    finally:
-        await editor.stop()

@@ -2,10 +2,14 @@
 
 import time
 
+import pytest
+
 from qdqlint.report import Conversion, Error, Inputs, Layer, Location, Report
 from qdqlint.report.messages import RunMetadata
 from qdqlint.session.record import Conditions, Record
 from tests.editor import Editor
+
+pytestmark = pytest.mark.no_torch
 
 LINES = 600
 

@@ -1,5 +1,8 @@
 """What the specification asks of a server's life, which pygls leaves to us."""
 
+import asyncio
+import concurrent.futures
+import gc
 import json
 import re
 import subprocess
@@ -38,11 +41,19 @@ def test_requests_out_of_turn_are_answered_and_the_status_tells_of_a_shutdown(me
 
 
 async def test_keystrokes_leave_nothing_behind():
+    def futures():
+        gc.collect()
+        kinds = asyncio.Future, concurrent.futures.Future
+        return sum(issubclass(type(each), kinds) for each in gc.get_objects())
+
     protocol = create().protocol
     protocol.handle_message(types.InitializeRequest(1, types.InitializeParams(types.ClientCapabilities())))
+    item = types.TextDocumentItem("untitled:a", "python", 0, "")
+    protocol.handle_message(types.DidOpenTextDocumentNotification(types.DidOpenTextDocumentParams(item)))
+    before = futures()
     for version in range(20):
-        document = types.VersionedTextDocumentIdentifier(version, "untitled:a")
+        document = types.VersionedTextDocumentIdentifier(version, item.uri)
         changes = [types.TextDocumentContentChangeWholeDocument("x")]
         params = types.DidChangeTextDocumentParams(document, changes)
         protocol.handle_message(types.DidChangeTextDocumentNotification(params))
-    assert protocol._request_futures == {}
+    assert futures() <= before
