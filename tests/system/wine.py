@@ -7,6 +7,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / ".tools" / "windows"
 _PATIENCE_S = 300
+_RUNTIMES = "ucrtbase,vcruntime140,vcruntime140_1,msvcp140"
+"""Microsoft's own come with this Python. With Wine's, torch crashes when it catches a C++ exception."""
 
 
 def windows_path(path):
@@ -30,7 +32,7 @@ class Wine:
             "WINEPREFIX": str(folder),
             # Wine 8 lacks parts of WMI, of the C runtime, and of what OpenMP asks about processors.
             # Its debugger would hold a crashed process, and .NET and the browser would be downloaded.
-            "WINEDLLOVERRIDES": "wbemprox,winedbg.exe,mscoree,mshtml=d;ucrtbase=n,b",
+            "WINEDLLOVERRIDES": f"wbemprox,winedbg.exe,mscoree,mshtml=d;{_RUNTIMES}=n,b",
             "KMP_AFFINITY": "disabled",
         }
         # Its services are started here, or they would inherit a test's pipes and keep them open.
@@ -50,9 +52,9 @@ class Wine:
         )
 
     def close(self):
-        self._administer("wineserver", "--kill", check=False)  # It fails if the server has ended already.
+        self._administer("wineserver", "--kill")
 
-    def _administer(self, *command, check=True):
+    def _administer(self, *command):
         nothing = subprocess.DEVNULL
         streams = {"stdin": nothing, "stdout": nothing, "stderr": nothing}
-        subprocess.run(command, env=self.env, check=check, timeout=_PATIENCE_S, **streams)
+        subprocess.run(command, env=self.env, check=True, timeout=_PATIENCE_S, **streams)
