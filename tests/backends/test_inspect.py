@@ -6,6 +6,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from qdqlint.session.workers import RunCallbacks
 from tests.editor import Editor
 
@@ -96,6 +98,7 @@ async def test_every_view_of_a_lowering(project, tmp_path):
     assert r"\[red\]\<b\>" in hover
 
 
+@pytest.mark.no_torch
 def test_a_dump_that_cannot_be_written_is_refused_before_the_run(project):
     project.write("quantize.py", "raise SystemExit('ran')")
     refused = qdqlint(project, "inspect", "quantize.py", "--dump", "quantize.py")

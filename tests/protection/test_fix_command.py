@@ -9,6 +9,8 @@ import pytest
 from tests.project import CASES, printed_sqnr
 from tests.protection.systems import files_in, python_with
 
+pytestmark = pytest.mark.torch
+
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):

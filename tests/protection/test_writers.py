@@ -13,6 +13,8 @@ from qdqlint.session.workers import RunCallbacks, Workers
 from tests.project import Project
 from tests.protection.systems import LACKING, files_in, python_with
 
+pytestmark = pytest.mark.torch
+
 PRELUDE = """\
 import atexit, contextlib, copy, io, multiprocessing, os, pathlib, shutil, sqlite3, subprocess, threading
 import numpy, torch, safetensors.numpy, qdqlint

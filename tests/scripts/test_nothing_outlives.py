@@ -9,6 +9,8 @@ from tests.editor import Editor
 from tests.scripts.worst import HOLDS_THE_GIL, RUNAWAY_PIDS, RUNAWAYS, Case
 from tests.session.processes import assert_all_end, cancel, interrupt, is_running, pids_in
 
+pytestmark = pytest.mark.no_torch
+
 STUBBORN = Case(RUNAWAYS + HOLDS_THE_GIL, "never ends").text
 
 

@@ -107,6 +107,7 @@ def test_the_scripts_mistakes_pass_through_our_wrappers_as_its_own(project, mist
     assert text_at(failure.location) == mistake or "self.first(" in text_at(failure.location)
 
 
+@pytest.mark.no_torch
 def test_an_error_in_the_command_line(project, start_cli):
     project.write("quantize.py", RESULTS)
     program = "import sys; from qdqlint.cli import check, main; check.Offers = None; sys.exit(main.main())"

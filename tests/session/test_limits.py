@@ -12,6 +12,7 @@ from qdqlint.session.disk import on_disk
 
 
 @pytest.mark.parametrize("name", ["quantize.py", "tables.py"])
+@pytest.mark.no_torch
 def test_a_source_file_that_is_too_large(project, name):
     project.write("quantize.py", "import tables\n")
     project.write(name, "x = 1\n" * (MOST_SOURCE_BYTES // 4))

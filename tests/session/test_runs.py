@@ -69,6 +69,7 @@ def test_results_survive_a_segfault(project):
     assert report.conversions[0].output.sqnr_db > 20
 
 
+@pytest.mark.no_torch
 def test_a_timeout_names_the_line(project):
     project.write("quantize.py", "import time\ntime.sleep(60)")
     failure = report_of(project.analyze(**{"timeout-s": 0.5})).failure

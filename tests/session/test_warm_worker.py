@@ -64,6 +64,7 @@ def test_an_idle_worker_exits_and_the_next_run_gets_a_new_one(own):
     assert starter_of(own) not in (worker, NEW_INTERPRETER)
 
 
+@pytest.mark.no_torch
 def test_a_cancel_before_the_run_has_started_keeps_the_worker(project):
     project.write("quantize.py", TELLS_ITS_WORKER)
     worker, observer = starter_of(project), RunCallbacks()

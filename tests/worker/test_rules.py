@@ -153,6 +153,7 @@ def test_unshadowable_kinds(project):
         ("x = 1\ninput()", "", "input()", "no keyboard input"),
     ],
 )
+@pytest.mark.no_torch
 def test_a_script_error_sits_on_the_deepest_user_line(project, script, helper, line, words):
     project.write("quantize.py", script)
     project.write("helper.py", helper)
@@ -163,6 +164,7 @@ def test_a_script_error_sits_on_the_deepest_user_line(project, script, helper, l
     assert text_at(report_of(session).failure.location) == line
 
 
+@pytest.mark.no_torch
 def test_a_script_that_never_quantizes_is_pointed_to_compare(project):
     project.write("quantize.py", "x = 1\ny = 2")
     (diagnostic,) = diagnostics_of(project.analyze())
