@@ -24,7 +24,7 @@ from qdqlint.worker.compare.impact import Impact
 from qdqlint.worker.compare.measure import Measurement
 from qdqlint.worker.compare.model_pair import ModelPair
 from qdqlint.worker.compare.tensors import Batch
-from qdqlint.worker.compare.trace import trace_noise
+from qdqlint.worker.compare.trace import NoiseTrace, float_pass
 from qdqlint.worker.flows.graphs.graph import SwitchableGraph, observers_by_node
 from qdqlint.worker.flows.pt2e.conversion import Pt2ePreparation, conversion_of
 
@@ -79,7 +79,8 @@ def table_row(name: str) -> list[str]:
     with timed("probes"):
         impact = Impact(models.layers, len(batches))
         for seed, batch in enumerate(batches):
-            trace, outputs = trace_noise(models, batch, seed)
+            trace = NoiseTrace()
+            outputs = float_pass(models, batch, seed, trace, gradients=True)
             impact.add(trace.noises, outputs, seed)
     del trace, outputs
 

@@ -62,12 +62,12 @@ def test_top1_agreement():
 
 def test_wiped_columns_and_small_outputs_are_found():
     x, y = pair(64, 10)
-    assert summed({"output": x}, {"output": y}).wiped() == []
-    (wiped,) = summed({"a": x, "b": x / 1e3}, {"a": y, "b": 0 * y}).wiped()
+    assert summed({"output": x}, {"output": y}).output().wiped == ()
+    (wiped,) = summed({"a": x, "b": x / 1e3}, {"a": y, "b": 0 * y}).output().wiped
     assert (wiped.output, wiped.dim) == ("b", None)
     x[:, 7:] /= 1e3
     y[:, 7:] = 0
-    (wiped,) = summed({"output": x}, {"output": y}).wiped()
+    (wiped,) = summed({"output": x}, {"output": y}).output().wiped
     assert (wiped.dim, wiped.indices) == (1, (7, 8, 9))
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from qdqlint.worker.compare.distribution import Extremes
+from qdqlint.worker.compare.site_ranges import Extremes
 from tests.page.reports import unpacked
 
 

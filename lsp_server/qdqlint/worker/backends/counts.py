@@ -21,23 +21,23 @@ from qdqlint.report.lowering import (
 )
 from qdqlint.worker.backends import nodes
 from qdqlint.worker.backends.layer_map import LayerMap
-from qdqlint.worker.backends.lowering_record import RejectionReasons, StageProgram
+from qdqlint.worker.backends.lowering_record import RejectionReasons
 from qdqlint.worker.backends.program import Program
 from qdqlint.worker.flows.graphs import ops
 
 
-def counted_stage(name: StageName, stage: StageProgram) -> Stage:
-    program = stage.program
+def counted_stage(name: StageName, program: Program, not_run: str) -> Stage:
     given = (
         program.attributes.get(node, node.meta.get("val")) for node in (*program.inputs, *program.attributes)
     )
     return Stage(
         name,
-        stage.location,
+        program.location,
         operators=counts_of(map(nodes.operator_name, program.calls)),
         placeholder_dtypes=counts_of(_name(value.dtype) for value in given if isinstance(value, Tensor)),
         operator_dtypes=counts_of(_name(dtype) for node in program.calls for dtype in _dtypes(node)),
         annotations=_annotations(program) if name == "transformed" else (),
+        not_run=not_run,
     )
 
 

@@ -9,17 +9,17 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
+from qdqlint.report import Location
 from qdqlint.report.lowering import StageName
 from qdqlint.worker import capture
 from qdqlint.worker.backends import nodes
 from qdqlint.worker.backends.isolation import summary
-from qdqlint.worker.backends.lowering_record import FailedCall, LoweringRecord, RejectionReasons, StageProgram
-from qdqlint.worker.backends.program import Program
+from qdqlint.worker.backends.lowering_record import FailedCall, LoweringRecord, RejectionReasons
+from qdqlint.worker.backends.program import Program, own_copy
 from qdqlint.worker.capture.patching import when_imported, wrap, wrap_if_present
 from qdqlint.worker.capture.usercode import user_location
 from qdqlint.worker.flows.graphs.exports import export_behind
@@ -29,7 +29,7 @@ class _Records(dict[str, LoweringRecord]):
     """By method. It is a fact about each `EdgeProgramManager`."""
 
 
-class _Call:
+class _LoweringCall:
     """One call by the script. `to_edge_transform_and_lower` makes calls of `to_backend` within it."""
 
     def __init__(self, listener: capture.Listener, records: _Records, stage: StageName) -> None:
@@ -66,7 +66,7 @@ class _Call:
         self.listener.lowered(self.earlier, list(self.records.values()))
 
 
-class _OpenCalls(list[_Call]):
+class _OpenCalls(list[_LoweringCall]):
     """Those that have not returned yet, innermost last."""
 
 
@@ -97,11 +97,11 @@ def _rejecting(real: Callable[..., Any], reporter: Any, node: Any, reason: Any) 
 def _entering(
     listener: capture.Listener, real: Callable[..., Any], programs: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    call = _Call(listener, _Records(), "edge")
+    call = _LoweringCall(listener, _Records(), "edge")
     with listener.guarded():
         for method, program in (programs if isinstance(programs, dict) else {"forward": programs}).items():
             if isinstance(program, ExportedProgram):
-                call.records[method] = _record_of(method, program, call)
+                call.records[method] = _record_of(method, program, call.location)
     with call.reported("Lowering"):
         manager = real(programs, *args, **kwargs)
         for method, record in call.records.items():
@@ -111,19 +111,17 @@ def _entering(
     return manager
 
 
-def _record_of(method: str, program: ExportedProgram, call: _Call) -> LoweringRecord:
-    example = None
-    if program.example_inputs:
-        leaves = pytree.tree_leaves(program.example_inputs)
-        example = [leaf.detach().clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-    stage = StageProgram(Program.of_export(program).with_own_weights(), call.location)
+def _record_of(method: str, program: ExportedProgram, location: Location | None) -> LoweringRecord:
+    given = program.example_inputs
+    example = list(map(own_copy, pytree.tree_leaves(given))) if given else None
+    stage = Program.of_export(program, location).with_own_weights()
     export = export_behind(program.graph_module)
-    return LoweringRecord(method, call.location, export, example, {"exported": stage})
+    return LoweringRecord(method, location, export, example, {"exported": stage})
 
 
-def _continued(manager: Any, stage: StageName) -> _Call | None:
+def _continued(manager: Any, stage: StageName) -> _LoweringCall | None:
     listener, records = capture.listener(), capture.state().fact(manager, _Records)
-    return _Call(listener, records, stage) if listener and records else None
+    return _LoweringCall(listener, records, stage) if listener and records else None
 
 
 def _transforming(real: Callable[..., Any], manager: Any, /, *args: Any, **kwargs: Any) -> Any:

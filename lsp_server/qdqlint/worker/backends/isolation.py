@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import faulthandler
 import os
 import pickle
-import signal
 import sys
 import tempfile
 from collections.abc import Callable
@@ -14,6 +12,7 @@ from typing import IO, NoReturn, TypeVar
 
 import torch
 
+from qdqlint.report.crashes import signal_name
 from qdqlint.worker.process import host
 
 T = TypeVar("T")
@@ -46,7 +45,8 @@ def isolated(work: Callable[[], T]) -> T:
                 _serve(work, answer, log)
             code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
             answer.seek(0)
-            outcome = NativeError(_ending(code)) if code else pickle.load(answer)
+            ending = f"it crashed with {signal_name(-code)}" if code < 0 else f"it exited with status {code}"
+            outcome = NativeError(ending) if code else pickle.load(answer)
             if isinstance(outcome, NativeError) and (line := _first_error_line(log)):
                 outcome = NativeError(f"{outcome} ({line})")
     if isinstance(outcome, NativeError | UnavailableError):
@@ -76,12 +76,6 @@ def _serve(work: Callable[[], T], answer: IO[bytes], log: IO[bytes]) -> NoReturn
         code = 0
     finally:
         os._exit(code)
-
-
-def _ending(code: int) -> str:
-    with contextlib.suppress(ValueError):
-        return f"it crashed with {signal.Signals(-code).name}"
-    return f"it exited with status {code}"
 
 
 def _first_error_line(log: IO[bytes]) -> str | None:

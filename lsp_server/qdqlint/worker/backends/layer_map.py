@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from torch.fx import Node
 
-from qdqlint.report import Layer, Location
+from qdqlint.report import Layer
 from qdqlint.report.lowering import Site
 from qdqlint.worker.backends import nodes
 from qdqlint.worker.capture.usercode import is_user_file
@@ -20,7 +20,7 @@ class LayerMap:
     """Tells which layer a node belongs to, however many passes have rewritten it."""
 
     def __init__(self, export: Export, layers: Iterable[Layer] = (), groups: Iterable[Group] = ()) -> None:
-        self._origins = export.origins
+        self._definitions = {module: origin.definition for module, origin in export.origins.items()}
         self._by_lineage: dict[nodes.Lineage, Site] = {}
         places = {layer.fqn: layer.definition or next(iter(layer.calls), None) for layer in layers}
         for group in groups:
@@ -48,15 +48,11 @@ class LayerMap:
         module, cls = stack[-1] if stack else ("", "")
         written = next((frame for frame in frames_of(node) if is_user_file(frame.path)), None)
         if module and cls.startswith("torch.nn.") and "container" not in cls:
-            return Site(module, self._definition(module) or written)
-        enclosing = (self._definition(path) for path, _ in reversed(stack))
+            return Site(module, self._definitions.get(module) or written)
+        enclosing = (self._definitions.get(path) for path, _ in reversed(stack))
         return Site(
             f"{module}.{_first_name(node)}".lstrip("."), written or next(filter(None, enclosing), None)
         )
-
-    def _definition(self, module: str) -> Location | None:
-        origin = self._origins.get(module)
-        return origin.definition if origin else None
 
 
 def _first_name(node: Node) -> str:

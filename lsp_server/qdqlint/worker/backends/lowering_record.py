@@ -19,14 +19,6 @@ RejectionReasons = dict[tuple[str, Lineage], str]
 
 
 @dataclass(frozen=True)
-class StageProgram:
-    """The graph of one stage, and the call that made it."""
-
-    program: Program
-    location: Location | None
-
-
-@dataclass(frozen=True)
 class FailedCall:
     """A call into ExecuTorch that raised."""
 
@@ -40,13 +32,13 @@ class FailedCall:
 
 @dataclass(frozen=True, eq=False)
 class LoweringRecord:
-    """One method's stages from `exported` on, and what it takes to lower it again as the script did."""
+    """One method's stages, and what it takes to lower it again as the script did."""
 
     method: str
     location: Location | None
     export: Export
     example: Leaves | None = None
-    stages: dict[StageName, StageProgram] = field(default_factory=dict)
+    stages: dict[StageName, Program] = field(default_factory=dict)
     partitioners: tuple[Any, ...] = ()
     reasons: RejectionReasons = field(default_factory=dict)
     config: Any = None
@@ -54,6 +46,8 @@ class LoweringRecord:
     serialized: Any = None
     """The `ExecutorchProgramManager`."""
     failed_call: FailedCall | None = None
+    trained: bool = False
+    """Whether QAT has changed the weights since the `float` stage."""
 
     @property
     def is_lowered(self) -> bool:
@@ -62,12 +56,9 @@ class LoweringRecord:
     @property
     def partitions(self) -> list[Any]:
         """The `LoweredBackendModule` of each delegate call in the `lowered` stage."""
-        return list(self.stages["lowered"].program.delegates.values()) if "lowered" in self.stages else []
+        return list(self.stages["lowered"].delegates.values()) if "lowered" in self.stages else []
 
     def reaching(self, name: StageName, manager: Any, location: Location | None = None) -> LoweringRecord:
         """With the program that one of ExecuTorch's managers holds as that stage."""
-        stage = StageProgram(Program.of_export(manager.exported_program(self.method)), location)
+        stage = Program.of_export(manager.exported_program(self.method), location)
         return dataclasses.replace(self, stages=self.stages | {name: stage})
-
-    def program(self, name: StageName) -> Program | None:
-        return self.stages[name].program if name in self.stages else None

@@ -10,16 +10,17 @@ from typing import Any
 from qdqlint.report.lowering import STAGES, Lowering, Stage, StageFailure
 from qdqlint.report.messages import Request
 from qdqlint.worker.analysis.analysis import Analysis
-from qdqlint.worker.backends import artifacts
+from qdqlint.worker.backends.artifacts import write_artifacts
 from qdqlint.worker.backends.counts import counted_stage, counts_of, delegation_of
 from qdqlint.worker.backends.delegates.backend import PartitionDetails
-from qdqlint.worker.backends.delegates.registry import backend_of, destinations
+from qdqlint.worker.backends.delegates.registry import backend_of, destinations, missing_compiler
 from qdqlint.worker.backends.isolation import UnavailableError
 from qdqlint.worker.backends.layer_map import LayerMap
 from qdqlint.worker.backends.lowering_record import LoweringRecord
-from qdqlint.worker.backends.program import Leaves
 from qdqlint.worker.backends.pt2e_stages import pt2e_stages_of
 from qdqlint.worker.backends.stages.comparer import StageComparer
+from qdqlint.worker.backends.stages.executor import StageExecutor
+from qdqlint.worker.backends.stages.fault_locator import FaultLocator
 from qdqlint.worker.flows.graphs.pair import GraphPair
 
 _NOT_YET = "The run ended before the stages were compared."
@@ -32,44 +33,42 @@ class _LoweringAnalysis:
 
     def __init__(self, record: LoweringRecord, analyses: Sequence[Analysis], request: Request) -> None:
         self.record = record
+        self._whole = record
+        """The same with the stages before ExecuTorch, where a conversion matches."""
         self._request = request
-        exported = record.stages["exported"].program
+        exported = record.stages["exported"]
         latest_first = ((each, pt2e_stages_of(each.captured.quantized)) for each in reversed(analyses))
         known = {each: pt2e for each, pt2e in latest_first if pt2e}
         scores = {each: score for each, pt2e in known.items() if (score := pt2e.match_score(exported))}
         self.analysis = max(scores, key=scores.__getitem__, default=None)
         self.float_of = [] if scores else [each for each, pt2e in known.items() if pt2e.has_float(exported)]
         """The conversions of this model, latest first, if it is lowered in float."""
-        self._pt2e = known[self.analysis] if self.analysis else None
-        self._stages = (self._pt2e.stages if self._pt2e else {}) | record.stages
         self._layer_map = LayerMap(record.export)
-        if self.analysis and self._pt2e and isinstance(models := self.analysis.captured.models, GraphPair):
-            self._layer_map = LayerMap(self._pt2e.export, self.analysis.result.layers, models.groups)
+        if self.analysis:
+            pt2e = known[self.analysis]
+            stages = pt2e.stages | record.stages
+            self._whole = dataclasses.replace(record, stages=stages, export=pt2e.export, trained=pt2e.trained)
+            if isinstance(models := self.analysis.captured.models, GraphPair):
+                self._layer_map = LayerMap(pt2e.export, self.analysis.result.layers, models.groups)
         self.lowering = self._described()
 
     def _described(self) -> Lowering:
-        record, targets = self.record, destinations(self.record)
+        record, targets = self._whole, destinations(self._whole)
         reason = _TRIAL if self._request.depth == "output" else _NOT_YET
-        stages = {
-            name: dataclasses.replace(counted_stage(name, stage), not_run=reason)
-            for name, stage in self._stages.items()
-        }
+        stages = {name: counted_stage(name, program, reason) for name, program in record.stages.items()}
         if failed := record.failed_call:
-            missing = next(filter(None, (backend.missing_compiler() for backend in targets)), None)
+            missing = missing_compiler(record)
             site = self._layer_map.of(failed.node) if failed.node and not missing else None
             failure = StageFailure("lowering", missing or failed.message, site)
             stages[failed.stage] = Stage(
                 failed.stage, failed.location, not_run="It could not be made.", failure=failure
             )
-        lowered = record.program("lowered")
-        is_nested = lowered and any(
-            hasattr(module, "lowered_module_0") for module in lowered.attributes.values()
-        )
-        export = self._pt2e.export if self._pt2e else record.export
+        lowered = record.stages.get("lowered")
+        is_nested = lowered and any(hasattr(each, "lowered_module_0") for each in lowered.attributes.values())
         return Lowering(
             record.location,
             record.method,
-            model=export.root_class.rpartition(".")[2],
+            model=record.export.root_class.rpartition(".")[2],
             backend=", ".join(backend.name for backend in targets)
             or ", ".join(type(partitioner).__name__ for partitioner in record.partitioners),
             target=", ".join(filter(None, targets.values())),
@@ -97,24 +96,21 @@ class _LoweringAnalysis:
         self._change(estimates=tuple(each.estimate for each in details if each.estimate))
         if folder:
             try:
-                files = artifacts.artifacts_of(self.record, self._stages, details)
-                self._change(artifacts=artifacts.write(folder, number, self.lowering, files))
+                self._change(artifacts=write_artifacts(folder, number, self.lowering, self._whole, details))
             except OSError as error:
                 self._note([f"The artifacts could not be written: {error}"])
 
     def compare(self, progress: Callable[[str], None]) -> None:
-        trained, tolerance = bool(self._pt2e and self._pt2e.trained), self.lowering.tolerance
-        comparer = StageComparer(
-            self.record, self._stages, trained, self._batches(), self._layer_map, tolerance, progress
-        )
-        self._change(batches=comparer.batches)
-        self._note(comparer.notes())
+        offered: Iterable[Any] = ()
+        if self.analysis and isinstance(models := self.analysis.captured.models, GraphPair):
+            offered = map(models.flattened, self.analysis.batches)
+        executor = StageExecutor(self._whole, offered)
+        self._change(batches=len(executor.batches))
+        self._note(executor.notes())
+        locator = FaultLocator(executor, self._layer_map, self.lowering.tolerance)
+        comparer = StageComparer(executor, locator, progress)
         for stage in self.lowering.stages:
             self._put(comparer.completed(stage))
-
-    def _batches(self) -> Iterator[Leaves]:
-        if self.analysis and isinstance(models := self.analysis.captured.models, GraphPair):
-            yield from map(models.flattened, self.analysis.batches)
 
     def _put(self, stage: Stage) -> None:
         stages = self.lowering.stages

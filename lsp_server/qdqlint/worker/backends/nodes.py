@@ -15,8 +15,6 @@ from torch.utils import _pytree as pytree
 Lineage = tuple[str, ...]
 """A node's names in the graphs before its own, oldest first. What is made from it starts with the same."""
 
-DELEGATE_CALL = "executorch_call_delegate"
-
 
 def operator_name(node: Node) -> str:
     if node.op != "call_function":

@@ -6,7 +6,8 @@ import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, reduce
+from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, fx
@@ -16,6 +17,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 
+from qdqlint.report import Location
 from qdqlint.worker.backends import nodes
 from qdqlint.worker.flows.graphs import ops
 
@@ -30,7 +32,7 @@ class NodeError(Exception):
 
     def __init__(self, node: Node, error: Exception) -> None:
         super().__init__(f"{type(error).__name__}: {error}")
-        self.node_name = node.name
+        self.node = node
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,24 +44,24 @@ class Program:
     """The values of parameters, buffers, constants and submodules."""
     buffers: dict[Node, str]
     """The attributes that a call changes, with their names in the model."""
+    location: Location | None
+    """The script's call that made this stage."""
     signature: ExportGraphSignature | None = None
     parts: dict[str, Any] = field(default_factory=dict)
     """What else it takes to make an `ExportedProgram` of it again."""
 
     @staticmethod
-    def of_module(module: fx.GraphModule) -> Program:
+    def of_module(module: fx.GraphModule, location: Location | None = None) -> Program:
         graph = copied_graph(module.graph)
         named = (node for node in graph.nodes if node.op in ("get_attr", "call_module"))
-        attributes: dict[Node, Any] = {
-            node: reduce(getattr, node.target.split("."), module) for node in named
-        }
+        attributes = {node: attrgetter(node.target)(module) for node in named}
         written = (_storage_of(node) for node in graph.nodes if ops.is_in_place(node))
         buffers = {node: str(node.target) for node in written if node.op == "get_attr"}
-        attributes.update((node, attributes[node].detach().clone()) for node in buffers)
-        return Program(graph, attributes, buffers)
+        attributes.update((node, own_copy(attributes[node])) for node in buffers)
+        return Program(graph, attributes, buffers, location)
 
     @staticmethod
-    def of_export(program: ExportedProgram) -> Program:
+    def of_export(program: ExportedProgram, location: Location | None = None) -> Program:
         plain = Program.of_module(program.graph_module)
         signature = copy.deepcopy(program.graph_signature)
         stored = {**program.state_dict, **program.constants}
@@ -71,7 +73,7 @@ class Program:
             attributes[node] = value = stored.get(spec.target or "")
             is_written = node in written or spec.target in signature.buffers_to_mutate.values()
             if is_written and isinstance(value, Tensor):
-                buffers[node], attributes[node] = str(spec.target), value.detach().clone()
+                buffers[node], attributes[node] = str(spec.target), own_copy(value)
         parts = {
             "state_dict": dict(program.state_dict),
             "constants": dict(program.constants),
@@ -79,14 +81,11 @@ class Program:
             "module_call_graph": program.module_call_graph,
             "verifiers": program.verifiers,
         }
-        return Program(plain.graph, attributes, buffers, signature, parts)
+        return Program(plain.graph, attributes, buffers, location, signature, parts)
 
     def with_own_weights(self) -> Program:
         """Out of reach of a later pass that changes a weight in place."""
-        attributes = {
-            node: value.detach().clone() if isinstance(value, Tensor) else value
-            for node, value in self.attributes.items()
-        }
+        attributes = {node: own_copy(value) for node, value in self.attributes.items()}
         return dataclasses.replace(self, attributes=attributes)
 
     @cached_property
@@ -100,8 +99,7 @@ class Program:
     @cached_property
     def results(self) -> list[Any]:
         """With the new values of buffers and inputs."""
-        returned: list[Any] = pytree.tree_leaves(self.graph.output_node().args[0])
-        return returned
+        return list(pytree.tree_leaves(self.graph.output_node().args[0]))
 
     @cached_property
     def outputs(self) -> list[Any]:
@@ -121,7 +119,7 @@ class Program:
     @cached_property
     def delegates(self) -> dict[Node, Any]:
         """The `LoweredBackendModule` of each call of a partition."""
-        calls = (node for node in self.calls if nodes.operator_name(node) == nodes.DELEGATE_CALL)
+        calls = (node for node in self.calls if nodes.operator_name(node) == "executorch_call_delegate")
         return {node: self.attributes[node.all_input_nodes[0]] for node in calls}
 
     @property
@@ -168,6 +166,11 @@ class Program:
             return self.attributes.get(node, node.target)(*args, **kwargs)
         except Exception as error:
             raise NodeError(node, error) from error
+
+
+def own_copy(value: Any) -> Any:
+    """Only a tensor is copied."""
+    return value.detach().clone() if isinstance(value, Tensor) else value
 
 
 def copied_graph(graph: fx.Graph) -> fx.Graph:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import sys
 from collections import Counter
 from collections.abc import Callable
@@ -17,7 +16,6 @@ from torch.fx import Node
 from qdqlint.report.lowering import StageName
 from qdqlint.worker import capture
 from qdqlint.worker.backends import nodes
-from qdqlint.worker.backends.lowering_record import StageProgram
 from qdqlint.worker.backends.program import Program
 from qdqlint.worker.capture.patching import when_imported, wrap_if_present
 from qdqlint.worker.capture.usercode import user_location
@@ -30,26 +28,24 @@ from qdqlint.worker.flows.graphs.exports import Export, export_behind
 class PT2EStages:
     """The `float`, `transformed` and `quantized` graphs of one model, kept as a fact about it."""
 
-    stages: dict[StageName, StageProgram]
+    stages: dict[StageName, Program]
     export: Export
     trained: bool = False
 
     def match_score(self, program: Program) -> int:
         """Above 0 if `program` holds the converted model. Its scales outlast copies, files and passes."""
-        if scales := _scales(self._converted):
+        converted = self.stages["quantized"]
+        if scales := _scales(converted):
             return len(scales) + 1 if scales <= _scales(program) else 0
-        return int(self._is_alike(program) and _is_quantized(program) == _is_quantized(self._converted))
+        return int(self._is_alike(program) and _is_quantized(program) == _is_quantized(converted))
 
     def has_float(self, program: Program) -> bool:
         """Whether `program` holds this model as it was before the conversion."""
-        return _is_quantized(self._converted) and not _is_quantized(program) and self._is_alike(program)
-
-    @property
-    def _converted(self) -> Program:
-        return self.stages["quantized"].program
+        lacks_rounding = _is_quantized(self.stages["quantized"]) and not _is_quantized(program)
+        return lacks_rounding and self._is_alike(program)
 
     def _is_alike(self, program: Program) -> bool:
-        own = self.stages.get("float", self.stages["quantized"]).program
+        own = self.stages.get("float", self.stages["quantized"])
         return _weight_shapes(own) == _weight_shapes(program) and _modules(program) <= _modules(own)
 
 
@@ -89,7 +85,7 @@ def _preparing(
     def keep(name: StageName, module: fx.GraphModule) -> None:
         if name not in pt2e.stages:  # The bodies of loops are prepared after the model's own graph.
             with listener.guarded():
-                pt2e.stages[name] = StageProgram(Program.of_module(module), user_location())
+                pt2e.stages[name] = Program.of_module(module, user_location())
 
     keep("float", model)
     preparations = capture.state().part(_OpenPreparations)
@@ -114,12 +110,11 @@ def _converting(
     converted = real(model, *args, **kwargs)
     if isinstance(converted, fx.GraphModule):
         with listener.guarded():
-            program = Program.of_module(converted)
+            program = Program.of_module(converted, user_location())
             program = program.with_own_weights() if "executorch.exir" in sys.modules else program
             pt2e = capture.state().fact(model, PT2EStages) or PT2EStages({}, export_behind(converted))
-            pt2e = dataclasses.replace(pt2e, stages=dict(pt2e.stages))
-            pt2e.stages["quantized"] = StageProgram(program, user_location())
-            capture.state().remember(converted, pt2e)
+            stages: dict[StageName, Program] = {**pt2e.stages, "quantized": program}
+            capture.state().remember(converted, PT2EStages(stages, pt2e.export, pt2e.trained))
     return converted
 
 

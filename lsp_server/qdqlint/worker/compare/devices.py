@@ -32,20 +32,3 @@ def standard_defaults() -> Iterator[None]:
         defaults.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)
         yield
-
-
-@contextlib.contextmanager
-def seeded_generators(seed: int) -> Iterator[None]:
-    """Seeds the generators of the CPU and of every accelerator in use, and restores them afterwards."""
-    generators = [torch.default_generator]
-    for backend in (torch.cuda, torch.xpu):
-        if backend.is_initialized():
-            generators += backend.default_generators
-    with contextlib.ExitStack() as states:
-        for generator in generators:
-            states.callback(generator.set_state, generator.get_state())
-            generator.manual_seed(seed)
-        if torch.backends.mps.is_available():  # It does not show its generator.
-            states.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
-            torch.mps.manual_seed(seed)
-        yield

@@ -108,11 +108,8 @@ class ExactRunPicker:
 
     def _before_misses(self, layers: Sequence[int], factor: float) -> list[int]:
         """The layers just before underestimated ones. Their error takes the same nonlinear path."""
-        missed = (
-            layer
-            for layer in layers
-            if (self._impact.energy(layer) or 0) > factor * self._impact.estimate(layer)
-        )
+        impact = self._impact
+        missed = [layer for layer in layers if (impact.energy(layer) or 0) > factor * impact.estimate(layer)]
         return [each for layer in missed for each in self._unconfirmed(range(layer))[-1:]]
 
     def _borderline(self) -> list[int]:

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from qdqlint.report import Layer
 from qdqlint.worker.compare.model_pair import Site
-from qdqlint.worker.compare.outputs import counted_positions
 from qdqlint.worker.compare.probes import Probes
 from qdqlint.worker.compare.statistics import energy_parts, total
+from qdqlint.worker.compare.tensors import Outputs
 from qdqlint.worker.compare.trace import Noise
 from qdqlint.worker.compare.transfers import Computation, TransferQueue
 
@@ -27,14 +27,14 @@ ExactRun = tuple[int, int]
 class Impact:
     """The squared output error that each layer and site causes.
 
-    It is estimated from probes, and exact where that was run. `planned` is about how many batches will come,
-    which sets how many probes each one gets.
+    It is estimated from probes, and exact where that was run. `batch_count` is about how many batches will
+    come, which sets how many probes each one gets.
     """
 
-    def __init__(self, layers: Sequence[Layer], planned: int) -> None:
+    def __init__(self, layers: Sequence[Layer], batch_count: int) -> None:
         self._is_convolution = [layer.op.startswith("conv") for layer in layers]
         self.probes = 0
-        self.planned = planned
+        self.batch_count = batch_count
         self._seeds: list[int] = []
         self.estimates: dict[ExactRun, float] = defaultdict(float)
         self.results: dict[ExactRun, float] = {}
@@ -46,19 +46,13 @@ class Impact:
         self.failure: str | None = None
         """Why a backward pass failed."""
 
-    def add(
-        self,
-        noises: Sequence[Noise],
-        outputs: Mapping[str, Tensor],
-        seed: int,
-        counted: Mapping[str, Tensor] | None = None,
-    ) -> None:
-        """`counted` narrows outputs to some positions. By default, all count that are not masked."""
+    def add(self, noises: list[Noise], outputs: Outputs, seed: int, counted: Outputs | None = None) -> None:
+        """`counted` narrows outputs to some positions."""
         self._seeds.append(seed)
         transfers = TransferQueue()
         transfers.start(self._finding_noisy(noises))
         if outputs and not self.failure:
-            probes = Probes(outputs, counted or counted_positions(outputs), self.planned, seed)
+            probes = Probes(outputs, self.batch_count, seed, counted)
             self.probes = max(self.probes, probes.count)
             try:
                 for gradients in probes.gradients([noise.edge for noise in noises]):

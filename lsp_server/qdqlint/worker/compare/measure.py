@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import partial
 
@@ -14,12 +13,12 @@ from qdqlint.report.figures import sqnr_db
 from qdqlint.report.fingerprint import Fingerprint
 from qdqlint.report.messages import MEASURES, Measure
 from qdqlint.worker.compare.impact import Impact
-from qdqlint.worker.compare.impact_verifier import ImpactVerifier, Outputs
+from qdqlint.worker.compare.impact_verifier import ImpactVerifier
 from qdqlint.worker.compare.layer_sums import LayerSums
 from qdqlint.worker.compare.memory_budget import MemoryBudget
 from qdqlint.worker.compare.model_pair import ModelPair
 from qdqlint.worker.compare.rank_group import RankGroup, SingleRank
-from qdqlint.worker.compare.tensors import Batch, float_outputs, same_randomness
+from qdqlint.worker.compare.tensors import Batch, Outputs, float_outputs, same_randomness
 from qdqlint.worker.compare.totals import SummingHook, Totals
 from qdqlint.worker.compare.trace import float_pass
 
@@ -38,27 +37,26 @@ _UNLIKE_RANKS = (
 class Measurement:
     """Compares the two models of a pair: `add` each batch, `confirm`, then read `layers` and `output`.
 
-    `planned` is about how many batches will come, which sets how many probes each one gets. The output is
-    always compared, even with no `measures`.
+    `batch_count` is about how many batches will come, which sets how many probes each one gets. The output
+    is always compared, even with no `measures`.
     """
 
     def __init__(
         self,
         models: ModelPair,
-        planned: int,
+        batch_count: int,
         measures: Iterable[Measure] = MEASURES,
         memory_limit_mb: int | None = None,
     ) -> None:
         self._models = models
         self._budget = MemoryBudget(measures, memory_limit_mb)
         self._totals = Totals(models.layers)
-        self._impact = Impact(models.layers, max(1, planned))
+        self._impact = Impact(models.layers, max(1, batch_count))
         self._ranks: RankGroup = SingleRank()
         self._seeds: list[int] = []
         self._references: dict[int, Outputs] = {}
         self._room = _KEPT_OUTPUTS
-        self._wipes: dict[int, list[WipedSlices]] = defaultdict(list)
-        self._unblamed: set[str] = set()
+        self._wiped_by: dict[WipedSlices, int | None] = {}
         if self.takes("weight"):
             with torch.no_grad():
                 self._totals.add_weights(models.weights)
@@ -68,10 +66,10 @@ class Measurement:
 
     @property
     def can_probe_candidates(self) -> bool:
-        return self._budget.probes_candidates
+        return self._budget.candidates_fit and self.takes("impact")
 
-    def expect(self, planned: int) -> None:
-        self._impact.planned = max(1, planned)
+    def expect(self, batch_count: int) -> None:
+        self._impact.batch_count = max(1, batch_count)
 
     def add(self, batch: Batch, seed: int | None = None) -> None:
         """`seed` decides the batch's probes, and must differ from that of every other batch."""
@@ -82,7 +80,6 @@ class Measurement:
         with torch.no_grad(), same_randomness(seed, batch):
             quantized = float_outputs(self._models.run_quantized(batch, hook.quantized_call))
             totals.outputs.add(reference, quantized)
-            totals.fingerprint.add(reference.values())
         del quantized
         hook.transfers.finish()
         totals.batches += 1
@@ -116,23 +113,17 @@ class Measurement:
         sums = self._totals, self._impact
         verifier = ImpactVerifier(self._models, *sums, by_seed, self._references, self._ranks)
         verifier.confirm_impact()
-        for wiped in self._totals.outputs.wiped():
-            if (layer := verifier.layer_that_wipes(wiped)) is None:
-                self._unblamed.add(wiped.output)
-            else:
-                self._wipes[layer].append(wiped)
+        self._wiped_by = {wiped: verifier.layer_that_wipes(wiped) for wiped in self.output().wiped}
 
     @property
     def _has_impact(self) -> bool:
         return self.takes("impact") and self._totals.outputs.total.count > 0
 
     def output(self) -> Output:
-        outputs = self._totals.outputs
-        is_void = bool(outputs.masked) and not outputs.total.count
-        return dataclasses.replace(outputs.output(), wiped=tuple(outputs.wiped()), is_void=is_void)
+        return self._totals.outputs.output()
 
     def fingerprint(self) -> Fingerprint:
-        return self._totals.fingerprint.fingerprint()
+        return self._totals.outputs.fingerprint()
 
     def layers(self) -> tuple[Layer, ...]:
         described, totals, impact = self._models.layers, self._totals, self._impact
@@ -150,7 +141,7 @@ class Measurement:
                 impact=shares[index],
                 alone_sqnr_db=None if alone is None else sqnr_db(signal, alone),
                 alone_is_exact=impact.is_exact(index),
-                wipes=tuple(self._wipes.get(index, ())),
+                wipes=tuple(wiped for wiped, by in self._wiped_by.items() if by == index),
                 evidence=sums.evidence(index, described, totals.ranges, output_error),
                 input_peaks=tuple(sums.input_peaks),
                 macs=sums.outputs * sums.fan_in,
@@ -173,8 +164,8 @@ class Measurement:
             if reason := self._impact.failure:
                 notes.append(f"Impact comes from exact runs alone, since the backward pass failed: {reason}")
         elif self.takes("local"):
-            notes += [
-                f"Part of {each.output} is wiped out. Impact would tell by what." for each in outputs.wiped()
-            ]
-        notes += [f"Part of {name} is wiped out, but by no single layer." for name in self._unblamed]
+            wiped = self.output().wiped
+            notes += [f"Part of {each.output} is wiped out. Impact would tell by what." for each in wiped]
+        unblamed = (each.output for each, layer in self._wiped_by.items() if layer is None)
+        notes += [f"Part of {name} is wiped out, but by no single layer." for name in unblamed]
         return sorted(notes)

@@ -31,11 +31,7 @@ class MemoryBudget:
         self.notes: dict[Measure, str] = {}
         self._limit_mb = limit_mb
         self._estimated = -1
-        self._candidates_fit = True
-
-    @property
-    def probes_candidates(self) -> bool:
-        return self._candidates_fit and "impact" in self.measures
+        self.candidates_fit = True
 
     def admit(self, models: ModelPair, batch: Batch, seed: int) -> None:
         """Before a batch is measured: gives up the measures that it would make too large."""
@@ -49,7 +45,7 @@ class MemoryBudget:
         if (free := free_bytes(footprint.device, self._limit_mb)) is None:
             return
         for_candidates = footprint.needs["impact"] + _CANDIDATE_COPIES * footprint.needs["propagated"]
-        self._candidates_fit &= for_candidates <= _USABLE * free
+        self.candidates_fit &= for_candidates <= _USABLE * free
         for measure in _NAMES:
             needed = sum(footprint.needs.get(each, 0) for each in self.measures)
             if measure in self.measures and needed > _USABLE * free:
@@ -65,7 +61,7 @@ class MemoryBudget:
 
     def merge(self, other: MemoryBudget) -> None:
         self.measures &= other.measures
-        self._candidates_fit &= other._candidates_fit
+        self.candidates_fit &= other.candidates_fit
         self.notes = other.notes | self.notes
 
 

@@ -77,15 +77,15 @@ class ObserverShadows:
 
     def __init__(self) -> None:
         self._shadows = Shadows()
-        self._configs: dict[int, list[Recipe]] = {}
+        self._recipes: dict[int, list[Recipe]] = {}
         self._observers: dict[Hashable, _Observed] = {}
         self._first_seen_at: dict[Hashable, tuple[int, int]] = {}
         self._last_weight: tuple[Hashable, Tensor] | None = None
 
-    def add(self, layer: int, configs: Sequence[Recipe], weight: Weight | None) -> None:
-        self._configs[layer] = list(configs)
-        self._shadows.by_layer[layer] = [_Shadow(self, config, weight) for config in configs]
-        if any(scheme and scheme.observer for config in configs for scheme in (config.inputs, config.output)):
+    def add(self, layer: int, recipes: Sequence[Recipe], weight: Weight | None) -> None:
+        self._recipes[layer] = list(recipes)
+        self._shadows.by_layer[layer] = [_RecipeShadow(self, recipe, weight) for recipe in recipes]
+        if any(scheme and scheme.observer for recipe in recipes for scheme in (recipe.inputs, recipe.output)):
             self._shadows.observe = self._observe
 
     def build(self) -> Shadows:
@@ -93,9 +93,9 @@ class ObserverShadows:
 
     def _observe(self, call: Call) -> None:
         seen = set()
-        for config in self._configs.get(call.layer, ()):
-            tensors = [(config.inputs, slot, value) for slot, value in enumerate(call.inputs)]
-            for scheme, slot, value in [*tensors, (config.output, -1, call.output)]:
+        for recipe in self._recipes.get(call.layer, ()):
+            tensors = [(recipe.inputs, slot, value) for slot, value in enumerate(call.inputs)]
+            for scheme, slot, value in [*tensors, (recipe.output, -1, call.output)]:
                 if scheme and scheme.observer and value.numel():
                     key = _observer_key(scheme, call, slot)
                     # A tensor that several layers touch is observed by the first one only.
@@ -120,8 +120,12 @@ class ObserverShadows:
             return self._observed(scheme, _observer_key(scheme, call, slot), call.output.device)
         return lambda x: by_own_range(x, scheme.qparams)
 
-    def quantized_weight(self, scheme: Scheme, weight: Weight) -> Tensor:
-        """Neighbouring candidates often round the weight alike, so the last result is kept."""
+    def quantized_weight(self, scheme: Scheme | None, weight: Weight | None) -> Tensor | None:
+        """None for a float weight. Neighbouring candidates often round alike, so the last result is kept."""
+        if weight is None or scheme is None:
+            return None
+        if scheme is KEEP:
+            return weight.stored()
         key = scheme.identity or id(scheme), weight.site
         if not self._last_weight or self._last_weight[0] != key:
             self._last_weight = None
@@ -149,20 +153,22 @@ def _observer_key(scheme: Scheme, call: Call, slot: int) -> Hashable:
     return scheme.identity or id(scheme), _site(call, slot) or (call.layer, slot)
 
 
-class _Shadow:
-    def __init__(self, builder: ObserverShadows, config: Recipe, weight: Weight | None) -> None:
+class _RecipeShadow:
+    """One layer under one recipe. Its observers are those of the `builder`."""
+
+    def __init__(self, builder: ObserverShadows, recipe: Recipe, weight: Weight | None) -> None:
         self._builder = builder
-        self._config = config
+        self._recipe = recipe
         self._weight = weight
         weight_qparams, size = None, 0
         if weight:
-            if config.weight:
-                weight_qparams = weight.site.qparams if config.weight is KEEP else config.weight.qparams
+            if recipe.weight:
+                weight_qparams = weight.site.qparams if recipe.weight is KEEP else recipe.weight.qparams
             size = stored_bytes(weight.value(), weight_qparams, weight.site.channel_dim)
-        activation = config.inputs
+        activation = recipe.inputs
         self.candidate = Candidate(
-            config.key,
-            config.name,
+            recipe.key,
+            recipe.name,
             local_sqnr_db=0.0,
             weight=weight_qparams,
             activation=activation.qparams if activation and activation is not KEEP else None,
@@ -171,19 +177,11 @@ class _Shadow:
         )
 
     def run(self, call: Call) -> Tensor:
-        config, quantizer = self._config, self._builder.quantizer
-        if config is FLOAT_RECIPE:
+        recipe, quantizer = self._recipe, self._builder.quantizer
+        if recipe is FLOAT_RECIPE:
             return call.output
         output = call.output
         if call.rerun:
-            inputs = [quantizer(config.inputs, call, slot)(value) for slot, value in enumerate(call.inputs)]
-            output = call.rerun(inputs, self._quantized_weight())
-        return quantizer(config.output, call, -1)(output)
-
-    def _quantized_weight(self) -> Tensor | None:
-        scheme = self._config.weight
-        if self._weight is None or scheme is None:
-            return None
-        if scheme is KEEP:
-            return self._weight.stored()
-        return self._builder.quantized_weight(scheme, self._weight)
+            inputs = [quantizer(recipe.inputs, call, slot)(value) for slot, value in enumerate(call.inputs)]
+            output = call.rerun(inputs, self._builder.quantized_weight(recipe.weight, self._weight))
+        return quantizer(recipe.output, call, -1)(output)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 
@@ -10,13 +12,16 @@ from torch import Tensor
 
 from qdqlint.report import Output, WipedSlices
 from qdqlint.report.figures import sqnr_db
+from qdqlint.report.fingerprint import Fingerprint
 from qdqlint.worker.compare.devices import in_float64
 from qdqlint.worker.compare.masks import masked_positions
-from qdqlint.worker.compare.statistics import ErrorSums
+from qdqlint.worker.compare.statistics import ErrorSums, sampled
 
 NEXT_TOKEN_LOGITS = "next_token_logits"
 """The key under which a model pair gives a language model's logits."""
 _LOGITS_AT_ONCE = 1 << 20
+_PROJECTIONS = 4
+_FINGERPRINTED_VALUES = 4096
 _WIPED_DB = 6.0
 """An error of half the signal's size."""
 _GOOD_TOTAL_DB = 15.0
@@ -33,75 +38,50 @@ def counted_positions(outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def total_noise(reference: Mapping[str, Tensor], other: Mapping[str, Tensor]) -> float:
-    sums = OutputSums(slices=False)
+    sums = OutputSums(detailed=False)
     sums.add(reference, other)
     return sums.total.noise
 
 
-class _NextTokens:
-    """How far a language model's next-token distribution is from the float model's."""
-
-    def __init__(self) -> None:
-        self.positions = self.agreeing = 0
-        self.divergence = 0.0
-
-    def add(self, reference: Tensor, other: Tensor) -> None:
-        tokens = max(1, _LOGITS_AT_ONCE // reference.shape[-1])
-        chunks = (logits.detach().flatten(0, -2).split(tokens) for logits in (reference, other))
-        counts = []
-        for x, y in zip(*chunks, strict=True):
-            p, q = (in_float64(logits).log_softmax(1) for logits in (x, y))
-            unpadded = x.isfinite().any(1).to(p.device)
-            agreeing = unpadded & (p.argmax(1) == q.argmax(1))
-            divergence = (p.exp() * (p - q)).where(p.isfinite(), 0).sum()
-            counts.append(torch.stack([unpadded.sum(), agreeing.sum(), divergence]))
-        self._add(*torch.stack(counts).sum(0).tolist())
-
-    def _add(self, positions: float, agreeing: float, divergence: float) -> None:
-        self.positions += int(positions)
-        self.agreeing += int(agreeing)
-        self.divergence += divergence
-
-    def merge(self, other: _NextTokens) -> None:
-        self._add(other.positions, other.agreeing, other.divergence)
-
-
 class OutputSums:
-    """The error of the model's outputs over the batches so far. `slices` also looks for wiped parts."""
+    """The error of the model's outputs over the batches so far.
 
-    def __init__(self, slices: bool = True) -> None:
-        self._by_slice = slices
+    `detailed` adds the slices, a language model's next tokens, and the fingerprint of the reference.
+    """
+
+    def __init__(self, detailed: bool = True) -> None:
+        self._is_detailed = detailed
         self._parts: dict[str, ErrorSums] = defaultdict(ErrorSums)
         self._slices: dict[tuple[str, int], Tensor | None] = {}
         self._agreeing = self._classified = 0
-        self._tokens = _NextTokens()
+        self._tokens = in_float64([0] * 3)
+        self._fingerprint = in_float64([0] * (_PROJECTIONS + 1))
         self.masked: set[str] = set()
         self.mismatched: set[str] = set()
 
     def add(self, reference: Mapping[str, Tensor], other: Mapping[str, Tensor]) -> None:
         counted = counted_positions(reference)
         for index, (name, x) in enumerate(reference.items()):
-            y = other.get(name)
+            x, y = x.detach(), other.get(name)
+            if self._is_detailed:
+                self._fingerprint += _fingerprint_sums(x)
             if y is None or y.shape != x.shape:
                 self.mismatched.add(name)
                 continue
-            x = x.detach()
             if index == 0 and x.dim() == 2 and x.shape[1] > 1:
                 has_classes = x.isfinite().any(1)
                 self._agreeing += int((has_classes & (x.argmax(1) == y.argmax(1))).sum())
                 self._classified += int(has_classes.sum())
             self._parts[name].add(x, y, may_hold_masks=name in counted)
-            if self._by_slice and name == f"output[{NEXT_TOKEN_LOGITS!r}]":
-                self._tokens.add(x, y)
+            if self._is_detailed and name == f"output[{NEXT_TOKEN_LOGITS!r}]":
+                self._tokens += _next_token_sums(x, y.detach())
             if name in counted:
                 self.masked.add(name)
                 x, y = x.where(counted[name], 0), y.where(counted[name], 0)
-            if self._by_slice:
+            if self._is_detailed and x.dim() > 1:
                 self._add_slices(name, x.float(), y.float())
 
     def _add_slices(self, name: str, x: Tensor, y: Tensor) -> None:
-        if x.dim() < 2:
-            return
         # One term at a time: a language model's logits are its largest tensor.
         terms: tuple[Callable[[], Tensor], ...] = (
             lambda: (x != 0).float(),
@@ -129,7 +109,8 @@ class OutputSums:
             self._merge_slices(key, sums)
         self._agreeing += other._agreeing
         self._classified += other._classified
-        self._tokens.merge(other._tokens)
+        self._tokens += other._tokens
+        self._fingerprint += other._fingerprint
         self.masked |= other.masked
         self.mismatched |= other.mismatched
 
@@ -146,20 +127,25 @@ class OutputSums:
 
     def output(self) -> Output:
         errors = {name: sums.error() for name, sums in self._parts.items() if name not in self.mismatched}
-        tokens = self._tokens
-        return Output(
+        positions, agreeing, divergence = self._tokens.tolist()
+        output = Output(
             self.total.error(),
             {name: error for name, error in errors.items() if error},
             top1_agreement=self._agreeing / self._classified if self._classified else None,
-            kl_divergence=tokens.divergence / tokens.positions if tokens.positions else None,
-            next_token_agreement=tokens.agreeing / tokens.positions if tokens.positions else None,
+            kl_divergence=divergence / positions if positions else None,
+            next_token_agreement=agreeing / positions if positions else None,
+            is_void=bool(self.masked) and not self.total.count,
         )
+        return dataclasses.replace(output, wiped=self._wiped(output))
 
-    def wiped(self) -> list[WipedSlices]:
+    def fingerprint(self) -> Fingerprint:
+        *projections, energy = self._fingerprint.tolist()
+        return Fingerprint(tuple(projections), math.sqrt(energy))
+
+    def _wiped(self, output: Output) -> tuple[WipedSlices, ...]:
         """The parts that are lost behind a good total: at most one set of slices for each output."""
-        output = self.output()
         if output.sqnr_db is None or output.sqnr_db < _GOOD_TOTAL_DB:
-            return []
+            return ()
         wiped = {
             name: WipedSlices(name, None, (), error.sqnr_db)
             for name, error in output.parts.items()
@@ -176,7 +162,31 @@ class OutputSums:
             if (lost & (nonzero >= _FEWEST_VALUES) & (nonzero >= _LEAST_DENSITY * count)).any():
                 decibels = sqnr_db(signal[lost].sum().item(), noise[lost].sum().item())
                 wiped[name] = WipedSlices(name, dim, tuple(lost.nonzero().flatten().tolist()), decibels)
-        return list(wiped.values())
+        return tuple(wiped.values())
+
+
+def _next_token_sums(reference: Tensor, other: Tensor) -> Tensor:
+    """The number of positions, of those whose likeliest token agrees, and the sum of their KL divergences."""
+    tokens = max(1, _LOGITS_AT_ONCE // reference.shape[-1])
+    chunks = (logits.flatten(0, -2).split(tokens) for logits in (reference, other))
+    sums = []
+    for x, y in zip(*chunks, strict=True):
+        p, q = (in_float64(logits).log_softmax(1) for logits in (x, y))
+        unpadded = x.isfinite().any(1).to(p.device)
+        agreeing = unpadded & (p.argmax(1) == q.argmax(1))
+        divergence = (p.exp() * (p - q)).where(p.isfinite(), 0).sum()
+        sums.append(torch.stack([unpadded.sum(), agreeing.sum(), divergence]))
+    return torch.stack(sums).sum(0).cpu()
+
+
+def _fingerprint_sums(output: Tensor) -> Tensor:
+    """The projections, then the energy. They add up, so the order and the rank of a batch do not matter."""
+    values = in_float64(sampled(output.flatten(), output.numel() // _FINGERPRINTED_VALUES + 1).cpu())
+    if (masked := masked_positions(values)) is not None:  # Beside a mask, no other change would show.
+        values = values.masked_fill(masked, 0)
+    generator = torch.Generator().manual_seed(0)
+    signs = torch.randint(2, (_PROJECTIONS, len(values)), generator=generator, device="cpu") * 2 - 1
+    return torch.cat([(signs * values).sum(1), values.square().sum()[None]])
 
 
 def _slice_sums(term: Tensor, dims: list[int]) -> list[Tensor]:

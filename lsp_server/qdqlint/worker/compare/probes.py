@@ -13,7 +13,7 @@ terms, which carry most of the variance and a little of the truth, so with few p
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -21,7 +21,8 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from qdqlint.worker.compare.devices import in_float64
-from qdqlint.worker.compare.tensors import SEED_OFFSET
+from qdqlint.worker.compare.outputs import counted_positions
+from qdqlint.worker.compare.tensors import SEED_OFFSET, Outputs
 
 _ESTIMATES = 48
 """Samples × probes to aim for."""
@@ -35,22 +36,20 @@ _EXACT_UP_TO = 4
 class Probes:
     """The directions that are back-propagated from the outputs of one batch.
 
-    `counted` gives the positions that count, for an output in which not all do.
+    `counted` narrows outputs to some positions. By default, all count that are not masked.
     """
 
-    def __init__(
-        self, outputs: Mapping[str, Tensor], counted: Mapping[str, Tensor], batches: int, seed: int
-    ) -> None:
+    def __init__(self, outputs: Outputs, batches: int, seed: int, counted: Outputs | None = None) -> None:
         first = next(iter(outputs.values()))
-        self.samples = len(first) if first.dim() > 1 else 1
+        self._samples = len(first) if first.dim() > 1 else 1
         self._outputs = {name: output for name, output in outputs.items() if output.requires_grad}
-        self.counted = counted
+        self._counted = counted or counted_positions(outputs)
         self._seed = seed
-        width = -(-sum(output.numel() for output in outputs.values()) // self.samples)
+        width = -(-sum(output.numel() for output in outputs.values()) // self._samples)
         self._is_exact = width <= _EXACT_UP_TO
-        wanted = -(-_ESTIMATES // (batches * self.samples))
+        wanted = -(-_ESTIMATES // (batches * self._samples))
         self.count = 1 << (width - 1).bit_length() if self._is_exact else min(_MOST_PROBES, wanted)
-        estimates = batches * self.samples * self.count
+        estimates = batches * self._samples * self.count
         self._by_channel = 0.0 if self._is_exact else min(0.5, _BY_CHANNEL_ESTIMATES / estimates)
 
     def gradients(self, edges: Sequence[GradientEdge]) -> Iterator[Sequence[Tensor | None]]:
@@ -87,15 +86,15 @@ class Probes:
         return whole + self._by_channel * (by_channel - whole)
 
     def _rows(self, tensor: Tensor) -> int:
-        return self.samples if tensor.dim() and len(tensor) % self.samples == 0 else 1
+        return self._samples if tensor.dim() and len(tensor) % self._samples == 0 else 1
 
     def _directions(self, name: str, generator: torch.Generator) -> Iterator[Tensor]:
         """One output's part in each probe, with a row for each sample."""
         output = self._outputs[name].detach().float()
         values = output.reshape(self._rows(output), -1)
         signs = _signs(values, generator)
-        if name in self.counted:
-            counted = self.counted[name].reshape(values.shape)
+        if name in self._counted:
+            counted = self._counted[name].reshape(values.shape)
             values, signs = values.where(counted, 0), signs * counted
         deflates = self.count > 1 and not self._is_exact
         along = torch.nn.functional.normalize(values) if deflates else None

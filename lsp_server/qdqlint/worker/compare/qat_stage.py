@@ -8,13 +8,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from qdqlint.report import Output
 from qdqlint.worker.compare.model_pair import ModelPair, PassHook
 from qdqlint.worker.compare.outputs import OutputSums
 from qdqlint.worker.compare.rank_group import RankGroup
-from qdqlint.worker.compare.tensors import Batch, float_outputs, same_randomness
+from qdqlint.worker.compare.tensors import Batch, Outputs, float_outputs, same_randomness
 
 
 class QatStage:
@@ -23,13 +22,13 @@ class QatStage:
     def __init__(self, models: ModelPair, fake_quantized: Callable[[Batch], Any] | None) -> None:
         self._models = models
         self._fake_quantized = fake_quantized
-        self._against_float = OutputSums(slices=False)
-        self._converted = OutputSums(slices=False)
+        self._against_float = OutputSums(detailed=False)
+        self._converted = OutputSums(detailed=False)
         self._failure: str | None = None
 
     @torch.no_grad()
     def add(self, batch: Batch, seed: int) -> None:
-        def outputs(run: Callable[[Batch], Any]) -> dict[str, Tensor]:
+        def outputs(run: Callable[[Batch], Any]) -> Outputs:
             with same_randomness(seed, batch):
                 return float_outputs(run(batch.cloned()))
 

@@ -10,11 +10,8 @@ T = TypeVar("T")
 class RankGroup(Protocol):
     """The processes that each measure a share of the batches, and merge their sums."""
 
-    @property
-    def rank(self) -> int: ...
-
-    @property
-    def size(self) -> int: ...
+    rank: int
+    size: int
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, by rank. All ranks must call this, in the same order."""

@@ -5,21 +5,21 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
 from qdqlint.report import Candidate, Layer
 from qdqlint.report.figures import noise_ratio, sqnr_db
 from qdqlint.worker.compare.devices import in_float64
-from qdqlint.worker.compare.model_pair import Call, ModelPair, Shadow, Shadows
-from qdqlint.worker.compare.outputs import counted_positions
+from qdqlint.worker.compare.model_pair import Call, ModelPair, PassHook, Shadow, Shadows
 from qdqlint.worker.compare.probes import Probes
 from qdqlint.worker.compare.rank_group import RankGroup
 from qdqlint.worker.compare.statistics import ErrorSums
-from qdqlint.worker.compare.tensors import Batch, same_randomness
-from qdqlint.worker.compare.trace import ForEachCall, OutputTrace, float_pass
+from qdqlint.worker.compare.tensors import Batch
+from qdqlint.worker.compare.trace import float_pass, tracked
 from qdqlint.worker.compare.transfers import Computation, TransferQueue
 
 Loss = Callable[[Tensor, Tensor], "Tensor | float"]
@@ -30,7 +30,7 @@ _FEWER_PROBES = 4
 
 
 @dataclasses.dataclass
-class _Sums:
+class _CandidateSums:
     local: ErrorSums = dataclasses.field(default_factory=ErrorSums)
     impact: float = 0.0
     """The squared output error, as the probes estimate it."""
@@ -40,11 +40,29 @@ class _Sums:
     def adding_impact(self, projections: Sequence[Tensor]) -> Computation[None]:
         self.impact += sum(in_float64(each).square().sum().item() for each in (yield projections))
 
-    def merge(self, other: _Sums) -> None:
+    def merge(self, other: _CandidateSums) -> None:
         self.local.merge(other.local)
         self.impact += other.impact
         self.loss += other.loss
         self.losses += other.losses
+
+
+@dataclasses.dataclass(frozen=True)
+class _CallHook(PassHook):
+    """Shows each call of some layers to a function."""
+
+    layers: Container[int]
+    receive: Callable[[Call], None]
+    edges: list[GradientEdge] | None = None
+    """If given, it collects the handle on the gradient of each call's output."""
+
+    def call(self, layer: int, output: Tensor, describe: Callable[[], Call]) -> Tensor:
+        if layer in self.layers:
+            self.receive(describe())
+            if self.edges is not None:
+                output, edge = tracked(output)
+                self.edges.append(edge)
+        return output
 
 
 class ShadowRun:
@@ -55,51 +73,47 @@ class ShadowRun:
         self._shadows = shadows
         self._loss = loss
         self._transfers = TransferQueue()
-        self._sums: dict[tuple[int, str | None], _Sums] = defaultdict(_Sums)
+        self._sums: dict[tuple[int, str | None], _CandidateSums] = defaultdict(_CandidateSums)
         """By layer and candidate; None is the layer as the script quantizes it."""
 
-    @torch.no_grad()
     def calibrate(self, batches: Iterable[Batch]) -> None:
         if self._shadows.observe:
+            hook = _CallHook(self._shadows.by_layer, self._shadows.observe)
             for seed, batch in enumerate(batches):
-                with same_randomness(seed, batch):
-                    self._models.run_float(batch, ForEachCall(self._shadows.observe))
+                float_pass(self._models, batch, seed, hook, gradients=False)
 
     def add_without_probes(self, batch: Batch, seed: int) -> None:
         """Keeps no activation, and estimates the output from local error alone."""
-
-        def visit(call: Call) -> None:
-            if call.layer in self._shadows.by_layer:
-                self._add_call(call, None, ())
-
-        float_pass(self._models, batch, seed, ForEachCall(visit), gradients=False)
+        hook = _CallHook(self._shadows.by_layer, self._add_call)
+        float_pass(self._models, batch, seed, hook, gradients=False)
         self._transfers.finish()
 
-    def add(self, batch: Batch, seed: int, planned: int) -> None:
-        trace = OutputTrace(self._shadows.by_layer.__contains__)
-        outputs = float_pass(self._models, batch, seed, trace, gradients=True)
+    def add(self, batch: Batch, seed: int, batch_count: int) -> None:
+        calls: list[Call] = []
+        hook = _CallHook(self._shadows.by_layer, calls.append, edges=[])
+        outputs = float_pass(self._models, batch, seed, hook, gradients=True)
         probes, gradients = None, []
-        if outputs:
-            probes = Probes(outputs, counted_positions(outputs), planned * _FEWER_PROBES, seed)
+        if outputs and hook.edges:
+            probes = Probes(outputs, batch_count * _FEWER_PROBES, seed)
             try:
-                gradients = list(probes.gradients(trace.edges))
+                gradients = list(probes.gradients(hook.edges))
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError:
                 probes = None  # The main comparison met the same failure, and has said so.
-        for index, call in enumerate(trace.calls):
+        for index, call in enumerate(calls):
             reaching = [found for probe in gradients if (found := probe[index]) is not None]
             self._add_call(call, probes, reaching)
         self._transfers.finish()
 
     def merge_ranks(self, ranks: RankGroup) -> None:
-        by_rank, self._sums = ranks.gather(self._sums), defaultdict(_Sums)
+        by_rank, self._sums = ranks.gather(self._sums), defaultdict(_CandidateSums)
         for found in by_rank:
             for key, sums in found.items():
                 self._sums[key].merge(sums)
 
     @torch.no_grad()
-    def _add_call(self, call: Call, probes: Probes | None, gradients: Sequence[Tensor]) -> None:
+    def _add_call(self, call: Call, probes: Probes | None = None, gradients: Sequence[Tensor] = ()) -> None:
         def add(key: str | None, output: Tensor) -> None:
             sums = self._sums[call.layer, key]
             sums.local.add(call.output, output, may_hold_masks, self._transfers)
@@ -118,16 +132,12 @@ class ShadowRun:
 
     def attach(self, layers: Sequence[Layer], output_sqnr_db: float | None) -> tuple[Layer, ...]:
         """The layers with their candidates filled in."""
-
-        def candidates(index: int, layer: Layer) -> Iterator[Candidate]:
-            for shadow in self._shadows.by_layer.get(index, ()):
-                if (index, shadow.candidate.key) in self._sums:
-                    yield self._candidate(index, layer, shadow, output_sqnr_db)
-
-        return tuple(
-            dataclasses.replace(layer, candidates=tuple(candidates(index, layer)))
-            for index, layer in enumerate(layers)
-        )
+        filled = list(layers)
+        for index, shadows in self._shadows.by_layer.items():
+            measured = (each for each in shadows if (index, each.candidate.key) in self._sums)
+            candidates = (self._candidate(index, layers[index], each, output_sqnr_db) for each in measured)
+            filled[index] = dataclasses.replace(layers[index], candidates=tuple(candidates))
+        return tuple(filled)
 
     def _candidate(self, index: int, layer: Layer, shadow: Shadow, output_sqnr_db: float | None) -> Candidate:
         now, then = self._sums[index, None], self._sums[index, shadow.candidate.key]

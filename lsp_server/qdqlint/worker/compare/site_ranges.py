@@ -1,4 +1,4 @@
-"""The ranges of quantized tensors, from which the rules tell why a layer is hurt."""
+"""The ranges of quantized tensors. The page draws them, and rules tell from them why a layer is hurt."""
 
 from __future__ import annotations
 
@@ -8,13 +8,52 @@ import torch
 from torch import Tensor
 
 from qdqlint.report import Evidence
-from qdqlint.worker.compare.distribution import Extremes
+from qdqlint.report.distribution import BINS, Distribution
+from qdqlint.worker.compare.devices import in_float64
 from qdqlint.worker.compare.masks import finding_masks, rules_out_masks
 from qdqlint.worker.compare.model_pair import Site
-from qdqlint.worker.compare.statistics import energy_parts, in_memory_order, total
+from qdqlint.worker.compare.statistics import energy_parts, in_memory_order, sampled, total
 from qdqlint.worker.compare.transfers import Computation
 
 _SAMPLE = 2048
+
+
+class Extremes:
+    """The least and the greatest value of each channel, over all batches."""
+
+    def __init__(self) -> None:
+        self._bounds: tuple[Tensor, Tensor] | None = None
+        self._has_channels = True
+
+    def add(self, lows: Tensor, highs: Tensor) -> None:
+        least, greatest = self._bounds or (lows, highs)
+        if lows.dim() and least.shape == lows.shape:
+            self._bounds = least.minimum(lows), greatest.maximum(highs)
+        else:  # An axis whose length changes, such as that of attention scores, holds no channels.
+            self._has_channels = False
+
+    def merge(self, other: Extremes) -> None:
+        self._has_channels &= other._has_channels
+        if other._bounds:
+            self.add(*other._bounds)
+
+    def distribution(self, sample: Tensor, low: float, high: float) -> Distribution | None:
+        """The histogram of `sample` between `low` and `high`, with these ranges."""
+        if not (math.isfinite(low) and math.isfinite(high) and bool(sample.isfinite().all())):
+            return None
+        positions = (in_float64(sample) - low) / (high - low or 1.0)
+        counts = (positions * BINS).long().clamp(0, BINS - 1).bincount(minlength=BINS)
+        # The extremes are known although the sample may have missed them, and they set the range.
+        ends = [0, -1] if high > low else [0]
+        counts[ends] = counts[ends].clamp(min=1)
+        if not (self._bounds and self._has_channels and all(each.isfinite().all() for each in self._bounds)):
+            return Distribution.of(counts.tolist())
+        lows, highs = (each.tolist() for each in self._bounds)
+        size = math.ceil(len(lows) / BINS)
+        groups = [slice(first, first + size) for first in range(0, len(lows), size)]
+        return Distribution.of(
+            counts.tolist(), [(min(lows[each]), max(highs[each])) for each in groups], size
+        )
 
 
 class SiteRanges:
@@ -25,15 +64,12 @@ class SiteRanges:
         self._low, self._high = math.inf, -math.inf
         self._count = self._clipped = 0
         self._clipping = 0.0
-        self._mask: float | None = None
+        self.mask: float | None = None
+        """The least masked value, if any position was masked."""
         self._channels: Tensor | None = None
         self._extremes = Extremes()
         self._samples: list[Tensor] = []
         self.noise = 0.0
-
-    @property
-    def is_masked(self) -> bool:
-        return self._mask is not None
 
     def adding_weight(self, value: Tensor) -> Computation[None]:
         """Works in the weight's own dtype, since a float copy of a large one may not fit in memory."""
@@ -82,7 +118,7 @@ class SiteRanges:
             self._clipping += total(clipping)
 
     def _add_mask(self, mask: float | None) -> None:
-        self._mask = min((each for each in (self._mask, mask) if each is not None), default=None)
+        self.mask = min((each for each in (self.mask, mask) if each is not None), default=None)
 
     def _add_channels(self, sizes: Tensor) -> None:
         if self._channels is None:
@@ -100,7 +136,7 @@ class SiteRanges:
         self._count += other._count
         self._clipped += other._clipped
         self._clipping += other._clipping
-        self._add_mask(other._mask)
+        self._add_mask(other.mask)
         self.noise += other.noise
         self._extremes.merge(other._extremes)
         self._add_samples(other._samples)
@@ -125,15 +161,11 @@ class SiteRanges:
             channels=len(sizes),
             clipped=self._clipped / self._count,
             clipping_share=min(1.0, self._clipping / self.noise) if self.noise > 0 else 0.0,
-            mask=self._mask,
+            mask=self.mask,
             shared_with=self._site.shared_with,
             distribution=self._extremes.distribution(sample, self._low, self._high),
         )
 
 
 def _sample(value: Tensor) -> Tensor:
-    flat = in_memory_order(value, value)
-    stride = max(1, len(flat) // _SAMPLE)
-    while math.gcd(stride, len(flat)) > 1:  # A common factor would keep to a few channels.
-        stride += 1
-    return flat[::stride].clone()
+    return sampled(in_memory_order(value, value), max(1, value.numel() // _SAMPLE)).clone()

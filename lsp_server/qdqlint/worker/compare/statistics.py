@@ -94,6 +94,13 @@ def in_memory_order(tensor: Tensor, like: Tensor) -> Tensor:
     return tensor.reshape(-1)
 
 
+def sampled(flat: Tensor, step: int) -> Tensor:
+    """About one value in `step`."""
+    while math.gcd(step, len(flat)) > 1:  # With a common factor, the sample would keep to a few channels.
+        step += 1
+    return flat[::step]
+
+
 def energy_parts(tensor: Tensor) -> Tensor:
     """Partial sums of squares, on the tensor's device. `total` adds them up."""
     flat = in_memory_order(tensor, tensor)

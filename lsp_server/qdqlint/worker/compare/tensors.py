@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qdqlint.worker.compare.devices import seeded_generators
+Outputs = dict[str, Tensor]
+"""A tensor for each floating-point output of the model, by names such as `output[0]`."""
 
 SEED_OFFSET = 0x51D3_0000
 """Keeps our seeds from the small ones of scripts: a probe must not repeat the draws that made a weight."""
@@ -102,7 +103,7 @@ def as_float(tensor: Tensor) -> Tensor:
     return tensor.dequantize() if tensor.is_quantized else tensor
 
 
-def float_outputs(output: Any) -> dict[str, Tensor]:
+def float_outputs(output: Any) -> Outputs:
     tensors = ((name, as_float(tensor)) for name, tensor in named_tensors(output, "output"))
     return {name: tensor for name, tensor in tensors if tensor.is_floating_point() and tensor.numel()}
 
@@ -110,7 +111,17 @@ def float_outputs(output: Any) -> dict[str, Tensor]:
 @contextlib.contextmanager
 def same_randomness(seed: int, batch: Batch | None = None) -> Iterator[None]:
     """Makes random ops draw alike in every pass, and leaves the script's generators as they were."""
-    with seeded_generators(SEED_OFFSET + seed):
+    generators = [torch.default_generator]
+    for backend in (torch.cuda, torch.xpu):
+        if backend.is_initialized():
+            generators += backend.default_generators
+    with contextlib.ExitStack() as states:
+        for generator in generators:
+            states.callback(generator.set_state, generator.get_state())
+            generator.manual_seed(SEED_OFFSET + seed)
+        if torch.backends.mps.is_available():  # It does not show its generator.
+            states.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
+            torch.mps.manual_seed(SEED_OFFSET + seed)
         if batch and batch.random_state is not None:
             torch.set_rng_state(batch.random_state)
         yield

@@ -12,7 +12,6 @@ from torch import Tensor
 from qdqlint.report import Layer
 from qdqlint.report.layer import Role
 from qdqlint.report.messages import Measure
-from qdqlint.worker.compare.fingerprint import FingerprintSums
 from qdqlint.worker.compare.layer_sums import LayerSums
 from qdqlint.worker.compare.model_pair import Call, PassHook, Site, Weight
 from qdqlint.worker.compare.outputs import OutputSums
@@ -29,7 +28,6 @@ class Totals:
     def __init__(self, layers: Sequence[Layer]) -> None:
         self.batches = 0
         self.outputs = OutputSums()
-        self.fingerprint = FingerprintSums()
         self.layers = list(map(LayerSums, layers))
         self.ranges: dict[Site, SiteRanges] = {}
         self.has_unlike_ranks = False
@@ -40,7 +38,7 @@ class Totals:
         for weight, error in zip(weights, errors, strict=True):
             site, value = weight.site, weight.value().detach()
             error.add(value, weight.stored(), may_hold_masks=False, transfers=transfers)
-            transfers.start(self._ranges_of(site).adding_weight(value), holds=value.numel())
+            transfers.start(self.ranges_of(site).adding_weight(value), holds=value.numel())
             self.layers[site.layer].sites[site] = None
             channels = value.shape[site.channel_dim] if value.dim() else 1
             self.layers[site.layer].fan_in = math.prod(value.shape) // channels
@@ -49,18 +47,8 @@ class Totals:
             self.layers[weight.site.layer].weight.merge(error)
             self.ranges[weight.site].noise += error.noise
 
-    def add_noise(self, site: Site, value: Tensor, error: Tensor, transfers: TransferQueue) -> None:
-        sums = self.layers[site.layer]
-        sums.sites[site] = None
-        if site.role == "weight":
-            transfers.start(sums.adding_weight_noise(error), holds=error.numel())
-        elif site.quantize:
-            transfers.start(self._ranges_of(site).adding(value.detach(), error), holds=error.numel())
-
-    def _ranges_of(self, site: Site) -> SiteRanges:
-        if site not in self.ranges:
-            self.ranges[site] = SiteRanges(site)
-        return self.ranges[site]
+    def ranges_of(self, site: Site) -> SiteRanges:
+        return self.ranges.get(site) or self.ranges.setdefault(site, SiteRanges(site))
 
     def merge(self, other: Totals) -> dict[Site, Site]:
         """Uses up `other`, the same layers on other batches. Returns our site for each of its sites."""
@@ -69,7 +57,6 @@ class Totals:
         self.has_unlike_ranks |= any(theirs.qparams != ours.qparams for theirs, ours in own_sites.items())
         self.batches += other.batches
         self.outputs.merge(other.outputs)
-        self.fingerprint.merge(other.fingerprint)
         for sums, others in zip(self.layers, other.layers, strict=True):
             sums.merge(others, own_sites)
         for site, ranges in other.ranges.items():
@@ -103,8 +90,12 @@ class SummingHook(PassHook):
     def noise(self, site: Site, value: Tensor, quantized: Callable[[], Tensor]) -> Tensor:
         if not value.numel() or not ("local" in self._measures or "impact" in self._measures):
             return value
-        error = error_of(value, quantized)
-        self._totals.add_noise(site, value, error, self.transfers)
+        sums, error = self._totals.layers[site.layer], error_of(value, quantized)
+        sums.sites[site] = None
+        if site.role == "weight":
+            self.transfers.start(sums.adding_weight_noise(error), error.numel())
+        elif site.quantize:
+            self.transfers.start(self._totals.ranges_of(site).adding(value.detach(), error), error.numel())
         return self.trace.keep(site, value, error) if "impact" in self._measures else value
 
     @torch.no_grad()

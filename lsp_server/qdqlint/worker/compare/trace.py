@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from qdqlint.worker.compare.model_pair import Call, ModelPair, PassHook, Site
-from qdqlint.worker.compare.tensors import Batch, float_outputs, same_randomness
+from qdqlint.worker.compare.model_pair import ModelPair, PassHook, Site
+from qdqlint.worker.compare.tensors import Batch, Outputs, float_outputs, same_randomness
 
 
 @dataclass(frozen=True)
@@ -42,44 +42,9 @@ def error_of(value: Tensor, quantized: Callable[[], Tensor]) -> Tensor:
     return quantized().float() - value.float()
 
 
-class OutputTrace(PassHook):
-    """Keeps one batch's calls of some layers, with the handle on the gradient of each one's output."""
-
-    def __init__(self, wanted: Callable[[int], bool]) -> None:
-        self._wanted = wanted
-        self.calls: list[Call] = []
-        self.edges: list[GradientEdge] = []
-
-    def call(self, layer: int, output: Tensor, describe: Callable[[], Call]) -> Tensor:
-        if not self._wanted(layer):
-            return output
-        alias, edge = tracked(output)
-        self.calls.append(describe())
-        self.edges.append(edge)
-        return alias
-
-
-@dataclass(frozen=True)
-class ForEachCall(PassHook):
-    """Shows each call to a function, and keeps nothing."""
-
-    receive: Callable[[Call], None]
-
-    def call(self, layer: int, output: Tensor, describe: Callable[[], Call]) -> Tensor:
-        self.receive(describe())
-        return output
-
-
-def float_pass(
-    models: ModelPair, batch: Batch, seed: int, hook: PassHook, gradients: bool
-) -> dict[str, Tensor]:
+def float_pass(models: ModelPair, batch: Batch, seed: int, hook: PassHook, gradients: bool) -> Outputs:
     with torch.set_grad_enabled(gradients), same_randomness(seed, batch):
         return float_outputs(models.run_float(batch, hook))
-
-
-def trace_noise(models: ModelPair, batch: Batch, seed: int) -> tuple[NoiseTrace, dict[str, Tensor]]:
-    trace = NoiseTrace()
-    return trace, float_pass(models, batch, seed, trace, gradients=True)
 
 
 def tracked(value: Tensor) -> tuple[Tensor, GradientEdge]:

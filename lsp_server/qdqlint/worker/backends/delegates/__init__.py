@@ -1,1 +1,1 @@
-"""What differs between backends. A new one is a subclass of `Backend` and a line in `registry`."""
+"""What differs between backends. A new one is a file with a `Backend`, and a line in `registry`."""

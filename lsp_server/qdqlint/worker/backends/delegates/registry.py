@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from qdqlint.worker.backends.delegates import arm
+from qdqlint.worker.backends.delegates import ethos_u, tosa, vgf
 from qdqlint.worker.backends.delegates.backend import Backend, specs_of
 from qdqlint.worker.backends.lowering_record import LoweringRecord
 
 BACKENDS = {
     "XnnpackBackend": Backend("XNNPACK"),
-    "TOSABackend": arm.Tosa("TOSA"),
-    "EthosUBackend": arm.EthosU("Ethos-U"),
-    "VgfBackend": arm.Vgf("VGF"),
+    "TOSABackend": tosa.Tosa("TOSA"),
+    "EthosUBackend": ethos_u.EthosU("Ethos-U"),
+    "VgfBackend": vgf.Vgf("VGF"),
 }
 
 
@@ -26,3 +26,7 @@ def destinations(record: LoweringRecord) -> dict[Backend, str]:
     asked = (getattr(partitioner, "delegation_spec", None) for partitioner in record.partitioners)
     holders = [*filter(None, asked), *record.partitions]
     return {backend_of(each): backend_of(each).target(specs_of(each)) for each in holders}
+
+
+def missing_compiler(record: LoweringRecord) -> str | None:
+    return next(filter(None, (backend.missing_compiler() for backend in destinations(record))), None)

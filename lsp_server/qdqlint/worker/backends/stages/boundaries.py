@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict
-from typing import Any
 
 from torch import Tensor
 from torch.fx import Node
@@ -13,7 +12,6 @@ from qdqlint.worker.backends import nodes
 from qdqlint.worker.backends.layer_map import LayerMap
 from qdqlint.worker.backends.nodes import StaticQParams
 from qdqlint.worker.backends.program import Program
-from qdqlint.worker.backends.stages.deviation import Precision
 from qdqlint.worker.flows.graphs import ops
 
 
@@ -34,32 +32,6 @@ def boundaries_of(program: Program, layer_map: LayerMap) -> list[Node]:
         return is_result and is_tensor and not all(is_fused(node, reader) for reader in node.users)
 
     return [node for node in program.calls if node not in program.constants and is_boundary(node)]
-
-
-def real_value(node: Node, value: Any) -> Any:
-    qparams = StaticQParams.of(node) if nodes.is_quantize(node) else None
-    return qparams.real(value) if qparams else value
-
-
-def precision_of(node: Any) -> Precision:
-    """That of the nearest quantization before `node`, past ops that only rearrange values."""
-    while isinstance(node, Node):
-        if qparams := StaticQParams.of(node):
-            return Precision(qparams.scale)
-        if any(_is_dynamic(each) for each in node.all_input_nodes):
-            return Precision(dynamic=True)
-        passes_on = nodes.short_name(node) in ops.RESHAPES | ops.SELECTIONS | ops.CLAMPS
-        node = node.all_input_nodes[0] if passes_on else None
-    return Precision()
-
-
-def _is_dynamic(node: Node) -> bool:
-    while nodes.short_name(node) in ops.RESHAPES:
-        node = node.all_input_nodes[0]
-    if not nodes.is_dequantize(node):
-        return False
-    scales = (each.all_input_nodes[0] for each in node.all_input_nodes if each.target is operator.getitem)
-    return any(map(nodes.chooses_scales, scales))
 
 
 def counterparts(boundaries: list[Node], earlier: Program, later: Program) -> dict[Node, Node]:

@@ -3,41 +3,30 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
-from qdqlint.report.figures import EXACT_DB
+from qdqlint.report.figures import EXACT_DB, sqnr_db
 from qdqlint.report.lowering import Deviation, Tolerance
-from qdqlint.worker.backends.program import Leaves
+from qdqlint.worker.backends import nodes
+from qdqlint.worker.backends.program import Leaves, Program
 from qdqlint.worker.compare.devices import in_float64
 from qdqlint.worker.compare.statistics import ErrorSums
+from qdqlint.worker.flows.graphs import ops
 
 _DYNAMIC_STEPS = 64
 """A kernel that quantizes dynamically picks scales of its own, so it shares no rounding with the graph."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Precision:
-    """How finely a tensor can be expected to agree."""
-
-    scale: float | None = None
-    dynamic: bool = False
-
-    def step(self, expected: Tensor) -> float | None:
-        if self.scale is not None or not expected.is_floating_point():
-            return self.scale
-        if not self.dynamic and expected.element_size() > 2:
-            return None
-        span = 2 * float(expected.float().nan_to_num(0, 0, 0).abs().max())
-        return span / _DYNAMIC_STEPS if self.dynamic else span * torch.finfo(expected.dtype).eps
-
-
 def deviation_of(
-    name: str, expected: Any, found: Any, precision: Precision, tolerance: Tolerance
+    node: Any, expected: Any, found: Any, tolerance: Tolerance, name: str = "output"
 ) -> Deviation:
+    """`node` has computed `expected`, and decides how large a step of quantization is."""
     if not isinstance(expected, Tensor | int | float):
         return Deviation(name)
     if not isinstance(found, Tensor | int | float):
@@ -47,7 +36,7 @@ def deviation_of(
         return Deviation(name, malformed=f"has the shape {list(found.shape)}, not {list(expected.shape)}")
     if not expected.numel():
         return Deviation(name)
-    step = precision.step(expected)
+    step = _step(node, expected)
     want, got = (
         in_float64(torch.view_as_real(each) if each.is_complex() else each) for each in (expected, found)
     )
@@ -59,6 +48,30 @@ def deviation_of(
     return Deviation(name, index, wanted, given, margin, step, int((excess > 0).sum()), excess.numel())
 
 
+def _step(node: Any, expected: Tensor) -> float | None:
+    """That of the nearest quantization before `node`, past ops that only rearrange values."""
+    is_dynamic = False
+    while isinstance(node, Node) and not is_dynamic:
+        if qparams := nodes.StaticQParams.of(node):
+            return qparams.scale
+        is_dynamic = any(map(_is_dynamic, node.all_input_nodes))
+        passes_on = nodes.short_name(node) in ops.RESHAPES | ops.SELECTIONS | ops.CLAMPS
+        node = node.all_input_nodes[0] if passes_on else None
+    if not expected.is_floating_point() or (not is_dynamic and expected.element_size() > 2):
+        return None
+    span = 2 * float(expected.float().nan_to_num(0, 0, 0).abs().max())
+    return span / _DYNAMIC_STEPS if is_dynamic else span * torch.finfo(expected.dtype).eps
+
+
+def _is_dynamic(node: Node) -> bool:
+    while nodes.short_name(node) in ops.RESHAPES:
+        node = node.all_input_nodes[0]
+    if not nodes.is_dequantize(node):
+        return False
+    scales = (each.all_input_nodes[0] for each in node.all_input_nodes if each.target is operator.getitem)
+    return any(map(nodes.chooses_scales, scales))
+
+
 def worst(deviations: Iterable[Deviation]) -> Deviation:
     """The one furthest out of tolerance, with its tensor's counts summed over all batches."""
     found = list(deviations) or [Deviation("output")]
@@ -68,19 +81,18 @@ def worst(deviations: Iterable[Deviation]) -> Deviation:
     return dataclasses.replace(first, outside=outside, values=values)
 
 
-def output_name(index: int, count: int) -> str:
-    return f"output[{index}]" if count > 1 else "output"
-
-
 def deviation_of_outputs(
-    expected: Sequence[Leaves], found: Sequence[Leaves], precisions: Sequence[Precision], tolerance: Tolerance
+    program: Program, expected: Sequence[Leaves], found: Sequence[Leaves], tolerance: Tolerance
 ) -> Deviation:
-    if len(expected[0]) != len(found[0]):
-        return Deviation("output", malformed=f"has {len(found[0])} tensors, not {len(expected[0])}")
+    """The outputs of `program` decide how large each one's step is."""
+    count, sources = len(expected[0]), dict(enumerate(program.outputs))
+    if len(found[0]) != count:
+        return Deviation("output", malformed=f"has {len(found[0])} tensors, not {count}")
+    names = [f"output[{index}]" if count > 1 else "output" for index in range(count)]
     return worst(
-        deviation_of(output_name(index, len(want)), want[index], got[index], precisions[index], tolerance)
+        deviation_of(sources.get(index), want[index], got[index], tolerance, name)
         for want, got in zip(expected, found, strict=True)
-        for index in range(len(want))
+        for index, name in enumerate(names)
     )
 
 
@@ -97,5 +109,4 @@ def sqnr_of_outputs(expected: Sequence[Leaves], found: Sequence[Leaves]) -> floa
     sums = ErrorSums()
     for want, got in [pair for pair in pairs if pair[0].is_floating_point()] or pairs:
         sums.add(want, got)
-    error = sums.error()
-    return error.sqnr_db if error else EXACT_DB
+    return sqnr_db(sums.signal, sums.noise)

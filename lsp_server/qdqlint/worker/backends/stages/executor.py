@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
@@ -22,21 +22,45 @@ _BATCHES = 2
 """Enough to see state carried from call to call. The TOSA reference model takes many seconds for each."""
 
 
-@dataclass(frozen=True)
 class StageExecutor:
-    """Holds the batches and the buffers' first values that all stages of one lowering are run with."""
+    """Holds the batches and the buffers' first values that all stages of one lowering are run with.
 
-    exported: Program
-    batches: list[Leaves]
-    state: Mapping[str, Tensor]
+    The batches are those of `offered` that the exported program takes, or else its example inputs.
+    """
+
+    def __init__(self, record: LoweringRecord, offered: Iterable[Leaves]) -> None:
+        self.record = record
+        self.programs = record.stages
+        self.exported = record.stages["exported"]
+        programs = (*reversed(record.stages.values()), self.exported)
+        state = {name: value for program in programs for name, value in program.state.items()}
+        buffers = record.stages["serialized"].buffers if "serialized" in record.stages else {}
+        unsaved = (name for node, name in buffers.items() if not node.meta.get("et_init_buffer"))
+        self._zeroed = [name for name in unsaved if name in state and state[name].any()]
+        self._state = state | {name: torch.zeros_like(state[name]) for name in self._zeroed}
+
+        inputs = self.exported.inputs
+        batches = list(islice(filter(None, (_fitted(batch, inputs) for batch in offered)), _BATCHES))
+        if not batches and record.example is not None and len(record.example) == len(inputs):
+            batches = [record.example]
+        self.batches = (batches * _BATCHES)[:_BATCHES] if state else batches
+
+    def notes(self) -> list[str]:
+        names = ", ".join(f"`{name}`" for name in self._zeroed)
+        note = (
+            f"The .pte does not hold the first value of {names}, so every stage starts with zeros there. "
+            "ExecuTorch's `InitializedMutableBufferPass` would store it."
+        )
+        return [note] * bool(names)
 
     def in_pytorch(self, program: Program, on_result: OnResult = lambda node, value: value) -> list[Leaves]:
+        """Its outputs have been through `real_outputs`."""
         with same_randomness(0):
-            return list(program.run(self._inputs_of(program), self.state, on_result))
+            return self.real_outputs(program.run(self._inputs_of(program), self._state, on_result))
 
     def natively(self, record: LoweringRecord, stage: StageName) -> list[Leaves]:
-        """Only for a child process."""
-        program = record.stages[stage].program
+        """Only for a child process. `record` may be that of another lowering of the same model."""
+        program = record.stages[stage]
         batches = self._inputs_of(program)
         if stage == "serialized":
             backends = [partition.backend_id for partition in program.delegates.values()]
@@ -45,7 +69,7 @@ class StageExecutor:
             return [execute(batch)[-len(program.outputs) :] for batch in batches]
         loaded = {call: backend_of(each).load(each) for call, each in program.delegates.items()}
         with same_randomness(0):
-            return list(program.run(batches, self.state, partitions=loaded))
+            return list(program.run(batches, self._state, partitions=loaded))
 
     def _inputs_of(self, program: Program) -> list[Leaves]:
         """A pass such as `QuantizeInputs` leaves the first quantization to the caller."""
@@ -59,7 +83,7 @@ class StageExecutor:
 
         return [list(map(adapted, batch, program.inputs, self.exported.inputs)) for batch in self.batches]
 
-    def real_outputs(self, outputs: list[Leaves]) -> list[Leaves]:
+    def real_outputs(self, outputs: Iterable[Leaves]) -> list[Leaves]:
         """Dequantizes what a pass such as `QuantizeOutputs` has left as integers."""
         by_output = [
             StaticQParams.of(node) if isinstance(node, Node) and nodes.is_dequantize(node) else None
@@ -74,18 +98,6 @@ class StageExecutor:
         return [
             list(map(adapted, each, by_output)) if len(each) == len(by_output) else each for each in outputs
         ]
-
-
-def fitting_batches(record: LoweringRecord, offered: Iterator[Leaves], is_stateful: bool) -> list[Leaves]:
-    """Those of `offered` that the exported program takes, or else its example inputs."""
-    inputs = record.stages["exported"].program.inputs
-    batches: list[Leaves] = []
-    for batch in offered:
-        if len(batches) < _BATCHES and (fitted := _fitted(batch, inputs)):
-            batches.append(fitted)
-    if not batches and record.example is not None and len(record.example) == len(inputs):
-        batches = [record.example]
-    return (batches * _BATCHES)[:_BATCHES] if is_stateful else batches
 
 
 def _fitted(batch: Leaves, inputs: Sequence[Node]) -> Leaves | None:
@@ -110,16 +122,3 @@ def _admits(dimension: Any, size: int) -> bool:
     if isinstance(dimension, int):
         return dimension == size
     return size in dimension.node.shape_env.bound_sympy(dimension.node.expr)
-
-
-def starting_state(
-    record: LoweringRecord, programs: Sequence[Program]
-) -> tuple[dict[str, Tensor], list[str]]:
-    """The buffers' first values, and the names of those that are zeroed because the `.pte` lacks them."""
-    state = {name: value for program in reversed(programs) for name, value in program.state.items()}
-    state |= record.stages["exported"].program.state
-    serialized = record.program("serialized")
-    buffers = serialized.buffers.items() if serialized else ()
-    unsaved = (name for node, name in buffers if not node.meta.get("et_init_buffer"))
-    lost = [name for name in unsaved if name in state and state[name].any()]
-    return state | {name: torch.zeros_like(state[name]) for name in lost}, lost

@@ -27,7 +27,7 @@ def relowered(record: LoweringRecord, stage: StageName, outputs: Sequence[Node])
     exir = importlib.import_module("executorch.exir")
     for backend in BACKENDS.values():
         backend.before_relowering()
-    program = _with_outputs(record.stages["edge"].program, outputs)
+    program = _with_outputs(record.stages["edge"], outputs)
     unchecked = exir.EdgeCompileConfig(_check_ir_validity=False)
     manager = exir.EdgeProgramManager({record.method: program}, compile_config=unchecked)
     for partitioner in record.partitioners:
@@ -37,26 +37,6 @@ def relowered(record: LoweringRecord, stage: StageName, outputs: Sequence[Node])
         manager = manager.to_executorch(record.config)
         record = dataclasses.replace(record.reaching("serialized", manager), serialized=manager)
     return record
-
-
-def last_of(boundaries: Sequence[Node]) -> list[Node]:
-    """Those of `boundaries` that no later one is computed from."""
-    needed: set[Node] = set()
-    kept = []
-    for boundary in reversed(boundaries):
-        if boundary not in needed:
-            kept.append(boundary)
-            needed |= _ancestors(boundary, needed)
-    return kept[::-1]
-
-
-def _ancestors(node: Node, known: set[Node]) -> set[Node]:
-    found, pending = {node}, [node]
-    while pending:
-        fresh = set(pending.pop().all_input_nodes) - found - known
-        found |= fresh
-        pending += fresh
-    return found
 
 
 def _with_outputs(edge: Program, outputs: Sequence[Node]) -> ExportedProgram:

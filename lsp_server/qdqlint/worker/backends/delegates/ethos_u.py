@@ -1,15 +1,26 @@
-"""Vela's estimates. It reports on layers only when asked, so we run it a second time."""
+"""Arm's Ethos-U backend."""
 
 from __future__ import annotations
 
 import csv
-import importlib
+import importlib.util
+import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from qdqlint.report.lowering import Estimate, LayerEstimate, Site
+from qdqlint.worker.backends.delegates.backend import PartitionDetails, specs_of
+from qdqlint.worker.backends.delegates.tosa import INSTALL_ARM_TOOLS, CompiledFromTosa
+from qdqlint.worker.backends.isolation import NativeError, isolated
+from qdqlint.worker.backends.layer_map import LayerMap
 
+_SIMULATORS = {
+    "u55": "FVP_Corstone_SSE-300_Ethos-U55",
+    "u65": "FVP_Corstone_SSE-300_Ethos-U65",
+    "u85": "FVP_Corstone_SSE-320",
+}
 _AREAS = {
     "sram": "SRAM",
     "dram": "DRAM",
@@ -18,10 +29,37 @@ _AREAS = {
 }
 
 
-def compile_again(
+class EthosU(CompiledFromTosa):
+    """Arm's NPUs, whose compiler Vela also estimates cycles and memory."""
+
+    compiler = "ethosu.backend", "EthosUBackend._compile_tosa_flatbuffer"
+
+    def missing_compiler(self) -> str | None:
+        return None if importlib.util.find_spec("ethosu") else f"Vela is not installed: {INSTALL_ARM_TOOLS}"
+
+    def cannot_run_serialized(self, target: str) -> str:
+        simulator = next((tool for core, tool in _SIMULATORS.items() if core in target), "a Corstone FVP")
+        state = "qdqlint does not drive" if shutil.which(simulator) else "is not installed"
+        return f"An Ethos-U program runs only on the NPU or on the simulator {simulator}, which {state}."
+
+    def inspect(self, partition: Any, layer_map: LayerMap, estimates: bool, files: bool) -> PartitionDetails:
+        details = super().inspect(partition, layer_map, estimates, files)
+        if estimates:
+            flatbuffer, nodes = self.tosa_of(partition)
+            flags = specs_of(partition)["compile_flags"].decode().split()
+            layers = {name: layer_map.of(node) for name, node in nodes.items()}
+            try:
+                details.estimate, made = isolated(lambda: _run_vela(flatbuffer, flags, layers))
+                details.files = made | details.files
+            except NativeError as error:
+                details.notes.append(f"Vela gave no estimates: {error}")
+        return details
+
+
+def _run_vela(
     flatbuffer: bytes, flags: Sequence[str], by_tensor: Mapping[str, Site]
 ) -> tuple[Estimate, dict[str, bytes]]:
-    """Returns the estimate and Vela's files. `by_tensor` gives the layer behind each TOSA tensor."""
+    """Vela reports on layers only when asked, so we compile again. `by_tensor` gives each tensor's layer."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "out.tosa").write_bytes(flatbuffer)
@@ -32,15 +70,14 @@ def compile_again(
         with importlib.import_module("numpy").load(folder / "out_vela.npz") as compiled:
             files = {".command-stream.bin": compiled["cmd_data"].tobytes()}
         files[".vela-summary.csv"] = summary.read_bytes()
-        layers: tuple[LayerEstimate, ...] = ()
         if per_layer.exists():
             files[".vela-layers.csv"] = per_layer.read_bytes()
-            layers = _layers(_rows(per_layer), by_tensor)
-        return _estimate(_rows(summary)[0], layers), files
+    layers = _layers(_rows(files.get(".vela-layers.csv", b"")), by_tensor)
+    return _estimate(_rows(files[".vela-summary.csv"])[0], layers), files
 
 
-def _rows(path: Path) -> list[dict[str, str]]:
-    return list(csv.DictReader(path.read_text(encoding="utf-8").splitlines()))
+def _rows(table: bytes) -> list[dict[str, str]]:
+    return list(csv.DictReader(table.decode().splitlines()))
 
 
 def _whole(text: str) -> int:
