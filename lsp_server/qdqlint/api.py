@@ -62,16 +62,12 @@ class Comparison:
         return conversion_to_json(self.run)
 
     def __repr__(self) -> str:
-        rows = [FIGURES_HEADER, *self._rows()]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-
-        def aligned(row: Iterable[str]) -> str:
-            cells = enumerate(zip(row, widths, strict=True))
-            return "  ".join(
-                cell.ljust(width) if column < 2 else cell.rjust(width) for column, (cell, width) in cells
-            )
-
-        return "\n".join([self._title(), "", *map(aligned, rows), "", *self._remarks()]).rstrip()
+        columns = []
+        for index, cells in enumerate(zip(FIGURES_HEADER, *self._rows(), strict=True)):
+            pad, width = str.ljust if index < 2 else str.rjust, max(map(len, cells))
+            columns.append([pad(cell, width) for cell in cells])
+        rows = map("  ".join, zip(*columns, strict=True))
+        return "\n".join([self._title(), "", *rows, "", *self._remarks()]).rstrip()
 
     def _repr_html_(self) -> str:
         def row(tag: str, cells: Iterable[str]) -> str:

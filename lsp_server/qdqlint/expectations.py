@@ -105,15 +105,14 @@ def _flattened(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, A
     """TOML reads an unquoted `aten.add.Tensor = 1` as nested tables."""
     for key, value in table.items():
         if isinstance(value, dict) and value and not value.keys() & _BOUNDS:
-            if nearly := [each for each in value if _is_nearly_a_bound(each)]:
+            nearly = [
+                each for each in value if each in ("min", "max") or nearest(each, _BOUNDS, SURELY_MEANT)
+            ]
+            if nearly:
                 raise ValueError(f"has `{prefix}{key}.{min(nearly)}`; bounds are `at-least` and `at-most`")
             yield from _flattened(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value
-
-
-def _is_nearly_a_bound(key: str) -> bool:
-    return key in ("min", "max") or bool(nearest(key, _BOUNDS, SURELY_MEANT))
 
 
 def _annotations(value: Any) -> ExpectedAnnotations:

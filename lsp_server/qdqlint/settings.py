@@ -120,30 +120,29 @@ class Settings:
 
     def overridden(self, table: Mapping[str, Any], origin: str, base: Path) -> Settings:
         """These settings with `table` over them. Its relative paths start at `base`."""
-        changes: dict[str, Any] = {}
-        for key, value in table.items():
-            name = key.replace("-", "_")
-            if name not in _HINTS:
-                raise _unknown(key, origin)
-            try:
-                if name == "profiles":
-                    changes[name] = self.profiles | _profiles(value, origin, base)
-                else:
-                    changes[name] = _parsed(name, value, base)
-            except ValueError as error:
-                raise SettingsError(f"{origin}: `{key}` {error}") from None
-        return dataclasses.replace(self, **changes)
+        changes = _fields(table, origin, base)
+        profiles = self.profiles | changes.pop("profiles", {})
+        return dataclasses.replace(self, **changes, profiles=profiles)
 
 
 _HINTS = {name: hint for name, hint in typing.get_type_hints(Settings).items() if name != "baseline"}
 _KEYS = [name.replace("_", "-") for name in _HINTS]
 
 
-def _unknown(key: str, origin: str, *more: str) -> SettingsError:
-    nested = (f"expect.{each}" for each in expectations.KEYS)
-    return SettingsError(
-        f"{origin}: unknown setting `{printable(key)}`{did_you_mean(key, (*_KEYS, *nested, *more))}"
-    )
+def _fields(table: Mapping[str, Any], origin: str, base: Path, *other_keys: str) -> dict[str, Any]:
+    """The checked values of a table, by the names of their fields."""
+    fields = {}
+    for key, value in table.items():
+        if (name := key.replace("-", "_")) not in _HINTS:
+            known = (*_KEYS, *(f"expect.{each}" for each in expectations.KEYS), *other_keys)
+            raise SettingsError(f"{origin}: unknown setting `{printable(key)}`{did_you_mean(key, known)}")
+        try:
+            fields[name] = (
+                _profiles(value, origin, base) if name == "profiles" else _parsed(name, value, base)
+            )
+        except ValueError as error:
+            raise SettingsError(f"{origin}: `{key}` {error}") from None
+    return fields
 
 
 def load(script: Path) -> Settings:
@@ -200,14 +199,8 @@ def _profiles(tables: Any, origin: str, base: Path) -> dict[str, Profile]:
             raise ValueError(
                 f"has a profile `{name}` whose `script` is no path, or that names other profiles"
             )
-        where = f"{origin}, profile `{name}`"
-        if unknown := [key for key in rest if key.replace("-", "_") not in _HINTS]:
-            raise _unknown(unknown[0], where, "script")
-        checked = Settings().overridden(rest, where, base)
-        fields = (key.replace("-", "_") for key in rest)
-        profiles[name] = Profile(
-            script and os.path.realpath(base / script), {key: getattr(checked, key) for key in fields}
-        )
+        fields = _fields(rest, f"{origin}, profile `{name}`", base, "script")
+        profiles[name] = Profile(script and os.path.realpath(base / script), fields)
     return profiles
 
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 import argparse
 import dataclasses
 from pathlib import Path
+from typing import get_args
 
 from qdqlint.cli import running
 from qdqlint.cli.formats import github_format, json_format, sarif_format, text_format
 from qdqlint.printable import printable
 from qdqlint.report.baseline import read_baseline
+from qdqlint.report.messages import Until
 from qdqlint.report.serialization import MalformedError
 from qdqlint.session.diagnostics.view import DiagnosisView
 from qdqlint.session.fixing.offers import Offers
@@ -26,12 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--margin", type=float, metavar="DB", help="how much worse than the baseline is allowed"
     )
-    parser.add_argument(
-        "--until",
-        choices=("convert", "lowered", "end"),
-        default="end",
-        help="end the script at the first such event",
-    )
+    parser.add_argument("--until", choices=get_args(Until), help="end the script at the first such event")
     parser.add_argument(
         "--verify-fixes",
         action="store_true",
@@ -43,7 +40,7 @@ def run(options: argparse.Namespace) -> int:
     with running.open_session(options, reruns=options.verify_fixes) as session:
         if options.baseline:
             session.settings = _with_baseline(session.settings, options.baseline, options.margin)
-        cached = running.bring_up_to_date(session, options, options.until)
+        cached = running.bring_up_to_date(session, options)
         view = running.view_of(session)
         offers = Offers(session, view)
         if options.verify_fixes and offers.is_current:

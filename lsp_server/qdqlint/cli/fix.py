@@ -56,11 +56,12 @@ def run(options: argparse.Namespace) -> int:
 
     # With --diff, stdout is a patch and nothing else.
     stream = sys.stderr if options.diff else sys.stdout
+    heading = (
+        [] if result.reached else ["The target is out of reach, so nothing was changed. The best found:"]
+    )
+    print(*heading, *result.summary, sep="\n", file=stream)
     if not result.reached:
-        print("The target is out of reach, so nothing was changed. The best found:", file=stream)
-        print(*result.summary, sep="\n", file=stream)
         return running.FINDINGS
-    print(*result.summary, sep="\n", file=stream)
     if not result.edits:
         print("The target is met already, so nothing was changed.", file=stream)
     else:

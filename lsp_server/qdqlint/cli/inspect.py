@@ -34,12 +34,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     with running.open_session(options) as session:
         if options.dump:
-            folder = _writable_folder(options.dump)
-            with running.progress_bar() as callbacks:
-                session.analyze(callbacks, dump_dir=folder)
-            cached = False
-        else:
-            cached = running.bring_up_to_date(session, options)
+            _make_folder(options.dump)
+        cached = running.bring_up_to_date(session, options)
         view = running.view_of(session)
     report = view.report
     if options.format == "json":
@@ -60,7 +56,7 @@ def run(options: argparse.Namespace) -> int:
     return running.CLEAN
 
 
-def _writable_folder(path: Path) -> str:
+def _make_folder(path: Path) -> None:
     """Before the run, which may take an hour."""
     try:
         path.mkdir(parents=True, exist_ok=True)
@@ -69,4 +65,3 @@ def _writable_folder(path: Path) -> str:
         raise running.UsageError(f"cannot dump into {path}: {reason}") from None
     if not os.access(path, os.W_OK):
         raise running.UsageError(f"cannot dump into {path}: it is not writable")
-    return os.path.abspath(path)

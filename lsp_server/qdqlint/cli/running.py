@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import NoReturn
 
 from qdqlint import settings as configuration
-from qdqlint.report.messages import Until
 from qdqlint.session.cache import Cache
 from qdqlint.session.diagnostics.diagnosis import Diagnosis
 from qdqlint.session.diagnostics.view import DiagnosisView
@@ -64,6 +63,7 @@ def add_script_arguments(parser: argparse.ArgumentParser) -> None:
         help="let the runs that qdqlint starts itself change your files",
     )
     parser.add_argument("--no-cache", action="store_true", help="run the script even if nothing has changed")
+    parser.set_defaults(until="end", dump=None)  # Only some commands have these flags.
 
 
 @contextlib.contextmanager
@@ -141,21 +141,19 @@ def _for_a_rank(settings: Settings, reruns: bool) -> Settings:
 
 def _run_as_other_rank(session: Session, options: argparse.Namespace) -> NoReturn:
     """Measures this rank's shard. Rank 0 alone says what came of it, and has the exit status."""
-    callbacks = RunCallbacks(output=_echo)
-    dump = getattr(options, "dump", None)
-    session.analyze(callbacks, getattr(options, "until", "end"), dump_dir=dump and os.path.abspath(dump))
+    session.analyze(RunCallbacks(output=_echo), options.until, options.dump and os.path.abspath(options.dump))
     if session.failed and session.failed.failure and session.failed.failure.kind == "environment":
         raise UsageError(session.failed.failure.message)  # The other ranks may never hear of this one.
     sys.exit(CLEAN)
 
 
-def bring_up_to_date(session: Session, options: argparse.Namespace, until: Until = "end") -> bool:
+def bring_up_to_date(session: Session, options: argparse.Namespace) -> bool:
     """Returns whether the cache had the answer."""
-    if not options.no_cache and session.is_answered(until):
+    if not (options.no_cache or options.dump) and session.is_answered(options.until):
         session.keep_own_streams()
         return True
     with progress_bar() as callbacks:
-        session.analyze(callbacks, until)
+        session.analyze(callbacks, options.until, options.dump and os.path.abspath(options.dump))
     return False
 
 

@@ -10,7 +10,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from qdqlint.server.app import serve  # Importing pygls takes longer than a whole `check` from the cache.
+    from qdqlint.server.stdio import serve  # Importing pygls takes longer than a `check` from the cache.
 
     serve()
     return 0

@@ -1,11 +1,9 @@
-"""Puts the features together."""
+"""Makes a server with all of its features and commands."""
 
 from __future__ import annotations
 
-import logging
-import sys
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 from lsprotocol import types
 
@@ -14,9 +12,7 @@ from qdqlint.server.code_lens import code_lenses
 from qdqlint.server.definition import definition
 from qdqlint.server.hover import hover
 from qdqlint.server.inlay_hints import inlay_hints
-from qdqlint.server.protocol import StrictProtocol
 from qdqlint.server.server import Server
-from qdqlint.server.transport import listen
 
 _FEATURES: dict[str, Callable[..., Any]] = {
     types.INITIALIZE: lifecycle.initialize,
@@ -50,16 +46,3 @@ def create() -> Server:
     for name, command in commands.COMMANDS.items():
         server.command(name)(command)
     return server
-
-
-def serve() -> None:
-    # pygls warns of each cancellation that comes too late, and editors show that among the script's output.
-    logging.getLogger("pygls").setLevel(logging.ERROR)
-    server = create()
-    try:
-        listen(server)
-    finally:
-        server.tasks.cancel_all()
-        server.scripts.workers.close()
-    if not cast(StrictProtocol, server.protocol).was_shut_down:
-        sys.exit(1)  # As the specification asks.

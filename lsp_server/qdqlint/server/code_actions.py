@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 
 from lsprotocol import types
 from pygls.exceptions import JsonRpcException, JsonRpcInvalidParams
 
 from qdqlint.printable import printable
 from qdqlint.report.serialization import MalformedError, from_plain, to_plain
-from qdqlint.server import runs
+from qdqlint.server import scheduling
 from qdqlint.server.diagnostics import to_lsp
 from qdqlint.server.scripts import Script
 from qdqlint.server.server import Server
@@ -62,15 +63,12 @@ async def _measure(server: Server, script: Script, path: str, lines: range, wait
         if wait and is_flagged and (run := server.tasks.run_in_progress(script.path)):
             await run.over.wait()
         offers = [offer for offer, _ in _offers(script, path, lines)]
-        for task in runs.measure(server, script, offers, Urgency.AWAITED_FIX):
+        for task in scheduling.measure(server, script, offers, Urgency.AWAITED_FIX):
             if wait:
                 await task.over.wait()
 
-    waiting = asyncio.ensure_future(all_measured())
-    done, _ = await asyncio.wait(
-        [waiting], timeout=_PATIENCE_S if is_flagged else _PATIENCE_WITHOUT_A_FINDING_S
-    )
-    waiting.result() if done else waiting.cancel()
+    with contextlib.suppress(asyncio.TimeoutError):  # The trials go on, and the offers show as not measured.
+        await asyncio.wait_for(all_measured(), _PATIENCE_S if is_flagged else _PATIENCE_WITHOUT_A_FINDING_S)
 
 
 def _actions(server: Server, script: Script, path: str, lines: range) -> list[types.CodeAction]:

@@ -14,7 +14,7 @@ from qdqlint.rules.wording import age, counted, decibels, percent
 from qdqlint.server import commands
 from qdqlint.server.scripts import Script
 from qdqlint.server.server import Server
-from qdqlint.server.uris import path_of
+from qdqlint.session.diagnostics.diagnosis import grouped
 from qdqlint.settings import SettingsError
 from qdqlint.source.entry_points import conversion_lines
 
@@ -22,9 +22,8 @@ _Lens = tuple[int, types.Command]
 
 
 def code_lenses(ls: Server, params: types.CodeLensParams) -> list[types.CodeLens]:
-    path = path_of(params.text_document.uri)
-    source = ls.documents.source(path) if path else None
-    if not path or not source:
+    path, source = ls.documents.find(params.text_document.uri)
+    if not source:
         return []
     scripts = [script for script in ls.scripts.using(path) if script.session.record]
     found = [lens for script in scripts for lens in _of_conversions(ls, script, path)]
@@ -81,9 +80,10 @@ def _of_conversions(server: Server, script: Script, path: str) -> Iterator[_Lens
 
 
 def _of_classes(server: Server, script: Script, path: str, origin: str) -> Iterator[_Lens]:
-    classes = script.view.on_lines(script.view.diagnosis.instances_by_class, path, range(1, sys.maxsize))
+    diagnosis = script.view.diagnosis
+    classes = grouped(script.view.on_lines(diagnosis.modules_by_class, path, range(1, sys.maxsize)))
     for line, groups in sorted(classes.items()):
-        worst = min((each.layers[0] for each in groups), key=by_impact)
+        worst = min((diagnosis.layers_within(index, names)[0] for index, names in groups), key=by_impact)
         place = script.view.move(worst.definition) if worst.definition else None
         if place and worst.impact is not None:
             figures = f"{decibels(worst.local_sqnr_db)}, {percent(worst.impact)} of the output error"
@@ -93,8 +93,8 @@ def _of_classes(server: Server, script: Script, path: str, origin: str) -> Itera
 
 def _of_outlines(server: Server, script: Script, path: str) -> Iterator[_Lens]:
     for outline in script.view.diagnosis.outlines.values():
-        conversion = script.view.report.conversions[outline.index]
+        conversion = script.view.report.conversions[index := outline.conversion_index]
         built = next(module.definition for module in conversion.tree if module.from_library)
         if line := script.view.line_of(built, path):
             title = f"Outline of {conversion.model} ({counted(len(conversion.layers), 'layer')})"
-            yield line, _command(title, commands.OUTLINE, server.documents.uri(script.path), outline.index)
+            yield line, _command(title, commands.OUTLINE, server.documents.uri(script.path), index)

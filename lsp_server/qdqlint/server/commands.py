@@ -9,20 +9,13 @@ from typing import Any
 from lsprotocol import types
 from pygls.exceptions import JsonRpcInvalidParams
 
-from qdqlint.server import runs
+from qdqlint.server import scheduling
 from qdqlint.server.scripts import Script
 from qdqlint.server.server import Server
 from qdqlint.server.task_queue import Task, Urgency
 from qdqlint.server.uris import path_of
 from qdqlint.server.workspace_edits import workspace_edit
-from qdqlint.session.fixing.fixer import (
-    REST_NOT_RUN,
-    CannotFixError,
-    Fixer,
-    FixResult,
-    bring_up_to_date,
-    goal_of,
-)
+from qdqlint.session.fixing import fixer
 from qdqlint.session.workers import RunCallbacks
 from qdqlint.settings import SettingsError
 from qdqlint.source.entry_points import conversion_lines
@@ -39,7 +32,7 @@ def analyze(ls: Server, *arguments: Any) -> None:
             raise JsonRpcInvalidParams(f"{script.name} has no profile {arguments[1]!r}.")
         ls.scripts.chosen_profiles[script.path] = arguments[1]
         script = script_of(ls, arguments)
-    runs.analyze(ls, script)
+    scheduling.analyze(ls, script)
 
 
 def report(ls: Server, *arguments: Any) -> dict[str, str]:
@@ -55,7 +48,7 @@ def report(ls: Server, *arguments: Any) -> dict[str, str]:
 def outline(ls: Server, *arguments: Any) -> str:
     """`[script_uri, conversion_index?]`. Opens the outline of a library's model, and returns its URI."""
     outlines = script_of(ls, arguments).view.diagnosis.outlines.values()
-    found = next((each for each in outlines if arguments[1:2] in ((), (each.index,))), None)
+    found = next((each for each in outlines if arguments[1:2] in ((), (each.conversion_index,))), None)
     if not found:
         raise JsonRpcInvalidParams("Only a model that a library built has an outline.")
     reveal(ls, uri := ls.documents.uri(found.path), 1)
@@ -84,13 +77,15 @@ def fix(ls: Server, *arguments: Any) -> None:
     if not all(target is None or type(target) in (int, float) for target in (sqnr_db, metric)):
         raise JsonRpcInvalidParams("A target must be a number.")
     session, loop = script.session, asyncio.get_running_loop()
-    runs.publish_results(ls, script)
+    scheduling.publish_results(ls, script)
 
     def search(callbacks: RunCallbacks) -> None:
         try:
-            bring_up_to_date(session, callbacks)
-            result = Fixer(session, goal_of(session.settings, sqnr_db, metric), callbacks).search()
-        except CannotFixError as error:
+            fixer.bring_up_to_date(session, callbacks)
+            result = fixer.Fixer(
+                session, fixer.goal_of(session.settings, sqnr_db, metric), callbacks
+            ).search()
+        except fixer.CannotFixError as error:
             loop.call_soon_threadsafe(ls.warn, str(error))
         else:
             loop.call_soon_threadsafe(_conclude, ls, result)
@@ -98,7 +93,7 @@ def fix(ls: Server, *arguments: Any) -> None:
     ls.tasks.submit(Task(script.path, f"Fixing {script.name}", Urgency.ASKED, search, ls.show_new_results))
 
 
-def _conclude(server: Server, result: FixResult) -> None:
+def _conclude(server: Server, result: fixer.FixResult) -> None:
     summary = " ".join(result.summary)
     texts = ((server.documents.source(edit.path), edit.source) for edit in result.edits)
     if not result.reached:
@@ -113,7 +108,7 @@ def _conclude(server: Server, result: FixResult) -> None:
         server.workspace_apply_edit(
             types.ApplyWorkspaceEditParams(workspace_edit(server, result.edits), "qdqlint fix")
         )
-        server.inform(f"{summary} {REST_NOT_RUN}.")
+        server.inform(f"{summary} {fixer.REST_NOT_RUN}.")
 
 
 def script_of(server: Server, arguments: tuple[Any, ...]) -> Script:

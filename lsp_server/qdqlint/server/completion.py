@@ -11,7 +11,6 @@ from qdqlint.report import Layer
 from qdqlint.rules.summary import precision
 from qdqlint.rules.wording import decibels, percent
 from qdqlint.server.server import Server
-from qdqlint.server.uris import path_of
 from qdqlint.source.text import Position, Source, Span
 
 OPTIONS = types.CompletionOptions(trigger_characters=['"', "'", "."])
@@ -24,12 +23,9 @@ _LOOK_BACK = 4000
 
 
 def completion(ls: Server, params: types.CompletionParams) -> list[types.CompletionItem] | None:
-    path = path_of(params.text_document.uri)
-    source = ls.documents.source(path) if path else None
-    if not source:
-        return None
-    span = _name_being_typed(source, ls.documents.from_lsp(source, params.position))
-    if not span:
+    path, source = ls.documents.find(params.text_document.uri)
+    span = source and _name_being_typed(source, ls.documents.from_lsp(source, params.position))
+    if not (source and span):
         return None
     replaced, encoding = ls.documents.range(source, span), source.encoding
     items: dict[str, types.CompletionItem] = {}

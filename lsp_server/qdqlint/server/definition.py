@@ -9,19 +9,17 @@ from lsprotocol import types
 
 from qdqlint.report import Location
 from qdqlint.server.server import Server
-from qdqlint.server.uris import path_of
 from qdqlint.session.diagnostics.view import DiagnosisView
 from qdqlint.source.text import Position, Source
 
 
 def definition(ls: Server, params: types.DefinitionParams) -> list[types.Location] | None:
-    path = path_of(params.text_document.uri)
-    source = ls.documents.source(path) if path else None
-    if not path or not source:
+    path, source = ls.documents.find(params.text_document.uri)
+    if not source:
         return None
     position = ls.documents.from_lsp(source, params.position)
     found = {
-        (location.path, span): ls.documents.location(location.path, span)
+        (location.path, span): ls.documents.location(location.path, script.view.source(location.path), span)
         for script in ls.scripts.using(path)
         for location in _targets(script.view, path, source, position)
         if location and (span := script.view.span(location))
@@ -30,19 +28,17 @@ def definition(ls: Server, params: types.DefinitionParams) -> list[types.Locatio
 
 
 def _targets(view: DiagnosisView, path: str, source: Source, position: Position) -> Iterator[Location | None]:
-    outlines = {outline.index: outline for outline in view.diagnosis.outlines.values()}
     if path in view.diagnosis.outlines:
         for _, each in view.layers_on(path, position.line):
             yield each.library_definition or each.definition
     elif name := _string_at(source, position):
         for index, conversion in enumerate(view.report.conversions):
-            module = next(
-                (each for each in conversion.tree if each.name == name.removesuffix(".weight")), None
-            )
-            layer = view.diagnosis.layer(index, name)
+            modules = (each for each in conversion.tree if each.name == name.removesuffix(".weight"))
+            module, layer = next(modules, None), view.diagnosis.layer(index, name)
             from_library = module.from_library if module else bool(layer and layer.library_definition)
-            if from_library and index in outlines:
-                yield outlines[index].location(module.name if module else name)
+            in_outline = view.diagnosis.outline_location(index, module.name if module else name)
+            if from_library and in_outline:
+                yield in_outline
             elif found := module or layer:
                 yield found.definition
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import json
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from weakref import WeakSet
 
 from lsprotocol import types
 from pygls.lsp.server import LanguageServer
@@ -15,23 +17,21 @@ from qdqlint.printable import printable
 from qdqlint.report import Location
 from qdqlint.rules.finding import Finding
 from qdqlint.server.documents import Documents
-from qdqlint.server.precomputing import precompute
 from qdqlint.server.protocol import send_json
 from qdqlint.server.scripts import Script
-from qdqlint.session.diagnostics.diagnosis import Diagnostic
+from qdqlint.session.diagnostics.diagnosis import Diagnosis, Diagnostic
 from qdqlint.session.diagnostics.view import DiagnosisView
 
-_SEVERITIES = {
-    "error": types.DiagnosticSeverity.Error,
-    "warning": types.DiagnosticSeverity.Warning,
-    "information": types.DiagnosticSeverity.Information,
-    "hint": types.DiagnosticSeverity.Hint,
-}
 _SLICE_S = 0.002
 _PAUSE_S = 0.001
 _TYPING_S = 0.05
 _FEW = 20
 """So many diagnostics are published at once, ahead of the next answer."""
+_MANY_LAYERS = 500
+_TABLES = (
+    *("layers_by_location", "layers_by_definition", "modules_by_definition", "modules_by_class"),
+    *("findings_by_line", "flagged_layers", "estimators"),
+)
 
 
 class DiagnosticPublisher:
@@ -45,15 +45,14 @@ class DiagnosticPublisher:
         self._unstructure = unstructure
         self._published: dict[str, list[str]] = {}
         self._next_slice: asyncio.TimerHandle | None = None
+        self._precomputed: WeakSet[Diagnosis] = WeakSet()
 
     def publish(self, scripts: Sequence[Script], then: Callable[[], None], is_typing: bool) -> None:
         """Replaces a publication that is under way. While the user types, a long one is put off."""
         if self._next_slice:
             self._next_slice.cancel()
         diagnoses = (script.view.diagnosis for script in scripts)
-        is_long = (
-            sum(len(each.findings_by_place) + len(each.outline_diagnostics) for each in diagnoses) > _FEW
-        )
+        is_long = sum(len(it.findings_by_place) + len(it.outline_diagnostics) for it in diagnoses) > _FEW
         steps = self._steps(scripts, then)
 
         def work() -> None:
@@ -74,8 +73,10 @@ class DiagnosticPublisher:
             if script.session.record or script.session.failed:
                 by_path.setdefault(script.path, [])
             yield from script.view.place_diagnostics()
-            for path, diagnostic in self._of(script, scripts):
-                by_path[path].append(json.dumps(self._unstructure(diagnostic)))
+            for view, each, remark in self._shown(script):
+                origin = f" [{script.name}]" * (sum(other.uses(each.path) for other in scripts) > 1)
+                diagnostic = to_lsp(each, view, self._documents, origin + remark)
+                by_path[each.path].append(json.dumps(self._unstructure(diagnostic)))
                 yield
         found = {uri: each for path, each in by_path.items() for uri in self._documents.uris(path)}
         for uri in {**self._published, **found}:
@@ -84,7 +85,21 @@ class DiagnosticPublisher:
         self._published = found
         then()
         for script in scripts:
-            yield from precompute(script.view.diagnosis)
+            yield from self._precompute(script.view.diagnosis)
+
+    def _precompute(self, diagnosis: Diagnosis) -> Iterator[None]:
+        """Prepares large results for the first hover."""
+        layers = sum(len(each.layers) for each in diagnosis.report.conversions)
+        if layers < _MANY_LAYERS or diagnosis in self._precomputed:
+            return
+        for table in _TABLES:
+            getattr(diagnosis, table)
+            yield
+        # A full collection would walk every layer and syntax node, at a moment when the user is typing.
+        gc.unfreeze()
+        gc.collect()
+        gc.freeze()
+        self._precomputed.add(diagnosis)
 
     def _send(self, uri: str, diagnostics: Sequence[str]) -> None:
         """pygls would encode them all in one go."""
@@ -92,23 +107,16 @@ class DiagnosticPublisher:
         method = types.TEXT_DOCUMENT_PUBLISH_DIAGNOSTICS
         send_json(self._server.protocol, f'{{"jsonrpc": "2.0", "method": "{method}", "params": {params}}}')
 
-    def _of(self, script: Script, scripts: Sequence[Script]) -> Iterator[tuple[str, types.Diagnostic]]:
-        def converted(
-            view: DiagnosisView, diagnostic: Diagnostic, remark: str
-        ) -> tuple[str, types.Diagnostic]:
-            is_shared = sum(each.uses(diagnostic.path) for each in scripts) > 1
-            origin = f" [{script.name}]" * is_shared
-            return diagnostic.path, to_lsp(diagnostic, view, self._documents, origin + remark)
-
-        failure = script.failure_view
-        stale = f" (stale: {script.staleness})" if script.staleness else ""
-        earlier = (each for each in script.view.diagnostics if not (failure and each.code == "script-error"))
-        latest = [converted(failure, each, "") for each in failure.diagnostics] if failure else []
+    def _shown(self, script: Script) -> list[tuple[DiagnosisView, Diagnostic, str]]:
+        """The last run's failure and the last results, each with a remark for its message."""
+        view, failure = script.view, script.failure_view
+        latest = [(failure, each, "") for each in failure.diagnostics] if failure else []
+        earlier = [each for each in view.diagnostics if not (failure and each.code == "script-error")]
         # An outline repeats the findings of its model's line, so it has them only while it is open.
-        outlines = filter(self._documents.is_open, script.view.diagnosis.outlines)
-        repeated = (each for path in outlines for each in script.view.diagnostics_in(path))
-        yield from latest
-        yield from (converted(script.view, each, stale) for each in (*earlier, *repeated))
+        for path in filter(self._documents.is_open, view.diagnosis.outlines):
+            earlier += view.diagnostics_in(path)
+        stale = f" (stale: {script.staleness})" if script.staleness else ""
+        return latest + [(view, each, stale) for each in earlier]
 
 
 def to_lsp(
@@ -118,7 +126,7 @@ def to_lsp(
     return types.Diagnostic(
         documents.range(view.source(diagnostic.path), diagnostic.span),
         printable(diagnostic.message + remark) + cause,
-        _SEVERITIES[diagnostic.severity],
+        types.DiagnosticSeverity[diagnostic.severity.capitalize()],
         diagnostic.code,
         source="qdqlint",
         related_information=list(_related(diagnostic, view, documents)) or None,
@@ -131,9 +139,7 @@ def _related(
     for location, message in _related_places(diagnostic.findings[0], view):
         span = location and view.span(location)
         if location and span and (location.path, span.start.line) != (diagnostic.path, diagnostic.line):
-            there = types.Location(
-                documents.uri(location.path), documents.range(view.source(location.path), span)
-            )
+            there = documents.location(location.path, view.source(location.path), span)
             yield types.DiagnosticRelatedInformation(there, printable(message))
 
 
@@ -142,14 +148,11 @@ def _related_places(finding: Finding, view: DiagnosisView) -> Iterator[tuple[Loc
         return
     conversion = view.report.conversions[finding.run]
     if name := finding.suggestion:
-        yield (
-            next((each.definition for each in conversion.tree if each.name == name), None),
-            f"{name} is defined here",
-        )
+        definitions = (each.definition for each in conversion.tree if each.name == name)
+        yield next(definitions, None), f"{name} is defined here"
     elif layer := view.diagnosis.layer(finding.run, finding.layer):
-        outlines = (each for each in view.diagnosis.outlines.values() if each.index == finding.run)
         yield layer.definition, f"{layer.fqn} is defined here"
-        yield from ((outline.location(layer.fqn), "its line in the model's outline") for outline in outlines)
+        yield view.diagnosis.outline_location(finding.run, layer.fqn), "its line in the model's outline"
         yield layer.library_definition, f"{layer.fqn} is built here"
         yield from ((call, f"{layer.fqn} is called here") for call in layer.calls)
         if layer.quantized and layer.override is not None:

@@ -7,26 +7,26 @@ from collections.abc import Iterator, Sequence
 
 from lsprotocol import types
 
-from qdqlint.report import Layer
-from qdqlint.rules.summary import by_impact, describe_inputs
-from qdqlint.rules.wording import age, counted, listed, percent, size
-from qdqlint.server.layer_tables import details, figures
-from qdqlint.server.lowering_hover import of_lowerings
-from qdqlint.server.markdown import code_block, escaped
+from qdqlint.fixes.estimates import ranked_candidates
+from qdqlint.report import Conversion, Layer, Lowering, QParams
+from qdqlint.report.layer import FLOAT
+from qdqlint.rules.lowering_tables import headline, notes, tables
+from qdqlint.rules.summary import FIGURES_HEADER, by_impact, describe_inputs, figures_of
+from qdqlint.rules.wording import age, counted, decibels, listed, number, percent, size
+from qdqlint.server.markdown import code_block, escaped, table
 from qdqlint.server.scripts import Script
 from qdqlint.server.server import Server
-from qdqlint.server.uris import path_of
 from qdqlint.session.diagnostics.view import DiagnosisView
+
+_MOST_ROWS = 8
+_EXECUTORCH_STAGES = ("edge", "lowered", "serialized")
 
 
 def hover(ls: Server, params: types.HoverParams) -> types.Hover | None:
-    path, line = path_of(params.text_document.uri), params.position.line + 1
-    if not path:
-        return None
+    (path, source), line = ls.documents.find(params.text_document.uri), params.position.line + 1
     sections = [_section(script, path, line) for script in ls.scripts.using(path)]
     if not (text := "\n\n---\n\n".join(filter(None, sections))):
         return None
-    source = ls.documents.source(path)
     span = ls.documents.range(source, source.line_span(line)) if source else None
     return types.Hover(types.MarkupContent(types.MarkupKind.Markdown, text), span)
 
@@ -35,7 +35,7 @@ def _section(script: Script, path: str, line: int) -> str:
     view, record = script.view, script.session.record
     blocks = (
         list(_of_layers(script, path, line))
-        or list(of_lowerings(view, path, line))
+        or list(_of_lowerings(view, path, line))
         or list(_of_containers(view, path, line))
         or list(_of_overrides(view, path, line))
     )
@@ -52,23 +52,42 @@ def _of_layers(script: Script, path: str, line: int) -> Iterator[str]:
     if not (layers := script.view.layers_on(path, line)):
         return
     index, worst = layers[0]
-    yield figures(layers, script.view.report.conversions)
-    yield from details(worst)
-    is_flagged = (index, worst.fqn) in script.view.diagnosis.findings_by_layer
+    yield _figures(layers, script.view.report.conversions)
+    yield from _details(worst)
+    is_flagged = (index, worst.fqn) in script.view.diagnosis.flagged_layers
     for offer in script.offers.for_layer(index, worst)[:1] if is_flagged else ():
         if offer.obstacle:
             yield escaped(f"{offer.title}: this has to be done by hand, since {offer.obstacle}.")
             yield code_block(offer.obstacle.snippet)
 
 
+def _of_lowerings(view: DiagnosisView, path: str, line: int) -> Iterator[str]:
+    for lowering in view.report.lowerings:
+        places = [stage.location for stage in lowering.stages if stage.name in _EXECUTORCH_STAGES]
+        if any(view.line_of(place, path) == line for place in (lowering.location, *places)):
+            yield from _stages(lowering)
+
+
+def _stages(lowering: Lowering) -> Iterator[str]:
+    figures = escaped(", ".join(headline(lowering)))
+    yield f"**{escaped(lowering.name)}**" + f": {figures}" * bool(figures)
+    yield from map(escaped, notes(lowering))
+    found = tables(lowering)
+    for each in found:
+        cut = f" ({_MOST_ROWS} of {len(each.rows)} rows)" * (len(each.rows) > _MOST_ROWS)
+        yield f"**{escaped(each.title)}**{cut}"
+        rows = ([escaped(cell) for cell in row] for row in each.rows[:_MOST_ROWS])
+        yield table([escaped(heading) for heading in each.header], rows, each.text_columns)
+    if any(len(each.rows) > _MOST_ROWS for each in found):
+        yield "The report and `qdqlint inspect` have every row."
+
+
 def _of_containers(view: DiagnosisView, path: str, line: int) -> Iterator[str]:
     if outline := view.diagnosis.outlines.get(path):
-        name = outline.name_on(line)
-        built = {} if name is None else {outline.index: [name]}
+        name = outline.names.get(line)
+        built = {} if name is None else {outline.conversion_index: [name]}
     else:
-        built = {
-            each.index: each.names for each in view.on_line(view.diagnosis.instances_by_class, path, line)
-        }
+        built = dict(view.on_line(view.diagnosis.modules_by_class, path, line))
         for index, names in view.on_line(view.diagnosis.modules_by_definition, path, line):
             built[index] = built.get(index, []) + names
     for index, names in built.items():
@@ -98,4 +117,53 @@ def _summed_up(title: str, view: DiagnosisView, index: int, layers: Sequence[Lay
         parts.append(f"{percent(sum(shares))} of the output error")
     yield f"{title} {escaped(', '.join(parts))}"
     if layers:
-        yield figures([(index, layer) for layer in layers], view.report.conversions)
+        yield _figures([(index, layer) for layer in layers], view.report.conversions)
+
+
+def _figures(layers: Sequence[tuple[int, Layer]], conversions: Sequence[Conversion]) -> str:
+    rows = []
+    for index, layer in layers[:_MOST_ROWS]:
+        name = layer.fqn + f" ({conversions[index].name})" * (len(conversions) > 1)
+        rows.append([escaped(cell) for cell in (name, *figures_of(layer))])
+    rest = f"\n\nand {len(layers) - _MOST_ROWS:,} more with less impact" * (len(layers) > _MOST_ROWS)
+    return table(FIGURES_HEADER, rows, text_columns=2) + rest
+
+
+def _details(layer: Layer) -> Iterator[str]:
+    yield f"**{escaped(layer.fqn)}** · {escaped(' + '.join((layer.op, *layer.fused)))}"
+    if layer.candidates:
+        yield _candidates(layer)
+    tensors = [("input", each) for each in layer.input_qparams]
+    others = [("weight", layer.weight_qparams), ("output", layer.output_qparams)]
+    tensors += [(role, each) for role, each in others if each]
+    if tensors:
+        rows = [(role, escaped(each.label), _scale(each), _zero_point(each)) for role, each in tensors]
+        yield table(("tensor", "dtype", "scale", "zero point"), rows, text_columns=2)
+
+
+def _scale(qparams: QParams) -> str:
+    if qparams.scale is None:
+        return "at run time" if qparams.dynamic else "–"
+    bounds = dict.fromkeys(number(each) for each in (qparams.scale_min, qparams.scale) if each is not None)
+    return " … ".join(bounds)
+
+
+def _zero_point(qparams: QParams) -> str:
+    return "–" if qparams.zero_point is None else str(qparams.zero_point)
+
+
+def _candidates(layer: Layer) -> str:
+    ranked = ranked_candidates(layer)
+    best = next((each for each in ranked if each.key != FLOAT), None)
+    has_loss = any(each.loss is not None for each in ranked)
+    rows = [
+        (
+            f"**{escaped(each.name)}** ★ best" if each is best else escaped(each.name),
+            "exact" if each.key == FLOAT else decibels(each.local_sqnr_db),
+            decibels(each.output_sqnr_db),
+            size(each.weight_bytes - layer.weight_bytes, signed=True),
+            *[number(each.loss or 0.0)] * has_loss,
+        )
+        for each in ranked
+    ]
+    return table(("candidate", "local SQNR", "output (estimate)", "size", *["loss"] * has_loss), rows)

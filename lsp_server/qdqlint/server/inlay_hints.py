@@ -12,31 +12,25 @@ from qdqlint.rules.summary import by_impact, precision
 from qdqlint.rules.wording import counted, decibels, percent
 from qdqlint.server.scripts import Script
 from qdqlint.server.server import Server
-from qdqlint.server.uris import path_of
+from qdqlint.session.diagnostics.diagnosis import grouped
 
 
 def inlay_hints(ls: Server, params: types.InlayHintParams) -> list[types.InlayHint]:
-    path = path_of(params.text_document.uri)
-    source = ls.documents.source(path) if path else None
-    if not path or not source:
+    path, source = ls.documents.find(params.text_document.uri)
+    if not source:
         return []
     lines = range(params.range.start.line + 1, min(params.range.end.line + 1, len(source.lines)) + 1)
-    scripts = [
-        each for each in ls.scripts.using(path) if each.session.settings.inlay_hints and each.session.record
-    ]
+    with_results = (each for each in ls.scripts.using(path) if each.session.record)
+    scripts = [each for each in with_results if each.session.settings.inlay_hints]
     hints = []
     for script in scripts:
         origin = f"{script.name}: " * (len(scripts) > 1)
         for line, (worst, count) in _defined_on(script, path, lines).items():
             which = f"{worst.fqn}, the worst of {counted(count, 'layer')}" if count > 1 else worst.fqn
-            hints.append(
-                types.InlayHint(
-                    ls.documents.position(source, script.view.code_end(path, line)),
-                    printable(origin) + _label(worst, count) + " · stale" * bool(script.staleness),
-                    tooltip=f"{printable(which)}: precision, local SQNR, and share of the output error",
-                    padding_left=True,
-                )
-            )
+            position = ls.documents.position(source, script.view.code_end(path, line))
+            label = printable(origin) + _label(worst, count) + " · stale" * bool(script.staleness)
+            tooltip = f"{printable(which)}: precision, local SQNR, and share of the output error"
+            hints.append(types.InlayHint(position, label, tooltip=tooltip, padding_left=True))
     return hints
 
 
@@ -46,16 +40,12 @@ def _defined_on(script: Script, path: str, lines: range) -> dict[int, tuple[Laye
     if path in view.diagnosis.outlines:
         found = {line: [[layer for _, layer in view.layers_on(path, line)]] for line in lines}
     else:
-        found = view.on_lines(view.diagnosis.layers_by_definition, path, lines)
+        found = grouped(view.on_lines(view.diagnosis.layers_by_definition, path, lines))
     return {
         line: (min((each[0] for each in lists), key=by_impact), sum(map(len, lists)))
         for line, lists in found.items()
-        if any(map(_is_worth_a_hint, chain(*lists)))
+        if any(layer.local is not None or layer.weight_bytes for layer in chain(*lists))
     }
-
-
-def _is_worth_a_hint(layer: Layer) -> bool:
-    return layer.local is not None or layer.weight_bytes > 0
 
 
 def _label(layer: Layer, count: int) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from lsprotocol import types
 
-from qdqlint.server import runs
+from qdqlint.server import scheduling
 from qdqlint.server.server import Server
 from qdqlint.server.uris import path_of
 
@@ -48,7 +48,7 @@ def did_save(ls: Server, params: types.DidSaveTextDocumentParams) -> None:
         if not (path and (script.uses(path) or script.session.may_depend_on(path))):
             continue
         script.check_outside_code()
-        runs.after_save(ls, script)
+        scheduling.after_save(ls, script)
     ls.show_new_results()
 
 

@@ -26,18 +26,10 @@ def code_block(code: str) -> str:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> str:
     """The cells must be escaped already. The columns after the first `text_columns` are right-aligned."""
-    lines = [header, *rows]
-    # Padded, for editors that show Markdown as it is written.
-    widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
-    rule = [
-        ":" + "-" * (width - 1) if i < text_columns else "-" * (width - 1) + ":"
-        for i, width in enumerate(widths)
-    ]
-
-    def padded(row: Sequence[str]) -> str:
-        cells = (
-            cell.ljust(widths[i]) if i < text_columns else cell.rjust(widths[i]) for i, cell in enumerate(row)
-        )
-        return f"| {' | '.join(cells)} |"
-
-    return "\n".join(map(padded, (header, rule, *lines[1:])))
+    columns = []
+    for index, (heading, *cells) in enumerate(zip(header, *rows, strict=True)):
+        # Padded, for editors that show Markdown as it is written.
+        pad = str.ljust if index < text_columns else str.rjust
+        width = max(3, len(heading), *map(len, cells))
+        columns.append([pad(heading, width), pad(":", width, "-"), *(pad(cell, width) for cell in cells)])
+    return "\n".join(f"| {' | '.join(row)} |" for row in zip(*columns, strict=True))

@@ -36,7 +36,7 @@ class Script:
         self._change_outside_code: str | None = None
         self.has_run = False
         """Whether it has run since the server started."""
-        self.explained: str | None = None
+        self.told_obstacle: str | None = None
         """What the user was last told of why a save does not run this script."""
         self.check_outside_code()
 
@@ -52,23 +52,18 @@ class Script:
         """Of the last results."""
         record, settings = self.session.record, self.session.settings
         report = record.report if record else Report(self.path)
-        if not (
-            self._diagnosis and self._diagnosis.report is report and self._diagnosis.settings == settings
-        ):
-            self._diagnosis = Diagnosis(report, settings, outlines_of(report, self._outlines))
+        diagnosis = self._diagnosis
+        if not (diagnosis and diagnosis.report is report and diagnosis.settings == settings):
+            diagnosis = self._diagnosis = Diagnosis(report, settings, outlines_of(report, self._outlines))
             self._offer_cache = OfferCache()
-            for outline in self._diagnosis.outlines.values():
+            for outline in diagnosis.outlines.values():
                 outline.write()
-        return DiagnosisView(self._diagnosis, self._documents.source)
+        return DiagnosisView(diagnosis, self._documents.source)
 
     @cached_property
     def failure_view(self) -> DiagnosisView | None:
-        failed = self.session.failed
-        return (
-            DiagnosisView(Diagnosis(failed, self.session.settings), self._documents.source)
-            if failed
-            else None
-        )
+        failed, settings = self.session.failed, self.session.settings
+        return DiagnosisView(Diagnosis(failed, settings), self._documents.source) if failed else None
 
     @cached_property
     def offers(self) -> Offers:
@@ -139,10 +134,6 @@ class Scripts:
             else:
                 script.session.settings = settings
                 script.check_outside_code()
-
-    def forget_views(self) -> None:
-        for script in self._scripts.values():
-            script.forget_view()
 
     def load_settings(self, path: str) -> Settings:
         folders = [folder for folder in self.folders if Path(path).is_relative_to(folder)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections import Counter
 from typing import Any
 
 from lsprotocol import types
@@ -15,8 +16,7 @@ from qdqlint.printable import printable
 from qdqlint.server.diagnostics import DiagnosticPublisher
 from qdqlint.server.documents import Documents
 from qdqlint.server.protocol import StrictProtocol
-from qdqlint.server.scripts import Scripts
-from qdqlint.server.status import STATUS, status_of
+from qdqlint.server.scripts import Script, Scripts
 from qdqlint.server.task_queue import TaskQueue
 from qdqlint.session.fault_log import own_fault
 
@@ -29,7 +29,7 @@ class Server(LanguageServer):
         super().__init__(
             "qdqlint", __version__, protocol_cls=StrictProtocol, converter_factory=lambda: converter
         )
-        self.documents = Documents(lambda: self.workspace.position_codec.client_num_units)
+        self.documents = Documents(lambda text: self.workspace.position_codec.client_num_units(text))
         self.scripts = Scripts(self.documents, self.warn)
         self.tasks = TaskQueue(self, self.show_status)
         self._status: list[dict[str, Any]] = []
@@ -56,20 +56,33 @@ class Server(LanguageServer):
 
     def show_results(self) -> None:
         """Call after anything that can change what the editor should show."""
-        self.scripts.forget_views()
-        self._publisher.publish(self.scripts.all(), self.show_status, is_typing=False)
+        self._publish(self.scripts.all(), is_typing=False)
 
     def show_edit(self, path: str | None) -> None:
         if scripts := self.scripts.using(path):
-            for script in scripts:
-                script.forget_view()
-            self._publisher.publish(self.scripts.all(), self.show_status, is_typing=True)
+            self._publish(scripts, is_typing=True)
+
+    def _publish(self, changed: list[Script], is_typing: bool) -> None:
+        for script in changed:
+            script.forget_view()
+        self._publisher.publish(self.scripts.all(), self.show_status, is_typing)
 
     def show_status(self) -> None:
-        status = status_of(self.scripts.all(), self.tasks, self.documents)
-        if status != self._status:
+        """Sends a notification of our own, from which a client can fill a status bar."""
+        if (status := list(map(self._status_of, self.scripts.all()))) != self._status:
             self._status = status
-            self.protocol.notify(STATUS, {"scripts": status})
+            self.protocol.notify("qdqlint/status", {"scripts": status})
+
+    def _status_of(self, script: Script) -> dict[str, Any]:
+        counts = Counter(each.severity for each in (script.failure_view or script.view).diagnostics)
+        return {
+            "uri": self.documents.uri(script.path),
+            "running": self.tasks.run_in_progress(script.path) is not None,
+            "stale": script.staleness,
+            "summary": script.view.diagnosis.headlines[-1] if script.view.report.conversions else "",
+            "warnings": counts["warning"],
+            "errors": counts["error"],
+        }
 
     def show_new_results(self) -> None:
         """For changes that the editor cannot know of, and so will not ask about by itself."""

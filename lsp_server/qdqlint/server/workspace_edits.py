@@ -13,32 +13,23 @@ from qdqlint.source.edits import FileEdit, TextEdit
 
 
 @dataclass(frozen=True, slots=True)
-class _DeferredFile:
-    path: str
-    digest: str
-    edits: tuple[TextEdit, ...]
-
-
-@dataclass(frozen=True, slots=True)
 class DeferredEdit:
     """An edit that travels in a code action's `data`, and is checked against the text once it is chosen."""
 
-    files: tuple[_DeferredFile, ...]
+    files: dict[str, tuple[str, tuple[TextEdit, ...]]]
+    """For each path, the digest of the text that it was made for, and the changes."""
 
     @staticmethod
     def of(edits: Sequence[FileEdit]) -> DeferredEdit:
-        return DeferredEdit(
-            tuple(_DeferredFile(each.path, digest(each.before), each.edits) for each in edits)
-        )
+        return DeferredEdit({each.path: (digest(each.before), each.edits) for each in edits})
 
     def edits_if_current(self, server: Server) -> list[FileEdit] | None:
         """None if one of its files has changed."""
         edits = []
-        for file in self.files:
-            now = server.documents.source(file.path)
-            if not now or digest(now.text) != file.digest:
+        for path, (before, changes) in self.files.items():
+            if not (now := server.documents.source(path)) or digest(now.text) != before:
                 return None
-            edits.append(FileEdit(file.path, now.text, file.edits))
+            edits.append(FileEdit(path, now.text, changes))
         return edits
 
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+import sys
 import time
 from collections import Counter
+from collections.abc import Iterator
 
-from qdqlint.cli.formats.styled import Console, Text, cell_len
 from qdqlint.printable import printable
 from qdqlint.rules import lowering_tables
 from qdqlint.rules.summary import describe_inputs, headline
@@ -18,32 +19,47 @@ from qdqlint.session.fixing.offers import Offers
 _STYLES = {"error": "bold red", "warning": "bold yellow", "information": "bold blue", "hint": "bold cyan"}
 _MORE_LAYERS = 4
 _ABOUT_FIXES = "`--verify-fixes` measures every fix, and `qdqlint fix` writes those that reach a target."
+_TERMINAL_SWITCHES = ("FORCE_COLOR", "TTY_COMPATIBLE")
+
+_Line = list[tuple[str, str]]
+"""Pieces of text, each with its style. Whatever they hold is printed on one line."""
 
 
 def show(view: DiagnosisView, offers: Offers, cached_at: float | None) -> None:
-    console = Console()
+    lines = ([(printable(text), style) for text, style in line] for line in _lines(view, offers, cached_at))
+    if sys.stdout.isatty() or any(name in os.environ for name in _TERMINAL_SWITCHES):
+        # Importing rich takes a sixth of a `check` from the cache, so only a terminal gets it.
+        from rich.console import Console
+        from rich.text import Text
+
+        Console(soft_wrap=True, highlight=False).print(
+            Text("\n").join(Text.assemble(*each) for each in lines)
+        )
+    else:
+        print("\n".join("".join(text for text, _ in line) for line in lines))
+
+
+def _lines(view: DiagnosisView, offers: Offers, cached_at: float | None) -> Iterator[_Line]:
     for diagnostic in view.diagnostics:
-        console.print(_block(diagnostic, view, offers))
+        yield from _block(diagnostic, view, offers)
     for index, conversion in enumerate(view.report.conversions):
         figures = f"{', '.join(headline(conversion))}; {describe_inputs(conversion.inputs)}"
-        console.print(_summary(conversion.name, figures, [*conversion.notes, *_no_single_cause(view, index)]))
+        yield from _summary(conversion.name, figures, [*conversion.notes, *_no_single_cause(view, index)])
     for lowering in view.report.lowerings:
         figures = ", ".join(lowering_tables.headline(lowering))
-        console.print(_summary(lowering.name, figures, lowering_tables.notes(lowering)))
+        yield from _summary(lowering.name, figures, lowering_tables.notes(lowering))
     shown = (offer for each in view.diagnostics for offer in offers.for_diagnostic(each))
     if any(offer.is_pending and offer.estimate for offer in shown):
-        console.print(Text(_ABOUT_FIXES))
+        yield [(_ABOUT_FIXES, "")]
     counts = Counter(each.severity for each in view.diagnostics)
     found = [counted(counts[severity], severity) for severity in ("error", "warning") if counts[severity]]
     origin = "" if cached_at is None else f" (cached {age(time.time() - cached_at)})"
-    console.print(Text(f"Found {' and '.join(found)}{origin}." if found else f"No warnings{origin}."))
+    yield [(f"Found {' and '.join(found)}{origin}." if found else f"No warnings{origin}.", "")]
 
 
-def _summary(name: str, figures: str, notes: list[str]) -> Text:
-    text = Text(name, "bold").append(f": {figures}" * bool(figures))
-    for note in notes:
-        text.end_line().append(f"  note: {note}")
-    return text
+def _summary(name: str, figures: str, notes: list[str]) -> Iterator[_Line]:
+    yield [(name, "bold"), (f": {figures}" * bool(figures), "")]
+    yield from ([(f"  note: {note}", "")] for note in notes)
 
 
 def _no_single_cause(view: DiagnosisView, index: int) -> list[str]:
@@ -57,22 +73,30 @@ def _no_single_cause(view: DiagnosisView, index: int) -> list[str]:
     return [f"The output is under {threshold_db:g} dB, but no single layer is to blame. Try `qdqlint fix`."]
 
 
-def _block(diagnostic: Diagnostic, view: DiagnosisView, offers: Offers) -> Text:
+def _block(diagnostic: Diagnostic, view: DiagnosisView, offers: Offers) -> Iterator[_Line]:
     span, style = diagnostic.span, _STYLES[diagnostic.severity]
-    text = Text(f"{_shortest(diagnostic.path)}:{diagnostic.line}:{span.start.column + 1}: ", "bold")
-    text.append(f"{diagnostic.severity}[{diagnostic.code}] ", style).append(diagnostic.message).end_line()
+    place = f"{_shortest(diagnostic.path)}:{diagnostic.line}:{span.start.column + 1}: "
+    yield [(place, "bold"), (f"{diagnostic.severity}[{diagnostic.code}] ", style), (diagnostic.message, "")]
     gutter = " " * (max(3, len(str(diagnostic.line))) + 1)
     if source := view.source(diagnostic.path):
         line = source.line(diagnostic.line)
-        start, end = (cell_len(_shown(line[: each.column])) for each in (span.start, span.end))
-        text.append(f"{gutter}|", "dim").end_line()
-        text.append(f"{diagnostic.line:>{len(gutter) - 1}} | ", "dim").append(_shown(line)).end_line()
-        text.append(f"{gutter}| ", "dim").append(" " * start + "^" * max(1, end - start), style).end_line()
+        start, end = (_width(_shown(line[: each.column])) for each in (span.start, span.end))
+        yield [(f"{gutter}|", "dim")]
+        yield [(f"{diagnostic.line:>{len(gutter) - 1}} | ", "dim"), (_shown(line), "")]
+        yield [(f"{gutter}| ", "dim"), (" " * start + "^" * max(1, end - start), style)]
     for label, note, *code in _notes(diagnostic, offers):
-        text.append(f"{gutter}= ", "dim").append(f"{label}: ", "bold").append(note).end_line()
-        for line in code:
-            text.append(f"{gutter}  {_shown(line)}").end_line()
-    return text
+        yield [(f"{gutter}= ", "dim"), (f"{label}: ", "bold"), (note, "")]
+        yield from ([(f"{gutter}  {_shown(line)}", "")] for line in code)
+    yield []
+
+
+def _width(text: str) -> int:
+    """In a terminal, where some characters take two columns."""
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
 
 
 def _shown(code: str) -> str:
@@ -100,5 +124,5 @@ def _notes(diagnostic: Diagnostic, offers: Offers) -> list[tuple[str, ...]]:
 
 
 def _shortest(path: str) -> str:
-    inside = path.startswith(os.path.join(os.path.realpath(os.getcwd()), ""))
-    return os.path.relpath(path, os.path.realpath(os.getcwd())) if inside else path
+    here = os.path.realpath(os.getcwd())
+    return os.path.relpath(path, here) if path.startswith(os.path.join(here, "")) else path

@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
+from typing import Generic, TypeVar
 
 from qdqlint import rules
 from qdqlint.fixes.estimates import Estimator
@@ -15,10 +17,12 @@ from qdqlint.report import Layer, Location, Report
 from qdqlint.rules.finding import Cause, Finding, Severity
 from qdqlint.rules.summary import by_impact, headline
 from qdqlint.rules.wording import listed
-from qdqlint.session.diagnostics.line_index import LineIndex
 from qdqlint.session.diagnostics.outline import Outline
 from qdqlint.settings import Settings
 from qdqlint.source.text import Source, Span, parsed
+
+K = TypeVar("K")
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,15 +65,26 @@ class Diagnostic:
         return list(dict.fromkeys(finding.layer for finding in self.findings if finding.layer))
 
 
-@dataclass(frozen=True, slots=True)
-class ClassInstances:
-    """The modules of a model that are instances of one of the user's classes."""
+class LineIndex(Generic[T]):
+    """Items that have a location, found by the lines on which that location starts or ends."""
 
-    index: int
-    """Of their conversion."""
-    names: list[str]
-    layers: list[Layer]
-    """Worst first."""
+    def __init__(self, entries: Iterable[tuple[Location | None, T]]) -> None:
+        self._entries = [(location, item) for location, item in entries if location]
+        self._by_line: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+        for index, (location, _) in enumerate(self._entries):
+            self._by_line[location.path][location.line].append(index)
+            if location.call_end and location.call_end[0] != location.line:
+                self._by_line[location.path][location.call_end[0]].append(index)
+
+    def touching(self, path: str, stretches: Iterable[range]) -> list[tuple[Location, T]]:
+        """Those that start or end on these lines of the text that ran, in the order they were given in."""
+        by_line = self._by_line.get(path, {})
+        found: set[int] = set()
+        for stretch in stretches:
+            # An editor may ask for "all lines" with the largest number that it knows.
+            for line in stretch if len(stretch) < len(by_line) else filter(stretch.__contains__, by_line):
+                found.update(by_line.get(line, ()))
+        return [self._entries[index] for index in sorted(found)]
 
 
 class Diagnosis:
@@ -99,65 +114,61 @@ class Diagnosis:
     def layer(self, index: int, name: str | None) -> Layer | None:
         return self._layers[index].get(name or "")
 
-    @cached_property
-    def layers_by_location(self) -> LineIndex[list[tuple[int, Layer]]]:
-        found = defaultdict(list)
-        for index, conversion in enumerate(self.report.conversions):
-            for layer in conversion.layers:
-                for location in dict.fromkeys(filter(None, (layer.definition, *layer.calls))):
-                    found[location].append((index, layer))
-        for layers in found.values():
-            layers.sort(key=lambda entry: by_impact(entry[1]))
-        return LineIndex(found.items())
+    def outline_location(self, index: int, name: str) -> Location | None:
+        outline = next((each for each in self.outlines.values() if each.conversion_index == index), None)
+        return Location(outline.path, outline.lines[name]) if outline and name in outline.lines else None
 
     @cached_property
     def headlines(self) -> list[str]:
         return [" · ".join(headline(conversion)) for conversion in self.report.conversions]
 
     @cached_property
+    def layers_by_location(self) -> LineIndex[list[tuple[int, Layer]]]:
+        """Where they are defined or called, with the index of their conversion, worst first."""
+        found = grouped(
+            (location, (index, layer))
+            for index, conversion in enumerate(self.report.conversions)
+            for layer in conversion.layers
+            for location in dict.fromkeys((layer.definition, *layer.calls))
+        )
+        return LineIndex((location, worst_first(layers)) for location, layers in found.items())
+
+    @cached_property
     def layers_by_definition(self) -> LineIndex[list[Layer]]:
         """Worst first."""
-        found = defaultdict(list)
-        for layer in (layer for conversion in self.report.conversions for layer in conversion.layers):
-            found[layer.definition].append(layer)
-        for layers in found.values():
-            layers.sort(key=by_impact)
-        return LineIndex(found.items())
+        found = grouped(
+            (layer.definition, layer) for each in self.report.conversions for layer in each.layers
+        )
+        return LineIndex((location, sorted(layers, key=by_impact)) for location, layers in found.items())
 
     @cached_property
     def modules_by_definition(self) -> LineIndex[tuple[int, list[str]]]:
-        """Their names, with the index of their conversion."""
+        """The index of their conversion, and their names."""
         modules = self._modules_by("definition").items()
         return LineIndex((location, (index, names)) for (index, location), names in modules)
 
     @cached_property
-    def instances_by_class(self) -> LineIndex[ClassInstances]:
-        """At the line of `class`."""
+    def modules_by_class(self) -> LineIndex[tuple[int, list[str]]]:
+        """The same for the instances of a user's class that have layers, at the line of `class`."""
         bodies = self._modules_by("class_body").items()
         paths = {body.path for (_, body), _ in bodies if body}
         classes = {path: _class_lines(self.sources[path]) for path in paths if path in self.sources}
         return LineIndex(
-            (Location(body.path, line), ClassInstances(index, names, layers))
+            (Location(body.path, line), (index, names))
             for (index, body), names in bodies
             if body
             and (line := classes.get(body.path, {}).get(body.line))
-            and (layers := self.layers_within(index, names))
+            and self.layers_within(index, names)
         )
 
     def _modules_by(self, field: str) -> dict[tuple[int, Location | None], list[str]]:
-        found = defaultdict(list)
-        for index, conversion in enumerate(self.report.conversions):
-            for module in conversion.tree:
-                found[index, getattr(module, field)].append(module.name)
-        return found
+        trees = enumerate(conversion.tree for conversion in self.report.conversions)
+        return grouped(((index, getattr(each, field)), each.name) for index, tree in trees for each in tree)
 
     @cached_property
     def findings_by_place(self) -> dict[tuple[Location | None, str | None, str], list[Finding]]:
         """A library model's thousands of findings share a place, and need to be moved only once."""
-        found = defaultdict(list)
-        for finding in self.findings:
-            found[finding.location, finding.quoted, finding.code].append(finding)
-        return found
+        return grouped(((each.location, each.quoted, each.code), each) for each in self.findings)
 
     @cached_property
     def findings_by_line(self) -> LineIndex[list[Finding]]:
@@ -165,11 +176,9 @@ class Diagnosis:
         return LineIndex((place or start, each) for (place, _, _), each in self.findings_by_place.items())
 
     @cached_property
-    def findings_by_layer(self) -> dict[tuple[int | None, str | None], list[Finding]]:
-        found = defaultdict(list)
-        for finding in self.findings:
-            found[finding.run, finding.layer].append(finding)
-        return found
+    def flagged_layers(self) -> set[tuple[int | None, str | None]]:
+        """Those with a finding, by the index of their conversion and their name."""
+        return {(finding.run, finding.layer) for finding in self.findings}
 
     @cached_property
     def outline_diagnostics(self) -> list[Diagnostic]:
@@ -177,7 +186,7 @@ class Diagnosis:
             Diagnostic(outline.path, outline.span(finding.layer), finding.message, (finding,))
             for outline in self.outlines.values()
             for finding in self.findings
-            if finding.run == outline.index and finding.layer and finding.layer in outline.lines
+            if finding.run == outline.conversion_index and finding.layer and finding.layer in outline.lines
         ]
 
     def message(self, findings: list[Finding]) -> str:
@@ -206,13 +215,22 @@ class Diagnosis:
 
     @cached_property
     def _by_ancestor(self) -> list[dict[str, list[Layer]]]:
-        tables: list[dict[str, list[Layer]]] = [defaultdict(list) for _ in self.report.conversions]
-        for table, conversion in zip(tables, self.report.conversions, strict=True):
-            for layer in conversion.layers:
-                parts = layer.fqn.split(".")
-                for depth in range(len(parts) + 1):
-                    table[".".join(parts[:depth])].append(layer)
-        return tables
+        def ancestors(layer: Layer) -> list[str]:
+            return ["", *accumulate(layer.fqn.split("."), "{}.{}".format)]
+
+        layers = (conversion.layers for conversion in self.report.conversions)
+        return [grouped((name, layer) for layer in each for name in ancestors(layer)) for each in layers]
+
+
+def grouped(pairs: Iterable[tuple[K, T]]) -> dict[K, list[T]]:
+    found = defaultdict(list)
+    for key, item in pairs:
+        found[key].append(item)
+    return found
+
+
+def worst_first(layers: Iterable[tuple[int, Layer]]) -> list[tuple[int, Layer]]:
+    return sorted(layers, key=lambda entry: by_impact(entry[1]))
 
 
 def _class_lines(source: Source) -> dict[int, int]:

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import TypeVar
 
 from qdqlint.report import Layer, Location
 from qdqlint.rules.finding import Finding
-from qdqlint.rules.summary import by_impact
-from qdqlint.session.diagnostics.diagnosis import Diagnosis, Diagnostic
-from qdqlint.session.diagnostics.line_index import LineIndex
+from qdqlint.session.diagnostics.diagnosis import Diagnosis, Diagnostic, LineIndex, worst_first
 from qdqlint.session.disk import Texts
 from qdqlint.source.anchors import Anchors, anchors
 from qdqlint.source.ranges import span_of
@@ -62,17 +59,15 @@ class DiagnosisView:
         file = self._anchors_of(path)
         return file.stand_in(line) if file else (self.source(path) or Source(""), line)
 
-    def on_lines(self, index: LineIndex[T], path: str, lines: range) -> dict[int, list[T]]:
-        """What is now on each of `lines`. Only what may have landed there is moved."""
+    def on_lines(self, index: LineIndex[T], path: str, lines: range) -> Iterator[tuple[int, T]]:
+        """What is now on `lines`, with its line. Only what may have landed there is moved."""
         file = self._anchors_of(path)
-        found = defaultdict(list)
         for location, item in index.touching(path, file.origins(lines) if file else [lines]):
             if (line := self.line_of(location, path)) and line in lines:
-                found[line].append(item)
-        return found
+                yield line, item
 
     def on_line(self, index: LineIndex[T], path: str, line: int) -> list[T]:
-        return self.on_lines(index, path, range(line, line + 1)).get(line, [])
+        return [item for _, item in self.on_lines(index, path, range(line, line + 1))]
 
     def line_of(self, location: Location | None, path: str) -> int | None:
         """Where `location` is now, if it is in that file."""
@@ -82,13 +77,13 @@ class DiagnosisView:
     def layers_on(self, path: str, line: int) -> list[tuple[int, Layer]]:
         """With the index of their conversion, worst first."""
         if outline := self.diagnosis.outlines.get(path):
-            layer = self.diagnosis.layer(outline.index, outline.name_on(line))
-            return [(outline.index, layer)] if layer else []
+            layer = self.diagnosis.layer(outline.conversion_index, outline.names.get(line))
+            return [(outline.conversion_index, layer)] if layer else []
         lists = self.on_line(self.diagnosis.layers_by_location, path, line)
         if len(lists) == 1:
             return lists[0]
         distinct = {(index, layer.fqn): (index, layer) for each in lists for index, layer in each}
-        return sorted(distinct.values(), key=lambda entry: by_impact(entry[1]))
+        return worst_first(distinct.values())
 
     def diagnostics_in(self, path: str) -> list[Diagnostic]:
         found = self.diagnosis.outline_diagnostics if path in self.diagnosis.outlines else self.diagnostics
@@ -99,9 +94,7 @@ class DiagnosisView:
         # A failure whose line is gone shows on the first one.
         if path in self.diagnosis.outlines or (self.report.failure and 1 in lines):
             return [each for each in self.diagnostics_in(path) if each.line in lines]
-        file = self._anchors_of(path)
-        near = self.diagnosis.findings_by_line.touching(path, file.origins(lines) if file else [lines])
-        here = (findings for location, findings in near if (self.line_of(location, path) or 0) in lines)
+        here = (findings for _, findings in self.on_lines(self.diagnosis.findings_by_line, path, lines))
         return list(filter(None, self._placed(here)))
 
     @property

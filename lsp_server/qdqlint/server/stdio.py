@@ -1,28 +1,40 @@
-"""The server's stdin and stdout. pygls's own reader goes to a thread and back three times for a message."""
+"""Serves on stdin and stdout. pygls's own reader goes to a thread and back three times for a message."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 import os
 import sys
 import threading
+from typing import cast
 
 from pygls.io_ import run_async
 from pygls.lsp.server import LanguageServer
+
+from qdqlint.server.app import create
+from qdqlint.server.protocol import StrictProtocol
 
 _SWITCH_S = 0.001
 """The longest that a busy thread keeps a message waiting, such as the one that decodes a worker's results."""
 
 
-def listen(server: LanguageServer) -> None:
+def serve() -> None:
+    # pygls warns of each cancellation that comes too late, and editors show that among the script's output.
+    logging.getLogger("pygls").setLevel(logging.ERROR)
     sys.setswitchinterval(_SWITCH_S)
+    server = create()
     server.protocol.set_writer(_Output())
     try:
         with contextlib.suppress(asyncio.IncompleteReadError, BrokenPipeError, KeyboardInterrupt, SystemExit):
             asyncio.run(_answer(server))
     finally:
+        server.tasks.cancel_all()
+        server.scripts.workers.close()
         server.shutdown()  # type: ignore[no-untyped-call]
+    if not cast(StrictProtocol, server.protocol).was_shut_down:
+        sys.exit(1)  # As the specification asks.
 
 
 class _Output:

@@ -1,4 +1,4 @@
-"""The work that the server starts: a run on request, a run on save, and the trials of fixes."""
+"""Decides which tasks to queue: a run on request, a run on save, and the trials of fixes."""
 
 from __future__ import annotations
 
@@ -25,9 +25,9 @@ def after_save(server: Server, script: Script) -> None:
     if not session.record or not (session.staleness() or session.failed):
         return
     if obstacle := session.obstacle_to_rerun():
-        if session.settings.run_on_save != "never" and obstacle != script.explained:
+        if session.settings.run_on_save != "never" and obstacle != script.told_obstacle:
             server.inform(f"{script.name} is not run on save, because {obstacle}.")
-        script.explained = obstacle
+        script.told_obstacle = obstacle
         return
 
     def refresh(callbacks: RunCallbacks) -> None:
