@@ -32,7 +32,7 @@ def analyze(ls: Server, *arguments: Any) -> None:
             raise JsonRpcInvalidParams(f"{script.name} has no profile {arguments[1]!r}.")
         ls.scripts.chosen_profiles[script.path] = arguments[1]
         script = script_of(ls, arguments)
-    scheduling.analyze(ls, script)
+    scheduling.run(ls, script, Urgency.ASKED, script.session.analyze)
 
 
 def report(ls: Server, *arguments: Any) -> dict[str, str]:

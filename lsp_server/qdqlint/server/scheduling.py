@@ -16,10 +16,6 @@ _EAGER_FINDINGS = 3
 """The fixes of the others are measured when the editor asks for them."""
 
 
-def analyze(server: Server, script: Script) -> None:
-    _submit(server, script, Urgency.ASKED, script.session.analyze)
-
-
 def after_save(server: Server, script: Script) -> None:
     session = script.session
     if not session.record or not (session.staleness() or session.failed):
@@ -35,7 +31,7 @@ def after_save(server: Server, script: Script) -> None:
         if (session.staleness() or session.failed) and not session.obstacle_to_rerun():
             session.refresh(callbacks)
 
-    _submit(server, script, Urgency.SAVED, refresh)
+    run(server, script, Urgency.SAVED, refresh)
 
 
 def publish_results(server: Server, script: Script) -> None:
@@ -49,7 +45,9 @@ def publish_results(server: Server, script: Script) -> None:
     script.session.on_results = publish
 
 
-def _submit(server: Server, script: Script, urgency: Urgency, work: Callable[[RunCallbacks], None]) -> None:
+def run(server: Server, script: Script, urgency: Urgency, work: Callable[[RunCallbacks], None]) -> None:
+    """Queues a run, and after it the trials of the worst findings' fixes."""
+
     def then() -> None:
         script.has_run = True
         server.show_new_results()

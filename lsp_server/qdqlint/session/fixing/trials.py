@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -37,11 +36,7 @@ class TrialRunner:
         self._session = session
 
     def run(
-        self,
-        edited: Mapping[str, str],
-        callbacks: RunCallbacks,
-        depth: Depth = "output",
-        to_end: bool = False,
+        self, edited: dict[str, str], callbacks: RunCallbacks, depth: Depth = "output", to_end: bool = False
     ) -> Trial:
         """With a control, where it is in doubt whether the edit caused what came out."""
         assert self._session.record
@@ -49,7 +44,7 @@ class TrialRunner:
         control = self.execute({}, callbacks) if not to_end and needs_control(baseline, report) else None
         return _trial(edited, baseline, report, control)
 
-    def recall(self, edited: Mapping[str, str]) -> Trial | None:
+    def recall(self, edited: dict[str, str]) -> Trial | None:
         """What `run` would give, if that takes no run."""
         record, control = self._session.record, None
         if not (record and (report := self.stored(edited))):
@@ -58,16 +53,12 @@ class TrialRunner:
             return None
         return _trial(edited, record.report, report, control)
 
-    def stored(self, edited: Mapping[str, str]) -> Report | None:
+    def stored(self, edited: dict[str, str]) -> Report | None:
         record = self._session.record
         return record.trials.get(_key(edited, self._session.settings)) if record else None
 
     def execute(
-        self,
-        edited: Mapping[str, str],
-        callbacks: RunCallbacks,
-        depth: Depth = "output",
-        to_end: bool = False,
+        self, edited: dict[str, str], callbacks: RunCallbacks, depth: Depth = "output", to_end: bool = False
     ) -> Report:
         """One protected run, up to the milestone or the script's end, without a control."""
         session = self._session
@@ -82,7 +73,7 @@ class TrialRunner:
         if obstacle := obstacle_to_trial(record, settings, request.cwd):
             return self._refusal(f"The script was not run, because {obstacle}.")
         stop_at = None if to_end else record.milestone
-        request = replace(request, edited_sources=dict(edited), depth=depth, stop_at=stop_at)
+        request = replace(request, edited_sources=edited, depth=depth, stop_at=stop_at)
         results = session.execute(request, settings, callbacks)
         report = with_copies(results.report, settings, session.copies)
         changed = _changed_source(record.report, report, edited)
@@ -97,7 +88,7 @@ class TrialRunner:
         return Report(self._session.target.script, failure=Failure("environment", message))
 
 
-def _trial(edited: Mapping[str, str], baseline: Report, report: Report, control: Report | None) -> Trial:
+def _trial(edited: dict[str, str], baseline: Report, report: Report, control: Report | None) -> Trial:
     """A line that the edit added is no line of the user's."""
     where = report.failure and report.failure.location
     if report.failure and where and where.path in edited and where.path in baseline.sources:
@@ -106,12 +97,12 @@ def _trial(edited: Mapping[str, str], baseline: Report, report: Report, control:
     return Trial(report, unrelated_failure(baseline, report, control))
 
 
-def _key(edited: Mapping[str, str], settings: Settings) -> str:
+def _key(edited: dict[str, str], settings: Settings) -> str:
     edits = sorted((path, parsed(text).meaning) for path, text in edited.items())
     return digest(repr((edits, settings.allow_writes)))
 
 
-def _changed_source(earlier: Report, trial: Report, edited: Mapping[str, str]) -> str | None:
+def _changed_source(earlier: Report, trial: Report, edited: dict[str, str]) -> str | None:
     """Such a trial is not kept: an undo would make the results fresh again, and it with them."""
     for path, text in trial.sources.items():
         before = earlier.sources.get(path, text)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import dataclasses
 import os
@@ -12,12 +13,15 @@ from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from qdqlint.report import Report
 from qdqlint.report.messages import Request, Results, Writes
 from qdqlint.report.stamps import digest, file_stamp, is_within
 from qdqlint.session.freshness.ignored import IgnoredChanges
-from qdqlint.session.freshness.named_paths import named_paths
 from qdqlint.session.freshness.snapshot import Snapshot
+from qdqlint.source.text import parsed
 
+_LONGEST_PATH = 1024
+_SYSTEM_FOLDERS = ("/proc/", "/sys/", "/etc/")
 _VARIABLE = re.compile(r"""(?:["'$]|\$\{|%)([A-Z][A-Z0-9_]+)\b""")
 
 
@@ -41,7 +45,7 @@ class ProjectFingerprint:
         """So that the file of `> findings.txt` is still known as ours when another command runs."""
         if not any(map(os.path.isfile, (1, 2))):
             return self
-        streams = own_streams(self.project.again(ignored.is_tool_folder))
+        streams = _own_streams(self.project.again(ignored.is_tool_folder))
         return dataclasses.replace(self, outputs=tuple(sorted({*self.outputs, *streams})))
 
     def changed_variables(self, env: Mapping[str, str], ignored: IgnoredChanges) -> Iterator[str]:
@@ -52,7 +56,7 @@ class ProjectFingerprint:
 
     def changed_files(self, ignored: IgnoredChanges) -> Iterator[str]:
         now = self.project.again(ignored.has_file)
-        outputs = {*self.outputs, *own_streams(self.project), *own_streams(now)}
+        outputs = {*self.outputs, *_own_streams(self.project), *_own_streams(now)}
         for name in self.project.differences(now):
             path = self.project.path(name)
             # The `ignore-changes` setting may have grown since.
@@ -74,22 +78,21 @@ class Fingerprinter:
         ignored: IgnoredChanges,
         earlier: ProjectFingerprint | None,
     ) -> None:
-        root, may_write = os.path.realpath(request.project), not request.is_protected
+        root, self._may_write = os.path.realpath(request.project), not request.is_protected
         self._request = request
         self._ignored = ignored
         self._earlier = earlier or ProjectFingerprint()
-        self._may_write = may_write
         self._variables = {name: digest(value) for name, value in env.items()}
         self._started_at = time.time()
         self._before = Snapshot.take(root, ignored.has_file)
-        self._all_before = Snapshot.take(root, ignored.is_tool_folder) if may_write else Snapshot()
+        self._all_before = Snapshot.take(root, ignored.is_tool_folder) if self._may_write else Snapshot()
 
     def fingerprint(self, results: Results) -> ProjectFingerprint:
         request, before, earlier, metadata = self._request, self._before, self._earlier, results.metadata
         after = before.again(self._ignored.has_file)
         is_whole = self._may_write and not request.stop_at and request.until == "end"
         written = metadata.writes.paths
-        outputs = {*written, *own_streams(after)}
+        outputs = {*written, *_own_streams(after)}
         if not is_whole:  # The script writes more than this run did.
             outputs.update(earlier.outputs)
         changed = [name for name in before.differences(after) if not is_among(before.path(name), outputs)]
@@ -101,7 +104,7 @@ class Fingerprinter:
                 stamps |= {name: after.stamps[name]} if name in after.stamps else {}
         named = [
             path
-            for path in named_paths(results.report, request.args, request.cwd)
+            for path in _named_paths(results.report, request)
             if os.path.isfile(path) and not is_within(path, before.root) and not is_among(path, outputs)
         ]
         words = {word for text in results.report.sources.values() for word in _VARIABLE.findall(text)}
@@ -120,10 +123,10 @@ class Fingerprinter:
         request, before, writes = self._request, self._all_before, results.metadata.writes
         after = before.again(self._ignored.is_tool_folder)
         changed = [before.path(name) for name in before.differences(after)]
-        for named in (request.cwd, *named_paths(results.report, request.args, request.cwd)):
+        for named in (request.cwd, *_named_paths(results.report, request)):
             if not is_within(named, before.root):
                 changed += (path for path in self._files_at(named) if self._is_recent(path))
-        known = {*results.report.sources, *own_streams(after)}
+        known = {*results.report.sources, *_own_streams(after)}
         return next((path for path in changed if path not in known and not _explains(writes, path)), None)
 
     def _files_at(self, path: str) -> list[str]:
@@ -142,7 +145,23 @@ class Fingerprinter:
         return False
 
 
-def own_streams(project: Snapshot) -> list[str]:
+def _named_paths(report: Report, request: Request) -> list[str]:
+    """The real paths that the script's text and arguments name, and that native code may open unseen.
+
+    A name without a folder is left to the project's snapshot.
+    """
+    nodes = (node for source in report.sources.values() for node in parsed(source).nodes)
+    strings = (node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str))
+    texts = {*request.args, *(each for each in strings if len(each) < _LONGEST_PATH and "\n" not in each)}
+    words = texts | {word for text in texts for word in text.replace("=", " ").split()}
+    names = (os.path.expanduser(word) for word in words if "/" in word or os.sep in word or word == os.pardir)
+    bases = {request.cwd, os.path.dirname(report.script)}
+    paths = {os.path.join(base, name) for name in names for base in bases}
+    real = {os.path.realpath(path) for path in paths if os.path.isfile(path) or os.path.isdir(path)}
+    return sorted(path for path in real if not path.startswith(_SYSTEM_FOLDERS))
+
+
+def _own_streams(project: Snapshot) -> list[str]:
     """The project's files that our own output goes to, as under `> findings.txt`."""
     found = []
     for descriptor in (1, 2):
