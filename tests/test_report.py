@@ -52,20 +52,20 @@ def test_a_report_survives_each_of_its_forms(report):
     for data in (plain, unpacked):
         assert repr(from_plain(Report, data)) == repr(report)  # NaN equals nothing.
 
-    runs, lowerings = (
+    conversions, lowerings = (
         [*map(conversion_to_json, report.conversions)],
         [*map(lowering_to_json, report.lowerings)],
     )
-    text = json.dumps({"schema": SCHEMA, "runs": runs, "lowerings": lowerings}, allow_nan=False)
-    (run,), (written,), (baseline,) = (
+    text = json.dumps({"schema": SCHEMA, "runs": conversions, "lowerings": lowerings}, allow_nan=False)
+    (conversion,), (written,), (baseline,) = (
         report.conversions,
         json.loads(text)["runs"],
         read_baseline(text.encode()),
     )
-    (layer,) = run.layers
-    assert written["output"]["parts"].keys() == run.output.parts.keys()
+    (layer,) = conversion.layers
+    assert written["output"]["parts"].keys() == conversion.output.parts.keys()
     assert (written["layers"][0]["fqn"], written["layers"][0]["impact"]) == (layer.fqn, finite(layer.impact))
-    assert baseline.sqnr_db == finite(run.output.sqnr_db)
+    assert baseline.sqnr_db == finite(conversion.output.sqnr_db)
     if layer.local or layer.weight:
         assert baseline.layers.get(layer.fqn) == finite(layer.own_sqnr_db)
 

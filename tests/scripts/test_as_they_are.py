@@ -114,8 +114,8 @@ def test_a_module_with_relative_imports_and_paths(project, module, file):
     printed = []
     session.analyze(RunCallbacks(output=printed.append))
     project.output = "".join(printed)
-    (run,) = assert_right(project, session, ["eager"])
-    assert run.inputs.batches == 3
+    (conversion,) = assert_right(project, session, ["eager"])
+    assert conversion.inputs.batches == 3
     project.write("data/count.json", "2")
     assert session.staleness() == "count.json changed"
 
@@ -127,7 +127,9 @@ def test_a_module_with_relative_imports_and_paths(project, module, file):
 def test_the_figures_outlast_any_exit(project, ending, message):
     session = analyze(project, f"import os\ncheck('torchao', noise())\n{ending}", **QUICK)
     report = report_of(session)
-    assert [run.output.sqnr_db for run in report.conversions] == pytest.approx(told(project.output), abs=0.05)
+    assert [each.output.sqnr_db for each in report.conversions] == pytest.approx(
+        told(project.output), abs=0.05
+    )
     if message:
         assert message in report.failure.message
         assert text_at(report.failure.location) == ending
@@ -156,8 +158,8 @@ LOADER = """
     ("count", "start"), [(2, "fork"), pytest.param(1, "spawn", marks=pytest.mark.system)]
 )
 def test_a_data_loader_with_workers_and_a_short_last_batch(project, count, start):
-    runs = assert_right(project, analyze(project, LOADER.format(count, start), **QUICK))
-    assert [run.inputs.batches for run in runs] == [3] * 4
+    conversions = assert_right(project, analyze(project, LOADER.format(count, start), **QUICK))
+    assert [each.inputs.batches for each in conversions] == [3] * 4
 
 
 def test_an_error_in_a_data_loaders_worker_sits_on_its_line(project):
@@ -181,8 +183,8 @@ def test_threads_calibrate_and_evaluate(project):
         sys.setswitchinterval(1e-5)
         threading.Thread(target=main).start()
         """
-    runs = assert_right(project, analyze(project, body, **QUICK))
-    assert [run.inputs.batches for run in runs] == [8] * 4
+    conversions = assert_right(project, analyze(project, body, **QUICK))
+    assert [each.inputs.batches for each in conversions] == [8] * 4
 
 
 def test_threads_draw_the_random_numbers_that_they_would_without_us(project):
@@ -205,9 +207,9 @@ def test_threads_draw_the_random_numbers_that_they_would_without_us(project):
         torch.manual_seed(1)
         print("oracle", json.dumps(sorted(drawn) == sorted(each.sum().item() for each in noise(60))))
         """
-    (run,) = runs_in(project, analyze(project, body, **QUICK))
+    (conversion,) = runs_in(project, analyze(project, body, **QUICK))
     assert told(project.output) == [True]
-    assert run.calibration.batches == 60
+    assert conversion.calibration.batches == 60
 
 
 def test_a_buffer_that_is_reused_in_inference_mode_for_batches_of_different_sizes(project):
@@ -220,8 +222,8 @@ def test_a_buffer_that_is_reused_in_inference_mode_for_batches_of_different_size
             with torch.inference_mode():
                 check(flow, [torch.randn(rows, 8) * rows for rows in (2, 9, 5)], refill)
         """
-    runs = assert_right(project, analyze(project, body))
-    assert [run.inputs.batches for run in runs] == [3] * 4
+    conversions = assert_right(project, analyze(project, body))
+    assert [each.inputs.batches for each in conversions] == [3] * 4
 
 
 @pytest.mark.parametrize(
@@ -272,10 +274,10 @@ def test_no_float_output_is_said(project):
         for flow in FLOWS:
             check(flow, noise(), model=Labels())
         """
-    for run in runs_in(project, analyze(project, body)):
-        assert run.output.sqnr_db is None
-        assert run.layers_by_name()["last"].local_sqnr_db > 20
-        assert any("no floating-point output" in note for note in run.notes)
+    for conversion in runs_in(project, analyze(project, body)):
+        assert conversion.output.sqnr_db is None
+        assert conversion.layers_by_name()["last"].local_sqnr_db > 20
+        assert any("no floating-point output" in note for note in conversion.notes)
 
 
 def test_nan_and_inf_in_a_part_of_the_float_output_are_left_out(project):
@@ -290,8 +292,8 @@ def test_nan_and_inf_in_a_part_of_the_float_output_are_left_out(project):
         for flow in FLOWS[1:]:
             check(flow, noise(), finite_part, Masked())
         """
-    for run in assert_right(project, analyze(project, body), FLOWS[1:]):
-        assert any("non-finite values of output are left out" in note for note in run.notes)
+    for conversion in assert_right(project, analyze(project, body), FLOWS[1:]):
+        assert any("non-finite values of output are left out" in note for note in conversion.notes)
 
 
 def test_a_float_model_with_a_weight_that_is_not_finite(project):
@@ -305,8 +307,8 @@ def test_a_float_model_with_a_weight_that_is_not_finite(project):
         """
     report = report_of(analyze(project, body))
     assert len(report.conversions) == 7
-    for run in report.conversions:
-        assert run.output.sqnr_db is None
-        assert any("NaN or inf" in note for note in run.notes)
+    for conversion in report.conversions:
+        assert conversion.output.sqnr_db is None
+        assert any("NaN or inf" in note for note in conversion.notes)
     assert [finding.run for finding in bad_calibration.check(report, Settings())] == list(range(7))
     assert "an observer was given NaN or inf" in report.failure.message  # The histogram refuses NaN.

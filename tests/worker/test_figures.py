@@ -8,7 +8,7 @@ from tests.worker.scripts import runs_of, told
 
 
 def test_local_and_weight_figures_and_qparams_agree_with_plain_torch(project):
-    (run,) = runs_of(
+    (conversion,) = runs_of(
         project,
         """
         model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 4, 1)).eval()
@@ -35,8 +35,11 @@ def test_local_and_weight_figures_and_qparams_agree_with_plain_torch(project):
             tell([figures(x, y), figures(conv.weight, weight), [into, (scale, 0), out]])
         """,
     )
-    assert [(layer.fqn, layer.fused) for layer in run.layers] == [("0", ("batch_norm", "relu")), ("3", ())]
-    for layer, (local, weight, grids) in zip(run.layers, told(project.output), strict=True):
+    assert [(layer.fqn, layer.fused) for layer in conversion.layers] == [
+        ("0", ("batch_norm", "relu")),
+        ("3", ()),
+    ]
+    for layer, (local, weight, grids) in zip(conversion.layers, told(project.output), strict=True):
         assert dataclasses.astuple(layer.local) == pytest.approx(local, rel=2e-3)
         assert dataclasses.astuple(layer.weight) == pytest.approx(weight, rel=2e-3)
         assert 1 - layer.local.cosine == pytest.approx(1 - local[3], rel=1e-2)
@@ -48,7 +51,7 @@ def test_local_and_weight_figures_and_qparams_agree_with_plain_torch(project):
 
 @pytest.mark.parametrize("quantizer", ["xnnpack()", "inductor()"])
 def test_propagated_sqnr_agrees_with_the_numeric_debugger(project, quantizer):
-    (run,) = runs_of(
+    (conversion,) = runs_of(
         project,
         f"""
         from torchao.quantization.pt2e import _numeric_debugger as debugger
@@ -88,6 +91,6 @@ def test_propagated_sqnr_agrees_with_the_numeric_debugger(project, quantizer):
         """,
     )
     (by_node,) = told(project.output)
-    layers = run.layers_by_name()
+    layers = conversion.layers_by_name()
     for name, node in {"a": "relu", "b": "relu_1", "head": "linear"}.items():
         assert layers[name].propagated_sqnr_db == pytest.approx(by_node[node], abs=0.1)

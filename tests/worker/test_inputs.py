@@ -8,7 +8,7 @@ from tests.worker.scripts import analyze, runs_of, text_at, told, write_script
 
 
 def test_selection(project):
-    few, many, repeated, example = runs = runs_of(
+    few, many, repeated, example = conversions = runs_of(
         project,
         """
         model, seen, unseen = mlp(), noise(4, 8, count=20), noise(4, 8, count=20)
@@ -19,7 +19,7 @@ def test_selection(project):
         convert_pt2e(prepare_pt2e(exported, xnnpack(is_dynamic=True)))
         """,
     )
-    assert [run.inputs for run in runs] == [
+    assert [each.inputs for each in conversions] == [
         Inputs("script", calibrated=3, held_out=2),
         Inputs("script", calibrated=4, held_out=4, sampled=True),
         Inputs("script", calibrated=2),
@@ -46,14 +46,14 @@ def test_batches_that_went_to_disk_count_like_the_others_and_as_no_write(project
         check(Corner(*mlp()), [torch.rand(8, 400_000) * gain for gain in (1, 2, 3, 9)])
         """,
     )
-    (run,) = session.record.report.conversions
+    (conversion,) = session.record.report.conversions
     assert session.obstacle_to_rerun() is None
-    assert run.inputs == Inputs("script", calibrated=4)
-    assert [run.output.sqnr_db] == pytest.approx(told(project.output), abs=0.01)
+    assert conversion.inputs == Inputs("script", calibrated=4)
+    assert [conversion.output.sqnr_db] == pytest.approx(told(project.output), abs=0.01)
 
 
 def test_all_batches_can_be_streamed_through_one_measure(project):
-    (run,) = runs_of(
+    (conversion,) = runs_of(
         project,
         """
         model, seen, unseen = mlp(), noise(4, 8, count=12), [x * 2 for x in noise(4, 8, count=30)]
@@ -62,12 +62,12 @@ def test_all_batches_can_be_streamed_through_one_measure(project):
         batches="all",
         measures=["propagated"],
     )
-    last = run.layers[-1]
+    last = conversion.layers[-1]
     assert (last.local, last.weight, last.impact, last.candidates) == (None, None, None, ())
     assert last.propagated_sqnr_db == pytest.approx(told(project.output)[0], abs=0.01)
-    assert run.notes == ("The `measures` setting leaves out: local, weight, impact.",)
-    assert run.inputs == Inputs("script", calibrated=12, held_out=30)
-    assert [run.output.sqnr_db] == pytest.approx(told(project.output), abs=0.01)
+    assert conversion.notes == ("The `measures` setting leaves out: local, weight, impact.",)
+    assert conversion.inputs == Inputs("script", calibrated=12, held_out=30)
+    assert [conversion.output.sqnr_db] == pytest.approx(told(project.output), abs=0.01)
 
 
 def test_the_inputs_and_metric_settings(project):
@@ -83,7 +83,7 @@ def test_the_inputs_and_metric_settings(project):
             return model(batches()[0]).max().item()
         """,
     )
-    (run,) = runs_of(
+    (conversion,) = runs_of(
         project,
         """
         import evaluation
@@ -97,9 +97,11 @@ def test_the_inputs_and_metric_settings(project):
         metric="evaluation.py:peak",
     )
     sqnr_db, metrics = told(project.output)
-    assert run.inputs == Inputs("setting", held_out=3)
-    assert run.output.sqnr_db == pytest.approx(sqnr_db, abs=0.1)
-    assert [run.output.float_metric, run.output.quantized_metric] == pytest.approx(metrics, rel=1e-5)
+    assert conversion.inputs == Inputs("setting", held_out=3)
+    assert conversion.output.sqnr_db == pytest.approx(sqnr_db, abs=0.1)
+    assert [conversion.output.float_metric, conversion.output.quantized_metric] == pytest.approx(
+        metrics, rel=1e-5
+    )
 
 
 def test_a_failing_setting_is_named_on_its_line(project):

@@ -68,12 +68,16 @@ def test_definitions_and_calls(project):
     )
     # A pickle keeps no lines, so a member of a container goes to the line that assigns the container.
     container = dict.fromkeys(("looped.0", "looped.1"), "self.looped = nn.ModuleList()")
-    for run, expected in ((built, DEFINITIONS), (copied, DEFINITIONS), (unpickled, DEFINITIONS | container)):
-        assert {layer.fqn: text_at(layer.definition) for layer in run.layers} == expected
-        calls = {layer.fqn: list(map(text_at, layer.calls)) for layer in run.layers}
+    for conversion, expected in (
+        (built, DEFINITIONS),
+        (copied, DEFINITIONS),
+        (unpickled, DEFINITIONS | container),
+    ):
+        assert {layer.fqn: text_at(layer.definition) for layer in conversion.layers} == expected
+        calls = {layer.fqn: list(map(text_at, layer.calls)) for layer in conversion.layers}
         assert calls["helped"] == ["x = self.helped(x)", "return self.helped(x)"]
         assert calls["looped.1"] == ["x = layer(x)"]
         assert calls["twin.inner"] == ["return self.inner(x) + x"]
         assert calls["library.0"] == ["x = self.clone(self.library(x))"]
     assert "torchvision" in built.layers_by_name()["library.0"].library_definition.path
-    assert [run.occurrence for run in (built, copied, unpickled)] == [1, 2, 3]
+    assert [each.occurrence for each in (built, copied, unpickled)] == [1, 2, 3]

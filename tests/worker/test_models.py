@@ -113,11 +113,11 @@ SCRIPTS = {
 
 
 def check_outputs(project, session):
-    runs = session.record.report.conversions
-    assert [run.output.sqnr_db for run in runs] == pytest.approx(told(project.output), abs=0.1)
-    for run in runs:
-        assert sum(layer.impact or 0 for layer in run.layers) == pytest.approx(1)
-        assert all(layer.local and layer.propagated for layer in run.layers if layer.weight)
+    conversions = session.record.report.conversions
+    assert [each.output.sqnr_db for each in conversions] == pytest.approx(told(project.output), abs=0.1)
+    for conversion in conversions:
+        assert sum(layer.impact or 0 for layer in conversion.layers) == pytest.approx(1)
+        assert all(layer.local and layer.propagated for layer in conversion.layers if layer.weight)
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
@@ -172,8 +172,8 @@ def test_distilbert_on_real_text(project):
         tell(list(map(sqnr, activations, rounded)))
         """,
     )
-    (run,), (output_db, gelu_db) = session.record.report.conversions, told(project.output)
-    assert run.output.sqnr_db == pytest.approx(output_db, abs=0.1)
+    (conversion,), (output_db, gelu_db) = session.record.report.conversions, told(project.output)
+    assert conversion.output.sqnr_db == pytest.approx(output_db, abs=0.1)
     # One static scale really does hurt some of the GELUs' outputs.
     gelu = "distilbert.transformer.layer.{}.ffn.activation.gelu"
     hurt = {gelu.format(index) for index, decibels in enumerate(gelu_db) if decibels < 20}
@@ -202,14 +202,14 @@ def test_mobilenet_v3(project):
         """,
     )
     check_outputs(project, session)
-    (run,) = session.record.report.conversions
-    assert sum(layer.op == "conv2d" and layer.quantized for layer in run.layers) == 52
+    (conversion,) = session.record.report.conversions
+    assert sum(layer.op == "conv2d" and layer.quantized for layer in conversion.layers) == 52
     assert [each for each in diagnostics_of(session) if each.severity != "hint"] == []
 
 
 def test_the_resnet_example(project):
     shutil.copy(Path(__file__).parents[2] / "examples" / "resnet18" / "quantize.py", project.root)
-    run = project.run()
-    assert run.output.sqnr_db == pytest.approx(project.printed_sqnr(), abs=0.1)
-    assert sum(layer.weight is not None for layer in run.layers) == 21
-    assert not run.calibration.noise
+    conversion = project.run()
+    assert conversion.output.sqnr_db == pytest.approx(project.printed_sqnr(), abs=0.1)
+    assert sum(layer.weight is not None for layer in conversion.layers) == 21
+    assert not conversion.calibration.noise

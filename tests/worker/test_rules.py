@@ -133,9 +133,9 @@ def test_unshadowable_kinds(project):
     )
     kinds = sorted((each.run, each.cause.kind) for each in findings(session, "unshadowable-op"))
     assert kinds == list(enumerate(["control-flow", "opaque", "stateful", "random", "data-dependent-shape"]))
-    runs = session.record.report.conversions
-    assert [run.output.sqnr_db for run in runs[:3]] == pytest.approx(told(project.output), abs=0.1)
-    assert all(run.layers_by_name()[name].local_sqnr_db > 20 for run in runs for name in "ab")
+    conversions = session.record.report.conversions
+    assert [each.output.sqnr_db for each in conversions[:3]] == pytest.approx(told(project.output), abs=0.1)
+    assert all(each.layers_by_name()[name].local_sqnr_db > 20 for each in conversions for name in "ab")
     project.check_markers(session)
 
 

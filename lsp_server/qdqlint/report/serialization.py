@@ -29,15 +29,15 @@ def plain_writer(omitted: Collection[str] = (), only_finite: bool = False) -> Ca
     as_is = _SCALARS - {float} if only_finite else _SCALARS
 
     @cache
-    def fields_of(cls: Any) -> list[str]:
-        return [name for name in cls.__dataclass_fields__ if name not in omitted]
+    def fields_of(cls: Any) -> list[str] | None:
+        fields = getattr(cls, "__dataclass_fields__", None)
+        return None if fields is None else [name for name in fields if name not in omitted]
 
     def write(value: Any) -> Any:
-        if isinstance(value, float) and only_finite:
+        if only_finite and isinstance(value, float):
             return value if math.isfinite(value) else None
         cls: Any = type(value)
-        if hasattr(cls, "__dataclass_fields__"):
-            names = fields_of(cls)
+        if (names := fields_of(cls)) is not None:
             return {name: it if type(it := getattr(value, name)) in as_is else write(it) for name in names}
         if isinstance(value, (tuple, list)):
             return [item if type(item) in as_is else write(item) for item in value]
