@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from qdqlint.report.serialization import to_plain
+from qdqlint.session.fixing.trials import TrialRunner
 from qdqlint.session.workers import RunCallbacks, Workers
 from tests.project import Project, report_of
 from tests.session.processes import SLEEPER, assert_all_end, cancel, interrupt, pids_in
@@ -79,7 +80,7 @@ def test_a_remote_run_lands_on_the_local_lines(remote, monkeypatch):
     assert sorted(os.listdir(remote.there)) == ["model.py", "quantize.py"]
 
     edited = script.read_text().replace("_config())", "_config(is_per_channel=True))")
-    (trial,) = session.trial({str(script): edited}, RunCallbacks()).conversions
+    (trial,) = TrialRunner(session).execute({str(script): edited}, RunCallbacks()).conversions
     assert trial.output.sqnr_db > report.conversions[0].output.sqnr_db + 5
 
     script.write_text("import os\nprint('parent', os.getppid())\n")
