@@ -16,9 +16,9 @@ from qdqlint.worker import capture
 from qdqlint.worker.capture.usercode import user_location
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class RecordedOverride:
-    """One call of a config's setter, such as `set_module_name(key, config)`. A config of None excludes."""
+    """A setter's call, such as `set_module_name(key, config)`, or an assignment. A None config excludes."""
 
     scope: Scope
     key: Any
@@ -29,6 +29,9 @@ class RecordedOverride:
     is_default: bool = False
     """In FX, whether it came with one of torch's default mappings."""
     is_replaced: bool = False
+
+    def sets_the_same_as(self, other: RecordedOverride) -> bool:
+        return self.quantizer is other.quantizer and (self.scope, self.key) == (other.scope, other.key)
 
 
 @dataclass
@@ -58,7 +61,7 @@ def recording_construction(run: capture.Listener, real: Any, config: object, /) 
 
 
 def history_of(config: object) -> ConfigHistory:
-    """Empty for a config that was not seen being built."""
+    """The history is empty for a config that was not seen being built."""
     return capture.state().fact(config, ConfigHistory) or ConfigHistory()
 
 

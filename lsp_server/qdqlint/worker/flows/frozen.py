@@ -24,7 +24,7 @@ def detached_copy(model: M) -> M:
 
 
 def frozen_copy(model: M, fake_quantizes: bool = True) -> M:
-    """In evaluation mode, and with the observers of its fake quantization off."""
+    """A copy in evaluation mode, with the observers of its fake quantization off."""
     frozen = detached_copy(model)
     module: Any
     for module in frozen.modules():
@@ -37,6 +37,6 @@ def frozen_copy(model: M, fake_quantizes: bool = True) -> M:
 
 
 def call_model(model: nn.Module, batch: Batch) -> Any:
-    """On a copy of the batch, on the model's device."""
+    """Calls it with a copy of the batch, on the model's device."""
     batch = batch.beside(model.parameters()).cloned()
     return model(*batch.args, **batch.kwargs)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
+from torch import Tensor
 
 from qdqlint.report import Calibration, QParams
 from qdqlint.report.figures import Granularity
 from qdqlint.worker.capture.batches import BatchStore
 from qdqlint.worker.compare.devices import in_float64
+from qdqlint.worker.compare.fake_quant import fake_quantize
 
 _KINDS = {
     "Histogram": "histogram",
@@ -73,12 +75,20 @@ def with_scales(qparams: QParams, scale: Any, zero_point: Any) -> QParams:
     )
 
 
+def over_whole_dtype(qparams: QParams, dtype: torch.dtype) -> QParams:
+    """torch's kernels saturate at the dtype's range. A narrower one in an observer only sets the scale."""
+    return dataclasses.replace(qparams, quant_min=torch.iinfo(dtype).min, quant_max=torch.iinfo(dtype).max)
+
+
+def per_tensor_rounding(qparams: QParams) -> Callable[[Tensor], Tensor]:
+    grid: Any = (qparams.scale, qparams.zero_point, qparams.quant_min, qparams.quant_max)
+    return lambda x: fake_quantize(x, *grid)
+
+
 def state_of(observer: Any) -> State:
     inner = _inner(observer)
     low, high = getattr(inner, "min_val", None), getattr(inner, "max_val", None)
-    if getattr(inner, "is_dynamic", False):
-        return "fine"
-    if not isinstance(low, torch.Tensor) or not isinstance(high, torch.Tensor):
+    if getattr(inner, "is_dynamic", False) or not isinstance(low, Tensor) or not isinstance(high, Tensor):
         return "fine"
     if not low.numel() or (low > high).all():
         return "no data"

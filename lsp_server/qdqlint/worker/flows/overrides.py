@@ -41,6 +41,11 @@ def winner(matches: Sequence[Match]) -> int | None:
     return next(iter(winners(matches)), None)
 
 
+def strongest(matches: Sequence[Match]) -> int | None:
+    """The override that would win if the library passed none over."""
+    return min(matches, key=lambda each: each.rank).override if matches else None
+
+
 def resolve(
     overrides: Sequence[Override],
     choices: Iterable[ConfigChoice],
@@ -61,14 +66,12 @@ def resolve(
                 covered[match.override].append((choice, won))
 
     def resolved(index: int, override: Override) -> Override:
-        as_asked = [(each, won) for each, won in covered[index] if each.quantized != override.excludes]
-        taken = [(each, won) for each, won in as_asked if index in won]
+        as_asked = [(each.layer, won) for each, won in covered[index] if each.quantized != override.excludes]
+        taken = tuple(dict.fromkeys(layer for layer, won in as_asked if index in won))
         if not taken and override.excludes and exclusions_agree:
-            taken = as_asked
-        all_names, taken_names = (
-            tuple(dict.fromkeys(each.layer for each, _ in found)) for found in (covered[index], taken)
-        )
-        override = dataclasses.replace(override, covered=all_names, taken=taken_names)
+            taken = tuple(dict.fromkeys(layer for layer, _ in as_asked))
+        names = tuple(dict.fromkeys(each.layer for each, _ in covered[index]))
+        override = dataclasses.replace(override, covered=names, taken=taken)
         if taken or override.beaten_by is not None:
             return override
         rival = next((won[0] for _, won in covered[index] if won and index not in won), None)

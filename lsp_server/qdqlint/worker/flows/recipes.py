@@ -16,12 +16,16 @@ from qdqlint.worker.compare.observed import FLOAT_RECIPE, KEEP, Recipe, Scheme
 from qdqlint.worker.flows.observers import describe_observer
 
 GROUP_SIZE = 32
+OBSERVER_KEYS = ("min-max", "histogram", "percentile")
+ACTIVATION_KEYS = {*OBSERVER_KEYS, "symmetric", "affine"}
+"""The keys of the candidates that only choose another range for static activations."""
+_INT4 = Scheme(QParams("int4", "per-group", symmetric=True, group_size=GROUP_SIZE, quant_min=-8, quant_max=7))
 _EPS = 2**-12
 _INT8_ACTIVATION = QParams("int8", symmetric=False, quant_min=-128, quant_max=127)
 
 
 def scheme_of(observer: Any) -> Scheme | None:
-    """`observer` makes one, as a qconfig's fields do."""
+    """`observer` is a factory of observers, such as a field of a qconfig."""
     if observer is None:
         return None
     made = observer()
@@ -33,7 +37,7 @@ def scheme_of(observer: Any) -> Scheme | None:
 
 
 def _settings_of(observer: Any) -> tuple[object, ...]:
-    """Equal for observers that were made alike, by whichever factory."""
+    """A key that is equal for observers that were made alike, by whichever factory."""
     parts = ((type(each), vars(each)) for each in observer.modules())
     return tuple(
         (kind, repr([(name, value) for name, value in state.items() if name != "_modules"]))
@@ -41,67 +45,55 @@ def _settings_of(observer: Any) -> tuple[object, ...]:
     )
 
 
-class StandardRecipes:
-    """Makes the standard candidates from the observers in `library`, which is torchao's or torch.ao's."""
-
-    def __init__(self, library: ModuleType) -> None:
-        self._library = library
-        self._observed = cache(self._observed)  # type: ignore[method-assign]
-
-    def recipes(
-        self, weight: QParams | None, activation: QParams | None, fan_in: int | None
-    ) -> Iterator[Recipe]:
-        """`fan_in` is that of a linear layer, and None for any other."""
-        is_static = activation and not activation.dynamic and activation.quant_min is not None
-        static = activation if is_static else None
-        if weight and weight.quant_min is not None:
-            per_channel = self._observed(_unscaled(weight, granularity="per-channel", observer="min-max"))
-            if weight.granularity == "per-tensor":
-                yield Recipe("per-channel", f"{weight.dtype} per-channel", weight=per_channel)
-            kept = per_channel if weight.granularity == "per-tensor" else KEEP
-            dynamic = Scheme(
-                _unscaled(activation or _INT8_ACTIVATION, dynamic=True, symmetric=False, observer=None)
-            )
-            if static:
-                yield Recipe("dynamic", f"{static.dtype} dynamic", kept, dynamic, None)
-            if activation:
-                yield Recipe("weight-only", f"{weight.dtype} weight-only", kept, None, None)
-            if fan_in and fan_in % GROUP_SIZE == 0 and not weight.group_size:
-                groups = QParams(
-                    "int4", "per-group", symmetric=True, group_size=GROUP_SIZE, quant_min=-8, quant_max=7
-                )
-                yield Recipe("int4-groups", f"int4 in groups of {GROUP_SIZE}", Scheme(groups), dynamic, None)
+def standard_recipes(
+    library: ModuleType, weight: QParams | None, activation: QParams | None, fan_in: int | None = None
+) -> Iterator[Recipe]:
+    """`library` is torchao's or torch.ao's module of observers. Only a linear layer has a `fan_in`."""
+    is_static = activation and not activation.dynamic and activation.quant_min is not None
+    static = activation if is_static else None
+    if weight and weight.quant_min is not None:
+        kept = KEEP
+        if weight.granularity == "per-tensor":
+            kept = _observed(library, _unscaled(weight, granularity="per-channel", observer="min-max"))
+            yield Recipe("per-channel", f"{weight.dtype} per-channel", weight=kept)
+        inputs = _unscaled(activation or _INT8_ACTIVATION, dynamic=True, symmetric=False, observer=None)
         if static:
-            yield from self._activation_recipes(static)
-        yield FLOAT_RECIPE
+            yield Recipe("dynamic", f"{static.dtype} dynamic", kept, Scheme(inputs), None)
+        if activation:
+            yield Recipe("weight-only", f"{weight.dtype} weight-only", kept, None, None)
+        if fan_in and fan_in % GROUP_SIZE == 0 and not weight.group_size:
+            yield Recipe("int4-groups", f"int4 in groups of {GROUP_SIZE}", _INT4, Scheme(inputs), None)
+    if static:
+        yield from _activation_recipes(library, static)
+    yield FLOAT_RECIPE
 
-    def _activation_recipes(self, now: QParams) -> Iterator[Recipe]:
-        def recipe(key: str, name: str, **changes: Any) -> Recipe:
-            scheme = self._observed(_unscaled(now, **changes))
-            return Recipe(key, name, KEEP, scheme, scheme)
 
-        for kind in ("min-max", "histogram", "percentile"):
-            if kind != now.observer:
-                yield recipe(kind, f"{kind} observer", observer=kind)
-        other = "affine" if now.symmetric else "symmetric"
-        yield recipe(other, f"{other} activations", symmetric=not now.symmetric)
-        if now.dtype != "int16":
-            wide = {"dtype": "int16", "quant_min": -32767, "quant_max": 32767, "symmetric": True}
-            yield recipe("int16", "int16 activations", observer="min-max", **wide)
+def _activation_recipes(library: ModuleType, now: QParams) -> Iterator[Recipe]:
+    def recipe(key: str, name: str, **changes: Any) -> Recipe:
+        scheme = _observed(library, _unscaled(now, **changes))
+        return Recipe(key, name, KEEP, scheme, scheme)
 
-    def _observed(self, qparams: QParams) -> Scheme:
-        kinds = {"histogram": self._library.HistogramObserver, "percentile": _percentile(self._library)}
-        cls = kinds.get(qparams.observer or "", self._library.MinMaxObserver)
-        qscheme = torch.per_tensor_symmetric if qparams.symmetric else torch.per_tensor_affine
-        if qparams.granularity == "per-channel":
-            cls = self._library.PerChannelMinMaxObserver
-            qscheme = torch.per_channel_symmetric if qparams.symmetric else torch.per_channel_affine
-        dtype = getattr(torch, qparams.dtype.replace("int4", "int8"))
-        bounds = {"quant_min": qparams.quant_min, "quant_max": qparams.quant_max}
-        eps = _EPS if qparams.dtype != "int16" else 2**-20
-        return Scheme(
-            qparams, partial(cls, dtype=dtype, qscheme=qscheme, eps=eps, **bounds), identity=qparams
-        )
+    for kind in OBSERVER_KEYS:
+        if kind != now.observer:
+            yield recipe(kind, f"{kind} observer", observer=kind)
+    other = "affine" if now.symmetric else "symmetric"
+    yield recipe(other, f"{other} activations", symmetric=not now.symmetric)
+    if now.dtype != "int16":
+        wide = {"dtype": "int16", "quant_min": -32767, "quant_max": 32767, "symmetric": True}
+        yield recipe("int16", "int16 activations", observer="min-max", **wide)
+
+
+def _observed(library: ModuleType, qparams: QParams) -> Scheme:
+    kinds = {"histogram": library.HistogramObserver, "percentile": _percentile(library)}
+    cls = kinds.get(qparams.observer or "", library.MinMaxObserver)
+    qscheme = torch.per_tensor_symmetric if qparams.symmetric else torch.per_tensor_affine
+    if qparams.granularity == "per-channel":
+        cls = library.PerChannelMinMaxObserver
+        qscheme = torch.per_channel_symmetric if qparams.symmetric else torch.per_channel_affine
+    dtype = getattr(torch, qparams.dtype.replace("int4", "int8"))
+    bounds = {"quant_min": qparams.quant_min, "quant_max": qparams.quant_max}
+    eps = _EPS if qparams.dtype != "int16" else 2**-20
+    return Scheme(qparams, partial(cls, dtype=dtype, qscheme=qscheme, eps=eps, **bounds), identity=qparams)
 
 
 def _unscaled(qparams: QParams, **changes: Any) -> QParams:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
 import inspect
 from collections.abc import Callable
 from functools import reduce
 from typing import Any, TypeVar
 
+from torch import nn
+
 from qdqlint.worker import capture
+from qdqlint.worker.capture.calibration import record_calibration
 from qdqlint.worker.capture.conversion import CapturedConversion
 
 T = TypeVar("T")
+Describe = Callable[[nn.Module], CapturedConversion | None]
 
 
 def wrap_optional(owner: Any, path: str, around: Callable[..., Any]) -> None:
@@ -22,7 +25,7 @@ def wrap_optional(owner: Any, path: str, around: Callable[..., Any]) -> None:
 
 
 def arguments_of(real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> dict[str, Any]:
-    """By the names of the parameters, with their defaults."""
+    """The arguments of a call by the names of their parameters, with the defaults."""
     bound = inspect.signature(real).bind(*args, **kwargs)
     bound.apply_defaults()
     return bound.arguments
@@ -35,13 +38,27 @@ def call_paused(real: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
 
 
 def attempt(run: capture.Listener, work: Callable[..., T], *args: Any) -> T | None:
-    """None if `work` fails. That is reported as our own fault, and the script goes on."""
+    """Returns None if `work` fails. That is reported as our own fault, and the script goes on."""
     with run.guarded():
         return work(*args)
     return None
 
 
-def report(run: capture.Listener, describe: Callable[[], CapturedConversion | None], **changes: Any) -> None:
-    """Hands a conversion to the run, with `changes` to its fields, unless `describe` fails."""
-    if captured := attempt(run, describe):
-        run.converted(dataclasses.replace(captured, **changes))
+def begin_calibration(run: capture.Listener, prepared: nn.Module, preparation: object | None) -> None:
+    """Keeps what was read before `prepare` as a fact about its result, and records that model's batches."""
+    if preparation:
+        capture.state().remember(prepared, preparation)
+        record_calibration(prepared)
+    run.progress("Calibrating")
+
+
+def converting(run: capture.Listener, begin: Callable[[], Describe], convert: Callable[[], T]) -> T:
+    """Makes the script's call to `convert`, and hands the conversion to the run.
+
+    `begin` keeps what the library is about to destroy, and returns how to describe the converted model.
+    """
+    run.progress("Converting")
+    describe, converted = attempt(run, begin), call_paused(convert)
+    if describe and (captured := attempt(run, describe, converted)):
+        run.converted(captured)
+    return converted

@@ -13,9 +13,8 @@ from qdqlint.report.layer import CUSTOM, FLOAT
 from qdqlint.worker.compare.model_pair import Shadows
 from qdqlint.worker.compare.observed import FLOAT_RECIPE, KEEP, ObserverShadows, Recipe, Scheme
 from qdqlint.worker.flows.in_place.pair import LayerPair
-from qdqlint.worker.flows.recipes import StandardRecipes, scheme_of
+from qdqlint.worker.flows.recipes import OBSERVER_KEYS, scheme_of, standard_recipes
 
-_OBSERVERS = ("min-max", "histogram", "percentile")
 _FLOAT16 = Recipe("float16", "float16 weights", Scheme(QParams("float16")), None, None)
 _BETWEEN_STUBS = Recipe(FLOAT, "float", weight=None)
 """Its neighbours are still quantized, and so are its input and its output."""
@@ -24,31 +23,27 @@ _BETWEEN_STUBS = Recipe(FLOAT, "float", weight=None)
 def build_shadows(
     pairs: Sequence[LayerPair], configurable: Collection[str], is_qat: bool, custom: dict[str, Any]
 ) -> Shadows:
-    standard, family = StandardRecipes(observer), ObserverShadows()
+    family = ObserverShadows()
     for index, pair in enumerate(pairs):
         layer = pair.layer
         if layer.quantized and layer.module in configurable:
-            recipes = list(_standard(standard, layer, is_qat))
-            if pair.weight:
-                recipes += [_custom(name, qconfig, layer) for name, qconfig in custom.items()]
+            recipes = list(_standard(layer, is_qat))
+            for name, qconfig in custom.items() if pair.weight else ():
+                output = scheme_of(qconfig.activation) if layer.output_qparams else KEEP
+                recipes.append(Recipe(CUSTOM + name, name, scheme_of(qconfig.weight), KEEP, output))
             if recipes:
                 family.add(index, recipes, pair.weight)
     return family.build()
 
 
-def _standard(standard: StandardRecipes, layer: Layer, is_qat: bool) -> Iterator[Recipe]:
+def _standard(layer: Layer, is_qat: bool) -> Iterator[Recipe]:
     weight, output = layer.weight_qparams, layer.output_qparams
-    for recipe in standard.recipes(weight, output, None):
+    for recipe in standard_recipes(observer, weight, output):
         if recipe.key == "per-channel" and not layer.op.startswith("convtranspose"):
             yield recipe
-        elif recipe.key in _OBSERVERS and output and output.observer and not is_qat:
+        elif recipe.key in OBSERVER_KEYS and output and output.observer and not is_qat:
             yield dataclasses.replace(recipe, inputs=KEEP)
     if any(each.dynamic for each in layer.input_qparams):
         yield _FLOAT16
     if weight:
         yield _BETWEEN_STUBS if output else FLOAT_RECIPE
-
-
-def _custom(name: str, qconfig: Any, layer: Layer) -> Recipe:
-    output = scheme_of(qconfig.activation) if layer.output_qparams else KEEP
-    return Recipe(CUSTOM + name, name, scheme_of(qconfig.weight), KEEP, output)

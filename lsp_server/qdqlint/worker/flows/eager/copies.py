@@ -34,13 +34,11 @@ class FunctionalModule(nn.Module):
 
 
 def float_copy(prepared: nn.Module) -> nn.Module:
-    """Without observers and fake quantization, and with the norms folded that `convert` would fold."""
+    """A copy without observers and fake quantization, with the norms folded that `convert` would fold."""
     model = frozen_copy(prepared)
     _swap(model, _without_fake_quantization)
     _remove_qconfig(model)
-    _swap(
-        model, lambda each: FunctionalModule(FloatFunctional()) if isinstance(each, FloatFunctional) else each
-    )
+    _swap(model, lambda x: FunctionalModule(FloatFunctional()) if isinstance(x, FloatFunctional) else x)
     for module in model.modules():
         module.training = False
     return model.requires_grad_(False)

@@ -14,21 +14,21 @@ from torch import nn
 from qdqlint.report import ConfigSource
 from qdqlint.worker import capture
 from qdqlint.worker.capture import Listener
-from qdqlint.worker.capture.calibration import record_calibration
 from qdqlint.worker.capture.constructions import origins_of
 from qdqlint.worker.capture.failures import explain_errors
 from qdqlint.worker.capture.usercode import is_user_file, stack, user_location
-from qdqlint.worker.flows.eager.conversion import EagerPreparation, PendingConversion
+from qdqlint.worker.flows import wrapping
+from qdqlint.worker.flows.eager.conversion import EagerPreparation, begin_conversion
 from qdqlint.worker.flows.eager.mistakes import explain
 from qdqlint.worker.flows.eager.overrides import EagerOverrides, record_assignments
 from qdqlint.worker.flows.eager.pairing import fused_ops
-from qdqlint.worker.flows.wrapping import arguments_of, attempt, call_paused, report, wrap_optional
+from qdqlint.worker.flows.wrapping import arguments_of, attempt, call_paused
 
 _HOME = "torch.ao.quantization.quantize"
 _ALIASES = ("torch.ao.quantization", "torch.quantization", "torch.quantization.quantize")
 
 _Call = Callable[[], nn.Module]
-"""The script's call of an entry point, with capturing paused."""
+"""The script's call of an entry point."""
 
 
 class _FusedOps(tuple[str, ...]):
@@ -47,7 +47,7 @@ def wrap_entry_points(torch: ModuleType) -> None:
         capture.wrap_in_run(home, name, partial(_entering, handle))
         for alias in filter(None, map(sys.modules.get, _ALIASES)):
             setattr(alias, name, getattr(home, name))
-    wrap_optional(sys.modules["torch.ao.quantization.fuse_modules"], "_fuse_modules_helper", _fusing)
+    wrapping.wrap_optional(sys.modules["torch.ao.quantization.fuse_modules"], "_fuse_modules_helper", _fusing)
     record_assignments()
     explain_errors(explain)
 
@@ -72,60 +72,44 @@ def _entering(handle: Any, run: Listener, real: Callable[..., Any], /, *args: An
     swaps_for_qat = any(".qat." in cls.__module__ for cls in (mapping or {}).values())
     if _caller()[0].startswith("torch.ao.") or not isinstance(model, nn.Module) or swaps_for_qat:
         return real(*args, **kwargs)
-    return handle(run, model, arguments, partial(call_paused, real, *args, **kwargs))
+    return handle(run, model, arguments, partial(real, *args, **kwargs))
 
 
 def _caller() -> tuple[str, str]:
     """The module and the file that called the entry point."""
-    frames = (
-        (str(each.f_globals.get("__name__")), each.f_code.co_filename) for each in stack(sys._getframe())
-    )
     between = ("qdqlint.worker.", "typing_extensions", "warnings", "_py_warnings")
+    frames = ((str(x.f_globals.get("__name__")), x.f_code.co_filename) for x in stack(sys._getframe()))
     return next(each for each in frames if each[0] != _HOME and not each[0].startswith(between))
 
 
 def _read(model: nn.Module, dialect: str | None) -> EagerPreparation:
     used = user_location()
     built = used if is_user_file(_caller()[1]) else None
-    fusions = {
-        name: tuple(ops)
-        for name, each in model.named_modules()
-        if (ops := capture.state().fact(each, _FusedOps))
-    }
+    facts = ((name, capture.state().fact(each, _FusedOps)) for name, each in model.named_modules())
+    fusions = {name: tuple(ops) for name, ops in facts if ops}
     config = ConfigSource(dialect, built, used=used) if dialect else None
     return EagerPreparation(EagerOverrides(model), origins_of(model), fusions, config)
 
 
 def _preparing(dialect: str, run: Listener, model: nn.Module, arguments: Any, call: _Call) -> nn.Module:
-    preparation, prepared = attempt(run, _read, model, dialect), call()
-    if preparation:
-        capture.state().remember(prepared, preparation)
-        record_calibration(prepared)
-    run.progress("Calibrating")
+    preparation, prepared = attempt(run, _read, model, dialect), call_paused(call)
+    wrapping.begin_calibration(run, prepared, preparation)
     return prepared
 
 
 def _converting(run: Listener, model: nn.Module, arguments: Any, call: _Call) -> nn.Module:
-    def begin() -> PendingConversion:
+    def begin() -> wrapping.Describe:
         preparation = capture.state().fact(model, EagerPreparation) or _read(model, None)
         overrides = preparation.overrides.with_late_ones(model)
-        return PendingConversion(model, dataclasses.replace(preparation, overrides=overrides))
+        return begin_conversion(model, dataclasses.replace(preparation, overrides=overrides))
 
-    return _convert(run, begin, call)
+    return wrapping.converting(run, begin, call)
 
 
 def _quantizing_dynamically(run: Listener, model: nn.Module, arguments: Any, call: _Call) -> nn.Module:
-    def begin() -> PendingConversion:
+    def begin() -> wrapping.Describe:
         preparation = _read(model, "dynamic")
         preparation.overrides.add_spec(arguments["qconfig_spec"], arguments["dtype"], user_location())
-        return PendingConversion(model, preparation, is_dynamic=True)
+        return begin_conversion(model, preparation, is_dynamic=True)
 
-    return _convert(run, begin, call)
-
-
-def _convert(run: Listener, begin: Callable[[], PendingConversion], call: _Call) -> nn.Module:
-    run.progress("Converting")
-    pending, converted = attempt(run, begin), call()
-    if pending:
-        report(run, partial(pending.complete, converted))
-    return converted
+    return wrapping.converting(run, begin, call)

@@ -19,7 +19,7 @@ from qdqlint.worker.flows.eager.kernels import takes_quantized
 from qdqlint.worker.flows.eager.mistakes import explain
 from qdqlint.worker.flows.frozen import call_model
 from qdqlint.worker.flows.in_place.pair import calling_line
-from qdqlint.worker.flows.observers import dtype_name, with_scales
+from qdqlint.worker.flows.observers import dtype_name, over_whole_dtype, with_scales
 
 
 class TensorScale(NamedTuple):
@@ -37,9 +37,7 @@ class TensorScale(NamedTuple):
 
     @property
     def qparams(self) -> QParams:
-        """Kernels use the whole range of the dtype, even where the observer was given less."""
-        bounds = torch.iinfo(self.dtype)
-        unscaled = QParams(dtype_name(self.dtype), quant_min=bounds.min, quant_max=bounds.max)
+        unscaled = over_whole_dtype(QParams(dtype_name(self.dtype)), self.dtype)
         return with_scales(unscaled, self.scale, self.zero_point)
 
     def round(self, value: Tensor) -> Tensor:
@@ -64,20 +62,22 @@ class ModuleCalls:
 class CallRecorder:
     """Records the calls of a quantized model's modules, so that each can be run alone as it runs there."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
+    def __init__(self, model: nn.Module, first: Batch | None) -> None:
+        self.model = model
         self._tried: set[bytes] = set()
         self.by_module: dict[nn.Module, ModuleCalls] = {}
+        if first:
+            self.add(first)
 
     def add(self, batch: Batch) -> None:
         if (key := content_key(batch)) in self._tried:
             return
         with contextlib.ExitStack() as hooks, torch.no_grad(), same_randomness(0, batch):
-            for module in self._model.modules():
+            for module in self.model.modules():
                 if not isinstance(module, torch.jit.ScriptModule):
                     hooks.enter_context(module.register_forward_hook(self._note, with_kwargs=True))
             try:
-                call_model(self._model, batch)
+                call_model(self.model, batch)
             except Exception as error:
                 reason = explain(error) or f"{type(error).__name__}: {error}".partition("\n")[0]
                 raise UserCodeError(f"The converted model cannot run: {reason}") from error

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from qdqlint.worker.flows.in_place.layers import side_by_side
 from qdqlint.worker.flows.observers import dtype_name, with_scales
 
 RECURRENT = (nn.RNNBase, nn.RNNCellBase)
+_CONTAINERS = (quantized.LSTM, quantized.MultiheadAttention, quantized.FloatFunctional)
 _LOSSLESS = (quantized.DeQuantize, quantized.Dropout, quantized.ReLU6)
 _BOUNDS = {"int8": (-128, 127), "uint8": (0, 255), "uint4": (0, 15)}
 
@@ -30,10 +32,7 @@ def is_kernel(module: nn.Module) -> bool:
     """Whether the module rounds something itself. A quantized LSTM or attention leaves that to its parts."""
     if isinstance(module, FunctionalModule):
         return isinstance(module.real, quantized.QFunctional)
-    is_container = isinstance(
-        module, (quantized.LSTM, quantized.MultiheadAttention, quantized.FloatFunctional)
-    )
-    return "quantized" in _home(module) and not is_container and not isinstance(module, _LOSSLESS)
+    return "quantized" in _home(module) and not isinstance(module, _CONTAINERS + _LOSSLESS)
 
 
 def is_dynamic(module: nn.Module) -> bool:
@@ -68,9 +67,10 @@ def matrices(reference: nn.Module) -> dict[str, Tensor]:
 
 
 def stored_weight(module: Any, count: int) -> tuple[Tensor, QParams] | None:
-    """Dequantized. `count` is the number of the float layer's matrices."""
+    """A kernel's weight, dequantized, with its qparams. The float layer has `count` matrices."""
     if hasattr(module, "get_quantized_weight"):
-        return module.get_weight().detach(), _reference_qparams(module)
+        grid = module.weight_dtype, module.weight_qscheme, module.weight_scale, module.weight_zero_point
+        return module.get_weight().detach(), _qparams(*grid)
     if callable(getattr(module, "weight", None)):
         found = [module.weight()]
     elif is_dynamic(module) and hasattr(module, "get_weight"):
@@ -79,39 +79,27 @@ def stored_weight(module: Any, count: int) -> tuple[Tensor, QParams] | None:
         return None
     if len(found) != count:
         return None
-    return side_by_side([each.dequantize() for each in found]), _qparams(found)
+    return side_by_side([each.dequantize() for each in found]), _packed_qparams(found)
 
 
-def _reference_qparams(module: Any) -> QParams:
-    dtype = dtype_name(module.weight_dtype)
-    if dtype not in _BOUNDS:
-        return QParams(dtype)
-    granularity: Granularity = "per-channel" if "channel" in str(module.weight_qscheme) else "per-tensor"
-    qparams = QParams(dtype, granularity, quant_min=_BOUNDS[dtype][0], quant_max=_BOUNDS[dtype][1])
-    return with_scales(qparams, module.weight_scale, module.weight_zero_point)
+def _qparams(dtype: torch.dtype, qscheme: Any, scales: Any, zero_points: Any) -> QParams:
+    if (name := dtype_name(dtype)) not in _BOUNDS:
+        return QParams(name)
+    granularity: Granularity = "per-channel" if "channel" in str(qscheme) else "per-tensor"
+    unscaled = QParams(name, granularity, quant_min=_BOUNDS[name][0], quant_max=_BOUNDS[name][1])
+    return with_scales(unscaled, scales, zero_points)
 
 
-def _qparams(weights: list[Tensor]) -> QParams:
-    first = weights[0]
-    if not first.is_quantized:
+def _packed_qparams(weights: list[Tensor]) -> QParams:
+    if not (first := weights[0]).is_quantized:
         return QParams("float16")
-    dtype = dtype_name(first.dtype)
-    low, high = _BOUNDS.get(dtype, (None, None))
-    per_tensor = first.qscheme() in (torch.per_tensor_affine, torch.per_tensor_symmetric)
-    if per_tensor:
-        scales = in_float64([each.q_scale() for each in weights])
-        zero_points = in_float64([each.q_zero_point() for each in weights])
-    else:
+    if "channel" in str(first.qscheme()):
         scales = torch.cat([each.q_per_channel_scales() for each in weights])
         zero_points = torch.cat([each.q_per_channel_zero_points() for each in weights])
-    qparams = QParams(
-        dtype,
-        "per-tensor" if per_tensor else "per-channel",
-        symmetric=dtype == "int8" and not zero_points.any(),
-        quant_min=low,
-        quant_max=high,
-    )
-    return with_scales(qparams, scales, zero_points)
+    else:
+        scales, zero_points = in_float64([(each.q_scale(), each.q_zero_point()) for each in weights]).T
+    qparams = _qparams(first.dtype, first.qscheme(), scales, zero_points)
+    return dataclasses.replace(qparams, symmetric=qparams.dtype == "int8" and not zero_points.any())
 
 
 def dynamic_input() -> QParams:

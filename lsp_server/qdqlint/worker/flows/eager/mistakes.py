@@ -25,11 +25,8 @@ def explain(error: BaseException) -> str | None:
     if not isinstance(error, RuntimeError | AssertionError) or not error.__traceback__:
         return None
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    running = [
-        frame
-        for frame in frames
-        if frame.f_code.co_name == "forward" and isinstance(frame.f_locals.get("self"), nn.Module)
-    ]
+    forwards = (frame for frame in frames if frame.f_code.co_name == "forward")
+    running = [frame for frame in forwards if isinstance(frame.f_locals.get("self"), nn.Module)]
     if running and (mistake := _wrong_input(running[0].f_locals["self"], running[-1], str(error))):
         return mistake
     if _ABOUT_QUANTIZED.search(str(error)) and not any("quantized" in _package(each) for each in frames):
@@ -65,11 +62,9 @@ def _wrong_input(root: nn.Module, frame: FrameType, message: str) -> str | None:
 
 
 def _bare_op(first: TracebackType, message: str) -> str:
-    entries, entry = [first], first.tb_next
-    while entry:
-        entries.append(entry)
-        entry = entry.tb_next
-    last = next((each for each in reversed(entries) if not _package(each.tb_frame)), first)
+    last, entry = first, first.tb_next
+    while entry:  # To the innermost frame outside torch.
+        last, entry = last if _package(entry.tb_frame) else entry, entry.tb_next
     code = last.tb_frame.f_code
     instruction = next(each for each in dis.get_instructions(code) if each.offset >= last.tb_lasti)
     symbol = instruction.argrepr if instruction.opname == "BINARY_OP" else _OPERATORS.get(instruction.opname)

@@ -6,7 +6,6 @@ import copy
 import dataclasses
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -21,23 +20,15 @@ from qdqlint.report.conversion import Scope
 from qdqlint.worker import capture
 from qdqlint.worker.capture.patching import observe
 from qdqlint.worker.capture.usercode import is_user_file, user_location
+from qdqlint.worker.flows.config_history import ConfigHistory, RecordedOverride, history_of
 from qdqlint.worker.flows.eager.kernels import is_fused
 from qdqlint.worker.flows.in_place.pair import LayerPair
 from qdqlint.worker.flows.overrides import ConfigChoice, Match, resolve, winner
 
 _QUANTIZABLE = ("linear", "conv")
 _DYNAMIC_TYPES = (nn.Linear, nn.LSTM, nn.GRU, nn.LSTMCell, nn.GRUCell, nn.RNNCell)
+_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 _TOO_LATE = "it comes after `prepare`, which has given every module inside a qconfig of its own"
-
-
-@dataclass(frozen=True, eq=False)
-class _Assignment:
-    location: Location | None
-    excludes: bool
-
-
-class _Assignments(tuple[_Assignment, ...]):
-    """All that were made to one module's `qconfig`, in their order."""
 
 
 class _Entry(NamedTuple):
@@ -61,17 +52,18 @@ def _note(module: nn.Module, qconfig: Any, frame: FrameType) -> None:
     if is_stub_argument or not home.startswith("torch."):
         where = user_location(frame)
         line = where and Location(where.path, where.line)
-        earlier = (each for each in capture.state().fact(module, _Assignments) or () if each.location != line)
-        capture.state().remember(module, _Assignments((*earlier, _Assignment(line, qconfig is None))))
+        earlier = (each for each in history_of(module).overrides if each.location != line)
+        made = RecordedOverride("name", None, qconfig, line)
+        capture.state().remember(module, ConfigHistory(overrides=(*earlier, made)))
 
 
-def _assignments(model: nn.Module) -> list[tuple[str, _Assignment]]:
+def _assignments(model: nn.Module) -> list[tuple[str, RecordedOverride]]:
     modules = ((name, each) for name, each in model.named_modules() if hasattr(each, "qconfig"))
-    return [(name, made) for name, each in modules for made in capture.state().fact(each, _Assignments) or ()]
+    return [(name, made) for name, each in modules for made in history_of(each).overrides]
 
 
-def _entry(name: str, made: _Assignment, is_late: bool = False) -> _Entry:
-    override = Override("name" if name else "global", name, made.location, "eager", made.excludes)
+def _entry(name: str, made: RecordedOverride, is_late: bool = False) -> _Entry:
+    override = Override("name" if name else "global", name, made.location, "eager", made.config is None)
     return _Entry(override, (name,), is_late)
 
 
@@ -85,25 +77,23 @@ class EagerOverrides:
         self._listed: tuple[type, ...] = ()
         found = _assignments(model)
         if hasattr(model, "qconfig") and all(name for name, _ in found):
-            found.insert(0, ("", _Assignment(None, model.qconfig is None)))
+            found.insert(0, ("", RecordedOverride("global", None, model.qconfig, None)))
         self._known = {made for _, made in found}
         self._entries = [_entry(name, made) for name, made in found]
 
     def with_late_ones(self, prepared: nn.Module) -> EagerOverrides:
-        """With the assignments that were made after `prepare`."""
+        """A copy with the assignments that were made after `prepare`."""
         late = (_entry(name, made, True) for name, made in _assignments(prepared) if made not in self._known)
         extended = copy.copy(self)
         extended._entries = [*self._entries, *late]
         return extended
 
     def add_spec(self, spec: Any, dtype: torch.dtype, location: Location | None) -> None:
-        """That of `quantize_dynamic`, whose entries are weaker than assignments."""
+        """Adds the `qconfig_spec` of `quantize_dynamic`, whose entries are weaker than assignments."""
         self._is_dynamic = True
         is_default = spec is None
         if is_default:
-            spec = (
-                _DYNAMIC_TYPES if dtype in (torch.qint8, torch.float16) else (nn.Embedding, nn.EmbeddingBag)
-            )
+            spec = _DYNAMIC_TYPES if dtype in (torch.qint8, torch.float16) else _EMBEDDINGS
         entries = dict(spec) if isinstance(spec, Mapping) else dict.fromkeys(spec, dtype)
         keys = sorted(entries, key=lambda key: (isinstance(key, str), str(key)))
         self._listed = tuple(key for key in keys if isinstance(key, type) and entries[key] is not None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch.ao.quantization import QuantStub
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from qdqlint.worker.capture.constructions import Origin
-from qdqlint.worker.compare.model_pair import PassHook, Shadows, Site
+from qdqlint.worker.compare.model_pair import PassHook, Site
 from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.flows.eager import kernels
 from qdqlint.worker.flows.eager.copies import FunctionalModule
@@ -25,27 +25,42 @@ _ROUNDING = ("AvgPool", "AdaptiveAvgPool", "Sigmoid", "Hardsigmoid", "Tanh", "GE
 
 
 class EagerPair(ModuleTreePair):
-    """Records further batches for as long as a quantized layer has not been reached, and updates `pairs`."""
+    """The model pair of our copy of a float model, which it changes, and the model that `recorder` runs.
+
+    `fusions` are the ops that went into each module. It records further batches for as long as a quantized
+    layer has not been reached.
+    """
 
     def __init__(
         self,
         float_model: nn.Module,
-        quantized_model: nn.Module,
-        pairs: list[LayerPair],
+        counterparts: Mapping[str, nn.Module],
         recorder: CallRecorder,
-        shadows: Callable[[dict[str, Any]], Shadows] = lambda custom: Shadows(),
+        origins: Mapping[str, Origin],
+        fusions: Mapping[str, tuple[str, ...]],
     ) -> None:
-        super().__init__(float_model, quantized_model, pairs, shadows)
+        modules = {name: each for name, each in float_model.named_modules() if not kernels.is_kernel(each)}
+        counterparts = {name: each for name, each in counterparts.items() if name in modules}
+        fused = {name: fused_ops([*x.children()]) for name, x in modules.items() if kernels.is_fused(x)}
+        # A fused module goes on the line of its first member.
+        origins = {**origins, **{name[:-2]: each for name, each in origins.items() if name.endswith(".0")}}
+        pairs = pair_layers(_KernelReader(recorder), float_model, counterparts, origins, {**fused, **fusions})
+        for pair in pairs:
+            if pair.alone and getattr(pair.reference, "inplace", False):
+                vars(pair.reference)["inplace"] = False  # Its input is needed after the call.
+        super().__init__(float_model, recorder.model, _with_activations(pairs, recorder.by_module))
         self._recorder = recorder
+
+    def update(self, pairs: Sequence[LayerPair]) -> None:
+        self.pairs[:], self.layers[:] = pairs, [pair.layer for pair in pairs]
 
     def run_float(self, batch: Batch, hook: PassHook) -> Any:
         recorded = self._recorder.by_module
-        if any(pair.alone and pair.counterpart not in recorded for pair in self._pairs):
+        if any(pair.alone and pair.counterpart not in recorded for pair in self.pairs):
             is_first = not recorded
             self._recorder.add(batch)
             if is_first:
-                self._pairs[:] = _with_activations(self._pairs, recorded)
-                self.layers[:] = [pair.layer for pair in self._pairs]
+                self.update(_with_activations(self.pairs, recorded))
         return super().run_float(batch, hook)
 
 
@@ -80,9 +95,8 @@ class _KernelReader(ModuleReader):
             rounds = is_kernel or (output and type(reference).__name__.startswith(_ROUNDING))
             return Quantization() if rounds else None
         # Another class that is no kernel comes from a mapping of the user's own, or is a wrapper with stubs.
-        if not is_kernel and type_before_parametrizations(reference) is type_before_parametrizations(
-            counterpart
-        ):
+        is_swapped = type_before_parametrizations(reference) is not type_before_parametrizations(counterpart)
+        if not (is_kernel or is_swapped):
             return None
         inner = next(filter(kernels.is_kernel, reversed(list(counterpart.children()))), counterpart)
         stored = kernels.stored_weight(counterpart if is_kernel else inner, len(matrices))
@@ -98,37 +112,13 @@ class _KernelReader(ModuleReader):
         )
 
 
-def pair_kernels(
-    float_model: nn.Module,
-    counterparts: Mapping[str, nn.Module],
-    recorder: CallRecorder,
-    origins: Mapping[str, Origin],
-    fusions: Mapping[str, tuple[str, ...]],
-) -> list[LayerPair]:
-    """Changes `float_model`, which must be our copy. `fusions` are the ops that went into each module."""
-    modules = {name: each for name, each in float_model.named_modules() if not kernels.is_kernel(each)}
-    counterparts = {name: each for name, each in counterparts.items() if name in modules}
-    fused = {
-        name: fused_ops(list(each.children())) for name, each in modules.items() if kernels.is_fused(each)
-    }
-    # A fused module goes on the line of its first member.
-    origins = {**origins, **{name[:-2]: each for name, each in origins.items() if name.endswith(".0")}}
-    pairs = pair_layers(_KernelReader(recorder), float_model, counterparts, origins, {**fused, **fusions})
-    for pair in pairs:
-        if pair.alone and getattr(pair.reference, "inplace", False):
-            pair.reference.inplace = False  # type: ignore[assignment]  # Its input is needed after the call.
-    return _with_activations(pairs, recorder.by_module)
-
-
 def fused_ops(group: Sequence[nn.Module]) -> tuple[str, ...]:
     names = (type(each).__name__.lower() for each in group[1:])
     return tuple("batch_norm" if name.startswith("batchnorm") else name for name in names)
 
 
-def _with_activations(
-    pairs: Sequence[LayerPair], recorded: Mapping[nn.Module, ModuleCalls]
-) -> list[LayerPair]:
-    """With the sites of their outputs and inputs. A tensor that no layer rounded is its first reader's."""
+def _with_activations(pairs: list[LayerPair], recorded: Mapping[nn.Module, ModuleCalls]) -> list[LayerPair]:
+    """Adds the sites of outputs and inputs. A tensor that no layer rounded is charged to its first reader."""
     sites: dict[TensorScale, Site] = {}
 
     def with_output(index: int, pair: LayerPair) -> LayerPair:

@@ -11,17 +11,23 @@ from torch import Tensor, nn
 from torch.ao.nn.intrinsic.modules.fused import _FusedModule
 from torch.nn.utils import fusion
 
-from qdqlint.worker.compare.tensors import Batch, same_randomness
+from qdqlint.worker.compare.statistics import energy
+from qdqlint.worker.compare.tensors import Batch, float_outputs, same_randomness
 from qdqlint.worker.flows.eager import kernels
+from qdqlint.worker.flows.eager.copies import float_copy
 from qdqlint.worker.flows.frozen import call_model
+from qdqlint.worker.flows.in_place.pair import evaluating
 
 _FOLDABLE = (nn.Linear, nn.modules.conv._ConvNd)
+_SAME_FUNCTION = 1e-6
+"""The relative squared error that folding a norm may cause."""
 
 
-def refold(
-    model: nn.Module, counterparts: Mapping[str, nn.Module], example: Batch
-) -> dict[str, tuple[str, ...]]:
-    """Changes `model` in place, and returns the ops that went into each module."""
+def refolded(
+    original: nn.Module, counterparts: Mapping[str, nn.Module], example: Batch
+) -> tuple[nn.Module, dict[str, tuple[str, ...]]]:
+    """A fused copy of the float model, and the ops that went into each of its modules."""
+    model = float_copy(original)
     modules, fused = dict(model.named_modules()), {}
     norms = _norms_by_producer(model, example)
     for name, module in modules.items():
@@ -40,7 +46,21 @@ def refold(
         if ops:
             model.set_submodule(name, module.eval().requires_grad_(False))
             fused[name] = ops
-    return fused
+    if fused and not _agree(original, model, example):
+        raise ValueError(
+            "the quantized model has fused modules that do not follow each other in the float model, or "
+            f"whose results are read in between; check the groups of {', '.join(fused)}"
+        )
+    return model, fused
+
+
+def _agree(original: nn.Module, fused: nn.Module, example: Batch) -> bool:
+    def outputs(model: nn.Module) -> list[Tensor]:
+        with evaluating(model), same_randomness(0, example):
+            return [x.float().nan_to_num(0, 0, 0) for x in float_outputs(call_model(model, example)).values()]
+
+    both = zip(outputs(original), outputs(fused), strict=True)
+    return all(a.shape != b.shape or energy(a - b) <= _SAME_FUNCTION * energy(a) for a, b in both)
 
 
 def _folded(module: Any, norm: Any) -> nn.Module:
@@ -51,7 +71,7 @@ def _folded(module: Any, norm: Any) -> nn.Module:
 
 
 def _norms_by_producer(model: nn.Module, example: Batch) -> dict[nn.Module, str]:
-    """Found by running the model: the order in which modules are defined says nothing."""
+    """Runs the model to find them, since the order in which modules are defined says nothing."""
     names = {module: name for name, module in model.named_modules()}
     made: dict[int, tuple[Tensor, nn.Module]] = {}
     norms: dict[nn.Module, str] = {}

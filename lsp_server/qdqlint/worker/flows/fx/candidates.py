@@ -14,88 +14,76 @@ from torch.ao.quantization import observer as observers
 from qdqlint.report import Layer, QParams
 from qdqlint.report.layer import CUSTOM
 from qdqlint.worker import capture
-from qdqlint.worker.compare.model_pair import Shadows
 from qdqlint.worker.compare.observed import FLOAT_RECIPE, KEEP, Recipe, Scheme
 from qdqlint.worker.flows.config_history import RecordedOverride
-from qdqlint.worker.flows.fx.graph import TracedGraph
 from qdqlint.worker.flows.fx.mappings import MultiMappings, overrides_of
 from qdqlint.worker.flows.fx.overrides import MappingOverrides, NodeAddress, matches_of
-from qdqlint.worker.flows.graphs.conversion import observer_shadows
 from qdqlint.worker.flows.graphs.groups import OpGroup
+from qdqlint.worker.flows.graphs.pair import RecipesFor
 from qdqlint.worker.flows.observers import describe_observer
-from qdqlint.worker.flows.recipes import StandardRecipes, scheme_of
+from qdqlint.worker.flows.overrides import strongest
+from qdqlint.worker.flows.recipes import ACTIVATION_KEYS, scheme_of, standard_recipes
 
-_FOR_ANY_OP = {"per-channel", "min-max", "histogram", "percentile", "symmetric", "affine", "float"}
 _UNDER_QAT = {"per-channel", "float"}
 _FLOAT16 = Recipe("float16", "fp16 weights", Scheme(QParams("float16")), None, None)
 
 
-class FxCandidates:
-    """Chooses the candidates of each layer of a traced graph."""
+def recipes_for(
+    mapping: MappingOverrides,
+    layers: Sequence[tuple[Layer, list[OpGroup]]],
+    is_qat: bool,
+    is_decomposed: bool,
+    custom: dict[str, Any],
+) -> RecipesFor:
+    """`layers` are all those of the model, each with its calls."""
+    extra = [_recipe_of(CUSTOM + name, name, qconfig) for name, qconfig in custom.items()]
+    multis = capture.state().part(MultiMappings)
+    own = [overrides_of(each, None) for multi in multis for each in multi.qconfig_mappings_list]
 
-    def __init__(self, overrides: MappingOverrides, is_qat: bool, is_decomposed: bool) -> None:
-        self._address = overrides.address
-        self._is_qat = is_qat
-        self._is_decomposed = is_decomposed
-        self._recipes = StandardRecipes(observers).recipes
+    def like_the_others(layer: Layer) -> Iterator[Recipe]:
+        alike = (calls for each, calls in layers if each.weight_qparams and each.override == layer.override)
+        qconfig = next(filter(None, (mapping.address(calls[0].root).qconfig for calls in alike)), None)
+        if qconfig and (layer.op == "linear" or not describe_observer(qconfig.activation()).dynamic):
+            yield _recipe_of("default", "quantized like the others", qconfig)
 
-    def shadows(
-        self,
-        graph: TracedGraph,
-        layers: Sequence[Layer],
-        calls: Sequence[list[OpGroup]],
-        custom: dict[str, Any],
-    ) -> Shadows:
-        extra = [_recipe_of(CUSTOM + name, name, qconfig) for name, qconfig in custom.items()]
-        multis = capture.state().part(MultiMappings)
-        own = [overrides_of(each, None) for multi in multis for each in multi.qconfig_mappings_list]
+    def for_layer(layer: Layer, group: OpGroup) -> list[Recipe]:
+        address, recipes = mapping.address(group.root), []
+        if layer.left_in_float and address.qconfig is None:
+            recipes = list(like_the_others(layer))
+        elif layer.quantized or layer.output_qparams:
+            recipes = list(_standard(layer, address.qconfig, is_qat, is_decomposed))
+        if layer.quantized or group.weight_node:
+            recipes += [*_from_multi_mappings(own, address), *extra * (group.weight_node is not None)]
+        return recipes if is_decomposed else list(map(_as_it_runs, recipes))
 
-        def recipes_for(layer: Layer, group: OpGroup) -> list[Recipe]:
-            address, recipes = self._address(group.root), []
-            if layer.left_in_float and address.qconfig is None:
-                recipes = list(self._like_the_others(layers, calls, layer))
-            elif layer.quantized or layer.output_qparams:
-                recipes = list(self._standard(layer, address.qconfig))
-            if layer.quantized or group.weight_node:
-                recipes += [*_from_multi_mappings(own, address), *extra * (group.weight_node is not None)]
-            return list(map(self._as_it_runs, recipes))
+    return for_layer
 
-        return observer_shadows(graph, layers, calls, recipes_for)
 
-    def _like_the_others(
-        self, layers: Sequence[Layer], calls: Sequence[list[OpGroup]], layer: Layer
-    ) -> Iterator[Recipe]:
-        for other, groups in zip(layers, calls, strict=True):
-            qconfig = self._address(groups[0].root).qconfig
-            if other.weight_qparams and other.override == layer.override and qconfig:
-                if layer.op == "linear" or not describe_observer(qconfig.activation()).dynamic:
-                    yield _recipe_of("default", "quantized like the others", qconfig)
-                return
+def _standard(layer: Layer, qconfig: Any, is_qat: bool, is_decomposed: bool) -> Iterator[Recipe]:
+    activation = describe_observer(qconfig.activation()) if qconfig and layer.quantized else None
+    if activation is None or "FixedQParams" in (activation.observer or ""):
+        yield FLOAT_RECIPE
+        return
+    keys = _UNDER_QAT if is_qat else {*_UNDER_QAT, *ACTIVATION_KEYS, *["dynamic"] * (layer.op == "linear")}
+    if "transpose" in layer.op:
+        keys = keys - {"per-channel"}
+    recipes = standard_recipes(observers, layer.weight_qparams, activation if layer.input_qparams else None)
+    yield from (recipe for recipe in recipes if recipe.key in keys)
+    is_integer = layer.weight_qparams is not None and layer.weight_qparams.dtype != "float16"
+    if "dynamic" in keys and is_integer and not is_decomposed:
+        yield _FLOAT16
 
-    def _standard(self, layer: Layer, qconfig: Any) -> Iterator[Recipe]:
-        activation = describe_observer(qconfig.activation()) if qconfig and layer.quantized else None
-        if activation is None or "FixedQParams" in (activation.observer or ""):
-            yield FLOAT_RECIPE
-            return
-        keys = _UNDER_QAT if self._is_qat else _FOR_ANY_OP | ({"dynamic"} if layer.op == "linear" else set())
-        if "transpose" in layer.op:
-            keys = keys - {"per-channel"}
-        recipes = self._recipes(layer.weight_qparams, activation if layer.input_qparams else None, None)
-        yield from (recipe for recipe in recipes if recipe.key in keys)
-        is_integer = layer.weight_qparams is not None and layer.weight_qparams.dtype != "float16"
-        if "dynamic" in keys and is_integer and not self._is_decomposed:
-            yield _FLOAT16
 
-    def _as_it_runs(self, recipe: Recipe) -> Recipe:
-        if recipe is FLOAT_RECIPE or self._is_decomposed:
-            return recipe
-        return dataclasses.replace(recipe, inputs=_native(recipe.inputs), output=_native(recipe.output))
+def _as_it_runs(recipe: Recipe) -> Recipe:
+    if recipe is FLOAT_RECIPE:
+        return recipe
+    return dataclasses.replace(recipe, inputs=_native(recipe.inputs), output=_native(recipe.output))
 
 
 def _from_multi_mappings(own: Sequence[list[RecordedOverride]], address: NodeAddress) -> Iterator[Recipe]:
     for number, entries in enumerate(own, 1):
-        qconfig = next((entries[match.override].config for match in matches_of(entries, address)), None)
-        if qconfig is not None:
+        index = strongest(matches_of(entries, address))
+        if index is not None and (qconfig := entries[index].config) is not None:
             yield _recipe_of(f"multi:{number}", f"qconfig {number} of the QConfigMultiMapping", qconfig)
 
 

@@ -16,17 +16,14 @@ from qdqlint.worker.capture.batches import BatchStore
 from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.flows.config_history import RecordedOverride
 from qdqlint.worker.flows.frozen import call_model, frozen_copy, is_fake_quantized
-from qdqlint.worker.flows.fx.candidates import FxCandidates
-from qdqlint.worker.flows.fx.graph import TracedGraph, observed_state
+from qdqlint.worker.flows.fx.candidates import recipes_for
+from qdqlint.worker.flows.fx.graph import TracedGraph
 from qdqlint.worker.flows.fx.overrides import MappingOverrides
 from qdqlint.worker.flows.fx.pair import KernelPair
-from qdqlint.worker.flows.fx.replica import Replica
-from qdqlint.worker.flows.graphs.conversion import captured_conversion
+from qdqlint.worker.flows.fx.replica import Replica, observed_state
 from qdqlint.worker.flows.graphs.exports import Export
 from qdqlint.worker.flows.graphs.layers import describe_layers
-from qdqlint.worker.flows.graphs.pair import observers_by_layer
 from qdqlint.worker.flows.graphs.sites import Sites
-from qdqlint.worker.flows.observers import describe_calibration
 
 _QUANTIZED_INPUTS = (
     "The model takes quantized inputs. Float batches are quantized to their own range for it, "
@@ -50,10 +47,11 @@ def conversion_of(
     preparation: FxPreparation,
     batches: BatchStore,
     convert: Callable[[fx.GraphModule], fx.GraphModule],
+    converted: nn.Module,
     is_reference: bool = False,
     is_decomposed: bool = False,
 ) -> CapturedConversion:
-    """Leaves `prepared` as it is. The result is our own replica of the converted model."""
+    """`convert` is the script's call that made `converted`. It is repeated on a copy of `prepared`."""
     state, source = observed_state(prepared), preparation.source
     replica = Replica(prepared, convert, is_lowered=not is_reference)
     reference = frozen_copy(prepared, fake_quantizes=False)
@@ -61,26 +59,21 @@ def conversion_of(
     graph = TracedGraph(reference, replica, [*islice(batches, 1), *filter(None, [source.example])])
 
     sites, mapping = Sites(graph), MappingOverrides(preparation.overrides, graph, reference)
-    described = describe_layers(graph, sites, source, preparation.folded)
-    overrides, layers = mapping.resolve(
-        [_look_inside(each, replica.model) for each in described], sites.calls
-    )
-    shadows = partial(FxCandidates(mapping, state.is_qat, is_decomposed).shadows, graph, layers, sites.calls)
-    quantized_inputs = state.prepare_custom_config.input_quantized_indexes
-
-    is_static = any(site.qparams.scale is not None for site in sites.by_node.values())
+    described = describe_layers(sites, source, preparation.folded)
+    overrides, layers = mapping.resolve([_look_inside(x, replica.model) for x in described], sites.calls)
+    with_calls = list(zip(layers, sites.calls, strict=True))
+    candidates = partial(recipes_for, mapping, with_calls, state.is_qat, is_decomposed)
     hidden = [layer.fqn for layer in layers if layer.obstacle == "opaque" and layer.quantized]
-    captured = captured_conversion(
-        "fx",
-        KernelPair(graph, sites, layers, shadows, replica, quantized_inputs),
-        replica.model,
+    captured = KernelPair(sites, layers, candidates).captured(
+        converted,
         source,
         batches,
+        is_static=any(site.qparams.scale is not None for site in sites.by_node.values()),
+        flow="fx",
         modules=tuple(name for name in source.origins if name),
         overrides=overrides,
         config=preparation.config,
-        calibration=describe_calibration(observers_by_layer(graph, sites), batches, is_static),
-        notes=(_QUANTIZED_INPUTS,) * bool(quantized_inputs) + tuple(map(_HIDDEN.format, hidden)),
+        notes=(_QUANTIZED_INPUTS,) * bool(replica.quantized_inputs) + tuple(map(_HIDDEN.format, hidden)),
     )
     trained = partial(call_model, frozen_copy(prepared)) if is_fake_quantized(prepared) else None
     return dataclasses.replace(captured, fake_quantized=trained)

@@ -12,9 +12,9 @@ from torch import Tensor, fx, nn
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from qdqlint.worker.compare.tensors import Batch, as_float, map_tensors
+from qdqlint.worker.compare.tensors import Batch, map_tensors
 from qdqlint.worker.flows.fx import modules
-from qdqlint.worker.flows.fx.replica import Replica
+from qdqlint.worker.flows.fx.replica import Replica, observed_state
 from qdqlint.worker.flows.graphs import ops
 from qdqlint.worker.flows.graphs.graph import SwitchableGraph, switch
 from qdqlint.worker.flows.graphs.ops import PythonOp
@@ -23,11 +23,6 @@ from qdqlint.worker.flows.observers import is_observer
 
 _DATA_DEPENDENT = {"nonzero", "masked_select", "unique", "unique_consecutive", "argwhere"}
 _NOT_TENSORS = {"size", "dim", "numel", "getattr", "len"}
-
-
-def observed_state(prepared: fx.GraphModule) -> Any:
-    """What `prepare_fx` leaves for `convert_fx`."""
-    return prepared.meta.get("_observed_graph_module_attrs")
 
 
 class TracedGraph(SwitchableGraph):
@@ -40,7 +35,7 @@ class TracedGraph(SwitchableGraph):
         self.sources: dict[Node, Node] = {}
         """The prepared node behind each op."""
         self._prepared = prepared
-        self._replica = replica
+        self.replica = replica
         self._samples = samples
         self._graph = fx.Graph()
         self._weights: dict[str, Node] = {}
@@ -88,7 +83,7 @@ class TracedGraph(SwitchableGraph):
         path = str(node.target)
         module = self._prepared.get_submodule(path)
         if is_observer(module):
-            return self._switched(args[0], self._replica.activations.get(node.name))
+            return self._switched(args[0], self.replica.activations.get(node.name))
         module = modules.in_float(module)
         first, *rest = modules.parts_of(module)
         if not modules.has_a_weight(first):
@@ -97,7 +92,7 @@ class TracedGraph(SwitchableGraph):
             weight = self._graph.create_node("get_attr", f"{path}.weight")
             value: Any = first.weight
             self.attributes[weight] = value.detach()
-            self._weights[path] = self._switched(weight, self._replica.weights.get(path))
+            self._weights[path] = self._switched(weight, self.replica.weights.get(path))
         op, operands = modules.weighted_op(first), list(args or [kwargs.pop("input")])
         operands.insert(ops.WEIGHT_POSITION[op.__name__], self._weights[path])
         made = self._add(node, op, tuple(operands), kwargs)
@@ -129,21 +124,18 @@ class TracedGraph(SwitchableGraph):
             qconfig = state.node_name_to_qconfig.get(source.name)
             if qconfig is not None and source.name in state.observed_node_names:
                 found = (self.roundings[user] for user in node.users if user in self.roundings)
-                is_static = any(not each.qparams.dynamic for each in found) and not getattr(
-                    qconfig.activation(), "is_dynamic", False
-                )
-                node.meta["quantization_annotation"] = SimpleNamespace(
-                    input_qspec_map={
-                        each: qconfig for each in node.all_input_nodes if each in self.roundings
-                    },
-                    output_qspec=qconfig if is_static else None,
-                )
+                has_scale = any(not each.qparams.dynamic for each in found)
+                is_static = has_scale and not getattr(qconfig.activation(), "is_dynamic", False)
+                inputs = {each: qconfig for each in node.all_input_nodes if each in self.roundings}
+                output = qconfig if is_static else None
+                node.meta[ops.ANNOTATION] = SimpleNamespace(input_qspec_map=inputs, output_qspec=output)
 
     def _find_values(self) -> None:
         """Tracing knows nothing of values, so one pass finds what each op makes and what else it does."""
         for batch in self._samples:
             try:
-                return self._watch_a_pass(batch.cloned())
+                self._watch_a_pass(batch.cloned())
+                return
             except (RuntimeError, TypeError, ValueError, IndexError, AttributeError, AssertionError):
                 continue  # `prepare_fx` never runs its example inputs, so they may be anything.
         for node in self.nodes:
@@ -151,43 +143,16 @@ class TracedGraph(SwitchableGraph):
             operands = node.all_input_nodes
             if ops.name(node) in _NOT_TENSORS or (operands and not any(map(ops.is_float_tensor, operands))):
                 node.meta["val"] = None
-        return None
 
     def _watch_a_pass(self, batch: Batch) -> None:
         values = {node: map_tensors(Tensor.clone, value) for node, value in self.attributes.items()}
-        values |= self._inputs(batch)
-        unread = {node: len(node.users) for node in self.nodes}
+        values |= self._inputs(batch.beside(self.tensors()))
         for node in self.nodes[:-1]:
-            if node in self.roundings:
-                values[node] = values[node.all_input_nodes[0]]
-            elif isinstance(node.target, PythonOp):
-                values[node] = _watch_an_op(node, node.target, values)
-            value = values[node]
+            value = values.get(node.all_input_nodes[0] if node in self.roundings else node)
+            if isinstance(node.target, PythonOp):
+                value = _watch_an_op(node, node.target, values)
             node.meta["val"] = torch.empty_like(value, device="meta") if isinstance(value, Tensor) else None
-            for operand in node.all_input_nodes:
-                unread[operand] -= 1
-                if not unread[operand]:
-                    del values[operand]
-
-    def _inputs(self, batch: Batch) -> dict[Node, Any]:
-        batch = batch.beside(self.tensors())
-        args, kwargs = map_tensors(as_float, (list(batch.args), dict(batch.kwargs)))
-        values: dict[Node, Any] = {}
-        for node in (node for node in self.nodes if node.op == "placeholder"):
-            name = str(node.target)
-            if name.startswith("*"):
-                values[node] = kwargs if name.startswith("**") else tuple(args)
-            elif args or name in kwargs or node.args:
-                values[node] = args.pop(0) if args else kwargs.pop(name, *node.args)
-            else:
-                raise TypeError(f"the model's input `{name}` is missing")
-        return values
-
-    def bind(self, batch: Batch) -> dict[Node, Any]:
-        values = {
-            node: each.clone() if node in self.buffers else each for node, each in self.attributes.items()
-        }
-        return values | self._inputs(batch.cloned() if self.mutates else batch)
+            self.store(node, value, values)
 
 
 def _watch_an_op(node: Node, op: PythonOp, values: Mapping[Node, Any]) -> Any:
@@ -203,10 +168,9 @@ def _watch_an_op(node: Node, op: PythonOp, values: Mapping[Node, Any]) -> Any:
         parts = result if isinstance(result, tuple | list) else [result]
         memory = {part.untyped_storage().data_ptr() for part in parts if isinstance(part, Tensor)}
         op.aliases = first.untyped_storage().data_ptr() in memory
-    elif (
-        op.function is operator.getitem and first is not None and node.all_input_nodes[0].op != "placeholder"
-    ):
-        node.target = operator.getitem  # An item of a tuple, and no slice of a tensor.
     elif op.function is operator.getitem:
-        op.__name__, op.aliases = "input", first is not None
+        if first is not None and node.all_input_nodes[0].op != "placeholder":
+            node.target = operator.getitem  # An item of a tuple, and no slice of a tensor.
+        else:
+            op.__name__, op.aliases = "input", first is not None
     return result

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from types import ModuleType
 from typing import Any
@@ -14,18 +14,19 @@ from torch import fx, nn
 
 from qdqlint.worker import capture
 from qdqlint.worker.capture import Listener
-from qdqlint.worker.capture.calibration import calibration_of, record_calibration
+from qdqlint.worker.capture.calibration import calibration_of
 from qdqlint.worker.capture.constructions import origins_of
 from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.capture.patching import wrap_if_present
 from qdqlint.worker.capture.usercode import user_location
 from qdqlint.worker.compare.tensors import Batch
+from qdqlint.worker.flows import wrapping
 from qdqlint.worker.flows.frozen import detached_copy
 from qdqlint.worker.flows.fx import mappings
 from qdqlint.worker.flows.fx.conversion import FxPreparation, conversion_of
-from qdqlint.worker.flows.fx.graph import observed_state
+from qdqlint.worker.flows.fx.replica import observed_state
 from qdqlint.worker.flows.graphs.exports import Export
-from qdqlint.worker.flows.wrapping import arguments_of, attempt, call_paused, report, wrap_optional
+from qdqlint.worker.flows.wrapping import arguments_of, attempt, call_paused
 
 
 @dataclass(frozen=True)
@@ -43,36 +44,28 @@ def wrap_entry_points(library: ModuleType) -> None:
 
 
 def wrap_numeric_suite(library: ModuleType) -> None:
-    wrap_optional(library, "prepare_n_shadows_model", _preparing_shadows)
-    wrap_optional(library, "convert_n_shadows_model", _converting_shadows)
+    wrapping.wrap_optional(library, "prepare_n_shadows_model", _preparing_shadows)
+    wrapping.wrap_optional(library, "convert_n_shadows_model", _converting_shadows)
     wrap_if_present(library, "_prepare_n_shadows_add_loggers_model", call_paused)
     wrap_if_present(library, "_n_shadows_compare_weights", call_paused)
 
 
 def _preparing(run: Listener, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    run.progress("Preparing")
-    prepared = call_paused(real, *args, **kwargs)
-    with run.guarded():
+    def read() -> FxPreparation:
         given = arguments_of(real, *args, **kwargs)
         preparation = _preparation_of(given["model"], given["qconfig_mapping"], given["example_inputs"])
-        capture.state().remember(
-            prepared, dataclasses.replace(preparation, folded=_followed_by_norm(prepared))
-        )
-        record_calibration(prepared)
-    run.progress("Calibrating")
+        return replace(preparation, folded=_followed_by_norm(prepared))
+
+    run.progress("Preparing")
+    prepared = call_paused(real, *args, **kwargs)
+    wrapping.begin_calibration(run, prepared, attempt(run, read))
     return prepared
 
 
 def _preparation_of(model: nn.Module, mapping: Any, example: Any) -> FxPreparation:
-    from torch.ao.quantization import QConfigMapping
-
-    used, parsed = (
-        user_location(),
-        QConfigMapping.from_dict(mapping) if isinstance(mapping, dict) else mapping,
-    )
     batch = Batch.of(tuple(example) if isinstance(example, list) else example)
     source = Export(type(model).__name__, origins_of(model), batch.cloned() if batch.tensors else None)
-    return FxPreparation(source, mappings.overrides_of(parsed, used), mappings.source_of(mapping, used))
+    return FxPreparation(source, *mappings.read(mapping, user_location()))
 
 
 def _followed_by_norm(prepared: fx.GraphModule) -> set[str]:
@@ -89,54 +82,48 @@ def _followed_by_norm(prepared: fx.GraphModule) -> set[str]:
 def _converting(run: Listener, real: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(model, fx.GraphModule) or observed_state(model) is None:
         return real(model, *args, **kwargs)
-    run.progress("Converting")
-    prepared = attempt(run, detached_copy, model)  # Conversion takes the prepared model apart.
-    converted = call_paused(real, model, *args, **kwargs)
 
-    def describe() -> CapturedConversion | None:
-        if prepared is None:
-            return None
-        given = arguments_of(real, model, *args, **kwargs)
+    def convert(prepared: fx.GraphModule) -> Any:
+        return real(prepared, *args, **kwargs)
+
+    def begin() -> wrapping.Describe:
+        prepared, given = detached_copy(model), arguments_of(real, model, *args, **kwargs)
         preparation = capture.state().fact(model, FxPreparation) or _unseen_preparation(prepared)
-        how = (lambda other: real(other, *args, **kwargs)), given["is_reference"], given["is_decomposed"]
-        return conversion_of(prepared, preparation, calibration_of(model), *how)
+        kind = {name: given[name] for name in ("is_reference", "is_decomposed")}
+        return partial(conversion_of, prepared, preparation, calibration_of(model), convert, **kind)
 
-    report(run, describe, quantized=converted)
-    return converted
+    return wrapping.converting(run, begin, partial(convert, model))
 
 
 def _unseen_preparation(prepared: fx.GraphModule) -> FxPreparation:
     found = mappings.overrides_of(observed_state(prepared).qconfig_mapping, None)
-    overrides = [dataclasses.replace(each, is_default=True) for each in found]
+    overrides = [replace(each, is_default=True) for each in found]
     return FxPreparation(Export(origins=origins_of(prepared)), overrides)
 
 
 def _preparing_shadows(run: Listener, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    shadows = call_paused(real, *args, **kwargs)
-    with run.guarded():
+    def read() -> _NShadows | None:
         from torch.ao.quantization.quantize_fx import prepare_fx
 
         given = arguments_of(real, *args, **kwargs)
-        model, example = given["model"], given["example_inputs"]
-        first = given["qconfig_multi_mapping"].qconfig_mappings_list[0]
-        if not given["custom_prepare_fn"] and not given["custom_tracer"]:
-            kept, backend = copy.deepcopy(model), given["backend_config"]
-            fact = _NShadows(
-                dataclasses.replace(_preparation_of(model, first, example), config=None),
-                lambda: prepare_fx(copy.deepcopy(kept), first, example, backend_config=backend),
-            )
-            capture.state().remember(shadows, fact)
-            record_calibration(shadows)
+        if given["custom_prepare_fn"] or given["custom_tracer"]:
+            return None
+        kept, example = copy.deepcopy(given["model"]), given["example_inputs"]
+        first, backend = given["qconfig_multi_mapping"].qconfig_mappings_list[0], given["backend_config"]
+        return _NShadows(
+            replace(_preparation_of(given["model"], first, example), config=None),
+            lambda: prepare_fx(copy.deepcopy(kept), first, example, backend_config=backend),
+        )
+
+    shadows = call_paused(real, *args, **kwargs)
+    wrapping.begin_calibration(run, shadows, attempt(run, read))
     return shadows
 
 
-def _converting_shadows(
-    run: Listener, real: Callable[..., Any], model: Any, *args: Any, **kwargs: Any
-) -> Any:
+def _converting_shadows(run: Listener, real: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     """The numeric suite converts each subgraph on its own. We report the whole model, once."""
-    converted = call_paused(real, model, *args, **kwargs)
 
-    def describe() -> CapturedConversion | None:
+    def describe(converted: nn.Module) -> CapturedConversion | None:
         from torch.ao.quantization.quantize_fx import convert_fx
 
         if not (shadows := capture.state().fact(model, _NShadows)):
@@ -144,7 +131,6 @@ def _converting_shadows(
         prepared, batches = shadows.prepare(), calibration_of(model)
         for batch in map(Batch.cloned, batches):
             prepared(*batch.args, **batch.kwargs)
-        return conversion_of(prepared, shadows.preparation, batches, convert_fx)
+        return conversion_of(prepared, shadows.preparation, batches, convert_fx, converted)
 
-    report(run, describe, quantized=converted)
-    return converted
+    return wrapping.converting(run, lambda: describe, partial(real, model, *args, **kwargs))

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 from qdqlint.report import ConfigSource, Location
 from qdqlint.report.conversion import Scope
 from qdqlint.worker import capture
+from qdqlint.worker.capture import Listener
 from qdqlint.worker.capture.usercode import stack, user_location
 from qdqlint.worker.flows.config_history import RecordedOverride, history_of, recording_construction
 from qdqlint.worker.flows.wrapping import arguments_of
@@ -36,16 +37,14 @@ def record_mappings(library: ModuleType) -> None:
 
 
 def record_multi_mappings(library: ModuleType) -> None:
-    def constructing(run: capture.Listener, real: Callable[..., None], mapping: Any, /) -> None:
+    def constructing(run: Listener, real: Callable[..., None], mapping: Any, /) -> None:
         real(mapping)
         capture.state().part(MultiMappings).append(mapping)
 
     capture.wrap_in_run(library.QConfigMultiMapping, "__init__", constructing)
 
 
-def _setting(
-    scope: Scope, run: capture.Listener, real: Any, mapping: Any, /, *args: Any, **kwargs: Any
-) -> Any:
+def _setting(scope: Scope, run: Listener, real: Any, mapping: Any, /, *args: Any, **kwargs: Any) -> Any:
     result, history = real(mapping, *args, **kwargs), history_of(mapping)
     _, *keys, qconfig = arguments_of(real, mapping, *args, **kwargs).values()
     callers = (frame.f_code.co_name for frame in stack(sys._getframe()))
@@ -67,18 +66,19 @@ def overrides_of(mapping: Any, used: Location | None) -> list[RecordedOverride]:
     past = history_of(mapping).overrides
     latest = {(each.scope, each.key): each for each in past}
     replaced = (each for each in past if latest[each.scope, each.key] is not each and not each.is_default)
-    found = [
-        dataclasses.replace(each, is_replaced=True) for each in replaced if each.key in tables[each.scope]
-    ]
+    found = [replace(each, is_replaced=True) for each in replaced if each.key in tables[each.scope]]
     for scope, table in tables.items():
         for key, qconfig in table.items():
             if scope != "global" or qconfig is not None or (scope, key) in latest:
                 known = latest.get((scope, key), RecordedOverride(scope, key, qconfig, used))
-                found.append(dataclasses.replace(known, config=qconfig))
+                found.append(replace(known, config=qconfig))
     return found
 
 
-def source_of(mapping: Any, used: Location | None) -> ConfigSource:
+def read(mapping: Any, used: Location | None) -> tuple[list[RecordedOverride], ConfigSource]:
+    """The overrides and the source of what `prepare_fx` was given, which may be a dict."""
+    from torch.ao.quantization import QConfigMapping
+
     if isinstance(mapping, dict):
-        return ConfigSource("fx-dict", used=used)
-    return history_of(mapping).source("fx", used)
+        return overrides_of(QConfigMapping.from_dict(mapping), used), ConfigSource("fx-dict", used=used)
+    return overrides_of(mapping, used), history_of(mapping).source("fx", used)

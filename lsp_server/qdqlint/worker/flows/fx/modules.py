@@ -14,20 +14,9 @@ from qdqlint.worker.flows.graphs.ops import PythonOp
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
-_WEIGHTED = (
-    nn.Linear,
-    *_CONVOLUTIONS,
-    nn.ConvTranspose1d,
-    nn.ConvTranspose2d,
-    nn.ConvTranspose3d,
-    *_EMBEDDINGS,
-)
-_RENAMED = {
-    "identity": "alias",
-    "embedding_bag": "embedding",
-    "de_quant_stub": "alias",
-    "quant_stub": "alias",
-}
+_WEIGHTED = (nn.Linear, nn.modules.conv._ConvNd, *_EMBEDDINGS)
+_ALIASES = ("identity", "quant_stub", "de_quant_stub")
+_RENAMED = {"embedding_bag": "embedding", **dict.fromkeys(_ALIASES, "alias")}
 
 
 def in_float(module: Any) -> nn.Module:
@@ -58,11 +47,9 @@ def _name(module: nn.Module) -> str:
 
 
 def plain_op(module: nn.Module) -> PythonOp:
-    """Opaque, if it is the user's own or has weights that the graph does not show."""
-    hides_weights = isinstance(module, nn.RNNBase | nn.RNNCellBase) or any(
-        isinstance(each, _WEIGHTED) for each in module.modules()
-    )
-    is_opaque = hides_weights or not _is_torchs(module)
+    """The op is opaque if the module is the user's own, or has weights that the graph does not show."""
+    hides_weights = any(isinstance(each, _WEIGHTED) for each in module.modules())
+    is_opaque = hides_weights or isinstance(module, nn.RNNBase | nn.RNNCellBase) or not _is_torchs(module)
     return PythonOp(_name(parts_of(module)[0]), module, "opaque" if is_opaque else None)
 
 

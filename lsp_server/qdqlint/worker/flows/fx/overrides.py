@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
 import operator
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,11 +17,12 @@ from qdqlint.report import Layer, Override
 from qdqlint.report.layer import CallOrder
 from qdqlint.worker.flows.config_history import RecordedOverride
 from qdqlint.worker.flows.fx import modules
-from qdqlint.worker.flows.fx.graph import TracedGraph, observed_state
+from qdqlint.worker.flows.fx.graph import TracedGraph
+from qdqlint.worker.flows.fx.replica import observed_state
 from qdqlint.worker.flows.graphs import ops
 from qdqlint.worker.flows.graphs.groups import OpGroup
 from qdqlint.worker.flows.observers import describe_observer, is_observer
-from qdqlint.worker.flows.overrides import ConfigChoice, Match, resolve, winner
+from qdqlint.worker.flows.overrides import ConfigChoice, Match, resolve, strongest, winner
 
 _QUANTIZABLE = {"linear", *ops.CONVOLUTIONS}
 _NAMESPACES = {"operator": operator, "torch": torch, "torch.nn": nn, "torch.nn.functional": nn.functional}
@@ -80,7 +80,7 @@ def _rank(entry: RecordedOverride, address: NodeAddress) -> tuple[int, int] | No
 
 
 def matches_of(entries: Sequence[RecordedOverride], address: NodeAddress) -> list[Match]:
-    """In the order in which the library tries them."""
+    """The overrides that select a node, in the order in which the library tries them."""
     ranks = ((_rank(entry, address), index) for index, entry in enumerate(entries) if not entry.is_replaced)
     by_qconfig: dict[int, int] = {}
     matches = []
@@ -100,9 +100,7 @@ class MappingOverrides:
     ) -> None:
         self._graph = graph
         self._addresses = _addresses_of(prepared)
-        in_use = {
-            match.override for each in self._addresses.values() for match in matches_of(entries, each)[:1]
-        }
+        in_use = {strongest(matches_of(entries, each)) for each in self._addresses.values()}
         self._entries = [each for index, each in enumerate(entries) if not each.is_default or index in in_use]
 
     def address(self, node: fx.Node) -> NodeAddress:
@@ -117,10 +115,8 @@ class MappingOverrides:
             has_weight = groups[0].weight_node is not None and layer.op in _QUANTIZABLE
             explained.append(layer := self._explained(layer, groups, has_weight))
             for address in (self.address(node) for group in groups for node in group.nodes):
-                quantized, matches = (
-                    layer.quantized and address.qconfig is not None,
-                    matches_of(entries, address),
-                )
+                quantized = layer.quantized and address.qconfig is not None
+                matches = matches_of(entries, address)
                 choices.append(ConfigChoice(layer.fqn, quantized, matches, layer.quantized or has_weight))
 
         def why_ignored(index: int, override: Override) -> str | None:
@@ -129,28 +125,20 @@ class MappingOverrides:
 
         found = resolve([self._described(entry) for entry in entries], choices, why_ignored)
         # The user wrote no override of a default mapping, so one that does nothing is no finding.
-        kept = [
-            i
-            for i, each in enumerate(found)
-            if each.taken or each.scope == "global" or not entries[i].is_default
-        ]
-        position: dict[int | None, int] = {old: new for new, old in enumerate(kept)}
+        idle = {i for i, each in enumerate(found) if entries[i].is_default and not each.taken}
+        kept = [i for i, each in enumerate(found) if i not in idle or each.scope == "global"]
+        position: dict[int | None, int | None] = {old: new for new, old in enumerate(kept)}
         usual = max(kept, key=lambda i: 0 if found[i].excludes else len(found[i].taken), default=None)
-        overrides = tuple(
-            dataclasses.replace(found[i], beaten_by=position.get(found[i].beaten_by)) for i in kept
-        )
-        return overrides, [
-            dataclasses.replace(
-                each, override=position.get(usual if each.override is None else each.override)
-            )
-            for each in explained
-        ]
+        overrides = tuple(replace(found[i], beaten_by=position.get(found[i].beaten_by)) for i in kept)
+        # A layer that no override gives a qconfig would get the most common one.
+        position[None] = position.get(usual)
+        return overrides, [replace(layer, override=position.get(layer.override)) for layer in explained]
 
     def _explained(self, layer: Layer, groups: list[OpGroup], has_weight: bool) -> Layer:
         index = winner(matches_of(self._entries, self.address(groups[0].root)))
         won = None if index is None else self._entries[index]
         in_float = next((group for group in groups if has_weight and not group.weight), None)
-        return dataclasses.replace(
+        return replace(
             layer,
             quantized=any(group.weight for group in groups) if has_weight else layer.quantized,
             override=index if won and won.config is not None else None,
@@ -182,9 +170,7 @@ class MappingOverrides:
         return tuple(dict.fromkeys(found))
 
     def _described(self, entry: RecordedOverride) -> Override:
-        same = (
-            i for i, each in enumerate(self._entries) if (each.scope, each.key) == (entry.scope, entry.key)
-        )
+        same = (i for i, each in enumerate(self._entries) if each.sets_the_same_as(entry))
         said = entry.scope, _pattern(entry), entry.location, "fx", entry.config is None
         return Override(*said, beaten_by=max(same) if entry.is_replaced else None)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -14,40 +14,31 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from qdqlint.report import Layer
-from qdqlint.worker.compare.model_pair import Call, Shadows
+from qdqlint.worker.compare.model_pair import Call
 from qdqlint.worker.compare.tensors import Batch, as_float
 from qdqlint.worker.flows.fx.graph import TracedGraph
-from qdqlint.worker.flows.fx.replica import Replica
 from qdqlint.worker.flows.graphs import ops
+from qdqlint.worker.flows.graphs.graph import placeholder_values
 from qdqlint.worker.flows.graphs.groups import OpGroup
-from qdqlint.worker.flows.graphs.pair import GraphPair
+from qdqlint.worker.flows.graphs.pair import Candidates, GraphPair
 from qdqlint.worker.flows.graphs.sites import Sites
 
 _QUANTIZED_DTYPES = {"uint8": torch.quint8, "int8": torch.qint8}
 
 
 class KernelPair(GraphPair):
-    """The model pair of a traced graph, whose quantized side is the replica.
+    """The model pair of a traced graph, whose quantized side is the replica."""
 
-    `quantized_inputs` are the positions at which the converted model takes a quantized tensor.
-    """
-
-    def __init__(
-        self,
-        graph: TracedGraph,
-        sites: Sites,
-        layers: Sequence[Layer],
-        shadows: Callable[[dict[str, Any]], Shadows],
-        replica: Replica,
-        quantized_inputs: Collection[int],
-    ) -> None:
-        super().__init__(graph, sites, layers, shadows)
+    def __init__(self, sites: Sites, layers: Sequence[Layer], candidates: Candidates) -> None:
+        super().__init__(sites, layers, candidates)
+        assert isinstance(sites.graph, TracedGraph)
+        replica, sources = sites.graph.replica, sites.graph.sources
         self._model = replica.model
-        self._quantized_inputs = quantized_inputs
+        self._quantized_inputs = replica.quantized_inputs
         self._layer_at: dict[Node, int] = {}
         self._kernels: dict[OpGroup, Node] = {}
         for group in self._ends.values():
-            found = (replica.nodes.get(graph.sources[node].name) for node in reversed(group.nodes))
+            found = (replica.nodes.get(sources[node].name) for node in reversed(group.nodes))
             if node := next(filter(None, found), None):
                 self._layer_at[_after_rounding(node) if group.quantizes_its_output else node] = group.layer
                 if group.weight and len(group.inputs) == 1 and self._is_a_kernel(node):
@@ -78,29 +69,19 @@ class KernelPair(GraphPair):
 
     def _run_kernel(self, node: Node, x: Tensor) -> Any:
         def value(operand: Node) -> Any:
-            return x if operand is node.all_input_nodes[0] else _attribute(self._model, operand)
+            return x if operand is node.all_input_nodes[0] else attrgetter(str(operand.target))(self._model)
 
-        kernel = _attribute(self._model, node) if node.op == "call_module" else node.target
-        return kernel(*map_arg(node.args, value), **map_arg(node.kwargs, value))  # type: ignore[operator]
+        kernel: Any = self._model.get_submodule(str(node.target)) if node.op == "call_module" else node.target
+        return kernel(*map_arg(node.args, value), **map_arg(node.kwargs, value))
 
     def run_quantized(
         self, batch: Batch, record: Callable[[int, Tensor], None], comparable_only: bool = True
     ) -> Any:
-        batch = batch.beside(self._graph.tensors()).cloned()
-        return _Recorder(self._model, self._layer_at, record).run(*self._arguments(batch))
-
-    def _arguments(self, batch: Batch) -> list[Any]:
-        placeholders = [node for node in self._model.graph.nodes if node.op == "placeholder"]
-        named = [node for node in placeholders[len(batch.args) :] if not str(node.target).startswith("*")]
-        given = [*batch.args, *(batch.kwargs.get(str(node.target), *node.args) for node in named)]
-        for index in self._quantized_inputs:
-            if given[index].is_floating_point():
-                given[index] = torch.quantize_per_tensor_dynamic(given[index], torch.quint8, False)
-        return given
-
-
-def _attribute(model: fx.GraphModule, node: Node) -> Any:
-    return attrgetter(str(node.target))(model)
+        inputs = placeholder_values(self._model.graph.nodes, batch.beside(self._graph.tensors()).cloned())
+        for index, (node, value) in enumerate(inputs.items()):
+            if index in self._quantized_inputs and value.is_floating_point():
+                inputs[node] = torch.quantize_per_tensor_dynamic(value, torch.quint8, False)
+        return _Recorder(self._model, self._layer_at, record).run(initial_env=inputs)
 
 
 def _after_rounding(node: Node) -> Node:

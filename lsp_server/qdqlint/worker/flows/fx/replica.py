@@ -6,7 +6,7 @@ A prepared graph does not tell: `convert_fx` drops some observers, and leaves so
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from types import ModuleType
 from typing import Any
@@ -14,16 +14,27 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from qdqlint.report import QParams
 from qdqlint.worker import capture
 from qdqlint.worker.capture.patching import wrap
-from qdqlint.worker.compare.fake_quant import fake_quantize
 from qdqlint.worker.flows.frozen import detached_copy
 from qdqlint.worker.flows.graphs import rounding
 from qdqlint.worker.flows.graphs.rounding import Rounding
-from qdqlint.worker.flows.observers import describe_observer, dtype_name, with_scales
+from qdqlint.worker.flows.observers import (
+    describe_observer,
+    dtype_name,
+    over_whole_dtype,
+    per_tensor_rounding,
+    with_scales,
+)
 from qdqlint.worker.flows.wrapping import arguments_of
+
+
+def observed_state(prepared: fx.GraphModule) -> Any:
+    """What `prepare_fx` leaves for `convert_fx`."""
+    return prepared.meta.get("_observed_graph_module_attrs")
 
 
 class Replica:
@@ -42,6 +53,8 @@ class Replica:
         """By the name of the module."""
         self.qconfigs: dict[str, Any] = {}
         """By the name of the node. A mapping that is given to the conversion may have withdrawn some."""
+        self.quantized_inputs = observed_state(prepared).prepare_custom_config.input_quantized_indexes
+        """The positions at which the converted model takes a quantized tensor."""
         own = detached_copy(prepared)
         graph = own.graph
         for node in graph.nodes:
@@ -53,9 +66,7 @@ class Replica:
             capture.state().forget(graph, Replica)
         for module in self.model.modules():
             module.training = False
-        self.nodes: dict[str | None, Node] = {
-            node.stack_trace: node for node in reversed(self.model.graph.nodes)
-        }
+        self.nodes = {node.stack_trace: node for node in reversed(self.model.graph.nodes)}
         """By the name of the prepared node that each comes from."""
 
 
@@ -84,9 +95,7 @@ def _replacing_observer(
     if dequantize.op == "call_function":
         found = rounding.read(quantize, dequantize, attribute, observer)
     else:
-        values = [
-            attribute(str(each.target)) if isinstance(each, Node) else each for each in quantize.args[1:]
-        ]
+        values: Any = map_arg(quantize.args[1:], lambda each: attribute(str(each.target)))
         found = _native_rounding(quantize.target, values, observer, replica.is_lowered)
     replica.activations[node.name] = found
 
@@ -95,7 +104,7 @@ def _to_half(x: Tensor) -> Tensor:
     return x.half().to(x.dtype)
 
 
-def _native_rounding(function: Any, values: list[Any], observer: Any, is_lowered: bool) -> Rounding:
+def _native_rounding(function: Any, values: Sequence[Any], observer: Any, is_lowered: bool) -> Rounding:
     def replay(x: Tensor) -> Tensor:
         result: Tensor = function(x.detach(), *values).dequantize()
         return result
@@ -105,16 +114,11 @@ def _native_rounding(function: Any, values: list[Any], observer: Any, is_lowered
         # The dynamic fp16 kernel takes its input as it is.
         is_exact, half = qparams.dynamic and is_lowered, QParams("float16", dynamic=qparams.dynamic)
         return Rounding((lambda x: x) if is_exact else _to_half, half, observer)
-    if qparams.dynamic:
-        return Rounding(replay, qparams, observer)
-    qparams = with_scales(qparams, values[0], values[1])
+    qparams = qparams if qparams.dynamic else with_scales(qparams, values[0], values[1])
     if function is not torch.quantize_per_tensor:
         return Rounding(replay, qparams, observer)
-    # A narrower range in the observer only sets the scale: the tensor saturates at its dtype's.
-    limits = torch.iinfo(values[-1])
-    qparams = dataclasses.replace(qparams, quant_min=limits.min, quant_max=limits.max)
-    grid: Any = (qparams.scale, qparams.zero_point, limits.min, limits.max)
-    return Rounding(lambda x: fake_quantize(x, *grid), qparams, observer)
+    qparams = over_whole_dtype(qparams, values[-1])
+    return Rounding(per_tensor_rounding(qparams), qparams, observer)
 
 
 def _converting_module(

@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
-import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 from qdqlint.worker import capture
 from qdqlint.worker.capture.constructions import Origin, origins_of
@@ -55,9 +54,7 @@ def export_behind(model: fx.GraphModule) -> Export:
     """The latest export that shares its weights with `model`; for a copy, the latest of the same class."""
     root_class, storages = _root_class(model.graph), _storages(model.state_dict())
     paths = {path for node in model.graph.nodes for path, _ in ops.module_stack(node)}
-    alike = [
-        export for export in reversed(capture.state().part(_LatestExports)) if export.root_class == root_class
-    ]
+    alike = [each for each in reversed(capture.state().part(_LatestExports)) if each.root_class == root_class]
     alike.sort(key=lambda export: (export.storages.isdisjoint(storages), not paths <= export.origins.keys()))
     return alike[0] if alike else Export(root_class)
 
@@ -68,6 +65,4 @@ def _root_class(graph: fx.Graph) -> str:
 
 
 def _storages(state: dict[str, Any]) -> frozenset[int]:
-    return frozenset(
-        value.data_ptr() for value in state.values() if type(value) in (torch.Tensor, nn.Parameter)
-    )
+    return frozenset(each.data_ptr() for each in state.values() if type(each) in (Tensor, nn.Parameter))

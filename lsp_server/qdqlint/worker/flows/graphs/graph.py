@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from functools import cache
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache, cached_property
 from operator import attrgetter
 from typing import Any
 
@@ -21,7 +21,7 @@ from torch.fx import _pytree as fx_pytree
 from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 
-from qdqlint.worker.compare.tensors import Batch
+from qdqlint.worker.compare.tensors import Batch, as_float
 from qdqlint.worker.flows.graphs import ops, rounding
 from qdqlint.worker.flows.graphs.rounding import Rounding
 from qdqlint.worker.flows.observers import is_observer
@@ -126,24 +126,33 @@ class SwitchableGraph:
 
     def bind(self, batch: Batch) -> dict[Node, Any]:
         """The values of the placeholders and attributes at the start of a pass."""
-        batch = batch.beside(self.tensors())
-        batch = batch.cloned() if self.mutates else batch
-        placeholders = [node for node in self.nodes if node.op == "placeholder"]
-        if self._signature:
-            names, spec = self._signature.orig_args, self._signature.in_spec
-            given = {**dict(zip(names, batch.args, strict=False)), **batch.kwargs}
-            keywords = pytree.tree_unflatten([None] * spec.num_leaves, spec)[1]
-            if missing := [name for name in names if name not in given]:
-                raise TypeError(f"the model's input `{missing[0]}` is missing")
-            arguments = [given[name] for name in names if name not in keywords]
-            leaves = fx_pytree.tree_flatten_spec((arguments, {name: given[name] for name in keywords}), spec)
-        else:
-            named = placeholders[len(batch.args) :]
-            leaves = [*batch.args, *(batch.kwargs[str(node.target)] for node in named)]
         values = {node: value for node, value in self.attributes.items() if node.op == "get_attr"}
         values.update((node, copy.deepcopy(values[node])) for node in self.buffers)
-        values.update(zip(placeholders, leaves, strict=True))
-        return values
+        batch = batch.beside(self.tensors())
+        return values | self._inputs(batch.cloned() if self.mutates else batch)
+
+    def _inputs(self, batch: Batch) -> dict[Node, Any]:
+        if not self._signature:
+            return placeholder_values(self.nodes, batch.mapped(as_float))
+        names, spec = self._signature.orig_args, self._signature.in_spec
+        given = {**dict(zip(names, batch.args, strict=False)), **batch.kwargs}
+        keywords = pytree.tree_unflatten([None] * spec.num_leaves, spec)[1]
+        if missing := [name for name in names if name not in given]:
+            raise TypeError(f"the model's input `{missing[0]}` is missing")
+        arguments = [given[name] for name in names if name not in keywords]
+        leaves = fx_pytree.tree_flatten_spec((arguments, {name: given[name] for name in keywords}), spec)
+        return dict(zip((node for node in self.nodes if node.op == "placeholder"), leaves, strict=True))
+
+    def store(self, node: Node, value: Any, values: dict[Node, Any]) -> None:
+        """Adds a node's value to those of a pass, and drops the ones that no later node reads."""
+        values[node] = value
+        for operand in node.all_input_nodes:
+            if self._last_reader[operand] is node:
+                del values[operand]
+
+    @cached_property
+    def _last_reader(self) -> dict[Node, Node]:
+        return {operand: node for node in self.nodes for operand in node.all_input_nodes}
 
     def tensors(self) -> Iterator[Tensor]:
         for value in self.attributes.values():
@@ -171,6 +180,9 @@ class SwitchableGraph:
             return self.attributes[node]
         return self.evaluate(node, {parent: self.constant(parent) for parent in node.all_input_nodes})
 
+    def rounded_constant(self, node: Node) -> Tensor:
+        return self.roundings[node].quantize(self.constant(node))
+
     def result(self, values: Mapping[Node, Any], comparable_only: bool) -> Any:
         def leaf(node: Node) -> Any:
             return None if comparable_only and ops.has_data_dependent_shape(node) else values[node]
@@ -180,6 +192,21 @@ class SwitchableGraph:
         if not spec:
             return leaves
         return pytree.tree_unflatten(list(leaves) if isinstance(leaves, tuple | list) else [leaves], spec)
+
+
+def placeholder_values(nodes: Iterable[Node], batch: Batch) -> dict[Node, Any]:
+    """Binds a batch to the placeholders of a traced graph, as a call of its `forward` would."""
+    args, kwargs = list(batch.args), dict(batch.kwargs)
+    values: dict[Node, Any] = {}
+    for node in (node for node in nodes if node.op == "placeholder"):
+        name = str(node.target)
+        if name.startswith("*"):
+            values[node] = kwargs if name.startswith("**") else tuple(args)
+        elif args or name in kwargs or node.args:
+            values[node] = args.pop(0) if args else kwargs.pop(name, *node.args)
+        else:
+            raise TypeError(f"the model's input `{name}` is missing")
+    return values
 
 
 def _pools_slowly(x: Tensor) -> bool:

@@ -63,9 +63,8 @@ class OpGroup:
 
     @property
     def is_quantized(self) -> bool:
-        return bool(
-            self.parameters or any(self.input_sites) or (self.output_site and self.quantizes_its_output)
-        )
+        has_output = self.output_site is not None and self.quantizes_its_output
+        return bool(self.parameters) or any(self.input_sites) or has_output
 
 
 Group = OpGroup
@@ -103,15 +102,13 @@ def find_groups(graph: SwitchableGraph, producers: set[Node]) -> list[OpGroup]:
                 group.nodes += _fused_after(graph, node)
             taken.update(group.nodes)
             groups.append(group)
-    _name(graph, groups)
+    _name(groups)
     return groups
 
 
 def _obstacle(graph: SwitchableGraph, node: Node, changed_buffers: set[Node]) -> Obstacle | None:
     if node in graph.stateful:
-        buffer = node
-        while buffer.all_input_nodes:
-            buffer = buffer.all_input_nodes[0]
+        buffer = _source(node)
         first = buffer not in changed_buffers and "num_batches_tracked" not in str(buffer.target)
         changed_buffers.add(buffer)
         return "stateful" if first else None
@@ -142,7 +139,7 @@ def _fused_after(graph: SwitchableGraph, node: Node) -> list[Node]:
     return fused
 
 
-def _name(graph: SwitchableGraph, groups: list[OpGroup]) -> None:
+def _name(groups: list[OpGroup]) -> None:
     def module_call(group: OpGroup) -> str:
         return str(next(reversed(group.root.meta.get("nn_module_stack", {})), ""))
 
@@ -152,15 +149,14 @@ def _name(graph: SwitchableGraph, groups: list[OpGroup]) -> None:
     for group in groups:
         stack, call = ops.module_stack(group.root), module_call(group)
         is_builtin = bool(stack) and stack[-1][1].startswith("torch.nn.") and "container" not in stack[-1][1]
-        parameter = _parameter_name(graph, group.weight_node) if group.weight_node else None
+        source = group.weight_node and _source(group.weight_node)
+        parameter = str(source.target) if source and source.op == "get_attr" else None
         owner = parameter and parameter.removesuffix(".weight")
+        is_module = is_builtin and in_call[call] == 1
         if parameter:
             # A tied weight goes by the name of its first owner, so the running module's name comes first.
-            is_module = weighted_in_call[call] == 1 and (
-                is_builtin or parameter.rpartition(".")[0] == group.module
-            )
-        else:
-            is_module = is_builtin and in_call[call] == 1
+            is_own = is_builtin or parameter.rpartition(".")[0] == group.module
+            is_module = is_own and weighted_in_call[call] == 1
         if is_module and group.module:
             group.fqn, group.functional = group.module, False
         elif owner:
@@ -171,7 +167,8 @@ def _name(graph: SwitchableGraph, groups: list[OpGroup]) -> None:
             group.fqn = f"{group.module}.{group.op}{suffix}".lstrip(".")
 
 
-def _parameter_name(graph: SwitchableGraph, node: Node) -> str | None:
-    while node.op != "get_attr" and node.all_input_nodes:
+def _source(node: Node) -> Node:
+    """The attribute or the input that `node` is made from, by way of each op's first operand."""
+    while node.all_input_nodes:
         node = node.all_input_nodes[0]
-    return str(node.target) if node.op == "get_attr" else None
+    return node

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
+from dataclasses import replace
 from functools import reduce
 from itertools import pairwise
 
@@ -23,28 +24,18 @@ from qdqlint.worker.flows.graphs.groups import OpGroup, main_call
 from qdqlint.worker.flows.graphs.sites import Sites
 
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+)', re.MULTILINE)
-_TORCH = os.path.join(os.path.dirname(torch.__file__), "")
+_HIDDEN = (os.path.join(os.path.dirname(torch.__file__), ""), "<")
 _PASSES = os.path.join("", "executorch", "backends", "")
 
 
-def describe_layers(
-    graph: SwitchableGraph, sites: Sites, export: Export, folded: Collection[str]
-) -> list[Layer]:
+def describe_layers(sites: Sites, export: Export, folded: Collection[str]) -> list[Layer]:
     """`folded` names the modules that had a batch norm folded into them."""
     holders = sites.holders()
-    return [
-        _describe(graph, calls, export, folded, holders.get(index, ()))
-        for index, calls in enumerate(sites.calls)
-    ]
+    layers = (_describe(sites.graph, calls, export, folded) for calls in sites.calls)
+    return [replace(layer, readers=tuple(holders.get(index, ()))) for index, layer in enumerate(layers)]
 
 
-def _describe(
-    graph: SwitchableGraph,
-    calls: list[OpGroup],
-    export: Export,
-    folded: Collection[str],
-    readers: Sequence[str],
-) -> Layer:
+def _describe(graph: SwitchableGraph, calls: list[OpGroup], export: Export, folded: Collection[str]) -> Layer:
     group = main_call(calls)
     origin = _origin(group, export)
     weight_qparams = group.weight.site.qparams if group.weight else None
@@ -52,9 +43,7 @@ def _describe(
     if group.weight_node:
         weight = graph.constant(group.weight_node)
         size = stored_bytes(weight, weight_qparams, ops.weight_channel_dim(group.root))
-    lines = (
-        next((frame for frame in frames_of(call.root) if is_user_file(frame.path)), None) for call in calls
-    )
+    lines = (next((each for each in frames_of(call.root) if is_user_file(each.path)), None) for call in calls)
     has_norm = group.weight_node is not None and group.module in folded
     return Layer(
         group.fqn,
@@ -70,18 +59,15 @@ def _describe(
         weight_qparams=weight_qparams,
         output_qparams=group.output_site.qparams if group.output_site else None,
         weight_bytes=size,
-        readers=tuple(readers),
         obstacle=group.obstacle,
     )
 
 
 def frames_of(node: Node) -> list[Location]:
-    """Innermost first, and without torch's own and those that Arm's passes append."""
+    """The lines that made a node, innermost first, without torch's own and those of Arm's passes."""
     trace = node.meta.get("stack_trace") or next((user.meta.get("stack_trace") for user in node.users), None)
     found = (frame for frame in reversed(_FRAME.findall(trace or "")) if _PASSES not in frame[0])
-    return [
-        Location(real_path(path), int(line)) for path, line in found if not path.startswith((_TORCH, "<"))
-    ]
+    return [Location(real_path(path), int(line)) for path, line in found if not path.startswith(_HIDDEN)]
 
 
 def _origin(group: OpGroup, export: Export) -> Origin:

@@ -12,23 +12,9 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from qdqlint.report.layer import Obstacle
 
-CONVOLUTIONS = {
-    "conv1d",
-    "conv2d",
-    "conv3d",
-    "convolution",
-    "conv_transpose1d",
-    "conv_transpose2d",
-    "conv_transpose3d",
-}
-WEIGHT_POSITION = {
-    **dict.fromkeys(CONVOLUTIONS, 1),
-    "linear": 1,
-    "embedding": 0,
-    "addmm": 2,
-    "mm": 1,
-    "matmul": 1,
-}
+ANNOTATION = "quantization_annotation"
+CONVOLUTIONS = {"convolution", *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3))}
+WEIGHT_POSITION = {**dict.fromkeys((*CONVOLUTIONS, "linear", "mm", "matmul"), 1), "embedding": 0, "addmm": 2}
 CLAMPS = {"relu", "relu6", "hardtanh", "clamp"}
 FUSED_WHEN_ANNOTATED = {"gelu", "silu", "hardswish", "leaky_relu", "tanh", "batch_norm"}
 ARITHMETIC = {"add", "sub", "mul", "cat", "concat", "concatenate", "stack"}
@@ -153,7 +139,7 @@ def weight_channel_dim(node: Node) -> int:
 
 
 def annotation(node: Node) -> Any:
-    return node.meta.get("quantization_annotation")
+    return node.meta.get(ANNOTATION)
 
 
 def module_stack(node: Node) -> list[tuple[str, str]]:

@@ -2,81 +2,96 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
 from torch import Tensor, nn
 from torch.fx import Node
 
-from qdqlint.report import Layer
-from qdqlint.worker.compare.model_pair import Call, PassHook, Shadows, Weight
+from qdqlint.report import Conversion, Layer, QParams
+from qdqlint.worker.capture.batches import BatchStore
+from qdqlint.worker.capture.constructions import tree_of
+from qdqlint.worker.capture.conversion import CapturedConversion
+from qdqlint.worker.capture.usercode import user_location
+from qdqlint.worker.compare.model_pair import Call, PassHook, Shadows, Site, Weight
+from qdqlint.worker.compare.observed import ObserverShadows, Recipe
 from qdqlint.worker.compare.tensors import Batch, map_tensors
 from qdqlint.worker.flows.graphs import ops
-from qdqlint.worker.flows.graphs.graph import SwitchableGraph
-from qdqlint.worker.flows.graphs.groups import OpGroup
+from qdqlint.worker.flows.graphs.exports import Export
+from qdqlint.worker.flows.graphs.groups import OpGroup, main_call
 from qdqlint.worker.flows.graphs.sites import Sites
+from qdqlint.worker.flows.observers import describe_calibration
 
+RecipesFor = Callable[[Layer, OpGroup], list[Recipe]]
+"""Gives the candidates of a layer, which it gets with its main call."""
+Candidates = Callable[[dict[str, Any]], RecipesFor]
+"""Gets the configs of the `candidates` setting, by name."""
 _Values = dict[Node, Any]
 
 
 class GraphPair:
     """The model pair of a switchable graph, which is the float model with every switch off."""
 
-    def __init__(
-        self,
-        graph: SwitchableGraph,
-        sites: Sites,
-        layers: Sequence[Layer],
-        shadows: Callable[[dict[str, Any]], Shadows],
-    ) -> None:
+    def __init__(self, sites: Sites, layers: Sequence[Layer], candidates: Candidates) -> None:
         self.layers = layers
         self.weights: Sequence[Weight] = list(sites.weights.values())
-        self.shadows = shadows
         self.groups = sites.groups
-        self._graph = graph
-        self._noisy = sites.noisy
+        self._candidates = candidates
+        self._sites = sites
+        self._graph = graph = sites.graph
         self._steps = [node for node in graph.nodes if node.op.startswith("call_")]
-        comparable = [
-            group for group in sites.groups if not group.obstacle and ops.is_float_tensor(group.end)
-        ]
+        comparable = [each for each in self.groups if not each.obstacle and ops.is_float_tensor(each.end)]
         self._starts = {group.root: group for group in comparable}
         self._ends = {group.end: group for group in comparable}
         self._fused = {node for group in comparable for node in group.nodes[1:]}
         self._unstable = {group for group in comparable if ops.has_data_dependent_shape(group.end)}
 
-        self._stored: dict[Node, Callable[[], Tensor]] = {}
-        for group in sites.groups:
-            for node in group.parameters:
-                own = cache(partial(self._round_constant, node))
-                self._stored[node] = (
-                    group.weight.stored if group.weight and node is group.weight_node else own
-                )
+        parameters = (node for group in self.groups for node in group.parameters)
+        self._stored: dict[Node, Callable[[], Tensor]] = {
+            **{node: cache(partial(graph.rounded_constant, node)) for node in parameters},
+            **{node: weight.stored for (_, node), weight in sites.weights.items()},
+        }
 
-        self._last_read_at: dict[Node, list[Node]] = defaultdict(list)
-        last_reader = {operand: node for node in graph.nodes for operand in node.all_input_nodes}
-        for operand, node in last_reader.items():
-            self._last_read_at[node].append(operand)
+    def captured(
+        self, quantized: nn.Module, export: Export, batches: BatchStore, is_static: bool, **known: Any
+    ) -> CapturedConversion:
+        """The conversion of these models. `known` are the fields of `Conversion` that only the flow knows."""
+        known["calibration"] = describe_calibration(self._sites.observers_by_layer(), batches, is_static)
+        known |= {"model": export.root_class.rpartition(".")[2], "tree": tree_of(export.origins)}
+        conversion = Conversion(location=user_location(), layers=tuple(self.layers), **known)
+        examples = [export.example] if export.example else []
+        return CapturedConversion(conversion, self, quantized, self._runnable, batches, examples)
+
+    def shadows(self, custom: dict[str, Any]) -> Shadows:
+        family, recipes_for = ObserverShadows(), self._candidates(custom)
+        for index, layer in enumerate(self.layers):
+            group = main_call(self._sites.calls[index])
+            passes_through = group.op in ops.ON_THE_SAME_GRID - ops.JOINS and not layer.readers
+            if not (layer.obstacle or passes_through) and (recipes := recipes_for(layer, group)):
+                family.add(index, recipes, group.weight or self._float_weight(group))
+        return family.build()
+
+    def _float_weight(self, group: OpGroup) -> Weight | None:
+        if group.weight_node is None:
+            return None
+        site = Site(group.layer, "weight", QParams("float32"), None, ops.weight_channel_dim(group.root))
+        value = partial(self._graph.constant, group.weight_node)
+        return Weight(site, value, value)
 
     def flattened(self, batch: Batch) -> list[Any]:
-        """In the order of the graph's placeholders."""
+        """The batch's values in the order of the graph's placeholders."""
         values = self._graph.bind(batch)
         return [values[node] for node in self._graph.nodes if node.op == "placeholder"]
-
-    def _round_constant(self, node: Node) -> Tensor:
-        return self._graph.roundings[node].quantize(self._graph.constant(node))
 
     def run_float(self, batch: Batch, hook: PassHook, comparable_only: bool = True) -> Any:
         values = self._graph.bind(batch)
         operands: dict[OpGroup, _Values] = {}
         for node in self._steps:
             if group := self._starts.get(node):
-                operands[group] = {
-                    each: self._keep(values[each]) for each in group.operands if each in values
-                }
+                operands[group] = {x: self._keep(values[x]) for x in group.operands if x in values}
             value = self._graph.evaluate(node, values, owns_input=node in self._fused)
-            if site := self._noisy.get(node):
+            if site := self._sites.noisy.get(node):
                 assert site.quantize
                 noise = partial(hook.noise, site, quantized=partial(site.quantize, value))
                 value = self._hooked(node, value, noise)
@@ -84,7 +99,7 @@ class GraphPair:
                 known = {each: values[each] for each in group.operands if each in values}
                 known |= operands.pop(group)
                 value = self._hooked(node, value, partial(self._finish_call, group, known, hook))
-            self._store(node, value, values)
+            self._graph.store(node, value, values)
         return self._graph.result(values, comparable_only)
 
     def _keep(self, value: Any) -> Any:
@@ -125,10 +140,8 @@ class GraphPair:
                 changes[group.weight_node] = weight
             return self._rerun(group, operands | changes)
 
-        makes_noise = group.is_quantized or own_output
-        return Call(
-            group.layer, inputs, output, alone if makes_noise else None, rerun, group.input_sites, own_output
-        )
+        run_alone = alone if group.is_quantized or own_output else None
+        return Call(group.layer, inputs, output, run_alone, rerun, group.input_sites, own_output)
 
     def _rerun_stored(self, group: OpGroup, operands: _Values, inputs: Sequence[Tensor] | None) -> Tensor:
         changes = {node: self._stored[node]() for node in group.parameters}
@@ -164,15 +177,10 @@ class GraphPair:
                 awaited[next(own_pair, node) if group.quantizes_its_output else node] = group
             if group := awaited.pop(node, None):
                 record(group.layer, value)
-            self._store(node, value, values)
+            self._graph.store(node, value, values)
         return self._graph.result(values, comparable_only)
 
-    def _store(self, node: Node, value: Any, values: _Values) -> None:
-        values[node] = value
-        for operand in self._last_read_at.get(node, ()):
-            del values[operand]
-
-    def runnable(self) -> tuple[nn.Module, nn.Module]:
+    def _runnable(self) -> tuple[nn.Module, nn.Module]:
         return (
             _Runnable(lambda batch: self.run_float(batch, PassHook(), comparable_only=False)),
             _Runnable(lambda batch: self.run_quantized(batch, lambda *_: None, comparable_only=False)),
@@ -186,13 +194,3 @@ class _Runnable(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._run(Batch(args, kwargs))
-
-
-def observers_by_layer(graph: SwitchableGraph, sites: Sites) -> Mapping[str, list[Any]]:
-    nodes = [(sites.names[site.layer], node) for node, site in sites.by_node.items()]
-    nodes += [(sites.names[layer], node) for layer, node in sites.weights]
-    found: dict[str, list[Any]] = defaultdict(list)
-    for name, node in nodes:
-        if (observer := graph.roundings[node].observer) is not None:
-            found[name].append(observer)
-    return found

@@ -14,10 +14,9 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from qdqlint.report import QParams
-from qdqlint.worker.compare.fake_quant import fake_quantize
 from qdqlint.worker.compare.model_pair import Quantize
 from qdqlint.worker.flows.graphs import ops
-from qdqlint.worker.flows.observers import describe_observer, dtype_name, with_scales
+from qdqlint.worker.flows.observers import describe_observer, dtype_name, per_tensor_rounding, with_scales
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,10 +29,8 @@ class Rounding:
     """The one that chose the scale, where it is known."""
 
     def has_the_grid_of(self, other: Rounding) -> bool:
-        return self.qparams.real_range is not None and (
-            dataclasses.replace(self.qparams, observer=None)
-            == dataclasses.replace(other.qparams, observer=None)
-        )
+        own, others = (dataclasses.replace(each.qparams, observer=None) for each in (self, other))
+        return own.real_range is not None and own == others
 
 
 def quantize_node(dequantize: Node) -> Node | None:
@@ -74,10 +71,8 @@ def read(quantize: Node, dequantize: Node, attribute: Callable[[str], Any], obse
 
     qparams = _qparams(quantize, constants, observer)
     is_per_tensor = qparams.real_range and qparams.scale and math.isfinite(qparams.scale)
-    if is_per_tensor and "out_dtype" not in dequantize.kwargs:
-        grid: Any = (qparams.scale, qparams.zero_point, qparams.quant_min, qparams.quant_max)
-        return Rounding(lambda x: fake_quantize(x, *grid), qparams, observer)
-    return Rounding(replay, qparams, observer)
+    is_plain = is_per_tensor and "out_dtype" not in dequantize.kwargs
+    return Rounding(per_tensor_rounding(qparams) if is_plain else replay, qparams, observer)
 
 
 def _qparams(quantize: Node, constants: dict[Node, Any], observer: Any) -> QParams:
@@ -94,12 +89,10 @@ def _qparams(quantize: Node, constants: dict[Node, Any], observer: Any) -> QPara
         quant_min=value("quant_min"),
         quant_max=value("quant_max"),
     )
-    if kind == "quantize_per_channel":
-        qparams = dataclasses.replace(qparams, granularity="per-channel")
+    if kind in ("quantize_per_channel", "quantize_per_token"):
+        qparams = dataclasses.replace(qparams, granularity="per-token" if "token" in kind else "per-channel")
     elif kind == "quantize_affine":
         qparams = _in_blocks(qparams, value("block_size"), quantize.all_input_nodes[0].meta.get("val"))
-    elif kind == "quantize_per_token":
-        qparams = dataclasses.replace(qparams, granularity="per-token")
     low, high = qparams.quant_min, qparams.quant_max
     if low is not None and high is not None and high - low < 16:
         qparams = dataclasses.replace(qparams, dtype="int4")

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from functools import cache, partial
+from typing import Any
 
 from torch.fx import Node
 
+from qdqlint.report.layer import Role
 from qdqlint.worker.compare.model_pair import Site, Weight
 from qdqlint.worker.flows.graphs import ops
 from qdqlint.worker.flows.graphs.graph import SwitchableGraph
@@ -20,12 +22,11 @@ class Sites:
     """
 
     def __init__(self, graph: SwitchableGraph) -> None:
-        self._graph = graph
+        self.graph = graph
         self._repeats = {node: found for node in graph.roundings if (found := self._already_rounded_by(node))}
         static = (node for node, found in graph.roundings.items() if not found.qparams.dynamic)
-        self.groups = find_groups(
-            graph, {producer(graph, node) for node in static if node not in self._repeats}
-        )
+        producers = {producer(graph, node) for node in static if node not in self._repeats}
+        self.groups = find_groups(graph, producers)
         self.names = list(dict.fromkeys(group.fqn for group in self.groups))
         indices = {name: index for index, name in enumerate(self.names)}
         self._group_of = {node: group for group in self.groups for node in group.nodes}
@@ -48,21 +49,19 @@ class Sites:
     def _already_rounded_by(self, node: Node) -> list[Node]:
         found, pending = [], [node.all_input_nodes[0]]
         while pending:
-            source = pending.pop()
-            if source in self._graph.roundings:
-                if not self._graph.roundings[node].has_the_grid_of(self._graph.roundings[source]):
+            op = ops.name(source := pending.pop())
+            if source in self.graph.roundings:
+                if not self.graph.roundings[node].has_the_grid_of(self.graph.roundings[source]):
                     return []
                 found.append(source)
-            elif ops.is_reshape(source) or (
-                ops.name(source) in ops.ON_THE_SAME_GRID and not ops.is_random(source)
-            ):
-                pending += source.all_input_nodes[: None if ops.name(source) in ops.JOINS else 1]
+            elif ops.is_reshape(source) or (op in ops.ON_THE_SAME_GRID and not ops.is_random(source)):
+                pending += source.all_input_nodes[: None if op in ops.JOINS else 1]
             else:
                 return []
         return found
 
     def _sort_operands(self, group: OpGroup) -> None:
-        graph = self._graph
+        graph = self.graph
         operands = (each for node in group.nodes for each in node.all_input_nodes if each not in group.nodes)
         group.operands = list(dict.fromkeys(operands))
         for node in group.operands:
@@ -73,9 +72,9 @@ class Sites:
 
     def _charge_activations(self) -> None:
         parameters = {node for group in self.groups for node in group.parameters}
-        for node, found in self._graph.roundings.items():
+        for node, found in self.graph.roundings.items():
             origins = {self.by_node.get(each) for each in self._repeats.get(node, ())}
-            maker = self._group_of.get(producer(self._graph, node))
+            maker = self._group_of.get(producer(self.graph, node))
             if len(origins) == 1 and (origin := origins.pop()):
                 self.by_node[node] = origin
                 continue
@@ -86,10 +85,8 @@ class Sites:
                 continue
             channels_first = any(group.op in ops.CONVOLUTIONS for group in (owner, *readers))
             channel_dim = 1 if channels_first or _is_an_image(node, owner, readers) else -1
-            site = Site(
-                owner.layer, "output" if is_output else "input", found.qparams, found.quantize, channel_dim
-            )
-            self.by_node[node] = site
+            role: Role = "output" if is_output else "input"
+            site = self.by_node[node] = Site(owner.layer, role, found.qparams, found.quantize, channel_dim)
             if node not in self._repeats:
                 self.noisy[node] = site
             if is_output:
@@ -114,20 +111,20 @@ class Sites:
         if group.quantizes_its_output and not group.output_site:
             group.output_site = next(filter(None, map(self.by_node.get, group.end.users)), None)
         node = group.weight_node
-        if node is not None and node in self._graph.roundings:
+        if node is not None and node in self.graph.roundings:
             if (group.layer, node) not in self.weights:
                 self.weights[group.layer, node] = self._weight(group, node)
             group.weight = self.weights[group.layer, node]
 
     def _weight(self, group: OpGroup, node: Node) -> Weight:
-        found, value = self._graph.roundings[node], partial(self._graph.constant, node)
-        site = Site(group.layer, "weight", found.qparams, None, ops.weight_channel_dim(group.root))
-        return Weight(site, value, cache(lambda: found.quantize(value())))
+        graph, channel_dim = self.graph, ops.weight_channel_dim(group.root)
+        site = Site(group.layer, "weight", graph.roundings[node].qparams, None, channel_dim)
+        return Weight(site, partial(graph.constant, node), cache(partial(graph.rounded_constant, node)))
 
     def _find_shared_observers(self) -> None:
         sharers: dict[int, dict[Site, None]] = defaultdict(dict)
         for node, site in self.by_node.items():
-            observer = self._graph.roundings[node].observer
+            observer = self.graph.roundings[node].observer
             if observer is not None and not site.qparams.dynamic:
                 sharers[id(observer)][site] = None
         for sites in sharers.values():
@@ -135,11 +132,18 @@ class Sites:
                 others = (self.names[other.layer] for other in sites if other.layer != site.layer)
                 site.shared_with = tuple(dict.fromkeys(others))
 
+    def observers_by_layer(self) -> dict[str, list[Any]]:
+        found: dict[str, list[Any]] = defaultdict(list)
+        for layer, node in [*((site.layer, node) for node, site in self.by_node.items()), *self.weights]:
+            if (observer := self.graph.roundings[node].observer) is not None:
+                found[self.names[layer]].append(observer)
+        return found
+
     def holders(self) -> dict[int, list[str]]:
         """For each layer, the others that ask for its output to be quantized."""
         held: dict[int, dict[str, None]] = defaultdict(dict)
         for group in reversed(self.groups):
-            follows_its_input = group.op in ops.ON_THE_SAME_GRID and group.op not in ops.JOINS
+            follows_its_input = group.op in ops.ON_THE_SAME_GRID - ops.JOINS
             for site in filter(None, () if follows_its_input else group.input_sites):
                 if site.role == "output" and site.layer != group.layer:
                     held[site.layer][group.fqn] = None

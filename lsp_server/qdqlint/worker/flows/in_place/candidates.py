@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from qdqlint.worker.compare.fake_quant import stored_bytes
 from qdqlint.worker.compare.model_pair import Call, Shadow, Shadows
 from qdqlint.worker.flows.in_place.layers import Quantization, matrices
 from qdqlint.worker.flows.in_place.pair import LayerPair
-from qdqlint.worker.flows.in_place.spilled import loaded
+from qdqlint.worker.flows.in_place.spill import loaded
 
 _BLOCK_VALUES = 1 << 21
 
@@ -35,12 +36,12 @@ class WeightCandidate:
 
 
 def build_shadows(
-    pairs: Sequence[LayerPair], candidates: Callable[[LayerPair], Iterable[WeightCandidate]]
+    pairs: Sequence[LayerPair], candidates: Callable[..., Iterable[WeightCandidate]], custom: dict[str, Any]
 ) -> Shadows:
-    """A quantized layer also gets the candidate of staying in float."""
-    shadows = Shadows()
+    """A quantized layer gets the library's `candidates`, and that of staying in float."""
+    shadows, layers = Shadows(), [pair.layer for pair in pairs]
     for index, pair in enumerate(pairs):
-        found: list[Shadow] = [_WeightShadow(pair, each) for each in candidates(pair)]
+        found: list[Shadow] = [_WeightShadow(pair, each) for each in candidates(pair, layers, custom)]
         if pair.layer.quantized:
             found.append(_FloatShadow(pair))
         if found:
@@ -99,13 +100,12 @@ class _WeightShadow:
             weight_bytes=stored_bytes(value, qparams[0], found.channel_dim),
         )
         assert call.rerun
-        return call.rerun(
-            [*map(found.quantize_input, call.inputs)] if found.quantize_input else call.inputs, weight
-        )
+        inputs = map(found.quantize_input, call.inputs) if found.quantize_input else call.inputs
+        return call.rerun(list(inputs), weight)
 
 
 def _merged(blocks: Sequence[QParams]) -> QParams:
-    """Those of a weight whose blocks of rows have these."""
+    """The qparams of a whole weight, from those of its blocks of rows."""
     first = blocks[0]
     if first.scale is None:
         return first

@@ -14,17 +14,17 @@ from qdqlint.report import ConfigSource, Override
 from qdqlint.worker.capture.batches import BatchStore
 from qdqlint.worker.capture.constructions import origins_of
 from qdqlint.worker.capture.conversion import CapturedConversion
-from qdqlint.worker.compare.model_pair import PassHook, Shadows
+from qdqlint.worker.compare.model_pair import PassHook
 from qdqlint.worker.compare.tensors import Batch
+from qdqlint.worker.flows.frozen import call_model
 from qdqlint.worker.flows.in_place import language
 from qdqlint.worker.flows.in_place.candidates import build_shadows
-from qdqlint.worker.flows.in_place.heap import return_freed_memory
 from qdqlint.worker.flows.in_place.layers import pair_layers
 from qdqlint.worker.flows.in_place.library import InPlaceLibrary
 from qdqlint.worker.flows.in_place.overrides import PlacedOverride, QuantizeCall, choice_for
 from qdqlint.worker.flows.in_place.pair import LayerPair, ModuleTreePair, calling_line, evaluating
 from qdqlint.worker.flows.in_place.snapshots import float_and_quantized, float_state
-from qdqlint.worker.flows.overrides import Match, resolve, winner
+from qdqlint.worker.flows.overrides import ConfigChoice, Match, resolve, winner
 
 _NO_ROOM = "Float weights stay in memory, since no temporary folder takes them ({}). TMPDIR can name another."
 
@@ -42,11 +42,8 @@ def conversion_of(
     pairs = pair_layers(library, reference, dict(quantized.named_modules()), origins)
     overrides, pairs = _resolved(library, reference, pairs, placed)
 
-    def shadows(custom: dict[str, Any]) -> Shadows:
-        layers = [pair.layer for pair in pairs]
-        return build_shadows(pairs, lambda pair: library.candidates(pair, layers, custom))
-
-    models, last = _SharedPair(reference, quantized, pairs, shadows), calls[-1][1]
+    models, last = _InPlacePair(reference, quantized, pairs), calls[-1][1]
+    models.shadows = partial(build_shadows, pairs, library.candidates)
     config = ConfigSource(last.dialect, last.config_location, last.config_location, last.location)
     no_room = [_NO_ROOM.format(reason) for each in root.modules() if (reason := float_state(each).no_room)]
     known = {"location": last.location, "overrides": overrides, "config": config, "notes": tuple(no_room[:1])}
@@ -75,68 +72,52 @@ def _resolved(
     def why_ignored(index: int, override: Override) -> str | None:
         if index in idle:
             return library.why_container if override.covered else None
-        is_spared = any(
-            placed[index].relative(name) in placed[index].call.spared for name in override.covered
-        )
+        is_spared = any(map(placed[index].spares, override.covered))
         return library.why_spared if is_spared and override.beaten_by is None else None
 
-    def why_float(pair: LayerPair, index: int | None) -> str | None:
+    def explained(pair: LayerPair, choice: ConfigChoice) -> LayerPair:
+        index = winner(choice.matches)
+        if pair.layer.quantized:
+            return pair.with_layer(override=index)
         if index is None:
-            return library.why_unselected(pair, pairs, placed)
-        won = placed[index]
-        is_meant = won.entry.excludes or won.relative(pair.layer.module) in won.call.spared
-        return None if is_meant else won.entry.why_skipped(pair.reference)
-
-    def explained(pair: LayerPair, index: int | None) -> LayerPair:
-        reason = None if pair.layer.quantized else why_float(pair, index)
+            return pair.with_layer(left_in_float=library.why_unselected(pair, pairs, placed))
+        is_meant = placed[index].entry.excludes or placed[index].spares(pair.layer.module)
+        reason = None if is_meant else placed[index].entry.why_skipped(pair.reference)
         return pair.with_layer(override=index, left_in_float=reason)
 
     overrides = resolve([each.described() for each in placed], choices, why_ignored, exclusions_agree=True)
-    return overrides, [
-        explained(pair, winner(each.matches)) for pair, each in zip(pairs, choices, strict=True)
-    ]
+    return overrides, list(map(explained, pairs, choices))
 
 
-class _SharedPair(ModuleTreePair):
-    """Finds each layer's calling lines as it runs, compares a language model's logits, and frees memory."""
+class _InPlacePair(ModuleTreePair):
+    """Finds each layer's calling lines as it runs, and compares a language model by its logits."""
 
-    def __init__(
-        self,
-        reference: nn.Module,
-        quantized: nn.Module,
-        pairs: list[LayerPair],
-        shadows: Callable[..., Shadows],
-    ) -> None:
-        super().__init__(reference, quantized, pairs, shadows)
+    def __init__(self, reference: nn.Module, quantized: nn.Module, pairs: list[LayerPair]) -> None:
+        super().__init__(reference, quantized, pairs)
         self._widths = language.vocabularies(reference)
-        self._unlocated = list(enumerate(pairs))
         self._have_run: set[int] = set()
 
     def run_float(self, batch: Batch, hook: PassHook) -> Any:
         with contextlib.ExitStack() as hooks:
-            for index, pair in self._unlocated:
-                hooks.enter_context(pair.reference.register_forward_pre_hook(partial(self._locate, index)))
+            for index in set(range(len(self.pairs))) - self._have_run:
+                module = self.pairs[index].reference
+                hooks.enter_context(module.register_forward_pre_hook(partial(self._locate, index)))
             output = super().run_float(language.without_marker(batch), hook)
         if self.layers and not self._have_run:
             raise RuntimeError("none of the model's layers ran; is its `forward` replaced by a closure?")
-        self._unlocated = [(index, pair) for index, pair in self._unlocated if index not in self._have_run]
         return language.compared_output(output, batch, self._widths)
 
     def run_quantized(self, batch: Batch, record: Callable[[int, Tensor], None]) -> Any:
-        def recording(index: int, output: Tensor) -> None:
-            record(index, output)
-            return_freed_memory()
-
-        output = super().run_quantized(language.without_marker(batch), recording)
+        output = super().run_quantized(language.without_marker(batch), record)
         return language.compared_output(output, batch, self._widths)
 
     def run_other(self, model: nn.Module, batch: Batch) -> Any:
-        arguments = language.without_marker(batch).cloned()
         with evaluating(model):
-            return language.compared_output(model(*arguments.args, **arguments.kwargs), batch, self._widths)
+            output = call_model(model, language.without_marker(batch))
+        return language.compared_output(output, batch, self._widths)
 
     def _locate(self, index: int, *_: Any) -> None:
         self._have_run.add(index)
-        layer, call = self.layers[index], calling_line(_SharedPair.run_float)
+        layer, call = self.layers[index], calling_line(_InPlacePair.run_float)
         if call and call not in layer.calls:
             self.layers[index] = dataclasses.replace(layer, calls=(*layer.calls, call))

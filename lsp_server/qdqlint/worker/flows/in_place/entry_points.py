@@ -9,16 +9,15 @@ from __future__ import annotations
 import contextlib
 import inspect
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from torch import nn
 
 from qdqlint.worker import capture
-from qdqlint.worker.capture import calls
+from qdqlint.worker.capture import Listener, calls
 from qdqlint.worker.capture.batches import BatchStore
+from qdqlint.worker.capture.calibration import calibration_of
 from qdqlint.worker.capture.usercode import is_user_file, stack, user_location
 from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.flows.in_place import language
@@ -26,7 +25,7 @@ from qdqlint.worker.flows.in_place.conversion import conversion_of
 from qdqlint.worker.flows.in_place.library import InPlaceLibrary
 from qdqlint.worker.flows.in_place.overrides import QuantizeCall
 from qdqlint.worker.flows.in_place.snapshots import ModelSnapshot
-from qdqlint.worker.flows.wrapping import attempt, report
+from qdqlint.worker.flows.wrapping import attempt, call_paused
 
 _MOST_BATCHES = 64
 """They only serve as inputs to compare on, so a long calibration or training need not be kept."""
@@ -35,58 +34,36 @@ _MOST_BATCHES = 64
 class _AllCalls(dict[QuantizeCall, bool]):
     """The run's calls in their order, and whether each is part of a conversion that was reported."""
 
-    is_calibrating = False
-
 
 class _CallsOnModule(tuple[QuantizeCall, ...]):
     """The calls that were given one module."""
 
 
-@dataclass(frozen=True)
-class _EarlyBatches:
-    """What a model was called with before it was quantized."""
-
-    store: BatchStore = field(default_factory=BatchStore)
-
-    def for_copy(self) -> _EarlyBatches:
-        return _EarlyBatches(self.store.snapshot())
-
-
 def wrap_entry_point(owner: Any, name: str, library: InPlaceLibrary) -> None:
-    """The model is the function's first argument that is a module."""
+    """Watches `owner.name`, whose first argument that is a module is the model that it quantizes."""
     capture.wrap_in_run(owner, name, partial(_quantizing, library))
 
 
-def _quantizing(
-    library: InPlaceLibrary, run: capture.Listener, real: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
+def _quantizing(library: InPlaceLibrary, run: Listener, real: Any, /, *args: Any, **kwargs: Any) -> Any:
     try:
         bound = inspect.signature(real).bind(*args, **kwargs)
     except TypeError:
         return real(*args, **kwargs)
     bound.apply_defaults()
-    arguments, given, known = bound.arguments, dict(bound.arguments), capture.state().part(_AllCalls)
+    arguments, given, location = bound.arguments, dict(bound.arguments), user_location()
     model = next((each for each in arguments.values() if isinstance(each, nn.Module)), None)
-    if model is None or known.is_calibrating or any(each.is_meta for each in model.parameters()):
+    if model is None or any(each.is_meta for each in model.parameters()):
         return real(*args, **kwargs)
 
     run.progress("Quantizing")
-    overrides = attempt(run, library.overrides, model, arguments)
+    overrides = attempt(run, library.overrides, model, arguments, location)
     snapshot = attempt(run, ModelSnapshot, model, library.overwrites_weights)
     if any(arguments[name] is not value for name, value in given.items()):
         args, kwargs = bound.args, bound.kwargs
-    with contextlib.ExitStack() as during:
-        if snapshot:
-            during.enter_context(snapshot.spilling(run))
-        if library.calibrates:
-            record_early_batches(model)
-            known.is_calibrating = True
-            during.callback(setattr, known, "is_calibrating", False)
-        else:
-            during.enter_context(capture.paused())
-        result = real(*args, **kwargs)
+    with snapshot.spilling(run) if snapshot else contextlib.nullcontext():
+        result = call_paused(real, *args, **kwargs)
     if snapshot and overrides is not None:
-        call = QuantizeCall(library.flow, user_location(), user_location(), overrides)
+        call = QuantizeCall(library.flow, location, location, overrides)
         if attempt(run, library.complete, call, arguments, snapshot):
             postpone(run, library, model, call)
     return result
@@ -96,15 +73,15 @@ def record_early_batches(model: nn.Module) -> None:
     """Keeps the inputs of a model, and of the models around it, while it is calibrated or trained."""
 
     def receive(module: nn.Module, batch: Batch) -> None:
-        if (early := capture.state().fact(module, _EarlyBatches)) and (run := capture.listener()):
+        if (batches := capture.state().fact(module, BatchStore)) is not None and (run := capture.listener()):
             with run.recording():
                 if kept := language.replayable(batch):
-                    early.store.add(kept)
+                    batches.add(kept)
 
     for owner in _owners(model):
-        if not capture.state().fact(owner, _EarlyBatches):
-            capture.state().remember(owner, early := _EarlyBatches())
-            calls.watch_calls(owner, receive, partial(_has_room, early.store))
+        if capture.state().fact(owner, BatchStore) is None:
+            capture.state().remember(owner, batches := BatchStore())
+            calls.watch_calls(owner, receive, partial(_has_room, batches))
 
 
 def _has_room(batches: BatchStore) -> bool:
@@ -122,20 +99,16 @@ def _owners(module: nn.Module) -> list[nn.Module]:
     return sorted(owners, key=lambda each: -len(list(each.modules())))
 
 
-def postpone(run: capture.Listener, library: InPlaceLibrary, model: nn.Module, call: QuantizeCall) -> None:
-    """Adds a call to the model's conversion. For a flow that watches the library by itself, too."""
+def postpone(run: Listener, library: InPlaceLibrary, model: nn.Module, call: QuantizeCall) -> None:
+    """Adds a call to the model's conversion. A flow that needs a wrapper of its own calls this from it."""
     state, owners = capture.state(), _owners(model)
     state.part(_AllCalls)[call] = False
     state.remember(model, _CallsOnModule((*(state.fact(model, _CallsOnModule) or ()), call)))
     for owner in owners:
         calls.before_next_call(owner, partial(_report, library))
-    root = next((each for each in owners if _early_batches(each)), owners[0])
+    root = next((each for each in owners if state.fact(each, BatchStore)), owners[0])
     run.postpone(partial(_report, library, root))
     run.progress("Running the script")
-
-
-def _early_batches(model: nn.Module) -> BatchStore:
-    return (capture.state().fact(model, _EarlyBatches) or _EarlyBatches()).store.snapshot()
 
 
 def _report(library: InPlaceLibrary, root: nn.Module) -> None:
@@ -144,8 +117,9 @@ def _report(library: InPlaceLibrary, root: nn.Module) -> None:
     found = [
         (name, call) for name, each in root.named_modules() for call in state.fact(each, _CallsOnModule) or ()
     ]
-    if run and not known.is_calibrating and not all(known[call] for _, call in found):
+    if run and not all(known[call] for _, call in found):
         known.update((call, True) for _, call in found)
         order = {call: index for index, call in enumerate(known)}
         found.sort(key=lambda each: order[each[1]])
-        report(run, partial(conversion_of, library, root, found, _early_batches(root)))
+        if captured := attempt(run, conversion_of, library, root, found, calibration_of(root)):
+            run.converted(captured)

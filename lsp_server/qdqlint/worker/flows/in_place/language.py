@@ -28,9 +28,8 @@ def _generating(run: capture.Listener, real: Any, model: nn.Module, /, *args: An
     if not calls.wants_call(model):
         return real(model, *args, **kwargs)
     result = call_paused(real, model, *args, **kwargs)  # Its steps share a cache, so none can be replayed.
-    if batch := attempt(
-        run, _teacher_forced, model, args[0] if args else kwargs.get("inputs"), kwargs, result
-    ):
+    prompt = args[0] if args else kwargs.get("inputs")
+    if batch := attempt(run, _teacher_forced, model, prompt, kwargs, result):
         calls.report_call(model, batch)
     return result
 
@@ -38,9 +37,7 @@ def _generating(run: capture.Listener, real: Any, model: nn.Module, /, *args: An
 def _teacher_forced(model: Any, prompt: Tensor | None, options: Mapping[str, Any], result: Any) -> Batch:
     """One forward pass that gives the logits of every step that `generate` took."""
     accepted = inspect.signature(model.forward).parameters
-    kwargs = {
-        name: value for name, value in options.items() if name in accepted and isinstance(value, Tensor)
-    }
+    kwargs = {name: each for name, each in options.items() if name in accepted and isinstance(each, Tensor)}
     if prompt is not None:
         kwargs[model.main_input_name] = prompt
     sequences = getattr(result, "sequences", result)
@@ -55,9 +52,8 @@ def _teacher_forced(model: Any, prompt: Tensor | None, options: Mapping[str, Any
         return Batch((), kwargs).cloned()
 
     start = kwargs.get("input_ids", sequences[:, :1])
-    ends = options.get(
-        "eos_token_id", (options.get("generation_config") or model.generation_config).eos_token_id
-    )
+    config = options.get("generation_config") or model.generation_config
+    ends = options.get("eos_token_id", config.eos_token_id)
     ends = torch.as_tensor([] if ends is None else ends, device=sequences.device)
     is_end = torch.isin(sequences[:, start.shape[1] :], ends).long()
     mask = kwargs.get("attention_mask", torch.ones_like(start)).to(sequences)
@@ -69,7 +65,7 @@ def _teacher_forced(model: Any, prompt: Tensor | None, options: Mapping[str, Any
 
 
 def replayable(batch: Batch) -> Batch | None:
-    """Without its cache, which the call has changed. None for a step that makes no sense without one."""
+    """The batch without its cache, which the call has changed. None for a step that needs the cache."""
     cache, tokens = batch.kwargs.get("past_key_values"), next(iter(batch.args), batch.kwargs.get("input_ids"))
     if not hasattr(cache, "get_seq_length"):
         return batch

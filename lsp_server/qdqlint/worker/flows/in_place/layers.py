@@ -17,7 +17,7 @@ from qdqlint.worker.compare.fake_quant import stored_bytes
 from qdqlint.worker.compare.model_pair import Quantize, Site, Weight
 from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.flows.in_place.pair import LayerPair
-from qdqlint.worker.flows.in_place.spilled import address, loaded
+from qdqlint.worker.flows.in_place.spill import address, loaded
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
 
-from qdqlint.report import Calibration, Conversion, Layer
+from qdqlint.report import Conversion, Layer, Location
 from qdqlint.worker.capture.batches import BatchStore
 from qdqlint.worker.flows.in_place.candidates import WeightCandidate
 from qdqlint.worker.flows.in_place.layers import ModuleReader
@@ -27,13 +26,13 @@ class InPlaceLibrary(ModuleReader):
     flow: str
     overwrites_weights = True
     """False only if the library never writes into a parameter. Then no copy is made ahead of its call."""
-    calibrates = False
-    """Whether the entry point runs the model on calibration data."""
     why_container = "it selects only the module that it names, not the layers inside"
     why_spared = "the library keeps it in float by default"
 
-    def overrides(self, model: nn.Module, arguments: dict[str, Any]) -> Sequence[ModuleOverride]:
-        """The entries of a call's config, the strongest first. Asked before the call.
+    def overrides(
+        self, model: nn.Module, arguments: dict[str, Any], location: Location | None
+    ) -> Sequence[ModuleOverride]:
+        """The entries of the config of the call at `location`, the strongest first. Asked before the call.
 
         It may replace one of the `arguments`, so as to watch a callback of the user's.
         """
@@ -54,7 +53,7 @@ class InPlaceLibrary(ModuleReader):
     def why_unselected(
         self, pair: LayerPair, pairs: Sequence[LayerPair], overrides: Sequence[PlacedOverride]
     ) -> str | None:
-        """For a float layer that no override selects, where the user would expect one to."""
+        """Why no override selects a float layer, if the user would expect one to."""
         return None
 
     def fake_quantized(self, root: nn.Module) -> nn.Module | None:
@@ -63,12 +62,4 @@ class InPlaceLibrary(ModuleReader):
 
     def amend(self, conversion: Conversion, calls: Sequence[QuantizeCall], batches: BatchStore) -> Conversion:
         """Adds what else the library knows, such as notes or how the calibration went."""
-        if not self.calibrates:
-            return conversion
-        static = tuple(
-            each.fqn for each in conversion.layers if any(not q.dynamic for q in each.input_qparams)
-        )
-        calibration = Calibration(batches.count, batches.samples, len(static))
-        if static and not batches.count:
-            calibration = dataclasses.replace(calibration, fault="no data", affected=static)
-        return dataclasses.replace(conversion, calibration=calibration)
+        return conversion

@@ -29,7 +29,7 @@ class ModuleOverride:
         return 0
 
     def why_skipped(self, module: nn.Module) -> str:
-        """For a module that it won, and that is in float all the same."""
+        """Why a module that this override won is in float all the same."""
         return "its config selects it, but the library skipped it"
 
 
@@ -57,10 +57,13 @@ class PlacedOverride:
     call_index: int
 
     def relative(self, name: str) -> str | None:
-        """None for a module outside the call's."""
+        """A module's name as the call knows it, or None if it lies outside the call's module."""
         if not self.prefix or name == self.prefix:
             return name.removeprefix(self.prefix)
         return name.removeprefix(f"{self.prefix}.") if name.startswith(f"{self.prefix}.") else None
+
+    def spares(self, name: str) -> bool:
+        return self.relative(name) in self.call.spared
 
     def described(self) -> Override:
         entry, call = self.entry, self.call

@@ -21,8 +21,9 @@ from qdqlint.worker.capture.usercode import is_user_file, location_of, stack, us
 from qdqlint.worker.compare.model_pair import Call, PassHook, Shadows, Site, Weight
 from qdqlint.worker.compare.tensors import Batch, as_float, map_tensors, named_tensors
 from qdqlint.worker.flows.in_place.half_precision import QuickBackward, is_half_on_cpu
+from qdqlint.worker.flows.in_place.heap import return_freed_memory
 
-_Change = Callable[[Batch, Sequence[Tensor]], Sequence[Tensor]]
+_Change = Callable[[Batch, list[Tensor]], list[Tensor]]
 """From a call's arguments and outputs to the outputs that the pass goes on with."""
 
 
@@ -58,19 +59,14 @@ class LayerPair:
 class ModuleTreePair:
     """The model pair of two module trees. It watches and changes their layers through forward hooks."""
 
-    def __init__(
-        self,
-        float_model: nn.Module,
-        quantized_model: nn.Module,
-        pairs: list[LayerPair],
-        shadows: Callable[[dict[str, Any]], Shadows] = lambda custom: Shadows(),
-    ) -> None:
+    def __init__(self, float_model: nn.Module, quantized_model: nn.Module, pairs: list[LayerPair]) -> None:
+        self.pairs = pairs
         self.layers = [pair.layer for pair in pairs]
         self.weights = [pair.weight for pair in pairs if pair.weight]
-        self.shadows = shadows
+        self.shadows: Callable[[dict[str, Any]], Shadows] = lambda custom: Shadows()
+        """A flow that has candidates replaces it."""
         self._float_model = float_model
         self._quantized_model = quantized_model
-        self._pairs = pairs
         self._are_hooks_off = False
         self._is_half_on_cpu = any(map(is_half_on_cpu, float_model.parameters()))
 
@@ -82,14 +78,13 @@ class ModuleTreePair:
         model = type(self._float_model).__name__
         known = {"location": user_location(), "model": model, "modules": names, **known}
         conversion = Conversion(flow, layers=tuple(self.layers), tree=tree_of(origins), **known)
-        return CapturedConversion(
-            conversion, self, quantized, lambda: (self._float_model, self._quantized_model)
-        )
+        models = self._float_model, self._quantized_model
+        return CapturedConversion(conversion, self, quantized, lambda: models)
 
     def run_float(self, batch: Batch, hook: PassHook) -> Any:
-        hooks = [(pair.reference, partial(self._hooked, hook, i)) for i, pair in enumerate(self._pairs)]
+        hooks = [(pair.reference, partial(self._hooked, hook, i)) for i, pair in enumerate(self.pairs)]
         with contextlib.ExitStack() as stack:
-            for index, pair in enumerate(self._pairs):
+            for index, pair in enumerate(self.pairs):
                 if pair.input_sites and pair.input_sites[0].layer == index and not pair.whole:
                     before = partial(self._hooked_input, hook, pair.input_sites[0])
                     stack.enter_context(pair.reference.register_forward_pre_hook(before))
@@ -104,11 +99,12 @@ class ModuleTreePair:
         return hook.noise(site, value, partial(site.quantize, value)), *args[1:]
 
     def run_quantized(self, batch: Batch, record: Callable[[int, Tensor], None]) -> Any:
-        def recording(index: int, arguments: Batch, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        def recording(index: int, arguments: Batch, outputs: list[Tensor]) -> list[Tensor]:
             record(index, outputs[0])
+            return_freed_memory()
             return outputs
 
-        hooks = [(pair.counterpart, partial(recording, index)) for index, pair in enumerate(self._pairs)]
+        hooks = [(pair.counterpart, partial(recording, index)) for index, pair in enumerate(self.pairs)]
         return self._run(self._quantized_model, batch, hooks)
 
     def _run(self, model: nn.Module, batch: Batch, hooks: Sequence[tuple[nn.Module, _Change]]) -> Any:
@@ -126,11 +122,9 @@ class ModuleTreePair:
                 stack.enter_context(module.register_forward_hook(partial(after, change), with_kwargs=True))
             return model(*batch.args, **batch.kwargs)
 
-    def _hooked(
-        self, hook: PassHook, index: int, arguments: Batch, outputs: Sequence[Tensor]
-    ) -> list[Tensor]:
+    def _hooked(self, hook: PassHook, index: int, arguments: Batch, outputs: list[Tensor]) -> list[Tensor]:
         output, *states = outputs
-        pair, exact = self._pairs[index], output.detach()
+        pair, exact = self.pairs[index], output.detach()
 
         @cache
         def kept() -> Batch:
@@ -167,9 +161,7 @@ class ModuleTreePair:
         if pair.whole and pair.alone:
             output = hook.noise(pair.whole, output, alone)
             # A model may read an LSTM's last state, and never its first output.
-            states = [
-                hook.noise(pair.whole, each, partial(alone, i)).clone() for i, each in enumerate(states, 1)
-            ]
+            states = [hook.noise(pair.whole, x, partial(alone, i)).clone() for i, x in enumerate(states, 1)]
         elif pair.weight:
             stored = pair.weight.stored
             output = hook.noise(pair.weight.site, output, lambda: rerun(inputs(), stored()))
@@ -201,7 +193,7 @@ def _real_tensors(output: Any) -> list[Tensor]:
 
 @contextlib.contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Without `eval()`, which some models override and exported ones refuse."""
+    """Evaluation mode without a call of `eval()`, which some models override and exported ones refuse."""
     training = [module for module in model.modules() if module.training]
     for module in training:
         module.training = False

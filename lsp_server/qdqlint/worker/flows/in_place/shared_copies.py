@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qdqlint.worker.flows.in_place.spilled import SpilledTensor
+from qdqlint.worker.flows.in_place.spill import SpilledTensor
 
 
 def is_plain(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, nn.Parameter)
 
 
-def frozen(tensor: Tensor) -> Any:
+def frozen_parameter(tensor: Tensor) -> Any:
     """A parameter that `Module.to` does not reach when it moves the original, and that takes no gradient."""
     if not is_plain(tensor) and not isinstance(tensor, SpilledTensor):
         return tensor
@@ -48,7 +48,9 @@ def shared_copy(
         state.pop("_compiled_call_impl", None)
         if "_orig_mod" in copy._modules:  # What `torch.compile` returns.
             state["forward"] = copy._modules["_orig_mod"]
-        state["_parameters"] = {name: p if p is None else frozen(p) for name, p in module._parameters.items()}
+        state["_parameters"] = {
+            name: p if p is None else frozen_parameter(p) for name, p in module._parameters.items()
+        }
         state["_buffers"] = {name: b if b is None else b.clone() for name, b in module._buffers.items()}
         copies[id(module)] = adjust(module, copy)
         return copies[id(module)]

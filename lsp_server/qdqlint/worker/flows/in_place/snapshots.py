@@ -11,9 +11,8 @@ from torch import Tensor, nn
 
 from qdqlint.worker import capture
 from qdqlint.worker.capture.constructions import inherit_origin
-from qdqlint.worker.flows.in_place.shared_copies import frozen, is_plain, shared_copy
-from qdqlint.worker.flows.in_place.spill import NoRoomError
-from qdqlint.worker.flows.in_place.spilled import SpilledTensor, is_worth_spilling, loaded, spilled
+from qdqlint.worker.flows.in_place.shared_copies import frozen_parameter, is_plain, shared_copy
+from qdqlint.worker.flows.in_place.spill import NoRoomError, SpilledTensor, is_worth_spilling, loaded, spilled
 
 _TABLES = ("_modules", "_parameters", "_buffers", "_forward_pre_hooks", "_forward_hooks")
 _Member = tuple[str, object]
@@ -86,7 +85,7 @@ class ModuleSnapshot:
         for name, value in self._parameters.items():
             if not _is_same(value, after._parameters.get(name)):
                 self.spill(name)
-                self._replaced[name] = frozen(self._parameters[name])
+                self._replaced[name] = frozen_parameter(self._parameters[name])
                 self._restore_in_copies(name)
         earlier, is_itself = float_state(self.module), after is self.module
         is_foreign = not is_itself and type(after) not in (self._cls, nn.Linear, nn.Embedding)
@@ -111,7 +110,7 @@ class ModuleSnapshot:
         for copy in capture.state().fact(self.module, _SharedCopies) or ():
             shared = copy._parameters.get(name)
             if shared is not None and is_plain(shared) and shared.data_ptr() == self._addresses.get(name):
-                copy._parameters[name] = frozen(self._replaced[name])
+                copy._parameters[name] = frozen_parameter(self._replaced[name])
 
 
 class ModelSnapshot:
@@ -194,5 +193,5 @@ def _undo(state: FloatState, copy: nn.Module) -> nn.Module:
         if now is not None and now.is_floating_point() and now.dtype.itemsize > 1:
             value = value.to(now.device, now.dtype)
         vars(copy).pop(name, None)
-        copy._parameters[name] = frozen(value)
+        copy._parameters[name] = frozen_parameter(value)
     return copy

@@ -1,31 +1,21 @@
-"""What sets Arm's quantizers apart: the order of their overrides, their finders and their own configs."""
+"""What sets Arm's quantizers apart: their finders of nodes, and passes that lose where a node came from."""
 
 from __future__ import annotations
 
-import importlib
-from functools import cache
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import fx
 
+from qdqlint.worker.flows.graphs import ops
+
+_CALL, _MODULES, _TRACE = "torch_fn", "nn_module_stack", "stack_trace"
+Provenance = dict[str, Any]
+
 
 def is_legacy(quantizer: Any) -> bool:
-    """The older implementation, in which the first override wins."""
+    """Whether it is the older implementation, in which the first override wins."""
     return not getattr(quantizer, "use_composable_quantizer", True)
-
-
-def has_int16(quantizer: Any) -> bool:
-    return bool(quantizer.tosa_spec.support_extension("int16"))
-
-
-@cache
-def own_config(activations: str, is_per_channel: bool, is_qat: bool) -> Any:
-    module = importlib.import_module("executorch.backends.arm.quantizer")
-    factories = {
-        "int8": module.get_symmetric_quantization_config,
-        "int16": module.get_symmetric_a16w8_quantization_config,
-    }
-    return factories[activations](is_per_channel=is_per_channel, is_qat=is_qat)
 
 
 def found_by(selection: Any, model: fx.GraphModule) -> set[fx.Node]:
@@ -44,3 +34,30 @@ def describe(selection: Any) -> str:
 
 def _items(selection: Any) -> list[Any]:
     return list(selection) if isinstance(selection, list | tuple | set) else [selection]
+
+
+def provenance_of(model: fx.GraphModule) -> list[Provenance]:
+    calls = (node for node in model.graph.nodes if node.op == "call_function" and node.meta.get(_CALL))
+    # Batch norms and dropouts vanish without leaving anything in their place.
+    kept = (node for node in calls if ops.name(node) not in ("batch_norm", "dropout"))
+    return [{key: node.meta[key] for key in (_CALL, _MODULES, _TRACE) if key in node.meta} for node in kept]
+
+
+def restore_provenance(nodes: Iterable[fx.Node], originals: Sequence[Provenance]) -> None:
+    """Gives the nodes of Arm's decompositions the module and the line of the op that they replace.
+
+    Some of its passes drop both. They keep the order of the graph, though, so such a node comes from the op
+    that follows the last one that is still known.
+    """
+    after = {original[_CALL]: index + 1 for index, original in enumerate(originals)}
+    position = 0
+    for node in nodes:
+        if call := node.meta.get(_CALL):
+            position = after.get(call, position)
+            if call in after and _TRACE in originals[position - 1]:  # Without the frames of the pass.
+                node.meta[_TRACE] = originals[position - 1][_TRACE]
+            continue
+        modules = list(node.meta.get(_MODULES, ()))
+        following = (originals[index] for index in range(position, len(originals)))
+        alike = (each for each in following if not modules or list(each.get(_MODULES, ())) == modules)
+        node.meta.update(next(alike, {}))

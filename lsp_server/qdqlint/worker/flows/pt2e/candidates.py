@@ -4,62 +4,53 @@ from __future__ import annotations
 
 import dataclasses
 import importlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from qdqlint.report import Layer
+from qdqlint.report import Layer, QParams
 from qdqlint.report.layer import CUSTOM
-from qdqlint.worker.compare.model_pair import Shadows
 from qdqlint.worker.compare.observed import Recipe
 from qdqlint.worker.flows.config_history import RecordedOverride
-from qdqlint.worker.flows.graphs.conversion import observer_shadows
-from qdqlint.worker.flows.graphs.graph import SwitchableGraph
 from qdqlint.worker.flows.graphs.groups import OpGroup
-from qdqlint.worker.flows.pt2e import arm
+from qdqlint.worker.flows.graphs.pair import RecipesFor
 from qdqlint.worker.flows.pt2e.quantizers import dialect_of
-from qdqlint.worker.flows.recipes import StandardRecipes, scheme_of
+from qdqlint.worker.flows.recipes import ACTIVATION_KEYS, scheme_of, standard_recipes
 
-_OBSERVERS = {"min-max", "histogram", "percentile", "symmetric", "affine"}
 _EXPRESSIBLE = {
-    "xnnpack": {"per-channel", "dynamic", "weight-only", "int4-groups", "float", *_OBSERVERS},
-    "x86": {"per-channel", "dynamic", "float", *_OBSERVERS},
-    "arm": {"per-channel", "float", *_OBSERVERS},
+    "xnnpack": {"per-channel", "dynamic", "weight-only", "int4-groups", "float", *ACTIVATION_KEYS},
+    "x86": {"per-channel", "dynamic", "float", *ACTIVATION_KEYS},
+    "arm": {"per-channel", "float", *ACTIVATION_KEYS},
 }
 
 
-def build_shadows(
-    graph: SwitchableGraph,
-    layers: Sequence[Layer],
-    calls: Sequence[list[OpGroup]],
-    overrides: Sequence[RecordedOverride],
-    custom: dict[str, Any],
-) -> Shadows:
-    standard = StandardRecipes(importlib.import_module("torchao.quantization.pt2e.observer"))
+def recipes_for(overrides: Sequence[RecordedOverride], custom: dict[str, Any]) -> RecipesFor:
     extra = [_recipe_of(CUSTOM + name, name, config) for name, config in custom.items()]
 
-    def recipes_for(layer: Layer, group: OpGroup) -> list[Recipe]:
-        source = None if layer.override is None else overrides[layer.override]
-        dialect, recipes = dialect_of(source.quantizer) if source else "custom", []
+    def for_layer(layer: Layer, group: OpGroup) -> list[Recipe]:
+        source, recipes = None if layer.override is None else overrides[layer.override], []
         if layer.left_in_float and source:
             recipes = [_recipe_of("default", "quantized like the others", source.config)]
         elif layer.quantized or layer.output_qparams:
-            recipes = list(_standard(standard, layer, group, dialect))
-            recipes = _for_arm(recipes, layer, source.quantizer) if source and dialect == "arm" else recipes
-            recipes = [_where_it_quantizes(recipe, layer, group) for recipe in recipes]
+            standard = _standard(layer, group, source.quantizer if source else None)
+            recipes = [_where_it_quantizes(recipe, layer, group) for recipe in standard]
         return recipes + extra if recipes and group.weight_node else recipes
 
-    return observer_shadows(graph, layers, calls, recipes_for)
+    return for_layer
 
 
-def _standard(standard: StandardRecipes, layer: Layer, group: OpGroup, dialect: str) -> Iterator[Recipe]:
+def _standard(layer: Layer, group: OpGroup, quantizer: Any) -> list[Recipe]:
+    from torchao.quantization.pt2e import observer
+
     fan_in = group.weight.value().shape[1] if group.weight and layer.op == "linear" else None
-    activation = next(iter(layer.input_qparams), layer.output_qparams)
-    for recipe in standard.recipes(layer.weight_qparams, activation, fan_in):
-        if dialect in _EXPRESSIBLE and recipe.key not in _EXPRESSIBLE[dialect]:
-            continue
-        if recipe.key != "dynamic" or _has_a_dynamic_kernel(group, dialect):
-            yield recipe
+    activation, dialect = next(iter(layer.input_qparams), layer.output_qparams), dialect_of(quantizer)
+    recipes = [
+        each
+        for each in standard_recipes(observer, layer.weight_qparams, activation, fan_in)
+        if (dialect not in _EXPRESSIBLE or each.key in _EXPRESSIBLE[dialect])
+        and (each.key != "dynamic" or _has_a_dynamic_kernel(group, dialect))
+    ]
+    return _for_arm(recipes, layer.weight_qparams, activation, quantizer) if dialect == "arm" else recipes
 
 
 def _where_it_quantizes(recipe: Recipe, layer: Layer, group: OpGroup) -> Recipe:
@@ -70,25 +61,29 @@ def _where_it_quantizes(recipe: Recipe, layer: Layer, group: OpGroup) -> Recipe:
     return dataclasses.replace(recipe, inputs=inputs, output=output)
 
 
-def _for_arm(standard: list[Recipe], layer: Layer, quantizer: Any) -> list[Recipe]:
+def _for_arm(
+    standard: list[Recipe], weight: QParams | None, activation: QParams | None, quantizer: Any
+) -> list[Recipe]:
     """Adds the other width of activations and per-tensor weights, as Arm's own configs have them."""
-    activation, weight = next(iter(layer.input_qparams), layer.output_qparams), layer.weight_qparams
     is_wide = activation is not None and activation.dtype == "int16"
     is_qat = activation is not None and activation.observer == "moving average"
     is_per_channel = weight is None or weight.granularity == "per-channel"
     # TOSA's int16 has no zero point, and under QAT a plain observer would switch fake quantization off.
-    unfit = _OBSERVERS if is_qat else {"affine"} if is_wide else set()
+    unfit = ACTIVATION_KEYS if is_qat else {"affine"} if is_wide else set()
     *recipes, in_float = (recipe for recipe in standard if recipe.key not in unfit)
     if weight and is_per_channel and weight.quant_max == 127:
         recipes.append(Recipe("per-tensor", "int8 per-tensor", _arm_recipe("int8", False, is_qat).weight))
-    if activation and (is_wide or arm.has_int16(quantizer)):
+    if activation and (is_wide or quantizer.tosa_spec.support_extension("int16")):
         recipes.append(_arm_recipe("int8" if is_wide else "int16", is_per_channel, is_qat))
     return [*recipes, in_float]
 
 
-@cache  # Layers that have the same recipe share its observers.
+@cache
 def _arm_recipe(width: str, is_per_channel: bool, is_qat: bool) -> Recipe:
-    return _recipe_of(width, f"{width} activations", arm.own_config(width, is_per_channel, is_qat))
+    arm = importlib.import_module("executorch.backends.arm.quantizer")
+    narrow, wide = arm.get_symmetric_quantization_config, arm.get_symmetric_a16w8_quantization_config
+    config = (wide if width == "int16" else narrow)(is_per_channel=is_per_channel, is_qat=is_qat)
+    return _recipe_of(width, f"{width} activations", config)
 
 
 def _has_a_dynamic_kernel(group: OpGroup, dialect: str) -> bool:

@@ -10,18 +10,17 @@ from torch import fx, nn
 from qdqlint.worker.capture.batches import BatchStore
 from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.capture.usercode import user_location
+from qdqlint.worker.flows.config_history import history_of
 from qdqlint.worker.flows.graphs import ops
-from qdqlint.worker.flows.graphs.conversion import captured_conversion
 from qdqlint.worker.flows.graphs.exports import export_behind
 from qdqlint.worker.flows.graphs.graph import SwitchableGraph
 from qdqlint.worker.flows.graphs.layers import describe_layers
-from qdqlint.worker.flows.graphs.pair import GraphPair, observers_by_layer
+from qdqlint.worker.flows.graphs.pair import GraphPair
 from qdqlint.worker.flows.graphs.sites import Sites
-from qdqlint.worker.flows.observers import describe_calibration
-from qdqlint.worker.flows.pt2e import provenance
-from qdqlint.worker.flows.pt2e.candidates import build_shadows
+from qdqlint.worker.flows.pt2e import arm
+from qdqlint.worker.flows.pt2e.candidates import recipes_for
 from qdqlint.worker.flows.pt2e.overrides import QuantizerOverrides
-from qdqlint.worker.flows.pt2e.quantizers import source_of
+from qdqlint.worker.flows.pt2e.quantizers import dialect_of
 
 _UNSTABLE_OUTPUTS = "Outputs whose shape depends on the data are left out of the output SQNR."
 _LOST_WRITES = (
@@ -37,11 +36,10 @@ class Pt2ePreparation:
         """Without a `quantizer`, the graph was prepared where we did not see it."""
         self.export = export_behind(model)
         self.overrides = QuantizerOverrides(quantizer, model)
-        self.config = None if quantizer is None else source_of(quantizer, user_location())
-        self.originals = provenance.provenance_of(model) if "arm" in self.overrides.dialects else ()
-        norms = (
-            node for node in model.graph.nodes if quantizer is not None and ops.name(node) == "batch_norm"
-        )
+        dialect = "arm-legacy" if arm.is_legacy(quantizer) else dialect_of(quantizer)
+        self.config = None if quantizer is None else history_of(quantizer).source(dialect, user_location())
+        self.originals = arm.provenance_of(model) if "arm" in self.overrides.dialects else ()
+        norms = (node for node in model.graph.nodes if self.config and ops.name(node) == "batch_norm")
         self.folded = {path for norm in norms for path, _ in ops.module_stack(norm.all_input_nodes[0])[-1:]}
 
 
@@ -53,24 +51,20 @@ def conversion_of(
 ) -> CapturedConversion:
     export, batches = preparation.export, BatchStore() if batches is None else batches
     computed = (node for node in graph.nodes if node not in graph.roundings and node not in graph.constants)
-    provenance.restore((node for node in computed if node.op == "call_function"), preparation.originals)
+    arm.restore_provenance((node for node in computed if node.op == "call_function"), preparation.originals)
     sites = Sites(graph)
-    described = describe_layers(graph, sites, export, preparation.folded)
-    overrides, layers = preparation.overrides.resolve(described, sites.calls)
-    shadows = partial(build_shadows, graph, layers, sites.calls, preparation.overrides.entries)
-
-    is_static = any(not site.qparams.dynamic for site in sites.by_node.values())
+    layers = describe_layers(sites, export, preparation.folded)
+    overrides, layers = preparation.overrides.resolve(layers, sites.calls)
     paths = (path for node in graph.nodes for path, _ in ops.module_stack(node))
     is_unstable = any(map(ops.has_data_dependent_shape, graph.output.all_input_nodes))
-    return captured_conversion(
-        "pt2e",
-        GraphPair(graph, sites, layers, shadows),
+    return GraphPair(sites, layers, partial(recipes_for, preparation.overrides.entries)).captured(
         converted,
         export,
         batches,
+        is_static=any(not site.qparams.dynamic for site in sites.by_node.values()),
+        flow="pt2e",
         modules=tuple(name for name in dict.fromkeys([*export.origins, *paths]) if name),
         overrides=overrides,
         config=preparation.config,
-        calibration=describe_calibration(observers_by_layer(graph, sites), batches, is_static),
         notes=(_UNSTABLE_OUTPUTS,) * is_unstable + (_LOST_WRITES,) * bool(graph.overwritten),
     )

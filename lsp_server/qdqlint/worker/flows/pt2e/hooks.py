@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
@@ -11,7 +12,7 @@ from torch import fx
 
 from qdqlint.worker import capture
 from qdqlint.worker.capture import Listener
-from qdqlint.worker.capture.calibration import calibration_of, record_calibration
+from qdqlint.worker.capture.calibration import calibration_of
 from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.capture.patching import UnsupportedVersionError, wrap_if_present
 from qdqlint.worker.compare.tensors import Batch
@@ -19,7 +20,7 @@ from qdqlint.worker.flows.frozen import call_model, frozen_copy, is_fake_quantiz
 from qdqlint.worker.flows.graphs import ops
 from qdqlint.worker.flows.graphs.graph import SwitchableGraph, observers_by_node
 from qdqlint.worker.flows.pt2e.conversion import Pt2ePreparation, conversion_of
-from qdqlint.worker.flows.wrapping import attempt, call_paused, report
+from qdqlint.worker.flows.wrapping import attempt, begin_calibration, call_paused, converting
 
 
 class _BeforeFolding(list[Callable[[fx.GraphModule], None]]):
@@ -42,9 +43,7 @@ def _preparing(run: Listener, real: Any, model: Any, quantizer: Any, *args: Any,
     prepared = call_paused(real, model, quantizer, *args, **kwargs)
     if preparation:
         attempt(run, preparation.overrides.find_nodes, prepared)
-        capture.state().remember(prepared, preparation)
-        record_calibration(prepared)
-    run.progress("Calibrating")
+    begin_calibration(run, prepared, preparation)
     return prepared
 
 
@@ -57,7 +56,6 @@ def _folding(real: Callable[..., Any], model: fx.GraphModule, *args: Any, **kwar
 def _converting(run: Listener, real: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(model, fx.GraphModule):
         return real(model, *args, **kwargs)
-    run.progress("Converting")
     observers, trained = observers_by_node(model), attempt(run, _as_trained, model)
     graphs: dict[fx.GraphModule, SwitchableGraph | None] = {}
 
@@ -65,23 +63,23 @@ def _converting(run: Listener, real: Any, model: Any, *args: Any, **kwargs: Any)
         if unfolded not in graphs:  # Else an earlier step has begun to fold it.
             graphs[unfolded] = attempt(run, SwitchableGraph, unfolded, observers, trained is not None)
 
-    callbacks = capture.state().part(_BeforeFolding)
-    callbacks.append(copy_unfolded)
-    try:
-        converted = call_paused(real, model, *args, **kwargs)
-    finally:
-        callbacks.pop()
+    def convert() -> Any:
+        (callbacks := capture.state().part(_BeforeFolding)).append(copy_unfolded)
+        try:
+            return real(model, *args, **kwargs)
+        finally:
+            callbacks.pop()
 
-    def describe() -> CapturedConversion | None:
+    def describe(converted: Any) -> CapturedConversion | None:
         if not graphs and kwargs.get("fold_quantize", args[1] if len(args) > 1 else True):
             raise UnsupportedVersionError("this torchao's convert_pt2e does not call constant_fold")
         # The bodies of loops are converted first, so the model's own graph is the last.
         graph = graphs.popitem()[1] if graphs else SwitchableGraph(converted, observers, trained is not None)
         preparation = capture.state().fact(model, Pt2ePreparation) or Pt2ePreparation(model)
-        return conversion_of(graph, preparation, converted, calibration_of(model)) if graph else None
+        captured = graph and conversion_of(graph, preparation, converted, calibration_of(model))
+        return dataclasses.replace(captured, fake_quantized=trained) if captured else None
 
-    report(run, describe, fake_quantized=trained)
-    return converted
+    return converting(run, lambda: describe, convert)
 
 
 def _as_trained(prepared: fx.GraphModule) -> Callable[[Batch], Any] | None:

@@ -33,9 +33,7 @@ class QuantizerOverrides:
         self.entries = overrides_of(quantizer)
         self._members = list(members_of(quantizer))
         self.dialects = [dialect_of(member) for member in self._members]
-        filters = {
-            id(each.quantizer): each.key for each in self.entries if each.scope == "filter" and each.key
-        }
+        filters = {id(x.quantizer): x.key for x in self.entries if x.scope == "filter" and x.key}
         calls = [node for node in model.graph.nodes if ops.name(node) in _FILTERED_OPS]
         self._filtered = {
             member: {_identity(node) for node in calls if not admits(node)}
@@ -70,11 +68,9 @@ class QuantizerOverrides:
             has_weight = group.weight_node is not None and layer.op in quantizable
             if layer.quantized or has_weight:
                 choices.append(ConfigChoice(layer.fqn, layer.quantized, matches))
-            source = next(
-                (i for i in (*winners(matches), *live, *defaults) if not overrides[i].excludes), None
-            )
+            sources = (i for i in (*winners(matches), *live, *defaults) if not overrides[i].excludes)
             reason = self._why_float(groups, live) if has_weight else None
-            explained.append(dataclasses.replace(layer, override=source, left_in_float=reason))
+            explained.append(dataclasses.replace(layer, override=next(sources, None), left_in_float=reason))
 
         def why_ignored(index: int, override: Override) -> str | None:
             return self._why_dropped(self.entries[index]) if override.covered else None
@@ -89,7 +85,7 @@ class QuantizerOverrides:
         return [index for index in live if _has_config(group, self.entries[index].config)]
 
     def _matching(self, group: OpGroup) -> list[int]:
-        """In the order in which the quantizers try them."""
+        """The overrides that select a group, in the order in which the quantizers try them."""
         found = [
             index
             for index, entry in enumerate(self.entries)
@@ -106,10 +102,7 @@ class QuantizerOverrides:
 
     def _described(self, index: int, entry: RecordedOverride) -> Override:
         dialect, later = dialect_of(entry.quantizer), enumerate(self.entries[index + 1 :], index + 1)
-        alike = (
-            (i, each) for i, each in later if each.quantizer is entry.quantizer and each.scope == entry.scope
-        )
-        replaced_by = next((i for i, each in alike if each.key == entry.key), None)
+        replaced_by = next((i for i, each in later if each.sets_the_same_as(entry)), None)
         if dialect == "x86" and len(set(map(_is_dynamic, self.entries))) > 1:
             replaced_by = None  # The later override may be the one that was dropped.
         failure = None if self._found.get(index, True) else "it selects no node of the graph"
@@ -156,7 +149,7 @@ def _why_xnnpack_skips(group: OpGroup, entry: RecordedOverride, has_filter: bool
 
 
 def _identity(node: fx.Node) -> tuple[str, str]:
-    """Stays the same through prepare and convert, which under QAT replace nodes."""
+    """A key that stays the same through prepare and convert, which under QAT replace nodes."""
     return str(next(reversed(node.meta.get("nn_module_stack", {})), "")), ops.name(node)
 
 
@@ -195,6 +188,6 @@ def _has_config(group: OpGroup, config: Any) -> bool:
 
 
 def _essence(spec: Any) -> tuple[Any, ...]:
-    """Without the channel axis, which quantizers adapt to the op."""
+    """The settings of a spec, without the channel axis, which quantizers adapt to the op."""
     names = ("dtype", "qscheme", "quant_min", "quant_max", "is_dynamic", "observer_or_fake_quant_ctr")
     return tuple(getattr(spec, name, None) for name in names)

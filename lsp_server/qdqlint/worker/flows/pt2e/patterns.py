@@ -9,8 +9,7 @@ from __future__ import annotations
 import copy
 import sys
 import warnings
-from collections.abc import Callable, Hashable
-from functools import cache
+from functools import cache, partial
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -20,8 +19,6 @@ from torch import fx
 from qdqlint.worker.capture.patching import wrap_if_present
 
 _ANNOTATORS = "executorch.backends.xnnpack.quantizer.xnnpack_quantizer_utils"
-_exported: dict[Hashable, fx.GraphModule] = {}
-"""No run's data: the warm worker fills it, and every run that it forks inherits it."""
 
 
 def export_ahead() -> None:
@@ -32,7 +29,7 @@ def export_ahead() -> None:
 
 @cache
 def _export_all(annotators: ModuleType) -> None:
-    wrap_if_present(annotators, "_get_aten_graph_module_for_pattern", _exporting)
+    wrap_if_present(annotators, "_get_aten_graph_module_for_pattern", partial(_exporting, {}))
     nothing = fx.Graph()
     nothing.output(())
     with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
@@ -50,12 +47,12 @@ def _end_tqdm_monitor() -> None:
         tqdm.tqdm.monitor = None
 
 
-def _exporting(real: Callable[..., Any], pattern: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+def _exporting(known: dict[Any, Any], real: Any, pattern: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
     function = getattr(pattern, "fn", None)
     if kwargs or not isinstance(function, FunctionType):
         return real(pattern, inputs, *args, **kwargs)
     captured = tuple(cell.cell_contents for cell in function.__closure__ or ())
     key = (function.__code__, captured, tuple(tensor.shape for tensor in inputs), args)
-    if key not in _exported:
-        _exported[key] = real(pattern, inputs, *args)
-    return copy.deepcopy(_exported[key])  # The matcher rewrites its pattern.
+    if key not in known:
+        known[key] = real(pattern, inputs, *args)
+    return copy.deepcopy(known[key])  # The matcher rewrites its pattern.

@@ -10,12 +10,11 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from qdqlint.report import ConfigSource, Location
 from qdqlint.report.conversion import Scope
 from qdqlint.worker import capture
+from qdqlint.worker.capture import Listener
 from qdqlint.worker.capture.usercode import stack, user_location
 from qdqlint.worker.flows.config_history import RecordedOverride, begin_history, history_of
-from qdqlint.worker.flows.pt2e import arm
 from qdqlint.worker.flows.wrapping import call_paused
 
 _SCOPES: dict[str, Scope] = {
@@ -55,9 +54,7 @@ def record_quantizers(module: ModuleType) -> None:
     module.Quantizer.__new__ = staticmethod(constructing)
 
 
-def _setting(
-    method: str, run: capture.Listener, real: Any, quantizer: Any, /, *args: Any, **kwargs: Any
-) -> Any:
+def _setting(method: str, run: Listener, real: Any, quantizer: Any, /, *args: Any, **kwargs: Any) -> Any:
     result = call_paused(real, quantizer, *args, **kwargs)  # A setter that calls `super()` is one override.
     history = history_of(quantizer)
     if dialect_of(result) == "arm":
@@ -95,9 +92,3 @@ def members_of(quantizer: Any) -> Iterator[Any]:
 def overrides_of(quantizer: Any) -> list[RecordedOverride]:
     recorded = ((member, each) for member in members_of(quantizer) for each in history_of(member).overrides)
     return [dataclasses.replace(each, quantizer=member) for member, each in recorded]
-
-
-def source_of(quantizer: Any, used: Location | None) -> ConfigSource:
-    return history_of(quantizer).source(
-        "arm-legacy" if arm.is_legacy(quantizer) else dialect_of(quantizer), used
-    )

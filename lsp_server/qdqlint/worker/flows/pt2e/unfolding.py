@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import Counter
 from typing import Any
 
 import torch
@@ -54,28 +55,21 @@ def conversion_of(float_model: nn.Module, converted: fx.GraphModule, example: Ba
 
 
 def _weight_arguments(model: fx.GraphModule) -> list[tuple[tuple[str, str, int], fx.Node]]:
-    """By module, op and occurrence."""
+    """The weight of each op that has one, under the op's module, name and occurrence."""
     found = []
-    counts: dict[tuple[str, str], int] = {}
+    counts: Counter[tuple[str, str]] = Counter()
     for node in model.graph.nodes:
         position = ops.WEIGHT_POSITION.get(ops.name(node))
         if position is not None and position < len(node.args):
             key = next((path for path, _ in reversed(ops.module_stack(node))), ""), ops.name(node)
-            counts[key] = counts.get(key, 0) + 1
+            counts[key] += 1
             found.append(((*key, counts[key]), node.args[position]))
     return found
 
 
 def _requantize(model: fx.GraphModule, dequantize: fx.Node, name: str, weight: torch.Tensor) -> None:
-    owner: nn.Module = model
-    *path, attribute = name.split(".")
-    for part in path:
-        if not hasattr(owner, part):
-            owner.add_module(part, nn.Module())
-        owner = owner.get_submodule(part)
-    if hasattr(owner, attribute):  # Some releases leave the float weight behind, unused.
-        delattr(owner, attribute)
-    owner.register_buffer(attribute, weight)
+    # As a parameter it also replaces the float weight that some releases leave behind, unused.
+    fx.graph_module._assign_attr(nn.Parameter(weight, requires_grad=False), model, name)
     target: Any = dequantize.target
     packet = getattr(getattr(torch.ops, target.namespace), ops.name(dequantize).removeprefix("de"))
     with model.graph.inserting_before(dequantize):

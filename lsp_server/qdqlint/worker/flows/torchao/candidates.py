@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -20,38 +19,20 @@ from qdqlint.worker.flows.recipes import GROUP_SIZE
 from qdqlint.worker.flows.torchao import tensors
 
 
-@dataclass(frozen=True)
-class _Config:
-    """A config from `torchao.quantization`, whose arguments are each a value and its source text."""
-
-    name: str
-    arguments: Mapping[str, tuple[Any, str]] = field(default_factory=dict)
-
-    def build(self) -> Any:
-        from torchao import quantization
-
-        return getattr(quantization, self.name)(**{key: value for key, (value, _) in self.arguments.items()})
-
-    def __str__(self) -> str:
-        return f"{self.name}({', '.join(f'{key}={text}' for key, (_, text) in self.arguments.items())})"
-
-
-def _config(dtype: str, group: int | None, inputs: QParams | None, symmetric: bool = True) -> _Config:
-    from torchao.quantization import MappingType, PerAxis, PerGroup
-
+def _config(dtype: str, group: int | None, inputs: QParams | None, symmetric: bool = True) -> str:
+    """A config as an expression, in the names of `torch` and of `torchao.quantization`."""
     if dtype.startswith("float8"):
-        return _Config("Float8WeightOnlyConfig")
+        return "Float8WeightOnlyConfig()"
     if dtype == "int8" and symmetric and not group and (not inputs or inputs.symmetric):
-        return _Config("Int8DynamicActivationInt8WeightConfig" if inputs else "Int8WeightOnlyConfig")
-    prefix = "weight_" if inputs else ""
-    blocks = (PerGroup(group), f"PerGroup({group})") if group else (PerAxis(0), "PerAxis(0)")
-    arguments = {"weight_dtype": (getattr(torch, dtype), f"torch.{dtype}"), f"{prefix}granularity": blocks}
+        return "Int8DynamicActivationInt8WeightConfig()" if inputs else "Int8WeightOnlyConfig()"
+    prefix, blocks = "weight_" if inputs else "", f"PerGroup({group})" if group else "PerAxis(0)"
+    arguments = f"weight_dtype=torch.{dtype}, {prefix}granularity={blocks}"
     if not symmetric:
-        arguments[f"{prefix}mapping_type"] = MappingType.ASYMMETRIC, "MappingType.ASYMMETRIC"
-    return _Config("Int8DynamicActivationIntxWeightConfig" if inputs else "IntxWeightOnlyConfig", arguments)
+        arguments += f", {prefix}mapping_type=MappingType.ASYMMETRIC"
+    return f"{'Int8DynamicActivationIntxWeightConfig' if inputs else 'IntxWeightOnlyConfig'}({arguments})"
 
 
-def _choices(layer: Layer, fan_in: int) -> Iterator[tuple[str, str, _Config]]:
+def _choices(layer: Layer, fan_in: int) -> Iterator[tuple[str, str, str]]:
     weight, inputs = layer.weight_qparams, next(iter(layer.input_qparams), None)
     assert weight
     is_integer, symmetric = weight.quant_min is not None, weight.symmetric is not False
@@ -74,8 +55,8 @@ def _choices(layer: Layer, fan_in: int) -> Iterator[tuple[str, str, _Config]]:
         yield "asymmetric-weights", name, _config(dtype, weight.group_size, inputs, symmetric=False)
 
 
-def _like_the_others(layers: Sequence[Layer], fan_in: int) -> _Config:
-    """For a layer whose shape its own config refused."""
+def _like_the_others(layers: Sequence[Layer], fan_in: int) -> str:
+    """A config for a layer whose shape its own config refused."""
     model = next((each.weight_qparams for each in layers if each.weight_qparams), None)
     if not model or model.quant_min is None:
         return _config("int8", None, None)
@@ -86,14 +67,18 @@ def _like_the_others(layers: Sequence[Layer], fan_in: int) -> _Config:
 def candidates_for(
     pair: LayerPair, layers: Sequence[Layer], custom: Mapping[str, Any]
 ) -> Iterator[WeightCandidate]:
+    from torchao import quantization
+
     if not isinstance(pair.reference, nn.Linear | nn.Embedding):
         return
     layer, fan_in = pair.layer, pair.reference.weight.shape[1]
     choices = list(_choices(layer, fan_in)) if layer.weight_qparams else []
     if layer.left_in_float and layer.override is not None:
         choices = [("default", "quantized", _like_the_others(layers, fan_in))]
-    for key, name, config in choices:
-        yield WeightCandidate(key, name, partial(_quantized, config.build()), str(config), by_rows=True)
+    for key, name, spelling in choices:
+        # The shadow runs the very expression that a fix would write.
+        config = eval(spelling, {"torch": torch}, vars(quantization))
+        yield WeightCandidate(key, name, partial(_quantized, config), spelling, by_rows=True)
     for name, own in custom.items() if layer.quantized else ():
         yield WeightCandidate(CUSTOM + name, name, partial(_quantized, own))
 

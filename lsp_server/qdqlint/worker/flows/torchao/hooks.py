@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from types import ModuleType
 from typing import Any
 
 from torch import nn
 
-from qdqlint.report import Calibration, Conversion
+from qdqlint.report import Calibration, Conversion, Location
 from qdqlint.worker import capture
 from qdqlint.worker.capture.batches import BatchStore
 from qdqlint.worker.capture.patching import call_around, has
-from qdqlint.worker.capture.usercode import user_location
 from qdqlint.worker.compare.fake_quant import stored_bytes
 from qdqlint.worker.flows.config_history import recording_construction
 from qdqlint.worker.flows.in_place.entry_points import record_early_batches, wrap_entry_point
@@ -31,6 +29,7 @@ from qdqlint.worker.flows.torchao.overrides import overrides_of, why_unselected
 from qdqlint.worker.flows.wrapping import wrap_optional
 
 _RESCALED = "Weights and inputs are rescaled inside the layers; they are compared with that scaling undone."
+_SPARED = "transformers keeps {} in float by default."
 
 
 def wrap_quantize(library: ModuleType) -> None:
@@ -58,13 +57,13 @@ class Torchao(InPlaceLibrary):
     candidates = staticmethod(candidates_for)
     why_unselected = staticmethod(why_unselected)
 
-    def overrides(self, model: nn.Module, arguments: dict[str, Any]) -> Sequence[ModuleOverride]:
+    def overrides(self, model: nn.Module, arguments: Any, location: Location | None) -> list[ModuleOverride]:
         is_linear, chooser = sys.modules["torchao.quantization.quant_api"]._is_linear, arguments["filter_fn"]
         is_filtered = chooser not in (None, is_linear)
         offered = {name for name, module in model.named_modules() if not is_filtered and is_linear(module)}
         if is_filtered:
             arguments["filter_fn"] = partial(call_around, _choosing, chooser, offered)
-        return overrides_of(arguments["config"], user_location(), offered, is_filtered)
+        return overrides_of(arguments["config"], location, offered, is_filtered)
 
     def complete(self, call: QuantizeCall, arguments: Mapping[str, Any], snapshot: ModelSnapshot) -> bool:
         swaps = snapshot.follow_swaps()
@@ -80,9 +79,8 @@ class Torchao(InPlaceLibrary):
                 capture.state().remember(after, _Trained(before.as_it_was()))
             elif trained := capture.state().fact(before.module, _Trained):
                 capture.state().remember(after, trained)
-        return (
-            bool(call.changed) or not swaps
-        )  # Else fake quantization is taken out, and a config may follow.
+        # Swaps alone take fake quantization out, and a config may follow.
+        return bool(call.changed) or not swaps
 
     def quantization(self, reference: nn.Module, counterpart: nn.Module) -> Quantization | None:
         state = float_state(counterpart)
@@ -94,26 +92,18 @@ class Torchao(InPlaceLibrary):
         key, first = next(iter(found.items()))
         inputs = None if isinstance(reference, nn.Embedding) else first.input
         is_complete = first.is_complete and len(state.parameters) == 1
-        return dataclasses.replace(
-            first, input=inputs, is_complete=is_complete, weight_names=[key], sizes=sizes
-        )
+        return replace(first, input=inputs, is_complete=is_complete, weight_names=[key], sizes=sizes)
 
     def fake_quantized(self, root: nn.Module) -> nn.Module | None:
-        trained = {
-            each: fact.module for each in root.modules() if (fact := capture.state().fact(each, _Trained))
-        }
+        trained = {x: fact.module for x in root.modules() if (fact := capture.state().fact(x, _Trained))}
         return shared_copy(root, trained.get) if trained else None
 
     def amend(self, conversion: Conversion, calls: Sequence[QuantizeCall], batches: BatchStore) -> Conversion:
         last, is_rescaled = calls[-1], any(call.dialect == "rescaling" for call in calls)
-        spared = [
-            each.fqn for each in conversion.layers if each.module in last.spared and each.op == "linear"
-        ]
-        notes = [_RESCALED] * is_rescaled + [
-            f"transformers keeps {name} in float by default." for name in spared
-        ]
+        spared = (x.fqn for x in conversion.layers if x.module in last.spared and x.op == "linear")
+        notes = [_RESCALED] * is_rescaled + list(map(_SPARED.format, spared))
         calibration = Calibration(batches.count, batches.samples, len(last.changed)) if is_rescaled else None
-        return dataclasses.replace(conversion, calibration=calibration, notes=(*notes, *conversion.notes))
+        return replace(conversion, calibration=calibration, notes=(*notes, *conversion.notes))
 
 
 def _choosing(chooser: Callable[..., Any], chosen: set[str], module: nn.Module, name: str) -> Any:

@@ -16,7 +16,7 @@ from qdqlint.worker.flows.config_history import history_of, key_locator
 from qdqlint.worker.flows.in_place.layers import matrices
 from qdqlint.worker.flows.in_place.overrides import ModuleOverride, PlacedOverride
 from qdqlint.worker.flows.in_place.pair import LayerPair
-from qdqlint.worker.flows.in_place.spilled import address
+from qdqlint.worker.flows.in_place.spill import address
 
 _CONV1D = "it is a transformers Conv1D, and torchao quantizes only nn.Linear; convert it to one first"
 _ATTENTION = "torchao skips the projections of nn.MultiheadAttention"

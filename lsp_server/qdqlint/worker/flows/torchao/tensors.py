@@ -15,43 +15,62 @@ from torch import Tensor
 
 from qdqlint.report import QParams
 from qdqlint.report.figures import Granularity
-from qdqlint.worker.compare.model_pair import Quantize
 from qdqlint.worker.flows.in_place.candidates import in_blocks
 from qdqlint.worker.flows.in_place.layers import Quantization
 from qdqlint.worker.flows.in_place.shared_copies import is_plain
 from qdqlint.worker.flows.observers import dtype_name, with_scales
-from qdqlint.worker.flows.torchao import legacy
 
-_UNDERSTOOD = ("Int8Tensor", "Float8Tensor", "IntxUnpackedToInt8Tensor")
-
-
-def is_understood(weight: Tensor) -> bool:
-    """Whether `dequantized` and `_input_quantizer` together do all that the tensor's kernel does."""
-    return type(weight).__name__ in _UNDERSTOOD or legacy.is_int8(weight)
+_INT8: dict[str, Any] = {"quant_min": -128, "quant_max": 127}
 
 
 def quantization_of(weight: Tensor) -> Quantization:
-    return Quantization(
-        weight_qparams(weight),
-        partial(dequantized, weight),
-        _input_qparams(weight),
-        _input_quantizer(weight),
-        is_complete=is_understood(weight),
-    )
+    if legacy := _legacy_int8(weight):
+        return legacy
+    inputs, is_complete = _input_qparams(weight), _is_understood(weight)
+    quantize = partial(_quantized_input, weight) if is_complete and inputs else None
+    return Quantization(_weight_qparams(weight), partial(_dequantized, weight), inputs, quantize, is_complete)
 
 
-def dequantized(weight: Any) -> Tensor:
+def _is_understood(weight: Tensor) -> bool:
+    """Whether `_dequantized` and `_quantized_input` together do all that the tensor's kernel does."""
+    return type(weight).__name__ in ("Int8Tensor", "Float8Tensor", "IntxUnpackedToInt8Tensor")
+
+
+def _legacy_int8(weight: Any) -> Quantization | None:
+    """Reads the tensors that int8 configs make by default before torchao 0.18. None for any other."""
+    is_dynamic = type(weight).__name__ == "LinearActivationQuantizedTensor"
+    affine = weight.original_weight_tensor if is_dynamic else weight
+    is_unpacked = type(getattr(affine, "tensor_impl", None)).__name__ == "PlainAQTTensorImpl"
+    if not is_unpacked or affine.tensor_impl.int_data.dtype != torch.int8 or affine.quant_min is not None:
+        return None
+    _, scale, zero_point = affine.tensor_impl.get_plain()
+    group_size = affine.block_size[-1] if affine.block_size[-1] < weight.shape[-1] else None
+    granularity: Granularity = "per-group" if group_size else "per-channel"
+    unscaled = QParams("int8", granularity, symmetric=True, group_size=group_size, **_INT8)
+    qparams = with_scales(unscaled, scale, zero_point)
+    if not is_dynamic:
+        return Quantization(qparams, affine.dequantize)
+    if not (name := getattr(weight.input_quant_func, "__name__", "")).startswith("_int8_"):
+        return None
+
+    def quantized_input(x: Tensor) -> Any:
+        return weight.input_quant_func(x, **weight.quant_kwargs).dequantize().to(x.dtype)
+
+    symmetric = "asymm" not in name
+    lowest = -127 if symmetric else -128
+    inputs = QParams("int8", "per-token", dynamic=True, symmetric=symmetric, quant_min=lowest, quant_max=127)
+    return Quantization(qparams, affine.dequantize, inputs, quantized_input)
+
+
+def _dequantized(weight: Any) -> Any:
     if is_plain(weight):
-        plain: Tensor = weight.detach()
-        return plain
-    if legacy.is_int8(weight):
-        return legacy.dequantized(weight)
+        return weight.detach()
     if type(weight).dequantize is Tensor.dequantize:
         # A packed format shows its values to nothing but its kernel.
         identity = torch.eye(weight.shape[-1], dtype=weight.dtype, device=weight.device)
         return torch.nn.functional.linear(identity, weight).T
     pre_scale = getattr(weight, "act_pre_scale", None)
-    has_own_rows = is_understood(weight) and weight.dim() == 2 and weight.block_size[0] == 1
+    has_own_rows = _is_understood(weight) and weight.dim() == 2 and weight.block_size[0] == 1
 
     def part(rows: slice) -> Tensor:
         with torch.inference_mode(weight.is_inference()):  # torchao makes a view in its base's mode only.
@@ -62,13 +81,11 @@ def dequantized(weight: Any) -> Tensor:
     return in_blocks(weight, part, has_own_rows)
 
 
-def weight_qparams(weight: Any) -> QParams:
-    if legacy.is_int8(weight):
-        return legacy.weight_qparams(weight)
+def _weight_qparams(weight: Any) -> QParams:
     kind, data = type(weight).__name__, getattr(weight, "qdata", None)
     if "Int4" in kind:
         dtype = "int4"
-    elif is_understood(weight) and data is not None:
+    elif _is_understood(weight) and data is not None:
         dtype = dtype_name(getattr(weight, "target_dtype", data.dtype))
     else:
         dtype = dtype_name(weight.dtype) if is_plain(weight) else kind.removesuffix("Tensor").lower()
@@ -85,20 +102,17 @@ def weight_qparams(weight: Any) -> QParams:
     qparams = QParams(
         dtype,
         granularity,
-        symmetric=(zero_point is None or not zero_point.any()) if is_understood(weight) else None,
+        symmetric=(zero_point is None or not zero_point.any()) if _is_understood(weight) else None,
         group_size=size if granularity == "per-group" else None,
         quant_min=reach and -reach,
         quant_max=reach and reach - 1,
     )
-    return with_scales(qparams, weight.scale, zero_point) if is_understood(weight) else qparams
+    return with_scales(qparams, weight.scale, zero_point) if _is_understood(weight) else qparams
 
 
 def _input_qparams(weight: Any) -> QParams | None:
-    if legacy.is_int8(weight):
-        return legacy.input_qparams(weight)
-    int8: dict[str, Any] = {"quant_min": -128, "quant_max": 127}
     if getattr(weight, "activation_quantization", None):
-        return QParams("int8", "per-token", dynamic=True, symmetric=False, **int8)
+        return QParams("int8", "per-token", dynamic=True, symmetric=False, **_INT8)
     how = getattr(weight, "act_quant_kwargs", None)
     if how is None:
         return None
@@ -107,16 +121,11 @@ def _input_qparams(weight: Any) -> QParams | None:
     if hasattr(how, "float8_dtype"):
         return QParams(dtype_name(how.float8_dtype), granularity, dynamic=scale is None, symmetric=True)
     symmetric = how.mapping_type.name != "ASYMMETRIC"
-    qparams = QParams("int8", granularity, dynamic=scale is None, symmetric=symmetric, **int8)
+    qparams = QParams("int8", granularity, dynamic=scale is None, symmetric=symmetric, **_INT8)
     # Under a pre-scale, the static range is not one of the layer's real input.
     if scale is None or weight.act_pre_scale is not None:
         return qparams
     return with_scales(qparams, scale, weight.act_quant_zero_point)
-
-
-def _input_quantizer(weight: Any) -> Quantize | None:
-    quantized = legacy.quantized_input if legacy.is_int8(weight) else _quantized_input
-    return partial(quantized, weight) if is_understood(weight) and _input_qparams(weight) else None
 
 
 def _quantized_input(weight: Any, x: Tensor) -> Any:
