@@ -74,3 +74,11 @@ def test_bad_usage_names_its_cause(project, qdqlint, arguments, complaint):
     result = qdqlint(*arguments)
     assert result.returncode == 2
     assert complaint in result.stdout + result.stderr
+
+
+@pytest.mark.no_torch
+def test_a_comment_cannot_hide_that_the_script_failed(project, qdqlint):
+    project.write("quantize.py", "raise ValueError('no data')  # qdqlint: ignore\n")
+    done = qdqlint("check", "quantize.py")
+    assert done.returncode == 2
+    assert "error[script-error] ValueError: no data" in done.stdout

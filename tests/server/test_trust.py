@@ -13,6 +13,7 @@ from lsprotocol import types
 from pytest_lsp import client_capabilities
 
 from qdqlint import settings
+from qdqlint.server.scripts import Scripts
 from qdqlint.session.cache import Cache
 from qdqlint.session.diagnostics.outline import outlines_of
 from qdqlint.session.record import Conditions
@@ -194,3 +195,15 @@ async def test_a_workspaces_text_is_no_link_in_a_message(project, editor):
     editor.open("quantize.py")
     (shown,) = await editor.until(lambda: editor.client.messages)
     assert "[Fix] (command:qdqlint.analyze)" in shown.message
+
+
+@pytest.mark.no_torch
+@pytest.mark.parametrize("bans", [{}, {"run-on-save": "never", "allow-writes": False}])
+def test_a_profile_of_the_project_cannot_undo_what_the_editor_forbids(project, bans):
+    table = 'script = "quantize.py"\nrun-on-save = "always"\nallow-writes = true\nbatches = 2\n'
+    project.write("pyproject.toml", f"[tool.qdqlint.profiles.pulled]\n{table}")
+    scripts = Scripts(documents=None, warn=pytest.fail)
+    scripts.editor_settings = {"batches": 5, **bans}
+    found = scripts.load_settings(str(project.write("quantize.py", "")))
+    assert (found.run_on_save, found.allow_writes) == (("never", False) if bans else ("always", True))
+    assert found.batches == 2

@@ -21,6 +21,8 @@ from qdqlint.session.target import Target
 from qdqlint.session.workers import Workers
 from qdqlint.settings import Settings, SettingsError
 
+_BANS = (("run_on_save", "never"), ("allow_writes", False))
+
 
 class Script:
     """A script's session, with its results as they apply to the text in the editor."""
@@ -141,7 +143,12 @@ class Scripts:
         chosen = {"profile": self.chosen_profiles[path]} if path in self.chosen_profiles else {}
         table = {**self.editor_settings, **chosen}
         settings = configuration.load(Path(path)).overridden(table, "the editor's settings", base)
-        return settings.for_script(path)
+        profiled = settings.for_script(path)
+        if profiled.profile in (table.get("profiles") or ()):
+            return profiled
+        # A profile that comes with the project must not undo what the user has forbidden.
+        bans = {key: value for key, value in table.items() if (key.replace("-", "_"), value) in _BANS}
+        return profiled.overridden(bans, "the editor's settings", base)
 
     def _settings(self, path: str) -> Settings | None:
         try:

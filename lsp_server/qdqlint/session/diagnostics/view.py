@@ -134,4 +134,4 @@ class DiagnosisView:
 
     def _is_silenced(self, path: str, line: int, code: str) -> bool:
         source, there = self._stand_in(path, line)
-        return source.ignores(there, code)
+        return code != "script-error" and source.ignores(there, code)

@@ -110,7 +110,8 @@ class Overlay:
             if stat.S_ISDIR(mode):
                 os.mkdir(copy)
             elif stat.S_ISLNK(mode) or (stat.S_ISREG(mode) and keep_content):
-                shutil.copy2(entry.path, copy, follow_symlinks=False)
+                shutil.copyfile(entry.path, copy, follow_symlinks=False)  # Wine lacks what `copy2` calls.
+                shutil.copystat(entry.path, copy, follow_symlinks=False)
             else:
                 os.close(os.open(copy, os.O_WRONLY | os.O_CREAT, stat.S_IMODE(mode)))
         return copy
