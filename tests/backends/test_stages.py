@@ -358,7 +358,7 @@ def test_a_float_model_on_tosa(project):
     (lowering,) = session.record.report.lowerings
     assert (lowering.target, lowering.run) == ("TOSA-1.0+FP", None)
     assert lowering.stage("lowered").tosa_operators["TANH"] == 1
-    assert lowering.stage("lowered").comparison.sqnr_db == pytest.approx(130, abs=20)
+    assert lowering.stage("lowered").comparison.sqnr_db > 110
 
 
 def test_a_missing_compiler_is_named(project):

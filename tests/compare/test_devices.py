@@ -70,7 +70,7 @@ def figures(project, steps, offset="1"):
     for layer in run.layers:
         found |= {layer.fqn: layer.local_sqnr_db, f"{layer.fqn} impact": layer.impact}
         found |= {f"{layer.fqn} {each.key}": each.output_sqnr_db for each in layer.candidates}
-    assert all(layer.candidates for layer in run.layers if layer.weight_bytes)
+    assert [bool(layer.candidates) for layer in run.layers if layer.weight_bytes] == [True, True]
     return found
 
 
@@ -108,6 +108,7 @@ def test_the_observers_of_candidates_keep_the_standard_defaults(project, default
 
 def test_every_tensor_that_we_make_names_its_device_and_float64_comes_from_one_place():
     factories = {f"torch.{each.__name__}" for each in _device_constructors()}
+    assert "torch.zeros" in factories
     for path in Path(qdqlint.worker.__file__).parent.rglob("*.py"):
         text = path.read_text(encoding="utf-8")
         for call in (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Call)):

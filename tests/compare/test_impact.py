@@ -44,6 +44,7 @@ def test_impact_is_brute_forces_with_or_without_a_gradient(between):
     measured = measure(Chain(BETWEEN[between]), inputs)
     assert sum(layer.impact for layer in measured.run.layers) == pytest.approx(1)
     expected = shares_by_brute_force(measured, inputs)
+    assert expected.keys() == {"first", "second", "last"}
     assert {name: measured.layers[name].impact for name in expected} == pytest.approx(expected, abs=0.03)
     assert any("backward pass failed" in note for note in measured.run.notes) == (between == "no derivative")
 

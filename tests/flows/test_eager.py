@@ -162,7 +162,7 @@ def test_each_action_for_a_planted_fault_keeps_its_promise(project, script, culp
     for offer in measured:
         runs_of(apply(project, offer.edits))
         promised = float(re.search(r"→ (-?[\d.]+) dB", offer.title)[1])
-        assert project.printed_sqnr() == pytest.approx(promised, abs=0.5), offer.title
+        assert project.printed_sqnr() == pytest.approx(promised, abs=0.1), offer.title
     assert measured[0].measured.sqnr_db > before + 6
 
 

@@ -100,6 +100,7 @@ def test_kernels_with_other_inputs_and_outputs(project):
         """,
     )
     assert [run.output.sqnr_db for run in runs] == pytest.approx(told(project.output), abs=0.05)
+    assert {len(run.layers) for run in runs} == {2}
     assert all(layer.quantized and layer.local_sqnr_db < 100 for run in runs for layer in run.layers)
 
 

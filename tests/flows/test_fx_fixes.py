@@ -58,7 +58,7 @@ def test_an_action_on_a_planted_fault_keeps_its_promise(project):
 
     session, text = apply(project, session, best.fix)
     assert 'mapping.set_module_name("first", MIN_MAX._replace(weight=default_per_channel_weight' in text
-    assert project.printed_sqnr() == pytest.approx(best.measured.sqnr_db, abs=0.5)
+    assert project.printed_sqnr() == pytest.approx(best.measured.sqnr_db, abs=0.05)
     assert project.printed_sqnr() > before + 15
 
     again = edited(session, SetConfig(0, {"first": ("float",)}))

@@ -134,7 +134,7 @@ def test_a_planted_fault_is_found_and_its_fix_keeps_the_promise(project):
     best = next(each for each in offers.for_layer(0, layer) if each.measured)
     project.write("quantize.py", best.edits[0].after)
     session = project.analyze()
-    assert project.printed_sqnr() == pytest.approx(best.measured.sqnr_db, abs=0.5)
+    assert project.printed_sqnr() == pytest.approx(best.measured.sqnr_db, abs=0.05)
     assert project.printed_sqnr() > before + 15
 
     session = apply(project, session, SetConfig(0, {"middle": ("float",)}))

@@ -76,6 +76,7 @@ def test_no_step_holds_the_float_model(project):
         loss="peak.py:loss",
     )
     layers = report_of(session).conversions[0].layers
+    assert len(layers) == 36
     assert all(layer.impact is not None and len(layer.candidates) > 1 for layer in layers)
     assert figures(project, "freed") == [35]
     float_mb = 36 * 4
@@ -165,7 +166,7 @@ def test_a_vocabulary_taken_in_blocks_agrees_with_the_whole(project):
     called = next(run for run in runs if run.inputs.batches)
     assert len(runs) == 4
     weights = [run.layers[1].weight_sqnr_db for run in runs]
-    assert all(pytest.approx(each, abs=0.001) in weights for each in figures(project, "weight"))
+    assert [pytest.approx(each, abs=0.001) in weights for each in figures(project, "weight")] == [True] * 3
     assert "tied to that of 1" in called.layers[0].left_in_float
     assert messages(session, "missing-qconfig")
     candidate = next(each for each in called.layers[1].candidates if each.key == "asymmetric-weights")

@@ -74,7 +74,7 @@ def test_a_script_with_arguments(project, parser):
     failure = report_of(project.analyze()).failure
     assert "--flow" in failure.message
     assert "the `args` setting" in failure.message
-    assert text_at(failure.location) in ("flow = parser.parse_args().flow", "main()")
+    assert text_at(failure.location) == ("main()" if parser == "click" else "flow = parser.parse_args().flow")
 
 
 def test_hydra(project):
@@ -274,7 +274,9 @@ def test_no_float_output_is_said(project):
         for flow in FLOWS:
             check(flow, noise(), model=Labels())
         """
-    for conversion in runs_in(project, analyze(project, body)):
+    found = runs_in(project, analyze(project, body))
+    assert [each.flow for each in found] == FLOWS
+    for conversion in found:
         assert conversion.output.sqnr_db is None
         assert conversion.layers_by_name()["last"].local_sqnr_db > 20
         assert any("no floating-point output" in note for note in conversion.notes)

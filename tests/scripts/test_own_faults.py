@@ -104,7 +104,8 @@ def test_the_scripts_mistakes_pass_through_our_wrappers_as_its_own(project, mist
     write(project, f"from quantizing import *\n{mistake}")
     failure = report_of(project.analyze(measures=["weight"])).failure
     assert failure.kind == "raised", failure.traceback
-    assert text_at(failure.location) == mistake or "self.first(" in text_at(failure.location)
+    reaches_forward = "torch.ones(3, 3" in mistake and "'fx'" not in mistake  # FX writes its own `forward`.
+    assert ("self.first(" if reaches_forward else mistake) in text_at(failure.location)
 
 
 @pytest.mark.no_torch

@@ -115,6 +115,7 @@ def test_the_range_is_the_same_wherever_it_is_stated():
     newest = {**series("constraints.txt", "=="), **series("requirements-newest.txt", "==")}
     manual = (ROOT / "docs/install.md").read_text(encoding="utf-8")
     supported = {library: first for library, (first, _) in versions.TESTED.items()}
+    assert {"pygls", "torch"} <= oldest.keys()
     assert oldest.items() <= {**claimed, **supported}.items()
     assert claimed["executorch"] == supported["executorch"]
     for library, (first, last) in versions.TESTED.items():

@@ -117,7 +117,8 @@ def check_outputs(project, session):
     assert [each.output.sqnr_db for each in conversions] == pytest.approx(told(project.output), abs=0.1)
     for conversion in conversions:
         assert sum(layer.impact or 0 for layer in conversion.layers) == pytest.approx(1)
-        assert all(layer.local and layer.propagated for layer in conversion.layers if layer.weight)
+        weighted = [layer for layer in conversion.layers if layer.weight]
+        assert {bool(layer.local and layer.propagated) for layer in weighted} == {True}
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
@@ -177,6 +178,7 @@ def test_distilbert_on_real_text(project):
     # One static scale really does hurt some of the GELUs' outputs.
     gelu = "distilbert.transformer.layer.{}.ffn.activation.gelu"
     hurt = {gelu.format(index) for index, decibels in enumerate(gelu_db) if decibels < 20}
+    assert hurt
     assert {finding.layer for each in diagnostics_of(session) for finding in each.findings} == hurt
 
 
