@@ -19,7 +19,7 @@ from qdqlint.report import (
     QParams,
     Report,
 )
-from qdqlint.report.lowering import Comparison, Deviation, Stage, StageFailure
+from qdqlint.report.lowering import Deviation, Stage, StageComparison, StageFailure
 from qdqlint.rules.fix_types import SetConfig
 from qdqlint.session.diagnostics.diagnosis import Diagnosis
 from qdqlint.session.diagnostics.view import DiagnosisView
@@ -91,7 +91,7 @@ def test_the_legacy_quantizer_gets_no_node_finder():
 
 
 EDGE, LOWERED = Stage("edge"), Stage("lowered")
-WRONG = Comparison("edge", 3.0, Deviation("output", outside=1))
+WRONG = StageComparison("edge", 3.0, Deviation("output", outside=1))
 
 
 @pytest.mark.parametrize(

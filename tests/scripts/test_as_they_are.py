@@ -312,5 +312,7 @@ def test_a_float_model_with_a_weight_that_is_not_finite(project):
     for conversion in report.conversions:
         assert conversion.output.sqnr_db is None
         assert any("NaN or inf" in note for note in conversion.notes)
-    assert [finding.run for finding in bad_calibration.check(report, Settings())] == list(range(7))
+    assert [finding.conversion_index for finding in bad_calibration.check(report, Settings())] == list(
+        range(7)
+    )
     assert "an observer was given NaN or inf" in report.failure.message  # The histogram refuses NaN.

@@ -139,7 +139,9 @@ def test_attention_that_a_quantizer_skips_is_reported(project):
     )
     check_outputs(project, session)
     found = (finding for each in diagnostics_of(session) for finding in each.findings)
-    assert [(each.run, each.code, each.layer) for each in found if each.severity == "warning"] == [
+    assert [
+        (each.conversion_index, each.code, each.layer) for each in found if each.severity == "warning"
+    ] == [
         (0, "missing-qconfig", "self_attn.in_proj_weight"),
         (0, "missing-qconfig", "self_attn.out_proj"),
     ]

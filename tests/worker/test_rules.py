@@ -22,7 +22,9 @@ def test_missing_qconfig_says_why(project):
         quantize(mlp(), noise(4, 8), xnnpack().set_filter_function(lambda node: node.name != "linear_1"))
         """,
     )
-    reasons = {(each.run, each.layer): each.cause.text for each in findings(session, "missing-qconfig")}
+    reasons = {
+        (each.conversion_index, each.layer): each.cause.text for each in findings(session, "missing-qconfig")
+    }
     assert sorted(reasons) == [(0, "2"), (1, "2"), (2, "0")]
     assert "no global config" in reasons[0, "2"]
     assert "rules by name" in reasons[1, "2"]
@@ -62,7 +64,7 @@ def test_unused_override_kinds_and_no_false_ones(project):
         """,
     )
     project.check_markers(session)
-    found = {(each.run, each.quoted): each for each in findings(session, "unused-override")}
+    found = {(each.conversion_index, each.quoted): each for each in findings(session, "unused-override")}
     assert 'overridden by the one for "encoder"' in found[0, "encoder.2"].message
     assert found[0, "haed"].suggestion == "head"
     assert "no layer that can be quantized" in found[0, "gate"].message
@@ -92,9 +94,12 @@ def test_calibration_faults_and_weaknesses(project):
         quantize(mlp(), [ramp])
         """,
     )
-    bad = {each.run: each.cause.kind for each in findings(session, "bad-calibration")}
+    bad = {each.conversion_index: each.cause.kind for each in findings(session, "bad-calibration")}
     assert bad == {0: "no-data", 1: "constant", 2: "not-finite"}
-    weak = {each.run: each.message.partition(",")[0] for each in findings(session, "weak-calibration")}
+    weak = {
+        each.conversion_index: each.message.partition(",")[0]
+        for each in findings(session, "weak-calibration")
+    }
     noise = "calibration used random noise"
     assert weak == {3: noise, 4: noise, 5: "calibration used a single sample"}
 
@@ -131,7 +136,7 @@ def test_unshadowable_kinds(project):
             quantize(Net(lambda net, y: torch.cat([y + y, y * y])), noise(4, 8))
         """,
     )
-    kinds = sorted((each.run, each.cause.kind) for each in findings(session, "unshadowable-op"))
+    kinds = sorted((each.conversion_index, each.cause.kind) for each in findings(session, "unshadowable-op"))
     assert kinds == list(enumerate(["control-flow", "opaque", "stateful", "random", "data-dependent-shape"]))
     conversions = session.record.report.conversions
     assert [each.output.sqnr_db for each in conversions[:3]] == pytest.approx(told(project.output), abs=0.1)

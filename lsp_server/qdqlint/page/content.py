@@ -44,7 +44,7 @@ def _findings(view: DiagnosisView) -> list[Json]:
             "severity": finding.severity,
             "message": finding.message,
             "cause": finding.cause and finding.cause.text,
-            "run": finding.run,
+            "run": finding.conversion_index,
             "layer": finding.layer,
             "place": {"path": diagnostic.path, "line": diagnostic.line},
         }

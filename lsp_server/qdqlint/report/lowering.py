@@ -35,7 +35,7 @@ class Tolerance:
 
 
 @dataclass(frozen=True, slots=True)
-class Site:
+class OpOrigin:
     """Where an op of a lowered graph comes from."""
 
     layer: str
@@ -74,12 +74,12 @@ class Deviation:
 class Divergence:
     """The first layer that leaves tolerance although both stages give it the same input."""
 
-    site: Site
+    site: OpOrigin
     deviation: Deviation
 
 
 @dataclass(frozen=True, slots=True)
-class Comparison:
+class StageComparison:
     """A stage's outputs against those of the last stage before it that ran."""
 
     against: StageName
@@ -103,7 +103,7 @@ class StageFailure:
 
     during: Literal["lowering", "running"]
     message: str
-    site: Site | None = None
+    site: OpOrigin | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,7 +138,7 @@ class Stage:
 
     ran_on: str | None = None
     """What computed its outputs, such as `PyTorch` or `the TOSA reference model`."""
-    comparison: Comparison | None = None
+    comparison: StageComparison | None = None
     """None for the first stage that ran, and for one that did not."""
     float_sqnr_db: float | None = None
     """Its outputs against those of the `float` stage."""
@@ -161,7 +161,7 @@ class RejectedOp:
     """An op that stays on the CPU. Quantize and dequantize ops and `getitem` are not listed."""
 
     op: str
-    site: Site
+    site: OpOrigin
     reason: str | None = None
     """In the partitioner's words. None where it gave none."""
     extra_partitions: int = 0
@@ -199,7 +199,7 @@ class LayerEstimate:
     cycles: int
     sram_bytes: int = 0
     macs: int = 0
-    site: Site | None = None
+    site: OpOrigin | None = None
 
 
 @dataclass(frozen=True, slots=True)

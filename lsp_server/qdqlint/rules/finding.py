@@ -29,8 +29,7 @@ class Finding:
     """None for the first line of the script."""
     message: str
     cause: Cause | None = None
-    run: int | None = None
-    """The index of the conversion."""
+    conversion_index: int | None = None
     layer: str | None = None
     harm: float = 0.0
     """Orders findings of one severity."""

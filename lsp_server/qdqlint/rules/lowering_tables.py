@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from qdqlint.report import Lowering
-from qdqlint.report.lowering import Comparison, Delegation, Estimate, Stage
+from qdqlint.report.lowering import Delegation, Estimate, Stage, StageComparison
 from qdqlint.rules.wording import counted, decibels, listed, number, percent, size
 
 _NONE = "–"
@@ -101,7 +101,7 @@ def _outcome(stage: Stage) -> str:
     return "rounding adds up" if comparison.accumulated else "matches"
 
 
-def _error(comparison: Comparison | None) -> str:
+def _error(comparison: StageComparison | None) -> str:
     deviation = comparison.deviation if comparison else None
     if not deviation or deviation.malformed:
         return _NONE

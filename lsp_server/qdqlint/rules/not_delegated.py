@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from qdqlint.report import Lowering, Report
-from qdqlint.report.lowering import RejectedOp, Site
+from qdqlint.report.lowering import OpOrigin, RejectedOp
 from qdqlint.rules.finding import Cause, Finding
 from qdqlint.rules.wording import counted, listed
 from qdqlint.settings import Settings
@@ -26,7 +26,7 @@ def check(report: Report, settings: Settings) -> Iterator[Finding]:
         # An integer backend rejects all of a float program, which has one cause and its own finding.
         if not lowering.delegation or lowering.float_of_run is not None:
             continue
-        by_site: dict[Site, list[RejectedOp]] = defaultdict(list)
+        by_site: dict[OpOrigin, list[RejectedOp]] = defaultdict(list)
         for op in lowering.delegation.rejected:
             by_site[op.site].append(op)
         for site, ops in by_site.items():

@@ -32,7 +32,14 @@ def check(report: Report, settings: Settings) -> Iterator[Finding]:
     for index, (conversion, before) in enumerate(zip(report.conversions, settings.baseline, strict=False)):
         then, now = before.sqnr_db, conversion.output.sqnr_db
         if change := "no longer measured" if then is not None and now is None else worsening(then, now):
-            yield Finding(CODE, "error", conversion.location, f"the output is {change}", run=index, harm=2.0)
+            yield Finding(
+                CODE,
+                "error",
+                conversion.location,
+                f"the output is {change}",
+                conversion_index=index,
+                harm=2.0,
+            )
         for layer in conversion.layers:
             if change := worsening(before.layers.get(layer.fqn), layer.own_sqnr_db):
                 place, message = place_of(layer, conversion), f"{layer.fqn}: {change}"

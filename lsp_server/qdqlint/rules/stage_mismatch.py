@@ -18,7 +18,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from qdqlint.report import Lowering, Output, Report
-from qdqlint.report.lowering import Comparison, Deviation, Stage, StageFailure
+from qdqlint.report.lowering import Deviation, Stage, StageComparison, StageFailure
 from qdqlint.rules.finding import Cause, Finding
 from qdqlint.rules.wording import counted, decibels
 from qdqlint.settings import Settings
@@ -63,7 +63,7 @@ def _failure(lowering: Lowering, stage: Stage, failure: StageFailure) -> Finding
     return Finding(CODE, "error", place, message, cause, lowering.run, site.layer if site else None)
 
 
-def _mismatch(lowering: Lowering, stage: Stage, comparison: Comparison, deviation: Deviation) -> Finding:
+def _mismatch(lowering: Lowering, stage: Stage, comparison: StageComparison, deviation: Deviation) -> Finding:
     where = f" for {lowering.destination}" * (stage.name in ("lowered", "serialized"))
     stages = f"the {stage.name} program{where} differs from the {comparison.against} one"
     overall = f"{_described(deviation)}; {decibels(comparison.sqnr_db)} on {stage.ran_on}"

@@ -28,4 +28,4 @@ def check(report: Report, settings: Settings) -> Iterator[Finding]:
             data = " of ".join(["a single sample"] * is_single + ["random noise"] * calibration.noise)
             what = "calibration used" if calibration.observers else "the inputs are"
             message = f"{what} {data}, so these figures say little about real data"
-            yield Finding(CODE, "information", conversion.location, message, run=index)
+            yield Finding(CODE, "information", conversion.location, message, conversion_index=index)

@@ -144,15 +144,18 @@ def _related(
 
 
 def _related_places(finding: Finding, view: DiagnosisView) -> Iterator[tuple[Location | None, str]]:
-    if finding.run is None:
+    if finding.conversion_index is None:
         return
-    conversion = view.report.conversions[finding.run]
+    conversion = view.report.conversions[finding.conversion_index]
     if name := finding.suggestion:
         definitions = (each.definition for each in conversion.tree if each.name == name)
         yield next(definitions, None), f"{name} is defined here"
-    elif layer := view.diagnosis.layer(finding.run, finding.layer):
+    elif layer := view.diagnosis.layer(finding.conversion_index, finding.layer):
         yield layer.definition, f"{layer.fqn} is defined here"
-        yield view.diagnosis.outline_location(finding.run, layer.fqn), "its line in the model's outline"
+        yield (
+            view.diagnosis.outline_location(finding.conversion_index, layer.fqn),
+            "its line in the model's outline",
+        )
         yield layer.library_definition, f"{layer.fqn} is built here"
         yield from ((call, f"{layer.fqn} is called here") for call in layer.calls)
         if layer.quantized and layer.override is not None:

@@ -57,7 +57,7 @@ def _diagnostic(diagnostic: Diagnostic, offers: Offers) -> dict[str, Any]:
         "path": diagnostic.path,
         "line": diagnostic.line,
         "column": diagnostic.span.start.column + 1,
-        "run": worst.run,
+        "run": worst.conversion_index,
         "layers": diagnostic.layers,
         "message": diagnostic.message,
         "cause": cause and cause.text,

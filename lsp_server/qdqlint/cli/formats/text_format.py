@@ -66,7 +66,8 @@ def _no_single_cause(view: DiagnosisView, index: int) -> list[str]:
     threshold_db = view.diagnosis.settings.sqnr_threshold_db
     output_db = view.report.conversions[index].output.sqnr_db
     is_explained = any(
-        each.run == index and each.severity in ("warning", "error") for each in view.diagnosis.findings
+        each.conversion_index == index and each.severity in ("warning", "error")
+        for each in view.diagnosis.findings
     )
     if output_db is None or output_db >= threshold_db or is_explained:
         return []

@@ -178,7 +178,7 @@ class Diagnosis:
     @cached_property
     def flagged_layers(self) -> set[tuple[int | None, str | None]]:
         """Those with a finding, by the index of their conversion and their name."""
-        return {(finding.run, finding.layer) for finding in self.findings}
+        return {(finding.conversion_index, finding.layer) for finding in self.findings}
 
     @cached_property
     def outline_diagnostics(self) -> list[Diagnostic]:
@@ -186,7 +186,9 @@ class Diagnosis:
             Diagnostic(outline.path, outline.span(finding.layer), finding.message, (finding,))
             for outline in self.outlines.values()
             for finding in self.findings
-            if finding.run == outline.conversion_index and finding.layer and finding.layer in outline.lines
+            if finding.conversion_index == outline.conversion_index
+            and finding.layer
+            and finding.layer in outline.lines
         ]
 
     def message(self, findings: list[Finding]) -> str:
@@ -200,8 +202,8 @@ class Diagnosis:
 
     def _message(self, findings: list[Finding]) -> str:
         worst, message = findings[0], findings[0].message
-        if len(self.report.conversions) > 1 and worst.run is not None:
-            message += f" [{self.report.conversions[worst.run].name}]"
+        if len(self.report.conversions) > 1 and worst.conversion_index is not None:
+            message += f" [{self.report.conversions[worst.conversion_index].name}]"
         others = [each.layer or each.message for each in findings[1:] if each.severity == worst.severity]
         others = [each for each in dict.fromkeys(others) if each not in (worst.layer, worst.message)]
         return f"{message}; also {listed(others)}" if others else message

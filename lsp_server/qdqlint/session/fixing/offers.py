@@ -91,9 +91,11 @@ class Offers:
         """The rule's own fix, or else the swaps for the finding's layer."""
         if finding.fix:
             return self._ranked([self._written(finding.fix)])
-        if finding.run is None or not (layer := self._view.diagnosis.layer(finding.run, finding.layer)):
+        if finding.conversion_index is None or not (
+            layer := self._view.diagnosis.layer(finding.conversion_index, finding.layer)
+        ):
             return []
-        return self.for_layer(finding.run, layer)
+        return self.for_layer(finding.conversion_index, layer)
 
     def for_layer(self, index: int, layer: Layer) -> list[Offer]:
         """Best first, and without those that were measured and do not help."""

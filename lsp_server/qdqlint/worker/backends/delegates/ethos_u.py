@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from qdqlint.report.lowering import Estimate, LayerEstimate, Site
+from qdqlint.report.lowering import Estimate, LayerEstimate, OpOrigin
 from qdqlint.worker.backends.delegates.backend import PartitionDetails, specs_of
 from qdqlint.worker.backends.delegates.tosa import INSTALL_ARM_TOOLS, CompiledFromTosa
 from qdqlint.worker.backends.isolation import NativeError, isolated
@@ -57,7 +57,7 @@ class EthosU(CompiledFromTosa):
 
 
 def _run_vela(
-    flatbuffer: bytes, flags: Sequence[str], by_tensor: Mapping[str, Site]
+    flatbuffer: bytes, flags: Sequence[str], by_tensor: Mapping[str, OpOrigin]
 ) -> tuple[Estimate, dict[str, bytes]]:
     """Vela reports on layers only when asked, so we compile again. `by_tensor` gives each tensor's layer."""
     with tempfile.TemporaryDirectory() as name:
@@ -99,7 +99,9 @@ def _estimate(row: Mapping[str, str], layers: tuple[LayerEstimate, ...]) -> Esti
     )
 
 
-def _layers(rows: Sequence[Mapping[str, str]], by_tensor: Mapping[str, Site]) -> tuple[LayerEstimate, ...]:
+def _layers(
+    rows: Sequence[Mapping[str, str]], by_tensor: Mapping[str, OpOrigin]
+) -> tuple[LayerEstimate, ...]:
     layers, site = [], None
     for row in reversed(rows):
         site = by_tensor.get(row["Name"], site)  # A tensor of Vela's own prepares the operation after it.

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
-from qdqlint.report.lowering import Comparison, Stage, StageFailure, StageName
+from qdqlint.report.lowering import Stage, StageComparison, StageFailure, StageName
 from qdqlint.worker.backends import nodes, runtime
 from qdqlint.worker.backends.delegates.registry import backend_of, destinations
 from qdqlint.worker.backends.isolation import NativeError, UnavailableError, isolated
@@ -95,9 +95,9 @@ class StageComparer:
         partitions = self.executor.programs[name].delegates.values() if name == "lowered" else ()
         return " and ".join(dict.fromkeys(backend_of(each).runs_on for each in partitions)) or None
 
-    def _compared(self, name: StageName, outputs: list[Leaves]) -> Comparison:
+    def _compared(self, name: StageName, outputs: list[Leaves]) -> StageComparison:
         against, expected = list(self._outputs.items())[-1]
-        comparison = Comparison(against, sqnr_of_outputs(expected, outputs))
+        comparison = StageComparison(against, sqnr_of_outputs(expected, outputs))
         if against in ("float", "transformed") and name != "transformed":
             return comparison
         described = self.executor.programs[against] if name == "transformed" else self.executor.exported

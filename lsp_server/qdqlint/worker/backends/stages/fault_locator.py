@@ -17,7 +17,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
-from qdqlint.report.lowering import Comparison, Deviation, Divergence, StageFailure, StageName, Tolerance
+from qdqlint.report.lowering import Deviation, Divergence, StageComparison, StageFailure, StageName, Tolerance
 from qdqlint.worker.backends import nodes
 from qdqlint.worker.backends.delegates.registry import missing_compiler
 from qdqlint.worker.backends.isolation import NativeError, isolated
@@ -41,7 +41,7 @@ class FaultLocator:
     layer_map: LayerMap
     tolerance: Tolerance
 
-    def between_graphs(self, comparison: Comparison, stage: StageName) -> Comparison:
+    def between_graphs(self, comparison: StageComparison, stage: StageName) -> StageComparison:
         """For two stages that both run in PyTorch, where every node can be read."""
         earlier, later = self.executor.programs[comparison.against], self.executor.programs[stage]
         pairs = counterparts(boundaries_of(earlier, self.layer_map), earlier, later)
@@ -56,7 +56,7 @@ class FaultLocator:
             return dataclasses.replace(comparison, unlocated="the graph does not say where its ops come from")
         return dataclasses.replace(comparison, divergence=divergence, accumulated=divergence is None)
 
-    def inside_delegates(self, comparison: Comparison, stage: StageName) -> Comparison:
+    def inside_delegates(self, comparison: StageComparison, stage: StageName) -> StageComparison:
         """For a stage that runs natively, against the edge program."""
         seen = comparison.deviation
         assert seen
@@ -99,7 +99,7 @@ class FaultLocator:
     def _boundaries(self) -> list[Node]:
         return boundaries_of(self.executor.programs["edge"], self.layer_map)
 
-    def _bisected(self, comparison: Comparison, stage: StageName) -> Comparison:
+    def _bisected(self, comparison: StageComparison, stage: StageName) -> StageComparison:
         assert comparison.deviation
         expected, _ = self._recorded(self.executor.programs["edge"], self._boundaries)
         deviations: dict[Node, Deviation] = {}

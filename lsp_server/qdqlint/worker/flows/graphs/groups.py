@@ -67,9 +67,6 @@ class OpGroup:
         return bool(self.parameters) or any(self.input_sites) or has_output
 
 
-Group = OpGroup
-
-
 def main_call(calls: list[OpGroup]) -> OpGroup:
     """The call that a layer is described by."""
     return next((call for call in calls if call.is_quantized), calls[0])
