@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from qdqlint.misspellings import SURELY_MEANT, did_you_mean, nearest
 from qdqlint.report.lowering import STAGES, StageName
-from qdqlint.suggestions import SURELY_MEANT, did_you_mean, nearest
 
 KEYS = ("min-sqnr-db", "max-partitions", *STAGES)
 _BOUNDS = ("at-least", "at-most")

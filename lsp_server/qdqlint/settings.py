@@ -14,12 +14,12 @@ from typing import Any, Literal
 
 from qdqlint import expectations
 from qdqlint.expectations import Expectations, read_expectations
+from qdqlint.misspellings import SURELY_MEANT, did_you_mean, nearest
 from qdqlint.printable import printable
 from qdqlint.report.baseline import BaselineConversion
 from qdqlint.report.lowering import Tolerance
 from qdqlint.report.messages import MEASURES, Measure, MeasureSettings
 from qdqlint.report.serialization import MalformedError, from_plain
-from qdqlint.suggestions import SURELY_MEANT, did_you_mean, nearest
 
 CODES = (
     "low-sqnr",

@@ -38,7 +38,7 @@ def watch_libraries() -> None:
     with adapting("torch", OPTIONAL):
         native_io.install()
     when_imported("torch", _watch_modules)
-    _run_on_import("transformers.generation.utils", f"{__name__}.in_place.language:wrap_generate")
+    _run_on_import("transformers.generation.utils", f"{__name__}.in_place.language_models:wrap_generate")
     for flow in FLOWS:
         register(flow, importlib.import_module(f"{__name__}.{flow}").HOOKS)
 

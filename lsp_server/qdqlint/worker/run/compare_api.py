@@ -14,7 +14,7 @@ from qdqlint.worker.analysis.analysis import Analysis
 from qdqlint.worker.analysis.script_state import script_state_set_aside
 from qdqlint.worker.capture.failures import UserCodeError
 from qdqlint.worker.compare.tensors import Batch
-from qdqlint.worker.flows.handmade import conversion_of
+from qdqlint.worker.flows.given_models import conversion_of
 
 RAISES_FOR_THE_SCRIPT = True
 

@@ -22,8 +22,8 @@ from qdqlint.worker.flows.eager.copies import float_copy, quantized_copy
 from qdqlint.worker.flows.eager.kernel_inputs import CallRecorder
 from qdqlint.worker.flows.eager.overrides import EagerOverrides
 from qdqlint.worker.flows.eager.pairing import EagerPair
-from qdqlint.worker.flows.frozen import call_model, frozen_copy
 from qdqlint.worker.flows.in_place.pair import LayerPair
+from qdqlint.worker.flows.model_copies import call_model, frozen_copy
 from qdqlint.worker.flows.observers import describe_calibration, describe_observer, is_observer, state_of
 from qdqlint.worker.flows.wrapping import Describe
 

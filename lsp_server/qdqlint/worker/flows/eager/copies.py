@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.ao.nn.quantized import FloatFunctional, QFunctional
 from torch.ao.quantization.quantize import _remove_qconfig
 
-from qdqlint.worker.flows.frozen import frozen_copy
+from qdqlint.worker.flows.model_copies import frozen_copy
 
 
 class FunctionalModule(nn.Module):

@@ -17,8 +17,8 @@ from qdqlint.worker.compare.statistics import energy
 from qdqlint.worker.compare.tensors import Batch, same_randomness
 from qdqlint.worker.flows.eager.kernels import takes_quantized
 from qdqlint.worker.flows.eager.mistakes import explain
-from qdqlint.worker.flows.frozen import call_model
 from qdqlint.worker.flows.in_place.pair import calling_line
+from qdqlint.worker.flows.model_copies import call_model
 from qdqlint.worker.flows.observers import dtype_name, over_whole_dtype, with_scales
 
 

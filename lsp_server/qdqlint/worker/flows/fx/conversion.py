@@ -15,7 +15,6 @@ from qdqlint.report import ConfigSource, Layer
 from qdqlint.worker.capture.batches import BatchStore
 from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.flows.config_history import RecordedOverride
-from qdqlint.worker.flows.frozen import call_model, frozen_copy, is_fake_quantized
 from qdqlint.worker.flows.fx.candidates import recipes_for
 from qdqlint.worker.flows.fx.graph import TracedGraph
 from qdqlint.worker.flows.fx.overrides import MappingOverrides
@@ -24,6 +23,7 @@ from qdqlint.worker.flows.fx.replica import Replica, observed_state
 from qdqlint.worker.flows.graphs.exports import Export
 from qdqlint.worker.flows.graphs.layers import describe_layers
 from qdqlint.worker.flows.graphs.sites import Sites
+from qdqlint.worker.flows.model_copies import call_model, frozen_copy, is_fake_quantized
 
 _QUANTIZED_INPUTS = (
     "The model takes quantized inputs. Float batches are quantized to their own range for it, "

@@ -21,11 +21,11 @@ from qdqlint.worker.capture.patching import wrap_if_present
 from qdqlint.worker.capture.usercode import user_location
 from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.flows import wrapping
-from qdqlint.worker.flows.frozen import detached_copy
 from qdqlint.worker.flows.fx import mappings
 from qdqlint.worker.flows.fx.conversion import FxPreparation, conversion_of
 from qdqlint.worker.flows.fx.replica import observed_state
 from qdqlint.worker.flows.graphs.exports import Export
+from qdqlint.worker.flows.model_copies import detached_copy
 from qdqlint.worker.flows.wrapping import arguments_of, attempt, call_paused
 
 

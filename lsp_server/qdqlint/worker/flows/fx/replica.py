@@ -19,9 +19,9 @@ from torch.fx.node import map_arg
 from qdqlint.report import QParams
 from qdqlint.worker import capture
 from qdqlint.worker.capture.patching import wrap
-from qdqlint.worker.flows.frozen import detached_copy
 from qdqlint.worker.flows.graphs import rounding
 from qdqlint.worker.flows.graphs.rounding import Rounding
+from qdqlint.worker.flows.model_copies import detached_copy
 from qdqlint.worker.flows.observers import (
     describe_observer,
     dtype_name,

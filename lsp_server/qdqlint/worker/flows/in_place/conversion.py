@@ -16,14 +16,14 @@ from qdqlint.worker.capture.constructions import origins_of
 from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.compare.model_pair import PassHook
 from qdqlint.worker.compare.tensors import Batch
-from qdqlint.worker.flows.frozen import call_model
-from qdqlint.worker.flows.in_place import language
+from qdqlint.worker.flows.in_place import language_models
 from qdqlint.worker.flows.in_place.candidates import build_shadows
 from qdqlint.worker.flows.in_place.layers import pair_layers
 from qdqlint.worker.flows.in_place.library import InPlaceLibrary
 from qdqlint.worker.flows.in_place.overrides import PlacedOverride, QuantizeCall, choice_for
 from qdqlint.worker.flows.in_place.pair import LayerPair, ModuleTreePair, calling_line, evaluating
 from qdqlint.worker.flows.in_place.snapshots import float_and_quantized, float_state
+from qdqlint.worker.flows.model_copies import call_model
 from qdqlint.worker.flows.overrides import ConfigChoice, Match, resolve, winner
 
 _NO_ROOM = "Float weights stay in memory, since no temporary folder takes them ({}). TMPDIR can name another."
@@ -53,7 +53,7 @@ def conversion_of(
         description=library.amend(captured.description, [call for _, call in calls], batches),
         calibration=batches,
         fake_quantized=None if trained is None else partial(models.run_other, trained),
-        replayable=language.replayable,
+        replayable=language_models.replayable,
     )
 
 
@@ -94,7 +94,7 @@ class _InPlacePair(ModuleTreePair):
 
     def __init__(self, reference: nn.Module, quantized: nn.Module, pairs: list[LayerPair]) -> None:
         super().__init__(reference, quantized, pairs)
-        self._widths = language.vocabularies(reference)
+        self._widths = language_models.vocabularies(reference)
         self._have_run: set[int] = set()
 
     def run_float(self, batch: Batch, hook: PassHook) -> Any:
@@ -102,19 +102,19 @@ class _InPlacePair(ModuleTreePair):
             for index in set(range(len(self.pairs))) - self._have_run:
                 module = self.pairs[index].reference
                 hooks.enter_context(module.register_forward_pre_hook(partial(self._locate, index)))
-            output = super().run_float(language.without_marker(batch), hook)
+            output = super().run_float(language_models.without_marker(batch), hook)
         if self.layers and not self._have_run:
             raise RuntimeError("none of the model's layers ran; is its `forward` replaced by a closure?")
-        return language.compared_output(output, batch, self._widths)
+        return language_models.compared_output(output, batch, self._widths)
 
     def run_quantized(self, batch: Batch, record: Callable[[int, Tensor], None]) -> Any:
-        output = super().run_quantized(language.without_marker(batch), record)
-        return language.compared_output(output, batch, self._widths)
+        output = super().run_quantized(language_models.without_marker(batch), record)
+        return language_models.compared_output(output, batch, self._widths)
 
     def run_other(self, model: nn.Module, batch: Batch) -> Any:
         with evaluating(model):
-            output = call_model(model, language.without_marker(batch))
-        return language.compared_output(output, batch, self._widths)
+            output = call_model(model, language_models.without_marker(batch))
+        return language_models.compared_output(output, batch, self._widths)
 
     def _locate(self, index: int, *_: Any) -> None:
         self._have_run.add(index)

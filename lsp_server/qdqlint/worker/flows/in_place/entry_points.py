@@ -20,7 +20,7 @@ from qdqlint.worker.capture.batches import BatchStore
 from qdqlint.worker.capture.calibration import calibration_of
 from qdqlint.worker.capture.usercode import is_user_file, stack, user_location
 from qdqlint.worker.compare.tensors import Batch
-from qdqlint.worker.flows.in_place import language
+from qdqlint.worker.flows.in_place import language_models
 from qdqlint.worker.flows.in_place.conversion import conversion_of
 from qdqlint.worker.flows.in_place.library import InPlaceLibrary
 from qdqlint.worker.flows.in_place.overrides import QuantizeCall
@@ -75,7 +75,7 @@ def record_early_batches(model: nn.Module) -> None:
     def receive(module: nn.Module, batch: Batch) -> None:
         if (batches := capture.state().fact(module, BatchStore)) is not None and (run := capture.listener()):
             with run.recording():
-                if kept := language.replayable(batch):
+                if kept := language_models.replayable(batch):
                     batches.add(kept)
 
     for owner in _owners(model):

@@ -16,9 +16,9 @@ from qdqlint.worker.capture.calibration import calibration_of
 from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.capture.patching import UnsupportedVersionError, wrap_if_present
 from qdqlint.worker.compare.tensors import Batch
-from qdqlint.worker.flows.frozen import call_model, frozen_copy, is_fake_quantized
 from qdqlint.worker.flows.graphs import ops
 from qdqlint.worker.flows.graphs.graph import SwitchableGraph, observers_by_node
+from qdqlint.worker.flows.model_copies import call_model, frozen_copy, is_fake_quantized
 from qdqlint.worker.flows.pt2e.conversion import Pt2ePreparation, conversion_of
 from qdqlint.worker.flows.wrapping import attempt, begin_calibration, call_paused, converting
 
