@@ -1,4 +1,5 @@
 import signal
+import sys
 
 import pytest
 
@@ -13,6 +14,8 @@ pytest_plugins = ["tests.quick"]
 def pytest_configure():
     # A background job ignores SIGINT, and the processes that tests interrupt would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Under PYTHONDONTWRITEBYTECODE, each process would spend seconds rewriting every assertion anew.
+    sys.dont_write_bytecode = False
 
 
 @pytest.fixture(scope="session")

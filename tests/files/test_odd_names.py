@@ -13,7 +13,7 @@ from lsprotocol import types
 from markdown_it import MarkdownIt
 
 from qdqlint import rules
-from qdqlint.api import StageComparison
+from qdqlint.api import Comparison
 from qdqlint.page.render import render
 from qdqlint.report import Module
 from qdqlint.server.markdown import escaped
@@ -134,7 +134,7 @@ def test_a_paragraph_of_markdown(text):
 def test_in_the_report_and_in_a_comparison(name):
     def pages(report):
         view = DiagnosisView(Diagnosis(report, Settings()), lambda path: parsed(SCRIPT))
-        comparison = StageComparison(report.conversions[0], tuple(rules.check(report, Settings())))
+        comparison = Comparison(report.conversions[0], tuple(rules.check(report, Settings())))
         return Page(render(view, None)), Page(comparison._repr_html_()), repr(comparison)
 
     (page, table, text), (plain_page, plain_table, plain_text) = map(pages, map(report_with, (name, "NAME")))
