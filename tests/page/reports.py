@@ -1,4 +1,4 @@
-"""Reports made by hand, and their pages."""
+"""Made-up reports, and their pages."""
 
 import struct
 

@@ -120,5 +120,5 @@ def test_the_range_is_the_same_wherever_it_is_stated():
     assert claimed["executorch"] == supported["executorch"]
     for library, (first, last) in versions.TESTED.items():
         assert f"| {library} | {first} | {last} |" in manual
-        if library != "executorch":  # Its newest asks for another torch, and is run by hand.
+        if library != "executorch":  # Its newest asks for another torch, and is not run in CI.
             assert f"{newest[library]}.".startswith(f"{last}.")
