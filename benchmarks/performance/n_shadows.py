@@ -20,6 +20,7 @@ from benchmarks.performance.contest import Converted
 from benchmarks.performance.forked import cost_of
 from benchmarks.performance.row import Row
 from benchmarks.pretrained import crops
+from qdqlint.report import Output
 from qdqlint.worker.analysis.script_state import script_state_set_aside
 from qdqlint.worker.compare.model_pair import ModelPair
 from qdqlint.worker.compare.observed import ObserverShadows, Recipe
@@ -68,7 +69,7 @@ def shadows(models: ModelPair, inputs: Sequence[Tensor]) -> object:
         run.calibrate(batches)
         for seed, batch in enumerate(batches):
             run.add(batch, seed, len(batches))
-        return run.attach(models.layers, None)
+        return run.attach(models.layers, Output())
 
 
 def rows() -> list[Row]:

@@ -23,10 +23,13 @@ from qdqlint.report.serialization import MalformedError, from_plain
 
 CODES = (
     "low-sqnr",
+    "model-changed",
+    "non-finite",
     "missing-qconfig",
     "unshadowable-op",
     "unused-override",
     "bad-calibration",
+    "calibration-mismatch",
     "weak-calibration",
     "not-delegated",
     "stage-mismatch",

@@ -87,7 +87,7 @@ class Measured:
         shadows.calibrate(self._batches)
         for seed, batch in enumerate(self._batches):
             shadows.add(batch, seed, len(self._batches))
-        return {layer.fqn: layer for layer in shadows.attach(self.run.layers, self.run.output.sqnr_db)}
+        return {layer.fqn: layer for layer in shadows.attach(self.run.layers, self.run.output)}
 
 
 def measure(model, inputs, config=None):

@@ -12,6 +12,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from benchmarks.brute_force import output_errors
+from qdqlint.report import Output
 from qdqlint.worker.compare import memory_budget, transfers
 from qdqlint.worker.compare.measure import Measurement
 from qdqlint.worker.compare.shadows import ShadowRun
@@ -152,7 +153,9 @@ def test_candidates_have_the_same_local_error_without_probes():
         shadows = ShadowRun(models, found, None)
         add(shadows)
         return [
-            each.local_sqnr_db for layer in shadows.attach(models.layers, None) for each in layer.candidates
+            each.local_sqnr_db
+            for layer in shadows.attach(models.layers, Output())
+            for each in layer.candidates
         ]
 
     with_probes = local_errors(lambda shadows: shadows.add(batch, 0, 1))

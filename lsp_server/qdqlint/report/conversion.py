@@ -6,11 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Literal
 
-from qdqlint.report.figures import Error
+from qdqlint.report.calibration import Calibration
 from qdqlint.report.fingerprint import Fingerprint
-from qdqlint.report.layer import Layer, WipedSlices
+from qdqlint.report.history import History
+from qdqlint.report.inventory import Inventory
+from qdqlint.report.layer import Layer
 from qdqlint.report.location import Location
 from qdqlint.report.lowering import Lowering
+from qdqlint.report.output import Output
 
 Scope = Literal["global", "name", "regex", "type", "operator", "nodes", "filter"]
 
@@ -64,20 +67,6 @@ class ConfigSource:
 
 
 @dataclass(frozen=True, slots=True)
-class Calibration:
-    """What the prepared model was given before it was converted, and what is wrong with that."""
-
-    batches: int = 0
-    samples: int = 0
-    observers: int = 0
-    fault: Literal["no data", "constant", "not finite"] | None = None
-    affected: tuple[str, ...] = ()
-    """The layers whose observers have the fault."""
-    noise: bool = False
-    """Whether the batches look like random numbers."""
-
-
-@dataclass(frozen=True, slots=True)
 class Inputs:
     """The batches that the models were compared on."""
 
@@ -90,30 +79,6 @@ class Inputs:
     @property
     def batches(self) -> int:
         return self.calibrated + self.held_out
-
-
-@dataclass(frozen=True, slots=True)
-class Output:
-    """The quantized model's output against the float model's, in `total` and for each tensor in `parts`."""
-
-    total: Error | None = None
-    parts: dict[str, Error] = field(default_factory=dict)
-    wiped: tuple[WipedSlices, ...] = ()
-    top1_agreement: float | None = None
-    kl_divergence: float | None = None
-    """Of a language model: KL(float ‖ quantized) of the next token, in nats, averaged over positions."""
-    next_token_agreement: float | None = None
-    float_metric: float | None = None
-    quantized_metric: float | None = None
-    converted_against_fake: Error | None = None
-    """Under QAT, the converted model against the fake-quantized one that was trained."""
-    fake_against_float: Error | None = None
-    is_void: bool = False
-    """Whether the float model's own output is NaN or inf throughout."""
-
-    @property
-    def sqnr_db(self) -> float | None:
-        return self.total.sqnr_db if self.total else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,6 +103,8 @@ class Conversion:
     """What could not be measured, and why."""
     fingerprint: Fingerprint | None = None
     """Of the float model's output, once all batches are compared."""
+    history: History = field(default_factory=History)
+    inventory: Inventory = field(default_factory=Inventory)
 
     @property
     def name(self) -> str:

@@ -5,9 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from qdqlint.report.candidate import Candidate
 from qdqlint.report.distribution import Distribution
 from qdqlint.report.figures import Error, QParams
 from qdqlint.report.location import Location
+from qdqlint.report.output import WipedSlices
 
 Role = Literal["input", "weight", "output"]
 Obstacle = Literal["random", "data-dependent shape", "stateful", "control flow", "opaque"]
@@ -48,37 +50,6 @@ class Evidence:
     """Other layers whose outputs feed the same observer."""
     distribution: Distribution | None = None
     """None where the values are not all finite."""
-
-
-@dataclass(frozen=True, slots=True)
-class Candidate:
-    """Another qconfig for a layer, run as a shadow beside the float layer."""
-
-    key: str
-    """The same in every layer and run. A dialect turns it into a config."""
-    name: str
-    local_sqnr_db: float
-    output_sqnr_db: float | None = None
-    """An estimate, from gradient probes."""
-    weight: QParams | None = None
-    activation: QParams | None = None
-    changes_activations: bool = False
-    weight_bytes: int = 0
-    loss: float | None = None
-    """The user's loss function, averaged over the batches."""
-    spelling: str | None = None
-    """The config as an expression, where the key alone does not determine it."""
-
-
-@dataclass(frozen=True, slots=True)
-class WipedSlices:
-    """A part of a model output that is lost although the total looks good."""
-
-    output: str
-    dim: int | None
-    """None where the whole of this output is lost."""
-    indices: tuple[int, ...]
-    sqnr_db: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,6 +98,8 @@ class Layer:
     impact: float | None = None
     alone_sqnr_db: float | None = None
     """The model's output with nothing quantized but what is charged to this layer."""
+    alone_kl: float | None = None
+    """The same as a KL divergence, for a language model."""
     alone_is_exact: bool = False
     wipes: tuple[WipedSlices, ...] = ()
     evidence: tuple[Evidence, ...] = ()

@@ -15,6 +15,8 @@ from qdqlint.report import Conversion, Inputs
 from qdqlint.report.messages import MEASURES, Depth, MeasureSettings
 from qdqlint.report.size_limits import MOST_LAYERS
 from qdqlint.worker.analysis.batch_selection import BatchSelection, LazyBatches, own_share
+from qdqlint.worker.analysis.evidence import with_evidence
+from qdqlint.worker.analysis.inventory import with_inventory
 from qdqlint.worker.analysis.random_inputs import is_noise, repeats_tokens
 from qdqlint.worker.capture.batches import BatchStore, StoredBatch
 from qdqlint.worker.capture.conversion import CapturedConversion
@@ -131,6 +133,8 @@ class Analysis:
         self._progress("Confirming the worst layers", None)
         self._measurement.confirm(self.batches)
         self._update()
+        self.result = with_evidence(self.result, self.captured, self.batches, self.ranks)
+        self.result = with_inventory(self.result, self.captured, self.batches, self.ranks)
         self._add_metric()
 
     def _agree_on_the_model(self) -> None:
@@ -227,7 +231,7 @@ class Analysis:
         if calibration.is_truncated:
             notes += (f"Candidates are calibrated on the first {len(calibration)} batches only.",)
         self.result = dataclasses.replace(
-            self.result, layers=shadows.attach(self.result.layers, self.result.output.sqnr_db), notes=notes
+            self.result, layers=shadows.attach(self.result.layers, self.result.output), notes=notes
         )
 
     def _loss(self, reference: torch.Tensor, candidate: torch.Tensor) -> float:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from qdqlint.report import Candidate, Layer
+from qdqlint.report import Candidate, Layer, Output
 from qdqlint.report.figures import noise_ratio, sqnr_db
 from qdqlint.worker.compare.devices import in_float64
 from qdqlint.worker.compare.model_pair import Call, ModelPair, PassHook, Shadow, Shadows
@@ -130,12 +130,12 @@ class ShadowRun:
         for shadow in self._shadows.by_layer[call.layer]:
             add(shadow.candidate.key, shadow.run(call))
 
-    def attach(self, layers: Sequence[Layer], output_sqnr_db: float | None) -> tuple[Layer, ...]:
+    def attach(self, layers: Sequence[Layer], output: Output) -> tuple[Layer, ...]:
         """The layers with their candidates filled in."""
         filled = list(layers)
         for index, shadows in self._shadows.by_layer.items():
             measured = (each for each in shadows if (index, each.candidate.key) in self._sums)
-            candidates = (self._candidate(index, layers[index], each, output_sqnr_db) for each in measured)
+            candidates = (self._candidate(index, layers[index], each, output.sqnr_db) for each in measured)
             filled[index] = dataclasses.replace(layers[index], candidates=tuple(candidates))
         return tuple(filled)
 

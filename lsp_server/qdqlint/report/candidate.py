@@ -1,0 +1,27 @@
+"""The estimated effect of another qconfig."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from qdqlint.report.figures import QParams
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    """Another qconfig for a layer, run as a shadow beside the float layer."""
+
+    key: str
+    """The same in every layer and run. A dialect turns it into a config."""
+    name: str
+    local_sqnr_db: float
+    output_sqnr_db: float | None = None
+    """An estimate, from gradient probes."""
+    weight: QParams | None = None
+    activation: QParams | None = None
+    changes_activations: bool = False
+    weight_bytes: int = 0
+    loss: float | None = None
+    """The user's loss function, averaged over the batches."""
+    spelling: str | None = None
+    """The config as an expression, where the key alone does not determine it."""

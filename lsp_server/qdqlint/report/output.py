@@ -1,0 +1,48 @@
+"""The figures of the model's output."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from qdqlint.report.figures import Error
+
+
+@dataclass(frozen=True, slots=True)
+class WipedSlices:
+    """A part of a model output that is lost although the total looks good."""
+
+    output: str
+    dim: int | None
+    """None where the whole of this output is lost."""
+    indices: tuple[int, ...]
+    sqnr_db: float
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    """The quantized model's output against the float model's, in `total` and for each tensor in `parts`."""
+
+    total: Error | None = None
+    parts: dict[str, Error] = field(default_factory=dict)
+    wiped: tuple[WipedSlices, ...] = ()
+    top1_agreement: float | None = None
+    kl_divergence: float | None = None
+    """Of a language model: KL(float ‖ quantized) of the next token, in nats, averaged over positions."""
+    next_token_agreement: float | None = None
+    perplexity: float | None = None
+    """Of the quantized model, on the compared tokens."""
+    float_perplexity: float | None = None
+    loss: Literal["squared-error", "kl"] = "squared-error"
+    """What each layer's impact is a share of."""
+    float_metric: float | None = None
+    quantized_metric: float | None = None
+    converted_against_fake: Error | None = None
+    """Under QAT, the converted model against the fake-quantized one that was trained."""
+    fake_against_float: Error | None = None
+    is_void: bool = False
+    """Whether the float model's own output is NaN or inf throughout."""
+
+    @property
+    def sqnr_db(self) -> float | None:
+        return self.total.sqnr_db if self.total else None
