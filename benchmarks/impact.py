@@ -23,6 +23,7 @@ from qdqlint.report import Layer
 from qdqlint.worker.compare.impact import Impact
 from qdqlint.worker.compare.measure import Measurement
 from qdqlint.worker.compare.model_pair import ModelPair
+from qdqlint.worker.compare.probes import Probes
 from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.compare.trace import NoiseTrace, float_pass
 from qdqlint.worker.flows.graphs.graph import SwitchableGraph, observers_by_node
@@ -77,11 +78,11 @@ def table_row(name: str) -> list[str]:
 
     # First, so that it pays for rounding the weights.
     with timed("probes"):
-        impact = Impact(models.layers, len(batches))
+        impact = Impact(models.layers)
         for seed, batch in enumerate(batches):
             trace = NoiseTrace()
             outputs = float_pass(models, batch, seed, trace, gradients=True)
-            impact.add(trace.noises, outputs, seed)
+            impact.add(trace.noises, Probes(outputs, len(batches), seed), seed)
     del trace, outputs
 
     with timed("comparison"):

@@ -8,10 +8,10 @@ from operator import attrgetter
 from qdqlint.fixes import lowering_effects
 from qdqlint.fixes.controls import breakage
 from qdqlint.fixes.estimates import HELPS_DB, EstimatedEffect
-from qdqlint.report import Candidate, Conversion, Layer, Report
+from qdqlint.report import Candidate, Conversion, Layer, Output, Report
 from qdqlint.report.layer import FLOAT
 from qdqlint.rules.fix_types import Fix, SetConfig
-from qdqlint.rules.wording import decibels, listed, size
+from qdqlint.rules.wording import decibels, listed, number, size
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,8 @@ class MeasuredEffect:
     """Why the edit is not offered."""
     restores: bool = False
     """Whether wiped-out slices of the output are back."""
+    quality_db: float | None = None
+    """What fixes are ranked by: `Output.quality_db`."""
 
 
 def output_change(before: float | None, after: float | None, about: bool = False) -> str:
@@ -33,9 +35,19 @@ def output_change(before: float | None, after: float | None, about: bool = False
     return f"output {decibels(before).removesuffix(' dB')} → {'about ' * about}{decibels(after)}"
 
 
+def loss_change(before: Output, after: Output) -> str:
+    """A language model's SQNR may fall while its predictions get better, so their divergence comes first."""
+    output = output_change(before.sqnr_db, after.sqnr_db)
+    if before.loss != "kl" or before.kl_divergence is None or after.kl_divergence is None:
+        return output
+    return f"KL {number(before.kl_divergence)} → {number(after.kl_divergence)}, {output}"
+
+
 def describe_estimate(estimate: EstimatedEffect, report: Report) -> str:
     conversion = report.conversions[estimate.fix.conversion_index]
     output = output_change(conversion.output.sqnr_db, estimate.sqnr_db(conversion), about=True)
+    if conversion.output.loss == "kl" and (before := conversion.output.kl_divergence) is not None:
+        output = f"KL {number(before)} → about {number(before * estimate.remaining)}"
     risks = lowering_effects.risks(estimate.fix, report)
     return ", ".join([output, size(estimate.added_bytes, signed=True), *risks])
 
@@ -57,25 +69,27 @@ def measured_effect(fix: Fix, baseline: Report, trial: Report) -> MeasuredEffect
     for index, (old, new) in enumerate(zip(baseline.conversions, trial.conversions, strict=True)):
         old_db, new_db = old.output.sqnr_db, new.output.sqnr_db
         if index != fix.conversion_index and (old_db != new_db or others_changed(SetConfig(index), old, new)):
-            parts.append(f"also changes {old.name}: {output_change(old_db, new_db)}")
+            parts.append(f"also changes {old.name}: {loss_change(old.output, new.output)}")
 
     objection = unmet_promise(promised, before, after)
     is_for_accuracy = any(keys != ("default",) for keys in promised.layers.values()) or promised.everywhere
     if is_for_accuracy and not restores and not _improves(before, after):
         objection = objection or f"it does not help ({parts[0]})"
-    return MeasuredEffect(after.output.sqnr_db, ", ".join(parts), objection, restores)
+    return MeasuredEffect(
+        after.output.sqnr_db, ", ".join(parts), objection, restores, after.output.quality_db
+    )
 
 
 def figures_changed(before: Conversion, after: Conversion) -> list[str]:
-    output = output_change(before.output.sqnr_db, after.output.sqnr_db)
+    output = loss_change(before.output, after.output)
     return [output, size(after.weight_bytes - before.weight_bytes, signed=True)]
 
 
 def _improves(before: Conversion, after: Conversion) -> bool:
-    if before.output.sqnr_db is None or after.output.sqnr_db is None:
+    old_db, new_db = before.output.quality_db, after.output.quality_db
+    if old_db is None or new_db is None:
         return not before.inputs.batches  # Without inputs, only the promise can be checked.
-    gains = after.output.sqnr_db >= before.output.sqnr_db + HELPS_DB
-    return gains and _lost_slices(after) <= _lost_slices(before)
+    return new_db >= old_db + HELPS_DB and _lost_slices(after) <= _lost_slices(before)
 
 
 def _lost_slices(conversion: Conversion) -> int:

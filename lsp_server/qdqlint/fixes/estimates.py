@@ -10,6 +10,8 @@ from functools import cache, cached_property
 from qdqlint.report import Candidate, Conversion, Layer, Location, QParams, figures
 from qdqlint.report.figures import noise_ratio
 from qdqlint.report.layer import CUSTOM, FLOAT
+from qdqlint.report.output import Loss
+from qdqlint.report.shares import impact_shares
 from qdqlint.rules.fix_types import Keys, SetConfig
 
 HELPS_DB = 0.2
@@ -26,14 +28,19 @@ class EstimatedEffect:
 
     fix: SetConfig
     gain: float
-    """The estimated part of the output error that goes away."""
+    """The estimated part of the loss that goes away."""
     added_bytes: int
     float_macs: float
     """The compute that leaves integer arithmetic."""
 
+    @property
+    def remaining(self) -> float:
+        return max(1 - self.gain, 1e-6)
+
     def sqnr_db(self, conversion: Conversion) -> float | None:
+        """For a gain in squared error."""
         before = conversion.output.sqnr_db
-        return None if before is None else figures.sqnr_db(1, noise_ratio(before) * max(1 - self.gain, 1e-6))
+        return None if before is None else figures.sqnr_db(1, noise_ratio(before) * self.remaining)
 
 
 def ranked_candidates(layer: Layer) -> list[Candidate]:
@@ -43,6 +50,8 @@ def ranked_candidates(layer: Layer) -> list[Candidate]:
         mends_the_weight = not candidate.changes_activations and _is_clearly_better(layer, candidate)
         leads = mends_the_weight and not _suffers_in_activations(layer)
         figure = candidate.local_sqnr_db if candidate.output_sqnr_db is None else candidate.output_sqnr_db
+        if candidate.output_kl is not None:
+            figure = figures.sqnr_db(1, candidate.output_kl)
         return candidate.key == FLOAT, candidate.loss or 0.0, not leads, -figure
 
     return sorted(layer.candidates, key=rank)
@@ -74,9 +83,15 @@ def _suffers_in_activations(layer: Layer) -> bool:
 
 
 class Estimator:
-    """Makes fixes of one conversion's candidates. A swap is a fix that gives layers one of them."""
+    """Makes fixes of one conversion's candidates. A swap is a fix that gives layers one of them.
 
-    def __init__(self, conversion: Conversion, index: int) -> None:
+    Gains are parts of `loss`, which by default is the one that the model is judged by.
+    """
+
+    def __init__(self, conversion: Conversion, index: int, loss: Loss | None = None) -> None:
+        self._loss = loss or conversion.output.loss
+        shares = impact_shares(conversion.layers, conversion.output, self._loss)
+        self._shares = {layer.fqn: share for layer, share in zip(conversion.layers, shares, strict=True)}
         self._conversion = conversion
         self._index = index
         self._layers = conversion.layers_by_name()
@@ -145,7 +160,7 @@ class Estimator:
             return None
         gain = sum(self._gain(self._layers[name], each) for name, each in members.items())
         if all(map(_ends_static_activations, members.values())):
-            gain += sum(each.impact or 0.0 for each in self._left_in_float_by(members))
+            gain += sum(self._shares[each.fqn] or 0.0 for each in self._left_in_float_by(members))
         return self._costed(members, gain, everywhere=(key,))
 
     def _left_in_float_by(self, members: dict[str, Candidate]) -> list[Layer]:
@@ -178,9 +193,13 @@ class Estimator:
         return EstimatedEffect(fix, min(gain, 1.0), added, macs)
 
     def _gain(self, layer: Layer, candidate: Candidate) -> float:
-        before, after = self._conversion.output.sqnr_db, candidate.output_sqnr_db
-        if candidate.key == FLOAT and layer.impact is not None:
-            return layer.impact
+        if candidate.key == FLOAT and (share := self._shares[layer.fqn]) is not None:
+            return share
+        output = self._conversion.output
+        if self._loss == "kl":
+            now, then = output.kl_divergence, candidate.output_kl
+            return 1 - then / now if now and then is not None else 0.0
+        before, after = output.sqnr_db, candidate.output_sqnr_db
         return 0.0 if before is None or after is None else 1 - noise_ratio(after - before)
 
     def _is_promising(self, layer: Layer, candidate: Candidate) -> bool:

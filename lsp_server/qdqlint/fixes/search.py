@@ -12,6 +12,7 @@ from qdqlint.fixes.titles import config_title
 from qdqlint.report import Conversion
 from qdqlint.report.figures import noise_ratio
 from qdqlint.report.messages import Depth
+from qdqlint.report.output import Loss
 from qdqlint.rules.fix_types import SetConfig
 
 _ROUNDS = 14
@@ -37,6 +38,13 @@ class Goal:
     def score(self, conversion: Conversion) -> float:
         value = self.measure(conversion)
         return float("-inf") if value is None else value if self.maximize else -value
+
+    def loss(self, conversion: Conversion) -> Loss:
+        """What the search steers by."""
+        return "squared-error" if self.is_sqnr else conversion.output.loss
+
+    def quality_db(self, conversion: Conversion) -> float:
+        return (conversion.output.sqnr_db if self.is_sqnr else conversion.output.quality_db) or 0.0
 
     def is_met(self, conversion: Conversion) -> bool:
         return self.score(conversion) >= (self.target if self.maximize else -self.target)
@@ -141,12 +149,13 @@ class Search:
         return result
 
     def _is_progress(self, before: Conversion, after: Conversion) -> bool:
-        gains = (after.output.sqnr_db or 0.0) > (before.output.sqnr_db or 0.0) + 0.05
+        gains = self._goal.quality_db(after) > self._goal.quality_db(before) + 0.05
         return gains or self._goal.is_met(after)
 
     def _choose(self, fix: SetConfig, now: Conversion, refuted: list[SetConfig]) -> list[EstimatedEffect]:
         """Greedy by gain for cost, where gain beyond the need counts for nothing."""
-        swaps = [swap for swap in Estimator(now, fix.conversion_index).all_swaps() if swap.fix not in refuted]
+        estimator = Estimator(now, fix.conversion_index, self._goal.loss(now))
+        swaps = [swap for swap in estimator.all_swaps() if swap.fix not in refuted]
         need = self._goal.needed_gain(now)
         # A swap that hardly helps is not worth a line of config, even when it is free.
         least = min(need, max((swap.gain for swap in swaps), default=0.0)) / 10

@@ -25,3 +25,9 @@ class Candidate:
     """The user's loss function, averaged over the batches."""
     spelling: str | None = None
     """The config as an expression, where the key alone does not determine it."""
+    output_kl: float | None = None
+    """For a language model, the like estimate of its KL divergence."""
+    parameters: tuple[str, ...] = ()
+    """The layer's weights that the config has to name, since the library knows no such layer."""
+    setup: str | None = None
+    """A call of one of the model's methods, without which it cannot run with this config."""

@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-from qdqlint.report.figures import Error
+from qdqlint.report.figures import Error, sqnr_db
+
+Loss = Literal["squared-error", "kl"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +35,7 @@ class Output:
     perplexity: float | None = None
     """Of the quantized model, on the compared tokens."""
     float_perplexity: float | None = None
-    loss: Literal["squared-error", "kl"] = "squared-error"
+    loss: Loss = "squared-error"
     """What each layer's impact is a share of."""
     float_metric: float | None = None
     quantized_metric: float | None = None
@@ -46,3 +48,10 @@ class Output:
     @property
     def sqnr_db(self) -> float | None:
         return self.total.sqnr_db if self.total else None
+
+    @property
+    def quality_db(self) -> float | None:
+        """`loss` in dB, where higher is better, so that a gain means the same for both losses."""
+        if self.loss == "kl" and self.kl_divergence is not None:
+            return sqnr_db(1, self.kl_divergence)
+        return self.sqnr_db

@@ -15,7 +15,7 @@ from qdqlint.fixes.search import Goal, Search
 from qdqlint.fixes.titles import config_title, phrases
 from qdqlint.fixes.writing import edits_for
 from qdqlint.printable import printable
-from qdqlint.report import Conversion, Location, Report
+from qdqlint.report import Conversion, Location, Output, Report
 from qdqlint.report.messages import Depth
 from qdqlint.rules.fix_types import SetConfig
 from qdqlint.rules.wording import capitalized, counted, decibels, listed, number, percent, with_line
@@ -62,7 +62,11 @@ def goal_of(settings: Settings, target_sqnr_db: float | None, target_metric: flo
         return Goal(
             target_metric, attrgetter("output.quantized_metric"), maximize=settings.metric_goal == "max"
         )
-    return Goal(target_metric, attrgetter("output.top1_agreement"))
+    return Goal(target_metric, lambda conversion: _agreement(conversion.output))
+
+
+def _agreement(output: Output) -> float | None:
+    return output.next_token_agreement if output.top1_agreement is None else output.top1_agreement
 
 
 def bring_up_to_date(session: Session, callbacks: RunCallbacks, anew: bool = False) -> None:
@@ -225,8 +229,11 @@ class Fixer:
         ):
             before_after = f"{number(old.quantized_metric)} → {number(new.quantized_metric)}"
             parts.append(f"metric {before_after} (float: {number(old.float_metric)})")
-        elif old.top1_agreement is not None:
-            parts.append(f"top-1 agreement {percent(old.top1_agreement)} → {percent(new.top1_agreement)}")
+        elif _agreement(old) is not None:
+            parts.append(f"top-1 agreement {percent(_agreement(old))} → {percent(_agreement(new))}")
+        if old.perplexity is not None and new.perplexity is not None and old.float_perplexity is not None:
+            before_after = f"{number(old.perplexity)} → {number(new.perplexity)}"
+            parts.append(f"perplexity {before_after} (float: {number(old.float_perplexity)})")
         return f"{before.name if len(self._baseline.conversions) > 1 else 'Measured'}: {', '.join(parts)}."
 
 

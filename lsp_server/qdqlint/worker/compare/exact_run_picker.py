@@ -5,16 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from qdqlint.report.figures import noise_ratio
 from qdqlint.worker.compare.impact import ExactRun, Impact
-from qdqlint.worker.compare.statistics import ErrorSums
 
 MOST_EXACT_RUNS = 48
 _TOP = 3
 _WORTH_CONFIRMING = 0.2
-_ALARMING_DB = 23.0
-"""A layer that alone seems to take the output under this is about to be reported, or to just escape that."""
-_MOST_ALARMING = 5
 _LISTED = 10
 """Spare runs go to the question of which layers are among this many worst."""
 _BORDERLINE_FACTOR = 3.0
@@ -56,17 +51,20 @@ class ExactRunPicker:
         self._budget = _PASSES_PER_LAYER * len(impact.noisy) - _TRACE_PASSES - impact.probes
         self._checked = len(impact.spot_checks(0))
 
-    def confirm(self, nonlinear: Sequence[int], worst_first: Sequence[int], output: ErrorSums) -> None:
-        """`nonlinear` layers are always run, since a gradient says little about them."""
+    def confirm(
+        self, nonlinear: Sequence[int], alarming: Sequence[int], worst_first: Sequence[int], loss: float
+    ) -> None:
+        """`nonlinear` layers are always run, since a gradient says little about them.
+
+        `alarming` ones are about to be reported. `loss` is that of the whole quantized model.
+        """
         impact = self._impact
         worthwhile = _WORTH_CONFIRMING * impact.total_energy() if len(impact.noisy) > _TOP else 0.0
-        ranked = sorted(sorted(impact.noisy), key=impact.estimate, reverse=True)
-        largest, alarming = ranked[:_TOP], output.signal * noise_ratio(_ALARMING_DB)
+        largest = impact.ranked()[:_TOP]
         top = largest[:1] + [each for each in largest[1:] if impact.estimate(each) >= worthwhile]
-        reported = [each for each in ranked[:_MOST_ALARMING] if impact.estimate(each) > alarming]
         unmeasured = [layer for layer in worst_first if impact.energy(layer) is None]
 
-        checked, whole = self._spot_checks([*top, *reported]), self._all_batches([*nonlinear, *unmeasured])
+        checked, whole = self._spot_checks([*top, *alarming]), self._all_batches([*nonlinear, *unmeasured])
         self._run([*checked, *whole, *self._dominant_batches()])
         self._run(
             self._spot_checks(self._before_misses(top, _MISSED)),
@@ -77,7 +75,7 @@ class ExactRunPicker:
         ]
         self._run(run for layer in useless for run in impact.runs_of(layer))
         # Some of the error may take a path that has no gradient, beside one that has.
-        while not output.noise <= _UNEXPLAINED * impact.total_energy():
+        while not loss <= _UNEXPLAINED * impact.total_energy():
             if not self._run(self._all_batches(self._unconfirmed(worst_first)[:_SEARCH_STEP])):
                 break
 

@@ -13,7 +13,6 @@ from qdqlint.report import Layer
 from qdqlint.worker.compare.model_pair import Site
 from qdqlint.worker.compare.probes import Probes
 from qdqlint.worker.compare.statistics import energy_parts, total
-from qdqlint.worker.compare.tensors import Outputs
 from qdqlint.worker.compare.trace import Noise
 from qdqlint.worker.compare.transfers import Computation, TransferQueue
 
@@ -25,16 +24,14 @@ ExactRun = tuple[int, int]
 
 
 class Impact:
-    """The squared output error that each layer and site causes.
+    """The loss that each layer and site causes at the output: squared error, or KL divergence.
 
-    It is estimated from probes, and exact where that was run. `batch_count` is about how many batches will
-    come, which sets how many probes each one gets.
+    It is estimated from probes, and exact where that was run.
     """
 
-    def __init__(self, layers: Sequence[Layer], batch_count: int) -> None:
+    def __init__(self, layers: Sequence[Layer]) -> None:
         self._is_convolution = [layer.op.startswith("conv") for layer in layers]
         self.probes = 0
-        self.batch_count = batch_count
         self._seeds: list[int] = []
         self.estimates: dict[ExactRun, float] = defaultdict(float)
         self.results: dict[ExactRun, float] = {}
@@ -44,28 +41,27 @@ class Impact:
         """The layers that round anything."""
         self.by_site: dict[Site, float] = defaultdict(float)
         self.failure: str | None = None
-        """Why a backward pass failed."""
+        """Why there are no gradients."""
 
-    def add(self, noises: list[Noise], outputs: Outputs, seed: int, counted: Outputs | None = None) -> None:
-        """`counted` narrows outputs to some positions."""
+    def add(self, noises: list[Noise], probes: Probes | None, seed: int, keeps_graph: bool = False) -> None:
+        """`keeps_graph` leaves the pass to the probes of another loss."""
         self._seeds.append(seed)
         transfers = TransferQueue()
         transfers.start(self._finding_noisy(noises))
-        if outputs and not self.failure:
-            probes = Probes(outputs, self.batch_count, seed, counted)
+        if probes and not self.failure:
             self.probes = max(self.probes, probes.count)
             try:
-                for gradients in probes.gradients([noise.edge for noise in noises]):
+                for gradients in probes.gradients([noise.edge for noise in noises], keeps_graph):
                     transfers.start(self._adding_probe(probes, noises, gradients))
                     transfers.finish()
                     del gradients  # Or two sets of them would be alive during the next backward pass.
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:
-                self._fail(str(error).partition("\n")[0])
+                self.fail(str(error).partition("\n")[0])
         transfers.finish()
 
-    def _fail(self, reason: str) -> None:
+    def fail(self, reason: str) -> None:
         # Estimates that lack some batches cannot stand beside exact runs over all of them.
         self.estimates.clear()
         self.failure = reason
@@ -116,7 +112,7 @@ class Impact:
         for site, output_error in other.by_site.items():
             self.by_site[own_sites[site]] += output_error
         if reason := self.failure or other.failure:
-            self._fail(reason)
+            self.fail(reason)
 
     def energy(self, layer: int) -> float | None:
         """None for a layer that makes noise which neither a gradient nor an exact run has followed."""
@@ -133,6 +129,10 @@ class Impact:
 
     def estimate(self, layer: int) -> float:
         return sum(self.estimates[run] for run in self.runs_of(layer))
+
+    def ranked(self) -> list[int]:
+        """The layers that round anything, the largest estimate first."""
+        return sorted(sorted(self.noisy), key=self.estimate, reverse=True)
 
     def add_results(self, results: Mapping[ExactRun, float]) -> None:
         self.results.update(results)

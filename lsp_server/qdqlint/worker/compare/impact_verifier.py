@@ -7,20 +7,30 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import accumulate, product
+from typing import TypeVar
 
 from qdqlint.report import WipedSlices
-from qdqlint.report.figures import sqnr_db
+from qdqlint.report.figures import noise_ratio, sqnr_db
+from qdqlint.report.output import Loss
 from qdqlint.worker.compare.exact_run_picker import MOST_EXACT_RUNS, ExactRunPicker
 from qdqlint.worker.compare.impact import ExactRun, Impact
 from qdqlint.worker.compare.model_pair import ModelPair, Site
 from qdqlint.worker.compare.outputs import positions_of, total_noise
+from qdqlint.worker.compare.predictions import total_divergence
+from qdqlint.worker.compare.probes import Probes
 from qdqlint.worker.compare.rank_group import RankGroup
 from qdqlint.worker.compare.resumable_pass import ResumablePass
 from qdqlint.worker.compare.statistics import energy
 from qdqlint.worker.compare.tensors import Batch, Outputs
+from qdqlint.worker.compare.tokens import Tokens
 from qdqlint.worker.compare.totals import Totals
 from qdqlint.worker.compare.trace import NoiseTrace, float_pass
 
+T = TypeVar("T")
+
+_ALARMING_DB = 23.0
+"""A layer that alone seems to take the output under this is about to be reported, or to just escape that."""
+_MOST_ALARMING = 5
 _NONLINEAR_DB = 10.0
 """Below this local SQNR an error is no small perturbation, and a gradient says little about it."""
 _MOST_NONLINEAR = 8
@@ -39,7 +49,7 @@ class ImpactVerifier:
 
     models: ModelPair
     totals: Totals
-    impact: Impact
+    impacts: Mapping[Loss, Impact]
     batches: Mapping[int, Callable[[], Batch]]
     """Loads each of this rank's batches, by its seed."""
     references: Mapping[int, Outputs]
@@ -50,8 +60,12 @@ class ImpactVerifier:
         masked = {site.layer for site, ranges in self.totals.ranges.items() if ranges.mask is not None}
         broken = [each for each in self._worst_first if self._local_db(each) < _NONLINEAR_DB]
         nonlinear = broken[:_MOST_NONLINEAR] + sorted(masked)
-        picker = ExactRunPicker(self.impact, self._run_on_all_ranks, self._costs)
-        picker.confirm(nonlinear, self._worst_first, self.totals.outputs.total)
+        outputs, squared = self.totals.outputs, self.impacts["squared-error"]
+        limit = outputs.total.signal * noise_ratio(_ALARMING_DB)
+        alarming = [each for each in squared.ranked()[:_MOST_ALARMING] if squared.estimate(each) > limit]
+        loss = outputs.predictions.divergence if outputs.loss == "kl" else outputs.total.noise
+        picker = ExactRunPicker(self.impacts[outputs.loss], self._run_on_all_ranks, self._costs)
+        picker.confirm(nonlinear, alarming, self._worst_first, loss)
 
     def layer_that_wipes(self, wiped: WipedSlices) -> int | None:
         site = self._site_that_wipes(wiped, list(self.batches)[:_BLAME_BATCHES])
@@ -75,31 +89,45 @@ class ImpactVerifier:
         return sqnr_db(local.signal, local.noise)
 
     def _run_on_all_ranks(self, runs: Sequence[ExactRun]) -> dict[ExactRun, float]:
-        own = self._run_exactly(total_noise, [run for run in runs if run[1] in self.batches])
-        return {run: noise for found in self.ranks.gather(own) for run, noise in found.items()}
+        """Gives the loss that the runs were picked by. A language model's squared error comes with it."""
+        own = self._run_exactly(self._losses, [run for run in runs if run[1] in self.batches])
+        results = {run: losses for found in self.ranks.gather(own) for run, losses in found.items()}
+        if (loss := self.totals.outputs.loss) == "kl":
+            self.impacts["squared-error"].add_results({run: x["squared-error"] for run, x in results.items()})
+        return {run: losses[loss] for run, losses in results.items()}
+
+    def _losses(self, batch: Batch, reference: Outputs, other: Outputs) -> dict[Loss, float]:
+        losses: dict[Loss, float] = {"squared-error": total_noise(reference, other)}
+        if self.totals.outputs.loss == "kl":
+            logits = Tokens(self.models.signature, batch).logits_among(reference)
+            assert logits
+            losses["kl"] = total_divergence(reference[logits], other[logits])
+        return losses
 
     def _run_exactly(
-        self, noise: Callable[[Outputs, Outputs], float], runs: Sequence[ExactRun]
-    ) -> dict[ExactRun, float]:
+        self, measure: Callable[[Batch, Outputs, Outputs], T], runs: Sequence[ExactRun]
+    ) -> dict[ExactRun, T]:
         exact, comparable = {}, self.totals.outputs.comparable
         for seed in sorted({seed for _, seed in runs}):
-            layers = [layer for layer, batch in runs if batch == seed]
+            layers = [layer for layer, each in runs if each == seed]
             # Recording the float pass pays only if several runs resume from it.
             resumes = sum(1 - self._costs[layer] for layer in layers) >= 1
             known = None if resumes else self.references.get(seed)
-            recorded = ResumablePass(self.models, self.batches[seed](), seed, known)
+            batch = self.batches[seed]()
+            recorded = ResumablePass(self.models, batch, seed, known)
             reference = comparable(recorded.reference)
             for layer in layers:
-                exact[layer, seed] = noise(reference, comparable(recorded.with_only(layer)))
+                exact[layer, seed] = measure(batch, reference, comparable(recorded.with_only(layer)))
         return exact
 
     def _site_that_wipes(self, wiped: WipedSlices, seeds: Sequence[int]) -> Site | None:
         """Probes the lost slices alone, or where no gradient leaves them, runs the layers one by one."""
-        name, impact = wiped.output, Impact(self.models.layers, len(seeds))
-        for seed in seeds:
+        name, impact = wiped.output, Impact(self.models.layers)
+        for seed in () if self.impacts["squared-error"].failure else seeds:
             trace = NoiseTrace()
             output = float_pass(self.models, self.batches[seed](), seed, trace, gradients=True)[name]
-            impact.add(trace.noises, {name: output}, seed, {name: positions_of(wiped, output)})
+            probes = Probes({name: output}, len(seeds), seed, {name: positions_of(wiped, output)})
+            impact.add(trace.noises, probes, seed)
         if any(impact.by_site.values()):
             return max(impact.by_site, key=impact.by_site.__getitem__)
 
@@ -122,6 +150,6 @@ class ImpactVerifier:
         return site.layer
 
 
-def _noise_in(wiped: WipedSlices, reference: Outputs, other: Outputs) -> float:
+def _noise_in(wiped: WipedSlices, _: Batch, reference: Outputs, other: Outputs) -> float:
     want, got = reference[wiped.output], other[wiped.output]
     return energy((got - want)[positions_of(wiped, want)].float())

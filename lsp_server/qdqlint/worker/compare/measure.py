@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Sequence
 from functools import partial
+from typing import get_args
 
 import torch
 
@@ -12,15 +13,19 @@ from qdqlint.report import Layer, Output, WipedSlices
 from qdqlint.report.figures import sqnr_db
 from qdqlint.report.fingerprint import Fingerprint
 from qdqlint.report.messages import MEASURES, Measure
+from qdqlint.report.output import Loss
+from qdqlint.worker.compare.causality import is_causal
 from qdqlint.worker.compare.impact import Impact
 from qdqlint.worker.compare.impact_verifier import ImpactVerifier
 from qdqlint.worker.compare.layer_sums import LayerSums
 from qdqlint.worker.compare.memory_budget import MemoryBudget
 from qdqlint.worker.compare.model_pair import ModelPair
+from qdqlint.worker.compare.probes import probes_for
 from qdqlint.worker.compare.rank_group import RankGroup, SingleRank
-from qdqlint.worker.compare.tensors import Batch, Outputs, float_outputs, same_randomness
+from qdqlint.worker.compare.tensors import Batch, Outputs, same_randomness
+from qdqlint.worker.compare.tokens import Tokens
 from qdqlint.worker.compare.totals import SummingHook, Totals
-from qdqlint.worker.compare.trace import float_pass
+from qdqlint.worker.compare.trace import Noise, float_pass
 
 _KEPT_OUTPUTS = 1 << 19
 """The values of float outputs that are kept in all, each of which spares an exact run its reference pass."""
@@ -29,6 +34,7 @@ _NOT_FINITE = (
     "The float model's own output is all NaN or inf, so there is nothing to compare. "
     "The fault lies in its weights or inputs, not in quantization."
 )
+_PADDED = "Padding is left out of the figures."
 _UNLIKE_RANKS = (
     "The ranks arrived at different scales, so the figures are those of their models taken together."
 )
@@ -51,7 +57,8 @@ class Measurement:
         self._models = models
         self._budget = MemoryBudget(measures, memory_limit_mb)
         self._totals = Totals(models.layers)
-        self._impact = Impact(models.layers, max(1, batch_count))
+        self._impacts: dict[Loss, Impact] = {loss: Impact(models.layers) for loss in get_args(Loss)}
+        self._batch_count = max(1, batch_count)
         self._ranks: RankGroup = SingleRank()
         self._seeds: list[int] = []
         self._references: dict[int, Outputs] = {}
@@ -66,20 +73,33 @@ class Measurement:
 
     @property
     def can_probe_candidates(self) -> bool:
-        return self._budget.candidates_fit and self.takes("impact")
+        return self._budget.candidates_fit and self._follows_gradients
+
+    @property
+    def _follows_gradients(self) -> bool:
+        return self.takes("impact") and not self._impacts["squared-error"].failure
+
+    @property
+    def _impact(self) -> Impact:
+        """In the loss that the model is judged by."""
+        return self._impacts[self._totals.outputs.loss]
 
     def expect(self, batch_count: int) -> None:
-        self._impact.batch_count = max(1, batch_count)
+        self._batch_count = max(1, batch_count)
 
     def add(self, batch: Batch, seed: int | None = None) -> None:
         """`seed` decides the batch's probes, and must differ from that of every other batch."""
         seed = len(self._seeds) if seed is None else seed
-        self._budget.admit(self._models, batch, seed)
-        totals, hook = self._totals, SummingHook(self._totals, self._budget.measures)
-        reference = float_pass(self._models, batch, seed, hook, gradients=self.takes("impact"))
+        models, totals = self._models, self._totals
+        self._admit(batch, seed)
+        tokens = Tokens(models.signature, batch)
+        hook = SummingHook(totals, self._budget.measures, tokens)
+        reference = float_pass(models, batch, seed, hook, self._follows_gradients)
+        if models.signature.is_causal is None and (logits := tokens.logits_among(reference)):
+            models.signature.is_causal = is_causal(models, batch, seed, logits, reference[logits])
         with torch.no_grad(), same_randomness(seed, batch):
-            quantized = float_outputs(self._models.run_quantized(batch, hook.quantized_call))
-            totals.outputs.add(reference, quantized)
+            quantized = tokens.compared(models.run_quantized(batch, hook.quantized_call))
+            totals.outputs.add(reference, quantized, tokens)
         del quantized
         hook.transfers.finish()
         totals.batches += 1
@@ -87,9 +107,29 @@ class Measurement:
         if self.takes("impact"):
             self._keep(reference, seed)
             try:
-                self._impact.add(hook.trace.noises, totals.outputs.comparable(reference), seed)
+                self._add_impact(hook.trace.noises, totals.outputs.comparable(reference), tokens, seed)
             except torch.OutOfMemoryError:
                 self._budget.give_up("impact", "its backward pass ran out of memory")
+
+    def _admit(self, batch: Batch, seed: int) -> None:
+        """The budget's pass also shows whether the model can run with gradients at all."""
+        try:
+            self._budget.admit(self._models, batch, seed, self._follows_gradients)
+        except RuntimeError as error:
+            if isinstance(error, torch.OutOfMemoryError) or not self._follows_gradients:
+                raise
+            self._budget.admit(self._models, batch, seed, gradients=False)
+            for impact in self._impacts.values():
+                impact.fail(str(error).partition("\n")[0])
+
+    def _add_impact(self, noises: list[Noise], outputs: Outputs, tokens: Tokens, seed: int) -> None:
+        probes = probes_for(outputs, tokens.logits_among(outputs), self._batch_count, seed)
+        squared, divergence = self._impacts["squared-error"], self._impacts["kl"]
+        squared.add(noises, probes.get("squared-error"), seed, keeps_graph="kl" in probes)
+        if "kl" in probes:
+            if squared.failure:
+                divergence.fail(squared.failure)
+            divergence.add(noises, probes["kl"], seed)
 
     def _keep(self, reference: Outputs, seed: int) -> None:
         if (size := sum(output.numel() for output in reference.values())) <= self._room:
@@ -99,10 +139,12 @@ class Measurement:
     def merge_ranks(self, ranks: RankGroup) -> None:
         """Merges the statistics of all ranks, after the last batch."""
         self._ranks = ranks
-        first, *others = ranks.gather((self._totals, self._impact, self._budget))
-        self._totals, self._impact, self._budget = first
-        for totals, impact, budget in others:
-            self._impact.merge(impact, own_sites=self._totals.merge(totals))
+        first, *others = ranks.gather((self._totals, self._impacts, self._budget))
+        self._totals, self._impacts, self._budget = first
+        for totals, impacts, budget in others:
+            own_sites = self._totals.merge(totals)
+            for loss, impact in impacts.items():
+                self._impacts[loss].merge(impact, own_sites)
             self._budget.merge(budget)
 
     def confirm(self, batches: Sequence[Batch]) -> None:
@@ -110,7 +152,7 @@ class Measurement:
         if not self._has_impact:
             return
         by_seed = {seed: partial(batches.__getitem__, index) for index, seed in enumerate(self._seeds)}
-        sums = self._totals, self._impact
+        sums = self._totals, self._impacts
         verifier = ImpactVerifier(self._models, *sums, by_seed, self._references, self._ranks)
         verifier.confirm_impact()
         self._wiped_by = {wiped: verifier.layer_that_wipes(wiped) for wiped in self.output().wiped}
@@ -132,7 +174,8 @@ class Measurement:
         output_error = impact.by_site if has_impact else {}
 
         def measured(index: int, layer: Layer, sums: LayerSums) -> Layer:
-            alone = impact.energy(index) if has_impact else None
+            alone = self._impacts["squared-error"].energy(index) if has_impact else None
+            divergence = impact.energy(index) if has_impact and totals.outputs.loss == "kl" else None
             return dataclasses.replace(
                 layer,
                 local=sums.local.error(),
@@ -140,6 +183,7 @@ class Measurement:
                 weight=sums.weight.error(),
                 impact=shares[index],
                 alone_sqnr_db=None if alone is None else sqnr_db(signal, alone),
+                alone_kl=divergence and divergence / totals.outputs.predictions.positions,
                 alone_is_exact=impact.is_exact(index),
                 wipes=tuple(wiped for wiped, by in self._wiped_by.items() if by == index),
                 evidence=sums.evidence(index, described, totals.ranges, output_error),
@@ -155,7 +199,8 @@ class Measurement:
         notes += [
             f"{name} differs in shape between the models, and is left out." for name in outputs.mismatched
         ]
-        notes += [f"Masked and non-finite values of {name} are left out." for name in outputs.masked]
+        masked = [f"Masked and non-finite values of {name} are left out." for name in outputs.masked]
+        notes += [_PADDED] if outputs.has_padding else masked
         if totals.batches and not outputs.total.count:
             notes.append(_NOT_FINITE if outputs.masked else _NO_FLOAT_OUTPUT)
         elif self.takes("impact"):

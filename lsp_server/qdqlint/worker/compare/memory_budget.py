@@ -33,15 +33,15 @@ class MemoryBudget:
         self._estimated = -1
         self.candidates_fit = True
 
-    def admit(self, models: ModelPair, batch: Batch, seed: int) -> None:
+    def admit(self, models: ModelPair, batch: Batch, seed: int, gradients: bool) -> None:
         """Before a batch is measured: gives up the measures that it would make too large."""
         size = sum(tensor.numel() for tensor in batch.tensors)
         if self.measures.isdisjoint(_NAMES) or size <= _GROWTH * self._estimated:
             return
-        self._estimated = size
         footprint = _Footprint()
         with torch.autograd.graph.saved_tensors_hooks(footprint.save, lambda _: torch.empty(0, device="cpu")):
-            float_pass(models, batch, seed, footprint, gradients="impact" in self.measures)
+            float_pass(models, batch, seed, footprint, gradients)
+        self._estimated = size
         if (free := free_bytes(footprint.device, self._limit_mb)) is None:
             return
         for_candidates = footprint.needs["impact"] + _CANDIDATE_COPIES * footprint.needs["propagated"]

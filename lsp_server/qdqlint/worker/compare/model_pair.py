@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 from qdqlint.report import Candidate, Layer, QParams
 from qdqlint.report.layer import Role
 from qdqlint.worker.compare.tensors import Batch
+from qdqlint.worker.compare.tokens import Signature
 
 Quantize = Callable[[Tensor], Tensor]
 
@@ -56,6 +57,16 @@ class Call:
     input_sites: tuple[Site | None, ...] = ()
     output_site: Site | None = None
 
+    def narrowed(self, part: Callable[[Tensor], Tensor]) -> Call:
+        """The same call, of whose output only a `part` is seen. Its inputs stay whole."""
+        alone, rerun = self.alone, self.rerun
+        return replace(
+            self,
+            output=part(self.output),
+            alone=(lambda: part(alone())) if alone else None,
+            rerun=(lambda inputs, weight: part(rerun(inputs, weight))) if rerun else None,
+        )
+
 
 class PassHook:
     """Sees a float pass, and may change its values. This one changes nothing."""
@@ -99,6 +110,9 @@ class ModelPair(Protocol):
 
     @property
     def weights(self) -> Sequence[Weight]: ...
+
+    @property
+    def signature(self) -> Signature: ...
 
     def run_float(self, batch: Batch, hook: PassHook) -> Any:
         """Shows `hook` each site's value and each layer's output, and goes on with what it returns."""

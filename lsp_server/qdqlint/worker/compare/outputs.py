@@ -13,13 +13,13 @@ from torch import Tensor
 from qdqlint.report import Output, WipedSlices
 from qdqlint.report.figures import sqnr_db
 from qdqlint.report.fingerprint import Fingerprint
+from qdqlint.report.output import Loss
 from qdqlint.worker.compare.devices import in_float64
 from qdqlint.worker.compare.masks import masked_positions
+from qdqlint.worker.compare.predictions import PredictionSums
 from qdqlint.worker.compare.statistics import ErrorSums, sampled
+from qdqlint.worker.compare.tokens import Tokens
 
-NEXT_TOKEN_LOGITS = "next_token_logits"
-"""The key under which a model pair gives a language model's logits."""
-_LOGITS_AT_ONCE = 1 << 20
 _PROJECTIONS = 4
 _FINGERPRINTED_VALUES = 4096
 _WIPED_DB = 6.0
@@ -46,7 +46,7 @@ def total_noise(reference: Mapping[str, Tensor], other: Mapping[str, Tensor]) ->
 class OutputSums:
     """The error of the model's outputs over the batches so far.
 
-    `detailed` adds the slices, a language model's next tokens, and the fingerprint of the reference.
+    `detailed` adds the slices and the fingerprint of the reference.
     """
 
     def __init__(self, detailed: bool = True) -> None:
@@ -54,13 +54,20 @@ class OutputSums:
         self._parts: dict[str, ErrorSums] = defaultdict(ErrorSums)
         self._slices: dict[tuple[str, int], Tensor | None] = {}
         self._agreeing = self._classified = 0
-        self._tokens = in_float64([0] * 3)
+        self._batches = 0
+        self.predictions = PredictionSums()
+        self.has_padding = False
         self._fingerprint = in_float64([0] * (_PROJECTIONS + 1))
         self.masked: set[str] = set()
         self.mismatched: set[str] = set()
 
-    def add(self, reference: Mapping[str, Tensor], other: Mapping[str, Tensor]) -> None:
-        counted = counted_positions(reference)
+    def add(
+        self, reference: Mapping[str, Tensor], other: Mapping[str, Tensor], tokens: Tokens | None = None
+    ) -> None:
+        """The outputs are those that `tokens.compared` gives. With `tokens`, predictions are compared too."""
+        counted, logits = counted_positions(reference), tokens and tokens.logits_among(reference)
+        self._batches += 1
+        self.has_padding |= bool(tokens and tokens.has_padding)
         for index, (name, x) in enumerate(reference.items()):
             x, y = x.detach(), other.get(name)
             if self._is_detailed:
@@ -73,8 +80,8 @@ class OutputSums:
                 self._agreeing += int((has_classes & (x.argmax(1) == y.argmax(1))).sum())
                 self._classified += int(has_classes.sum())
             self._parts[name].add(x, y, may_hold_masks=name in counted)
-            if self._is_detailed and name == f"output[{NEXT_TOKEN_LOGITS!r}]":
-                self._tokens += _next_token_sums(x, y.detach())
+            if tokens and name == logits:
+                self.predictions.add(x, y, tokens.targets(x))
             if name in counted:
                 self.masked.add(name)
                 x, y = x.where(counted[name], 0), y.where(counted[name], 0)
@@ -109,7 +116,9 @@ class OutputSums:
             self._merge_slices(key, sums)
         self._agreeing += other._agreeing
         self._classified += other._classified
-        self._tokens += other._tokens
+        self._batches += other._batches
+        self.predictions.merge(other.predictions)
+        self.has_padding |= other.has_padding
         self._fingerprint += other._fingerprint
         self.masked |= other.masked
         self.mismatched |= other.mismatched
@@ -125,18 +134,21 @@ class OutputSums:
                 total.merge(sums)
         return total
 
+    @property
+    def loss(self) -> Loss:
+        is_language_model = self.predictions.positions and self.predictions.batches == self._batches
+        return "kl" if is_language_model else "squared-error"
+
     def output(self) -> Output:
         errors = {name: sums.error() for name, sums in self._parts.items() if name not in self.mismatched}
-        positions, agreeing, divergence = self._tokens.tolist()
         output = Output(
             self.total.error(),
             {name: error for name, error in errors.items() if error},
             top1_agreement=self._agreeing / self._classified if self._classified else None,
-            kl_divergence=divergence / positions if positions else None,
-            next_token_agreement=agreeing / positions if positions else None,
+            loss=self.loss,
             is_void=bool(self.masked) and not self.total.count,
         )
-        return dataclasses.replace(output, wiped=self._wiped(output))
+        return dataclasses.replace(self.predictions.attach(output), wiped=self._wiped(output))
 
     def fingerprint(self) -> Fingerprint:
         *projections, energy = self._fingerprint.tolist()
@@ -163,20 +175,6 @@ class OutputSums:
                 decibels = sqnr_db(signal[lost].sum().item(), noise[lost].sum().item())
                 wiped[name] = WipedSlices(name, dim, tuple(lost.nonzero().flatten().tolist()), decibels)
         return tuple(wiped.values())
-
-
-def _next_token_sums(reference: Tensor, other: Tensor) -> Tensor:
-    """The number of positions, of those whose likeliest token agrees, and the sum of their KL divergences."""
-    tokens = max(1, _LOGITS_AT_ONCE // reference.shape[-1])
-    chunks = (logits.flatten(0, -2).split(tokens) for logits in (reference, other))
-    sums = []
-    for x, y in zip(*chunks, strict=True):
-        p, q = (in_float64(logits).log_softmax(1) for logits in (x, y))
-        unpadded = x.isfinite().any(1).to(p.device)
-        agreeing = unpadded & (p.argmax(1) == q.argmax(1))
-        divergence = (p.exp() * (p - q)).where(p.isfinite(), 0).sum()
-        sums.append(torch.stack([unpadded.sum(), agreeing.sum(), divergence]))
-    return torch.stack(sums).sum(0).cpu()
 
 
 def _fingerprint_sums(output: Tensor) -> Tensor:

@@ -9,6 +9,9 @@ one probe is the output itself, and the random ones are made orthogonal to it.
 
 The errors of different channels are nearly independent. Squaring ⟨g, e⟩ channel by channel drops their cross
 terms, which carry most of the variance and a little of the truth, so with few probes we go half of that way.
+
+A small error δ of logits has the KL divergence ½·δᵀFδ, where F = diag(p) − ppᵀ is the Fisher metric of their
+softmax p. So probes with the covariance ½F estimate that divergence in the same way.
 """
 
 from __future__ import annotations
@@ -20,6 +23,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from qdqlint.report.output import Loss
 from qdqlint.worker.compare.devices import in_float64
 from qdqlint.worker.compare.outputs import counted_positions
 from qdqlint.worker.compare.tensors import SEED_OFFSET, Outputs
@@ -31,6 +35,10 @@ _BY_CHANNEL_ESTIMATES = 32
 _MOST_PROBES = 8
 _EXACT_UP_TO = 4
 """Outputs of so few values per sample get as many orthogonal probes, which leaves no variance."""
+_FISHER_ESTIMATES = 32
+_FISHER_BY_CHANNEL = 0.75
+_FEWER_BESIDE_FISHER = 3
+"""A language model's squared error ranks no layers, so it makes do with fewer probes."""
 
 
 class Probes:
@@ -52,19 +60,21 @@ class Probes:
         estimates = batches * self._samples * self.count
         self._by_channel = 0.0 if self._is_exact else min(0.5, _BY_CHANNEL_ESTIMATES / estimates)
 
-    def gradients(self, edges: Sequence[GradientEdge]) -> Iterator[Sequence[Tensor | None]]:
+    def gradients(
+        self, edges: Sequence[GradientEdge | None], keeps_graph: bool = False
+    ) -> Iterator[Sequence[Tensor | None]]:
         """For each probe, the gradient at each edge: None where no gradient gets there."""
-        if not self._outputs or not edges:
+        inputs: Any = [edge for edge in edges if edge is not None]
+        if not self._outputs or not inputs:
             return
         generator = torch.Generator().manual_seed(2 * SEED_OFFSET + self._seed)
         by_output = [self._directions(name, generator) for name in self._outputs]
         outputs = list(self._outputs.values())
-        inputs: Any = edges
         for probe, rows in enumerate(zip(*by_output, strict=True), 1):
             directions = [row.view(like.shape).to(like) for row, like in zip(rows, outputs, strict=True)]
-            yield torch.autograd.grad(
-                outputs, inputs, directions, retain_graph=probe < self.count, allow_unused=True
-            )
+            retains = keeps_graph or probe < self.count
+            found = list(torch.autograd.grad(outputs, inputs, directions, retains, allow_unused=True))[::-1]
+            yield [None if edge is None else found.pop() for edge in edges]
 
     def project(self, gradient: Tensor, error: Tensor, channel_dim: int | None = None) -> Tensor:
         """⟨g, e⟩ as samples × channels. The squares of all probes add up to the estimate."""
@@ -104,6 +114,31 @@ class Probes:
         for row in range(count):
             direction = signs * _walsh(row, signs) / count**0.5
             yield direction if along is None else direction - along * (direction * along).sum(1, keepdim=True)
+
+
+class FisherProbes(Probes):
+    """Probes of a language model's logits, whose energy is the KL divergence summed over the positions."""
+
+    def __init__(self, logits: Tensor, batches: int, seed: int) -> None:
+        super().__init__({"logits": logits}, batches, seed)
+        self.count = min(_MOST_PROBES, -(-_FISHER_ESTIMATES // (batches * self._samples)))
+        self._by_channel = _FISHER_BY_CHANNEL
+
+    def _directions(self, name: str, generator: torch.Generator) -> Iterator[Tensor]:
+        # A padded position has no softmax, and gets no gradient.
+        roots = self._outputs[name].detach().float().softmax(-1).nan_to_num_(0).sqrt_().contiguous()
+        for _ in range(self.count):
+            signs = _signs(roots, generator)
+            along = torch.linalg.vecdot(roots, signs)[..., None]
+            yield signs.addcmul_(roots, along, value=-1).mul_(roots).div_((2 * self.count) ** 0.5)
+
+
+def probes_for(outputs: Outputs, logits: str | None, batches: int, seed: int) -> dict[Loss, Probes]:
+    """Those of each loss that the outputs have. `logits` names a language model's."""
+    if logits is None:
+        return {"squared-error": Probes(outputs, batches, seed)} if outputs else {}
+    squared = Probes(outputs, batches * _FEWER_BESIDE_FISHER, seed)
+    return {"squared-error": squared, "kl": FisherProbes(outputs[logits], batches, seed)}
 
 
 def _signs(like: Tensor, generator: torch.Generator) -> Tensor:

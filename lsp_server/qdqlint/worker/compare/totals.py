@@ -18,6 +18,7 @@ from qdqlint.worker.compare.outputs import OutputSums
 from qdqlint.worker.compare.site_ranges import SiteRanges
 from qdqlint.worker.compare.statistics import ErrorSums
 from qdqlint.worker.compare.tensors import as_float
+from qdqlint.worker.compare.tokens import Tokens
 from qdqlint.worker.compare.trace import NoiseTrace, error_of
 from qdqlint.worker.compare.transfers import TransferQueue
 
@@ -80,7 +81,8 @@ class SummingHook(PassHook):
     It sums up each tensor as it is made, and keeps only what the quantized and the backward pass need.
     """
 
-    def __init__(self, totals: Totals, measures: Collection[Measure]) -> None:
+    def __init__(self, totals: Totals, measures: Collection[Measure], tokens: Tokens) -> None:
+        self._real = tokens.real
         self._totals = totals
         self._measures = measures
         self._expected: dict[int, deque[Tensor]] = defaultdict(deque)
@@ -93,9 +95,10 @@ class SummingHook(PassHook):
         sums, error = self._totals.layers[site.layer], error_of(value, quantized)
         sums.sites[site] = None
         if site.role == "weight":
-            self.transfers.start(sums.adding_weight_noise(error), error.numel())
+            self.transfers.start(sums.adding_weight_noise(self._real(error)), error.numel())
         elif site.quantize:
-            self.transfers.start(self._totals.ranges_of(site).adding(value.detach(), error), error.numel())
+            adding = self._totals.ranges_of(site).adding(self._real(value.detach()), self._real(error))
+            self.transfers.start(adding, error.numel())
         return self.trace.keep(site, value, error) if "impact" in self._measures else value
 
     @torch.no_grad()
@@ -103,7 +106,7 @@ class SummingHook(PassHook):
         sums = self._totals.layers[layer]
         sums.outputs += output.numel()
         if "local" in self._measures:
-            sums.add(describe(), self.transfers)
+            sums.add(describe().narrowed(self._real), self.transfers)
         if "propagated" in self._measures:
             self._expected[layer].append(output.detach())
         return output
@@ -111,4 +114,6 @@ class SummingHook(PassHook):
     def quantized_call(self, layer: int, output: Tensor) -> None:
         if self._expected[layer] and (value := self._expected[layer].popleft()).shape == output.shape:
             sums = self._totals.layers[layer]
-            sums.propagated.add(value, as_float(output), sums.may_hold_masks, self.transfers)
+            sums.propagated.add(
+                self._real(value), self._real(as_float(output)), sums.may_hold_masks, self.transfers
+            )

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from qdqlint.worker.compare.model_pair import ModelPair, PassHook, Site
-from qdqlint.worker.compare.tensors import Batch, Outputs, float_outputs, same_randomness
+from qdqlint.worker.compare.tensors import Batch, Outputs, same_randomness
+from qdqlint.worker.compare.tokens import Tokens
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Noise:
 
     site: Site
     error: Tensor
-    edge: GradientEdge
+    edge: GradientEdge | None
 
 
 class NoiseTrace(PassHook):
@@ -44,10 +45,12 @@ def error_of(value: Tensor, quantized: Callable[[], Tensor]) -> Tensor:
 
 def float_pass(models: ModelPair, batch: Batch, seed: int, hook: PassHook, gradients: bool) -> Outputs:
     with torch.set_grad_enabled(gradients), same_randomness(seed, batch):
-        return float_outputs(models.run_float(batch, hook))
+        return Tokens(models.signature, batch).compared(models.run_float(batch, hook))
 
 
-def tracked(value: Tensor) -> tuple[Tensor, GradientEdge]:
+def tracked(value: Tensor) -> tuple[Tensor, GradientEdge | None]:
     """A stand-in for `value` with a gradient of its own, and the handle by which to ask for it."""
+    if not torch.is_grad_enabled():  # The model may have turned them off.
+        return value, None
     alias = value.view_as(value) if value.requires_grad else value.detach().requires_grad_().clone()
     return alias, get_gradient_edge(alias)

@@ -17,6 +17,7 @@ from qdqlint.worker.capture.usercode import user_location
 from qdqlint.worker.compare.model_pair import Call, PassHook, Shadows, Site, Weight
 from qdqlint.worker.compare.observed import ObserverShadows, Recipe
 from qdqlint.worker.compare.tensors import Batch, map_tensors
+from qdqlint.worker.compare.tokens import Signature
 from qdqlint.worker.flows.graphs import ops
 from qdqlint.worker.flows.graphs.exports import Export
 from qdqlint.worker.flows.graphs.groups import OpGroup, main_call
@@ -40,6 +41,7 @@ class GraphPair:
         self._candidates = candidates
         self._sites = sites
         self._graph = graph = sites.graph
+        self.signature = _signature(sites)
         self._steps = [node for node in graph.nodes if node.op.startswith("call_")]
         comparable = [each for each in self.groups if not each.obstacle and ops.is_float_tensor(each.end)]
         self._starts = {group.root: group for group in comparable}
@@ -185,6 +187,14 @@ class GraphPair:
             _Runnable(lambda batch: self.run_float(batch, PassHook(), comparable_only=False)),
             _Runnable(lambda batch: self.run_quantized(batch, lambda *_: None, comparable_only=False)),
         )
+
+
+def _signature(sites: Sites) -> Signature:
+    graph = sites.graph
+    placeholders = [str(node.target) for node in graph.nodes if node.op == "placeholder"]
+    names = graph._signature.orig_args if graph._signature else placeholders
+    tables = (node.all_input_nodes[0] for node in graph.nodes if ops.name(node) == "embedding")
+    return Signature(names, {tuple(graph.constant(each).shape) for each in tables if each in graph.constants})
 
 
 class _Runnable(nn.Module):

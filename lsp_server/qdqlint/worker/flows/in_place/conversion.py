@@ -23,6 +23,7 @@ from qdqlint.worker.flows.in_place.library import InPlaceLibrary
 from qdqlint.worker.flows.in_place.overrides import PlacedOverride, QuantizeCall, choice_for
 from qdqlint.worker.flows.in_place.pair import LayerPair, ModuleTreePair, calling_line, evaluating
 from qdqlint.worker.flows.in_place.snapshots import float_and_quantized, float_state
+from qdqlint.worker.flows.in_place.state import ModelState
 from qdqlint.worker.flows.model_copies import call_model
 from qdqlint.worker.flows.overrides import ConfigChoice, Match, resolve, winner
 
@@ -53,7 +54,6 @@ def conversion_of(
         description=library.amend(captured.description, [call for _, call in calls], batches),
         calibration=batches,
         fake_quantized=None if trained is None else partial(models.run_other, trained),
-        replayable=language_models.replayable,
     )
 
 
@@ -94,7 +94,6 @@ class _InPlacePair(ModuleTreePair):
 
     def __init__(self, reference: nn.Module, quantized: nn.Module, pairs: list[LayerPair]) -> None:
         super().__init__(reference, quantized, pairs)
-        self._widths = language_models.vocabularies(reference)
         self._have_run: set[int] = set()
 
     def run_float(self, batch: Batch, hook: PassHook) -> Any:
@@ -102,19 +101,19 @@ class _InPlacePair(ModuleTreePair):
             for index in set(range(len(self.pairs))) - self._have_run:
                 module = self.pairs[index].reference
                 hooks.enter_context(module.register_forward_pre_hook(partial(self._locate, index)))
-            output = super().run_float(language_models.without_marker(batch), hook)
+            output = super().run_float(batch, hook)
         if self.layers and not self._have_run:
             raise RuntimeError("none of the model's layers ran; is its `forward` replaced by a closure?")
-        return language_models.compared_output(output, batch, self._widths)
+        return language_models.compared_output(output, batch, self.signature)
 
     def run_quantized(self, batch: Batch, record: Callable[[int, Tensor], None]) -> Any:
-        output = super().run_quantized(language_models.without_marker(batch), record)
-        return language_models.compared_output(output, batch, self._widths)
+        output = super().run_quantized(batch, record)
+        return language_models.compared_output(output, batch, self.signature)
 
     def run_other(self, model: nn.Module, batch: Batch) -> Any:
-        with evaluating(model):
-            output = call_model(model, language_models.without_marker(batch))
-        return language_models.compared_output(output, batch, self._widths)
+        with evaluating(model), ModelState(model).restored(model.modules()):
+            output = call_model(model, batch)
+        return language_models.compared_output(output, batch, self.signature)
 
     def _locate(self, index: int, *_: Any) -> None:
         self._have_run.add(index)

@@ -12,12 +12,9 @@ from torch import Tensor, nn
 
 from qdqlint.worker import capture
 from qdqlint.worker.capture import calls
-from qdqlint.worker.compare.outputs import NEXT_TOKEN_LOGITS
-from qdqlint.worker.compare.tensors import Batch, float_outputs
+from qdqlint.worker.compare.tensors import Batch
+from qdqlint.worker.compare.tokens import Signature, Tokens
 from qdqlint.worker.flows.wrapping import attempt, call_paused, wrap_optional
-
-_GENERATED = "qdqlint_generated"
-"""Marks a batch as a replay. The model never sees it."""
 
 
 def wrap_generate(library: ModuleType) -> None:
@@ -43,25 +40,32 @@ def _teacher_forced(model: Any, prompt: Tensor | None, options: Mapping[str, Any
     sequences = getattr(result, "sequences", result)
     samples = len(next(iter(kwargs.values()), sequences))
     sequences = sequences[:: max(1, len(sequences) // samples)]  # The best of each prompt's beams.
+    config = options.get("generation_config") or model.generation_config
+    ends = options.get("eos_token_id", config.eos_token_id)
     if model.config.is_encoder_decoder:
-        kwargs.pop("decoder_attention_mask", None)
         encoded = {"encoder_outputs": options["encoder_outputs"]} if options.get("encoder_outputs") else {}
+        if "decoder_attention_mask" in accepted:
+            kwargs["decoder_attention_mask"] = _until_the_end(sequences[:, 1:], ends)
         return Batch((), {**kwargs, **encoded, "decoder_input_ids": sequences[:, :-1]}).cloned()
     if "inputs_embeds" in kwargs:  # The result then lacks the prompt, so only that can be replayed.
         kwargs.pop("input_ids", None)
         return Batch((), kwargs).cloned()
 
     start = kwargs.get("input_ids", sequences[:, :1])
-    config = options.get("generation_config") or model.generation_config
-    ends = options.get("eos_token_id", config.eos_token_id)
-    ends = torch.as_tensor([] if ends is None else ends, device=sequences.device)
-    is_end = torch.isin(sequences[:, start.shape[1] :], ends).long()
     mask = kwargs.get("attention_mask", torch.ones_like(start)).to(sequences)
-    mask = torch.cat([mask, (is_end.cumsum(1) == is_end).long()], 1)
+    mask = torch.cat([mask, _until_the_end(sequences[:, start.shape[1] :], ends)], 1)
     kwargs = {name: value for name, value in kwargs.items() if value.shape != start.shape}
     if "position_ids" in accepted and not mask[:, 0].all():
         kwargs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)
-    return Batch((), {**kwargs, "input_ids": sequences, "attention_mask": mask, _GENERATED: True}).cloned()
+    return Batch((), {**kwargs, "input_ids": sequences, "attention_mask": mask}).cloned()
+
+
+def _until_the_end(generated: Tensor, ends: Any) -> Tensor:
+    """An attention mask without the padding that follows each sequence's last token."""
+    is_end = torch.isin(
+        generated, torch.as_tensor([] if ends is None else ends, device=generated.device)
+    ).long()
+    return (is_end.cumsum(1) == is_end).long()
 
 
 def replayable(batch: Batch) -> Batch | None:
@@ -74,22 +78,9 @@ def replayable(batch: Batch) -> Batch | None:
     return Batch(batch.args, {**batch.kwargs, "past_key_values": None}, batch.random_state)
 
 
-def without_marker(batch: Batch) -> Batch:
-    kwargs = {name: value for name, value in batch.kwargs.items() if name != _GENERATED}
-    return Batch(batch.args, kwargs, batch.random_state)
-
-
-def vocabularies(model: nn.Module) -> set[int]:
-    """The widths at which an output is the logits of the next token."""
-    if hasattr(model, "can_generate") and not model.can_generate():  # type: ignore[operator]
-        return set()
-    return {module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)}
-
-
-def compared_output(output: Any, batch: Batch, widths: set[int]) -> Any:
-    logits = next((each for each in float_outputs(output).values() if each.dim()), None)
-    if logits is None or logits.dim() != 3 or logits.shape[-1] not in widths:
-        return output
-    if _GENERATED in batch.kwargs and not (mask := batch.kwargs["attention_mask"]).all():
-        logits = logits.masked_fill(mask[..., None] == 0, -torch.inf)
-    return {NEXT_TOKEN_LOGITS: logits}
+def compared_output(output: Any, batch: Batch, signature: Signature) -> Any:
+    """A language model's logits alone, without its cache and hidden states. Any other output as it is."""
+    tokens = Tokens(signature, batch)
+    outputs = tokens.compared(output)
+    name = tokens.logits_among(outputs)
+    return {"next_token_logits": outputs[name]} if name and outputs[name].dim() == 3 else output

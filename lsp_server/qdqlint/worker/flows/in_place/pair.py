@@ -20,8 +20,12 @@ from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.capture.usercode import is_user_file, location_of, stack, user_location
 from qdqlint.worker.compare.model_pair import Call, PassHook, Shadows, Site, Weight
 from qdqlint.worker.compare.tensors import Batch, as_float, map_tensors, named_tensors
+from qdqlint.worker.compare.tokens import Signature
+from qdqlint.worker.flows.in_place.detaching import Detaching
 from qdqlint.worker.flows.in_place.half_precision import QuickBackward, is_half_on_cpu
 from qdqlint.worker.flows.in_place.heap import return_freed_memory
+from qdqlint.worker.flows.in_place.language_models import replayable
+from qdqlint.worker.flows.in_place.state import ModelState
 
 _Change = Callable[[Batch, list[Tensor]], list[Tensor]]
 """From a call's arguments and outputs to the outputs that the pass goes on with."""
@@ -65,6 +69,8 @@ class ModuleTreePair:
         self.weights = [pair.weight for pair in pairs if pair.weight]
         self.shadows: Callable[[dict[str, Any]], Shadows] = lambda custom: Shadows()
         """A flow that has candidates replaces it."""
+        self.signature = Signature.of(float_model)
+        self._state = ModelState(float_model, quantized_model)
         self._float_model = float_model
         self._quantized_model = quantized_model
         self._are_hooks_off = False
@@ -79,7 +85,7 @@ class ModuleTreePair:
         known = {"location": user_location(), "model": model, "modules": names, **known}
         conversion = Conversion(flow, layers=tuple(self.layers), tree=tree_of(origins), **known)
         models = self._float_model, self._quantized_model
-        return CapturedConversion(conversion, self, quantized, lambda: models)
+        return CapturedConversion(conversion, self, quantized, lambda: models, replayable=replayable)
 
     def run_float(self, batch: Batch, hook: PassHook) -> Any:
         hooks = [(pair.reference, partial(self._hooked, hook, i)) for i, pair in enumerate(self.pairs)]
@@ -88,8 +94,10 @@ class ModuleTreePair:
                 if pair.input_sites and pair.input_sites[0].layer == index and not pair.whole:
                     before = partial(self._hooked_input, hook, pair.input_sites[0])
                     stack.enter_context(pair.reference.register_forward_pre_hook(before))
-            if self._is_half_on_cpu and torch.is_grad_enabled():
-                stack.enter_context(QuickBackward())
+            if torch.is_grad_enabled():
+                stack.enter_context(Detaching())
+                if self._is_half_on_cpu:
+                    stack.enter_context(QuickBackward())
             return self._run(self._float_model, batch, hooks)
 
     def _hooked_input(self, hook: PassHook, site: Site, _: nn.Module, args: tuple[Any, ...]) -> Any:
@@ -118,6 +126,7 @@ class ModuleTreePair:
         batch = batch.beside(self._float_model.parameters()).cloned()
         with contextlib.ExitStack() as stack:
             stack.enter_context(evaluating(model))
+            stack.enter_context(self._state.restored(model.modules()))
             for module, change in hooks:
                 stack.enter_context(module.register_forward_hook(partial(after, change), with_kwargs=True))
             return model(*batch.args, **batch.kwargs)
@@ -173,8 +182,10 @@ class ModuleTreePair:
     @contextlib.contextmanager
     def _without_hooks(self, pair: LayerPair) -> Iterator[None]:
         before, self._are_hooks_off = self._are_hooks_off, True
+        modules = (*pair.reference.modules(), *pair.counterpart.modules())
+        state = self._state.restored(x for x in modules if not type(x).__module__.startswith("torch."))
         try:
-            with torch.no_grad(), evaluating(pair.reference), evaluating(pair.counterpart):
+            with torch.no_grad(), evaluating(pair.reference), evaluating(pair.counterpart), state:
                 yield
         finally:
             self._are_hooks_off = before
