@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torchvision.transforms.v2 import functional as transforms
 
 Workload = tuple[nn.Module, list[tuple[Tensor, ...]]]
+TextWorkload = tuple[nn.Module, list[dict[str, Tensor]]]
+"""A language model, with padded batches of keyword arguments."""
 
 _PHOTOGRAPHS = (
     *("chelsea", "coffee", "astronaut", "rocket"),
@@ -89,6 +91,27 @@ def distilbert() -> Workload:
     # Given as the attention takes it: XNNPACKQuantizer breaks the integer arithmetic that would expand it.
     masks = tokens.attention_mask.bool()[:, None, None, :]
     return Logits(model), list(zip(tokens.input_ids.split(4), masks.split(4), strict=True))
+
+
+def smollm2() -> TextWorkload:
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_cache=False)
+    groups = _SENTENCES[:4], _SENTENCES[4:8]
+    return model, [dict(tokenizer(list(each), padding=True, return_tensors="pt")) for each in groups]
+
+
+def flan_t5() -> TextWorkload:
+    """Its task is to repeat a sentence."""
+    name = "google/flan-t5-small"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    batches = []
+    for sentences in (_SENTENCES[:4], _SENTENCES[4:8]):
+        prompts = [f"Repeat this sentence: {each}" for each in sentences]
+        batch = dict(tokenizer(prompts, text_target=list(sentences), padding=True, return_tensors="pt"))
+        batch["labels"][batch["labels"] == tokenizer.pad_token_id] = -100
+        batches.append(batch)
+    return transformers.AutoModelForSeq2SeqLM.from_pretrained(name, use_cache=False), batches
 
 
 def vit() -> Workload:

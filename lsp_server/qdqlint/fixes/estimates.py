@@ -115,6 +115,8 @@ class Estimator:
     def _estimates_for(self, name: str) -> list[EstimatedEffect]:
         layer = self._layers[name]
         if layer.left_in_float and (default := layer.candidate("default")):
+            if default.parameters:  # Such as the experts of every block.
+                return [self._merged(layer.definition, layer.op, default.key)]
             return [self.swap(layer, default)]
         useful = [each for each in ranked_candidates(layer) if layer.wipes or self._is_promising(layer, each)]
         best = [each for each in useful if each.key != FLOAT and not _is_outdone(layer, each)]

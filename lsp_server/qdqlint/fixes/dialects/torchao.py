@@ -53,16 +53,20 @@ def write(change: ConfigChange) -> None:
     for layer, keys in change.swaps:
         call, override = call_for(layer)
         key = FLOAT if FLOAT in keys else keys[-1]
-        call.entries[_name(layer, override)] = _config(change, layer, key, override)
+        candidate = layer.candidate(key)
+        for parameter in (candidate and candidate.parameters) or [None]:
+            call.entries[_name(layer, override, parameter)] = _config(change, layer, key, override)
+        call.setup = call.setup or (candidate.setup if candidate else None)
     for call in calls.values():
         if call.entries or call.default:
             call.write()
 
 
-def _name(layer: Layer, override: Override) -> str:
+def _name(layer: Layer, override: Override, parameter: str | None = None) -> str:
     name = layer.module.removeprefix(override.prefix).removeprefix(".")
     # Under a module's name, transformers would quantize the bias too.
-    name = f"{name}.weight" if override.dialect == "transformers" else name
+    if parameter or override.dialect == "transformers":
+        name = f"{name}.{parameter or 'weight'}".removeprefix(".")
     # `FqnToConfig` would take these for a pattern, and for the default.
     return f"re:{re.escape(name)}" if name.startswith("re:") or name == "_default" else name
 
@@ -95,6 +99,8 @@ class _CallEdit:
         self.default: Code | None = None
         self.kept: list[str] = []
         """Layers that the new default does not suit, and that keep the old one."""
+        self.setup: str | None = None
+        """A call of one of the model's methods, which has to come first."""
 
     def _snippet(self) -> Code:
         entries = self.entries | ({"_default": self.default} if self.default else {})
@@ -110,6 +116,8 @@ class _CallEdit:
             given = argument(call, 0, "quant_type") if self._is_loading else argument(call, 1, "config")
             if not given or any(each.arg is None for each in call.keywords):
                 raise NotEditableError(f"the arguments of {function} are unpacked")
+            if self.setup:
+                self._write_setup(file, call)
             entries = {name: builder.use(file, code, given) for name, code in self.entries.items()}
             default = builder.use(file, self.default, given) if self.default else None
             if override.pattern and override.scope != "filter":
@@ -119,6 +127,14 @@ class _CallEdit:
                 self._replace((file, call), given, dict.fromkeys(self.kept, old) | entries, default or old)
             elif default:
                 file.replace(file.source.span(given), default)
+
+    def _write_setup(self, file: EditableFile, call: ast.Call) -> None:
+        model = None if self._is_loading else argument(call, 0, "model")
+        statement = next(each for each in file.source.ancestors(call) if isinstance(each, ast.stmt))
+        is_plain = isinstance(statement, ast.Expr) and statement.value is call
+        if not (model and is_plain) or _has_effects(model):
+            raise NotEditableError(f"the model also needs a call of `{self.setup}`, and has no name here")
+        self._change.builder.insert(file, statement, Code(f"{primary(file.source, model)}.{self.setup}"))
 
     def _write_table(self, file: EditableFile, given: ast.expr, items: list[str]) -> None:
         entries = ", ".join(items)
@@ -144,7 +160,7 @@ class _CallEdit:
     def _filtered(self, file: EditableFile, call: ast.Call, filter_fn: ast.expr | None, config: str) -> str:
         """`FqnToConfig` admits no `filter_fn`, so the filter goes on to choose its names."""
         model = argument(call, 0, "model")
-        if not (filter_fn and model) or any(isinstance(n, ast.Call | ast.NamedExpr) for n in ast.walk(model)):
+        if not (filter_fn and model) or _has_effects(model):
             raise NotEditableError("the model that `filter_fn` applies to has no name here")
         taken = {each.id for each in ast.walk(call) if isinstance(each, ast.Name)}
         name = next(each for n in count() if (each := "name" + "_" * n) not in taken)
@@ -178,6 +194,10 @@ class _CallEdit:
             entries = kept | entries | {"_default": default}
         names = (f"{name}.weight" if f"{name}.weight" in written else name for name in entries)
         set_entries(file, table, dict(zip(names, entries.values(), strict=True)))
+
+
+def _has_effects(expression: ast.expr) -> bool:
+    return any(isinstance(node, ast.Call | ast.NamedExpr) for node in ast.walk(expression))
 
 
 def _table(file: EditableFile, given: ast.expr) -> ast.Dict | None:

@@ -25,6 +25,7 @@ _LEAST_VOCABULARY = 16
 _NO_TOKENS = re.compile("mask|position|type|label|target|length")
 _DECODER = ("decoder_", "tgt")
 _SPAN_LOGITS = ("start_logits", "end_logits")
+_INTERNALS = re.compile("hidden_state|attentions|past_key_values|router_logits")
 _SAMPLED_ROWS = 16
 
 
@@ -86,9 +87,15 @@ class Tokens:
         return next((part for mask in masks if (part := real_part(tensor, mask)) is not None), tensor)
 
     def compared(self, output: Any) -> Outputs:
-        """The floating-point outputs without a loss, and with −inf at the padded positions."""
+        """The floating-point outputs, with −inf at the padded positions.
+
+        A loss is left out, and so is what a language model shows of its inside.
+        """
         outputs = float_outputs(output)
         outputs = {name: each for name, each in outputs.items() if not self._is_loss(name, each)} or outputs
+        if any(map(_INTERNALS.search, outputs)):
+            rest = {name: each for name, each in outputs.items() if not _INTERNALS.search(name)}
+            outputs = rest if self.logits_among(rest) else outputs
         for name, tensor in outputs.items():
             if (mask := self._encoder_mask if "encoder" in name else self.mask) is None:
                 continue
@@ -138,9 +145,7 @@ def _by_name(signature: Signature, batch: Batch) -> dict[str, Tensor]:
     names = [*signature.parameters, *map(str, range(len(batch.args)))]
     arguments = (*zip(names, batch.args, strict=False), *batch.kwargs.items())
     found = (x for name, value in arguments for x in named_tensors(value, name) if not x[1].is_quantized)
-    return {
-        path.rpartition("['")[2].removesuffix("']"): each for path, each in found if not each.is_quantized
-    }
+    return {path.rpartition("['")[2].removesuffix("']"): each for path, each in found}
 
 
 def _ids_among(inputs: Mapping[str, Tensor]) -> list[Tensor]:

@@ -33,6 +33,10 @@ class WeightCandidate:
     """The config as an expression, for the dialect."""
     by_rows: bool = False
     """Whether it treats each row by itself, so that a large weight can be given to it in blocks."""
+    parameters: tuple[str, ...] = ()
+    """The bare weights that it is for, in place of `weight`."""
+    setup: str | None = None
+    """As in `Candidate`."""
 
 
 def build_shadows(
@@ -41,7 +45,10 @@ def build_shadows(
     """A quantized layer gets the library's `candidates`, and that of staying in float."""
     shadows, layers = Shadows(), [pair.layer for pair in pairs]
     for index, pair in enumerate(pairs):
-        found: list[Shadow] = [_WeightShadow(pair, each) for each in candidates(pair, layers, custom)]
+        found: list[Shadow] = [
+            (_BareWeightsShadow if each.parameters else _WeightShadow)(pair, each)
+            for each in candidates(pair, layers, custom)
+        ]
         if pair.layer.quantized:
             found.append(_FloatShadow(pair))
         if found:
@@ -75,7 +82,8 @@ class _WeightShadow:
     def __init__(self, pair: LayerPair, source: WeightCandidate) -> None:
         self._pair = pair
         self._source = source
-        self.candidate = Candidate(source.key, source.name, 0.0, spelling=source.spelling)
+        written: Any = {"spelling": source.spelling, "parameters": source.parameters, "setup": source.setup}
+        self.candidate = Candidate(source.key, source.name, 0.0, **written)
 
     def run(self, call: Call) -> Tensor:
         value = self._pair.reference.get_parameter("weight")
@@ -102,6 +110,24 @@ class _WeightShadow:
         assert call.rerun
         inputs = map(found.quantize_input, call.inputs) if found.quantize_input else call.inputs
         return call.rerun(list(inputs), weight)
+
+
+class _BareWeightsShadow(_WeightShadow):
+    """Runs the float module with all its bare weights rounded."""
+
+    def run(self, call: Call) -> Tensor:
+        parameters: dict[str, Any] = self._pair.reference._parameters
+        values = {name: parameters[name] for name in self._source.parameters}
+        found = {name: self._source.quantize(loaded(value)) for name, value in values.items()}
+        size = sum(stored_bytes(values[name], each.weight, each.channel_dim) for name, each in found.items())
+        first = next(iter(found.values()))
+        self.candidate = dataclasses.replace(self.candidate, weight=first.weight, weight_bytes=size)
+        assert call.rerun
+        try:
+            parameters.update({name: each.dequantized() for name, each in found.items() if each.dequantized})
+            return call.rerun(call.inputs, None)
+        finally:
+            parameters.update(values)
 
 
 def _merged(blocks: Sequence[QParams]) -> QParams:

@@ -17,6 +17,7 @@ from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.compare.model_pair import PassHook
 from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.flows.in_place import language_models
+from qdqlint.worker.flows.in_place.bare_weights import WeightUses
 from qdqlint.worker.flows.in_place.candidates import build_shadows
 from qdqlint.worker.flows.in_place.layers import pair_layers
 from qdqlint.worker.flows.in_place.library import InPlaceLibrary
@@ -80,13 +81,21 @@ def _resolved(
         if pair.layer.quantized:
             return pair.with_layer(override=index)
         if index is None:
-            return pair.with_layer(left_in_float=library.why_unselected(pair, pairs, placed))
+            why = library.why_unselected(pair, pairs, placed)
+            return pair.with_layer(left_in_float=why, override=_nearest(pair, placed) if why else None)
         is_meant = placed[index].entry.excludes or placed[index].spares(pair.layer.module)
         reason = None if is_meant else placed[index].entry.why_skipped(pair.reference)
         return pair.with_layer(override=index, left_in_float=reason)
 
     overrides = resolve([each.described() for each in placed], choices, why_ignored, exclusions_agree=True)
     return overrides, list(map(explained, pairs, choices))
+
+
+def _nearest(pair: LayerPair, placed: Sequence[PlacedOverride]) -> int | None:
+    """The override beside which a fix would give a config to a layer that none selects."""
+    reaching = (i for i, each in enumerate(placed) if each.relative(pair.layer.module) is not None)
+    configs = [index for index in reaching if not placed[index].entry.excludes]
+    return max(configs, key=lambda index: (placed[index].entry.scope == "global", index), default=None)
 
 
 class _InPlacePair(ModuleTreePair):
@@ -101,7 +110,11 @@ class _InPlacePair(ModuleTreePair):
             for index in set(range(len(self.pairs))) - self._have_run:
                 module = self.pairs[index].reference
                 hooks.enter_context(module.register_forward_pre_hook(partial(self._locate, index)))
+            unsure = [(i, x.reference) for i, x in enumerate(self.pairs) if x.layer.left_in_float]
+            uses = hooks.enter_context(WeightUses(unsure)) if unsure and not self._have_run else None
             output = super().run_float(batch, hook)
+        for index in uses.never_multiplied if uses else ():
+            self.layers[index] = dataclasses.replace(self.layers[index], left_in_float=None, override=None)
         if self.layers and not self._have_run:
             raise RuntimeError("none of the model's layers ran; is its `forward` replaced by a closure?")
         return language_models.compared_output(output, batch, self.signature)

@@ -16,6 +16,7 @@ from qdqlint.worker.capture.constructions import Origin
 from qdqlint.worker.compare.fake_quant import stored_bytes
 from qdqlint.worker.compare.model_pair import Quantize, Site, Weight
 from qdqlint.worker.compare.tensors import Batch
+from qdqlint.worker.flows.in_place.bare_weights import bare_weights
 from qdqlint.worker.flows.in_place.pair import LayerPair
 from qdqlint.worker.flows.in_place.spill import address, loaded
 
@@ -101,9 +102,12 @@ def pair_layers(
         if (counterpart := counterparts.get(name)) is None or name.startswith(inside):
             continue
         found, weights = reader.quantization(module, counterpart), reader.weights(module)
-        if not (found or (weights and reader.is_leaf(module))):
+        bare = bare_weights(module)
+        if not (found or bare or (weights and reader.is_leaf(module))):
             continue
-        inside += (f"{name}.",) * reader.includes_children
+        is_whole = reader.is_leaf(module) or (found is not None and not bare)
+        weights = weights | bare if found or is_whole else bare
+        inside += (f"{name}.",) * (reader.includes_children and is_whole)
         origin = _nearest(origins, name)
         layer = Layer(
             name or type(module).__name__,
@@ -131,7 +135,10 @@ def _nearest(origins: Mapping[str, Origin], name: str) -> Origin:
 
 def _with_sites(pair: LayerPair, index: int, found: Quantization, reader: ModuleReader) -> LayerPair:
     def values() -> list[Tensor]:
-        return [reader.weights(pair.reference)[name] for name in found.weight_names]
+        return [
+            (bare_weights(pair.reference) | reader.weights(pair.reference))[name]
+            for name in found.weight_names
+        ]
 
     pair = dataclasses.replace(pair, alone=partial(reader.run_alone, pair.counterpart))
     site = Site(index, "output", QParams("custom"))

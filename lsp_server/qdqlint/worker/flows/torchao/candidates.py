@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from qdqlint.report import Layer, QParams
 from qdqlint.report.layer import CUSTOM
+from qdqlint.worker.flows.in_place.bare_weights import bare_weights
 from qdqlint.worker.flows.in_place.candidates import WeightCandidate
 from qdqlint.worker.flows.in_place.layers import Quantization
 from qdqlint.worker.flows.in_place.pair import LayerPair
@@ -67,20 +68,40 @@ def _like_the_others(layers: Sequence[Layer], fan_in: int) -> str:
 def candidates_for(
     pair: LayerPair, layers: Sequence[Layer], custom: Mapping[str, Any]
 ) -> Iterator[WeightCandidate]:
-    from torchao import quantization
-
     if not isinstance(pair.reference, nn.Linear | nn.Embedding):
+        if pair.layer.left_in_float and pair.layer.override is not None:
+            yield from _for_bare_weights(pair.reference)
         return
     layer, fan_in = pair.layer, pair.reference.weight.shape[1]
     choices = list(_choices(layer, fan_in)) if layer.weight_qparams else []
-    if layer.left_in_float and layer.override is not None:
+    is_in_attention = isinstance(pair.reference, nn.modules.linear.NonDynamicallyQuantizableLinear)
+    if layer.left_in_float and layer.override is not None and not is_in_attention:
         choices = [("default", "quantized", _like_the_others(layers, fan_in))]
     for key, name, spelling in choices:
-        # The shadow runs the very expression that a fix would write.
-        config = eval(spelling, {"torch": torch}, vars(quantization))
-        yield WeightCandidate(key, name, partial(_quantized, config), spelling, by_rows=True)
+        yield WeightCandidate(key, name, partial(_quantized, _made(spelling)), spelling, by_rows=True)
     for name, own in custom.items() if layer.quantized else ():
         yield WeightCandidate(CUSTOM + name, name, partial(_quantized, own))
+
+
+def _for_bare_weights(module: nn.Module) -> Iterator[WeightCandidate]:
+    """torchao's integer weights work only in `F.linear`, and only int8 ones can be a stack of matrices."""
+    if not (names := tuple(bare_weights(module))) or type(module).__name__ == "Conv1D":
+        return
+    spelling = _config("int8", None, None)
+    is_batched = getattr(getattr(module, "config", None), "_experts_implementation", None) not in (
+        None,
+        "eager",
+    )
+    setup = 'set_experts_implementation("eager")' if is_batched else None
+    quantize = partial(_quantized, _made(spelling))
+    yield WeightCandidate("default", "int8 weights", quantize, spelling, parameters=names, setup=setup)
+
+
+def _made(spelling: str) -> Any:
+    """A shadow runs the very expression that a fix would write."""
+    from torchao import quantization
+
+    return eval(spelling, {"torch": torch}, vars(quantization))
 
 
 def _quantized(config: Any, weight: Tensor) -> Quantization:

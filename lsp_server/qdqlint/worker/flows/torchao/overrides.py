@@ -13,6 +13,7 @@ from torch import nn
 from qdqlint.report import Location
 from qdqlint.report.conversion import Scope
 from qdqlint.worker.flows.config_history import history_of, key_locator
+from qdqlint.worker.flows.in_place.bare_weights import bare_weights
 from qdqlint.worker.flows.in_place.layers import matrices
 from qdqlint.worker.flows.in_place.overrides import ModuleOverride, PlacedOverride
 from qdqlint.worker.flows.in_place.pair import LayerPair
@@ -20,6 +21,8 @@ from qdqlint.worker.flows.in_place.spill import address
 
 _CONV1D = "it is a transformers Conv1D, and torchao quantizes only nn.Linear; convert it to one first"
 _ATTENTION = "torchao skips the projections of nn.MultiheadAttention"
+_NOTABLE_SHARE = 0.1
+"""Of all weights. Less is a router or a small projection, which had better stay in float."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,4 +105,18 @@ def why_unselected(
         return _CONV1D
     if isinstance(module, nn.MultiheadAttention | nn.modules.linear.NonDynamicallyQuantizableLinear):
         return _ATTENTION
+    if "global" in scopes and bare_weights(module):
+        return _why_bare(module, pairs)
     return "`filter_fn` selects no layer at all" if is_idle and isinstance(module, nn.Linear) else None
+
+
+def _why_bare(module: nn.Module, pairs: Sequence[LayerPair]) -> str | None:
+    alike = (each.reference for each in pairs if type(each.reference) is type(module))
+    count = sum(value.numel() for each in alike for value in bare_weights(each).values())
+    weights = {address(value): value.numel() for each in pairs for value in matrices(each.reference).values()}
+    if (share := count / sum(weights.values())) < _NOTABLE_SHARE:
+        return None
+    return (
+        f"torchao quantizes only nn.Linear unless the config names a parameter, and {type(module).__name__} "
+        f"holds {share:.0%} of the model's weights as bare parameters ({', '.join(bare_weights(module))})"
+    )
