@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 
-from qdqlint.report import Report
+from qdqlint.report import Conversion, Report
+from qdqlint.report.backend_limits import limits_of
 from qdqlint.report.layer import FLOAT
 from qdqlint.rules.fix_types import SetConfig
 from qdqlint.rules.wording import counted, listed
@@ -13,6 +14,11 @@ from qdqlint.rules.wording import counted, listed
 def moves(baseline: Report, trial: Report) -> list[str]:
     """For a title: "moves head off the accelerator, changes 1 partition to 2"."""
     effects = []
+    for old, new in zip(baseline.conversions, trial.conversions, strict=False):
+        effects += ["XNNPACK can then lower it"] * becomes_lowerable(old, new)
+        known = {layer.fqn for layer, _ in limits_of(old)}
+        if lost := [layer.fqn for layer, _ in limits_of(new) if layer.fqn not in known]:
+            effects.append(f"XNNPACK then cannot lower {listed(lost, 2)}")
     for before, after in zip(baseline.lowerings, trial.lowerings, strict=False):
         if not (before.delegation and after.delegation):
             continue
@@ -28,6 +34,10 @@ def moves(baseline: Report, trial: Report) -> list[str]:
             found.append(f"changes {counted(partitions[0], 'partition')} to {partitions[1]}")
         effects += [", ".join(found)] * bool(found)
     return effects
+
+
+def becomes_lowerable(before: Conversion, after: Conversion) -> bool:
+    return bool(limits_of(before)) and not limits_of(after)
 
 
 def risks(fix: SetConfig, report: Report) -> list[str]:

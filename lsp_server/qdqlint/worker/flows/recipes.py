@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from qdqlint.report import QParams
+from qdqlint.report.backend_limits import INT8_WEIGHTS
 from qdqlint.worker.compare.observed import FLOAT_RECIPE, KEEP, Recipe, Scheme
 from qdqlint.worker.flows.observers import describe_observer
 
@@ -21,6 +22,9 @@ ACTIVATION_KEYS = {*OBSERVER_KEYS, "symmetric", "affine"}
 """The keys of the candidates that only choose another range for static activations."""
 _INT4 = Scheme(QParams("int4", "per-group", symmetric=True, group_size=GROUP_SIZE, quant_min=-8, quant_max=7))
 _EPS = 2**-12
+_INT8_WEIGHT = QParams(
+    "int8", "per-channel", symmetric=True, observer="min-max", quant_min=-127, quant_max=127
+)
 _INT8_ACTIVATION = QParams("int8", symmetric=False, quant_min=-128, quant_max=127)
 
 
@@ -66,6 +70,15 @@ def standard_recipes(
     if static:
         yield from _activation_recipes(library, static)
     yield FLOAT_RECIPE
+
+
+def wider_weights(library: ModuleType, weight: QParams | None) -> list[Recipe]:
+    """For a weight of fewer than 8 bits, or in groups, the candidate that has plain int8 channels."""
+    if weight is None or weight.quant_min is None or weight.quant_max is None:
+        return []
+    is_narrow = weight.quant_max - weight.quant_min < 128
+    recipe = Recipe(INT8_WEIGHTS, "int8 per-channel weights", weight=_observed(library, _INT8_WEIGHT))
+    return [recipe] * bool(is_narrow or weight.group_size)
 
 
 def _activation_recipes(library: ModuleType, now: QParams) -> Iterator[Recipe]:

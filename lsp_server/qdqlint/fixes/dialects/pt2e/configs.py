@@ -11,6 +11,7 @@ from qdqlint.fixes.code import Code, Definition, Need
 from qdqlint.fixes.dialects.change import ConfigChange
 from qdqlint.fixes.dialects.qconfig import percentile_observer
 from qdqlint.fixes.syntax import unpacks
+from qdqlint.report.backend_limits import INT8_WEIGHTS
 from qdqlint.report.layer import CUSTOM
 from qdqlint.rules.fix_types import Keys
 from qdqlint.source.edits import Import
@@ -23,11 +24,12 @@ class Factory:
 
     name: Import
     parameters: tuple[str, ...]
-    switches: dict[str, dict[str, bool]]
+    switches: dict[str, dict[str, int]]
 
 
 _SYMMETRIC = ("is_per_channel", "is_qat", "is_dynamic", "act_qmin", "act_qmax", "weight_qmin", "weight_qmax")
-_SYMMETRIC_SWITCHES = {
+_SYMMETRIC_SWITCHES: dict[str, dict[str, int]] = {
+    INT8_WEIGHTS: {"is_per_channel": True, "weight_qmin": -127, "weight_qmax": 127},
     "per-channel": {"is_per_channel": True},
     "per-tensor": {"is_per_channel": False},
     "dynamic": {"is_per_channel": True, "is_dynamic": True},
@@ -78,11 +80,12 @@ def _step(helper: Definition, arguments: str, *needs: Need) -> _Step:
     return helper, Code(arguments, (*needs, *[Import("torch")] * ("torch." in arguments)))
 
 
+_PER_CHANNEL = (
+    "PerChannelMinMaxObserver.with_args(eps=2**-12), qscheme=torch.per_channel_symmetric, ch_axis=0"
+)
 _STEPS = {
-    "per-channel": _step(
-        _WITH_WEIGHTS,
-        "PerChannelMinMaxObserver.with_args(eps=2**-12), qscheme=torch.per_channel_symmetric, ch_axis=0",
-    ),
+    "per-channel": _step(_WITH_WEIGHTS, _PER_CHANNEL),
+    INT8_WEIGHTS: _step(_WITH_WEIGHTS, f"{_PER_CHANNEL}, quant_min=-127, quant_max=127"),
     "per-tensor": _step(
         _WITH_WEIGHTS, "MinMaxObserver.with_args(eps=2**-12), qscheme=torch.per_tensor_symmetric"
     ),

@@ -9,16 +9,17 @@ from functools import cache
 from typing import Any
 
 from qdqlint.report import Layer, QParams
+from qdqlint.report.backend_limits import xnnpack_limit
 from qdqlint.report.layer import CUSTOM
-from qdqlint.worker.compare.observed import Recipe
+from qdqlint.worker.compare.observed import KEEP, Recipe
 from qdqlint.worker.flows.config_history import RecordedOverride
 from qdqlint.worker.flows.graphs.groups import OpGroup
 from qdqlint.worker.flows.graphs.pair import RecipesFor
 from qdqlint.worker.flows.pt2e.quantizers import dialect_of
-from qdqlint.worker.flows.recipes import ACTIVATION_KEYS, scheme_of, standard_recipes
+from qdqlint.worker.flows.recipes import ACTIVATION_KEYS, scheme_of, standard_recipes, wider_weights
 
 _EXPRESSIBLE = {
-    "xnnpack": {"per-channel", "dynamic", "weight-only", "int4-groups", "float", *ACTIVATION_KEYS},
+    "xnnpack": {"per-channel", "dynamic", "int4-groups", "float", *ACTIVATION_KEYS},
     "x86": {"per-channel", "dynamic", "float", *ACTIVATION_KEYS},
     "arm": {"per-channel", "float", *ACTIVATION_KEYS},
 }
@@ -50,7 +51,20 @@ def _standard(layer: Layer, group: OpGroup, quantizer: Any) -> list[Recipe]:
         if (dialect not in _EXPRESSIBLE or each.key in _EXPRESSIBLE[dialect])
         and (each.key != "dynamic" or _has_a_dynamic_kernel(group, dialect))
     ]
-    return _for_arm(recipes, layer.weight_qparams, activation, quantizer) if dialect == "arm" else recipes
+    if dialect == "arm":
+        return _for_arm(recipes, layer.weight_qparams, activation, quantizer)
+    if dialect == "xnnpack":
+        recipes = [each for each in recipes if not _stops_xnnpack(each, layer)]
+    return [*wider_weights(observer, layer.weight_qparams), *recipes]
+
+
+def _stops_xnnpack(recipe: Recipe, layer: Layer) -> bool:
+    """Whether the layer could not be lowered with this candidate."""
+    if recipe.weight is None:
+        return False
+    weight = layer.weight_qparams if recipe.weight is KEEP else recipe.weight.qparams
+    inputs = [recipe.inputs.qparams] if recipe.inputs else []
+    return bool(xnnpack_limit(layer.op, weight, layer.input_qparams if recipe.inputs is KEEP else inputs))
 
 
 def _where_it_quantizes(recipe: Recipe, layer: Layer, group: OpGroup) -> Recipe:
