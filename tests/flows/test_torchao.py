@@ -226,7 +226,7 @@ def test_a_generation_is_replayed_as_one_sequence(project):
     assert llama.output.sqnr_db == pytest.approx(project.printed_sqnr(), abs=0.05)
     assert llama.output.kl_divergence == pytest.approx(kl, rel=0.01)
     assert llama.output.next_token_agreement == pytest.approx(agreement)
-    assert f"next-token agreement {agreement:.0%}" in headline(llama)
+    assert f"next-token top-1 agreement {agreement:.0%}" in headline(llama)
     reasons = {layer.fqn: layer.left_in_float for layer in gpt2.layers if layer.left_in_float}
     assert "tied to that of lm_head" in reasons.pop("transformer.wte")
     assert ["Conv1D" in reason for reason in reasons.values()] == [True] * 4

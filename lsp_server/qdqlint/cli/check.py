@@ -22,6 +22,7 @@ from qdqlint.settings import Settings
 def configure(parser: argparse.ArgumentParser) -> None:
     running.add_script_arguments(parser)
     parser.add_argument("--format", choices=("text", "json", "sarif", "github"), default="text")
+    parser.add_argument("--layers", action="store_true", help="also print the table of all layers")
     parser.add_argument(
         "--baseline", metavar="FILE", help="fail only on what is worse than in this JSON report"
     )
@@ -50,7 +51,8 @@ def run(options: argparse.Namespace) -> int:
     elif options.format != "text":
         print({"sarif": sarif_format, "github": github_format}[options.format].render(view))
     else:
-        text_format.show(view, offers, session.record.created_at if cached and session.record else None)
+        cached_at = session.record.created_at if cached and session.record else None
+        text_format.show(view, offers, cached_at, options.layers)
     if view.report.failure:
         return running.CANNOT_ANALYZE
     # A baseline is how a project accepts the warnings that it has.

@@ -9,10 +9,12 @@ from typing import Any
 
 from qdqlint import __version__
 from qdqlint.report import Candidate, Conversion, Evidence, Layer, Location, Lowering
+from qdqlint.report.inventory import impact_by_op
+from qdqlint.report.output_state import state_of
 from qdqlint.report.serialization import to_plain
 from qdqlint.rules import lowering_tables
 from qdqlint.rules.finding import place_of
-from qdqlint.rules.summary import describe_inputs, headline, precision
+from qdqlint.rules.summary import breakdown, describe_comparison, headline, loss_name, precision
 from qdqlint.session.diagnostics.view import DiagnosisView
 from qdqlint.session.record import Record
 
@@ -57,9 +59,14 @@ def _conversion(view: DiagnosisView, conversion: Conversion) -> Json:
         "name": conversion.name,
         "flow": conversion.flow,
         "headline": headline(conversion),
-        "inputs": describe_inputs(conversion.inputs),
+        "inputs": describe_comparison(conversion),
         "notes": conversion.notes,
-        "sqnr": _figure(conversion.output.sqnr_db),
+        "state": state_of(conversion.output),
+        "breakdown": breakdown(conversion),
+        "loss": loss_name(conversion),
+        "impactByOp": [(op, _figure(share)) for op, share in impact_by_op(conversion.layers).items()],
+        "sqnr": None if state_of(conversion.output) == "not-finite" else _figure(conversion.output.sqnr_db),
+        "kl": _figure(conversion.output.kl_divergence) if conversion.output.loss == "kl" else None,
         "bytes": conversion.weight_bytes,
         "layers": [_layer(view, conversion, layer) for layer in conversion.layers],
     }
@@ -108,6 +115,7 @@ def _candidate(candidate: Candidate) -> Json:
         "name": candidate.name,
         "local": _figure(candidate.local_sqnr_db),
         "output": _figure(candidate.output_sqnr_db),
+        "kl": _figure(candidate.output_kl),
         "bytes": candidate.weight_bytes,
     }
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from qdqlint.report.conversion import Conversion
+from qdqlint.report.inventory import impact_by_op
 from qdqlint.report.lowering import Lowering
+from qdqlint.report.output_state import state_of
 from qdqlint.report.serialization import plain_writer
 
 SCHEMA = 1
@@ -16,7 +18,11 @@ _strict = plain_writer(omitted=_INTERNAL, only_finite=True)
 def conversion_to_json(conversion: Conversion) -> dict[str, Any]:
     data: dict[str, Any] = _strict(conversion)
     data["name"] = conversion.name
+    data["packed_bytes"] = conversion.weight_bytes if conversion.layers else None
+    data |= data.pop("inventory")
+    data["impact_by_op"] = _strict(impact_by_op(conversion.layers))
     data["output"]["sqnr_db"] = _strict(conversion.output.sqnr_db)
+    data["output"]["state"] = state_of(conversion.output)
     for layer, entry in zip(conversion.layers, data["layers"], strict=True):
         entry["local_sqnr_db"] = _strict(layer.local_sqnr_db)
         entry["propagated_sqnr_db"] = _strict(layer.propagated_sqnr_db)

@@ -9,12 +9,13 @@ from collections.abc import Iterator
 from lsprotocol import types
 
 from qdqlint.printable import printable
-from qdqlint.rules.summary import by_impact
+from qdqlint.report.figures import EXACT_DB
+from qdqlint.rules.summary import loss_name
 from qdqlint.rules.wording import age, counted, decibels, percent
 from qdqlint.server import commands
 from qdqlint.server.scripts import Script
 from qdqlint.server.server import Server
-from qdqlint.session.diagnostics.diagnosis import grouped
+from qdqlint.session.diagnostics.diagnosis import grouped, worst_first
 from qdqlint.settings import SettingsError
 from qdqlint.source.entry_points import conversion_lines
 
@@ -61,8 +62,7 @@ def _of_conversions(server: Server, script: Script, path: str) -> Iterator[_Lens
             lines.add(line)
             summary = script.view.diagnosis.headlines[index]
             earlier, now = next(iter(record.earlier_sqnr_db[index:]), None), conversion.output.sqnr_db
-            if earlier is not None and now is not None and abs(now - earlier) >= 0.05:
-                summary += f" · {now - earlier:+.1f} dB since the last run"
+            summary += _change(earlier, now)
             state = f"stale: {script.staleness}" if script.staleness else age(time.time() - record.created_at)
             which = f"#{conversion.occurrence} " * any(
                 each.occurrence > 1 and each.location == conversion.location
@@ -79,14 +79,24 @@ def _of_conversions(server: Server, script: Script, path: str) -> Iterator[_Lens
         yield line, _command("Report", commands.REPORT, uri)
 
 
+def _change(earlier_db: float | None, now_db: float | None) -> str:
+    """An SQNR at either end of its range stands for an identical or a NaN output, and is no figure."""
+    if earlier_db is None or now_db is None or max(abs(earlier_db), abs(now_db)) >= EXACT_DB:
+        return ""
+    return f" · {now_db - earlier_db:+.1f} dB since the last run" * (abs(now_db - earlier_db) >= 0.05)
+
+
 def _of_classes(server: Server, script: Script, path: str, origin: str) -> Iterator[_Lens]:
     diagnosis = script.view.diagnosis
     classes = grouped(script.view.on_lines(diagnosis.modules_by_class, path, range(1, sys.maxsize)))
     for line, groups in sorted(classes.items()):
-        worst = min((diagnosis.layers_within(index, names)[0] for index, names in groups), key=by_impact)
+        index, worst = worst_first((each, diagnosis.layers_within(each, names)[0]) for each, names in groups)[
+            0
+        ]
         place = script.view.move(worst.definition) if worst.definition else None
         if place and worst.impact is not None:
-            figures = f"{decibels(worst.local_sqnr_db)}, {percent(worst.impact)} of the output error"
+            loss = loss_name(diagnosis.report.conversions[index])
+            figures = f"{decibels(worst.local_sqnr_db)}, {percent(worst.impact)} of the {loss}"
             title = f"{origin}worst layer: {worst.fqn} ({figures})" + " · stale" * bool(script.staleness)
             yield line, _command(title, commands.REVEAL, server.documents.uri(place.path), place.line)
 

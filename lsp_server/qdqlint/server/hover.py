@@ -1,4 +1,4 @@
-"""`textDocument/hover`: the layers of a line, a class or an override, and the stages of a lowering call."""
+"""`textDocument/hover`: the layers of a line, a class or an override, and a convert or a lowering call."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from qdqlint.fixes.estimates import ranked_candidates
 from qdqlint.report import Conversion, Layer, Lowering, QParams
 from qdqlint.report.layer import FLOAT
 from qdqlint.rules.lowering_tables import headline, notes, tables
-from qdqlint.rules.summary import FIGURES_HEADER, by_impact, describe_inputs, figures_of
-from qdqlint.rules.wording import age, counted, decibels, listed, number, percent, size
+from qdqlint.rules.summary import breakdown, by_impact, describe_inputs, figures_header, figures_of, loss_name
+from qdqlint.rules.wording import age, capitalized, counted, decibels, listed, number, percent, size
 from qdqlint.server.markdown import code_block, escaped, table
 from qdqlint.server.scripts import Script
 from qdqlint.server.server import Server
@@ -39,6 +39,7 @@ def _section(script: Script, path: str, line: int) -> str:
         or list(_of_containers(view, path, line))
         or list(_of_overrides(view, path, line))
     )
+    blocks += _of_conversions(view, path, line)
     if not blocks or not record:
         return ""
     origin = f"{script.name}, {age(time.time() - record.created_at)}"
@@ -59,6 +60,14 @@ def _of_layers(script: Script, path: str, line: int) -> Iterator[str]:
         if offer.obstacle:
             yield escaped(f"{offer.title}: this has to be done by hand, since {offer.obstacle}.")
             yield code_block(offer.obstacle.snippet)
+
+
+def _of_conversions(view: DiagnosisView, path: str, line: int) -> Iterator[str]:
+    for conversion, figures in zip(view.report.conversions, view.diagnosis.headlines, strict=True):
+        if view.line_of(conversion.location, path) == line:
+            yield f"**{escaped(conversion.name)}**: {escaped(figures)}"
+            yield from (escaped(f"{capitalized(label)}: {text}") for label, text in breakdown(conversion))
+            yield from map(escaped, conversion.notes)
 
 
 def _of_lowerings(view: DiagnosisView, path: str, line: int) -> Iterator[str]:
@@ -114,7 +123,7 @@ def _summed_up(title: str, view: DiagnosisView, index: int, layers: Sequence[Lay
         parts.append(f"{sum(layer.quantized for layer in layers)} quantized")
         parts.append(size(sum(layer.weight_bytes for layer in layers)))
     if shares := [layer.impact for layer in layers if layer.impact is not None]:
-        parts.append(f"{percent(sum(shares))} of the output error")
+        parts.append(f"{percent(sum(shares))} of the {loss_name(view.report.conversions[index])}")
     yield f"{title} {escaped(', '.join(parts))}"
     if layers:
         yield _figures([(index, layer) for layer in layers], view.report.conversions)
@@ -126,7 +135,8 @@ def _figures(layers: Sequence[tuple[int, Layer]], conversions: Sequence[Conversi
         name = layer.fqn + f" ({conversions[index].name})" * (len(conversions) > 1)
         rows.append([escaped(cell) for cell in (name, *figures_of(layer))])
     rest = f"\n\nand {len(layers) - _MOST_ROWS:,} more with less impact" * (len(layers) > _MOST_ROWS)
-    return table(FIGURES_HEADER, rows, text_columns=2) + rest
+    header = figures_header(conversions[index] for index, _ in layers[:_MOST_ROWS])
+    return table(header, rows, text_columns=2) + rest
 
 
 def _details(layer: Layer) -> Iterator[str]:
@@ -156,14 +166,17 @@ def _candidates(layer: Layer) -> str:
     ranked = ranked_candidates(layer)
     best = next((each for each in ranked if each.key != FLOAT), None)
     has_loss = any(each.loss is not None for each in ranked)
+    has_kl = any(each.output_kl is not None for each in ranked)
     rows = [
         (
             f"**{escaped(each.name)}** ★ best" if each is best else escaped(each.name),
             "exact" if each.key == FLOAT else decibels(each.local_sqnr_db),
             decibels(each.output_sqnr_db),
+            *["–" if each.output_kl is None else number(each.output_kl)] * has_kl,
             size(each.weight_bytes - layer.weight_bytes, signed=True),
             *[number(each.loss or 0.0)] * has_loss,
         )
         for each in ranked
     ]
-    return table(("candidate", "local SQNR", "output (estimate)", "size", *["loss"] * has_loss), rows)
+    estimates = "output (estimate)", *["KL (estimate)"] * has_kl
+    return table(("candidate", "local SQNR", *estimates, "size", *["loss"] * has_loss), rows)

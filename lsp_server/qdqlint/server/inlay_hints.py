@@ -8,7 +8,7 @@ from lsprotocol import types
 
 from qdqlint.printable import printable
 from qdqlint.report import Layer
-from qdqlint.rules.summary import by_impact, precision
+from qdqlint.rules.summary import by_impact, loss_name, precision
 from qdqlint.rules.wording import counted, decibels, percent
 from qdqlint.server.scripts import Script
 from qdqlint.server.server import Server
@@ -25,11 +25,12 @@ def inlay_hints(ls: Server, params: types.InlayHintParams) -> list[types.InlayHi
     hints = []
     for script in scripts:
         origin = f"{script.name}: " * (len(scripts) > 1)
+        loss = " or ".join(dict.fromkeys(map(loss_name, script.view.report.conversions)))
         for line, (worst, count) in _defined_on(script, path, lines).items():
             which = f"{worst.fqn}, the worst of {counted(count, 'layer')}" if count > 1 else worst.fqn
             position = ls.documents.position(source, script.view.code_end(path, line))
             label = printable(origin) + _label(worst, count) + " · stale" * bool(script.staleness)
-            tooltip = f"{printable(which)}: precision, local SQNR, and share of the output error"
+            tooltip = f"{printable(which)}: precision, local SQNR, and share of the {loss}"
             hints.append(types.InlayHint(position, label, tooltip=tooltip, padding_left=True))
     return hints
 

@@ -6,18 +6,28 @@ import os
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from qdqlint.printable import printable
+from qdqlint.report import Conversion
+from qdqlint.report.output_state import state_of
 from qdqlint.rules import lowering_tables
-from qdqlint.rules.summary import describe_inputs, headline
-from qdqlint.rules.wording import age, counted
+from qdqlint.rules.summary import (
+    breakdown,
+    describe_comparison,
+    figures_header,
+    figures_of,
+    headline,
+    is_all_float,
+)
+from qdqlint.rules.wording import age, counted, listed, size
 from qdqlint.session.diagnostics.diagnosis import Diagnostic
 from qdqlint.session.diagnostics.view import DiagnosisView
 from qdqlint.session.fixing.offers import Offers
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "information": "bold blue", "hint": "bold cyan"}
 _MORE_LAYERS = 4
+_TEXT_COLUMNS = 3
 _ABOUT_FIXES = "`--verify-fixes` measures every fix, and `qdqlint fix` writes those that reach a target."
 _TERMINAL_SWITCHES = ("FORCE_COLOR", "TTY_COMPATIBLE")
 
@@ -25,8 +35,9 @@ _Line = list[tuple[str, str]]
 """Pieces of text, each with its style. Whatever they hold is printed on one line."""
 
 
-def show(view: DiagnosisView, offers: Offers, cached_at: float | None) -> None:
-    lines = ([(printable(text), style) for text, style in line] for line in _lines(view, offers, cached_at))
+def show(view: DiagnosisView, offers: Offers, cached_at: float | None, all_layers: bool = False) -> None:
+    styled = _lines(view, offers, cached_at, all_layers)
+    lines = ([(printable(text), style) for text, style in line] for line in styled)
     if sys.stdout.isatty() or any(name in os.environ for name in _TERMINAL_SWITCHES):
         # Importing rich takes a sixth of a `check` from the cache, so only a terminal gets it.
         from rich.console import Console
@@ -39,12 +50,15 @@ def show(view: DiagnosisView, offers: Offers, cached_at: float | None) -> None:
         print("\n".join("".join(text for text, _ in line) for line in lines))
 
 
-def _lines(view: DiagnosisView, offers: Offers, cached_at: float | None) -> Iterator[_Line]:
+def _lines(view: DiagnosisView, offers: Offers, cached_at: float | None, all_layers: bool) -> Iterator[_Line]:
     for diagnostic in view.diagnostics:
         yield from _block(diagnostic, view, offers)
     for index, conversion in enumerate(view.report.conversions):
-        figures = f"{', '.join(headline(conversion))}; {describe_inputs(conversion.inputs)}"
-        yield from _summary(conversion.name, figures, [*conversion.notes, *_no_single_cause(view, index)])
+        figures = f"{', '.join(headline(conversion))}; {describe_comparison(conversion)}"
+        notes = [*conversion.notes, *_no_single_cause(view, index)]
+        yield from _summary(conversion.name, figures, notes, breakdown(conversion))
+        if all_layers and conversion.layers:
+            yield from ([], *_layer_table(conversion), [])
     for lowering in view.report.lowerings:
         figures = ", ".join(lowering_tables.headline(lowering))
         yield from _summary(lowering.name, figures, lowering_tables.notes(lowering))
@@ -54,18 +68,53 @@ def _lines(view: DiagnosisView, offers: Offers, cached_at: float | None) -> Iter
     counts = Counter(each.severity for each in view.diagnostics)
     found = [counted(counts[severity], severity) for severity in ("error", "warning") if counts[severity]]
     origin = "" if cached_at is None else f" (cached {age(time.time() - cached_at)})"
-    yield [(f"Found {' and '.join(found)}{origin}." if found else f"No warnings{origin}.", "")]
+    verdict = (
+        f"Found {' and '.join(found)}" if found else f"No warnings{_reservation(view.report.conversions)}"
+    )
+    yield [(f"{verdict}{origin}.", "")]
 
 
-def _summary(name: str, figures: str, notes: list[str]) -> Iterator[_Line]:
+def _reservation(conversions: Sequence[Conversion]) -> str:
+    """Why the lack of warnings does not show that the models are well quantized."""
+    doubts = []
+    for conversion in conversions:
+        state = state_of(conversion.output)
+        if state in ("not-finite", "not-measured"):
+            what = "is NaN or inf" if state == "not-finite" else "was not measured"
+            doubts.append(f"the output of {conversion.name} {what}")
+        elif state == "identical" and is_all_float(conversion):
+            doubts.append(f"nothing was quantized in {conversion.name}")
+    return f", but {listed(doubts)}" * bool(doubts)
+
+
+def _summary(
+    name: str, figures: str, notes: list[str], details: Sequence[tuple[str, str]] = ()
+) -> Iterator[_Line]:
     yield [(name, "bold"), (f": {figures}" * bool(figures), "")]
-    yield from ([(f"  note: {note}", "")] for note in notes)
+    for label, text in (*details, *(("note", note) for note in notes)):
+        yield [(f"  {label}: {text}", "")]
+
+
+def _layer_table(conversion: Conversion) -> Iterator[_Line]:
+    """In the model's order."""
+    name, *figures = figures_header([conversion])
+    rows = [(name, "op", *figures, "packed")]
+    for layer in conversion.layers:
+        packed = size(layer.weight_bytes) if layer.weight_bytes else "–"
+        rows.append((printable(layer.fqn), printable(layer.op), *figures_of(layer), packed))
+    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        gaps = (" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True))
+        pairs = enumerate(zip(row, gaps, strict=True))
+        cells = (cell + gap if column < _TEXT_COLUMNS else gap + cell for column, (cell, gap) in pairs)
+        yield [("  ".join(cells), "dim" if row is rows[0] else "")]
 
 
 def _no_single_cause(view: DiagnosisView, index: int) -> list[str]:
     threshold_db = view.diagnosis.settings.sqnr_threshold_db
-    output_db = view.report.conversions[index].output.sqnr_db
-    is_explained = any(
+    conversion = view.report.conversions[index]
+    output_db = conversion.output.sqnr_db if state_of(conversion.output) == "measured" else None
+    is_explained = conversion.history.is_changed or any(
         each.conversion_index == index and each.severity in ("warning", "error")
         for each in view.diagnosis.findings
     )

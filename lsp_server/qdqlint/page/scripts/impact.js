@@ -29,3 +29,12 @@ function showImpact(layers, choose) {
   );
   return (chosen) => rows.forEach((row, rank) => (row.ariaCurrent = top[rank] === chosen ? "true" : null));
 }
+
+/** Names the loss that impact is a share of, and sums it up by kind of op. */
+function showImpactByOp({ loss, impactByOp, layers }) {
+  fill(byId("loss"), loss);
+  const count = (op) => layers.filter((layer) => layer.op === op).length.toLocaleString("en");
+  const rows = impactByOp.map(([op, share]) => [op, count(op), percent(share)]);
+  const table = [element("h3", {}, "By kind of op"), plainTable(["Op", "Layers", "Impact"], rows)];
+  fill(byId("impact-by-op"), rows.length > 1 && table);
+}

@@ -34,18 +34,24 @@ function candidates(layer, run) {
     const isBetter = value !== null && now !== null && value >= now + NOTICEABLE_DB;
     return element("span", { className: isBetter ? "better" : "" }, decibels(value));
   };
-  const bestFirst = [...layer.candidates].sort((a, b) => b.output - a.output || b.local - a.local);
+  // A language model is judged by what it predicts.
+  const ifKl = (cell) => (run.kl === null ? [] : [cell]);
+  const divergence = (kl) => ifKl(kl === null ? MISSING : number(kl));
+  const byKl = (a, b) => (a.kl === null || b.kl === null ? 0 : a.kl - b.kl);
+  const bestFirst = [...layer.candidates].sort((a, b) => byKl(a, b) || b.output - a.output || b.local - a.local);
+  const now = [decibels(layer.local), decibels(run.sqnr), ...divergence(run.kl), size(layer.bytes)];
   const rows = [
-    [element("strong", {}, "As it is"), decibels(layer.local), decibels(run.sqnr), size(layer.bytes)],
-    ...bestFirst.map(({ name, local, output, bytes }) => [
+    [element("strong", {}, "As it is"), ...now],
+    ...bestFirst.map(({ name, local, output, kl, bytes }) => [
       name,
       against(local, layer.local),
       against(output, run.sqnr),
+      ...divergence(kl),
       size(bytes),
     ]),
   ];
   return [
-    Object.assign(plainTable(["Qconfig", "Local", "Output", "Size"], rows), { id: "candidates" }),
+    Object.assign(plainTable(["Qconfig", "Local", "Output", ...ifKl("KL"), "Size"], rows), { id: "candidates" }),
     remark("A candidate's output is an estimate. Fixes are measured by running the edited script."),
   ];
 }

@@ -36,6 +36,7 @@ function showRun(runIndex, layerName) {
 
   applyTheme();
   state.markers = [showProfile(layers, report.threshold, chooseAndReveal), showImpact(layers, chooseAndReveal)];
+  showImpactByOp(run);
   table.show(layers);
   showSearch(run);
   const worst = findings.map((finding) => layersByName.get(finding.layer)).find(Boolean);

@@ -19,6 +19,9 @@ function showSummary(report, run) {
   const conditions = [run?.name, run?.flow, run?.inputs, when, `qdqlint ${report.version}`];
   const items = (texts = []) => texts.map((text) => element("li", {}, text));
   fill(byId("headline"), items(run?.headline));
+  byId("headline").className = run?.state ?? "";
+  const detail = ([label, text]) => element("li", {}, element("span", { className: "quiet" }, `${label}: `), text);
+  fill(byId("breakdown"), (run?.breakdown ?? []).map(detail));
   fill(byId("conditions"), conditions.filter(Boolean).join(" · "));
   fill(byId("notes"), items(run?.notes));
 }
