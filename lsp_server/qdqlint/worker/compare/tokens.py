@@ -144,8 +144,12 @@ def _by_name(signature: Signature, batch: Batch) -> dict[str, Tensor]:
     """A tensor in a dict goes by its key."""
     names = [*signature.parameters, *map(str, range(len(batch.args)))]
     arguments = (*zip(names, batch.args, strict=False), *batch.kwargs.items())
-    found = (x for name, value in arguments for x in named_tensors(value, name) if not x[1].is_quantized)
+    found = (x for name, value in arguments for x in named_tensors(value, name) if _is_dense(x[1]))
     return {path.rpartition("['")[2].removesuffix("']"): each for path, each in found}
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
 
 
 def _ids_among(inputs: Mapping[str, Tensor]) -> list[Tensor]:

@@ -19,7 +19,7 @@ class Detaching(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        if function in _WITHOUT_GRADIENT and args[0].grad_fn:
+        if function in _WITHOUT_GRADIENT and args[0].requires_grad:
             args = (args[0].detach(), *args[1:])
         elif kwargs and kwargs.get("out") is not None:
             args, kwargs = map_tensors(Tensor.detach, (args, kwargs))

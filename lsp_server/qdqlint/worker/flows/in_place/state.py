@@ -51,7 +51,7 @@ class ModelState:
         self._constant.update(key for key, each in tensors if not each._version)
 
     def _may_change(self, tensor: Tensor) -> bool:
-        # Large integers are quantized weights.
+        # Large integers are packed weights.
         return tensor.numel() <= _LARGE or (tensor.is_floating_point() and id(tensor) not in self._constant)
 
 
@@ -84,10 +84,12 @@ class _Copier:
 
     def _made(self, value: Any, depth: int) -> Any:
         if isinstance(value, Tensor):
-            if type(value) is not Tensor or not self._is_wanted(value):
+            if type(value) is not Tensor or _is_stored_weight(value) or not self._is_wanted(value):
                 return value
             with torch.inference_mode(False):
                 return value.detach().clone()
+        if type(value) is set:
+            return value.copy()
         if isinstance(value, dict | list | deque | tuple):
             return self._collection(value, depth if len(value) <= _LONGEST else 0)
         if type(value).__module__ == "numpy" and getattr(value, "size", _LARGE) < _LARGE:
@@ -110,6 +112,10 @@ class _Copier:
         for key, item in (value.items() if isinstance(value, dict) else enumerate(value)) if depth else ():
             duplicate[key] = self._copy(item, depth)
         return duplicate
+
+
+def _is_stored_weight(tensor: Tensor) -> bool:
+    return tensor.dim() > 1 and tensor.element_size() == 1 and tensor.dtype != torch.bool
 
 
 def _holds_tensors(value: Any, depth: int) -> bool:
