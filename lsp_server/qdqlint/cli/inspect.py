@@ -1,4 +1,4 @@
-"""Run a script that lowers with ExecuTorch, and show each stage's operators, dtypes and delegation."""
+"""Show a model's steps, and the operators, dtypes and delegation at each stage of its ExecuTorch lowering."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def run(options: argparse.Namespace) -> int:
     else:
         from qdqlint.cli.formats import text_tables  # The server starts through here too, and has no rich.
 
-        text_tables.show(report.lowerings)
+        text_tables.show(report)
     if options.dump and report.lowerings:
         written = sum(len(lowering.artifacts) for lowering in report.lowerings)
         print(f"Wrote {counted(written, 'file')} under {options.dump}.", file=sys.stderr)

@@ -16,19 +16,23 @@ from qdqlint.source.text import Source, bound_names
 
 
 def insert_call(fix: InsertCall, builder: EditBuilder) -> None:
-    def code(name: str) -> Code:
+    """In its code, `$result` stands for the model that the call returns, or changes in place."""
+
+    def code(given: str, result: str) -> Code:
         imports = tuple(Import(*each.split(":")) for each in fix.imports)
-        return Code(fix.code.replace("$argument", name), imports)
+        return Code(fix.code.replace("$argument", given).replace("$result", result), imports)
 
     parameter = fix.argument
-    with or_paste(lambda: code(parameter.keyword if parameter else "")):
+    with or_paste(lambda: code(parameter.keyword if parameter else "", "model")):
         file, node = _find(builder, fix.location, parameter.function if parameter else "")
         source, statement = file.source, _statement(file.source, node)
         if any(isinstance(each, ast.IfExp | ast.BoolOp) for each in source.ancestors(node)):
             raise NotEditableError(f"the call on line {node.lineno} is made only under a condition")
         if fix.after and isinstance(statement, ast.Return):
             raise NotEditableError(f"nothing runs after the `return` on line {statement.lineno}")
-        added = code(_argument_name(source, node, parameter) if parameter else "")
+        given = _argument_name(source, node, parameter) if parameter and "$argument" in fix.code else ""
+        result = _result_name(source, node, statement, parameter) if "$result" in fix.code else ""
+        added = code(given, result)
     block, new = block_of(source, statement), ast.parse(added.text).body
     at = block.index(statement)
     beside = block[at + 1 :][: len(new)] if fix.after else block[:at][-len(new) :]
@@ -42,6 +46,19 @@ def _argument_name(source: Source, call: ast.AST, parameter: Parameter) -> str:
     if not (name := model_name(argument(call, parameter.position, parameter.keyword))):
         raise NotEditableError(f"what is passed to {parameter.function} has no name there")
     return inline(source, name)
+
+
+def _result_name(source: Source, call: ast.AST, statement: ast.stmt, parameter: Parameter | None) -> str:
+    if parameter and not (isinstance(call, ast.Call) and is_call_of(source, call, parameter.function)):
+        raise NotEditableError(f"a library calls {parameter.function}, so there is no line of yours to edit")
+    match statement:
+        case ast.Assign([target], value) | ast.AnnAssign(target, _, value) if value is call:
+            if name := model_name(target):
+                return inline(source, name)
+        case ast.Expr(ast.Call() as value) if value is call:
+            if name := model_name(argument(value, 0, "model")):
+                return inline(source, name)
+    raise NotEditableError(f"the model that line {statement.lineno} makes has no name there")
 
 
 def move_call(fix: MoveCall, builder: EditBuilder) -> None:

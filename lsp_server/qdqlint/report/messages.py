@@ -51,12 +51,17 @@ class Milestone:
     """Those that the script's own code had started by then."""
     writes: int = 0
     saved_later: tuple[str, ...] = ()
+    uses: int = 0
+    """Calls, switches, saves and loads of converted models, up to the last that found one changed."""
+    uses_by_rank: tuple[int, ...] = ()
 
     def of_rank(self, rank: int) -> Milestone:
         if rank >= len(self.ranks):
             return self
         conversions, inputs, lowerings = self.ranks[rank]
-        return replace(self, conversions=conversions, inputs=inputs, lowerings=lowerings, ranks=())
+        uses = self.uses_by_rank[rank] if rank < len(self.uses_by_rank) else self.uses
+        own = replace(self, conversions=conversions, inputs=inputs, lowerings=lowerings, uses=uses)
+        return replace(own, ranks=(), uses_by_rank=())
 
 
 @dataclass(frozen=True, slots=True)

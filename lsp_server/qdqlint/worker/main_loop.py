@@ -15,6 +15,7 @@ from qdqlint.worker.backends import watch_backends
 from qdqlint.worker.capture import blame, state
 from qdqlint.worker.capture.usercode import real_path
 from qdqlint.worker.flows import watch_libraries, work_ahead
+from qdqlint.worker.history import watch_steps
 from qdqlint.worker.process import fork_safety, host, import_setup, preload, supervisor
 from qdqlint.worker.process.channel import Channel
 from qdqlint.worker.process.crash_recorder import CrashRecorder
@@ -28,6 +29,7 @@ def serve(channel: Channel, command: WorkerCommand) -> None:
     with _reporting_own_faults(channel):
         watch_libraries()
         watch_backends()
+        watch_steps()
         packages = preload.packages_stamp()
         idle_s: float | None = None
         while request := _next_request(channel, idle_s):

@@ -1,8 +1,6 @@
-"""`inspect`: the tables of each lowering, in the terminal."""
+"""`inspect`: the steps of each model and the tables of each lowering, in the terminal."""
 
 from __future__ import annotations
-
-from collections.abc import Sequence
 
 from rich import box
 from rich.console import Console
@@ -10,18 +8,24 @@ from rich.table import Table as Grid
 from rich.text import Text
 
 from qdqlint.printable import printable
-from qdqlint.report import Lowering
+from qdqlint.report import Report
+from qdqlint.rules.history_table import history_table
 from qdqlint.rules.lowering_tables import Table, headline, notes, tables
 
 _UNBOUNDED = 10_000
 """In a pipe, a row stays on one line."""
 
 
-def show(lowerings: Sequence[Lowering]) -> None:
+def show(report: Report) -> None:
     console = Console(highlight=False)
     if not console.is_terminal:
         console.width = _UNBOUNDED
-    for lowering in lowerings:
+    for conversion in report.conversions:
+        if steps := history_table(conversion):
+            console.print(Text(f"{printable(conversion.name)}\n\n{steps.title}", "bold"))
+            console.print(_grid(steps))
+            console.print()
+    for lowering in report.lowerings:
         figures = ", ".join(headline(lowering))
         console.print(
             Text.assemble((printable(lowering.name), "bold"), f": {printable(figures)}" * bool(figures))

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
 import torch
 
-from qdqlint.report import Conversion, Inputs
+from qdqlint.report import Conversion, Inputs, Layer
+from qdqlint.report.history import History
 from qdqlint.report.messages import MEASURES, Depth, MeasureSettings
 from qdqlint.report.size_limits import MOST_LAYERS
 from qdqlint.worker.analysis.batch_selection import BatchSelection, LazyBatches, own_share
@@ -23,13 +24,21 @@ from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.capture.failures import UserCodeError
 from qdqlint.worker.capture.script import load_function
 from qdqlint.worker.compare.measure import Measurement
-from qdqlint.worker.compare.model_pair import PassHook
+from qdqlint.worker.compare.model_pair import ModelPair, PassHook
 from qdqlint.worker.compare.qat_stage import QatStage
 from qdqlint.worker.compare.rank_group import RankGroup, SingleRank
 from qdqlint.worker.compare.shadows import ShadowRun
 from qdqlint.worker.compare.tensors import Batch
 
 _JUDGED_FOR_NOISE = 4
+_OF_THE_CONVERSION = (
+    "wiped",
+    "float_metric",
+    "quantized_metric",
+    "converted_against_fake",
+    "fake_against_float",
+)
+"""The fields of an output that another comparison of it leaves as they are."""
 _UNLIKE_MODELS = "The ranks hold different models, so these are the figures of rank 0 alone."
 _NO_INPUTS = (
     "The script gave the model no input outside compiled code, so only weight error is measured. "
@@ -72,6 +81,8 @@ class Analysis:
         self._waiting: list[StoredBatch] = []
         self._added: dict[int, StoredBatch] = {}
         """The batches that have been measured, by seed."""
+        self._called: list[StoredBatch] | None = None
+        """This rank's share of the script's calls, where those are not just the measured batches."""
         self._inputs = Inputs("script")
         self._finished = False
         measures = () if depth == "output" else measuring.measures
@@ -82,6 +93,16 @@ class Analysis:
     def batches(self) -> Sequence[Batch]:
         """Those that this rank has compared."""
         return LazyBatches(list(self._added.values()))
+
+    @property
+    def called(self) -> Sequence[StoredBatch]:
+        """The batches that the script has given the quantized model."""
+        return self._selection.called if self._inputs.origin == "script" else ()
+
+    @property
+    def output_batches(self) -> Sequence[StoredBatch]:
+        """Those that this rank compares the output on, once the analysis has finished."""
+        return list(self._added.values()) if self._called is None else self._called
 
     def start(self, waits_for_ranks: bool = False) -> None:
         if self.captured.given:
@@ -129,13 +150,60 @@ class Analysis:
                 self._inputs = Inputs("example" if self._waiting else "none")
         self._waiting = own_share(self._waiting, self.ranks)
         self._add_waiting(planned=sum(self.ranks.gather(len(self._waiting) + len(self._added))))
+        self._choose_output_batches()
         self._merge_ranks()
         self._progress("Confirming the worst layers", None)
         self._measurement.confirm(self.batches)
         self._update()
         self.result = with_evidence(self.result, self.captured, self.batches, self.ranks)
         self.result = with_inventory(self.result, self.captured, self.batches, self.ranks)
-        self._add_metric()
+        self.add_metric(self.captured.runnable)
+
+    def _choose_output_batches(self) -> None:
+        def on_all_ranks(batches: Iterable[StoredBatch]) -> set[bytes]:
+            return set().union(*self.ranks.gather({each.key for each in batches}))
+
+        called, measured = on_all_ranks(self.called), on_all_ranks(self._added.values())
+        if called and called != measured:
+            self._called = own_share(self.called, self.ranks)
+
+    def forget_figures(self, inputs_of: Analysis) -> None:
+        """A checkpoint has replaced the weights and the scales that were measured."""
+        notes, layers = self._described.notes, tuple(map(_without_scales, self._described.layers))
+        self._called = list(inputs_of.output_batches)
+        self.result = dataclasses.replace(
+            self._described,
+            layers=layers,
+            calibration=None,
+            inputs=inputs_of.result.inputs,
+            notes=notes,
+            inventory=self.result.inventory,
+        )
+
+    def conclude(self, history: History, notes: Sequence[str]) -> None:
+        self.result = dataclasses.replace(self.result, history=history, notes=(*self.result.notes, *notes))
+
+    def compare_on_calls(self) -> None:
+        if self._called is not None:
+            self.compare_outputs(self.captured.models)
+
+    def compare_outputs(self, models: ModelPair) -> None:
+        """Takes the output's figures from these models. The layers' stay those of the conversion alone."""
+        measurement = Measurement(models, 1, measures=())
+        for each in self.output_batches:
+            measurement.add(each.load(), _seed_of(each))
+        measurement.merge_ranks(self.ranks)
+        count, new, old = (
+            sum(self.ranks.gather(len(self._called or ()))),
+            measurement.output(),
+            self.result.output,
+        )
+        if new.total:
+            kept = {name: getattr(old, name) for name in _OF_THE_CONVERSION}
+            history = dataclasses.replace(self.result.history, called_batches=count * bool(self.called))
+            self.result = dataclasses.replace(
+                self.result, output=dataclasses.replace(new, **kept), history=history
+            )
 
     def _agree_on_the_model(self) -> None:
         names = [layer.fqn for layer in self._described.layers]
@@ -147,8 +215,7 @@ class Analysis:
         waiting, self._waiting = self._waiting, []
         for index, selected in enumerate(waiting):
             self._progress("Comparing the models", index / len(waiting))
-            # A hash of the data, so that neither the order of the batches nor their rank changes a figure.
-            seed = int.from_bytes(selected.key[:6], "big")
+            seed = _seed_of(selected)
             while seed in self._added:
                 seed += 1
             batch = selected.load()
@@ -197,19 +264,22 @@ class Analysis:
             fingerprint=self._measurement.fingerprint() if self._finished else None,
         )
 
-    def _add_metric(self) -> None:
+    def add_metric(self, models: Callable[[], Iterable[Any]]) -> None:
+        """`models` gives the float and the quantized one."""
         if not self._measuring.metric:
             return
         self._progress("Evaluating the metric", None)
         with _running_setting("metric"):
             metric = load_function(self._measuring.metric)
-            before, after = (float(metric(model)) for model in self.captured.runnable())
+            before, after = (float(metric(model)) for model in models())
         output = dataclasses.replace(self.result.output, float_metric=before, quantized_metric=after)
         self.result = dataclasses.replace(self.result, output=output)
 
     def add_candidates(self) -> None:
         is_faulty = any(self.ranks.gather(bool(self.result.calibration and self.result.calibration.fault)))
-        if is_faulty or not self._inputs.batches or not self._measurement.takes("local"):
+        if is_faulty or self.result.history.is_loaded:
+            return
+        if not self._inputs.batches or not self._measurement.takes("local"):
             return
         custom: dict[str, Any] = {}
         if self._measuring.candidates:
@@ -231,13 +301,30 @@ class Analysis:
         if calibration.is_truncated:
             notes += (f"Candidates are calibrated on the first {len(calibration)} batches only.",)
         self.result = dataclasses.replace(
-            self.result, layers=shadows.attach(self.result.layers, self.result.output), notes=notes
+            self.result, layers=shadows.attach(self.result.layers, self._measurement.output()), notes=notes
         )
 
     def _loss(self, reference: torch.Tensor, candidate: torch.Tensor) -> float:
         assert self._measuring.loss
         with _running_setting("loss"):
             return float(load_function(self._measuring.loss)(reference, candidate))
+
+
+def _seed_of(batch: StoredBatch) -> int:
+    """A hash of the data, so that neither the order of the batches nor their rank changes a figure."""
+    return int.from_bytes(batch.key[:6], "big")
+
+
+def _without_scales(layer: Layer) -> Layer:
+    def bare(qparams: Any) -> Any:
+        return qparams and dataclasses.replace(qparams, scale=None, scale_min=None, zero_point=None)
+
+    return dataclasses.replace(
+        layer,
+        weight_qparams=bare(layer.weight_qparams),
+        input_qparams=tuple(map(bare, layer.input_qparams)),
+        output_qparams=bare(layer.output_qparams),
+    )
 
 
 @contextlib.contextmanager

@@ -31,8 +31,8 @@ class LazyBatches(Sequence[Batch]):
 class BatchSelection:
     """Chooses up to `most` batches for one conversion, or all of them for 0.
 
-    Half are calibration's. The others are the first new ones that the script gives to the quantized model, or
-    more of calibration's.
+    For the layers, half are calibration's. The others are the first new ones that the script gives to the
+    quantized model, or more of calibration's. For the output they are `called`, where there are any.
     """
 
     def __init__(self, calibration: BatchStore, most: int) -> None:
@@ -41,25 +41,56 @@ class BatchSelection:
         self.shuffled = random.Random(0).sample(calibration.stored, len(calibration))
         """Calibration's batches, in a fixed random order."""
         self.first_half = self.shuffled[: most // 2 if most else None]
-        self._held_out = BatchStore(most_bytes=math.inf)
+        self._called: list[StoredBatch] = []
+        self._held_out: list[StoredBatch] = []
+        self._offered = BatchStore(most_bytes=math.inf)
         self._bytes_left = self._most * _BYTES_PER_BATCH - sum(each.size for each in self.first_half)
         self._half = self._used = len(self.first_half)
 
     @property
     def has_room(self) -> bool:
-        count = self._held_out.count
+        return self._has_room_for_held_out or self._has_room_for_called
+
+    @property
+    def _has_room_for_held_out(self) -> bool:
+        count = len(self._held_out)
         return self._half + count < self._most and (self._bytes_left > 0 or not count)
 
+    @property
+    def _has_room_for_called(self) -> bool:
+        size = sum(each.size for each in self._called) if self._most < math.inf else 0
+        return len(self._called) < self._most and size < self._most * _BYTES_PER_BATCH
+
+    @property
+    def called(self) -> list[StoredBatch]:
+        """The first distinct batches that the quantized model was given.
+
+        None where those are only some of many calibration batches: the layers' are as good a sample.
+        """
+        is_calibrated = all(each.key in self._calibration.keys for each in self._called)
+        is_a_sample = not self._has_room_for_called and len(self._called) < self._calibration.count
+        return [] if is_calibrated and is_a_sample else self._called
+
     def offer(self, batch: Batch) -> bool:
-        """Keeps a batch that the quantized model was given. Returns whether it is new."""
+        """Keeps a batch that the quantized model was given. Returns whether it is of use."""
         key = content_key(batch)
-        if key in self._calibration.keys or not self._held_out.add(batch, key):
+        is_held_out = key not in self._calibration.keys and self._has_room_for_held_out
+        kept = len(self._offered)
+        if (
+            not (is_held_out or self._has_room_for_called)
+            or not self._offered.add(batch, key)
+            or len(self._offered) == kept
+        ):
             return False
-        self._bytes_left -= batch.size_in_bytes
+        if self._has_room_for_called:
+            self._called.append(self._offered.stored[-1])
+        if is_held_out:
+            self._held_out.append(self._offered.stored[-1])
+            self._bytes_left -= batch.size_in_bytes
         return True
 
     def second_half(self) -> list[StoredBatch]:
-        selected = list(self._held_out.stored)
+        selected = list(self._held_out)
         for each in self.shuffled[self._half :]:
             if self._half + len(selected) < self._most and self._bytes_left > 0:
                 selected.append(each)
@@ -70,7 +101,8 @@ class BatchSelection:
     @property
     def is_a_sample(self) -> bool:
         """Whether the script had more, or may have had."""
-        return not self.has_room or self._held_out.is_truncated or self._used < self._calibration.count
+        is_full = not self._has_room_for_held_out or self._offered.is_truncated
+        return is_full or self._used < self._calibration.count
 
 
 def own_share(selected: Sequence[StoredBatch], ranks: RankGroup) -> list[StoredBatch]:

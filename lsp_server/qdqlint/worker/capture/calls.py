@@ -29,6 +29,7 @@ _NAME = "_compiled_call_impl"
 class _Receiver:
     receive: Callable[[nn.Module, Batch], None]
     is_interested: Callable[[], bool]
+    before_call: Callable[[nn.Module], None] | None
 
 
 @dataclass
@@ -46,9 +47,13 @@ def watch_calls(
     model: nn.Module,
     receive: Callable[[nn.Module, Batch], None],
     is_interested: Callable[[], bool] = lambda: True,
+    before_call: Callable[[nn.Module], None] | None = None,
 ) -> None:
-    """After each successful call of `model` or a copy, `receive` gets the inputs as they were before it."""
-    state().remember(model, _Receiver(receive, is_interested))
+    """After each successful call of `model` or a copy, `receive` gets the inputs as they were before it.
+
+    `before_call` gets the model ahead of every call, whatever the interest, and maybe more than once.
+    """
+    state().remember(model, _Receiver(receive, is_interested, before_call))
     _intercept()
 
 
@@ -62,13 +67,20 @@ def wants_call(model: nn.Module) -> bool:
     """Announces a call that is about to be made."""
     if not listener() or torch._C._is_tracing():
         return False
+    do_pending_work(model)
+    receiver = state().fact(model, _Receiver)
+    if receiver and receiver.before_call:
+        receiver.before_call(model)
+    return receiver is not None and receiver.is_interested()
+
+
+def do_pending_work(model: nn.Module) -> None:
+    """Does now what `before_next_call` was given."""
     if first := state().fact(model, _FirstCall):
         with first.lock:
             work, first.work = first.work, None
             if work:
                 work(model)
-    receiver = state().fact(model, _Receiver)
-    return receiver is not None and receiver.is_interested()
 
 
 def report_call(model: nn.Module, batch: Batch) -> None:

@@ -57,6 +57,8 @@ def merged_metadata(by_rank: Sequence[RunMetadata]) -> RunMetadata:
             lowerings=max(each.lowerings for each in milestones),
             ranks=tuple((each.conversions, each.inputs, each.lowerings) for each in milestones),
             programs=_joined(each.programs for each in milestones),
+            uses=max(each.uses for each in milestones),
+            uses_by_rank=tuple(each.uses for each in milestones),
         ),
         links={path: target for metadata in by_rank for path, target in metadata.links.items()},
         writes=Writes(

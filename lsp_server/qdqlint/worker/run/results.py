@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from qdqlint.worker.backends.lowering_record import LoweringRecord
     from qdqlint.worker.backends.lowerings import Lowerings
     from qdqlint.worker.capture.conversion import CapturedConversion
+    from qdqlint.worker.history.conclusions import Histories
+    from qdqlint.worker.history.trail import Trail
 
 _KEPT_OCCURRENCES = 8
 
@@ -30,6 +32,7 @@ class RunResults:
         self.coordinator = coordinator
         self.analyses: list[Analysis] = []
         self.lowerings: Lowerings | None = None
+        self.histories: Histories | None = None
         self.milestone = Milestone()
         self._compared: list[Conversion] = []
         self._occurrences: Counter[Location | None] = Counter()
@@ -48,6 +51,12 @@ class RunResults:
         analysis = Analysis(captured, occurrence, request.measuring, request.depth, progress, limit_mb)
         self.analyses.append(analysis)
         return analysis
+
+    def follow(self, analysis: Analysis) -> Trail | None:
+        from qdqlint.worker.history.conclusions import Histories
+
+        self.histories = self.histories or Histories(self.analyses)
+        return self.histories.follow(analysis)
 
     def add_comparison(self, conversion: Conversion) -> None:
         where = conversion.location

@@ -68,6 +68,7 @@ class ScriptRun:
         self._started_at = time.monotonic()
         self._pid = os.getpid()
         self._postponed: list[Callable[[], None]] = []
+        self._uses = 0
         self._is_finishing = False
 
     def run(self) -> None:
@@ -118,7 +119,16 @@ class ScriptRun:
             has_peers = self._coordinator is not None and self._coordinator.identity.size > 1
             with self.guarded():
                 analysis = self._results.add_conversion(captured, self.progress)
-                watch_calls(captured.quantized, partial(self._offer, analysis), analysis.wants_inputs)
+                trail = self._results.follow(analysis)
+                watch = partial(
+                    watch_calls,
+                    receive=partial(self._offer, analysis),
+                    is_interested=analysis.wants_inputs,
+                    before_call=trail.before_call if trail else None,
+                )
+                watch(captured.quantized)
+                if trail:
+                    trail.watch = watch
                 analysis.start(waits_for_ranks=has_peers)
             self._stop_or_publish(is_last=self._request.until == "convert")
 
@@ -140,6 +150,15 @@ class ScriptRun:
                     analysis.finish()
                 self._stop_or_publish()
             elif self._is_at_milestone:
+                self._stop_with_ranks()
+
+    def used(self, is_news: bool) -> None:
+        with self._guard.locked():
+            self._uses += 1
+            if is_news and not self._is_finishing:
+                self._advance()
+                self._results.milestone = dataclasses.replace(self._results.milestone, uses=self._uses)
+            if self._is_at_milestone and not self._is_finishing:
                 self._stop_with_ranks()
 
     def postpone(self, report: Callable[[], None]) -> None:
@@ -173,12 +192,13 @@ class ScriptRun:
             elapsed_s=time.monotonic() - self._started_at - self._guard.time_s,
             lowerings=before.lowerings + lowerings,
             programs=self._files.programs,
+            uses=before.uses,
         )
 
     @property
     def _is_at_milestone(self) -> bool:
         goal, now = self._request.stop_at, self._results.milestone
-        if goal is None or now.inputs < goal.inputs:
+        if goal is None or now.inputs < goal.inputs or self._uses < goal.uses:
             return False
         return now.conversions >= goal.conversions and now.lowerings >= goal.lowerings
 
@@ -201,7 +221,7 @@ class ScriptRun:
         host.end_process_group()
 
     def _finish(self) -> None:
-        """Completes the conversions, then their candidates, then the lowerings, and publishes in between."""
+        """Completes the conversions, their histories, their candidates and the lowerings, in this order."""
         self._is_finishing = True
         results, guard, publish = self._results, self._guard, self._publisher.publish
         # Postponed conversions were complete when they were postponed, so only the count moves on.
@@ -210,13 +230,19 @@ class ScriptRun:
             self._postponed.pop(0)()
         results.milestone = dataclasses.replace(before, conversions=results.milestone.conversions)
 
-        analyses, lowerings = results.analyses, results.lowerings
+        analyses, lowerings, histories = results.analyses, results.lowerings, results.histories
+        if histories:
+            self._measure(histories.share_inputs, is_shared=False)
         if self._coordinator:
             self.progress("Waiting for the other ranks")
             analyses, lowerings, guard.failure = results.join_ranks(self._coordinator, guard.failure)
         shared = [analysis for analysis in analyses if analysis.ranks.size > 1]
         for analysis in analyses:
             self._measure(analysis.finish, analysis in shared)
+        for analysis in analyses if histories else ():
+            assert histories
+            self.progress("Checking the steps")
+            self._measure(partial(histories.conclude, analysis), analysis in shared)
         if self._request.depth == "candidates":
             publish(together=True)
             for analysis in analyses:

@@ -132,16 +132,7 @@ class SwitchableGraph:
         return values | self._inputs(batch.cloned() if self.mutates else batch)
 
     def _inputs(self, batch: Batch) -> dict[Node, Any]:
-        if not self._signature:
-            return placeholder_values(self.nodes, batch.mapped(as_float))
-        names, spec = self._signature.orig_args, self._signature.in_spec
-        given = {**dict(zip(names, batch.args, strict=False)), **batch.kwargs}
-        keywords = pytree.tree_unflatten([None] * spec.num_leaves, spec)[1]
-        if missing := [name for name in names if name not in given]:
-            raise TypeError(f"the model's input `{missing[0]}` is missing")
-        arguments = [given[name] for name in names if name not in keywords]
-        leaves = fx_pytree.tree_flatten_spec((arguments, {name: given[name] for name in keywords}), spec)
-        return dict(zip((node for node in self.nodes if node.op == "placeholder"), leaves, strict=True))
+        return input_values(self.nodes, self._signature, batch if self._signature else batch.mapped(as_float))
 
     def store(self, node: Node, value: Any, values: dict[Node, Any]) -> None:
         """Adds a node's value to those of a pass, and drops the ones that no later node reads."""
@@ -192,6 +183,20 @@ class SwitchableGraph:
         if not spec:
             return leaves
         return pytree.tree_unflatten(list(leaves) if isinstance(leaves, tuple | list) else [leaves], spec)
+
+
+def input_values(nodes: Iterable[Node], signature: Any, batch: Batch) -> dict[Node, Any]:
+    """Binds a batch to a graph's placeholders. An exported graph has the `signature` of its nested inputs."""
+    if not signature:
+        return placeholder_values(nodes, batch)
+    names, spec = signature.orig_args, signature.in_spec
+    given = {**dict(zip(names, batch.args, strict=False)), **batch.kwargs}
+    keywords = pytree.tree_unflatten([None] * spec.num_leaves, spec)[1]
+    if missing := [name for name in names if name not in given]:
+        raise TypeError(f"the model's input `{missing[0]}` is missing")
+    arguments = [given[name] for name in names if name not in keywords]
+    leaves = fx_pytree.tree_flatten_spec((arguments, {name: given[name] for name in keywords}), spec)
+    return dict(zip((node for node in nodes if node.op == "placeholder"), leaves, strict=True))
 
 
 def placeholder_values(nodes: Iterable[Node], batch: Batch) -> dict[Node, Any]:

@@ -189,7 +189,9 @@ def _undo(state: FloatState, copy: nn.Module) -> nn.Module:
         getattr(copy, table).pop(key, None)
     for name, value in state.parameters.items():
         # The script may have moved or cast the model since. A cast to 8 bits is the library's.
-        now = copy._parameters.get(name)
+        now, bias = copy._parameters.get(name), copy._parameters.get("bias")
+        if now is not None and not is_plain(now) and bias is not None and is_plain(bias):
+            now = bias  # Some tensor subclasses keep their dtype through a cast.
         if now is not None and now.is_floating_point() and now.dtype.itemsize > 1:
             value = value.to(now.device, now.dtype)
         vars(copy).pop(name, None)

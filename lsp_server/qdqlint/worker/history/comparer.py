@@ -1,0 +1,100 @@
+"""Compares stages of one model by their outputs, and tells a change from the noise of arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from qdqlint.report.figures import EXACT_DB
+from qdqlint.worker.compare.outputs import OutputSums
+from qdqlint.worker.compare.tensors import Batch, Outputs, float_outputs, same_randomness
+from qdqlint.worker.history.stages import LayerCall, Stage, Visit
+
+SAME_DB = 80.0
+"""Two stages this close can stand in for each other in any figure."""
+_NOISE_MARGIN_DB = 10.0
+_ALWAYS_MATTERS_DB = 40.0
+_NEVER_MATTERS_DB = 60.0
+_BELOW_ROUNDING_DB = 10.0
+"""Between those two, a change matters if it has a tenth of the energy of the model's rounding error."""
+
+
+class StageComparer:
+    """Runs each stage at most once on the last of `batches`, which is the least likely to be the example.
+
+    `rounding_db` is what rounding alone leaves of the output.
+    """
+
+    def __init__(self, batches: Sequence[Batch], rounding_db: float | None) -> None:
+        self._batches = batches
+        self.batch = batches[len(batches) - 1]
+        matters_db = _NEVER_MATTERS_DB if rounding_db is None else rounding_db + _BELOW_ROUNDING_DB
+        self._matters_db = min(max(matters_db, _ALWAYS_MATTERS_DB), _NEVER_MATTERS_DB)
+        self._outputs: dict[Stage, Outputs] = {}
+
+    def sqnr_db(self, before: Stage, after: Stage) -> float | None:
+        """None where the two have no output in common."""
+        if before == after:
+            return EXACT_DB
+        return _sqnr_db(self._cached(before), self._cached(after))
+
+    def differ(self, before: Stage, after: Stage) -> bool:
+        found = self.sqnr_db(before, after)
+        return found is not None and found < SAME_DB
+
+    def over_all_batches(self, reference: Stage, stages: Sequence[Stage]) -> list[float | None]:
+        sums = {stage: OutputSums(detailed=False) for stage in stages}
+        for batch in self._batches:
+            expected = _outputs(reference, batch)
+            for stage, each in sums.items():
+                each.add(expected, _outputs(stage, batch))
+        errors = (sums[stage].total.error() for stage in stages)
+        return [error.sqnr_db if error else None for error in errors]
+
+    def is_change(self, before: Stage, after: Stage) -> bool:
+        """Whether they differ by enough to matter, and by more than `before` does from itself."""
+        found = self.sqnr_db(before, after)
+        return found is not None and found < self._matters_db and found < self.noise_db(before)
+
+    def noise_db(self, stage: Stage) -> float:
+        """How far off another order of the same arithmetic may be, or other draws of its random numbers.
+
+        It is measured, since half precision, cancellation and depth each move it by tens of dB.
+        """
+        found = _sqnr_db(self._cached(stage), _outputs(stage, self._unseeded, seed=1, visit=_jittered))
+        return min(_NEVER_MATTERS_DB, (EXACT_DB if found is None else found) - _NOISE_MARGIN_DB)
+
+    def is_random(self, stage: Stage) -> bool:
+        found = _sqnr_db(self._cached(stage), _outputs(stage, self._unseeded, seed=1))
+        return found is not None and found < SAME_DB
+
+    @property
+    def _unseeded(self) -> Batch:
+        return Batch(self.batch.args, self.batch.kwargs)
+
+    def _cached(self, stage: Stage) -> Outputs:
+        if stage not in self._outputs:
+            self._outputs[stage] = _outputs(stage, self.batch)
+        return self._outputs[stage]
+
+
+def _outputs(stage: Stage, batch: Batch, seed: int = 0, visit: Visit | None = None) -> Outputs:
+    with same_randomness(seed, batch):
+        return float_outputs(stage.run(batch, visit))
+
+
+def _sqnr_db(expected: Outputs, found: Outputs) -> float | None:
+    sums = OutputSums(detailed=False)
+    sums.add(expected, found)
+    error = sums.total.error()
+    return error.sqnr_db if error else None
+
+
+def _jittered(call: LayerCall, output: Tensor) -> Tensor:
+    """Moves each value by about one unit in its last place."""
+    if type(output) is not Tensor or not output.is_floating_point() or output.is_nested:
+        return output
+    factors = 1 + torch.finfo(output.dtype).eps * torch.randn_like(output, dtype=torch.float32).clamp(-1, 1)
+    return (output * factors).to(output.dtype)

@@ -1,0 +1,171 @@
+"""Gives each conversion its history, and a headline from the user's own model to the one that it called."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from qdqlint.report import Layer
+from qdqlint.report.history import History
+from qdqlint.worker.analysis.analysis import Analysis
+from qdqlint.worker.analysis.batch_selection import LazyBatches
+from qdqlint.worker.capture.batches import StoredBatch
+from qdqlint.worker.compare.model_pair import ModelPair, PassHook, Shadows, Weight
+from qdqlint.worker.compare.tensors import Batch
+from qdqlint.worker.compare.tokens import Signature
+from qdqlint.worker.flows.in_place.language_models import compared_output
+from qdqlint.worker.history.after_conversion import StepsAfterConversion
+from qdqlint.worker.history.before_conversion import StepsBeforeConversion
+from qdqlint.worker.history.comparer import StageComparer
+from qdqlint.worker.history.stages import PairStage, Stage, VersionStage
+from qdqlint.worker.history.trail import Trail, follow, summary_of
+
+_UNCHECKED = "The model's steps are not checked, so the output is that of the conversion alone: {}."
+_NO_FLOAT_MODEL = (
+    "The model's weights come from a quantized checkpoint that this run did not save, "
+    "so there is no float model to compare it with."
+)
+_RELOADED = (
+    "The model's weights come from {}, whose float model it is compared with. The layers are measured there."
+)
+_LEARNED = "The script trains the converted model, or loads weights. The figures are from before that."
+
+
+@dataclass(frozen=True)
+class _Verdict:
+    """What one rank has found. `reference` and `final` are None where the model pair's stand for them."""
+
+    history: History = field(default_factory=History)
+    notes: tuple[str, ...] = ()
+    reference: Stage | None = None
+    final: Stage | None = None
+
+
+class Histories:
+    """The trails of a run's conversions. They are judged at its end, when no later step can follow."""
+
+    def __init__(self, analyses: Sequence[Analysis]) -> None:
+        """`analyses` is the run's own list, which goes on growing."""
+        self._analyses = analyses
+        self._trails: dict[Analysis, Trail | str | None] = {}
+
+    def follow(self, analysis: Analysis) -> Trail | None:
+        self._trails = {each: trail for each, trail in self._trails.items() if each in self._analyses}
+        self._trails[analysis] = trail = follow(analysis.captured)
+        return trail if isinstance(trail, Trail) else None
+
+    def share_inputs(self) -> None:
+        """What the script gave a reloaded model serves the layers of the saved one too."""
+        for analysis in self._analyses:
+            if (source := self._source_of(analysis)) and source is not analysis:
+                for batch in analysis.called:
+                    if source.wants_inputs():
+                        source.offer(batch.load())
+
+    def _source_of(self, analysis: Analysis) -> Analysis | None:
+        trail = self._trails.get(analysis)
+        if not isinstance(trail, Trail):
+            return analysis
+        captured = trail.source and trail.source.captured
+        return (
+            analysis
+            if trail.source is trail
+            else next((x for x in self._analyses if x.captured is captured), None)
+        )
+
+    def conclude(self, analysis: Analysis) -> None:
+        """After every analysis has finished, and on all of this one's ranks together."""
+        source, ranks = self._source_of(analysis), analysis.ranks
+        if any(ranks.gather(source is not analysis)):
+            has_own_inputs = analysis.result.inputs.origin in ("script", "setting")
+            analysis.forget_figures(inputs_of=analysis if has_own_inputs or not source else source)
+        if any(ranks.gather(source is None)) or source is None:
+            analysis.conclude(History(is_loaded=True), (_NO_FLOAT_MODEL,))
+            return
+        verdict = self._verdict(analysis, source)
+        found = ranks.gather((verdict.history, verdict.notes, bool(verdict.reference or verdict.final)))
+        history = next((each for each, _, _ in found if each.change), found[0][0])
+        notes = tuple(dict.fromkeys(note for _, each, _ in found for note in each))
+        if source is not analysis:
+            history = dataclasses.replace(history, is_loaded=True)
+            notes = (_RELOADED.format(source.result.name), *notes)
+        analysis.conclude(history, notes)
+
+        models = source.captured.models
+        if source is analysis and not any(differs for _, _, differs in found):
+            analysis.compare_on_calls()
+        elif source is analysis or not (_LEARNED in notes or history.steps == ()):
+            trail = self._trails[source]
+            is_in_place = isinstance(trail, Trail) and trail.is_in_place
+            stages = verdict.reference or PairStage(models, False), verdict.final or PairStage(models, True)
+            analysis.compare_outputs(_EndToEnd(*stages, models, is_in_place))
+            if history.is_changed or history.is_loaded:
+                analysis.add_metric(lambda: map(_runnable, stages, source.captured.runnable()))
+
+    def _verdict(self, analysis: Analysis, source: Analysis) -> _Verdict:
+        trail, batches = self._trails.get(analysis), analysis.output_batches
+        if not isinstance(trail, Trail) or not batches:
+            return _Verdict(notes=(_UNCHECKED.format(trail),) * isinstance(trail, str))
+        if obstacle := trail.obstacle or (trail.source and trail.source.obstacle):
+            return _Verdict(notes=(_UNCHECKED.format(obstacle),))
+        try:
+            return _judged(trail, source.captured.models, batches, source.result.output.sqnr_db)
+        except Exception as error:  # The user's own `forward`, on inputs that were not meant for this stage.
+            return _Verdict(notes=(_UNCHECKED.format(f"a stage failed with {summary_of(error)}"),))
+
+
+def _judged(
+    trail: Trail, models: ModelPair, batches: Sequence[StoredBatch], rounding_db: float | None
+) -> _Verdict:
+    assert trail.source
+    comparer = StageComparer(LazyBatches(batches), rounding_db)
+    before = StepsBeforeConversion(trail.source, models, comparer)
+    before.check()
+    after = StepsAfterConversion(trail, models, before, comparer)
+    after.check()
+    history = History(after.change is not None, tuple(after.steps), after.change)
+    # The pair of a flow that works in place shares what the script has changed before its first call.
+    is_paired = before.reference is before.unrounded and not (
+        isinstance(before.unrounded, VersionStage) and after.final
+    )
+    return _Verdict(
+        history, (_LEARNED,) * after.has_learned, None if is_paired else before.reference, after.final
+    )
+
+
+def _runnable(stage: Stage, paired: Any) -> Any:
+    return stage.module() if isinstance(stage, VersionStage) else paired
+
+
+@dataclass(frozen=True)
+class _EndToEnd:
+    """A model pair without layers, of which only the outputs can be compared."""
+
+    reference: Stage
+    final: Stage
+    paired: ModelPair
+    is_in_place: bool
+    layers: Sequence[Layer] = ()
+    weights: Sequence[Weight] = ()
+
+    @property
+    def signature(self) -> Signature:
+        return self.paired.signature
+
+    def run_float(self, batch: Batch, hook: PassHook) -> Any:
+        return self._run(self.reference, batch)
+
+    def run_quantized(self, batch: Batch, record: Callable[[int, Tensor], None]) -> Any:
+        return self._run(self.final, batch)
+
+    def shadows(self, custom: dict[str, Any]) -> Shadows:
+        return Shadows()
+
+    def _run(self, stage: Stage, batch: Batch) -> Any:
+        output = stage.run(batch)
+        is_raw = self.is_in_place and isinstance(stage, VersionStage)
+        return compared_output(output, batch, self.signature) if is_raw else output

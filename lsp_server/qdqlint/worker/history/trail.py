@@ -1,0 +1,196 @@
+"""One model from its first step to the script's last use of it."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from qdqlint.report import Location
+from qdqlint.worker import capture
+from qdqlint.worker.capture.conversion import CapturedConversion
+from qdqlint.worker.capture.usercode import is_user_file, location_of, stack
+from qdqlint.worker.flows.in_place.snapshots import float_and_quantized
+from qdqlint.worker.flows.in_place.spill import NoRoomError
+from qdqlint.worker.history.lineage import Lineage, StepCall, clock, lineage_of
+from qdqlint.worker.history.versions import Version
+
+_MOST_REVISIONS = 32
+_CANNOT_COPY = (NoRoomError, RuntimeError, TypeError, ValueError, AttributeError, LookupError, AssertionError)
+
+Place = tuple[Location, ...]
+"""The user's frames, outermost first."""
+
+
+def current_place() -> Place:
+    frames = (frame for frame in stack(sys._getframe()) if is_user_file(frame.f_code.co_filename))
+    return tuple(map(location_of, frames))[::-1]
+
+
+@contextlib.contextmanager
+def keeping_versions(give_up: Callable[[str], None]) -> Iterator[None]:
+    """A model that cannot be copied is still analyzed. Only its history is lost, and a note says why."""
+    try:
+        yield
+    except _CANNOT_COPY as error:
+        give_up(summary_of(error))
+
+
+def summary_of(error: Exception) -> str:
+    text = str(error).partition("\n")[0]
+    if isinstance(error, NoRoomError):
+        return f"no temporary folder takes the weights ({text})"
+    return f"{type(error).__name__}: {text}"
+
+
+@dataclass(frozen=True)
+class Revision:
+    """The converted model as we found it when the script used it, or right after a library's step."""
+
+    version: Version
+    call: StepCall | None = None
+    """The step that made it. None for what the script may have done by its own statements."""
+    place: Place = field(default_factory=current_place)
+    lessons: int = field(default_factory=lambda: clock().lessons)
+    is_called: bool = False
+    may_learn: bool = False
+    """Whether the call can be followed by a backward pass."""
+    switch: StepCall | None = None
+    """The call of `train()` whose mode the model is in."""
+    missing_keys: tuple[str, ...] = ()
+
+
+class Trail:
+    """The run's fact about a converted model. Its copies share it, and the last one that is used counts."""
+
+    def __init__(self, lineage: Lineage, convert: StepCall, before: Version, converted: Revision) -> None:
+        self.lineage, self.convert = lineage, convert
+        self.before = before
+        """What the conversion was given, with rounding off."""
+        self.revisions = [converted]
+        self.source: Trail | None = self
+        """The trail that made the model's weights. None after a load of weights from elsewhere."""
+        self.load: StepCall | None = None
+        """The call that put another model's weights into this one."""
+        self.is_in_place = False
+        """Whether `before` is what the flow compares with, since the library only swapped weights."""
+        self.obstacle = lineage.obstacle
+        self.captured: CapturedConversion | None = None
+        self.watch: Callable[[nn.Module], None] | None = None
+        """Has the run take the calls of another model for calls of this one."""
+        self._seen: set[Hashable] = set()
+
+    def before_call(self, model: nn.Module) -> None:
+        """Looks at the model once for each place that calls it, so that a long loop pays nothing."""
+        if (key := (id(model), current_place())) not in self._seen:
+            self._seen.add(key)
+            self.examine(model, is_called=True)
+
+    def examine(
+        self,
+        model: nn.Module,
+        call: StepCall | None = None,
+        is_called: bool = False,
+        missing_keys: tuple[str, ...] = (),
+    ) -> None:
+        if not (run := capture.listener()):
+            return
+        last, is_news = self.revisions[-1], call is not None
+        may_learn = is_called and torch.is_grad_enabled() and any(x.requires_grad for x in model.parameters())
+        with run.recording(), keeping_versions(self._give_up):
+            version = Version.of(model, rounds=True, like=last.version)
+            is_news |= version is not last.version or (
+                is_called and not any(x.is_called for x in self.revisions)
+            )
+            switch = _latest_switch(model, after=self.convert.time)
+            self.revisions.append(
+                Revision(
+                    version,
+                    call,
+                    is_called=is_called,
+                    may_learn=may_learn,
+                    switch=switch,
+                    missing_keys=missing_keys,
+                )
+            )
+            if len(self.revisions) > _MOST_REVISIONS:
+                del self.revisions[_MOST_REVISIONS // 2]
+            if call:
+                self._seen.clear()
+        run.used(is_news)
+
+    def _give_up(self, reason: str) -> None:
+        self.obstacle = reason
+
+
+def _latest_switch(model: nn.Module, after: int) -> StepCall | None:
+    calls = (capture.state().fact(each, StepCall) for each in model.modules() if each.training)
+    return max((each for each in calls if each and each.time > after), key=lambda x: x.time, default=None)
+
+
+@dataclass(frozen=True)
+class InPlaceCall:
+    """The run's fact about a module that a library has quantized in place."""
+
+    call: StepCall
+    before: Version
+    after: Revision
+
+    @staticmethod
+    def of(model: nn.Module, call: StepCall) -> InPlaceCall:
+        """After the call: the flow has kept the float weights, and we need no copy of our own."""
+        before = Version.of(float_and_quantized(model)[0])
+        return InPlaceCall(call, before, Revision(Version.of(model, rounds=True)))
+
+
+def trail_of(model: nn.Module) -> Trail | None:
+    """Calls that quantize in place add up, so their trail begins only when the model is first used."""
+    state = capture.state()
+    calls = {name: found for name, each in model.named_modules() if (found := state.fact(each, InPlaceCall))}
+    trail, last = state.fact(model, Trail), max(calls.values(), key=lambda x: x.call.time, default=None)
+    if last is None or (trail and trail.convert.time >= last.call.time):
+        return trail
+    whole = calls.get("") or InPlaceCall.of(model, StepCall("convert", "", None, 0))
+    before, after = whole.before, whole.after.version
+    for name, each in sorted(calls.items(), key=lambda item: item[1].call.time):
+        if each.call.time > whole.call.time:
+            before, after = before.with_part(name, each.before), after.with_part(name, each.after.version)
+    converted = Revision(after, place=last.after.place, lessons=last.after.lessons)
+    trail = Trail(lineage_of(model, before), last.call, before, converted)
+    trail.is_in_place = True
+    state.remember(model, trail)
+    return trail
+
+
+@dataclass(frozen=True)
+class OpenConversion:
+    """A call that is converting a model. Its flow reports the conversion before the call returns."""
+
+    call: StepCall
+    lineage: Lineage
+    before: Version | None
+
+
+class OpenConversions(list[OpenConversion]):
+    """The innermost is the last."""
+
+
+def follow(captured: CapturedConversion) -> Trail | str | None:
+    """The trail of a conversion, or why it has none. None for a flow whose steps we do not see."""
+    model, state, obstacles = captured.quantized, capture.state(), list[str]()
+    with keeping_versions(obstacles.append):
+        if opened := next(reversed(state.part(OpenConversions)), None):
+            state.remember(model, Lineage(covered=opened.lineage.covered))
+            state.forget(model, Trail)
+            if opened.before is None:
+                return opened.lineage.obstacle
+            converted = Revision(Version.of(model, rounds=True))
+            state.remember(model, Trail(opened.lineage, opened.call, opened.before, converted))
+        if trail := trail_of(model):
+            trail.captured = captured
+        return trail
+    return obstacles[0]
