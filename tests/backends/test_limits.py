@@ -41,13 +41,15 @@ def groups(size, base):
     weight = dataclasses.replace(base.weight, observer_or_fake_quant_ctr=observer, qscheme=None)
     return dataclasses.replace(base, weight=weight)
 
-def attempt(layer, shape, how):
+def prepared_with(layer, shape, how):
+    global x
     x = torch.randn(shape)
-    tell(runs_on_xnnpack(quantize(nn.Sequential(layer), [x], XNNPACKQuantizer().set_global(how)), x))
+    return calibrated(nn.Sequential(layer), [x], XNNPACKQuantizer().set_global(how))
 
 four = dict(weight_qmin=-8, weight_qmax=7)
 image, rows = (1, 4, 8, 8), (2, 64)
 """
+ATTEMPT = "tell(runs_on_xnnpack(convert_pt2e(prepared_with({})), x))\n"
 CONV, LINEAR = "nn.Conv2d(4, 8, 3), image", "nn.Linear(64, 8), rows"
 MAIN = {f"{CONV}, config(True, **four)": False, f"{LINEAR}, config(True, **four)": True}
 OTHERS = {
@@ -83,7 +85,7 @@ quantized = convert_pt2e(prepared)
     "configs", [MAIN, pytest.param(OTHERS, marks=pytest.mark.system)], ids=["main", "others"]
 )
 def test_a_limit_is_foreseen_exactly_where_the_real_lowering_fails(project, configs):
-    runs = runs_of(project, LOWERING + "".join(f"attempt({each})\n" for each in configs))
+    runs = runs_of(project, LOWERING + "".join(map(ATTEMPT.format, configs)))
     assert dict(zip(configs, told(project.output), strict=True)) == configs
     assert dict(zip(configs, (not limits_of(run) for run in runs), strict=True)) == configs
 

@@ -56,11 +56,15 @@ def _predictions(output: Output) -> list[str]:
     if output.kl_divergence is not None:
         parts.append(f"KL divergence {number(output.kl_divergence)}")
     if output.perplexity is not None:
-        before = "" if output.float_perplexity is None else f"{output.float_perplexity:,.2f} → "
-        parts.append(f"perplexity {before}{output.perplexity:,.2f}")
+        both = filter(None, (output.float_perplexity, output.perplexity))
+        parts.append(f"perplexity {' → '.join(map(_perplexity, both))}")
     if output.next_token_agreement is not None:
         parts.append(f"next-token top-1 agreement {percent(output.next_token_agreement)}")
     return parts
+
+
+def _perplexity(value: float) -> str:
+    return f"{value:.2f}" if value < 1000 else number(value)
 
 
 def _layer_count(conversion: Conversion) -> str:
