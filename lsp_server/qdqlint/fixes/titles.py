@@ -6,12 +6,14 @@ from collections import defaultdict
 
 from qdqlint.fixes.dialects.registry import dialect_of
 from qdqlint.report import Conversion, Report
-from qdqlint.report.layer import CUSTOM, FLOAT
+from qdqlint.report.layer import CUSTOM, FLOAT, FUSE_NORM, REDUCE_RANGE
 from qdqlint.rules.fix_types import Fix, Keys, RenamePattern, SetConfig
 from qdqlint.rules.wording import capitalized, listed
 
 _PHRASES = {
     FLOAT: "keep {} in float",
+    FUSE_NORM: "fuse the batch norm into {}",
+    REDUCE_RANGE: "reduce the range of the activations to 7 bits",
     "default": "quantize {} like the other layers",
     "per-channel": "use per-channel weights for {}",
     "per-tensor": "use per-tensor weights for {}",

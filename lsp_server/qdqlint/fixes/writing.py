@@ -7,10 +7,21 @@ import ast
 from qdqlint.fixes.builder import EditBuilder, NotEditableError
 from qdqlint.fixes.dialects.change import ConfigChange
 from qdqlint.fixes.dialects.registry import dialect_of
+from qdqlint.fixes.late_config import move_config
 from qdqlint.fixes.statements import insert_call, move_call
+from qdqlint.fixes.syntax import argument
 from qdqlint.report import Report
-from qdqlint.rules.fix_types import Fix, InsertCall, MoveCall, RenamePattern, SetConfig
+from qdqlint.rules.fix_types import (
+    Fix,
+    InsertCall,
+    MoveCall,
+    MoveConfig,
+    RenamePattern,
+    RescaleArgument,
+    SetConfig,
+)
 from qdqlint.source.edits import FileEdit, string_literal
+from qdqlint.source.layout import binds_tightly
 
 
 def edits_for(
@@ -28,7 +39,21 @@ def edits_for(
             insert_call(fix, builder)
         case MoveCall():
             move_call(fix, builder)
+        case MoveConfig():
+            move_config(fix, builder)
+        case RescaleArgument():
+            _rescale_argument(fix, builder)
     return builder.finish()
+
+
+def _rescale_argument(fix: RescaleArgument, builder: EditBuilder) -> None:
+    factors = f" * {fix.gain:.3g} {'-' if fix.offset < 0 else '+'} {abs(fix.offset):.3g}"
+    found = builder.call(fix.location)
+    if not (found and (given := argument(found[1], fix.position))):
+        raise NotEditableError("the input is not written out in that call", f"batch{factors}")
+    file, is_tight = found[0], binds_tightly(given)
+    if not file.source.segment(given).endswith(factors):  # Else the fix was applied since the run.
+        file.surround(given, "" if is_tight else "(", factors if is_tight else f"){factors}")
 
 
 def _rename_pattern(fix: RenamePattern, builder: EditBuilder) -> None:

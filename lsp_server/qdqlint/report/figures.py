@@ -34,6 +34,11 @@ class Error:
     normalized_l2: float | None = None
     cosine: float | None = None
 
+    @property
+    def is_non_finite(self) -> bool:
+        """Whether the quantized tensor holds NaN or inf where the float one does not."""
+        return self.mse is None and self.sqnr_db == -EXACT_DB
+
 
 @dataclass(frozen=True, slots=True)
 class QParams:

@@ -18,6 +18,10 @@ FLOAT = "float"
 """The key of the candidate that leaves a layer unquantized."""
 CUSTOM = "custom:"
 """Starts the key of a candidate from the `candidates` setting. Its name follows."""
+FUSE_NORM = "fuse-norm"
+"""The key of the candidate that fuses a layer with the batch norm after it."""
+REDUCE_RANGE = "reduce-range"
+"""The key of the candidate that gives activations 7 bits, so that no kernel saturates."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +54,31 @@ class Evidence:
     """Other layers whose outputs feed the same observer."""
     distribution: Distribution | None = None
     """None where the values are not all finite."""
+    slice_ratio: float = 1.0
+    """`channel_ratio` along dimension 1, for a tensor of three whose channels were taken to lie last."""
+    largest_slice: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class NonFinite:
+    """The first output of a layer that holds NaN or inf."""
+
+    kind: Literal["NaN", "inf"]
+    fraction: float
+    dtype: str
+    float_peak: float | None
+    """The largest magnitude of the float model's output there. None if that is not finite either."""
+
+
+@dataclass(frozen=True, slots=True)
+class UnfusedNorm:
+    """A batch norm that reads a layer's rounded output. Both figures are of the norm's output."""
+
+    norm: str
+    sqnr_db: float
+    """With only the layer's output rounded."""
+    fused_sqnr_db: float
+    """With only the norm's own output rounded, as it is once the two are fused."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,6 +134,17 @@ class Layer:
     evidence: tuple[Evidence, ...] = ()
     input_peaks: tuple[float, ...] = ()
     """The largest magnitude of each input, where there are several."""
+    call_peaks: tuple[float, ...] = ()
+    """The largest magnitude of the output in each call, where one scale serves several."""
+    non_finite: NonFinite | None = None
+    """Only the first layer that puts out NaN or inf has it."""
+    unfused_norm: UnfusedNorm | None = None
+    unsaturated_sqnr_db: float | None = None
+    """Where its kernel saturates, the local SQNR that the same integers give in exact arithmetic."""
+    tied_to: tuple[str, ...] = ()
+    """The other layers that have the same weight in the float model."""
+    fusible: tuple[str, ...] = ()
+    """The modules that could be fused into it: a batch norm, and perhaps a ReLU."""
     candidates: tuple[Candidate, ...] = ()
 
     readers: tuple[str, ...] = ()

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-from qdqlint.report import Evidence, Layer
+from qdqlint.report import Conversion, Evidence, Layer
 from qdqlint.rules.finding import Cause
-from qdqlint.rules.wording import listed, number, percent, times
+from qdqlint.rules.wording import decibels, listed, number, percent, times
 
 _UNEVEN_WEIGHTS = 4.0
 _UNEVEN = 8.0
@@ -15,16 +15,30 @@ _WIDER = 4.0
 _WIDESPREAD = 0.01
 _MATTERS = 0.2
 """The least part of a layer's error that a tensor must make to be named as its cause."""
-_JOINS = {"cat", "concat", "concatenate", "stack", "add", "sub"}
+_CLEARLY_DB = 6.0
+_JOINS = {"cat", "concat", "concatenate", "stack"}
+_SUMS = {"add", "sub"}
+SATURATION = "kernel-saturation"
 
 
-def cause_of(layer: Layer, layers: Mapping[str, Layer], harms_output: bool) -> Cause:
+def cause_of(layer: Layer, conversion: Conversion, layers: Mapping[str, Layer], harms_output: bool) -> Cause:
+    """`layers` are those of the conversion, by name."""
+
     def share(evidence: Evidence) -> float:
         by_gradient = harms_output and any(each.impact_share for each in layer.evidence)
         return evidence.impact_share if by_gradient else evidence.local_share
 
     suspects = sorted(layer.evidence, key=share, reverse=True)
     if layer.wipes and (cause := _mixed_ranges(layer)):
+        return cause
+    in_weight = sum(share(each) for each in suspects if each.role == "weight")
+    in_output = sum(share(each) for each in suspects if each.role == "output")
+    if cause := (
+        _saturation(layer)
+        or (_tied_weight(layer, conversion, layers) if in_weight >= _MATTERS else None)
+        or (_unfused_norm(layer) if in_output >= _MATTERS and in_output >= in_weight else None)
+        or (_called_twice(layer) if in_output >= _MATTERS else None)
+    ):
         return cause
     # A gradient does not see what a mask does, so the shares say nothing about one.
     masks = (_mask(layer, each, layers) for each in suspects if not (harms_output and each.producer))
@@ -42,14 +56,21 @@ def _explain(layer: Layer, evidence: Evidence, layers: Mapping[str, Layer]) -> C
     if evidence.role == "weight":
         return _uneven_weights(layer, evidence) or _weight_outliers(evidence)
     # A few clipped values are mostly the tip of an outlier or of a large channel, which is the deeper cause.
-    clipping = _clipping(evidence)
+    clipping, mixed = _clipping(evidence), _mixed_ranges(layer) if evidence.producer is None else None
+    if mixed and _has_own_scales(layer):  # Only the sum has one scale then, and uneven data lies deeper.
+        mixed = (
+            _uneven_channels(evidence)
+            or _uneven_slices(evidence)
+            or (mixed if evidence.role == "output" else None)
+        )
     return (
         (clipping if evidence.clipped >= _WIDESPREAD else None)
         or _shared_observer(evidence, layers)
-        or (_mixed_ranges(layer) if evidence.producer is None else None)
+        or mixed
         or _uneven_channels(evidence)
         or _outliers(evidence)
         or clipping
+        or _uneven_slices(evidence)
     )
 
 
@@ -59,6 +80,54 @@ def _tensor(evidence: Evidence) -> str:
 
 def _peak(evidence: Evidence) -> float:
     return max(-evidence.low, evidence.high)
+
+
+def _saturation(layer: Layer) -> Cause | None:
+    if layer.unsaturated_sqnr_db is None:
+        return None
+    return Cause(
+        SATURATION,
+        "this CPU's kernel adds pairs of 8-bit products in 16 bits, and saturates: the same integers give "
+        f"{decibels(layer.unsaturated_sqnr_db)} in exact arithmetic; `reduce_range=True` avoids that",
+    )
+
+
+def _tied_weight(layer: Layer, conversion: Conversion, layers: Mapping[str, Layer]) -> Cause | None:
+    def is_meant(each: Layer) -> bool:
+        return each.override is not None and not conversion.overrides[each.override].excludes
+
+    meant = [name for name in layer.tied_to if layers[name].quantized and is_meant(layers[name])]
+    if is_meant(layer) or not meant:
+        return None
+    return Cause(
+        "tied-weight",
+        f"your config does not quantize it, but it shares its weight with {listed(meant)}, "
+        f"so quantizing that changed both ({decibels(layer.weight_sqnr_db)} in the weight)",
+    )
+
+
+def _unfused_norm(layer: Layer) -> Cause | None:
+    found = layer.unfused_norm
+    if not found or found.sqnr_db > found.fused_sqnr_db - _CLEARLY_DB:
+        return None
+    return Cause(
+        "unfused-norm",
+        f"its output is rounded before the batch norm {found.norm}, which magnifies that error to "
+        f"{decibels(found.sqnr_db)}; rounding after the norm, as when the two are fused, "
+        f"gives {decibels(found.fused_sqnr_db)}",
+    )
+
+
+def _called_twice(layer: Layer) -> Cause | None:
+    peaks = [peak for peak in layer.call_peaks if peak > 0]
+    if not peaks or max(peaks) < _WIDER * min(peaks):
+        return None
+    return Cause(
+        "shared-observer",
+        f"it is called {len(layer.call_peaks)} times, and one scale serves all calls: its output reaches "
+        f"{number(max(peaks))} in one and only {number(min(peaks))} in another "
+        f"({times(max(peaks) / min(peaks))}); give each call a module of its own",
+    )
 
 
 def _uneven_weights(layer: Layer, evidence: Evidence) -> Cause | None:
@@ -127,14 +196,33 @@ def _shared_observer(evidence: Evidence, layers: Mapping[str, Layer]) -> Cause |
     )
 
 
+def _has_own_scales(layer: Layer) -> bool:
+    """Whether it is a sum that does not round its inputs to one grid."""
+    scales = [each.scale for each in layer.input_qparams]
+    return layer.op in _SUMS and (len(scales) < 2 or len(set(scales)) > 1)
+
+
 def _mixed_ranges(layer: Layer) -> Cause | None:
     peaks = [peak for peak in layer.input_peaks if peak > 0]
-    if layer.op not in _JOINS or not peaks or max(peaks) < _UNEVEN * min(peaks):
+    if layer.op not in _JOINS | _SUMS or not peaks or max(peaks) < _UNEVEN * min(peaks):
         return None
+    what = f"inputs of very different range share one scale in this {layer.op}"
+    if _has_own_scales(layer):
+        what = f"the result of this {layer.op} is rounded in steps that suit only its larger input"
     return Cause(
         "mixed-ranges",
-        f"inputs of very different range share one scale in this {layer.op}: one reaches "
-        f"{number(max(peaks))} and another only {number(min(peaks))} ({times(max(peaks) / min(peaks))})",
+        f"{what}: one reaches {number(max(peaks))} and another only {number(min(peaks))} "
+        f"({times(max(peaks) / min(peaks))})",
+    )
+
+
+def _uneven_slices(evidence: Evidence) -> Cause | None:
+    if evidence.slice_ratio < _UNEVEN:
+        return None
+    return Cause(
+        "activation-channels",
+        f"index {evidence.largest_slice} along dimension 1 of {_tensor(evidence)} is "
+        f"{times(evidence.slice_ratio)} the median, and sets the scale of that whole tensor",
     )
 
 

@@ -36,7 +36,7 @@ class Finding:
     quoted: str | None = None
     """The string on the line that this is about."""
     fix: Fix | None = None
-    """Without one, a finding about a layer is offered that layer's candidates."""
+    """Without one, `Offers.for_finding` says which of the layer's candidates answer the finding."""
 
     @property
     def suggestion(self) -> str | None:

@@ -88,4 +88,29 @@ class MoveCall:
     after: bool = False
 
 
-Fix = SetConfig | RenamePattern | InsertCall | MoveCall
+@dataclass(frozen=True, slots=True)
+class MoveConfig:
+    """Moves the statement at `location` ahead of the `prepare` call at `target`.
+
+    Where it names the prepared model, it then names the one that the call is given.
+    """
+
+    conversion_index: int
+    title: str
+    location: Location
+    target: Location
+
+
+@dataclass(frozen=True, slots=True)
+class RescaleArgument:
+    """Multiplies a positional argument of the call at `location` by `gain`, and adds `offset`."""
+
+    conversion_index: int
+    title: str
+    location: Location
+    position: int
+    gain: float
+    offset: float
+
+
+Fix = SetConfig | RenamePattern | InsertCall | MoveCall | MoveConfig | RescaleArgument

@@ -16,19 +16,25 @@ output error is under `negligible-impact`. The cause is one of these:
 | `clipping` | Values outside the calibrated range make at least half of the tensor's error. |
 | `mixed-ranges` | The inputs of a `cat`, `stack`, `add` or `sub` differ at least 8× in range. |
 | `mask-constant` | The tensor holds an infinity, or a constant of −9,000 or less far below the rest. |
-| `shared-observer` | Another layer on the same observer makes the range at least 4× too wide. |
+| `shared-observer` | Another layer or call on the same observer makes the range at least 4× too wide. |
+| `unfused-norm` | Rounding before the next batch norm costs at least 6 dB more than rounding after it. |
+| `kernel-saturation` | The kernel saturates on this CPU, and at least doubles the layer's error. |
+| `tied-weight` | The config does not quantize the layer, but one that shares its weight. |
 | `unknown` | None of these holds for a tensor that makes at least a fifth of the layer's error. |
 
 Only one cause is named. Where under 1% of the values are clipped, any other cause comes before `clipping`.
+This rule is silent while the output holds NaN or inf, which is `non-finite`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from qdqlint.report import Layer, Report, WipedSlices
-from qdqlint.rules.causes import cause_of
+from qdqlint.report import Layer, Output, Report, WipedSlices
+from qdqlint.report.layer import REDUCE_RANGE
+from qdqlint.rules.causes import SATURATION, cause_of
 from qdqlint.rules.finding import Finding, Severity, place_of
+from qdqlint.rules.fix_types import SetConfig
 from qdqlint.rules.wording import decibels, index_ranges, percent
 from qdqlint.settings import Settings
 
@@ -38,35 +44,45 @@ CODE = "low-sqnr"
 def check(report: Report, settings: Settings) -> Iterator[Finding]:
     threshold = settings.sqnr_threshold_db
     for index, conversion in enumerate(report.conversions):
-        if conversion.calibration and conversion.calibration.fault:
+        output = conversion.output
+        if (conversion.calibration and conversion.calibration.fault) or (
+            output.total and output.total.is_non_finite
+        ):
             continue
         layers = conversion.layers_by_name()
         for layer in conversion.layers:
             own_db = layer.local_sqnr_db if conversion.inputs.batches else layer.weight_sqnr_db
             breaks_output = layer.alone_sqnr_db is not None and layer.alone_sqnr_db < threshold
             is_low = own_db is not None and own_db < threshold and not _only_passes_on(layer)
-            if not (is_low or breaks_output or layer.wipes):
+            if layer.non_finite or not (is_low or breaks_output or layer.wipes):
                 continue
             negligible = layer.impact is not None and layer.impact < settings.negligible_impact
             matters = bool(breaks_output or layer.wipes or not negligible)
             severity: Severity = "warning" if matters else "hint"
-            message, cause = _message(layer, is_low, breaks_output), cause_of(layer, layers, matters)
+            message = _message(layer, output, is_low, breaks_output)
+            cause, place = cause_of(layer, conversion, layers, matters), place_of(layer, conversion)
             harm = (layer.impact or 0.0) + len(layer.wipes)
-            yield Finding(CODE, severity, place_of(layer, conversion), message, cause, index, layer.fqn, harm)
+            fix = (
+                SetConfig(index, {layer.fqn: (REDUCE_RANGE,)})
+                if cause.kind == SATURATION and matters
+                else None
+            )
+            yield Finding(CODE, severity, place, message, cause, index, layer.fqn, harm, fix=fix)
 
 
 def _only_passes_on(layer: Layer) -> bool:
     return layer.impact == 0 and not layer.weight_qparams and all(each.producer for each in layer.evidence)
 
 
-def _message(layer: Layer, is_low: bool, breaks_output: bool) -> str:
+def _message(layer: Layer, output: Output, is_low: bool, breaks_output: bool) -> str:
     if layer.wipes:
         return f"{layer.fqn}: wipes out {' and '.join(map(_slices, layer.wipes))}"
     parts = [decibels(layer.local_sqnr_db)] if layer.local else []
     if not layer.local and is_low:
         parts.append(f"{decibels(layer.weight_sqnr_db)} in its weight")
     if layer.impact is not None:
-        parts.append(f"{percent(layer.impact)} of the output error")
+        loss = "KL divergence" if output.loss == "kl" else "output error"
+        parts.append(f"{percent(layer.impact)} of the {loss}")
     if breaks_output and not is_low:
         estimated = "" if layer.alone_is_exact else "an estimated "
         parts.append(f"and alone takes the output to {estimated}{decibels(layer.alone_sqnr_db)}")

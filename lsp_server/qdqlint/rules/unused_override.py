@@ -1,12 +1,13 @@
-"""An override in your config changes nothing: it matches no layer, loses to another one, or is ignored.
+"""An override in your config changes nothing: it matches no layer, loses to another, or comes too late.
 
     the rule for "clasifier" matches no layer; did you mean "classifier"?
 
 The layer that you meant is then not quantized as you intended, and the library does not say so. Correct the
-override or remove it. For a mistyped name, the fix writes the nearest one.
+override or remove it. For a mistyped name, the fix writes the nearest one. For a qconfig that is set after
+`prepare`, it moves the line ahead of that call.
 
 An override that serves several models is reported only if it does nothing for any of them. The global config
-is never reported, nor is the exclusion of a module that has nothing to quantize.
+is reported only if it comes too late, and the exclusion of a module that has nothing to quantize never is.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from pathlib import PurePath
 
 from qdqlint.report import Conversion, Location, Override, Report
 from qdqlint.rules.finding import Cause, Finding
-from qdqlint.rules.fix_types import RenamePattern
+from qdqlint.rules.fix_types import MoveConfig, RenamePattern
 from qdqlint.rules.wording import listed
 from qdqlint.settings import Settings
 
@@ -27,11 +28,34 @@ CODE = "unused-override"
 def check(report: Report, settings: Settings) -> Iterator[Finding]:
     overrides = ((each, conversion) for conversion in report.conversions for each in conversion.overrides)
     settled = {_identity(each) for each, conversion in overrides if _is_used(each, conversion)}
+    in_time = {
+        x.location for each in report.conversions for x in each.overrides if x.location not in _late(each)
+    }
     for index, conversion in enumerate(report.conversions):
+        for location in _late(conversion):
+            if location not in in_time:
+                in_time.add(location)
+                yield _late_finding(location, conversion, index)
         for override in conversion.overrides:
-            if _identity(override) not in settled:
+            if _identity(override) not in settled and override.location not in _late(conversion):
                 settled.add(_identity(override))
                 yield _finding(override, conversion, index)
+
+
+def _late(conversion: Conversion) -> tuple[Location, ...]:
+    return conversion.calibration.late_config if conversion.calibration else ()
+
+
+def _late_finding(location: Location, conversion: Conversion, index: int) -> Finding:
+    prepared = conversion.config.used if conversion.config else None
+    message = "this qconfig is set too late, and has no effect"
+    message += ": nothing is quantized" * (not any(layer.quantized for layer in conversion.layers))
+    where = f" at {PurePath(prepared.path).name}:{prepared.line}" if prepared else ""
+    cause = Cause(
+        "ignored", f"it comes after `prepare`{where}, which has read the config and placed the observers"
+    )
+    fix = MoveConfig(index, "Set the qconfig before `prepare`", location, prepared) if prepared else None
+    return Finding(CODE, "warning", location, message, cause, index, fix=fix)
 
 
 def _identity(override: Override) -> tuple[Location | None, str, str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from qdqlint.fixes.builder import EditBuilder
 from qdqlint.fixes.code import Code, UserFunction
 from qdqlint.report import Layer, Override, Report
-from qdqlint.report.layer import CUSTOM
+from qdqlint.report.layer import CUSTOM, REDUCE_RANGE
 from qdqlint.rules.fix_types import SetConfig
 from qdqlint.source.edits import string_literal
 
@@ -28,6 +28,15 @@ class ConfigChange:
         self.everywhere = fix.everywhere
         """The keys of the candidates for the global config."""
         self._candidates = candidates or ""
+        if any(REDUCE_RANGE in keys for _, keys in self.swaps) and self._has_a_global_config:
+            # A kernel saturates by the range of its input, which the layers before it choose.
+            self.everywhere = tuple(dict.fromkeys((*self.everywhere, REDUCE_RANGE)))
+            rest = ((layer, tuple(key for key in keys if key != REDUCE_RANGE)) for layer, keys in self.swaps)
+            self.swaps = [(layer, keys) for layer, keys in rest if keys]
+
+    @property
+    def _has_a_global_config(self) -> bool:
+        return any(each.scope == "global" and each.taken for each in self.conversion.overrides)
 
     @cached_property
     def layers(self) -> dict[str, Layer]:

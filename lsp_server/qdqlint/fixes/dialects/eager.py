@@ -15,7 +15,7 @@ from qdqlint.fixes.dialects.change import ConfigChange
 from qdqlint.fixes.dialects.qconfig import LIBRARY, QConfig, named, observer_for
 from qdqlint.fixes.syntax import argument, model_name, own_statement
 from qdqlint.report import Conversion, Layer
-from qdqlint.report.layer import CUSTOM, FLOAT
+from qdqlint.report.layer import CUSTOM, FLOAT, FUSE_NORM, REDUCE_RANGE
 from qdqlint.rules.fix_types import Keys
 from qdqlint.source.edits import EditableFile, Import, string_literal
 from qdqlint.source.layout import inline
@@ -43,7 +43,8 @@ def is_whole_config(key: str, conversion: Conversion) -> bool:
 
 
 def write(change: ConfigChange) -> None:
-    with or_paste(lambda: _snippet(change)):
+    fused = _take_fusions(change)
+    with or_paste(lambda: _snippet(change, fused)):
         if not (found := change.builder.call(change.config.built, _ENTRY_POINTS)):
             raise NotEditableError("a library prepares the model, so there is no line of yours to edit")
         file, call = found
@@ -52,7 +53,8 @@ def write(change: ConfigChange) -> None:
         if not (statement := own_statement(file.source, call)):
             raise NotEditableError("the model is not handed over in a statement of its own")
     model = inline(file.source, name)
-    lines = _change_global(change, file, call, model) if change.everywhere else []
+    lines = _fusing(change, fused, model, file.quote)
+    lines += _change_global(change, file, call, model) if change.everywhere else []
     for layer, keys in change.swaps:
         override = change.override_of(layer)
         is_its_own = override is not None and override.pattern == layer.module
@@ -62,13 +64,34 @@ def write(change: ConfigChange) -> None:
         change.builder.insert(file, statement, Code.join("\n", lines))
 
 
-def _snippet(change: ConfigChange) -> Code:
+def _take_fusions(change: ConfigChange) -> list[Layer]:
+    """The layers to fuse. Fusing is no part of a qconfig, so its key is taken out of `change`."""
+
+    def others(keys: Keys) -> Keys:
+        return tuple(key for key in keys if key != FUSE_NORM)
+
+    layers = [layer for layer, keys in change.swaps if FUSE_NORM in keys]
+    if FUSE_NORM in change.everywhere:
+        layers = [layer for layer in change.conversion.layers if layer.fusible]
+    change.everywhere = others(change.everywhere)
+    change.swaps = [(layer, others(keys)) for layer, keys in change.swaps if others(keys)]
+    return layers
+
+
+def _fusing(change: ConfigChange, layers: list[Layer], model: str, quote: str) -> list[Code]:
+    groups = (", ".join(string_literal(name, quote) for name in (x.module, *x.fusible)) for x in layers)
+    table = ", ".join(f"[{group}]" for group in groups)
+    function = named("fuse_modules_qat" if change.config.dialect == "qat" else "fuse_modules")
+    return [function.inside("", f"({model}, [{table}], inplace=True)")] if layers else []
+
+
+def _snippet(change: ConfigChange, fused: list[Layer]) -> Code:
     lines = [_line(change, layer, keys, "model", '"') for layer, keys in change.swaps]
     if change.everywhere:
         value = _changed(change, QConfig(Code("model.qconfig")), change.everywhere, _typical_layer(change))
         target = "qconfig" if change.config.dialect == "dynamic" else "model.qconfig"
         lines.insert(0, value.inside(f"{target} = "))
-    return Code.join("\n", lines)
+    return Code.join("\n", [*_fusing(change, fused, "model", '"'), *lines])
 
 
 def _global_layers(change: ConfigChange) -> list[Layer]:
@@ -77,7 +100,9 @@ def _global_layers(change: ConfigChange) -> list[Layer]:
 
 
 def _typical_layer(change: ConfigChange) -> Layer:
-    return next(each for each in _global_layers(change) if each.candidate(change.everywhere[-1]))
+    if not (layers := _global_layers(change)):
+        raise NotEditableError("no qconfig is set on the whole model")
+    return next((each for each in layers if each.candidate(change.everywhere[-1])), layers[0])
 
 
 def _change_global(change: ConfigChange, file: EditableFile, call: ast.Call, model: str) -> list[Code]:
@@ -144,6 +169,10 @@ def _changed(change: ConfigChange, qconfig: QConfig, keys: Keys, layer: Layer) -
             qconfig = QConfig(change.custom_config(key))
         elif change.config.dialect == "dynamic":
             qconfig = QConfig(named(_DYNAMIC[key]))
+        elif key == REDUCE_RANGE:
+            qconfig = qconfig.with_reduced_range(
+                None if change.config.dialect == "qat" else layer.output_qparams
+            )
         elif key == "per-channel":
             qconfig = qconfig.per_channel(is_qat=change.config.dialect == "qat")
         else:  # Another kind of observer, for the same integers.

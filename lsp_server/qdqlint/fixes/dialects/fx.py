@@ -14,7 +14,7 @@ from qdqlint.fixes.dialects.insertion_point import InsertionPoint, locate
 from qdqlint.fixes.dialects.qconfig import LIBRARY, OBSERVERS, QConfig, named, observer_for
 from qdqlint.fixes.syntax import argument
 from qdqlint.report import Conversion, Layer, Override, QParams
-from qdqlint.report.layer import CUSTOM, FLOAT
+from qdqlint.report.layer import CUSTOM, FLOAT, REDUCE_RANGE
 from qdqlint.rules.fix_types import Keys
 from qdqlint.source.edits import Import, string_literal
 from qdqlint.source.layout import inline
@@ -134,6 +134,10 @@ def _changed(change: ConfigChange, qconfig: QConfig, keys: Keys, layers: Sequenc
             qconfig = QConfig(named(_WHOLE[key]))
         elif key == "per-channel":
             qconfig = qconfig.per_channel(is_qat=change.conversion.output.fake_against_float is not None)
+        elif key == REDUCE_RANGE:
+            is_qat = change.conversion.output.fake_against_float is not None
+            outputs = (layer.output_qparams for layer in layers if layer.weight_qparams)
+            qconfig = qconfig.with_reduced_range(None if is_qat else next(outputs, None))
         elif key.startswith(_MULTI) and found:
             qconfig = _described(qconfig, found.weight, found.activation)
         elif found and found.activation and key != "default":

@@ -53,6 +53,17 @@ class QConfig:
         kind = "fake_quant" if is_qat else "observer"
         return self.having(weight=named(f"default_per_channel_weight_{kind}"))
 
+    def with_reduced_range(self, activation: QParams | None) -> QConfig:
+        """`activation` describes the observer that it has now, if that is a plain one."""
+        if "activation" in self.observers:
+            observer = self.observers["activation"]
+        elif activation and activation.observer in ("min-max", "histogram") and not activation.symmetric:
+            observer = named(OBSERVERS[activation.observer])
+        else:
+            observer = self.base.inside("", ".activation")
+        reduced = ".with_args(reduce_range=True)"
+        return self.having(activation=observer.inside("", "" if observer.text.endswith(reduced) else reduced))
+
     @property
     def code(self) -> Code:
         fields = Code.join(", ", (code.inside(f"{name}=") for name, code in self.observers.items()))

@@ -7,13 +7,14 @@ from dataclasses import dataclass, field, replace
 
 from qdqlint.fixes.builder import EditBuilder, NotEditableError
 from qdqlint.fixes.effects import MeasuredEffect, describe_estimate, measured_effect
-from qdqlint.fixes.estimates import EstimatedEffect
+from qdqlint.fixes.estimates import HELPS_DB, EstimatedEffect
 from qdqlint.fixes.titles import title_of
 from qdqlint.fixes.writing import edits_for
 from qdqlint.report import Failure, Layer, Report
 from qdqlint.report.layer import FLOAT
+from qdqlint.rules import low_sqnr, missing_qconfig, not_delegated
 from qdqlint.rules.finding import Finding
-from qdqlint.rules.fix_types import Fix, SetConfig
+from qdqlint.rules.fix_types import Fix, RescaleArgument, SetConfig
 from qdqlint.rules.wording import with_line
 from qdqlint.session.diagnostics.diagnosis import Diagnostic
 from qdqlint.session.diagnostics.view import DiagnosisView
@@ -88,14 +89,17 @@ class Offers:
         return self.for_finding(diagnostic.findings[0]) if diagnostic.shows_fixes else []
 
     def for_finding(self, finding: Finding) -> list[Offer]:
-        """The rule's own fix, or else the swaps for the finding's layer."""
+        """The rule's own fix, or else those swaps for the finding's layer that answer it."""
         if finding.fix:
             return self._ranked([self._written(finding.fix)])
-        if finding.conversion_index is None or not (
-            layer := self._view.diagnosis.layer(finding.conversion_index, finding.layer)
-        ):
+        index = finding.conversion_index
+        if index is None or not (layer := self._view.diagnosis.layer(index, finding.layer)):
             return []
-        return self.for_layer(finding.conversion_index, layer)
+        if finding.code in (low_sqnr.CODE, missing_qconfig.CODE):
+            return self.for_layer(index, layer)
+        if finding.code == not_delegated.CODE:  # An integer backend takes the layer once it is quantized.
+            return [each for each in self.for_layer(index, layer) if _quantizes(each)]
+        return []
 
     def for_layer(self, index: int, layer: Layer) -> list[Offer]:
         """Best first, and without those that were measured and do not help."""
@@ -136,7 +140,7 @@ class Offers:
         if not trial:
             return offer
         if offer.fix not in effects or effects[offer.fix][0] is not trial.report:
-            effects[offer.fix] = trial.report, measured_effect(offer.fix, self._view.report, trial.report)
+            effects[offer.fix] = trial.report, _effect(offer.fix, self._view.report, trial.report)
         return replace(offer, measured=effects[offer.fix][1])
 
     def _ranked(self, written: Iterable[Offer]) -> list[Offer]:
@@ -151,6 +155,20 @@ class Offers:
             return offer.obstacle is not None, falls_short, _goes_float(offer)
 
         return sorted(offers, key=rank)
+
+
+def _effect(fix: Fix, baseline: Report, trial: Report) -> MeasuredEffect:
+    """A rescaled input is a guess at the script's preprocessing, which only a better output bears out."""
+    effect = measured_effect(fix, baseline, trial)
+    if isinstance(fix, RescaleArgument) and not effect.objection:
+        before = baseline.conversions[fix.conversion_index].output.sqnr_db
+        if before is None or effect.sqnr_db is None or effect.sqnr_db < before + HELPS_DB:
+            return replace(effect, objection=f"it does not help ({effect.text})")
+    return effect
+
+
+def _quantizes(offer: Offer) -> bool:
+    return isinstance(offer.fix, SetConfig) and ("default",) in offer.fix.layers.values()
 
 
 def _goes_float(offer: Offer) -> bool:

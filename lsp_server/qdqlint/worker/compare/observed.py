@@ -40,9 +40,12 @@ class Recipe:
     weight: Scheme | None = KEEP
     inputs: Scheme | None = KEEP
     output: Scheme | None = KEEP
+    saturates: bool = False
+    """Whether it keeps the error that the layer's kernel makes beyond rounding."""
 
 
 FLOAT_RECIPE = Recipe(FLOAT, "float", None, None, None)
+_UNCHANGED = Recipe("unchanged", "as it is")
 
 
 class _Observed:
@@ -177,10 +180,15 @@ class _RecipeShadow:
         )
 
     def run(self, call: Call) -> Tensor:
-        recipe, quantizer = self._recipe, self._builder.quantizer
-        if recipe is FLOAT_RECIPE:
+        if self._recipe is FLOAT_RECIPE:
             return call.output
-        output = call.output
+        output = self._simulated(self._recipe, call)
+        if self._recipe.saturates and call.alone:
+            return output + call.alone() - self._simulated(_UNCHANGED, call)
+        return output
+
+    def _simulated(self, recipe: Recipe, call: Call) -> Tensor:
+        output, quantizer = call.output, self._builder.quantizer
         if call.rerun:
             inputs = [quantizer(recipe.inputs, call, slot)(value) for slot, value in enumerate(call.inputs)]
             output = call.rerun(inputs, self._builder.quantized_weight(recipe.weight, self._weight))

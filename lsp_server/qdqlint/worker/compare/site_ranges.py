@@ -67,6 +67,7 @@ class SiteRanges:
         self.mask: float | None = None
         """The least masked value, if any position was masked."""
         self._channels: Tensor | None = None
+        self._slices: Tensor | None = None
         self._extremes = Extremes()
         self._samples: list[Tensor] = []
         self.noise = 0.0
@@ -74,26 +75,28 @@ class SiteRanges:
     def adding_weight(self, value: Tensor) -> Computation[None]:
         """Works in the weight's own dtype, since a float copy of a large one may not fit in memory."""
         lows, highs, sample = (each.float() for each in (yield *self._bounds(value), _sample(value)))
-        self._add_channels(torch.maximum(-lows, highs))
+        self._channels = _summed(self._channels, torch.maximum(-lows, highs))
         yield from self._adding(value, lows, highs, sample)
 
     def adding(self, value: Tensor, error: Tensor) -> Computation[None]:
         value = value.float()
-        lows, highs, sample, sizes, noise = yield self._summary(value, error)
+        lows, highs, sample, sizes, slices, noise = yield self._summary(value, error)
         is_plain = rules_out_masks(lows.min().item(), highs.max().item())
         if not is_plain and (masked := (yield from finding_masks(value))) is not None:
             least = value.where(masked, math.inf).min()
             value, error = value.masked_fill(masked, 0), error.masked_fill(masked, 0)
-            lows, highs, sample, sizes, noise, mask = yield *self._summary(value, error), least
+            lows, highs, sample, sizes, slices, noise, mask = yield *self._summary(value, error), least
             self._add_mask(mask.item())
         self.noise += total(noise)
-        self._add_channels(sizes)
+        self._channels, self._slices = _summed(self._channels, sizes), _summed(self._slices, slices)
         yield from self._adding(value, lows, highs, sample)
 
     def _summary(self, value: Tensor, error: Tensor) -> tuple[Tensor, ...]:
         # Roots keep a few outliers from making their channel look large throughout.
-        sizes = value.abs().sqrt_().sum(self._across_channels(value))
-        return *self._bounds(value), _sample(value), sizes, energy_parts(error)
+        roots, dims = value.abs().sqrt_(), self._across_channels(value)
+        # Nothing tells whether a tensor of three dimensions has its channels second or last.
+        slices = roots.sum((0, 2)) if dims == [0, 1] else roots.new_zeros(())
+        return *self._bounds(value), _sample(value), roots.sum(dims), slices, energy_parts(error)
 
     def _bounds(self, value: Tensor) -> tuple[Tensor, Tensor]:
         dims = self._across_channels(value)
@@ -120,12 +123,6 @@ class SiteRanges:
     def _add_mask(self, mask: float | None) -> None:
         self.mask = min((each for each in (self.mask, mask) if each is not None), default=None)
 
-    def _add_channels(self, sizes: Tensor) -> None:
-        if self._channels is None:
-            self._channels = sizes if sizes.dim() else None
-        elif self._channels.shape == sizes.shape:
-            self._channels += sizes
-
     def _add_samples(self, samples: list[Tensor]) -> None:
         self._samples += samples
         if len(self._samples) > 8:
@@ -140,8 +137,8 @@ class SiteRanges:
         self.noise += other.noise
         self._extremes.merge(other._extremes)
         self._add_samples(other._samples)
-        if other._channels is not None:
-            self._add_channels(other._channels)
+        self._channels = _summed(self._channels, other._channels)
+        self._slices = _summed(self._slices, other._slices)
 
     def evidence(self) -> Evidence:
         sample = torch.cat(self._samples)
@@ -149,14 +146,14 @@ class SiteRanges:
         magnitudes = magnitudes[magnitudes > 0]
         sizes = sample.new_ones(1) if self._channels is None else self._channels
         sizes = sizes if self._site.role == "weight" else sizes.square()
-        median = sizes[sizes > 0].median().item()
+        slices = sample.new_ones(1) if self._slices is None else self._slices.square()
         return Evidence(
             self._site.role,
             self._site.qparams,
             low=self._low,
             high=self._high,
             bulk=magnitudes.quantile(0.99, interpolation="lower").item() if len(magnitudes) else 0.0,
-            channel_ratio=sizes.max().item() / median if median > 0 else 1.0,
+            channel_ratio=_largest_over_median(sizes),
             largest_channel=int(sizes.argmax()),
             channels=len(sizes),
             clipped=self._clipped / self._count,
@@ -164,7 +161,21 @@ class SiteRanges:
             mask=self.mask,
             shared_with=self._site.shared_with,
             distribution=self._extremes.distribution(sample, self._low, self._high),
+            slice_ratio=_largest_over_median(slices),
+            largest_slice=int(slices.argmax()),
         )
+
+
+def _summed(sums: Tensor | None, sizes: Tensor | None) -> Tensor | None:
+    """Sizes of another length are left out, since an axis whose length changes holds no channels."""
+    if sizes is None or not sizes.dim():
+        return sums
+    return sizes if sums is None else sums + sizes if sums.shape == sizes.shape else sums
+
+
+def _largest_over_median(sizes: Tensor) -> float:
+    median = sizes[sizes > 0].median().item()
+    return sizes.max().item() / median if median > 0 else 1.0
 
 
 def _sample(value: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from typing import Any
 from qdqlint.report import ConfigSource, Location
 from qdqlint.report.conversion import Scope
 from qdqlint.worker import capture
+from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.capture.usercode import user_location
 
 
@@ -41,12 +42,29 @@ class ConfigHistory:
     built: Location | None = None
     completed: Location | None = None
     overrides: tuple[RecordedOverride, ...] = ()
+    read: int = 0
+    """How many of the overrides it had when a library last read it."""
 
     def for_copy(self) -> ConfigHistory:
         return dataclasses.replace(self)
 
     def source(self, dialect: str, used: Location | None) -> ConfigSource:
+        """For a config that is being handed to its library."""
+        self.read = len(self.overrides)
         return ConfigSource(dialect, self.built, self.completed, used)
+
+    def unread(self) -> tuple[Location, ...]:
+        """The lines that have changed the config since."""
+        return tuple(dict.fromkeys(each.location for each in self.overrides[self.read :] if each.location))
+
+
+def with_late_config(captured: CapturedConversion, history: ConfigHistory) -> CapturedConversion:
+    """Notes the lines that changed a config between `prepare` and this conversion."""
+    if not (calibration := captured.description.calibration):
+        return captured
+    calibration = dataclasses.replace(calibration, late_config=history.unread())
+    description = dataclasses.replace(captured.description, calibration=calibration)
+    return dataclasses.replace(captured, description=description)
 
 
 def begin_history(config: object) -> None:

@@ -9,21 +9,24 @@ from typing import Any
 from torch.ao.quantization import observer
 
 from qdqlint.report import Layer, QParams
-from qdqlint.report.layer import CUSTOM, FLOAT
+from qdqlint.report.layer import CUSTOM, FLOAT, FUSE_NORM
 from qdqlint.worker.compare.model_pair import Shadows
 from qdqlint.worker.compare.observed import FLOAT_RECIPE, KEEP, ObserverShadows, Recipe, Scheme
+from qdqlint.worker.compare.saturation import kernels_saturate
+from qdqlint.worker.flows.eager.reduced_range import with_reduced_range
 from qdqlint.worker.flows.in_place.pair import LayerPair
 from qdqlint.worker.flows.recipes import OBSERVER_KEYS, scheme_of, standard_recipes
 
 _FLOAT16 = Recipe("float16", "float16 weights", Scheme(QParams("float16")), None, None)
 _BETWEEN_STUBS = Recipe(FLOAT, "float", weight=None)
 """Its neighbours are still quantized, and so are its input and its output."""
+_FUSED = Recipe(FUSE_NORM, "fused with its batch norm", output=None)
 
 
 def build_shadows(
     pairs: Sequence[LayerPair], configurable: Collection[str], is_qat: bool, custom: dict[str, Any]
 ) -> Shadows:
-    family = ObserverShadows()
+    family, saturates = ObserverShadows(), kernels_saturate()
     for index, pair in enumerate(pairs):
         layer = pair.layer
         if layer.quantized and layer.module in configurable:
@@ -31,6 +34,8 @@ def build_shadows(
             for name, qconfig in custom.items() if pair.weight else ():
                 output = scheme_of(qconfig.activation) if layer.output_qparams else KEEP
                 recipes.append(Recipe(CUSTOM + name, name, scheme_of(qconfig.weight), KEEP, output))
+            if saturates:
+                recipes = with_reduced_range(recipes, layer, layer.output_qparams)
             if recipes:
                 family.add(index, recipes, pair.weight)
     return family.build()
@@ -43,6 +48,8 @@ def _standard(layer: Layer, is_qat: bool) -> Iterator[Recipe]:
             yield recipe
         elif recipe.key in OBSERVER_KEYS and output and output.observer and not is_qat:
             yield dataclasses.replace(recipe, inputs=KEEP)
+    if layer.fusible:
+        yield _FUSED
     if any(each.dynamic for each in layer.input_qparams):
         yield _FLOAT16
     if weight:

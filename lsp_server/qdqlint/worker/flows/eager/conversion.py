@@ -19,6 +19,7 @@ from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.flows.eager import kernels
 from qdqlint.worker.flows.eager.candidates import build_shadows
 from qdqlint.worker.flows.eager.copies import float_copy, quantized_copy
+from qdqlint.worker.flows.eager.fusible import fusible_modules
 from qdqlint.worker.flows.eager.kernel_inputs import CallRecorder
 from qdqlint.worker.flows.eager.overrides import EagerOverrides
 from qdqlint.worker.flows.eager.pairing import EagerPair
@@ -54,9 +55,12 @@ def begin_conversion(model: nn.Module, preparation: EagerPreparation, is_dynamic
         models = EagerPair(reference, counterparts, recorder, preparation.origins, preparation.fusions)
         observers = _observers_in_use(models.pairs, held, recorder)
         overrides, pairs = preparation.overrides.resolve([_with_observer(x, observers) for x in models.pairs])
-        models.update(pairs)
+        fusible = fusible_modules(reference, batches[0]) if len(batches) else {}
+        models.update([each.with_layer(fusible=fusible.get(each.layer.module, ())) for each in pairs])
         models.shadows = partial(build_shadows, models.pairs, preparation.overrides.modules, is_qat)
         by_layer = {name: [each] for name, each in observers.items()}
+        calibration = describe_calibration(by_layer, batches, bool(observers))
+        late_config = preparation.overrides.too_late(overrides)
         captured = models.captured(
             "eager",
             converted,
@@ -64,7 +68,7 @@ def begin_conversion(model: nn.Module, preparation: EagerPreparation, is_dynamic
             modules=preparation.overrides.modules,
             overrides=overrides,
             config=preparation.config,
-            calibration=describe_calibration(by_layer, batches, bool(observers)),
+            calibration=dataclasses.replace(calibration, late_config=late_config),
         )
         return dataclasses.replace(captured, calibration=batches, fake_quantized=trained)
 

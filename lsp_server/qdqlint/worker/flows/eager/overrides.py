@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import sys
+import weakref
 from collections.abc import Mapping, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
@@ -36,6 +37,8 @@ class _Entry(NamedTuple):
     modules: tuple[str, ...]
     """Those that it is set on. What is inside them inherits it."""
     is_late: bool = False
+    is_on_original: bool = False
+    """Whether it was set on the model that `prepare` had copied by then."""
 
 
 def record_assignments() -> None:
@@ -73,6 +76,7 @@ class EagerOverrides:
     def __init__(self, model: nn.Module) -> None:
         self._types = {name: type_before_parametrizations(each) for name, each in model.named_modules()}
         self.modules = tuple(filter(None, self._types))
+        self._original = weakref.ref(model)
         self._is_dynamic = False
         self._listed: tuple[type, ...] = ()
         found = _assignments(model)
@@ -83,10 +87,20 @@ class EagerOverrides:
 
     def with_late_ones(self, prepared: nn.Module) -> EagerOverrides:
         """A copy with the assignments that were made after `prepare`."""
-        late = (_entry(name, made, True) for name, made in _assignments(prepared) if made not in self._known)
+        late = self._new_in(prepared)
+        if (original := self._original()) is not None and original is not prepared:
+            late += [each._replace(is_on_original=True) for each in self._new_in(original)]
         extended = copy.copy(self)
         extended._entries = [*self._entries, *late]
         return extended
+
+    def _new_in(self, model: nn.Module) -> list[_Entry]:
+        return [_entry(name, made, True) for name, made in _assignments(model) if made not in self._known]
+
+    def too_late(self, resolved: Sequence[Override]) -> tuple[Location, ...]:
+        """The lines of the assignments that did nothing because they came after `prepare`."""
+        idle = (each for each in resolved if each.failure == _TOO_LATE and each.scope != "filter")
+        return tuple(dict.fromkeys(each.location for each in idle if each.location))
 
     def add_spec(self, spec: Any, dtype: torch.dtype, location: Location | None) -> None:
         """Adds the `qconfig_spec` of `quantize_dynamic`, whose entries are weaker than assignments."""
@@ -119,6 +133,8 @@ class EagerOverrides:
         for pair, choice in zip(pairs, choices, strict=True):
             index = winner(choice.matches)
             reason = self._why_float(pair.layer, None if index is None else self._entries[index].override)
+            if index is None and choice.matches:  # Its qconfig came too late, which is reported on that line.
+                reason = None
             explained.append(pair.with_layer(override=index, left_in_float=reason))
 
         def why_ignored(index: int, override: Override) -> str | None:
@@ -133,9 +149,10 @@ class EagerOverrides:
         """The override that is set closest to the layer wins, and then the latest."""
         layer, matches = pair.layer, []
         path = f"{layer.module}.0." if is_fused(pair.reference) else f"{layer.module}."
-        for index, (_, modules, is_late) in enumerate(self._entries):
+        for index, (_, modules, is_late, is_on_original) in enumerate(self._entries):
             if depths := [len(each) for each in modules if not each or path.startswith(f"{each}.")]:
-                matches.append(Match(index, (-max(depths), -index), not is_late or layer.module in modules))
+                is_read = not is_late or (layer.module in modules and not is_on_original)
+                matches.append(Match(index, (-max(depths), -index), is_read))
         return ConfigChoice(layer.fqn, layer.quantized, matches)
 
     def _excused(self, overrides: Sequence[Override]) -> tuple[Override, ...]:
@@ -144,7 +161,8 @@ class EagerOverrides:
         stubs = [f"{name}." for name, cls in self._types.items() if cls is DeQuantStub]
 
         def excused(each: Override) -> Override:
-            is_needed = each.location in working or any(stub.startswith(f"{each.pattern}.") for stub in stubs)
+            holds_a_stub = any(stub.startswith(f"{each.pattern}.") for stub in stubs)
+            is_needed = each.location in working or (holds_a_stub and each.failure != _TOO_LATE)
             is_excused = each.dialect == "eager" and not each.taken and is_needed
             return dataclasses.replace(each, scope="filter") if is_excused else each
 

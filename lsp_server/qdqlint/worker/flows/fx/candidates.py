@@ -15,7 +15,9 @@ from qdqlint.report import Layer, QParams
 from qdqlint.report.layer import CUSTOM
 from qdqlint.worker import capture
 from qdqlint.worker.compare.observed import FLOAT_RECIPE, KEEP, Recipe, Scheme
+from qdqlint.worker.compare.saturation import kernels_saturate
 from qdqlint.worker.flows.config_history import RecordedOverride
+from qdqlint.worker.flows.eager.reduced_range import with_reduced_range
 from qdqlint.worker.flows.fx.mappings import MultiMappings, overrides_of
 from qdqlint.worker.flows.fx.overrides import MappingOverrides, NodeAddress, matches_of
 from qdqlint.worker.flows.graphs.groups import OpGroup
@@ -37,6 +39,7 @@ def recipes_for(
 ) -> RecipesFor:
     """`layers` are all those of the model, each with its calls."""
     extra = [_recipe_of(CUSTOM + name, name, qconfig) for name, qconfig in custom.items()]
+    saturates = not is_decomposed and kernels_saturate()
     multis = capture.state().part(MultiMappings)
     own = [overrides_of(each, None) for multi in multis for each in multi.qconfig_mappings_list]
 
@@ -54,6 +57,8 @@ def recipes_for(
             recipes = list(_standard(layer, address.qconfig, is_qat, is_decomposed))
         if layer.quantized or group.weight_node:
             recipes += [*_from_multi_mappings(own, address), *extra * (group.weight_node is not None)]
+        if saturates and address.qconfig:
+            recipes = with_reduced_range(recipes, layer, describe_observer(address.qconfig.activation()))
         return recipes if is_decomposed else list(map(_as_it_runs, recipes))
 
     return for_layer

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -14,7 +14,7 @@ from torch import fx, nn
 from qdqlint.report import ConfigSource, Layer
 from qdqlint.worker.capture.batches import BatchStore
 from qdqlint.worker.capture.conversion import CapturedConversion
-from qdqlint.worker.flows.config_history import RecordedOverride
+from qdqlint.worker.flows.config_history import ConfigHistory, RecordedOverride, with_late_config
 from qdqlint.worker.flows.fx.candidates import recipes_for
 from qdqlint.worker.flows.fx.graph import TracedGraph
 from qdqlint.worker.flows.fx.overrides import MappingOverrides
@@ -40,6 +40,7 @@ class FxPreparation:
     overrides: Sequence[RecordedOverride]
     config: ConfigSource | None = None
     folded: Collection[str] = ()
+    history: ConfigHistory = field(default_factory=ConfigHistory)
 
 
 def conversion_of(
@@ -76,7 +77,7 @@ def conversion_of(
         notes=(_QUANTIZED_INPUTS,) * bool(replica.quantized_inputs) + tuple(map(_HIDDEN.format, hidden)),
     )
     trained = partial(call_model, frozen_copy(prepared)) if is_fake_quantized(prepared) else None
-    return dataclasses.replace(captured, fake_quantized=trained)
+    return with_late_config(dataclasses.replace(captured, fake_quantized=trained), preparation.history)
 
 
 def _look_inside(layer: Layer, converted: nn.Module) -> Layer:

@@ -21,6 +21,7 @@ from qdqlint.worker.capture.patching import wrap_if_present
 from qdqlint.worker.capture.usercode import user_location
 from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.flows import wrapping
+from qdqlint.worker.flows.config_history import ConfigHistory, history_of
 from qdqlint.worker.flows.fx import mappings
 from qdqlint.worker.flows.fx.conversion import FxPreparation, conversion_of
 from qdqlint.worker.flows.fx.replica import observed_state
@@ -65,7 +66,7 @@ def _preparing(run: Listener, real: Callable[..., Any], /, *args: Any, **kwargs:
 def _preparation_of(model: nn.Module, mapping: Any, example: Any) -> FxPreparation:
     batch = Batch.of(tuple(example) if isinstance(example, list) else example)
     source = Export(type(model).__name__, origins_of(model), batch.cloned() if batch.tensors else None)
-    return FxPreparation(source, *mappings.read(mapping, user_location()))
+    return FxPreparation(source, *mappings.read(mapping, user_location()), history=history_of(mapping))
 
 
 def _followed_by_norm(prepared: fx.GraphModule) -> set[str]:
@@ -89,6 +90,8 @@ def _converting(run: Listener, real: Callable[..., Any], model: Any, /, *args: A
     def begin() -> wrapping.Describe:
         prepared, given = detached_copy(model), arguments_of(real, model, *args, **kwargs)
         preparation = capture.state().fact(model, FxPreparation) or _unseen_preparation(prepared)
+        if given["qconfig_mapping"] is not None:  # The conversion reads a mapping too, so none is too late.
+            preparation = replace(preparation, history=ConfigHistory())
         kind = {name: given[name] for name in ("is_reference", "is_decomposed")}
         return partial(conversion_of, prepared, preparation, calibration_of(model), convert, **kind)
 

@@ -105,7 +105,7 @@ def find_groups(graph: SwitchableGraph, producers: set[Node]) -> list[OpGroup]:
 
 def _obstacle(graph: SwitchableGraph, node: Node, changed_buffers: set[Node]) -> Obstacle | None:
     if node in graph.stateful:
-        buffer = _source(node)
+        buffer = source_of(node)
         first = buffer not in changed_buffers and "num_batches_tracked" not in str(buffer.target)
         changed_buffers.add(buffer)
         return "stateful" if first else None
@@ -146,7 +146,7 @@ def _name(groups: list[OpGroup]) -> None:
     for group in groups:
         stack, call = ops.module_stack(group.root), module_call(group)
         is_builtin = bool(stack) and stack[-1][1].startswith("torch.nn.") and "container" not in stack[-1][1]
-        source = group.weight_node and _source(group.weight_node)
+        source = group.weight_node and source_of(group.weight_node)
         parameter = str(source.target) if source and source.op == "get_attr" else None
         owner = parameter and parameter.removesuffix(".weight")
         is_module = is_builtin and in_call[call] == 1
@@ -164,7 +164,7 @@ def _name(groups: list[OpGroup]) -> None:
             group.fqn = f"{group.module}.{group.op}{suffix}".lstrip(".")
 
 
-def _source(node: Node) -> Node:
+def source_of(node: Node) -> Node:
     """The attribute or the input that `node` is made from, by way of each op's first operand."""
     while node.all_input_nodes:
         node = node.all_input_nodes[0]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 from functools import reduce
@@ -20,7 +21,7 @@ from qdqlint.worker.compare.fake_quant import stored_bytes
 from qdqlint.worker.flows.graphs import ops
 from qdqlint.worker.flows.graphs.exports import Export
 from qdqlint.worker.flows.graphs.graph import SwitchableGraph
-from qdqlint.worker.flows.graphs.groups import OpGroup, main_call
+from qdqlint.worker.flows.graphs.groups import OpGroup, main_call, source_of
 from qdqlint.worker.flows.graphs.sites import Sites
 
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+)', re.MULTILINE)
@@ -32,7 +33,21 @@ def describe_layers(sites: Sites, export: Export, folded: Collection[str]) -> li
     """`folded` names the modules that had a batch norm folded into them."""
     holders = sites.holders()
     layers = (_describe(sites.graph, calls, export, folded) for calls in sites.calls)
-    return [replace(layer, readers=tuple(holders.get(index, ()))) for index, layer in enumerate(layers)]
+    ties = _ties(sites)
+    return [
+        replace(layer, readers=tuple(holders.get(index, ())), tied_to=ties.get(layer.fqn, ()))
+        for index, layer in enumerate(layers)
+    ]
+
+
+def _ties(sites: Sites) -> dict[str, tuple[str, ...]]:
+    """For each layer, the others that read the same parameter as their weight."""
+    owners: dict[int, dict[str, None]] = defaultdict(dict)
+    for group in sites.groups:
+        value = sites.graph.attributes.get(source_of(group.weight_node)) if group.weight_node else None
+        if isinstance(value, torch.Tensor):
+            owners[value.data_ptr()][group.fqn] = None
+    return {name: tuple(x for x in names if x != name) for names in owners.values() for name in names}
 
 
 def _describe(graph: SwitchableGraph, calls: list[OpGroup], export: Export, folded: Collection[str]) -> Layer:

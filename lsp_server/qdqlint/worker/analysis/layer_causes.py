@@ -1,0 +1,184 @@
+"""A closer look at the static layers that do harm: at their calls, their kernels and their norms."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from qdqlint.report import Conversion, Layer
+from qdqlint.report.figures import noise_ratio, sqnr_db
+from qdqlint.report.layer import UnfusedNorm
+from qdqlint.worker.compare.fake_quant import by_own_range
+from qdqlint.worker.compare.model_pair import Call, ModelPair, PassHook, Site
+from qdqlint.worker.compare.outputs import OutputSums
+from qdqlint.worker.compare.saturation import kernels_saturate
+from qdqlint.worker.compare.statistics import ErrorSums
+from qdqlint.worker.compare.tensors import Batch
+from qdqlint.worker.compare.trace import float_pass
+
+_SUSPECT_DB = 30.0
+_BATCHES = 2
+_BEYOND_ROUNDING = 2.0
+"""A kernel is at fault if it makes this many times the error of the same integers in exact arithmetic."""
+
+
+def with_layer_causes(
+    conversion: Conversion, models: ModelPair, batches: Sequence[Batch]
+) -> tuple[Layer, ...] | None:
+    """The layers with what was found, or None if none does harm."""
+    layers, has_kernels = list(conversion.layers), conversion.flow in ("eager", "fx")
+    suspects = {index for index, layer in enumerate(layers) if _is_suspect(layer)}
+    if not suspects or not (has_kernels or any(map(_is_norm, layers))):
+        return None
+    sample = [batches[index] for index in range(min(len(batches), _BATCHES))]
+    hook = _CloserLook(models, suspects, has_kernels)
+    for seed, batch in enumerate(sample):
+        hook.begin_pass()
+        float_pass(models, batch, seed, hook, gradients=False)
+
+    faulty = [index for index in sorted(suspects) if hook.sums[index].is_kernel_at_fault]
+    saturates = bool(faulty) and kernels_saturate()
+    for index in suspects:
+        sums = hook.sums[index]
+        # A kernel has one output scale, whatever the observers of its calls chose.
+        has_one_scale = len({site.qparams for site in sums.output_sites}) == 1 or index in faulty
+        is_saturated = saturates and index in faulty and sums.has_eight_bits and len(sums.output_sites) == 1
+        layers[index] = dataclasses.replace(
+            layers[index],
+            call_peaks=tuple(sums.peaks.values()) if len(sums.peaks) > 1 and has_one_scale else (),
+            unfused_norm=sums.unfused_norm(),
+            unsaturated_sqnr_db=_decibels(sums.simulated) if is_saturated else None,
+        )
+    if faulty and conversion.output.loss == "squared-error":
+        alone = {index: _alone_sqnr_db(models, index, sample) for index in faulty}
+        layers = _with_impact(layers, alone, is_exact=len(sample) == conversion.inputs.batches)
+    return tuple(layers)
+
+
+def _is_suspect(layer: Layer) -> bool:
+    figures = (each for each in (layer.local_sqnr_db, layer.alone_sqnr_db) if each is not None)
+    return layer.output_qparams is not None and min(figures, default=_SUSPECT_DB) < _SUSPECT_DB
+
+
+def _is_norm(layer: Layer) -> bool:
+    return layer.op.replace("_", "").startswith("batchnorm")
+
+
+def _decibels(sums: ErrorSums) -> float:
+    return sqnr_db(sums.signal, sums.noise)
+
+
+@dataclasses.dataclass
+class _SuspectSums:
+    """What the passes have shown of one layer."""
+
+    peaks: dict[int, float] = dataclasses.field(default_factory=dict)
+    """Of its output, by the number of the call within a pass."""
+    output_sites: set[Site] = dataclasses.field(default_factory=set)
+    kernel: ErrorSums = dataclasses.field(default_factory=ErrorSums)
+    simulated: ErrorSums = dataclasses.field(default_factory=ErrorSums)
+    has_eight_bits: bool = False
+    """Whether its input, as integers, goes over 127."""
+    norm: str | None = None
+    through_norm: ErrorSums = dataclasses.field(default_factory=ErrorSums)
+    fused: ErrorSums = dataclasses.field(default_factory=ErrorSums)
+
+    @property
+    def is_kernel_at_fault(self) -> bool:
+        return self.kernel.noise > _BEYOND_ROUNDING * self.simulated.noise
+
+    def unfused_norm(self) -> UnfusedNorm | None:
+        return (
+            UnfusedNorm(self.norm, _decibels(self.through_norm), _decibels(self.fused)) if self.norm else None
+        )
+
+
+class _CloserLook(PassHook):
+    """Adds the calls of the suspects, and of the norms that read them, to `sums`."""
+
+    def __init__(self, models: ModelPair, suspects: set[int], has_kernels: bool) -> None:
+        self.sums: dict[int, _SuspectSums] = defaultdict(_SuspectSums)
+        self._layers = models.layers
+        self._suspects = suspects
+        self._weights = {weight.site.layer: weight for weight in models.weights}
+        self._has_kernels = has_kernels
+        self._calls: Counter[int] = Counter()
+        self._latest: Call | None = None
+        """The last call of a suspect that a norm could be fused into."""
+
+    def begin_pass(self) -> None:
+        self._calls.clear()
+        self._latest = None
+
+    def call(self, layer: int, output: Tensor, describe: Callable[[], Call]) -> Tensor:
+        if self._latest and _is_norm(self._layers[layer]):
+            self._add_norm(self._latest, describe())
+        if layer in self._suspects and output.numel():
+            call, sums, number = describe(), self.sums[layer], self._calls[layer]
+            self._calls[layer] += 1
+            sums.peaks[number] = max(sums.peaks.get(number, 0.0), output.abs().max().item())
+            sums.output_sites.update(filter(None, [call.output_site]))
+            if layer in self._weights:
+                self._latest = None if self._layers[layer].fused else call
+                if self._has_kernels:
+                    self._add_kernel(call)
+        return output
+
+    def _add_kernel(self, call: Call) -> None:
+        given, made, sums = next(iter(call.input_sites), None), call.output_site, self.sums[call.layer]
+        if not (call.alone and call.rerun and given and given.quantize and made and made.quantize):
+            return
+        x, grid = given.quantize(call.inputs[0]), given.qparams
+        simulated = made.quantize(call.rerun([x, *call.inputs[1:]], self._weights[call.layer].stored()))
+        sums.simulated.add(call.output, simulated, may_hold_masks=False)
+        sums.kernel.add(call.output, call.alone(), may_hold_masks=False)
+        if grid.scale and grid.zero_point is not None:
+            sums.has_eight_bits |= x.max().item() / grid.scale + grid.zero_point > 127.5
+
+    def _add_norm(self, before: Call, norm: Call) -> None:
+        site, sums = before.output_site, self.sums[before.layer]
+        if not (
+            site and site.quantize and norm.rerun and norm.inputs and norm.inputs[0].equal(before.output)
+        ):
+            return
+        sums.norm = self._layers[norm.layer].fqn
+        sums.through_norm.add(norm.output, norm.rerun([site.quantize(before.output), *norm.inputs[1:]], None))
+        own = norm.output_site and norm.output_site.quantize
+        sums.fused.add(norm.output, own(norm.output) if own else by_own_range(norm.output, site.qparams))
+
+
+@dataclasses.dataclass(frozen=True)
+class _OneKernel(PassHook):
+    """Puts the real kernel of one layer into the float model."""
+
+    layer: int
+
+    def call(self, layer: int, output: Tensor, describe: Callable[[], Call]) -> Tensor:
+        return alone() if layer == self.layer and (alone := describe().alone) else output
+
+
+@torch.no_grad()
+def _alone_sqnr_db(models: ModelPair, layer: int, batches: Sequence[Batch]) -> float:
+    sums = OutputSums(detailed=False)
+    for seed, batch in enumerate(batches):
+        reference, changed = (
+            float_pass(models, batch, seed, x, False) for x in (PassHook(), _OneKernel(layer))
+        )
+        sums.add(reference, changed)
+    return _decibels(sums.total)
+
+
+def _with_impact(layers: list[Layer], alone_db: Mapping[int, float], is_exact: bool) -> list[Layer]:
+    """Impact comes from simulated rounding, which knows nothing of what a kernel adds."""
+    for index, decibels in alone_db.items():
+        layers[index] = dataclasses.replace(layers[index], alone_sqnr_db=decibels, alone_is_exact=is_exact)
+    noises = [0.0 if each.alone_sqnr_db is None else noise_ratio(each.alone_sqnr_db) for each in layers]
+    total = sum(noises)
+    return [
+        layer if layer.impact is None else dataclasses.replace(layer, impact=noise / total)
+        for layer, noise in zip(layers, noises, strict=True)
+    ]

@@ -1,0 +1,177 @@
+"""Each finding and cause on a real script, and its fix against what the edited script prints."""
+
+import platform
+import re
+from pathlib import Path
+
+import pytest
+
+from qdqlint.session.diagnostics.diagnosis import Diagnosis
+from qdqlint.session.diagnostics.view import DiagnosisView
+from qdqlint.session.disk import on_disk
+from qdqlint.session.fixing.offers import Offers
+from qdqlint.session.workers import RunCallbacks
+from tests.project import diagnostics_of, report_of
+from tests.worker.scripts import text_at
+
+SCRIPTS = Path(__file__).with_name("scripts")
+on_x86 = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="only x86 kernels saturate")
+
+EAGER = """
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.ao import quantization as tq
+
+torch.manual_seed(0)
+images = lambda: F.interpolate(torch.rand(8, 3, 4, 4), size=16, mode="bilinear")
+batches = used = [images() for _ in range(4)]
+model = nn.Sequential(tq.QuantStub(), nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 4, 3), tq.DeQuantStub())
+{setup}
+model.eval()
+model.qconfig = tq.get_default_qconfig(torch.backends.quantized.engine)
+prepared = tq.prepare(model)
+for batch in batches:
+    prepared(batch)
+quantized = tq.convert(prepared)
+want, got = (torch.cat([each(batch) for batch in used]) for each in (model, quantized))
+print(f"output SQNR {{20 * torch.log10(want.norm() / (want - got).norm()):.2f}} dB")
+"""
+
+
+def script(name):
+    return (SCRIPTS / f"{name}.py").read_text(encoding="utf-8")
+
+
+def analyze(project, text):
+    project.write("quantize.py", text)
+    session = project.analyze()
+    failure = report_of(session).failure
+    assert failure is None, f"{failure.message}\n{failure.traceback}"
+    return session
+
+
+def serious(session):
+    return [each.findings[0] for each in diagnostics_of(session) if each.severity in ("warning", "error")]
+
+
+def has_its_own_headline(project, session):
+    return report_of(session).conversions[0].output.sqnr_db == pytest.approx(project.printed_sqnr(), abs=0.1)
+
+
+def mended(project, session, finding):
+    """Applies the first offer, checks its promise, and returns its action and what the script then prints."""
+    offers = Offers(session, DiagnosisView(Diagnosis(report_of(session), session.settings), on_disk))
+    offers.measure(offers.for_finding(finding)[:1], RunCallbacks())
+    best = next(each for each in offers.for_finding(finding) if each.measured)
+    after = analyze(project, best.edits[0].after)
+    assert best.measured.sqnr_db == pytest.approx(project.printed_sqnr(), abs=0.1)
+    assert finding.code not in [each.code for each in serious(after)]
+    return best.action, project.printed_sqnr()
+
+
+def test_unnormalized_calibration(project):
+    session = analyze(project, script("unnormalized_calibration"))
+    finding = serious(session)[0]
+    mismatch = report_of(session).conversions[0].calibration.mismatch
+    assert mismatch.used_sqnr_db == pytest.approx(project.printed_sqnr(), abs=0.1)
+    assert finding.code == "calibration-mismatch"
+    assert "# expect" in text_at(finding.location)
+    assert mended(project, session, finding)[1] == pytest.approx(33.91, abs=1.5)
+
+
+@pytest.mark.parametrize(
+    ("used", "is_reported"),
+    [
+        ("images() * 255", True),
+        ("images() - 0.5", True),
+        ("images()", False),
+        ("images() / 2 + 0.25", False),  # It differs, but does no harm.
+        ("torch.randn(8, 3, 16, 16)", False),  # As for timing the model.
+    ],
+)
+def test_only_data_that_is_unlike_and_does_harm_is_a_mismatch(project, used, is_reported):
+    session = analyze(project, EAGER.format(setup=f"used = [{used} for _ in range(2)]"))
+    assert ("calibration-mismatch" in [each.code for each in serious(session)]) == is_reported
+
+
+def test_an_overflow_is_reported_alone_on_its_layer(project):
+    session = analyze(project, script("half_overflow"))
+    project.check_markers(session)
+    (finding,) = serious(session)
+    assert (finding.severity, finding.cause.kind) == ("error", "overflow")
+    assert report_of(session).conversions[0].output.sqnr_db < 0
+    action, decibels = mended(project, session, finding)
+    assert action.startswith("Keep a")
+    assert decibels > 0  # The outliers of `b` remain.
+
+
+def test_an_unfused_norm_is_fused(project):
+    session = analyze(project, script("unfused_batch_norm"))
+    finding = serious(session)[0]
+    assert has_its_own_headline(project, session)
+    assert (finding.layer, finding.cause.kind) == ("1", "unfused-norm")
+    assert mended(project, session, finding) == ("Fuse the batch norm into 1", pytest.approx(30.69, abs=0.5))
+
+
+@on_x86
+def test_saturation_under_fx(project):
+    session = analyze(project, script("kernel_saturation"))
+    finding = serious(session)[0]
+    assert has_its_own_headline(project, session)
+    assert finding.cause.kind == "kernel-saturation"
+    assert mended(project, session, finding)[1] == pytest.approx(38.70, abs=0.5)
+
+
+@on_x86
+def test_saturation_in_eager_mode(project):
+    limit = script("kernel_saturation").partition("import torch")[0]
+    setup = "torch.backends.quantized.engine = 'onednn'\n"
+    setup += "for i in (1, 3): model[i].weight.data.uniform_(0.045, 0.05)"
+    session = analyze(project, limit + EAGER.format(setup=setup))
+    before, finding = project.printed_sqnr(), serious(session)[0]
+    assert finding.cause.kind == "kernel-saturation"
+    assert mended(project, session, finding)[1] > before + 10
+
+
+@pytest.mark.parametrize("receiver", ["prepared", "model"])
+def test_a_late_qconfig_is_moved(project, receiver):
+    session = analyze(
+        project, script("qconfig_after_prepare").replace("prepared.qconfig", f"{receiver}.qconfig")
+    )
+    project.check_markers(session)
+    assert mended(project, session, serious(session)[0])[1] == pytest.approx(29.56, abs=0.1)
+
+
+def test_a_late_entry_of_a_mapping_is_moved(project):
+    text = re.sub(r".*(ONEDNN|quantized\.engine).*\n", "", script("kernel_saturation"))
+    text = text.replace('get_default_qconfig_mapping("onednn")', "mapping")
+    text = text.replace("prepared = ", "mapping = get_default_qconfig_mapping()\nprepared = ")
+    late = 'mapping.set_module_name("4", None)  # expect: unused-override\n'
+    session = analyze(project, text.replace("quantized = ", f"{late}quantized = "))
+    project.check_markers(session)
+    before = project.printed_sqnr()
+    assert mended(project, session, serious(session)[0])[1] > before
+
+
+def test_an_add_whose_inputs_have_their_own_scales(project):
+    (finding,) = serious(analyze(project, script("add_with_own_scales")))
+    assert finding.cause.kind == "activation-channels"
+    assert finding.cause.text.startswith("index 0 along dimension 1")
+
+
+def test_a_module_that_is_called_twice_shares_its_observer(project):
+    setup = """
+class Twice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.quant, self.dequant = tq.QuantStub(), tq.DeQuantStub()
+
+    def forward(self, x):
+        return self.dequant(self.quant(x * 50)) / 50 + self.dequant(self.quant(x))
+
+model = Twice()
+"""
+    finding = serious(analyze(project, EAGER.format(setup=setup)))[0]
+    assert (finding.layer, finding.cause.kind) == ("quant", "shared-observer")
+    assert "called 2 times" in finding.cause.text
