@@ -175,3 +175,31 @@ model = Twice()
     finding = serious(analyze(project, EAGER.format(setup=setup)))[0]
     assert (finding.layer, finding.cause.kind) == ("quant", "shared-observer")
     assert "called 2 times" in finding.cause.text
+
+
+def test_quantizing_one_of_two_tied_layers_changes_both(project):
+    text = """
+        import torch
+        from torch import nn
+        from torchao.quantization import IntxWeightOnlyConfig, quantize_
+
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))
+        model[1].weight = model[0].weight
+        x = torch.randn(16, 32)
+        want = model(x)
+        quantize_(model, IntxWeightOnlyConfig(torch.int3), filter_fn=lambda _, name: name == "0")
+        model[1].weight = model[0].weight
+        print(f"output SQNR {20 * torch.log10(want.norm() / (want - model(x)).norm()):.2f} dB")
+    """
+    session = analyze(project, text)
+    assert has_its_own_headline(project, session)
+    findings = [each for diagnostic in diagnostics_of(session) for each in diagnostic.findings]
+    assert [each.layer for each in findings if each.cause and each.cause.kind == "tied-weight"] == ["1"]
+
+
+def test_a_quantizer_that_is_configured_too_late(project):
+    text = script("unnormalized_calibration").replace("normalize(images(8))", "images(8)")
+    text = text.replace("  # expect: calibration-mismatch", "")
+    late = 'quantizer.set_module_name("5", get_symmetric_quantization_config())  # expect: unused-override\n'
+    project.check_markers(analyze(project, text.replace("quantized = ", f"{late}quantized = ")))

@@ -12,7 +12,7 @@ from qdqlint.fixes.titles import title_of
 from qdqlint.fixes.writing import edits_for
 from qdqlint.report import Failure, Layer, Report
 from qdqlint.report.layer import FLOAT
-from qdqlint.rules import low_sqnr, missing_qconfig, not_delegated
+from qdqlint.rules import low_sqnr, missing_qconfig, not_delegated, regression
 from qdqlint.rules.finding import Finding
 from qdqlint.rules.fix_types import Fix, RescaleArgument, SetConfig
 from qdqlint.rules.wording import with_line
@@ -95,7 +95,7 @@ class Offers:
         index = finding.conversion_index
         if index is None or not (layer := self._view.diagnosis.layer(index, finding.layer)):
             return []
-        if finding.code in (low_sqnr.CODE, missing_qconfig.CODE):
+        if finding.code in (low_sqnr.CODE, missing_qconfig.CODE, regression.CODE):
             return self.for_layer(index, layer)
         if finding.code == not_delegated.CODE:  # An integer backend takes the layer once it is quantized.
             return [each for each in self.for_layer(index, layer) if _quantizes(each)]

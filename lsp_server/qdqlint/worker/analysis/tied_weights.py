@@ -14,16 +14,19 @@ from qdqlint.worker.capture.conversion import CapturedConversion
 
 def with_ties(layers: Sequence[Layer], captured: CapturedConversion) -> tuple[Layer, ...]:
     """The layers of a graph have no modules, and know their ties already."""
-    model = captured.runnable()[0]
-    modules = dict(model.named_modules()) if isinstance(model, nn.Module) else {}
-    owners: dict[int, list[str]] = defaultdict(list)
-    for layer in layers:
-        if (
-            layer.module in modules
-            and (weight := modules[layer.module]._parameters.get("weight")) is not None
-        ):
+    ties: dict[str, tuple[str, ...]] = {}
+    for model in (captured.quantized, captured.runnable()[0]):
+        for names in _sharing(layers, model) if isinstance(model, nn.Module) else ():
+            ties |= {name: tuple(each for each in names if each != name) for name in names}
+    return tuple(dataclasses.replace(x, tied_to=ties[x.fqn]) if x.fqn in ties else x for x in layers)
+
+
+def _sharing(layers: Sequence[Layer], model: nn.Module) -> list[list[str]]:
+    """The groups of layers whose modules hold one weight."""
+    modules, owners = dict(model.named_modules()), defaultdict(list)
+    for layer in (each for each in layers if not each.functional and each.module in modules):
+        if (weight := modules[layer.module]._parameters.get("weight")) is not None:
             # A subclass has no memory of its own to tell it by.
-            is_plain = type(weight) in (Tensor, nn.Parameter) and weight.data_ptr()
-            owners[weight.data_ptr() if is_plain else id(weight)].append(layer.fqn)
-    ties = {name: tuple(x for x in names if x != name) for names in owners.values() for name in names}
-    return tuple(dataclasses.replace(x, tied_to=ties[x.fqn]) if ties.get(x.fqn) else x for x in layers)
+            address = weight.data_ptr() if type(weight) in (Tensor, nn.Parameter) else 0
+            owners[address or id(weight)].append(layer.fqn)
+    return [names for names in owners.values() if len(names) > 1]
