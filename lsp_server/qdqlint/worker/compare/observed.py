@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -40,7 +40,7 @@ class Recipe:
     weight: Scheme | None = KEEP
     inputs: Scheme | None = KEEP
     output: Scheme | None = KEEP
-    saturates: bool = False
+    saturates: bool = field(default=False, kw_only=True)
     """Whether it keeps the error that the layer's kernel makes beyond rounding."""
 
 
