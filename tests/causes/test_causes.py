@@ -73,6 +73,7 @@ def mended(project, session, finding):
 def test_unnormalized_calibration(project):
     session = analyze(project, script("unnormalized_calibration"))
     finding = serious(session)[0]
+    assert has_its_own_headline(project, session)
     mismatch = report_of(session).conversions[0].calibration.mismatch
     assert mismatch.used_sqnr_db == pytest.approx(project.printed_sqnr(), abs=0.1)
     assert finding.code == "calibration-mismatch"
