@@ -46,17 +46,17 @@ UNMEASURED = """
         def forward(self, x):
             return F.dropout(super().forward(x), 0.5, training=True)
 
-    class Counting(Net):
+    class Rolling(Net):
         def __init__(self):
             super().__init__()
-            self.register_buffer("level", torch.zeros(12))
+            self.register_buffer("level", torch.arange(12.0) % 4)
 
         def forward(self, x):
-            self.level.add_(1)
-            return super().forward(x) + self.level
+            self.level.copy_(self.level.roll(1))
+            return torch.maximum(super().forward(x), self.level)
 
     for flow in (eager, pt2e, torchao):
-        for model in (Noisy().eval(), Counting().eval()):
+        for model in (Noisy().eval(), Rolling().eval()):
             quantized = flow(model)
             quantized(unseen[0])
             tell(model, quantized)
@@ -95,7 +95,8 @@ def test_randomness_state_and_learning_are_no_damage(project):
     conversions = report_of(session).conversions
     assert changes(session) == []
     assert [note for each in conversions for note in each.notes if "not checked" in note] == []
-    assert min(each.output.sqnr_db for each in conversions) > 15
+    # Other draws of the dropout, or a state that is one call ahead, would leave under 5 dB.
+    assert [round(each.output.sqnr_db) for each in conversions if each.output.sqnr_db < 15] == []
 
 
 def test_calibration_in_training_mode_is_found(project):

@@ -74,17 +74,15 @@ class StepsAfterConversion:
         if not self._comparer.differ(baseline, final):
             self._measure(points)
             return
-        is_simulated = (
-            self._comparer.differ(baseline, converted)
-            and not converted.state(self._comparer.batch)
-            and not self._comparer.is_random(converted)
-        )
-        if not is_simulated and not self._comparer.differ(converted, final):
+        comparer = self._comparer
+        is_unlike_pair = comparer.differ(baseline, converted) and not comparer.is_random(converted)
+        if not is_unlike_pair and not self._comparer.differ(converted, final):
             self._measure(points)
             return
         self.final = final
-        stages = [baseline if is_simulated else converted, *(each.stage for each in points), final]
-        self._blame(stages, points, last)
+        # A pair may start a model that keeps state from another one, which is no fault of the conversion.
+        first = baseline if is_unlike_pair and not converted.state(self._comparer.batch) else converted
+        self._blame([first, *(each.stage for each in points), final], points, last)
 
     def _state(self) -> Sequence[Member]:
         """What the model changes in itself when it is called, which is no step."""
