@@ -12,7 +12,7 @@ from qdqlint.printable import printable
 from qdqlint.report import Conversion, Layer, Report
 from qdqlint.report.json_form import conversion_to_json
 from qdqlint.rules.finding import Finding
-from qdqlint.rules.summary import FIGURES_HEADER, by_impact, describe_inputs, figures_of, headline
+from qdqlint.rules.summary import breakdown, by_impact, describe_inputs, figures_header, figures_of, headline
 from qdqlint.settings import Settings
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ class Comparison:
 
     def __repr__(self) -> str:
         columns = []
-        for index, cells in enumerate(zip(FIGURES_HEADER, *self._rows(), strict=True)):
+        for index, cells in enumerate(zip(figures_header([self.run]), *self._rows(), strict=True)):
             pad, width = str.ljust if index < 2 else str.rjust, max(map(len, cells))
             columns.append([pad(cell, width) for cell in cells])
         rows = map("  ".join, zip(*columns, strict=True))
@@ -78,7 +78,7 @@ class Comparison:
 
         body = "".join(row("td", cells) for cells in self._rows())
         remarks = "".join(f"<li>{html.escape(remark)}</li>" for remark in self._remarks())
-        table = f"<table><thead>{row('th', FIGURES_HEADER)}</thead><tbody>{body}</tbody></table>"
+        table = f"<table><thead>{row('th', figures_header([self.run]))}</thead><tbody>{body}</tbody></table>"
         body = f"<p><b>{html.escape(self._title())}</b></p>{table}<ul>{remarks}</ul>"
         # Jupyter would typeset what stands between two dollar signs.
         return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
@@ -97,4 +97,5 @@ class Comparison:
         for finding in self.findings:
             cause = f"; {finding.cause.text}" if finding.cause else ""
             remarks.append(f"{finding.severity}[{finding.code}] {finding.message}{cause}")
+        remarks += (f"{label}: {text}" for label, text in breakdown(self.run))
         return [printable(each) for each in (*remarks, *self.run.notes)]

@@ -73,7 +73,8 @@ def measured_effect(fix: Fix, baseline: Report, trial: Report) -> MeasuredEffect
 
     objection = unmet_promise(promised, before, after)
     is_for_accuracy = any(keys != ("default",) for keys in promised.layers.values()) or promised.everywhere
-    if is_for_accuracy and not restores and not _improves(before, after):
+    mends = restores or lowering_effects.becomes_lowerable(before, after)
+    if is_for_accuracy and not mends and not _improves(before, after):
         objection = objection or f"it does not help ({parts[0]})"
     return MeasuredEffect(
         after.output.sqnr_db, ", ".join(parts), objection, restores, after.output.quality_db

@@ -69,7 +69,7 @@ class InsertCall:
     title: str
     location: Location
     code: str
-    """Such as `$argument.eval()`."""
+    """Such as `$argument.eval()`. `$result` stands for the model that the call returns or changes."""
     argument: Parameter | None = None
     """`$argument` stands for what the call at `location` passes for this."""
     imports: tuple[str, ...] = ()

@@ -146,12 +146,12 @@ class Offers:
     def _ranked(self, written: Iterable[Offer]) -> list[Offer]:
         offers = [self._with_effect(each) for each in written if each.edits or each.obstacle]
         offers = [each for each in offers if not (each.measured and each.measured.objection)]
-        figures = [(each.measured.sqnr_db or 0.0, _goes_float(each)) for each in offers if each.measured]
+        figures = [(each.measured.quality_db or 0.0, _goes_float(each)) for each in offers if each.measured]
         quantized = [db for db, goes_float in figures if not goes_float]
         bar = max(quantized or [db for db, _ in figures], default=0.0) - _NEARLY_DB
 
         def rank(offer: Offer) -> tuple[bool, bool, bool]:
-            falls_short = offer.measured is not None and (offer.measured.sqnr_db or 0.0) < bar
+            falls_short = offer.measured is not None and (offer.measured.quality_db or 0.0) < bar
             return offer.obstacle is not None, falls_short, _goes_float(offer)
 
         return sorted(offers, key=rank)

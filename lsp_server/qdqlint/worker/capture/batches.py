@@ -12,6 +12,7 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
+from qdqlint.report import Location
 from qdqlint.worker.capture import descriptors
 from qdqlint.worker.capture.file_hooks import file_hooks_off
 from qdqlint.worker.compare.tensors import Batch, as_float
@@ -77,6 +78,8 @@ class BatchStore:
         self.samples = 0
         self.all_constant = True
         self.all_finite = True
+        self.fed_at: Location | None = None
+        """For calibration, the call that gave the first batch."""
 
     def add(self, batch: Batch, key: bytes | None = None) -> bool:
         """Whether it is new."""

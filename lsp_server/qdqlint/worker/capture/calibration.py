@@ -8,6 +8,7 @@ from qdqlint.worker.capture.batches import BatchStore
 from qdqlint.worker.capture.calls import watch_calls
 from qdqlint.worker.capture.listening import listener
 from qdqlint.worker.capture.run_state import state
+from qdqlint.worker.capture.usercode import user_location
 from qdqlint.worker.compare.tensors import Batch
 
 
@@ -27,3 +28,4 @@ def _add(prepared: nn.Module, batch: Batch) -> None:
     if (batches := state().fact(prepared, BatchStore)) is not None and (run := listener()):
         with run.recording():
             batches.add(batch)
+            batches.fed_at = batches.fed_at or user_location()

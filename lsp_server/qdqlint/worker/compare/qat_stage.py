@@ -13,7 +13,8 @@ from qdqlint.report import Output
 from qdqlint.worker.compare.model_pair import ModelPair, PassHook
 from qdqlint.worker.compare.outputs import OutputSums
 from qdqlint.worker.compare.rank_group import RankGroup
-from qdqlint.worker.compare.tensors import Batch, Outputs, float_outputs, same_randomness
+from qdqlint.worker.compare.tensors import Batch, Outputs, same_randomness
+from qdqlint.worker.compare.tokens import Tokens
 
 
 class QatStage:
@@ -30,7 +31,7 @@ class QatStage:
     def add(self, batch: Batch, seed: int) -> None:
         def outputs(run: Callable[[Batch], Any]) -> Outputs:
             with same_randomness(seed, batch):
-                return float_outputs(run(batch.cloned()))
+                return Tokens(self._models.signature, batch).compared(run(batch.cloned()))
 
         if self._fake_quantized is None or self._failure:
             return

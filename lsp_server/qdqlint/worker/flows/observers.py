@@ -107,7 +107,7 @@ def describe_calibration(
         return tuple(layer for layer, found in states.items() if found.intersection(faults))
 
     count = len({id(observer) for found in observers.values() for observer in found}) if static else 0
-    calibration = Calibration(seen.count, seen.samples, count)
+    calibration = Calibration(seen.count, seen.samples, count, location=seen.fed_at)
     if affected := having("no data"):
         return dataclasses.replace(calibration, fault="no data", affected=affected)
     # An infinity that the model makes itself is a mask, and the fault of its layer.

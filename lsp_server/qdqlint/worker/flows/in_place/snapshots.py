@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor, nn
 
@@ -166,6 +166,19 @@ def _is_same(before: Tensor, after: Tensor | None) -> bool:
 def float_and_quantized(root: nn.Module) -> tuple[nn.Module, nn.Module]:
     """Shared copies of a model, as it was and as it is. The second's modules keep their `FloatState`."""
 
+    originals = {
+        id(now): value
+        for module in root.modules()
+        for name, value in float_state(module).parameters.items()
+        if (now := module._parameters.get(name)) is not None
+    }
+
+    def state_of(module: nn.Module) -> FloatState:
+        # The script may have given it another module's quantized weight, to tie the two again.
+        state = float_state(module)
+        tied = {name: originals[id(x)] for name, x in module._parameters.items() if id(x) in originals}
+        return replace(state, parameters={**tied, **state.parameters}) if tied else state
+
     def tracked(module: nn.Module, copy: nn.Module) -> nn.Module:
         copies = capture.state().fact(module, _SharedCopies) or _SharedCopies()
         copies.add(copy)
@@ -173,10 +186,10 @@ def float_and_quantized(root: nn.Module) -> tuple[nn.Module, nn.Module]:
         return copy
 
     def with_state(module: nn.Module, copy: nn.Module) -> nn.Module:
-        capture.state().remember(copy, float_state(module))
+        capture.state().remember(copy, state_of(module))
         return tracked(module, copy)
 
-    reference = shared_copy(root, lambda module, copy: tracked(module, _undo(float_state(module), copy)))
+    reference = shared_copy(root, lambda module, copy: tracked(module, _undo(state_of(module), copy)))
     return reference, shared_copy(root, with_state)
 
 

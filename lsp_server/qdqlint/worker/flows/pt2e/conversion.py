@@ -38,6 +38,7 @@ class Pt2ePreparation:
         self.overrides = QuantizerOverrides(quantizer, model)
         dialect = "arm-legacy" if arm.is_legacy(quantizer) else dialect_of(quantizer)
         self.config = None if quantizer is None else history_of(quantizer).source(dialect, user_location())
+        self.history = history_of(quantizer)
         self.originals = arm.provenance_of(model) if "arm" in self.overrides.dialects else ()
         norms = (node for node in model.graph.nodes if self.config and ops.name(node) == "batch_norm")
         self.folded = {path for norm in norms for path, _ in ops.module_stack(norm.all_input_nodes[0])[-1:]}

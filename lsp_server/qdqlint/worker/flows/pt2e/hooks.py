@@ -16,6 +16,7 @@ from qdqlint.worker.capture.calibration import calibration_of
 from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.capture.patching import UnsupportedVersionError, wrap_if_present
 from qdqlint.worker.compare.tensors import Batch
+from qdqlint.worker.flows.config_history import with_late_config
 from qdqlint.worker.flows.graphs import ops
 from qdqlint.worker.flows.graphs.graph import SwitchableGraph, observers_by_node
 from qdqlint.worker.flows.model_copies import call_model, frozen_copy, is_fake_quantized
@@ -77,6 +78,7 @@ def _converting(run: Listener, real: Any, model: Any, *args: Any, **kwargs: Any)
         graph = graphs.popitem()[1] if graphs else SwitchableGraph(converted, observers, trained is not None)
         preparation = capture.state().fact(model, Pt2ePreparation) or Pt2ePreparation(model)
         captured = graph and conversion_of(graph, preparation, converted, calibration_of(model))
+        captured = captured and with_late_config(captured, preparation.history)
         return dataclasses.replace(captured, fake_quantized=trained) if captured else None
 
     return converting(run, lambda: describe, convert)
