@@ -14,13 +14,13 @@ from itertools import pairwise
 from qdqlint.report import Location
 from qdqlint.report.history import Change, Step
 from qdqlint.worker.compare.model_pair import ModelPair
-from qdqlint.worker.history import culprit
+from qdqlint.worker.history import changed_layer
 from qdqlint.worker.history.before_conversion import StepsBeforeConversion
-from qdqlint.worker.history.comparer import StageComparer
+from qdqlint.worker.history.comparer import OutputComparer
 from qdqlint.worker.history.digests import Checksum, Member, differing
-from qdqlint.worker.history.lineage import clock
-from qdqlint.worker.history.stages import Mode, PairStage, Stage, VersionStage
-from qdqlint.worker.history.trail import Place, Revision, Trail
+from qdqlint.worker.history.lineage import event_counts
+from qdqlint.worker.history.model_record import CallStack, ModelRecord, Revision
+from qdqlint.worker.history.stages import Mode, ModelStage, PairStage, VersionStage
 
 _LIBRARY_LOSS_DB = 1.0
 _OWN_LOSS_DB = 3.0
@@ -28,12 +28,12 @@ _OWN_LOSS_DB = 3.0
 
 
 @dataclass(frozen=True)
-class _Point:
+class _RevisedStage:
     """The model in eval mode, after a step that made it another version."""
 
     revision: Revision
     stage: VersionStage
-    since: Place = ()
+    since: CallStack = ()
 
 
 class StepsAfterConversion:
@@ -43,26 +43,29 @@ class StepsAfterConversion:
     """
 
     def __init__(
-        self, trail: Trail, models: ModelPair, earlier: StepsBeforeConversion, comparer: StageComparer
+        self, record: ModelRecord, models: ModelPair, earlier: StepsBeforeConversion, comparer: OutputComparer
     ) -> None:
-        assert trail.source
-        self._is_in_place = trail.source.is_in_place
+        assert record.source
+        self._is_in_place = record.source.is_in_place
         self._paired, self._earlier, self._comparer = PairStage(models, True), earlier, comparer
-        self._revisions = trail.revisions
+        self._revisions = record.revisions
         self._convert = len(earlier.steps) - 1
         self.steps, self.change = list(earlier.steps), earlier.change
-        self.final: Stage | None = None
+        self.final: ModelStage | None = None
         self.has_learned = False
         """Whether the script went on to change the converted model on purpose, as by training it."""
 
     def check(self) -> None:
         state = self._state()
         revisions = self._until_it_learns(state)
-        points, called = self._points(revisions, state), [each for each in revisions if each.is_called]
+        revised, called = (
+            self._revised_stages(revisions, state),
+            [each for each in revisions if each.is_called],
+        )
         last = (called or revisions)[-1]
-        converted, latest = points[0].stage, points[-1].stage
+        converted, latest = revised[0].stage, revised[-1].stage
         final = self._as_used(latest, last, is_called=bool(called))
-        self.steps += [_described(each) for each in points[1:]]
+        self.steps += [_described(each) for each in revised[1:]]
 
         # The library's own model can only differ from the pair's where the flow has rebuilt it.
         baseline = converted if self._is_in_place or self._earlier.is_pair_in_training else self._paired
@@ -72,17 +75,17 @@ class StepsAfterConversion:
         if self._is_in_place and not has_modes:
             final = latest
         if not self._comparer.differ(baseline, final):
-            self._measure(points)
+            self._measure(revised)
             return
         comparer = self._comparer
         is_unlike_pair = comparer.differ(baseline, converted) and not comparer.is_random(converted)
         if not is_unlike_pair and not self._comparer.differ(converted, final):
-            self._measure(points)
+            self._measure(revised)
             return
         self.final = final
         # A pair may start a model that keeps state from another one, which is no fault of the conversion.
         first = baseline if is_unlike_pair and not converted.state(self._comparer.batch) else converted
-        self._blame([first, *(each.stage for each in points), final], points, last)
+        self._blame([first, *(each.stage for each in revised), final], revised, last)
 
     def _state(self) -> Sequence[Member]:
         """What the model changes in itself when it is called, which is no step."""
@@ -93,34 +96,40 @@ class StepsAfterConversion:
 
     def _until_it_learns(self, state: Sequence[Member]) -> Sequence[Revision]:
         revisions = self._revisions
-        later_lessons = [*(each.lessons for each in revisions[2:]), clock().lessons]
-        for index, ((old, new), lessons) in enumerate(
-            zip(pairwise(revisions), later_lessons, strict=False), 1
+        later_updates = [*(each.weight_updates for each in revisions[2:]), event_counts().weight_updates]
+        for index, ((old, new), weight_updates) in enumerate(
+            zip(pairwise(revisions), later_updates, strict=False), 1
         ):
             members = [x for x in differing(old.version.digest, new.version.digest) if x not in state]
             is_pruned = any(name.endswith("_mask") for _, name in members)
-            has_learned = bool(members) and (new.lessons > old.lessons or is_pruned)
+            has_learned = bool(members) and (new.weight_updates > old.weight_updates or is_pruned)
             if new.call is None and (has_learned or _is_cast(old, new, members)):
                 self.has_learned = has_learned
                 return revisions[:index]
-            if new.may_learn and lessons > new.lessons and (members or "" in new.version.training):
+            if (
+                new.may_learn
+                and weight_updates > new.weight_updates
+                and (members or "" in new.version.training)
+            ):
                 self.has_learned = bool(members) or new.version.digest != revisions[-1].version.digest
                 return revisions[:index]
         return revisions
 
-    def _points(self, revisions: Sequence[Revision], state: Sequence[Member]) -> list[_Point]:
+    def _revised_stages(self, revisions: Sequence[Revision], state: Sequence[Member]) -> list[_RevisedStage]:
         is_switched = any(each.call and each.call.for_training for each in revisions)
         mode, converted = self._earlier.eval_mode, revisions[0].version
         mode = dataclasses.replace(mode, in_graphs=mode.in_graphs and not is_switched)
-        points = [_Point(revisions[0], VersionStage(converted, mode))]
+        revised = [_RevisedStage(revisions[0], VersionStage(converted, mode))]
         for old, new in pairwise(revisions):
             if any(each not in state for each in differing(old.version.digest, new.version.digest)):
-                points.append(
-                    _Point(new, VersionStage(new.version.with_state(converted, state), mode), old.place)
+                revised.append(
+                    _RevisedStage(
+                        new, VersionStage(new.version.with_state(converted, state), mode), old.stack
+                    )
                 )
             elif new.call:
-                points.append(_Point(new, points[-1].stage))
-        return points
+                revised.append(_RevisedStage(new, revised[-1].stage))
+        return revised
 
     def _as_used(self, stage: VersionStage, last: Revision, is_called: bool) -> VersionStage:
         """A script that never runs its model may be leaving the switch to eval mode to whoever does."""
@@ -128,30 +137,30 @@ class StepsAfterConversion:
             return VersionStage(stage.version, Mode(stage.mode.modules, not self._earlier.is_qat))
         return VersionStage(stage.version, Mode(last.version.training, in_graphs=True))
 
-    def _blame(self, stages: Sequence[Stage], points: Sequence[_Point], last: Revision) -> None:
-        """`stages` are the baseline, the `points`, and the model in its final mode."""
+    def _blame(self, stages: Sequence[ModelStage], revised: Sequence[_RevisedStage], last: Revision) -> None:
+        """`stages` are the baseline, the `revised`, and the model in its final mode."""
         first_db, *figures = self._comparer.over_all_batches(self._earlier.reference, stages)
-        calls = [*(each.revision.call for each in points), True]
+        calls = [*(each.revision.call for each in revised), True]
         losses_db = [_LIBRARY_LOSS_DB if each else _OWN_LOSS_DB for each in calls]
         bad = [
             first_db is not None and found is not None and found < first_db - loss_db
             for found, loss_db in zip(figures, losses_db, strict=True)
         ]
-        # A later step may mend an earlier one, so the culprit is the first of those that stay bad.
+        # A later step may mend an earlier one, so the faulty one is the first of those that stay bad.
         index = len(bad)
         while index and bad[index - 1]:
             index -= 1
-        if index == len(points) and not self._comparer.differ(stages[-2], stages[-1]):
+        if index == len(revised) and not self._comparer.differ(stages[-2], stages[-1]):
             index += 1  # The mode makes no difference, and the loss before it was too small to count.
-        self._measure(points)
-        if index > len(points):
+        self._measure(revised)
+        if index > len(revised):
             return
         before, after = stages[index], stages[index + 1]
         if (sqnr_db := self._comparer.sqnr_db(before, after)) is None:
             return
-        if index == len(points):
-            change = Change(self._mode_step(points, last), sqnr_db, "training-mode")
-        elif missing := points[index].revision.missing_keys:
+        if index == len(revised):
+            change = Change(self._mode_step(revised, last), sqnr_db, "training-mode")
+        elif missing := revised[index].revision.missing_keys:
             change = Change(self._convert + index, sqnr_db, "missing-keys", names=missing[:16])
         else:
             change = Change(self._convert + index, sqnr_db)
@@ -159,20 +168,20 @@ class StepsAfterConversion:
             self.steps[change.step], outcome="changed", sqnr_db=sqnr_db
         )
         if not self.change or change.step <= self.change.step:
-            self.change = culprit.explained(change, before, after, self._comparer.batch)
+            self.change = changed_layer.explained(change, before, after, self._comparer.batch)
 
-    def _measure(self, points: Sequence[_Point]) -> None:
-        for index, (old, new) in enumerate(pairwise(points), 1):
+    def _measure(self, revised: Sequence[_RevisedStage]) -> None:
+        for index, (old, new) in enumerate(pairwise(revised), 1):
             step = self.steps[self._convert + index]
             sqnr_db = self._comparer.sqnr_db(old.stage, new.stage)
             self.steps[self._convert + index] = dataclasses.replace(step, outcome="kept", sqnr_db=sqnr_db)
 
-    def _mode_step(self, points: Sequence[_Point], last: Revision) -> int:
+    def _mode_step(self, revised: Sequence[_RevisedStage], last: Revision) -> int:
         """The index of the step that has the model run in training mode."""
-        latest = points[-1].stage
+        latest = revised[-1].stage
         if self._comparer.differ(latest, VersionStage(latest.version, Mode(latest.mode.modules, True))):
             switches = [
-                i for i, each in enumerate(points) if each.revision.call and each.revision.call.for_training
+                i for i, each in enumerate(revised) if each.revision.call and each.revision.call.for_training
             ]
             if switches:
                 return self._convert + switches[-1]
@@ -196,12 +205,12 @@ def _is_cast(old: Revision, new: Revision, members: Sequence[Member]) -> bool:
     )
 
 
-def _described(point: _Point) -> Step:
-    if call := point.revision.call:
+def _described(revised: _RevisedStage) -> Step:
+    if call := revised.revision.call:
         return Step(call.kind, call.name, call.location)
     # The two uses of the model, in the innermost function that was running at both.
     parting: tuple[Location | None, Location | None] = next(
-        ((old, new) for old, new in zip(point.since, point.revision.place, strict=False) if old != new),
-        (None, next(reversed(point.revision.place), None)),
+        ((old, new) for old, new in zip(revised.since, revised.revision.stack, strict=False) if old != new),
+        (None, next(reversed(revised.revision.stack), None)),
     )
     return Step("script", location=parting[1], since=parting[0])

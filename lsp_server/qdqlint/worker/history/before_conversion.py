@@ -9,12 +9,12 @@ from itertools import pairwise, zip_longest
 
 from qdqlint.report.history import Change, Outcome, Step
 from qdqlint.worker.compare.model_pair import ModelPair
-from qdqlint.worker.history import culprit
-from qdqlint.worker.history.comparer import StageComparer
+from qdqlint.worker.history import changed_layer
+from qdqlint.worker.history.comparer import OutputComparer
 from qdqlint.worker.history.digests import differing
 from qdqlint.worker.history.lineage import StepCall
-from qdqlint.worker.history.stages import Mode, PairStage, Stage, VersionStage
-from qdqlint.worker.history.trail import Trail
+from qdqlint.worker.history.model_record import ModelRecord
+from qdqlint.worker.history.stages import Mode, ModelStage, PairStage, VersionStage
 from qdqlint.worker.history.versions import Version
 
 _MOST_MEASURED = 8
@@ -23,22 +23,22 @@ _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 @dataclass(frozen=True, eq=False)
-class _Link:
+class _StepStages:
     """A step between two stages. Without a `call`, it is what the script did between two others."""
 
     call: StepCall | None
     before: VersionStage
-    after: Stage
+    after: ModelStage
     part: str = ""
 
 
 class StepsBeforeConversion:
     """After `check`, `steps` ends with the conversion, and `reference` is the float model of the headline."""
 
-    def __init__(self, trail: Trail, models: ModelPair, comparer: StageComparer) -> None:
-        self._trail, self._comparer = trail, comparer
-        recorded = trail.lineage.steps
-        origin = recorded[0].before if recorded else trail.before
+    def __init__(self, record: ModelRecord, models: ModelPair, comparer: OutputComparer) -> None:
+        self._trail, self._comparer = record, comparer
+        recorded = record.lineage.steps
+        origin = recorded[0].before if recorded else record.before
         self.is_qat = any(each.call.kind == "prepare" and each.call.for_training for each in recorded)
         self._training_calls = [
             each.call
@@ -51,24 +51,26 @@ class StepsBeforeConversion:
         self.eval_mode = Mode(kept, in_graphs=not self._training_calls)
         self._stages: dict[int, VersionStage] = {}
 
-        given = self._stage(trail.before)
-        self.is_pair_in_training = not trail.is_in_place and self._is_in_training(
+        given = self._stage(record.before)
+        self.is_pair_in_training = not record.is_in_place and self._is_in_training(
             PairStage(models, False), given
         )
         """Whether the model pair runs its graph in training mode, and so cannot give the headline."""
-        self.unrounded: Stage = (
-            given if trail.is_in_place or self.is_pair_in_training else PairStage(models, False)
+        self.unrounded: ModelStage = (
+            given if record.is_in_place or self.is_pair_in_training else PairStage(models, False)
         )
-        links = [_Link(x.call, self._stage(x.before), self._stage(x.after), x.part) for x in recorded]
-        links.append(_Link(trail.convert, given, self.unrounded))
-        self._links = links[:1]
-        for earlier, later in pairwise(links):
+        step_stages = [
+            _StepStages(x.call, self._stage(x.before), self._stage(x.after), x.part) for x in recorded
+        ]
+        step_stages.append(_StepStages(record.convert, given, self.unrounded))
+        self._step_stages = step_stages[:1]
+        for earlier, later in pairwise(step_stages):
             assert isinstance(earlier.after, VersionStage)
             if earlier.after != later.before:
-                self._links.append(_Link(None, earlier.after, later.before))
-            self._links.append(later)
-        self.reference: Stage = links[0].before
-        self.steps = [_described(each) for each in self._links]
+                self._step_stages.append(_StepStages(None, earlier.after, later.before))
+            self._step_stages.append(later)
+        self.reference: ModelStage = step_stages[0].before
+        self.steps = [_described(each) for each in self._step_stages]
         self.change: Change | None = None
 
     def _stage(self, version: Version) -> VersionStage:
@@ -90,17 +92,17 @@ class StepsBeforeConversion:
     @property
     def traced_in_training(self) -> int | None:
         """The index of the last step that put training mode into a graph."""
-        indices = [index for index, each in enumerate(self._links) if each.call in self._training_calls]
+        indices = [index for index, each in enumerate(self._step_stages) if each.call in self._training_calls]
         return indices[-1] if indices else None
 
     def check(self) -> None:
-        origin = self._links[0].before
+        origin = self._step_stages[0].before
         if self._comparer.differ(origin, self.unrounded):
             self._search()
         else:
             self.steps = [dataclasses.replace(each, outcome="kept") for each in self.steps]
-        if origin.version.is_small and len(self._links) <= _MOST_MEASURED:
-            for index in range(len(self._links)):
+        if origin.version.is_small and len(self._step_stages) <= _MOST_MEASURED:
+            for index in range(len(self._step_stages)):
                 self._measure(index)
         if not self._comparer.differ(self.reference, self.unrounded) or (
             not self.change and self._is_unrepeatable(self.reference)
@@ -108,14 +110,16 @@ class StepsBeforeConversion:
             self.reference = self.unrounded
 
     def _search(self) -> None:
-        own = [index for index, each in enumerate(self._links) if each.call is None]
-        starts, ends = [0, *(index + 1 for index in own)], [*own, len(self._links)]
+        own = [index for index, each in enumerate(self._step_stages) if each.call is None]
+        starts, ends = [0, *(index + 1 for index in own)], [*own, len(self._step_stages)]
         for start, end, gap in zip_longest(starts, ends, own):
             changed = self._first_change(range(start, end))
             is_mended = (
                 changed is not None
                 and gap is not None
-                and not self._comparer.is_change(self._links[start].before, self._links[gap].after)
+                and not self._comparer.is_change(
+                    self._step_stages[start].before, self._step_stages[gap].after
+                )
             )
             if changed is not None and not is_mended and not self.change:
                 self.change = self._explained(changed)
@@ -124,36 +128,36 @@ class StepsBeforeConversion:
 
     def _first_change(self, indices: Sequence[int]) -> int | None:
         """Among steps that follow each other directly."""
-        first, last = self._links[indices[0]], self._links[indices[-1]]
+        first, last = self._step_stages[indices[0]], self._step_stages[indices[-1]]
         is_suspect = self._comparer.is_change(first.before, last.after)
         for index in indices:
-            if is_suspect and self._changes(self._links[index]):
+            if is_suspect and self._changes(self._step_stages[index]):
                 self._measure(index, "changed")
                 return index
             self.steps[index] = dataclasses.replace(self.steps[index], outcome="kept")
         return None
 
-    def _changes(self, link: _Link) -> bool:
-        if not self._comparer.is_change(link.before, link.after):
+    def _changes(self, sides: _StepStages) -> bool:
+        if not self._comparer.is_change(sides.before, sides.after):
             return False
         # A model pair runs every module in eval mode, and from a state of its own.
-        return not isinstance(link.after, PairStage) or not link.before.state(self._comparer.batch)
+        return not isinstance(sides.after, PairStage) or not sides.before.state(self._comparer.batch)
 
     def _check_own_statements(self, index: int, is_mending: bool) -> None:
         """The script means what it does between two steps, unless that is only to call the model."""
-        link, comparer = self._links[index], self._comparer
-        if is_mending or not comparer.differ(link.before, link.after):
+        sides, comparer = self._step_stages[index], self._comparer
+        if is_mending or not comparer.differ(sides.before, sides.after):
             return self._measure(index, "kept")
-        assert isinstance(link.after, VersionStage)
-        members = differing(link.before.version.digest, link.after.version.digest)
-        prepare = self._links[index - 1].call
+        assert isinstance(sides.after, VersionStage)
+        members = differing(sides.before.version.digest, sides.after.version.digest)
+        prepare = self._step_stages[index - 1].call
         if (
             prepare
             and prepare.kind == "prepare"
             and not self.is_qat
             and all(x[1] in _STATISTICS for x in members)
         ):
-            is_changed = comparer.is_change(link.before, link.after)
+            is_changed = comparer.is_change(sides.before, sides.after)
             self._measure(index, "changed" if is_changed else "kept")
             if is_changed and not self.change:
                 blamed = index - 1 if self.traced_in_training is None else self.traced_in_training
@@ -163,32 +167,32 @@ class StepsBeforeConversion:
         moved_db = self.steps[index].sqnr_db
         # A little training does not undo earlier damage, and the headline must still show that.
         if not (self.change and moved_db is not None and moved_db > self.change.sqnr_db):
-            self.reference = link.after
+            self.reference = sides.after
         return None
 
     def _measure(self, index: int, outcome: Outcome | None = None) -> None:
-        link, step = self._links[index], self.steps[index]
-        sqnr_db = self._comparer.sqnr_db(link.before, link.after)
-        if step.outcome == "unchecked" and not self._comparer.differ(link.before, link.after):
+        sides, step = self._step_stages[index], self.steps[index]
+        sqnr_db = self._comparer.sqnr_db(sides.before, sides.after)
+        if step.outcome == "unchecked" and not self._comparer.differ(sides.before, sides.after):
             outcome = outcome or "kept"
         self.steps[index] = dataclasses.replace(step, outcome=outcome or step.outcome, sqnr_db=sqnr_db)
 
     def _explained(self, index: int) -> Change:
-        link, sqnr_db = self._links[index], self.steps[index].sqnr_db
+        sides, sqnr_db = self._step_stages[index], self.steps[index].sqnr_db
         assert sqnr_db is not None
-        change, comparer = Change(index, sqnr_db, part=link.part), self._comparer
-        change = culprit.explained(
-            change, link.before, link.after, comparer.batch, comparer.noise_db(link.before)
+        change, comparer = Change(index, sqnr_db, part=sides.part), self._comparer
+        change = changed_layer.explained(
+            change, sides.before, sides.after, comparer.batch, comparer.noise_db(sides.before)
         )
-        if link.call in self._training_calls and link.before.version.is_graph is False and not self.is_qat:
+        if sides.call in self._training_calls and sides.before.version.is_graph is False and not self.is_qat:
             return dataclasses.replace(change, reason="training-mode")  # A branch on `self.training`.
         return change
 
-    def _is_unrepeatable(self, stage: Stage) -> bool:
+    def _is_unrepeatable(self, stage: ModelStage) -> bool:
         """Whether it draws random numbers or keeps state, which only a model pair has alike on both sides."""
         assert isinstance(stage, VersionStage)
         return self._comparer.is_random(stage) or bool(stage.state(self._comparer.batch))
 
 
-def _described(link: _Link) -> Step:
-    return Step(link.call.kind, link.call.name, link.call.location) if link.call else Step("script")
+def _described(sides: _StepStages) -> Step:
+    return Step(sides.call.kind, sides.call.name, sides.call.location) if sides.call else Step("script")

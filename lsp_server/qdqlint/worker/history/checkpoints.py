@@ -15,8 +15,8 @@ from qdqlint.worker import capture
 from qdqlint.worker.capture import calls
 from qdqlint.worker.compare.tensors import named_tensors
 from qdqlint.worker.history.digests import Checksum, checksum
-from qdqlint.worker.history.lineage import StepCall, clock
-from qdqlint.worker.history.trail import Revision, Trail
+from qdqlint.worker.history.lineage import StepCall, event_counts
+from qdqlint.worker.history.model_record import ModelRecord, Revision
 
 _LEAST_SHARE = 0.8
 """Of its tensors. Another calibration of the same float model shares the weights, but not the scales."""
@@ -27,8 +27,8 @@ _MOST_SAVES = 16
 class Save:
     """A state dict that the script took of a converted model."""
 
-    trail: Trail
-    source: Trail | None
+    record: ModelRecord
+    source: ModelRecord | None
     revisions: tuple[Revision, ...]
     model: weakref.ref[nn.Module]
     tensors: frozenset[Checksum]
@@ -38,9 +38,9 @@ class Saves(list[Save]):
     """The latest is the last."""
 
 
-def record_save(trail: Trail, model: nn.Module, state: Mapping[str, Any]) -> None:
+def record_save(record: ModelRecord, model: nn.Module, state: Mapping[str, Any]) -> None:
     saves = capture.state().part(Saves)
-    saves.append(Save(trail, trail.source, tuple(trail.revisions), weakref.ref(model), _checksums(state)))
+    saves.append(Save(record, record.source, tuple(record.revisions), weakref.ref(model), _checksums(state)))
     del saves[:-_MOST_SAVES]
 
 
@@ -65,27 +65,27 @@ def is_quantized(state: Mapping[str, Any]) -> bool:
     return is_packed or any(holds_integers(tensor) for _, tensor in named_tensors(state, ""))
 
 
-def record_load(trail: Trail, state: Mapping[str, Any], call: StepCall) -> None:
+def record_load(record: ModelRecord, state: Mapping[str, Any], call: StepCall) -> None:
     """Gives a converted model the past of the weights that were loaded into it."""
     save = save_behind(state)
-    if save and save.trail is not trail:
-        trail.source, trail.revisions, trail.load = save.source, list(save.revisions), call
+    if save and save.record is not record:
+        record.source, record.revisions, record.load = save.source, list(save.revisions), call
     elif not save and is_quantized(state):
-        trail.source, trail.load = None, call
+        record.source, record.load = None, call
 
 
 def adopt(model: nn.Module, save: Save) -> None:
     """A float model that was assigned quantized weights is the saved model from now on."""
-    capture.state().remember(model, save.trail)
+    capture.state().remember(model, save.record)
     calls.before_next_call(model, partial(_watch_like, save))
 
 
 def _watch_like(save: Save, model: nn.Module) -> None:
     if (saved := save.model()) is not None:
         calls.do_pending_work(saved)  # Its conversion is reported at its first call, which may never come.
-    if save.trail.watch:
-        save.trail.watch(model)
+    if save.record.watch:
+        save.record.watch(model)
 
 
 def count_as_learning() -> None:
-    clock().lessons += 1
+    event_counts().weight_updates += 1

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from qdqlint.report.figures import EXACT_DB
 from qdqlint.worker.compare.outputs import OutputSums
-from qdqlint.worker.compare.tensors import Batch, Outputs, float_outputs, same_randomness
-from qdqlint.worker.history.stages import LayerCall, Stage, Visit
+from qdqlint.worker.compare.tensors import Batch, Outputs, same_randomness
+from qdqlint.worker.compare.tokens import Signature, Tokens
+from qdqlint.worker.history.stages import LayerCall, ModelStage, Visit
 
 SAME_DB = 80.0
 """Two stages this close can stand in for each other in any figure."""
@@ -21,68 +22,67 @@ _BELOW_ROUNDING_DB = 10.0
 """Between those two, a change matters if it has a tenth of the energy of the model's rounding error."""
 
 
-class StageComparer:
+class OutputComparer:
     """Runs each stage at most once on the last of `batches`, which is the least likely to be the example.
 
     `rounding_db` is what rounding alone leaves of the output.
     """
 
-    def __init__(self, batches: Sequence[Batch], rounding_db: float | None) -> None:
-        self._batches = batches
+    def __init__(self, batches: Sequence[Batch], signature: Signature, rounding_db: float | None) -> None:
+        self._batches, self._signature = batches, signature
         self.batch = batches[len(batches) - 1]
         matters_db = _NEVER_MATTERS_DB if rounding_db is None else rounding_db + _BELOW_ROUNDING_DB
         self._matters_db = min(max(matters_db, _ALWAYS_MATTERS_DB), _NEVER_MATTERS_DB)
-        self._outputs: dict[Stage, Outputs] = {}
+        self._cache: dict[ModelStage, Outputs] = {}
 
-    def sqnr_db(self, before: Stage, after: Stage) -> float | None:
+    def sqnr_db(self, before: ModelStage, after: ModelStage) -> float | None:
         """None where the two have no output in common."""
         if before == after:
             return EXACT_DB
         return _sqnr_db(self._cached(before), self._cached(after))
 
-    def differ(self, before: Stage, after: Stage) -> bool:
+    def differ(self, before: ModelStage, after: ModelStage) -> bool:
         found = self.sqnr_db(before, after)
         return found is not None and found < SAME_DB
 
-    def over_all_batches(self, reference: Stage, stages: Sequence[Stage]) -> list[float | None]:
+    def over_all_batches(self, reference: ModelStage, stages: Sequence[ModelStage]) -> list[float | None]:
         sums = {stage: OutputSums(detailed=False) for stage in stages}
         for batch in self._batches:
-            expected = _outputs(reference, batch)
+            expected = self._outputs(reference, batch)
             for stage, each in sums.items():
-                each.add(expected, _outputs(stage, batch))
+                each.add(expected, self._outputs(stage, batch))
         errors = (sums[stage].total.error() for stage in stages)
         return [error.sqnr_db if error else None for error in errors]
 
-    def is_change(self, before: Stage, after: Stage) -> bool:
+    def is_change(self, before: ModelStage, after: ModelStage) -> bool:
         """Whether they differ by enough to matter, and by more than `before` does from itself."""
         found = self.sqnr_db(before, after)
         return found is not None and found < self._matters_db and found < self.noise_db(before)
 
-    def noise_db(self, stage: Stage) -> float:
+    def noise_db(self, stage: ModelStage) -> float:
         """How far off another order of the same arithmetic may be, or other draws of its random numbers.
 
         It is measured, since half precision, cancellation and depth each move it by tens of dB.
         """
-        found = _sqnr_db(self._cached(stage), _outputs(stage, self._unseeded, seed=1, visit=_jittered))
+        found = _sqnr_db(self._cached(stage), self._outputs(stage, self._unseeded, seed=1, visit=_jittered))
         return min(_NEVER_MATTERS_DB, (EXACT_DB if found is None else found) - _NOISE_MARGIN_DB)
 
-    def is_random(self, stage: Stage) -> bool:
-        found = _sqnr_db(self._cached(stage), _outputs(stage, self._unseeded, seed=1))
+    def is_random(self, stage: ModelStage) -> bool:
+        found = _sqnr_db(self._cached(stage), self._outputs(stage, self._unseeded, seed=1))
         return found is not None and found < SAME_DB
 
     @property
     def _unseeded(self) -> Batch:
         return Batch(self.batch.args, self.batch.kwargs)
 
-    def _cached(self, stage: Stage) -> Outputs:
-        if stage not in self._outputs:
-            self._outputs[stage] = _outputs(stage, self.batch)
-        return self._outputs[stage]
+    def _cached(self, stage: ModelStage) -> Outputs:
+        if stage not in self._cache:
+            self._cache[stage] = self._outputs(stage, self.batch)
+        return self._cache[stage]
 
-
-def _outputs(stage: Stage, batch: Batch, seed: int = 0, visit: Visit | None = None) -> Outputs:
-    with same_randomness(seed, batch):
-        return float_outputs(stage.run(batch, visit))
+    def _outputs(self, stage: ModelStage, batch: Batch, seed: int = 0, visit: Visit | None = None) -> Outputs:
+        with same_randomness(seed, batch):
+            return Tokens(self._signature, batch).compared(stage.run(batch, visit))
 
 
 def _sqnr_db(expected: Outputs, found: Outputs) -> float | None:

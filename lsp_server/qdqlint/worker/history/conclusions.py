@@ -20,9 +20,9 @@ from qdqlint.worker.compare.tokens import Signature
 from qdqlint.worker.flows.in_place.language_models import compared_output
 from qdqlint.worker.history.after_conversion import StepsAfterConversion
 from qdqlint.worker.history.before_conversion import StepsBeforeConversion
-from qdqlint.worker.history.comparer import StageComparer
-from qdqlint.worker.history.stages import PairStage, Stage, VersionStage
-from qdqlint.worker.history.trail import Trail, follow, summary_of
+from qdqlint.worker.history.comparer import OutputComparer
+from qdqlint.worker.history.model_record import ModelRecord, follow, summary_of
+from qdqlint.worker.history.stages import ModelStage, PairStage, VersionStage
 
 _UNCHECKED = "The model's steps are not checked, so the output is that of the conversion alone: {}."
 _NO_FLOAT_MODEL = (
@@ -36,27 +36,27 @@ _LEARNED = "The script trains the converted model, or loads weights. The figures
 
 
 @dataclass(frozen=True)
-class _Verdict:
+class _CheckedHistory:
     """What one rank has found. `reference` and `final` are None where the model pair's stand for them."""
 
     history: History = field(default_factory=History)
     notes: tuple[str, ...] = ()
-    reference: Stage | None = None
-    final: Stage | None = None
+    reference: ModelStage | None = None
+    final: ModelStage | None = None
 
 
 class Histories:
-    """The trails of a run's conversions. They are judged at its end, when no later step can follow."""
+    """The records of a run's conversions. They are checked at its end, when no later step can follow."""
 
     def __init__(self, analyses: Sequence[Analysis]) -> None:
         """`analyses` is the run's own list, which goes on growing."""
         self._analyses = analyses
-        self._trails: dict[Analysis, Trail | str | None] = {}
+        self._records: dict[Analysis, ModelRecord | str | None] = {}
 
-    def follow(self, analysis: Analysis) -> Trail | None:
-        self._trails = {each: trail for each, trail in self._trails.items() if each in self._analyses}
-        self._trails[analysis] = trail = follow(analysis.captured)
-        return trail if isinstance(trail, Trail) else None
+    def follow(self, analysis: Analysis) -> ModelRecord | None:
+        self._records = {each: record for each, record in self._records.items() if each in self._analyses}
+        self._records[analysis] = record = follow(analysis.captured)
+        return record if isinstance(record, ModelRecord) else None
 
     def share_inputs(self) -> None:
         """What the script gave a reloaded model serves the layers of the saved one too."""
@@ -67,13 +67,13 @@ class Histories:
                         source.offer(batch.load())
 
     def _source_of(self, analysis: Analysis) -> Analysis | None:
-        trail = self._trails.get(analysis)
-        if not isinstance(trail, Trail):
+        record = self._records.get(analysis)
+        if not isinstance(record, ModelRecord):
             return analysis
-        captured = trail.source and trail.source.captured
+        captured = record.source and record.source.captured
         return (
             analysis
-            if trail.source is trail
+            if record.source is record
             else next((x for x in self._analyses if x.captured is captured), None)
         )
 
@@ -86,8 +86,8 @@ class Histories:
         if any(ranks.gather(source is None)) or source is None:
             analysis.conclude(History(is_loaded=True), (_NO_FLOAT_MODEL,))
             return
-        verdict = self._verdict(analysis, source)
-        found = ranks.gather((verdict.history, verdict.notes, bool(verdict.reference or verdict.final)))
+        checked = self._checked(analysis, source)
+        found = ranks.gather((checked.history, checked.notes, bool(checked.reference or checked.final)))
         history = next((each for each, _, _ in found if each.change), found[0][0])
         notes = tuple(dict.fromkeys(note for _, each, _ in found for note in each))
         if source is not analysis:
@@ -99,45 +99,45 @@ class Histories:
         if source is analysis and not any(differs for _, _, differs in found):
             analysis.compare_on_calls()
         elif source is analysis or not (_LEARNED in notes or history.steps == ()):
-            trail = self._trails[source]
-            is_in_place = isinstance(trail, Trail) and trail.is_in_place
-            stages = verdict.reference or PairStage(models, False), verdict.final or PairStage(models, True)
+            record = self._records[source]
+            is_in_place = isinstance(record, ModelRecord) and record.is_in_place
+            stages = checked.reference or PairStage(models, False), checked.final or PairStage(models, True)
             analysis.compare_outputs(_EndToEnd(*stages, models, is_in_place))
             if history.is_changed or history.is_loaded:
                 analysis.add_metric(lambda: map(_runnable, stages, source.captured.runnable()))
 
-    def _verdict(self, analysis: Analysis, source: Analysis) -> _Verdict:
-        trail, batches = self._trails.get(analysis), analysis.output_batches
-        if not isinstance(trail, Trail) or not batches:
-            return _Verdict(notes=(_UNCHECKED.format(trail),) * isinstance(trail, str))
-        if obstacle := trail.obstacle or (trail.source and trail.source.obstacle):
-            return _Verdict(notes=(_UNCHECKED.format(obstacle),))
+    def _checked(self, analysis: Analysis, source: Analysis) -> _CheckedHistory:
+        record, batches = self._records.get(analysis), analysis.output_batches
+        if not isinstance(record, ModelRecord) or not batches:
+            return _CheckedHistory(notes=(_UNCHECKED.format(record),) * isinstance(record, str))
+        if obstacle := record.obstacle or (record.source and record.source.obstacle):
+            return _CheckedHistory(notes=(_UNCHECKED.format(obstacle),))
         try:
-            return _judged(trail, source.captured.models, batches, source.result.output.sqnr_db)
+            return _check_steps(record, source.captured.models, batches, source.result.output.sqnr_db)
         except Exception as error:  # The user's own `forward`, on inputs that were not meant for this stage.
-            return _Verdict(notes=(_UNCHECKED.format(f"a stage failed with {summary_of(error)}"),))
+            return _CheckedHistory(notes=(_UNCHECKED.format(f"a stage failed with {summary_of(error)}"),))
 
 
-def _judged(
-    trail: Trail, models: ModelPair, batches: Sequence[StoredBatch], rounding_db: float | None
-) -> _Verdict:
-    assert trail.source
-    comparer = StageComparer(LazyBatches(batches), rounding_db)
-    before = StepsBeforeConversion(trail.source, models, comparer)
+def _check_steps(
+    record: ModelRecord, models: ModelPair, batches: Sequence[StoredBatch], rounding_db: float | None
+) -> _CheckedHistory:
+    assert record.source
+    comparer = OutputComparer(LazyBatches(batches), models.signature, rounding_db)
+    before = StepsBeforeConversion(record.source, models, comparer)
     before.check()
-    after = StepsAfterConversion(trail, models, before, comparer)
+    after = StepsAfterConversion(record, models, before, comparer)
     after.check()
     history = History(after.change is not None, tuple(after.steps), after.change)
     # The pair of a flow that works in place shares what the script has changed before its first call.
     is_paired = before.reference is before.unrounded and not (
         isinstance(before.unrounded, VersionStage) and after.final
     )
-    return _Verdict(
+    return _CheckedHistory(
         history, (_LEARNED,) * after.has_learned, None if is_paired else before.reference, after.final
     )
 
 
-def _runnable(stage: Stage, paired: Any) -> Any:
+def _runnable(stage: ModelStage, paired: Any) -> Any:
     return stage.module() if isinstance(stage, VersionStage) else paired
 
 
@@ -145,8 +145,8 @@ def _runnable(stage: Stage, paired: Any) -> Any:
 class _EndToEnd:
     """A model pair without layers, of which only the outputs can be compared."""
 
-    reference: Stage
-    final: Stage
+    reference: ModelStage
+    final: ModelStage
     paired: ModelPair
     is_in_place: bool
     layers: Sequence[Layer] = ()
@@ -165,7 +165,7 @@ class _EndToEnd:
     def shadows(self, custom: dict[str, Any]) -> Shadows:
         return Shadows()
 
-    def _run(self, stage: Stage, batch: Batch) -> Any:
+    def _run(self, stage: ModelStage, batch: Batch) -> Any:
         output = stage.run(batch)
         is_raw = self.is_in_place and isinstance(stage, VersionStage)
         return compared_output(output, batch, self.signature) if is_raw else output

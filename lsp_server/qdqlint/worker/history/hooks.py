@@ -21,14 +21,21 @@ from qdqlint.worker.capture.usercode import user_location
 from qdqlint.worker.flows.wrapping import call_paused, wrap_optional
 from qdqlint.worker.history import checkpoints
 from qdqlint.worker.history.digests import is_observer
-from qdqlint.worker.history.lineage import Lineage, RecordedStep, StepCall, clock, lineage_of, own_lineage
-from qdqlint.worker.history.trail import (
+from qdqlint.worker.history.lineage import (
+    Lineage,
+    RecordedStep,
+    StepCall,
+    event_counts,
+    lineage_of,
+    own_lineage,
+)
+from qdqlint.worker.history.model_record import (
     InPlaceCall,
+    ModelRecord,
     OpenConversion,
     OpenConversions,
-    Trail,
     keeping_versions,
-    trail_of,
+    record_of,
 )
 from qdqlint.worker.history.versions import Version
 
@@ -91,7 +98,7 @@ def _wrap_all(arounds: Mapping[str, _Real], library: ModuleType) -> None:
 
 def _call_of(kind: StepKind, name: str) -> StepCall:
     for_training = (kind == "prepare" and "qat" in name.lower()) or name.endswith("train")
-    return StepCall(kind, name, user_location(), clock().tick(), for_training)
+    return StepCall(kind, name, user_location(), event_counts().next_time(), for_training)
 
 
 def _model_among(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> nn.Module | None:
@@ -119,7 +126,7 @@ def _complete(run: Listener, lineage: Lineage, call: StepCall, before: Version |
         state.remember(result, Lineage(covered=lineage.covered, obstacle=reason))
 
     with run.recording(), keeping_versions(give_up):
-        state.forget(result, Trail)
+        state.forget(result, ModelRecord)
         if before:
             lineage = lineage.then(RecordedStep(call, before, Version.of(result, like=before)))
         state.remember(result, lineage)
@@ -190,7 +197,7 @@ def _keep_in_place_call(run: Listener, model: nn.Module, name: str) -> None:
     state = capture.state()
 
     def give_up(reason: str) -> None:
-        state.forget(model, Trail)
+        state.forget(model, ModelRecord)
         state.remember(model, Lineage(obstacle=reason))
 
     with run.recording(), keeping_versions(give_up):
@@ -210,8 +217,8 @@ def _exporting(name: str, run: Listener, real: _Real, /, *args: Any, **kwargs: A
     if (model := _model_among(args, kwargs)) is None:
         return real(*args, **kwargs)
     if followed := list(_followed(run, model)):
-        for _, module, trail in followed:
-            trail.examine(module, is_called=True)  # It is deployed as it is now.
+        for _, module, record in followed:
+            record.examine(module, is_called=True)  # It is deployed as it is now.
         return real(*args, **kwargs)
     if any(map(is_observer, model.modules())):  # Their rounding cannot be taken out of the graph.
         return real(*args, **kwargs)
@@ -237,11 +244,11 @@ def _unpacking(run: Listener, real: _Real, program: Any, /, *args: Any, **kwargs
 
 def _switching(name: str, run: Listener, real: _Real, /, *args: Any, **kwargs: Any) -> Any:
     model = _model_among(args, kwargs)
-    if model is None or not (trail := capture.state().fact(model, Trail)):
+    if model is None or not (record := capture.state().fact(model, ModelRecord)):
         return _stepping("switch", name, run, partial(call_paused, real), *args, **kwargs)
-    trail.examine(model)
+    record.examine(model)
     result = call_paused(real, *args, **kwargs)
-    trail.examine(model, _call_of("switch", name))
+    record.examine(model, _call_of("switch", name))
     return result
 
 
@@ -257,18 +264,18 @@ def _learning(run: Listener, real: _Real, /, *args: Any, **kwargs: Any) -> Any:
     return real(*args, **kwargs)
 
 
-def _followed(run: Listener, model: nn.Module) -> Iterator[tuple[str, nn.Module, Trail]]:
+def _followed(run: Listener, model: nn.Module) -> Iterator[tuple[str, nn.Module, ModelRecord]]:
     """The converted models in `model`, itself included, each with the prefix of its keys."""
     state = capture.state()
     for name, module in list(model.named_modules()):
-        if name and not (state.fact(module, Trail) or state.fact(module, InPlaceCall)):
+        if name and not (state.fact(module, ModelRecord) or state.fact(module, InPlaceCall)):
             continue
-        trail = None
+        record = None
         # The conversion will meet the same obstacle, and report it.
         with run.recording(), keeping_versions(lambda reason: None):
-            trail = trail_of(module)
-        if trail:
-            yield f"{name}." * bool(name), module, trail
+            record = record_of(module)
+        if record:
+            yield f"{name}." * bool(name), module, record
 
 
 def _under(prefix: str, state: Mapping[str, Any]) -> dict[str, Any]:
@@ -277,17 +284,17 @@ def _under(prefix: str, state: Mapping[str, Any]) -> dict[str, Any]:
 
 def _saving(run: Listener, real: _Real, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     state = call_paused(real, model, *args, **kwargs)
-    for prefix, module, trail in () if torch._C._is_tracing() else _followed(run, model):
-        trail.examine(module)
+    for prefix, module, record in () if torch._C._is_tracing() else _followed(run, model):
+        record.examine(module)
         with run.recording():
-            checkpoints.record_save(trail, module, _under(kwargs.get("prefix", "") + prefix, state))
+            checkpoints.record_save(record, module, _under(kwargs.get("prefix", "") + prefix, state))
     return state
 
 
 def _loading(run: Listener, real: _Real, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     followed = list(_followed(run, model))
-    for _, module, trail in followed:
-        trail.examine(module)
+    for _, module, record in followed:
+        record.examine(module)
     result = real(model, *args, **kwargs)
     given, call = args[0] if args else kwargs["state_dict"], _call_of("load", "load_state_dict")
     missing, save = tuple(getattr(result, "missing_keys", ())), None
@@ -297,9 +304,9 @@ def _loading(run: Listener, real: _Real, model: nn.Module, /, *args: Any, **kwar
             checkpoints.count_as_learning()
         elif not followed and kwargs.get("assign", args[2:3] == (True,)):
             checkpoints.adopt(model, save)
-            followed = [("", model, save.trail)]
-        for prefix, _, trail in followed:
-            checkpoints.record_load(trail, _under(prefix, given), call)
-    for _, module, trail in followed:
-        trail.examine(module, call if save or trail.load is call else None, missing_keys=missing)
+            followed = [("", model, save.record)]
+        for prefix, _, record in followed:
+            checkpoints.record_load(record, _under(prefix, given), call)
+    for _, module, record in followed:
+        record.examine(module, call if save or record.load is call else None, missing_keys=missing)
     return result

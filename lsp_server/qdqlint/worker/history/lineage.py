@@ -15,20 +15,20 @@ from qdqlint.worker.history.versions import Version
 
 
 @dataclass
-class Clock:
+class EventCounts:
     """Orders what happens to the run's models."""
 
     events: int = 0
-    lessons: int = 0
+    weight_updates: int = 0
     """The backward passes so far, and the loads of weights that this run did not save."""
 
-    def tick(self) -> int:
+    def next_time(self) -> int:
         self.events += 1
         return self.events
 
 
-def clock() -> Clock:
-    return capture.state().part(Clock)
+def event_counts() -> EventCounts:
+    return capture.state().part(EventCounts)
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ Visit = Callable[[LayerCall, Tensor], Tensor]
 """Sees a call's output, and returns the one to go on with."""
 
 
-class Stage(Protocol):
+class ModelStage(Protocol):
     """A model at one point of its history. Every run starts from the same state."""
 
     def run(self, batch: Batch, visit: Visit | None = None) -> Any: ...

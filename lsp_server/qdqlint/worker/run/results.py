@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from qdqlint.worker.backends.lowerings import Lowerings
     from qdqlint.worker.capture.conversion import CapturedConversion
     from qdqlint.worker.history.conclusions import Histories
-    from qdqlint.worker.history.trail import Trail
+    from qdqlint.worker.history.model_record import ModelRecord
 
 _KEPT_OCCURRENCES = 8
 
@@ -52,7 +52,7 @@ class RunResults:
         self.analyses.append(analysis)
         return analysis
 
-    def follow(self, analysis: Analysis) -> Trail | None:
+    def follow(self, analysis: Analysis) -> ModelRecord | None:
         from qdqlint.worker.history.conclusions import Histories
 
         self.histories = self.histories or Histories(self.analyses)

@@ -119,16 +119,16 @@ class ScriptRun:
             has_peers = self._coordinator is not None and self._coordinator.identity.size > 1
             with self.guarded():
                 analysis = self._results.add_conversion(captured, self.progress)
-                trail = self._results.follow(analysis)
+                record = self._results.follow(analysis)
                 watch = partial(
                     watch_calls,
                     receive=partial(self._offer, analysis),
                     is_interested=analysis.wants_inputs,
-                    before_call=trail.before_call if trail else None,
+                    before_call=record.before_call if record else None,
                 )
                 watch(captured.quantized)
-                if trail:
-                    trail.watch = watch
+                if record:
+                    record.watch = watch
                 analysis.start(waits_for_ranks=has_peers)
             self._stop_or_publish(is_last=self._request.until == "convert")
 
@@ -152,10 +152,10 @@ class ScriptRun:
             elif self._is_at_milestone:
                 self._stop_with_ranks()
 
-    def used(self, is_news: bool) -> None:
+    def used(self, changes_results: bool) -> None:
         with self._guard.locked():
             self._uses += 1
-            if is_news and not self._is_finishing:
+            if changes_results and not self._is_finishing:
                 self._advance()
                 self._results.milestone = dataclasses.replace(self._results.milestone, uses=self._uses)
             if self._is_at_milestone and not self._is_finishing:

@@ -16,17 +16,17 @@ from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.capture.usercode import is_user_file, location_of, stack
 from qdqlint.worker.flows.in_place.snapshots import float_and_quantized
 from qdqlint.worker.flows.in_place.spill import NoRoomError
-from qdqlint.worker.history.lineage import Lineage, StepCall, clock, lineage_of
+from qdqlint.worker.history.lineage import Lineage, StepCall, event_counts, lineage_of
 from qdqlint.worker.history.versions import Version
 
 _MOST_REVISIONS = 32
 _CANNOT_COPY = (NoRoomError, RuntimeError, TypeError, ValueError, AttributeError, LookupError, AssertionError)
 
-Place = tuple[Location, ...]
+CallStack = tuple[Location, ...]
 """The user's frames, outermost first."""
 
 
-def current_place() -> Place:
+def current_stack() -> CallStack:
     frames = (frame for frame in stack(sys._getframe()) if is_user_file(frame.f_code.co_filename))
     return tuple(map(location_of, frames))[::-1]
 
@@ -54,8 +54,8 @@ class Revision:
     version: Version
     call: StepCall | None = None
     """The step that made it. None for what the script may have done by its own statements."""
-    place: Place = field(default_factory=current_place)
-    lessons: int = field(default_factory=lambda: clock().lessons)
+    stack: CallStack = field(default_factory=current_stack)
+    weight_updates: int = field(default_factory=lambda: event_counts().weight_updates)
     is_called: bool = False
     may_learn: bool = False
     """Whether the call can be followed by a backward pass."""
@@ -64,7 +64,7 @@ class Revision:
     missing_keys: tuple[str, ...] = ()
 
 
-class Trail:
+class ModelRecord:
     """The run's fact about a converted model. Its copies share it, and the last one that is used counts."""
 
     def __init__(self, lineage: Lineage, convert: StepCall, before: Version, converted: Revision) -> None:
@@ -72,8 +72,8 @@ class Trail:
         self.before = before
         """What the conversion was given, with rounding off."""
         self.revisions = [converted]
-        self.source: Trail | None = self
-        """The trail that made the model's weights. None after a load of weights from elsewhere."""
+        self.source: ModelRecord | None = self
+        """The record that made the model's weights. None after a load of weights from elsewhere."""
         self.load: StepCall | None = None
         """The call that put another model's weights into this one."""
         self.is_in_place = False
@@ -86,7 +86,7 @@ class Trail:
 
     def before_call(self, model: nn.Module) -> None:
         """Looks at the model once for each place that calls it, so that a long loop pays nothing."""
-        if (key := (id(model), current_place())) not in self._seen:
+        if (key := (id(model), current_stack())) not in self._seen:
             self._seen.add(key)
             self.examine(model, is_called=True)
 
@@ -99,11 +99,11 @@ class Trail:
     ) -> None:
         if not (run := capture.listener()):
             return
-        last, is_news = self.revisions[-1], call is not None
+        last, changes_results = self.revisions[-1], call is not None
         may_learn = is_called and torch.is_grad_enabled() and any(x.requires_grad for x in model.parameters())
         with run.recording(), keeping_versions(self._give_up):
             version = Version.of(model, rounds=True, like=last.version)
-            is_news |= version is not last.version or (
+            changes_results |= version is not last.version or (
                 is_called and not any(x.is_called for x in self.revisions)
             )
             switch = _latest_switch(model, after=self.convert.time)
@@ -121,7 +121,7 @@ class Trail:
                 del self.revisions[_MOST_REVISIONS // 2]
             if call:
                 self._seen.clear()
-        run.used(is_news)
+        run.used(changes_results)
 
     def _give_up(self, reason: str) -> None:
         self.obstacle = reason
@@ -147,23 +147,26 @@ class InPlaceCall:
         return InPlaceCall(call, before, Revision(Version.of(model, rounds=True)))
 
 
-def trail_of(model: nn.Module) -> Trail | None:
-    """Calls that quantize in place add up, so their trail begins only when the model is first used."""
+def record_of(model: nn.Module) -> ModelRecord | None:
+    """Calls that quantize in place add up, so their record begins only when the model is first used."""
     state = capture.state()
     calls = {name: found for name, each in model.named_modules() if (found := state.fact(each, InPlaceCall))}
-    trail, last = state.fact(model, Trail), max(calls.values(), key=lambda x: x.call.time, default=None)
-    if last is None or (trail and trail.convert.time >= last.call.time):
-        return trail
+    record, last = (
+        state.fact(model, ModelRecord),
+        max(calls.values(), key=lambda x: x.call.time, default=None),
+    )
+    if last is None or (record and record.convert.time >= last.call.time):
+        return record
     whole = calls.get("") or InPlaceCall.of(model, StepCall("convert", "", None, 0))
     before, after = whole.before, whole.after.version
     for name, each in sorted(calls.items(), key=lambda item: item[1].call.time):
         if each.call.time > whole.call.time:
             before, after = before.with_part(name, each.before), after.with_part(name, each.after.version)
-    converted = Revision(after, place=last.after.place, lessons=last.after.lessons)
-    trail = Trail(lineage_of(model, before), last.call, before, converted)
-    trail.is_in_place = True
-    state.remember(model, trail)
-    return trail
+    converted = Revision(after, stack=last.after.stack, weight_updates=last.after.weight_updates)
+    record = ModelRecord(lineage_of(model, before), last.call, before, converted)
+    record.is_in_place = True
+    state.remember(model, record)
+    return record
 
 
 @dataclass(frozen=True)
@@ -179,18 +182,18 @@ class OpenConversions(list[OpenConversion]):
     """The innermost is the last."""
 
 
-def follow(captured: CapturedConversion) -> Trail | str | None:
-    """The trail of a conversion, or why it has none. None for a flow whose steps we do not see."""
+def follow(captured: CapturedConversion) -> ModelRecord | str | None:
+    """The record of a conversion, or why it has none. None for a flow whose steps we do not see."""
     model, state, obstacles = captured.quantized, capture.state(), list[str]()
     with keeping_versions(obstacles.append):
         if opened := next(reversed(state.part(OpenConversions)), None):
             state.remember(model, Lineage(covered=opened.lineage.covered))
-            state.forget(model, Trail)
+            state.forget(model, ModelRecord)
             if opened.before is None:
                 return opened.lineage.obstacle
             converted = Revision(Version.of(model, rounds=True))
-            state.remember(model, Trail(opened.lineage, opened.call, opened.before, converted))
-        if trail := trail_of(model):
-            trail.captured = captured
-        return trail
+            state.remember(model, ModelRecord(opened.lineage, opened.call, opened.before, converted))
+        if record := record_of(model):
+            record.captured = captured
+        return record
     return obstacles[0]

@@ -20,7 +20,7 @@ from qdqlint.report.history import Change
 from qdqlint.worker.compare.tensors import Batch, as_float, same_randomness
 from qdqlint.worker.flows.graphs import ops
 from qdqlint.worker.history.digests import differing, is_inside, joined
-from qdqlint.worker.history.stages import LayerCall, Stage, VersionStage
+from qdqlint.worker.history.stages import LayerCall, ModelStage, VersionStage
 
 _SAMPLED_VALUES = 2048
 _MOST_NAMES = 16
@@ -29,7 +29,7 @@ _OF_MODES = {"p", "dropout", "track_running_stats", "drop_prob"}
 
 
 @dataclass
-class _Record:
+class _SampledCall:
     """One call of a layer, with a sample of its output."""
 
     call: LayerCall
@@ -40,7 +40,9 @@ class _Record:
     readers: list[int] = field(default_factory=list)
 
 
-def explained(change: Change, before: Stage, after: Stage, batch: Batch, same_db: float = 60.0) -> Change:
+def explained(
+    change: Change, before: ModelStage, after: ModelStage, batch: Batch, same_db: float = 60.0
+) -> Change:
     """Adds the layer, and the reason unless there is one. Outputs within `same_db` count as the same."""
     earlier, later = _records(before, batch), _records(after, batch)
     lost, new = _first_unmatched(earlier, later, same_db), _first_unmatched(later, earlier, same_db)
@@ -74,8 +76,8 @@ def _norm_eps(model: nn.Module) -> dict[str, float]:
     }
 
 
-def _records(stage: Stage, batch: Batch) -> list[_Record]:
-    records: list[_Record] = []
+def _records(stage: ModelStage, batch: Batch) -> list[_SampledCall]:
+    records: list[_SampledCall] = []
     producers, counts = WeakIdKeyDictionary(), Counter[tuple[str, str]]()
 
     def visit(call: LayerCall, output: Tensor) -> Tensor:
@@ -89,7 +91,7 @@ def _records(stage: Stage, batch: Batch) -> list[_Record]:
             producers[output] = len(records)
             counts[call.layer, call.op] += 1
             bare = dataclasses.replace(call, inputs=())
-            records.append(_Record(bare, counts[call.layer, call.op], output.shape, _sample(output)))
+            records.append(_SampledCall(bare, counts[call.layer, call.op], output.shape, _sample(output)))
         return output
 
     with same_randomness(0, batch):
@@ -106,13 +108,15 @@ def _sample(output: Tensor) -> Tensor:
     return values.to("cpu", torch.float64, copy=True).nan_to_num(0, 0, 0)
 
 
-def _first_unmatched(records: Sequence[_Record], others: Sequence[_Record], same_db: float) -> _Record | None:
+def _first_unmatched(
+    records: Sequence[_SampledCall], others: Sequence[_SampledCall], same_db: float
+) -> _SampledCall | None:
     by_shape: dict[torch.Size, list[Tensor]] = defaultdict(list)
     for each in others:
         by_shape[each.shape].append(each.sample)
     samples = {shape: torch.stack(found) for shape, found in by_shape.items()}
 
-    def is_computed(record: _Record) -> bool:
+    def is_computed(record: _SampledCall) -> bool:
         if record.shape not in samples:
             return False
         noise = (samples[record.shape] - record.sample).square().sum(1).min()
@@ -125,7 +129,7 @@ def _first_unmatched(records: Sequence[_Record], others: Sequence[_Record], same
     return next((each for index, each in enumerate(records) if index not in matched), None)
 
 
-def _namesake(record: _Record, others: Sequence[_Record]) -> _Record | None:
+def _namesake(record: _SampledCall, others: Sequence[_SampledCall]) -> _SampledCall | None:
     named = [each for each in others if each.call.layer == record.call.layer]
     alike = [each for each in named if each.call.op == record.call.op]
     if not alike and not (record.call.is_module and all(each.call.is_module for each in named)):
@@ -133,7 +137,7 @@ def _namesake(record: _Record, others: Sequence[_Record]) -> _Record | None:
     return next((each for each in alike or named if each.occurrence == record.occurrence), None)
 
 
-def _position(record: _Record, records: Sequence[_Record]) -> int:
+def _position(record: _SampledCall, records: Sequence[_SampledCall]) -> int:
     return next(index for index, each in enumerate(records) if each is record)
 
 
@@ -147,7 +151,7 @@ def _by_calls(change: Change, old: LayerCall, new: LayerCall) -> Change | None:
     return None
 
 
-def _by_members(change: Change, before: Stage, after: Stage) -> Change:
+def _by_members(change: Change, before: ModelStage, after: ModelStage) -> Change:
     """The members that differ, and of those the layer's own if it has any."""
     if not (isinstance(before, VersionStage) and isinstance(after, VersionStage)):
         return change
