@@ -82,6 +82,31 @@ class UnfusedNorm:
 
 
 @dataclass(frozen=True, slots=True)
+class BareOp:
+    """An op between the modules of an eager model, which clips its result since that gets no scale."""
+
+    op: str
+    location: Location | None
+    scale_from: str | None = None
+    """The layer whose scale the result keeps."""
+
+
+@dataclass(frozen=True, slots=True)
+class FilteredOut:
+    """A layer that a filter function leaves in float, though it selects others of its kind."""
+
+    override: int
+    """The index of the filter among the conversion's overrides."""
+    share: float
+    """The layer's part of the weights of that kind."""
+    width: int
+    misfit_group_size: int | None
+    """The config's group size, if it does not divide the width."""
+    by_name: bool
+    """Whether the filter may go by names."""
+
+
+@dataclass(frozen=True, slots=True)
 class CallOrder:
     """A call as a `QConfigMapping` counts it: the `index`th of `callee`, a dotted name, in `module`."""
 
@@ -141,6 +166,8 @@ class Layer:
     unfused_norm: UnfusedNorm | None = None
     unsaturated_sqnr_db: float | None = None
     """Where its kernel saturates, the local SQNR that the same integers give in exact arithmetic."""
+    clipped_by: BareOp | None = None
+    """The op that has clipped an input on its way here."""
     tied_to: tuple[str, ...] = ()
     """The other layers that have the same weight in the float model."""
     fusible: tuple[str, ...] = ()
@@ -155,6 +182,7 @@ class Layer:
     """The layer's calls that an override by its name does not reach."""
     left_in_float: str | None = None
     """Why a quantizable layer that the user did not exclude is not quantized."""
+    filtered_out: FilteredOut | None = None
     obstacle: Obstacle | None = None
     """What keeps the op from being compared in isolation."""
 

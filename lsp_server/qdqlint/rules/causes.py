@@ -19,6 +19,7 @@ _CLEARLY_DB = 6.0
 _JOINS = {"cat", "concat", "concatenate", "stack"}
 _SUMS = {"add", "sub"}
 SATURATION = "kernel-saturation"
+BARE_OP = "bare-op"
 
 
 def cause_of(layer: Layer, conversion: Conversion, layers: Mapping[str, Layer], harms_output: bool) -> Cause:
@@ -29,12 +30,13 @@ def cause_of(layer: Layer, conversion: Conversion, layers: Mapping[str, Layer], 
         return evidence.impact_share if by_gradient else evidence.local_share
 
     suspects = sorted(layer.evidence, key=share, reverse=True)
-    if layer.wipes and (cause := _mixed_ranges(layer)):
+    if layer.wipes and (cause := _bare_op(layer) or _mixed_ranges(layer)):
         return cause
     in_weight = sum(share(each) for each in suspects if each.role == "weight")
     in_output = sum(share(each) for each in suspects if each.role == "output")
     if cause := (
-        _saturation(layer)
+        _bare_op(layer)
+        or _saturation(layer)
         or (_tied_weight(layer, conversion, layers) if in_weight >= _MATTERS else None)
         or (_unfused_norm(layer) if in_output >= _MATTERS and in_output >= in_weight else None)
         or (_called_twice(layer) if in_output >= _MATTERS else None)
@@ -80,6 +82,25 @@ def _tensor(evidence: Evidence) -> str:
 
 def _peak(evidence: Evidence) -> float:
     return max(-evidence.low, evidence.high)
+
+
+def _bare_op(layer: Layer) -> Cause | None:
+    inputs = (each for each in layer.evidence if each.role == "input" and not each.producer)
+    evidence, found = max(inputs, key=lambda each: each.clipping_share, default=None), layer.clipped_by
+    if not (found and evidence and (bounds := evidence.qparams.real_range)):
+        return None
+    if max(evidence.local_share, evidence.impact_share) * evidence.clipping_share < _MATTERS:
+        return None
+    remedy = "run it between a `DeQuantStub` and a `QuantStub`"
+    if found.op.endswith(("cat", "concatenate", "stack")):
+        remedy = "join the tensors with the `cat` of a `FloatFunctional`"
+    return Cause(
+        BARE_OP,
+        f"its input arrives clipped: `{found.op}` is no module, so its result keeps the range of "
+        f"{found.scale_from or 'an operand'}, {number(bounds[0])} to {number(bounds[1])}, though the values "
+        f"span {number(evidence.low)} to {number(evidence.high)} and {percent(evidence.clipped)} lie "
+        f"outside; {remedy}",
+    )
 
 
 def _saturation(layer: Layer) -> Cause | None:

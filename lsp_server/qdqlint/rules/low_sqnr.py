@@ -19,6 +19,7 @@ output error is under `negligible-impact`. The cause is one of these:
 | `shared-observer` | Another layer or call on the same observer makes the range at least 4× too wide. |
 | `unfused-norm` | Rounding before the next batch norm costs at least 6 dB more than rounding after it. |
 | `kernel-saturation` | The kernel saturates on this CPU, and at least doubles the layer's error. |
+| `bare-op` | In eager mode, an op such as `torch.cat` clips the layer's input. Its line is reported. |
 | `tied-weight` | The config does not quantize the layer, but one that shares its weight. |
 | `unknown` | None of these holds for a tensor that makes at least a fifth of the layer's error. |
 
@@ -32,7 +33,7 @@ from collections.abc import Iterator
 
 from qdqlint.report import Layer, Output, Report, WipedSlices
 from qdqlint.report.layer import REDUCE_RANGE
-from qdqlint.rules.causes import SATURATION, cause_of
+from qdqlint.rules.causes import BARE_OP, SATURATION, cause_of
 from qdqlint.rules.finding import Finding, Severity, place_of
 from qdqlint.rules.fix_types import SetConfig
 from qdqlint.rules.wording import decibels, index_ranges, percent
@@ -61,6 +62,8 @@ def check(report: Report, settings: Settings) -> Iterator[Finding]:
             severity: Severity = "warning" if matters else "hint"
             message = _message(layer, output, is_low, breaks_output)
             cause, place = cause_of(layer, conversion, layers, matters), place_of(layer, conversion)
+            if cause.kind == BARE_OP and layer.clipped_by:
+                place = layer.clipped_by.location or place
             harm = (layer.impact or 0.0) + len(layer.wipes)
             fix = (
                 SetConfig(index, {layer.fqn: (REDUCE_RANGE,)})

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import contextlib
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from qdqlint.report import Location, QParams
+from qdqlint.report.layer import BareOp
 from qdqlint.worker.capture.batches import content_key
 from qdqlint.worker.capture.failures import UserCodeError
 from qdqlint.worker.compare.fake_quant import fake_quantize
 from qdqlint.worker.compare.statistics import energy
 from qdqlint.worker.compare.tensors import Batch, same_randomness
-from qdqlint.worker.flows.eager.kernels import takes_quantized
+from qdqlint.worker.flows.eager.bare_ops import BareOpWatcher
+from qdqlint.worker.flows.eager.kernels import has_static_output, takes_quantized
 from qdqlint.worker.flows.eager.mistakes import explain
 from qdqlint.worker.flows.in_place.pair import calling_line
+from qdqlint.worker.flows.in_place.state import ModelState
 from qdqlint.worker.flows.model_copies import call_model
 from qdqlint.worker.flows.observers import dtype_name, over_whole_dtype, with_scales
 
@@ -57,6 +61,8 @@ class ModuleCalls:
     output: TensorScale | None = None
     method: str | None = None
     lines: dict[Location, None] = field(default_factory=dict)
+    clipped: dict[TensorScale, BareOp] = field(default_factory=dict)
+    """The scales of the inputs that an op between modules has clipped."""
 
 
 class CallRecorder:
@@ -66,6 +72,7 @@ class CallRecorder:
         self.model = model
         self._tried: set[bytes] = set()
         self.by_module: dict[nn.Module, ModuleCalls] = {}
+        self._bare_ops = BareOpWatcher(partial(calling_line, CallRecorder.add))
         if first:
             self.add(first)
 
@@ -76,8 +83,11 @@ class CallRecorder:
             for module in self.model.modules():
                 if not isinstance(module, torch.jit.ScriptModule):
                     hooks.enter_context(module.register_forward_hook(self._note, with_kwargs=True))
+            is_static = any(map(has_static_output, self.model.modules()))
+            watching = self._bare_ops if is_static else contextlib.nullcontext()
             try:
-                call_model(self.model, batch)
+                with ModelState(self.model).restored(self.model.modules()), watching:
+                    call_model(self.model, batch)
             except Exception as error:
                 reason = explain(error) or f"{type(error).__name__}: {error}".partition("\n")[0]
                 raise UserCodeError(f"The converted model cannot run: {reason}") from error
@@ -86,6 +96,9 @@ class CallRecorder:
     def _note(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         calls = self.by_module.setdefault(module, ModuleCalls(output=TensorScale.of(output)))
         calls.inputs[tuple(map(TensorScale.of, (*args, *kwargs.values())))] = None
+        for value in (*args, *kwargs.values()):
+            if (op := self._bare_ops.clipper_of(value)) and (scale := TensorScale.of(value)):
+                calls.clipped[scale] = op
         calls.method = calls.method or kwargs.get("method")
         if line := calling_line(CallRecorder.add):
             calls.lines[line] = None

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.ao.quantization import QuantStub
+from torch.ao.quantization import DeQuantStub, QuantStub
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from qdqlint.worker.capture.constructions import Origin
@@ -91,8 +91,10 @@ class _KernelReader(ModuleReader):
     def quantization(self, reference: nn.Module, counterpart: nn.Module) -> Quantization | None:
         matrices, is_kernel = kernels.matrices(reference), kernels.is_kernel(counterpart)
         if not matrices:
-            output = self._recorder.by_module.get(counterpart, ModuleCalls()).output
-            rounds = is_kernel or (output and type(reference).__name__.startswith(_ROUNDING))
+            calls = self._recorder.by_module.get(counterpart, ModuleCalls())
+            rounds = is_kernel or (calls.output and type(reference).__name__.startswith(_ROUNDING))
+            # Clipping is charged to its reader, and after the last op there is no other.
+            rounds = rounds or (calls.clipped and isinstance(reference, DeQuantStub))
             return Quantization() if rounds else None
         # Another class that is no kernel comes from a mapping of the user's own, or is a wrapper with stubs.
         is_swapped = type_before_parametrizations(reference) is not type_before_parametrizations(counterpart)
@@ -134,15 +136,18 @@ def _with_activations(pairs: list[LayerPair], recorded: Mapping[nn.Module, Modul
         return dataclasses.replace(pair, output_site=site)
 
     def with_inputs(index: int, pair: LayerPair) -> LayerPair:
-        weight, inputs = pair.layer.weight_qparams, recorded.get(pair.counterpart, ModuleCalls()).inputs
+        weight, calls = pair.layer.weight_qparams, recorded.get(pair.counterpart, ModuleCalls())
         found = []
         if kernels.is_dynamic(pair.counterpart):
             if not weight or weight.dtype != "float16":
                 found = [Site(index, "input", kernels.dynamic_input(), kernels.round_dynamically)]
-        elif pair.layer.quantized and len(inputs) == 1:
-            for scale in filter(None, next(iter(inputs))):
+        elif pair.layer.quantized and len(calls.inputs) == 1:
+            for scale in filter(None, next(iter(calls.inputs))):
                 own = Site(index, "input", scale.qparams, scale.round, _channel_dim(pair))
-                found.append(sites.setdefault(scale, own))
+                if op := calls.clipped.get(scale):  # It has another layer's scale, but not its values.
+                    owner = pairs[sites[scale].layer].layer.fqn if scale in sites else None
+                    pair = pair.with_layer(clipped_by=dataclasses.replace(op, scale_from=owner))
+                found.append(own if op else sites.setdefault(scale, own))
         pair = pair.with_layer(input_qparams=tuple(site.qparams for site in found))
         return dataclasses.replace(pair, input_sites=tuple(found))
 

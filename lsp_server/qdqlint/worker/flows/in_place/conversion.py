@@ -19,6 +19,7 @@ from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.flows.in_place import language_models
 from qdqlint.worker.flows.in_place.bare_weights import WeightUses
 from qdqlint.worker.flows.in_place.candidates import build_shadows
+from qdqlint.worker.flows.in_place.filters import with_filtered_out
 from qdqlint.worker.flows.in_place.layers import pair_layers
 from qdqlint.worker.flows.in_place.library import InPlaceLibrary
 from qdqlint.worker.flows.in_place.overrides import PlacedOverride, QuantizeCall, choice_for
@@ -88,7 +89,7 @@ def _resolved(
         return pair.with_layer(override=index, left_in_float=reason)
 
     overrides = resolve([each.described() for each in placed], choices, why_ignored, exclusions_agree=True)
-    return overrides, list(map(explained, pairs, choices))
+    return overrides, with_filtered_out(list(map(explained, pairs, choices)), placed)
 
 
 def _nearest(pair: LayerPair, placed: Sequence[PlacedOverride]) -> int | None:

@@ -18,6 +18,7 @@ from qdqlint.worker.capture.patching import call_around, has
 from qdqlint.worker.compare.fake_quant import stored_bytes
 from qdqlint.worker.flows.config_history import recording_construction
 from qdqlint.worker.flows.in_place.entry_points import record_early_batches, wrap_entry_point
+from qdqlint.worker.flows.in_place.filters import reads_name
 from qdqlint.worker.flows.in_place.layers import Quantization, matrices
 from qdqlint.worker.flows.in_place.library import InPlaceLibrary
 from qdqlint.worker.flows.in_place.overrides import ModuleOverride, QuantizeCall
@@ -63,7 +64,7 @@ class Torchao(InPlaceLibrary):
         offered = {name for name, module in model.named_modules() if not is_filtered and is_linear(module)}
         if is_filtered:
             arguments["filter_fn"] = partial(call_around, _choosing, chooser, offered)
-        return overrides_of(arguments["config"], location, offered, is_filtered)
+        return overrides_of(arguments["config"], location, offered, is_filtered, by_name=reads_name(chooser))
 
     def complete(self, call: QuantizeCall, arguments: Mapping[str, Any], snapshot: ModelSnapshot) -> bool:
         swaps = snapshot.follow_swaps()

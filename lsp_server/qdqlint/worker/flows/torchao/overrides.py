@@ -29,6 +29,7 @@ _NOTABLE_SHARE = 0.1
 class _TorchaoOverride(ModuleOverride):
     group_size: int | None = None
     is_loading: bool = False
+    by_name: bool = True
 
     def rank(self, name: str, module: nn.Module) -> int:
         if self.scope in ("global", "filter"):
@@ -53,8 +54,12 @@ def overrides_of(
     offered: Collection[str],
     is_filtered: bool = False,
     is_loading: bool = False,
+    by_name: bool = True,
 ) -> list[ModuleOverride]:
-    """`offered` are the modules that the default config, or the `filter_fn`, applies to."""
+    """`offered` are the modules that the default config, or the `filter_fn`, applies to.
+
+    `by_name` is whether that function may go by their names.
+    """
 
     def override(scope: Scope, key: str, where: Location | None, value: Any) -> ModuleOverride:
         def selects(name: str, module: nn.Module) -> bool:
@@ -62,13 +67,18 @@ def overrides_of(
                 return name in offered
             return any(map(partial(_matches, key), (name, *_parameter_paths(name, module))))
 
-        group_size = getattr(getattr(value, "base_config", value), "group_size", None)
-        return _TorchaoOverride(scope, key, where, selects, value is None, group_size, is_loading)
+        group_size = _group_size(getattr(value, "base_config", value))
+        return _TorchaoOverride(scope, key, where, selects, value is None, group_size, is_loading, by_name)
 
     if not hasattr(config, "fqn_to_config"):
         return [override("filter" if is_filtered else "global", "filter_fn" * is_filtered, location, config)]
     locate = key_locator(history_of(config).built or location)
     return [override(_scope(key), key, locate(key), value) for key, value in config.fqn_to_config.items()]
+
+
+def _group_size(config: Any) -> int | None:
+    holders = config, getattr(config, "weight_granularity", None), getattr(config, "granularity", None)
+    return next(filter(None, (getattr(each, "group_size", None) for each in holders)), None)
 
 
 def _scope(key: str) -> Scope:
