@@ -94,8 +94,8 @@ class _KernelReader(ModuleReader):
             calls = self._recorder.by_module.get(counterpart, ModuleCalls())
             rounds = is_kernel or (calls.output and type(reference).__name__.startswith(_ROUNDING))
             # Clipping is charged to its reader, and after the last op there is no other.
-            rounds = rounds or (calls.clipped and isinstance(reference, DeQuantStub))
-            return Quantization() if rounds else None
+            is_last_reader = calls.clipped and isinstance(reference, DeQuantStub)
+            return Quantization() if rounds or is_last_reader else None
         # Another class that is no kernel comes from a mapping of the user's own, or is a wrapper with stubs.
         is_swapped = type_before_parametrizations(reference) is not type_before_parametrizations(counterpart)
         if not (is_kernel or is_swapped):
