@@ -219,6 +219,18 @@ class Estimate:
 
 
 @dataclass(frozen=True, slots=True)
+class MisreadInput:
+    """The script's own call of the runtime, with an input in another memory layout than the exported one."""
+
+    location: Location | None
+    position: int
+    is_channels_last: bool
+    """Of the given tensor. The program takes the other layout."""
+    sqnr_db: float
+    """The output against that for the same values in the exported layout."""
+
+
+@dataclass(frozen=True, slots=True)
 class Lowering:
     """One method of one program on its way through ExecuTorch."""
 
@@ -244,6 +256,7 @@ class Lowering:
     artifacts: tuple[str, ...] = ()
     """The files that were written under `Request.dump_dir`."""
     notes: tuple[str, ...] = ()
+    misread_input: MisreadInput | None = None
 
     @property
     def destination(self) -> str:

@@ -6,7 +6,8 @@ What you deploy is then not the model that you measured. Each stage of an ExecuT
 this machine gets the same inputs. A value may be off by `atol` + `rtol` × its size + `qtol` quantization
 steps, except in the `quantized` stage, which is meant to differ. Change the layer or the pass that is at
 fault, or widen those settings. Where no layer is out of tolerance and only their rounding adds up, this is a
-hint. A script that lowers the float model, and never the converted one, is reported too.
+hint. A script that lowers the float model, and never the converted one, is reported too. So is its own
+call of `Method.execute` on an input that the runtime misreads, because it was exported in another layout.
 
 Under QAT, the converted model is reported if its SQNR against the fake-quantized one is under
 `sqnr-threshold-db`. Look for fake quantization that was switched off, scales that were frozen while the
@@ -18,7 +19,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from qdqlint.report import Lowering, Output, Report
-from qdqlint.report.lowering import Deviation, Stage, StageComparison, StageFailure
+from qdqlint.report.lowering import Deviation, MisreadInput, Stage, StageComparison, StageFailure
 from qdqlint.rules.finding import Cause, Finding
 from qdqlint.rules.wording import counted, decibels
 from qdqlint.settings import Settings
@@ -39,6 +40,8 @@ def check(report: Report, settings: Settings) -> Iterator[Finding]:
     for lowering in report.lowerings:
         if lowering.float_of_run is not None:
             yield _float_program(lowering, lowering.float_of_run, report)
+        if lowering.misread_input:
+            yield _misread(lowering, lowering.misread_input)
         for stage in lowering.stages:
             if stage.failure:
                 yield _failure(lowering, stage, stage.failure)
@@ -50,6 +53,19 @@ def _float_program(lowering: Lowering, index: int, report: Report) -> Finding:
     message = f"the float program is lowered to {lowering.destination}, and the quantized one never is"
     advice = f"export and lower what `convert_pt2e` returns ({report.conversions[index].name})"
     return Finding(CODE, "error", lowering.location, message, Cause("float-program", advice), index)
+
+
+def _misread(lowering: Lowering, found: MisreadInput) -> Finding:
+    given, exported, argument = "channels-last", "contiguous", ""
+    if not found.is_channels_last:
+        given, exported, argument = exported, given, "memory_format=torch.channels_last"
+    message = (
+        f"input {found.position} is {given}, and the runtime reads it as {exported}: "
+        f"{decibels(found.sqnr_db)} against the output for a {exported} copy"
+    )
+    advice = f"the program was exported for {exported} input; call `.contiguous({argument})` on it"
+    place = found.location or lowering.location
+    return Finding(CODE, "error", place, message, Cause("memory-layout", advice), lowering.run)
 
 
 def _failure(lowering: Lowering, stage: Stage, failure: StageFailure) -> Finding:

@@ -14,10 +14,11 @@ def watch_backends() -> None:
 
 
 def _install(torch: ModuleType) -> None:
-    from qdqlint.worker.backends import hooks, pt2e_stages
+    from qdqlint.worker.backends import hooks, pt2e_stages, runtime_calls
     from qdqlint.worker.backends.delegates.registry import BACKENDS
 
     pt2e_stages.install()
     hooks.install()
+    runtime_calls.install()
     for backend in BACKENDS.values():
         backend.install()

@@ -14,10 +14,11 @@ from qdqlint.worker.backends.artifacts import write_artifacts
 from qdqlint.worker.backends.counts import counted_stage, counts_of, delegation_of
 from qdqlint.worker.backends.delegates.backend import PartitionDetails
 from qdqlint.worker.backends.delegates.registry import backend_of, destinations, missing_compiler
-from qdqlint.worker.backends.isolation import UnavailableError
+from qdqlint.worker.backends.isolation import NativeError, UnavailableError
 from qdqlint.worker.backends.layer_map import LayerMap
 from qdqlint.worker.backends.lowering_record import LoweringRecord
 from qdqlint.worker.backends.pt2e_stages import pt2e_stages_of
+from qdqlint.worker.backends.runtime_calls import misread_input
 from qdqlint.worker.backends.stages.comparer import StageComparer
 from qdqlint.worker.backends.stages.executor import StageExecutor
 from qdqlint.worker.backends.stages.fault_locator import FaultLocator
@@ -25,6 +26,7 @@ from qdqlint.worker.flows.graphs.pair import GraphPair
 
 _NOT_YET = "The run ended before the stages were compared."
 _TRIAL = "A trial does not compare the stages."
+_LAYOUT_UNCHECKED = "The script runs the program on another memory layout, which could not be measured: {}"
 _NESTED = "Partitions inside the branches and loops of the model are not counted, and run in PyTorch."
 
 
@@ -112,6 +114,12 @@ class _LoweringAnalysis:
         for stage in self.lowering.stages:
             self._put(comparer.completed(stage))
 
+    def check_runtime_calls(self, records: Sequence[LoweringRecord]) -> None:
+        try:
+            self._change(misread_input=misread_input(self.record, records))
+        except (NativeError, UnavailableError) as error:
+            self._note([_LAYOUT_UNCHECKED.format(error)])
+
     def _put(self, stage: Stage) -> None:
         stages = self.lowering.stages
         self._change(stages=tuple(stage if each.name == stage.name else each for each in stages))
@@ -150,6 +158,7 @@ class Lowerings:
             yield partial(each.inspect, number)
         for each in self._lowerings if self._request.depth != "output" else ():
             yield partial(each.compare, progress)
+            yield partial(each.check_runtime_calls, [other.record for other in self._lowerings])
 
     def reported(self) -> tuple[Lowering, ...]:
         indices: dict[Analysis | None, int] = {each: index for index, each in enumerate(self._analyses)}

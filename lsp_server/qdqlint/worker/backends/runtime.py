@@ -27,8 +27,14 @@ def external_data(serialized: Any) -> dict[str, bytes]:
 
 
 def load(
-    pte: bytes, method: str, inputs: Sequence[Node], backends: Iterable[str], data: Mapping[str, bytes]
+    pte: bytes,
+    method: str,
+    inputs: Sequence[Node],
+    backends: Iterable[str],
+    data: Mapping[str, bytes],
+    keeps_layout: bool = False,
 ) -> Callable[[Leaves], Leaves]:
+    """Unless it `keeps_layout`, the inputs are laid out as they were exported."""
     try:
         runtime = importlib.import_module("executorch.runtime").Runtime.get()
         importlib.import_module("executorch.kernels.quantized")
@@ -49,7 +55,9 @@ def load(
 
     # The default keeps the program alive, which its method does not.
     def execute(leaves: Leaves, program: Any = program) -> Leaves:
-        outputs = loaded.execute([laid_out(leaf, node) for leaf, node in zip(leaves, inputs, strict=True)])
+        if not keeps_layout:
+            leaves = [laid_out(leaf, node) for leaf, node in zip(leaves, inputs, strict=True)]
+        outputs = loaded.execute(leaves)
         return [output.clone() if isinstance(output, Tensor) else output for output in outputs]
 
     return execute
@@ -57,10 +65,12 @@ def load(
 
 def laid_out(value: Any, like: Node) -> Any:
     """Native code reads memory in the order that the program was exported with."""
-    if not isinstance(value, Tensor):
-        return value
+    return value.detach().clone(memory_format=layout_of(like, value)) if isinstance(value, Tensor) else value
+
+
+def layout_of(node: Node, value: Tensor) -> torch.memory_format:
+    """The one in which the program takes `value` at that input."""
     is_channels_last = value.dim() == 4 and any(
-        tuple(fake.dim_order()) == (0, 2, 3, 1) for fake in nodes.tensors_of(like)
+        tuple(fake.dim_order()) == (0, 2, 3, 1) for fake in nodes.tensors_of(node)
     )
-    layout = torch.channels_last if is_channels_last else torch.contiguous_format
-    return value.detach().clone(memory_format=layout)
+    return torch.channels_last if is_channels_last else torch.contiguous_format
