@@ -13,7 +13,9 @@ StepKind = Literal["export", "fuse", "prepare", "switch", "convert", "load", "sc
 Outcome = Literal["kept", "changed", "learned", "unchecked"]
 """`learned` is a change that the script means to make, such as training. Later steps start from it."""
 
-Reason = Literal["training-mode", "statistics", "replaced", "setting", "values", "missing-keys", "unknown"]
+Reason = Literal[
+    "training-mode", "statistics", "replaced", "setting", "values", "missing-keys", "state", "unknown"
+]
 
 
 @dataclass(frozen=True, slots=True)

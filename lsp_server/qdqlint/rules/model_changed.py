@@ -14,6 +14,7 @@ reported. Mend it before you look at single layers: no qconfig brings the lost f
 | `setting` | A setting of the layer has another value, such as a batch norm's `eps`. |
 | `values` | A weight, a buffer or a scale has other values. |
 | `missing-keys` | The checkpoint has no value for a part of the model. |
+| `state` | A buffer or an attribute that each call updates has become a constant. |
 | `unknown` | The layer gets the same input as before, and none of these holds. |
 
 Training, pruning, casts, and what your own statements do before the conversion are not reported. Before the
@@ -59,6 +60,8 @@ def _message(step: Step, change: Change) -> str:
         what, against = f"{step.call} leaves the model in training mode, which changes it", "eval mode"
     elif change.reason == "statistics":
         what = f"calibration after {what}"
+    elif change.reason == "state":
+        what = f"{what} over several calls in a row"
     elif step.kind == "load":
         what, against = "the loaded model differs from the saved one", "that"
     elif step.kind == "script":
@@ -90,6 +93,15 @@ def _reason(step: Step, change: Change) -> str:
             return f"`{change.names[0]}` of {layer} was {change.was}, and is now {change.now}"
         case "values":
             return f"{listed(change.names)} {'has' if len(change.names) == 1 else 'have'} other values"
+        case "state":
+            # `convert_fx` drops a write whose result nothing reads, even a `copy_`.
+            other_way = (
+                "" if step.call.endswith("_fx") else ", or keep it in a buffer that you write with `copy_`"
+            )
+            return (
+                f"each call updates {listed(change.names)}, but the output no longer follows that; "
+                f"pass the state in and return it{other_way}"
+            )
         case "missing-keys":
             return f"the checkpoint has no value for {listed(change.names)}, and `strict=False` hides that"
     if step.kind == "load":

@@ -10,6 +10,7 @@ from itertools import pairwise, zip_longest
 from qdqlint.report.history import Change, Outcome, Step
 from qdqlint.worker.compare.model_pair import ModelPair
 from qdqlint.worker.history import changed_layer
+from qdqlint.worker.history.carried_state import NumberedStep
 from qdqlint.worker.history.comparer import OutputComparer
 from qdqlint.worker.history.digests import differing
 from qdqlint.worker.history.lineage import StepCall
@@ -38,7 +39,7 @@ class StepsBeforeConversion:
     def __init__(self, record: ModelRecord, models: ModelPair, comparer: OutputComparer) -> None:
         self._trail, self._comparer = record, comparer
         recorded = record.lineage.steps
-        origin = recorded[0].before if recorded else record.before
+        origin = record.origin
         self.is_qat = any(each.call.kind == "prepare" and each.call.for_training for each in recorded)
         self._training_calls = [
             each.call
@@ -95,8 +96,22 @@ class StepsBeforeConversion:
         indices = [index for index, each in enumerate(self._step_stages) if each.call in self._training_calls]
         return indices[-1] if indices else None
 
+    @property
+    def origin(self) -> VersionStage:
+        return self._step_stages[0].before
+
+    def library_steps(self, converted: VersionStage) -> list[NumberedStep]:
+        """The last one is the conversion, which leads to `converted`."""
+        *earlier, last = self._step_stages
+        steps = [
+            (i, x.before, x.after)
+            for i, x in enumerate(earlier)
+            if x.call and isinstance(x.after, VersionStage)
+        ]
+        return [*steps, (len(earlier), last.before, converted)]
+
     def check(self) -> None:
-        origin = self._step_stages[0].before
+        origin = self.origin
         if self._comparer.differ(origin, self.unrounded):
             self._search()
         else:

@@ -11,7 +11,8 @@ from qdqlint.report.figures import EXACT_DB
 from qdqlint.worker.compare.outputs import OutputSums
 from qdqlint.worker.compare.tensors import Batch, Outputs, same_randomness
 from qdqlint.worker.compare.tokens import Signature, Tokens
-from qdqlint.worker.history.stages import LayerCall, ModelStage, Visit
+from qdqlint.worker.history.digests import Member
+from qdqlint.worker.history.stages import LayerCall, ModelStage, VersionStage, Visit
 
 SAME_DB = 80.0
 """Two stages this close can stand in for each other in any figure."""
@@ -66,6 +67,13 @@ class OutputComparer:
         """
         found = _sqnr_db(self._cached(stage), self._outputs(stage, self._unseeded, seed=1, visit=_jittered))
         return min(_NEVER_MATTERS_DB, (EXACT_DB if found is None else found) - _NOISE_MARGIN_DB)
+
+    def state(self, stage: VersionStage) -> list[Member]:
+        """What a call changes in the model. It costs no pass if it is asked before any comparison."""
+        with same_randomness(0, self.batch):
+            output, members = stage.run_and_state(self.batch)
+        self._cache[stage] = Tokens(self._signature, self.batch).compared(output)
+        return members
 
     def is_random(self, stage: ModelStage) -> bool:
         found = _sqnr_db(self._cached(stage), self._outputs(stage, self._unseeded, seed=1))

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from qdqlint.report import Layer
-from qdqlint.report.history import History
+from qdqlint.report.history import Change, History
 from qdqlint.worker.analysis.analysis import Analysis
 from qdqlint.worker.analysis.batch_selection import LazyBatches
 from qdqlint.worker.capture.batches import StoredBatch
@@ -20,6 +20,7 @@ from qdqlint.worker.compare.tokens import Signature
 from qdqlint.worker.flows.in_place.language_models import compared_output
 from qdqlint.worker.history.after_conversion import StepsAfterConversion
 from qdqlint.worker.history.before_conversion import StepsBeforeConversion
+from qdqlint.worker.history.carried_state import CarriedState, CarryingStage
 from qdqlint.worker.history.comparer import OutputComparer
 from qdqlint.worker.history.model_record import ModelRecord, follow, summary_of
 from qdqlint.worker.history.stages import ModelStage, PairStage, VersionStage
@@ -32,6 +33,11 @@ _NO_FLOAT_MODEL = (
 _RELOADED = (
     "The model's weights come from {}, whose float model it is compared with. The layers are measured there."
 )
+_OTHER_INSTANCE = (
+    "`{}` has other weights than the model that was quantized, so a comparison with it measures those, "
+    "and not quantization. The figures here are against the model's own float weights."
+)
+_STATE_UNCHECKED = "The model keeps state, which is not checked over calls in a row: those failed with {}."
 _LEARNED = "The script trains the converted model, or loads weights. The figures are from before that."
 
 
@@ -87,7 +93,8 @@ class Histories:
             analysis.conclude(History(is_loaded=True), (_NO_FLOAT_MODEL,))
             return
         checked = self._checked(analysis, source)
-        found = ranks.gather((checked.history, checked.notes, bool(checked.reference or checked.final)))
+        own_notes = (*checked.notes, *self._other_instance_notes(analysis))
+        found = ranks.gather((checked.history, own_notes, bool(checked.reference or checked.final)))
         history = next((each for each, _, _ in found if each.change), found[0][0])
         notes = tuple(dict.fromkeys(note for _, each, _ in found for note in each))
         if source is not analysis:
@@ -106,6 +113,13 @@ class Histories:
             if history.is_changed or history.is_loaded:
                 analysis.add_metric(lambda: map(_runnable, stages, source.captured.runnable()))
 
+    def _other_instance_notes(self, analysis: Analysis) -> tuple[str, ...]:
+        record = self._records.get(analysis)
+        if not isinstance(record, ModelRecord) or record.load or not (other := record.other_instance):
+            return ()
+        origins = (each.origin for each in self._records.values() if isinstance(each, ModelRecord))
+        return () if any(map(other.has_weights_of, origins)) else (_OTHER_INSTANCE.format(other.variable),)
+
     def _checked(self, analysis: Analysis, source: Analysis) -> _CheckedHistory:
         record, batches = self._records.get(analysis), analysis.output_batches
         if not isinstance(record, ModelRecord) or not batches:
@@ -113,31 +127,55 @@ class Histories:
         if obstacle := record.obstacle or (record.source and record.source.obstacle):
             return _CheckedHistory(notes=(_UNCHECKED.format(obstacle),))
         try:
-            return _check_steps(record, source.captured.models, batches, source.result.output.sqnr_db)
+            in_order = analysis.called or batches
+            return _check_steps(
+                record, source.captured.models, batches, in_order, source.result.output.sqnr_db
+            )
         except Exception as error:  # The user's own `forward`, on inputs that were not meant for this stage.
             return _CheckedHistory(notes=(_UNCHECKED.format(f"a stage failed with {summary_of(error)}"),))
 
 
 def _check_steps(
-    record: ModelRecord, models: ModelPair, batches: Sequence[StoredBatch], rounding_db: float | None
+    record: ModelRecord,
+    models: ModelPair,
+    batches: Sequence[StoredBatch],
+    in_order: Sequence[StoredBatch],
+    rounding_db: float | None,
 ) -> _CheckedHistory:
+    """`in_order` are batches as the script gave them, which matters to a model that keeps state."""
     assert record.source
     comparer = OutputComparer(LazyBatches(batches), models.signature, rounding_db)
     before = StepsBeforeConversion(record.source, models, comparer)
+    converted = VersionStage(record.revisions[0].version, before.eval_mode)
+    # A model that still runs its own `forward` cannot have lost its state.
+    state = comparer.state(before.origin) if converted.version.is_graph else ()
     before.check()
     after = StepsAfterConversion(record, models, before, comparer)
     after.check()
     history = History(after.change is not None, tuple(after.steps), after.change)
+    notes = (_LEARNED,) * after.has_learned
+    if state and not after.change:
+        try:
+            carried = CarriedState(before.origin, state, LazyBatches(in_order), models.signature)
+            if lost := carried.lost(before.library_steps(converted), rounding_db):
+                return _CheckedHistory(_with_change(history, lost.change), notes, lost.reference, lost.final)
+        except Exception as error:  # As for any stage, but the other checks stand.
+            notes += (_STATE_UNCHECKED.format(summary_of(error)),)
     # The pair of a flow that works in place shares what the script has changed before its first call.
     is_paired = before.reference is before.unrounded and not (
         isinstance(before.unrounded, VersionStage) and after.final
     )
-    return _CheckedHistory(
-        history, (_LEARNED,) * after.has_learned, None if is_paired else before.reference, after.final
-    )
+    return _CheckedHistory(history, notes, None if is_paired else before.reference, after.final)
+
+
+def _with_change(history: History, change: Change) -> History:
+    steps = list(history.steps)
+    steps[change.step] = dataclasses.replace(steps[change.step], outcome="changed", sqnr_db=change.sqnr_db)
+    return History(True, tuple(steps), change)
 
 
 def _runnable(stage: ModelStage, paired: Any) -> Any:
+    stage = stage.stage if isinstance(stage, CarryingStage) else stage
     return stage.module() if isinstance(stage, VersionStage) else paired
 
 

@@ -81,6 +81,14 @@ def digest_of(model: nn.Module, with_observers: bool) -> Digest:
     return dict(_entries("", model, with_observers, set()))
 
 
+def state_digest(model: nn.Module) -> Digest:
+    """Only of what a call may write to, which leaves the parameters out."""
+    tables = ((path, x) for path, module in model.named_modules() for x in (module._buffers, vars(module)))
+    return {
+        (path, name): _mark(table[name]) for path, table in tables for name in table.keys() - _BOOKKEEPING
+    }
+
+
 def _entries(
     path: str, module: nn.Module, with_observers: bool, seen: set[int]
 ) -> Iterator[tuple[Member, Hashable]]:

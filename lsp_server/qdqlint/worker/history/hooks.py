@@ -260,6 +260,7 @@ def _training(run: Listener, real: _Real, model: nn.Module, /, *args: Any, **kwa
 
 
 def _learning(run: Listener, real: _Real, /, *args: Any, **kwargs: Any) -> Any:
+    event_counts().backward_passes += 1
     checkpoints.count_as_learning()
     return real(*args, **kwargs)
 

@@ -19,6 +19,7 @@ class EventCounts:
     """Orders what happens to the run's models."""
 
     events: int = 0
+    backward_passes: int = 0
     weight_updates: int = 0
     """The backward passes so far, and the loads of weights that this run did not save."""
 

@@ -17,6 +17,7 @@ from qdqlint.worker.capture.usercode import is_user_file, location_of, stack
 from qdqlint.worker.flows.in_place.snapshots import float_and_quantized
 from qdqlint.worker.flows.in_place.spill import NoRoomError
 from qdqlint.worker.history.lineage import Lineage, StepCall, event_counts, lineage_of
+from qdqlint.worker.history.other_instances import OtherInstance, other_instance
 from qdqlint.worker.history.versions import Version
 
 _MOST_REVISIONS = 32
@@ -82,7 +83,14 @@ class ModelRecord:
         self.captured: CapturedConversion | None = None
         self.watch: Callable[[nn.Module], None] | None = None
         """Has the run take the calls of another model for calls of this one."""
+        self.other_instance: OtherInstance | None = None
+        """What the script has to compare the model with at its first call, if that has other weights."""
         self._seen: set[Hashable] = set()
+
+    @property
+    def origin(self) -> Version:
+        """The user's float model."""
+        return self.lineage.steps[0].before if self.lineage.steps else self.before
 
     def before_call(self, model: nn.Module) -> None:
         """Looks at the model once for each place that calls it, so that a long loop pays nothing."""
@@ -103,9 +111,10 @@ class ModelRecord:
         may_learn = is_called and torch.is_grad_enabled() and any(x.requires_grad for x in model.parameters())
         with run.recording(), keeping_versions(self._give_up):
             version = Version.of(model, rounds=True, like=last.version)
-            changes_results |= version is not last.version or (
-                is_called and not any(x.is_called for x in self.revisions)
-            )
+            is_first_call = is_called and not any(x.is_called for x in self.revisions)
+            changes_results |= version is not last.version or is_first_call
+            if is_first_call and not event_counts().backward_passes:  # It may be a teacher, or an average.
+                self.other_instance = other_instance(self.origin)
             switch = _latest_switch(model, after=self.convert.time)
             self.revisions.append(
                 Revision(

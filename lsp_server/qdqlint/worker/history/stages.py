@@ -15,7 +15,15 @@ from qdqlint.worker.compare.model_pair import Call, ModelPair, PassHook
 from qdqlint.worker.compare.tensors import Batch, as_float
 from qdqlint.worker.flows.graphs import ops
 from qdqlint.worker.flows.graphs.graph import input_values
-from qdqlint.worker.history.digests import Member, differing, digest_of, is_setting, joined
+from qdqlint.worker.history.digests import (
+    Digest,
+    Member,
+    differing,
+    digest_of,
+    is_setting,
+    joined,
+    state_digest,
+)
 from qdqlint.worker.history.versions import Passthrough, Version
 
 _MODE_ARGUMENTS = ("train", "training")
@@ -73,6 +81,18 @@ class VersionStage:
             elif watcher and not isinstance(module, Passthrough) and "activation_post_process" not in name:
                 watcher.watch(name, module)
         return model
+
+    def run_and_state(self, batch: Batch) -> tuple[Any, list[Member]]:
+        """The output, and the buffers and attributes that the call has changed."""
+        made: list[tuple[nn.Module, Digest]] = []
+
+        def make() -> nn.Module:
+            made[:] = [(model := self.module(), state_digest(model))]
+            return model
+
+        output = _call(make, batch)
+        ((model, before),) = made
+        return output, differing(before, state_digest(model))
 
     def state(self, batch: Batch) -> list[Member]:
         """What a call changes in the model."""

@@ -109,12 +109,16 @@ class Version:
             parent, _, child = name.rpartition(".")
             model.get_submodule(parent)._modules[child] = part.module()
         if self._state:
-            source, modules = self._state[0].module(), dict(model.named_modules())
-            for path, name in (member for member in self._state[1] if member[0] in modules):
-                own = modules[path]
-                table = next((each for each in (own._buffers, own._parameters) if name in each), vars(own))
-                table[name] = getattr(source.get_submodule(path), name, None)
+            copy_members(self._state[0].module(), model, self._state[1])
         return model
+
+
+def copy_members(source: nn.Module, model: nn.Module, members: Collection[Member]) -> None:
+    modules = dict(model.named_modules())
+    for path, name in (member for member in members if member[0] in modules):
+        own = modules[path]
+        table = next((each for each in (own._buffers, own._parameters) if name in each), vars(own))
+        table[name] = getattr(source.get_submodule(path), name, None)
 
 
 def _keep_tensors(table: dict[str, Any], path: str, digest: Digest, is_small: bool) -> None:
