@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from qdqlint.report import Error, Output
+from qdqlint.report.history import Change, History, Step
 from qdqlint.report.inventory import FloatOp, Inventory
 from tests.page.reports import LAYERS, html, run
 
@@ -35,3 +36,11 @@ def test_an_output_of_nan_is_coloured_as_an_error(show):
         return page.locator("#headline li").first.evaluate("item => getComputedStyle(item).color")
 
     assert len({colour(Output(Error(-140.0))), colour(Output()), colour(Output(Error(30.0)))}) == 3
+
+
+def test_the_step_that_changed_the_model_is_in_a_table(show):
+    steps = (Step("fuse", "fuse_modules", outcome="changed", sqnr_db=2.4),)
+    page = show(html(run(LAYERS, history=History(True, steps, Change(0, 2.4, layer="relu")))))
+    cells = page.locator("#steps tbody tr").nth(1).locator("td").all_text_contents()
+    assert cells == ["fuse_modules", "–", "changed at relu", "2.4 dB", "–"]
+    assert show(html(run(LAYERS))).is_hidden("#steps-section")

@@ -28,6 +28,8 @@ _TOLERANCES = {
     "": {"rel_tol": 0.05, "abs_tol": 1e-9},
 }
 """By the end of a field's name: about twice what other kernels change. Other integers have to be equal."""
+_FLOAT_NOISE_DB = 100
+"""Above this, two stages differ only by the order of their arithmetic, which is the CPU's."""
 _DRAWS_ALIKE = platform.machine() == "x86_64" and os.environ.get("ATEN_CPU_CAPABILITY") != "default"
 _FROM_PROBES = ("impact", "impact_share", "alone_sqnr_db", "alone_is_exact", "output_sqnr_db")
 """Without AVX2, `randn` differs in its last bits. Probes are seeded from the data, so they are others."""
@@ -50,6 +52,8 @@ def is_close(then, now, where):
         then, now = array.array("h", then), array.array("h", now)
         return math.dist(then, now) <= 0.01 * math.hypot(*then)
     if {type(then), type(now)} <= {int, float}:
+        if where.endswith("_db") and min(then, now) > _FLOAT_NOISE_DB:
+            return True
         ending = next(filter(where.endswith, _TOLERANCES))
         if ending or float in (type(then), type(now)):
             return math.isclose(then, now, **_TOLERANCES[ending])

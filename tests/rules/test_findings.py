@@ -119,8 +119,10 @@ def test_what_a_rule_finds(report_for, code, case):
     assert described(report_for(case), code) == FINDINGS[code][case]
 
 
-def test_every_rule_is_tested_here():
-    assert {*FINDINGS, "expectation-failed", "regression", "script-error"} == rules.RULES.keys()
+def test_every_rule_is_tested():
+    below = {"expectation-failed", "regression", "script-error"}
+    with_real_runs = {"model-changed", "non-finite", "calibration-mismatch"}  # In history/ and causes/.
+    assert {*FINDINGS, *below, *with_real_runs} == rules.RULES.keys()
 
 
 def test_a_healthy_model_gets_nothing_but_a_word_on_its_data(report_for):

@@ -15,7 +15,7 @@ SCRIPTS = {
             check(model, noise(4, 3, 8, 8), quantizer)
         for quantizer in (xnnpack(is_dynamic=True, is_per_channel=True), inductor(is_dynamic=True)):
             check(mlp(), noise(4, 8), quantizer)
-        dynamic = XNNPACKQuantizer().set_module_name("4", config(is_dynamic=True))
+        dynamic = XNNPACKQuantizer().set_module_name("4", config(is_dynamic=True, is_per_channel=True))
         check(model, noise(4, 3, 8, 8), ComposableQuantizer([dynamic, xnnpack()]))
         """,
     "own quantizer": """
@@ -134,7 +134,7 @@ def test_attention_that_a_quantizer_skips_is_reported(project):
         """
         layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
         check(layer, noise(2, 5, 16), inductor())
-        check(layer, noise(2, 5, 16), xnnpack(is_dynamic=True))
+        check(layer, noise(2, 5, 16), xnnpack(is_dynamic=True, is_per_channel=True))
         """,
     )
     check_outputs(project, session)

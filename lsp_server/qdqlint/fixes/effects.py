@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 
 from qdqlint.fixes import lowering_effects
@@ -116,8 +116,11 @@ def unmet_promise(fix: SetConfig, before: Conversion, after: Conversion) -> str 
 
 def _has(layer: Layer, candidate: Candidate) -> bool:
     weight, promised = layer.weight_qparams, candidate.activation
-    if candidate.weight and not (weight and weight.label == candidate.weight.label):
-        return False
+    if wanted := candidate.weight:
+        # A group that spans a whole row reads as one scale per channel.
+        as_rows = replace(wanted, granularity="per-channel", group_size=None) if wanted.group_size else wanted
+        if not weight or weight.label not in (wanted.label, as_rows.label):
+            return False
     if not candidate.changes_activations:
         return layer.quantized
     if promised is None:

@@ -14,6 +14,7 @@ from qdqlint.report.output_state import state_of
 from qdqlint.report.serialization import to_plain
 from qdqlint.rules import lowering_tables
 from qdqlint.rules.finding import place_of
+from qdqlint.rules.history_table import history_table
 from qdqlint.rules.summary import breakdown, describe_comparison, headline, loss_name, precision
 from qdqlint.session.diagnostics.view import DiagnosisView
 from qdqlint.session.record import Record
@@ -63,6 +64,7 @@ def _conversion(view: DiagnosisView, conversion: Conversion) -> Json:
         "notes": conversion.notes,
         "state": state_of(conversion.output),
         "breakdown": breakdown(conversion),
+        "steps": to_plain(history_table(conversion)),
         "loss": loss_name(conversion),
         "impactByOp": [(op, _figure(share)) for op, share in impact_by_op(conversion.layers).items()],
         "sqnr": None if state_of(conversion.output) == "not-finite" else _figure(conversion.output.sqnr_db),

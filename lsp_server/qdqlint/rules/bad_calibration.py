@@ -4,7 +4,7 @@
 
 The usual reason is a calibration loop that calls the float model. Call the model that `prepare` returned, on
 real inputs. Until then every layer looks bad, so `low-sqnr` is silent and `qdqlint fix` does not start.
-A float model whose own output is all NaN or inf is reported here too, if `non-finite` names no layer.
+A float model whose own output is all NaN or inf is reported here too.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ def check(report: Report, settings: Settings) -> Iterator[Finding]:
             cause = Cause(fault.replace(" ", "-"), _WHY[fault])
             message = f"the observers of {listed(conversion.calibration.affected)} saw {_SEEN[fault]}"
             yield Finding(CODE, "error", conversion.location, message, cause, index)
-        elif conversion.output.is_void and not any(layer.non_finite for layer in conversion.layers):
+        elif conversion.output.is_void:
             cause = Cause("not-finite", _VOID)
             message = "the float model's output is all NaN or inf"
             yield Finding(CODE, "error", conversion.location, message, cause, index)

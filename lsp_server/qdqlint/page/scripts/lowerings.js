@@ -1,6 +1,13 @@
-// Each lowering of the chosen conversion, with the tables of `qdqlint inspect`.
+// The tables of `qdqlint inspect`: the steps of the chosen conversion, and each of its lowerings.
 
 const OPEN_TABLES = 2;
+
+function showSteps(table) {
+  byId("steps-section").hidden = !table;
+  if (!table) return;
+  const { title, header, rows, text_columns } = table;
+  fill(byId("steps"), [element("p", { className: "quiet" }, title), plainTable(header, rows, text_columns)]);
+}
 
 function showLowerings(lowerings) {
   byId("lowerings-section").hidden = !lowerings.length;

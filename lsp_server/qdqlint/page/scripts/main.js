@@ -30,6 +30,7 @@ function showRun(runIndex, layerName) {
 
   showSummary(report, run);
   showFindings(findings, layersByName, chooseAndReveal);
+  showSteps(run?.steps);
   showLowerings(report.lowerings.filter((lowering) => (lowering.run ?? runIndex) === runIndex));
   document.querySelectorAll(".needs-run").forEach((part) => (part.hidden = !layers.length));
   if (!layers.length) return;
