@@ -37,8 +37,9 @@ class OnDevice(torch.Tensor):
 
 def _run(op, args, kwargs):
     tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
-    if op not in _TAKE_HOST_TENSORS and op is not aten._to_copy.default:
-        assert not any(each.is_cpu and each.dim() for each in tensors), f"{op} got tensors on two devices"
+    may_mix = op in _TAKE_HOST_TENSORS or op is aten._to_copy.default
+    if not may_mix and any(each.is_cpu and each.dim() for each in tensors):
+        raise RuntimeError(f"{op} got tensors on two devices")
     assert kwargs.get("generator") is None, f"{op} got the CPU's generator"
     host_args, host_kwargs = tree_map_only(OnDevice, lambda each: each.on_host, (args, kwargs))
     target = kwargs.get("device")

@@ -125,6 +125,12 @@ def test_a_baseline_with_other_weights_is_noted(project, old, new, is_noted):
     assert [note.split()[0] for note in notes] == ["`model`"] * is_noted
 
 
+def test_a_copy_is_no_other_baseline_where_the_float_weights_lie_on_disk(project):
+    copied(project, "baseline_has_other_weights").replace("quantize.py", "64", "8192")
+    project.replace("quantize.py", "quantized = build()", "import copy\nquantized = copy.deepcopy(model)")
+    assert project.run().notes == ()
+
+
 @LOWERS
 def test_an_input_that_the_runtime_misreads_is_reported_on_its_call(project):
     """pytorch/executorch#21837"""

@@ -30,7 +30,7 @@ class Listener(Protocol):
     def converted(self, captured: CapturedConversion) -> None: ...
 
     def used(self, changes_results: bool) -> None:
-        """The script calls, switches, saves or loads a converted model. `changes_results` if that changes results."""
+        """The script has used a converted model, which may change the results."""
 
     def postpone(self, report: Callable[[], None]) -> None:
         """A conversion has begun that the script may add to. `report` is called when the run ends."""

@@ -75,6 +75,7 @@ class OutputSums:
             if y is None or y.shape != x.shape:
                 self.mismatched.add(name)
                 continue
+            y = y.to(x.device)  # The script may have moved the model between two stages.
             if index == 0 and x.dim() == 2 and x.shape[1] > 1:
                 has_classes = x.isfinite().any(1)
                 self._agreeing += int((has_classes & (x.argmax(1) == y.argmax(1))).sum())

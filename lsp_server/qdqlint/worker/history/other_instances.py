@@ -10,7 +10,8 @@ from torch import nn
 
 from qdqlint.worker.capture.usercode import is_user_file, stack
 from qdqlint.worker.flows.in_place.shared_copies import is_plain
-from qdqlint.worker.history.digests import Checksum, Digest, checksum
+from qdqlint.worker.flows.in_place.spill import loaded
+from qdqlint.worker.history.digests import Checksum, Digest, checksum, joined
 from qdqlint.worker.history.versions import Version
 
 
@@ -22,7 +23,10 @@ class OtherInstance:
     weights: Digest
 
     def has_weights_of(self, version: Version) -> bool:
-        return any(version.digest.get(member) == mark for member, mark in self.weights.items())
+        """By the values, since a digest knows a weight that lies on disk only by its address."""
+        own = dict(version.module().named_parameters(remove_duplicate=False))
+        found = ((own.get(joined(*member)), mark) for member, mark in self.weights.items())
+        return any(weight is not None and checksum(loaded(weight)) == mark for weight, mark in found)
 
 
 def other_instance(origin: Version) -> OtherInstance | None:
