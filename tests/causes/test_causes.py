@@ -125,6 +125,7 @@ def test_saturation_under_fx(project):
 
 
 @on_x86
+@pytest.mark.system
 def test_saturation_in_eager_mode(project):
     limit = script("kernel_saturation").partition("import torch")[0]
     setup = "torch.backends.quantized.engine = 'onednn'\n"
