@@ -265,7 +265,7 @@ def test_healthy_models_get_no_finding(project):
 
 def test_state_that_a_stage_loses(project):
     """Arm's quantizer rewrites `add_` as `add`, and the buffer never changes again."""
-    analyze(
+    session = analyze(
         project,
         """
         class Model(nn.Module):
@@ -280,7 +280,10 @@ def test_state_that_a_stage_loses(project):
         spec = EthosUCompileSpec("ethos-u55-128")
         to_edge(quantized(Model(), EthosUQuantizer(spec).set_global(arm_config())))
         """,
+        "model-changed",
     )
+    history = report_of(session).conversions[0].history
+    assert (history.steps[history.change.step].call, history.change.reason) == ("prepare_pt2e", "state")
 
 
 @pytest.mark.system
