@@ -35,6 +35,9 @@ def assert_as_expected(case, found):
         assert len(message) < 2000
 
 
+@pytest.mark.parametrize(
+    "light_workers", ["warm", pytest.param("cold", marks=pytest.mark.system)], indirect=True
+)
 @pytest.mark.parametrize("name", CASES)
 def test_in_a_session(light, name):
     write(light, case := CASES[name])
