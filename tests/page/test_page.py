@@ -4,9 +4,9 @@ import dataclasses
 
 import pytest
 
-from qdqlint.fixes.search import SearchRecord, SearchStep
 from qdqlint.report import Candidate, Failure, Location, Lowering
 from qdqlint.report.lowering import Stage
+from qdqlint.session.search_record import SearchRecord, SearchStep
 from tests.page.reports import LAYERS, SCRIPT, TEXT, WEIGHT, html, layer, run
 
 pytestmark = pytest.mark.editors

@@ -52,9 +52,12 @@ def _choose_encodings() -> None:
 
 
 def _joined(words: list[str]) -> list[str]:
-    """argparse would take the value in `--torchrun --nproc-per-node=2` for a flag of ours."""
-    at = words.index("--torchrun") if "--torchrun" in words[:-1] else None
-    return words if at is None else [*words[:at], f"--torchrun={words[at + 1]}", *words[at + 2 :]]
+    """argparse would take the value in `--torchrun --nproc-per-node=2` or `--max-size -5%` for a flag."""
+    for flag in ("--torchrun", "--max-size"):
+        if flag in words[:-1]:
+            at = words.index(flag)
+            words = [*words[:at], f"{flag}={words[at + 1]}", *words[at + 2 :]]
+    return words
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -61,7 +61,7 @@ def measured_effect(fix: Fix, baseline: Report, trial: Report) -> MeasuredEffect
     before, after = baseline.conversions[fix.conversion_index], trial.conversions[fix.conversion_index]
     # Other fixes mend a mistake. They promise no qconfig, and are right whether or not the output gains.
     promised = fix if isinstance(fix, SetConfig) else SetConfig(fix.conversion_index)
-    restores = _lost_slices(after) < _lost_slices(before)
+    restores = lost_slices(after) < lost_slices(before)
     parts = [*figures_changed(before, after), *["restores the wiped-out slices"] * restores]
     parts += lowering_effects.moves(baseline, trial)
     if promised.layers and not promised.everywhere and (others := others_changed(promised, before, after)):
@@ -90,10 +90,10 @@ def _improves(before: Conversion, after: Conversion) -> bool:
     old_db, new_db = before.output.quality_db, after.output.quality_db
     if old_db is None or new_db is None:
         return not before.inputs.batches  # Without inputs, only the promise can be checked.
-    return new_db >= old_db + HELPS_DB and _lost_slices(after) <= _lost_slices(before)
+    return new_db >= old_db + HELPS_DB and lost_slices(after) <= lost_slices(before)
 
 
-def _lost_slices(conversion: Conversion) -> int:
+def lost_slices(conversion: Conversion) -> int:
     return sum(len(wiped.indices) or 1 for wiped in conversion.output.wiped)
 
 

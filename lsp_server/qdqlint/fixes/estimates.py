@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache, cached_property
 
-from qdqlint.report import Candidate, Conversion, Layer, Location, QParams, figures
+from qdqlint.planner.moves import ends_static_activations
+from qdqlint.planner.table import suffers_in_activations
+from qdqlint.report import Candidate, Conversion, Layer, Location, figures
 from qdqlint.report.figures import noise_ratio
 from qdqlint.report.layer import CUSTOM, FLOAT
 from qdqlint.report.output import Loss
@@ -17,9 +19,6 @@ from qdqlint.rules.fix_types import Keys, SetConfig
 HELPS_DB = 0.2
 _CLEARLY_DB = 3.0
 _BEST = 3
-_MATTERS = 0.2
-_DYNAMIC_COST = 0.1
-"""Choosing scales at run time, as a part of what the layer would cost in float."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,8 +29,6 @@ class EstimatedEffect:
     gain: float
     """The estimated part of the loss that goes away."""
     added_bytes: int
-    float_macs: float
-    """The compute that leaves integer arithmetic."""
 
     @property
     def remaining(self) -> float:
@@ -48,7 +45,7 @@ def ranked_candidates(layer: Layer) -> list[Candidate]:
 
     def rank(candidate: Candidate) -> tuple[bool, float, bool, float]:
         mends_the_weight = not candidate.changes_activations and _is_clearly_better(layer, candidate)
-        leads = mends_the_weight and not _suffers_in_activations(layer)
+        leads = mends_the_weight and not suffers_in_activations(layer)
         figure = candidate.local_sqnr_db if candidate.output_sqnr_db is None else candidate.output_sqnr_db
         if candidate.output_kl is not None:
             figure = figures.sqnr_db(1, candidate.output_kl)
@@ -71,15 +68,6 @@ def _is_outdone(layer: Layer, candidate: Candidate) -> bool:
 
 def _having(key: str, layers: Iterable[Layer]) -> dict[str, Candidate]:
     return {layer.fqn: found for layer in layers if (found := layer.candidate(key))}
-
-
-def _ends_static_activations(candidate: Candidate) -> bool:
-    return candidate.changes_activations and (candidate.activation is None or candidate.activation.dynamic)
-
-
-def _suffers_in_activations(layer: Layer) -> bool:
-    weight = sum(each.impact_share for each in layer.evidence if each.role == "weight")
-    return bool(layer.wipes) or weight < 1 - _MATTERS
 
 
 class Estimator:
@@ -133,7 +121,7 @@ class Estimator:
     def swap(self, layer: Layer, candidate: Candidate) -> EstimatedEffect:
         """A tensor stays quantized while any layer at either end asks for it, so its readers change too."""
         members = {layer.fqn: candidate} if layer.quantized or candidate.key == "default" else {}
-        if candidate.changes_activations and _suffers_in_activations(layer):
+        if candidate.changes_activations and suffers_in_activations(layer):
             keeps_static = candidate.activation is not None and not candidate.activation.dynamic
             for reader in map(self._layers.__getitem__, layer.readers):
                 choices = [candidate.key] if keeps_static else [candidate.key, FLOAT]
@@ -141,27 +129,12 @@ class Estimator:
                     members[reader.fqn] = found
         return self._costed(members, self._gain(layer, candidate))
 
-    def all_swaps(self) -> Iterator[EstimatedEffect]:
-        """Everything that promises a gain, for a search."""
-        for layer in self._conversion.layers:
-            for candidate in layer.candidates:
-                is_worth_trying = self._gain(layer, candidate) > 0 and not _is_outdone(layer, candidate)
-                if is_worth_trying and (estimate := self.swap(layer, candidate)).fix.layers:
-                    yield estimate
-            # The reader of a tensor that no quantized layer makes can spare it without going float.
-            members = _having("dynamic", map(self._layers.__getitem__, layer.readers))
-            if members and members.keys() == set(layer.readers) and (plain := layer.candidate(FLOAT)):
-                members |= {layer.fqn: plain} if layer.quantized else {}
-                yield self._costed(members, self._gain(layer, plain) / 2)
-        keys = dict.fromkeys(each.key for layer in self._conversion.layers for each in layer.candidates)
-        yield from filter(None, map(self.everywhere, keys))
-
     def _everywhere(self, key: str) -> EstimatedEffect | None:
         members = _having(key, filter(self._follows_global, self._conversion.layers))
         if key in (FLOAT, "default") or len(members) < 2:
             return None
         gain = sum(self._gain(self._layers[name], each) for name, each in members.items())
-        if all(map(_ends_static_activations, members.values())):
+        if all(map(ends_static_activations, members.values())):
             gain += sum(self._shares[each.fqn] or 0.0 for each in self._left_in_float_by(members))
         return self._costed(members, gain, everywhere=(key,))
 
@@ -190,9 +163,8 @@ class Estimator:
         layers = {} if everywhere else {name: (each.key,) for name, each in members.items()}
         pairs = [(self._layers[name], candidate) for name, candidate in members.items()]
         added = sum(candidate.weight_bytes - layer.weight_bytes for layer, candidate in pairs)
-        macs = sum(layer.macs * _slowdown(layer, candidate) for layer, candidate in pairs)
         fix = SetConfig(self._index, layers, everywhere, self._positions)
-        return EstimatedEffect(fix, min(gain, 1.0), added, macs)
+        return EstimatedEffect(fix, min(gain, 1.0), added)
 
     def _gain(self, layer: Layer, candidate: Candidate) -> float:
         if candidate.key == FLOAT and (share := self._shares[layer.fqn]) is not None:
@@ -214,15 +186,3 @@ class Estimator:
             return False
         override = self._conversion.overrides[layer.override]
         return override.scope == "global" and len(override.covered) > 1
-
-
-def float_part(inputs: Sequence[QParams]) -> float:
-    """What a layer with such inputs computes in float."""
-    return _DYNAMIC_COST * inputs[0].dynamic if inputs else 1.0
-
-
-def _slowdown(layer: Layer, candidate: Candidate) -> float:
-    if not candidate.changes_activations:
-        return 0.0
-    inputs = [candidate.activation] if candidate.activation else []
-    return float_part(inputs) - float_part(layer.input_qparams)

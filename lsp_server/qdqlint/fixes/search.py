@@ -1,200 +1,274 @@
-"""Looks for the cheapest set of swaps that reaches a target. Every step that it takes is a real run."""
+"""Confirms plans by trials, and corrects the estimates by what those give, until one meets the goal."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import reduce
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Protocol
 
-from qdqlint.fixes.effects import unmet_promise
-from qdqlint.fixes.estimates import HELPS_DB, EstimatedEffect, Estimator, float_part
-from qdqlint.fixes.titles import config_title
-from qdqlint.report import Conversion
-from qdqlint.report.figures import noise_ratio
+from qdqlint.fixes.effects import lost_slices, unmet_promise
+from qdqlint.fixes.estimates import HELPS_DB, Estimator
+from qdqlint.fixes.plans import fix_of, float_changes, planner_for
+from qdqlint.planner.forecast import Forecast, quality_db
+from qdqlint.planner.goal import Goal
+from qdqlint.planner.moves import weight_count
+from qdqlint.planner.plan import Plan
+from qdqlint.planner.planner import MOST_FLOAT_SHARE, SIZE_DB, free_bytes
+from qdqlint.report import Conversion, Report
 from qdqlint.report.messages import Depth
-from qdqlint.report.output import Loss
 from qdqlint.rules.fix_types import SetConfig
+from qdqlint.rules.wording import listed
 
-_ROUNDS = 14
-_TAKE_BACKS = 10
-_STEP = 0.75
-"""The part of the error to remove in one round, where the distance to the target is not known in dB."""
-_LONGEST_STEP = 0.9
-"""Estimates say little about what is left once most of the error is gone."""
-_COST_OF_AN_OVERRIDE = 0.002
-"""In whole models: of two equally cheap edits, the shorter one wins."""
-_OVERRIDES_IN_A_GLOBAL_EDIT = 3
+MOST_TRIALS = 6
+_MARGIN_DB = 0.3
+"""A plan aims this far above a target, since its estimate is not exact and other inputs differ."""
+_WORTH_A_TRIAL_DB = 0.3
+_SMALLER_BY_DB = 1.2
+"""A plan that is known to do is given up only for one that is about 3% smaller."""
+_GLOBAL_EDIT_DB = 0.4
+"""A change of the default alone is worth about 1% of the size."""
+_FAR_OFF_DB = 3.0
+_RESTORED_DB = 20.0
+_OFF_THE_BACKEND_DB = 1.5
+
+
+class Trials(Protocol):
+    """Runs the script with a fix."""
+
+    def can_write(self, fix: SetConfig) -> bool: ...
+
+    def run(self, fix: SetConfig, depth: Depth) -> Report | None:
+        """None if the edited script fails."""
+
+    def void(self, reason: str) -> None:
+        """The last trial ran, but did not do what its fix says."""
 
 
 @dataclass(frozen=True)
-class Goal:
-    """The figure that a search must reach: an SQNR of the output, or a value of a metric."""
+class Outcome:
+    """A fix with the results of its trial, or no fix with the user's own results."""
 
-    target: float
-    measure: Callable[[Conversion], float | None]
-    is_sqnr: bool = False
-    maximize: bool = True
+    fix: SetConfig
+    report: Report
+    penalty_db: float = 0.0
+    float_share: float = 0.0
+    """The part of the quantized weights that it returned to float."""
 
-    def score(self, conversion: Conversion) -> float:
-        value = self.measure(conversion)
-        return float("-inf") if value is None else value if self.maximize else -value
-
-    def loss(self, conversion: Conversion) -> Loss:
-        """What the search steers by."""
-        return "squared-error" if self.is_sqnr else conversion.output.loss
-
-    def quality_db(self, conversion: Conversion) -> float:
-        return (conversion.output.sqnr_db if self.is_sqnr else conversion.output.quality_db) or 0.0
-
-    def is_met(self, conversion: Conversion) -> bool:
-        return self.score(conversion) >= (self.target if self.maximize else -self.target)
-
-    def needed_gain(self, conversion: Conversion) -> float:
-        if not self.is_sqnr or conversion.output.sqnr_db is None:
-            return _STEP
-        return min(_LONGEST_STEP, 1 - noise_ratio(self.target + HELPS_DB - conversion.output.sqnr_db))
-
-
-@dataclass(frozen=True, slots=True)
-class SearchStep:
-    """One config that a search tried, and what it gave."""
-
-    change: str
-    """The fix's title. Empty for the config that the search started from."""
-    weight_bytes: int
-    sqnr_db: float | None
-    meets_goal: bool = False
-    chosen: bool = False
-
-
-@dataclass(frozen=True, slots=True)
-class SearchRecord:
-    """The steps of a search, stored for the page's plot of size against SQNR."""
-
-    run: int
-    """The index of the conversion."""
-    model: str
-    points: tuple[SearchStep, ...]
-    target_sqnr_db: float | None = None
-    """None where the goal was a metric."""
-    results_at: float = 0.0
-    """The `created_at` of the results that it started from."""
+    @property
+    def conversion(self) -> Conversion:
+        return self.report.conversions[self.fix.conversion_index]
 
 
 class Search:
-    """Adds swaps to one conversion's config until the goal is met, then takes back the needless ones.
+    """Looks for the fix of one conversion. `outcomes` starts with the script as it is."""
 
-    `attempt` runs a trial of a fix, and gives None if the edited script fails.
-    """
+    def __init__(self, report: Report, index: int, goal: Goal, trials: Trials) -> None:
+        self.start = report.conversions[index]
+        self.outcomes = [Outcome(SetConfig(index), report)]
+        self.goal = goal
+        self._trials = trials
+        self._trials_left = MOST_TRIALS
+        self._loss = goal.loss(self.start)
+        self._most_bytes = goal.most_bytes(self.start)
+        self._largest_miss_db = 0.0
+        self._plan_from(self.outcomes[0])
 
-    def __init__(
-        self,
-        index: int,
-        start: Conversion,
-        goal: Goal,
-        attempt: Callable[[SetConfig, Depth], Conversion | None],
-        can_edit: Callable[[SetConfig], bool],
-    ) -> None:
-        self.start = start
-        self._no_fix = SetConfig(index)
-        self._goal = goal
-        self._attempt = attempt
-        self._can_edit = can_edit
-        self._tried = [(self._no_fix, start)]
-        self._bytes, self._macs = max(start.weight_bytes, 1), max(sum(each.macs for each in start.layers), 1)
+    def _plan_from(self, base: Outcome) -> None:
+        self._base = base
+        may_shrink = self._most_bytes < base.conversion.weight_bytes
+        self.planner = planner_for(base.report, base.fix.conversion_index, self._loss, may_shrink)
+        self.forecast = Forecast(base.conversion, self._loss)
+        self._tried: set[Plan] = set()
 
     def run(self) -> None:
-        fix, now = self._tried[0]
-        taken: list[EstimatedEffect] = []
-        refuted: list[SetConfig] = []
-        most = len(now.layers)
-        for _ in range(_ROUNDS):
-            if self._goal.is_met(now) or not (swaps := self._choose(fix, now, refuted)[:most]):
+        if not self.goal.has_target:
+            self._restore_wiped_outputs()
+            self._improve(self._most_bytes)
+        elif not self.is_met(self.outcomes[0]):
+            self._reach_target()
+            if not self.is_met(self.best()):
+                self._improve(min(self._most_bytes, self._largest_size()))
+            if not self.is_met(self.best()) and self._measure_again():
+                self._reach_target()
+
+    @property
+    def runs(self) -> list[Conversion]:
+        return [each.conversion for each in self.outcomes]
+
+    def is_met(self, outcome: Outcome) -> bool:
+        return self.goal.is_met(outcome.conversion, self.runs) and self._is_real(outcome.float_share)
+
+    def best(self) -> Outcome:
+        """The best of those that meet the goal, or else the one that came nearest."""
+        met = [each for each in self.outcomes if self.is_met(each)]
+        if met and self.goal.has_target:
+            return min(met, key=self._measured_cost_db)
+        if met:
+            return max(met, key=self._merit_db)
+        real = [each for each in self.outcomes if self._is_real(each.float_share)]
+        excess = [max(0.0, each.conversion.weight_bytes - self._most_bytes) for each in real]
+        nearest = (each for each, over in zip(real, excess, strict=True) if over == min(excess))
+        return max(nearest, key=lambda each: quality_db(each.conversion, self._loss))
+
+    def _is_real(self, float_share: float) -> bool:
+        return self.goal.allows_float or float_share <= MOST_FLOAT_SHARE
+
+    def _improve(self, most_bytes: float) -> None:
+        """Tries the plans of that size, the most promising first, while one may beat the best so far."""
+        plans = self.planner.within_size(most_bytes)
+        while self._trials_left and (untried := self._untried(plans)):
+            plan = max(untried, key=self._estimated_merit_db)
+            fitting = [self._merit_db(x) for x in self.outcomes if x.conversion.weight_bytes <= most_bytes]
+            least_gain_db = _WORTH_A_TRIAL_DB * (len(self.outcomes) > 1)
+            if self._estimated_merit_db(plan) < max(fitting, default=-math.inf) + least_gain_db:
                 break
-            larger = fix.then(self._combined(swaps))
-            # Shadows are the slow part of a run, and the last step needs none.
-            may_arrive = self._goal.needed_gain(now) < _LONGEST_STEP
-            reached = self._try(larger, "output" if may_arrive else "candidates")
-            broken = [swap for swap in swaps if reached and unmet_promise(swap.fix, now, reached)]
-            if reached and not broken and self._is_progress(now, reached):
-                if may_arrive and not self._goal.is_met(reached):
-                    reached = self._try(larger, "candidates") or reached
-                fix, now, most = larger, reached, len(now.layers)
-                taken += swaps
-            elif broken or len(swaps) == 1:
-                refuted += [swap.fix for swap in broken or swaps]
-            else:
-                most = len(swaps) // 2
-        if self._goal.is_met(now):
-            self._take_back(taken)
+            if not (outcome := self._try(plan)):
+                plans = self.planner.within_size(most_bytes)
+            elif (excess := outcome.conversion.weight_bytes - most_bytes) > 0:
+                plans = self.planner.within_size(min(most_bytes, plan.bytes) - excess)
+            elif self.goal.has_target and self.is_met(outcome):
+                self._reach_target()
+                break
 
-    def best(self) -> tuple[SetConfig, Conversion]:
-        """The cheapest fix so far that meets the goal, or else the one that came nearest."""
-        if met := [each for each in self._tried if self._goal.is_met(each[1])]:
-            return min(met, key=lambda each: self._measured_cost(*each))
-        return max(self._tried, key=lambda each: self._goal.score(each[1]))
+    def _reach_target(self) -> None:
+        """Tries the cheapest plan that should do, until one does and no much cheaper one is left."""
+        misses = 0
+        while self._trials_left:
+            wanted_db = self._wanted_db() + _MARGIN_DB * (1 + misses)
+            plans = self.planner.within_loss(lambda family: self.forecast.loss_for(wanted_db, family))  # noqa: B023
+            plans += self.planner.within_size(min(self._most_bytes, free_bytes(self.start)))
+            enough = [x for x in self._untried(plans) if self.forecast.quality_db(x) >= wanted_db - 0.01]
+            if not (fitting := [plan for plan in enough if plan.bytes <= self._most_bytes]):
+                break
+            plan, best = min(fitting, key=self._estimated_cost_db), self.best()
+            if (
+                self.is_met(best)
+                and self._estimated_cost_db(plan) > self._measured_cost_db(best) - _SMALLER_BY_DB
+            ):
+                break
+            if (outcome := self._try(plan)) and not self.is_met(outcome):
+                misses += 1
 
-    def record(self, results_at: float) -> SearchRecord:
-        goal, best, steps = self._goal, self.best(), []
-        for tried in self._tried:
-            fix, result = tried
-            figures = result.weight_bytes, result.output.sqnr_db, goal.is_met(result)
-            steps.append(SearchStep(config_title(fix, self.start), *figures, chosen=tried is best))
-        index, target = self._no_fix.conversion_index, goal.target if goal.is_sqnr else None
-        return SearchRecord(index, self.start.model, tuple(dict.fromkeys(steps)), target, results_at)
+    def _wanted_db(self) -> float:
+        """The quality at which the targets are met, as seen from the run that was nearest to them."""
+        pairs = [(self.goal.shortfall_db(run, self.runs), quality_db(run, self._loss)) for run in self.runs]
+        shortfall_db, reached_db = min(pairs, key=lambda pair: abs(pair[0]))
+        return max([reached_db + shortfall_db, *(reached for short, reached in pairs if short > 0)])
 
-    def _try(self, fix: SetConfig, depth: Depth) -> Conversion | None:
-        if result := self._attempt(fix, depth):
-            self._tried.append((fix, result))
-        return result
+    def _largest_size(self) -> float:
+        """With a byte for each weight and a little more, which leaves most of them quantized."""
+        layers = self.start.layers
+        return 1.25 * sum(max(layer.weight_bytes, weight_count(layer)) for layer in layers)
 
-    def _is_progress(self, before: Conversion, after: Conversion) -> bool:
-        gains = self._goal.quality_db(after) > self._goal.quality_db(before) + 0.05
-        return gains or self._goal.is_met(after)
+    def _measure_again(self) -> bool:
+        """Estimates say little about what is left once a plan has removed most of the loss."""
+        best = self.best()
+        gain_db = quality_db(best.conversion, self._loss) - quality_db(self.start, self._loss)
+        is_in_reach = self.goal.shortfall_db(best.conversion, self.runs) < _RESTORED_DB
+        if not (is_in_reach and gain_db > _FAR_OFF_DB and self._largest_miss_db > _FAR_OFF_DB / 2):
+            return False
+        if not (report := self._trials.run(best.fix, "candidates")):
+            return False
+        self._plan_from(replace(best, report=report))
+        self._trials_left = max(self._trials_left, MOST_TRIALS // 2)
+        return True
 
-    def _choose(self, fix: SetConfig, now: Conversion, refuted: list[SetConfig]) -> list[EstimatedEffect]:
-        """Greedy by gain for cost, where gain beyond the need counts for nothing."""
-        estimator = Estimator(now, fix.conversion_index, self._goal.loss(now))
-        swaps = [swap for swap in estimator.all_swaps() if swap.fix not in refuted]
-        need = self._goal.needed_gain(now)
-        # A swap that hardly helps is not worth a line of config, even when it is free.
-        least = min(need, max((swap.gain for swap in swaps), default=0.0)) / 10
-        swaps = [swap for swap in swaps if swap.gain >= least > 0 and fix.then(swap.fix) != fix]
-        chosen: list[EstimatedEffect] = []
-        while need > 0 and swaps:
-            swap = max(swaps, key=lambda each: min(each.gain, need) / self._estimated_cost(each))
-            swaps.remove(swap)
-            if not self._can_edit(swap.fix):
-                continue
-            if swap.fix.everywhere:  # It changes what every other swap is worth.
-                return chosen or [swap]
-            chosen.append(swap)
-            need -= swap.gain
-            swaps = [each for each in swaps if each.fix.layers.keys().isdisjoint(swap.fix.layers)]
-        return chosen
+    def _restore_wiped_outputs(self) -> None:
+        """The loss hardly shows a wiped-out output, so the planner would pass it by."""
+        index = self._base.fix.conversion_index
+        estimator = Estimator(self.start, index, self._loss)
+        for layer in (each for each in self.start.layers if each.wipes):
+            for fix in (each.fix for each in estimator.for_layer(layer)):
+                if not self._trials_left:
+                    return
+                outcome = self._try(Plan(fix.everywhere, fix.layers), corrects=False)
+                if outcome and lost_slices(outcome.conversion) < lost_slices(self.start):
+                    self._plan_from(Outcome(outcome.fix, self._base.report))
+                    return
 
-    def _take_back(self, taken: list[EstimatedEffect]) -> None:
-        """Later swaps can make earlier ones needless."""
-        for swap in sorted(taken, key=lambda each: each.gain / self._estimated_cost(each))[:_TAKE_BACKS]:
-            rest = [each for each in taken if each is not swap]
-            if rest and (result := self._try(self._combined(rest), "output")) and self._goal.is_met(result):
-                taken = rest
+    def _untried(self, plans: Iterable[Plan]) -> list[Plan]:
+        base_share = self._base.float_share
+        return [x for x in plans if x not in self._tried and self._is_real(base_share + x.float_share)]
 
-    def _combined(self, swaps: list[EstimatedEffect]) -> SetConfig:
-        return reduce(SetConfig.then, (swap.fix for swap in swaps), self._no_fix)
+    def _try(self, plan: Plan, corrects: bool = True) -> Outcome | None:
+        """None if the plan cannot be had, after ruling out what is to blame."""
+        self._tried.add(plan)
+        base, own = self._base, fix_of(plan, self._base.fix.conversion_index)
+        fix = base.fix.then(own)
+        if not self._trials.can_write(fix):
+            default_alone = base.fix.then(replace(own, layers={}))
+            self._rule_out(plan, default=bool(plan.default) and not self._trials.can_write(default_alone))
+            return None
+        self._trials_left -= 1
+        if not (report := self._trials.run(fix, "output")):
+            self._rule_out(plan, default=not plan.exceptions)
+            return None
+        result = report.conversions[fix.conversion_index]
+        if self._is_void(plan, fix, result):
+            return None
+        returned = set(float_changes(fix, self.start, result).asked)
+        counts = {layer.fqn: weight_count(layer) for layer in self.start.layers}
+        share = sum(counts[name] for name in returned) / max(1, sum(counts.values()))
+        off_the_backend = max(0, _not_delegated(report) - _not_delegated(self.outcomes[0].report))
+        penalty_db = base.penalty_db + plan.penalty_db + _OFF_THE_BACKEND_DB * off_the_backend
+        self.outcomes.append(Outcome(fix, report, penalty_db, share))
+        if corrects:
+            error_db = self.forecast.correct(plan, quality_db(result, self._loss))
+            self._largest_miss_db = max(self._largest_miss_db, abs(error_db))
+        return self.outcomes[-1]
 
-    def _estimated_cost(self, swap: EstimatedEffect) -> float:
-        return self._cost(swap.fix, swap.added_bytes, swap.float_macs)
+    def _is_void(self, plan: Plan, fix: SetConfig, result: Conversion) -> bool:
+        changes = float_changes(fix, self.start, result)
+        if wrong := changes.unasked or changes.quantized:
+            verb = "to float" if changes.unasked else "out of float"
+            self._trials.void(f"the edit moves {listed(wrong)} {verb} unasked")
+            named = {name: plan.exceptions[name] for name in wrong if name in plan.exceptions}
+            self._rule_out(
+                replace(plan, exceptions=named or plan.exceptions), bool(plan.default and not named)
+            )
+        elif reason := unmet_promise(fix, self.start, result):
+            self._trials.void(reason)
+            singles = {name: replace(fix, layers={name: keys}) for name, keys in plan.exceptions.items()}
+            broken = {
+                x: plan.exceptions[x] for x, one in singles.items() if unmet_promise(one, self.start, result)
+            }
+            self._rule_out(replace(plan, exceptions=broken), default=not broken)
+        else:
+            return False
+        return True
 
-    def _measured_cost(self, fix: SetConfig, result: Conversion) -> float:
-        after = result.layers_by_name()
-        pairs = ((layer, after.get(layer.fqn, layer)) for layer in self.start.layers)
-        float_macs = sum(
-            old.macs * (float_part(new.input_qparams) - float_part(old.input_qparams)) for old, new in pairs
-        )
-        return self._cost(fix, result.weight_bytes - self.start.weight_bytes, float_macs)
+    def _rule_out(self, plan: Plan, default: bool) -> None:
+        if default:
+            self.planner.ban((None, key) for key in plan.default[:1])
+        else:
+            self.planner.ban((name, keys[0]) for name, keys in plan.exceptions.items())
 
-    def _cost(self, fix: SetConfig, added_bytes: int, float_macs: float) -> float:
-        """Added bytes and compute left in float, each as a part of the whole model's."""
-        length = (len(fix.layers) + _OVERRIDES_IN_A_GLOBAL_EDIT * len(fix.everywhere)) * _COST_OF_AN_OVERRIDE
-        return max(added_bytes, 0) / self._bytes + max(float_macs, 0) / self._macs + length
+    def _merit_db(self, outcome: Outcome) -> float:
+        """A fix has to gain a little to be worth making."""
+        result, is_start = outcome.conversion, outcome is self.outcomes[0]
+        wiped_db = _RESTORED_DB * bool(lost_slices(result))
+        return quality_db(result, self._loss) - outcome.penalty_db - wiped_db + HELPS_DB * is_start
+
+    def _estimated_merit_db(self, plan: Plan) -> float:
+        wiped_db = _RESTORED_DB * all(map(lost_slices, self.runs))
+        return self.forecast.quality_db(plan) - self._base.penalty_db - plan.penalty_db - wiped_db
+
+    def _measured_cost_db(self, outcome: Outcome) -> float:
+        return self._cost_db(outcome.conversion.weight_bytes, outcome.penalty_db, bool(outcome.fix.layers))
+
+    def _estimated_cost_db(self, plan: Plan) -> float:
+        has_exceptions = bool(plan.exceptions or self._base.fix.layers)
+        return self._cost_db(plan.bytes, self._base.penalty_db + plan.penalty_db, has_exceptions)
+
+    def _cost_db(self, size: int, penalty_db: float, has_exceptions: bool) -> float:
+        """Bytes up to the free size only break ties, and a plan gets no credit for shrinking the model."""
+        present = max(self.start.weight_bytes, 1)
+        paid, free = max(0, size - free_bytes(self.start)) / present, abs(size - present) / present
+        return SIZE_DB * paid + 0.1 * free + penalty_db + _GLOBAL_EDIT_DB * has_exceptions
+
+
+def _not_delegated(report: Report) -> int:
+    """The layers that some backend leaves to the portable kernels."""
+    delegations = (each.delegation for each in report.lowerings if each.delegation)
+    return len({op.site.layer for each in delegations for op in each.rejected})

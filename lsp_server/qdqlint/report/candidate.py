@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from qdqlint.report.figures import QParams
+from qdqlint.report.losses import Losses
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,3 +32,5 @@ class Candidate:
     """The layer's weights that the config has to name, since the library knows no such layer."""
     setup: str | None = None
     """A call of one of the model's methods, without which it cannot run with this config."""
+    ratios: Losses = field(default_factory=Losses)
+    """The layer's loss with this config over its loss now, on the batches that plans are chosen on."""

@@ -14,6 +14,7 @@ from qdqlint.report.layer import Layer
 from qdqlint.report.location import Location
 from qdqlint.report.lowering import Lowering
 from qdqlint.report.output import Output
+from qdqlint.report.sample import Sample
 
 Scope = Literal["global", "name", "regex", "type", "operator", "nodes", "filter"]
 
@@ -105,6 +106,8 @@ class Conversion:
     """Of the float model's output, once all batches are compared."""
     history: History = field(default_factory=History)
     inventory: Inventory = field(default_factory=Inventory)
+    samples: tuple[Sample, ...] = ()
+    """Of all batches that the output was compared on, which may be more than the headline's."""
 
     @property
     def name(self) -> str:

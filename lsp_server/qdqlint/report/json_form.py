@@ -11,7 +11,10 @@ from qdqlint.report.output_state import state_of
 from qdqlint.report.serialization import plain_writer
 
 SCHEMA = 1
-_INTERNAL = ("tree", "call_end", "override", "beaten_by", "call_orders", "distribution", "fingerprint")
+_INTERNAL = (
+    *("tree", "call_end", "override", "beaten_by", "call_orders", "distribution", "fingerprint"),
+    *("formats", "ratios", "planning_losses", "input_group", "samples"),
+)
 _strict = plain_writer(omitted=_INTERNAL, only_finite=True)
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from qdqlint.report.candidate import Candidate
 from qdqlint.report.distribution import Distribution
 from qdqlint.report.figures import Error, QParams
 from qdqlint.report.location import Location
+from qdqlint.report.losses import Losses
 from qdqlint.report.output import WipedSlices
 
 Role = Literal["input", "weight", "output"]
@@ -143,6 +144,8 @@ class Layer:
     weight_qparams: QParams | None = None
     output_qparams: QParams | None = None
     weight_bytes: int = 0
+    weight_count: int = 0
+    """The number of its quantized weights."""
     macs: int = 0
     """Multiply-accumulates over the compared batches."""
 
@@ -155,6 +158,8 @@ class Layer:
     alone_kl: float | None = None
     """The same as a KL divergence, for a language model."""
     alone_is_exact: bool = False
+    planning_losses: Losses = field(default_factory=Losses)
+    """What the layer alone does to the output, summed over the batches that plans are chosen on."""
     wipes: tuple[WipedSlices, ...] = ()
     evidence: tuple[Evidence, ...] = ()
     input_peaks: tuple[float, ...] = ()
@@ -173,6 +178,10 @@ class Layer:
     fusible: tuple[str, ...] = ()
     """The modules that could be fused into it: a batch norm, and perhaps a ReLU."""
     candidates: tuple[Candidate, ...] = ()
+    formats: tuple[Candidate, ...] = ()
+    """More candidates for the weight, for the planner alone. Of their figures, only size and ratios hold."""
+    input_group: str | None = None
+    """The first of the sibling linear layers that read this one's input, which a runtime fuses."""
 
     readers: tuple[str, ...] = ()
     """Layers that would go on quantizing this one's output if it stopped doing so itself."""
@@ -204,4 +213,4 @@ class Layer:
         return self.local_sqnr_db if self.local else self.weight_sqnr_db
 
     def candidate(self, key: str) -> Candidate | None:
-        return next((candidate for candidate in self.candidates if candidate.key == key), None)
+        return next((each for each in (*self.candidates, *self.formats) if each.key == key), None)

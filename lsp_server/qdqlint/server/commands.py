@@ -76,6 +76,8 @@ def fix(ls: Server, *arguments: Any) -> None:
     sqnr_db, metric = (*arguments[1:3], None, None)[:2]
     if not all(target is None or type(target) in (int, float) for target in (sqnr_db, metric)):
         raise JsonRpcInvalidParams("A target must be a number.")
+    if sqnr_db is None and metric is None:
+        sqnr_db = script.session.settings.sqnr_threshold_db
     session, loop = script.session, asyncio.get_running_loop()
     scheduling.publish_results(ls, script)
 

@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from qdqlint.fixes.search import SearchRecord
 from qdqlint.report import Report
 from qdqlint.report.messages import Allowlist, Milestone, RunMetadata
 from qdqlint.report.stamps import digest, has_changed, link_stamp
@@ -14,6 +13,7 @@ from qdqlint.session.disk import Texts, on_disk
 from qdqlint.session.freshness.conditions import Conditions
 from qdqlint.session.freshness.ignored import IgnoredChanges
 from qdqlint.session.freshness.project_fingerprint import ProjectFingerprint, is_among
+from qdqlint.session.search_record import SearchRecord
 from qdqlint.source.anchors import anchors
 from qdqlint.source.entry_points import conversion_lines
 from qdqlint.source.text import parsed

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from qdqlint.fixes.search import SearchRecord
 from qdqlint.report import Failure, Report
 from qdqlint.report.messages import Request, Results, RunMetadata, Until
 from qdqlint.report.scratch import with_scratch
@@ -25,6 +24,7 @@ from qdqlint.session.recorder import Recorder
 from qdqlint.session.remote import copies, paths
 from qdqlint.session.remote.launcher import is_a_rank, launcher_of
 from qdqlint.session.request import request_for
+from qdqlint.session.search_record import SearchRecord
 from qdqlint.session.target import Target, environment, interpreter
 from qdqlint.session.workers import RunCallbacks, Workers
 from qdqlint.settings import Settings, project_root

@@ -17,6 +17,7 @@ from qdqlint.report.messages import MEASURES, Depth, MeasureSettings
 from qdqlint.report.size_limits import MOST_LAYERS
 from qdqlint.worker.analysis.batch_selection import BatchSelection, LazyBatches, own_share
 from qdqlint.worker.analysis.evidence import with_evidence
+from qdqlint.worker.analysis.holdout import marked_samples, planning_seeds
 from qdqlint.worker.analysis.inventory import with_inventory
 from qdqlint.worker.analysis.random_inputs import is_noise, repeats_tokens
 from qdqlint.worker.capture.batches import BatchStore, StoredBatch
@@ -84,6 +85,9 @@ class Analysis:
         self._called: list[StoredBatch] | None = None
         """This rank's share of the script's calls, where those are not just the measured batches."""
         self._inputs = Inputs("script")
+        self._calibrated: set[int] = set()
+        self._planning: frozenset[int] = frozenset()
+        """Like `_calibrated`, the seeds of such batches on all ranks, once the analysis has finished."""
         self._finished = False
         measures = () if depth == "output" else measuring.measures
         self._measurement = Measurement(captured.models, 1, measures, memory_limit_mb)
@@ -152,6 +156,7 @@ class Analysis:
         self._add_waiting(planned=sum(self.ranks.gather(len(self._waiting) + len(self._added))))
         self._choose_output_batches()
         self._merge_ranks()
+        self._divide_batches()
         self._progress("Confirming the worst layers", None)
         self._measurement.confirm(self.batches)
         self._update()
@@ -166,6 +171,17 @@ class Analysis:
         called, measured = on_all_ranks(self.called), on_all_ranks(self._added.values())
         if called and called != measured:
             self._called = own_share(self.called, self.ranks)
+
+    def _divide_batches(self) -> None:
+        own = [_seed_of(each) for each in (*self._added.values(), *self.called) if self._is_calibrated(each)]
+        self._calibrated = set().union(*self.ranks.gather(own))
+        on_noise = any(self.ranks.gather(self._is_on_noise()))
+        self._planning = planning_seeds(self._measurement.samples(), self._calibrated, on_noise)
+
+    def _is_on_noise(self) -> bool:
+        sample = self._selection.shuffled or list(self._added.values())
+        used = [each.load() for each in sample[:_JUDGED_FOR_NOISE]] if self._described.calibration else []
+        return bool(used) and is_noise(used) and not any(map(repeats_tokens, used))
 
     def forget_figures(self, inputs_of: Analysis) -> None:
         """A checkpoint has replaced the weights and the scales that were measured."""
@@ -201,8 +217,10 @@ class Analysis:
         if new.total:
             kept = {name: getattr(old, name) for name in _OF_THE_CONVERSION}
             history = dataclasses.replace(self.result.history, called_batches=count * bool(self.called))
+            earlier = self._measurement.samples() if models is self.captured.models else {}
+            samples = marked_samples(earlier | measurement.samples(), self._planning, self._calibrated)
             self.result = dataclasses.replace(
-                self.result, output=dataclasses.replace(new, **kept), history=history
+                self.result, output=dataclasses.replace(new, **kept), history=history, samples=samples
             )
 
     def _agree_on_the_model(self) -> None:
@@ -245,10 +263,7 @@ class Analysis:
     def _update(self) -> None:
         calibration = self._described.calibration
         if calibration:
-            sample = self._selection.shuffled or list(self._added.values())
-            used = [each.load() for each in sample[:_JUDGED_FOR_NOISE]]
-            noise = is_noise(used) and not any(map(repeats_tokens, used))
-            calibration = dataclasses.replace(calibration, noise=noise)
+            calibration = dataclasses.replace(calibration, noise=self._is_on_noise())
         notes = [*self._described.notes, *self._measurement.notes(), *self._qat.notes()]
         if left_out := [each for each in MEASURES if each not in self._measuring.measures]:
             notes.append(f"The `measures` setting leaves out: {', '.join(left_out)}.")
@@ -257,7 +272,8 @@ class Analysis:
         self.result = dataclasses.replace(
             self._described,
             output=self._qat.attach(self._measurement.output()),
-            layers=self._measurement.layers(),
+            layers=self._measurement.layers(self._planning),
+            samples=marked_samples(self._measurement.samples(), self._planning, self._calibrated),
             calibration=calibration,
             inputs=self._inputs,
             notes=tuple(notes),

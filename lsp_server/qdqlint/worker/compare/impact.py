@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -114,10 +114,11 @@ class Impact:
         if reason := self.failure or other.failure:
             self.fail(reason)
 
-    def energy(self, layer: int) -> float | None:
+    def energy(self, layer: int, seeds: Collection[int] | None = None) -> float | None:
         """None for a layer that makes noise which neither a gradient nor an exact run has followed."""
         factor = self.corrections.get(layer, 1.0)
-        energy = sum(self.results.get(each, factor * self.estimates[each]) for each in self.runs_of(layer))
+        runs = self.runs_of(layer) if seeds is None else [(layer, seed) for seed in seeds]
+        energy = sum(self.results.get(each, factor * self.estimates[each]) for each in runs)
         is_unmeasured = layer in self.noisy and not self.is_exact(layer) and not 0 < energy < math.inf
         return None if is_unmeasured else energy
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from typing import get_args
 
@@ -12,8 +12,10 @@ import torch
 from qdqlint.report import Layer, Output, WipedSlices
 from qdqlint.report.figures import sqnr_db
 from qdqlint.report.fingerprint import Fingerprint
+from qdqlint.report.losses import Losses
 from qdqlint.report.messages import MEASURES, Measure
 from qdqlint.report.output import Loss
+from qdqlint.report.sample import Sample
 from qdqlint.worker.compare.causality import is_causal
 from qdqlint.worker.compare.impact import Impact
 from qdqlint.worker.compare.impact_verifier import ImpactVerifier
@@ -99,7 +101,7 @@ class Measurement:
             models.signature.is_causal = is_causal(models, batch, seed, logits, reference[logits])
         with torch.no_grad(), same_randomness(seed, batch):
             quantized = tokens.compared(models.run_quantized(batch, hook.quantized_call))
-            totals.outputs.add(reference, quantized, tokens)
+            totals.samples[seed] = totals.outputs.add(reference, quantized, tokens)
         del quantized
         hook.transfers.finish()
         totals.batches += 1
@@ -167,7 +169,11 @@ class Measurement:
     def fingerprint(self) -> Fingerprint:
         return self._totals.outputs.fingerprint()
 
-    def layers(self) -> tuple[Layer, ...]:
+    def samples(self) -> dict[int, list[Sample]]:
+        return self._totals.samples
+
+    def layers(self, planning: Collection[int] = ()) -> tuple[Layer, ...]:
+        """`planning` has the seeds of the batches that plans are chosen on."""
         described, totals, impact = self._models.layers, self._totals, self._impact
         signal, has_impact = totals.outputs.total.signal, self._has_impact
         shares = impact.shares(len(described)) if has_impact else [None] * len(described)
@@ -176,8 +182,13 @@ class Measurement:
         def measured(index: int, layer: Layer, sums: LayerSums) -> Layer:
             alone = self._impacts["squared-error"].energy(index) if has_impact else None
             divergence = impact.energy(index) if has_impact and totals.outputs.loss == "kl" else None
+            squared, kl = (self._impacts[loss].energy(index, planning) for loss in get_args(Loss))
             return dataclasses.replace(
                 layer,
+                weight_count=sums.weight.count,
+                planning_losses=Losses(
+                    None if alone is None else squared, None if divergence is None else kl
+                ),
                 local=sums.local.error(),
                 propagated=sums.propagated.error() if self.takes("propagated") else None,
                 weight=sums.weight.error(),

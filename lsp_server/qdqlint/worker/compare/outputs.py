@@ -14,9 +14,11 @@ from qdqlint.report import Output, WipedSlices
 from qdqlint.report.figures import sqnr_db
 from qdqlint.report.fingerprint import Fingerprint
 from qdqlint.report.output import Loss
+from qdqlint.report.sample import Sample
 from qdqlint.worker.compare.devices import in_float64
 from qdqlint.worker.compare.masks import masked_positions
 from qdqlint.worker.compare.predictions import PredictionSums
+from qdqlint.worker.compare.samples import RowSums
 from qdqlint.worker.compare.statistics import ErrorSums, sampled
 from qdqlint.worker.compare.tokens import Tokens
 
@@ -63,9 +65,10 @@ class OutputSums:
 
     def add(
         self, reference: Mapping[str, Tensor], other: Mapping[str, Tensor], tokens: Tokens | None = None
-    ) -> None:
+    ) -> list[Sample]:
         """The outputs are those that `tokens.compared` gives. With `tokens`, predictions are compared too."""
         counted, logits = counted_positions(reference), tokens and tokens.logits_among(reference)
+        rows = RowSums(next(iter(reference.values()))) if self._is_detailed and reference else None
         self._batches += 1
         self.has_padding |= bool(tokens and tokens.has_padding)
         for index, (name, x) in enumerate(reference.items()):
@@ -78,16 +81,24 @@ class OutputSums:
             y = y.to(x.device)  # The script may have moved the model between two stages.
             if index == 0 and x.dim() == 2 and x.shape[1] > 1:
                 has_classes = x.isfinite().any(1)
-                self._agreeing += int((has_classes & (x.argmax(1) == y.argmax(1))).sum())
+                agreeing = has_classes & (x.argmax(1) == y.argmax(1))
+                self._agreeing += int(agreeing.sum())
                 self._classified += int(has_classes.sum())
+                if rows and name != logits:
+                    rows.add_predictions(has_classes, agreeing)
             self._parts[name].add(x, y, may_hold_masks=name in counted)
             if tokens and name == logits:
-                self.predictions.add(x, y, tokens.targets(x))
+                by_position = self.predictions.add(x, y, tokens.targets(x))
+                if rows:
+                    rows.add_predictions(*by_position)
             if name in counted:
                 self.masked.add(name)
                 x, y = x.where(counted[name], 0), y.where(counted[name], 0)
             if self._is_detailed and x.dim() > 1:
                 self._add_slices(name, x.float(), y.float())
+            if rows:
+                rows.add_error(x, y)
+        return rows.samples() if rows else []
 
     def _add_slices(self, name: str, x: Tensor, y: Tensor) -> None:
         # One term at a time: a language model's logits are its largest tensor.

@@ -30,14 +30,18 @@ class PredictionSums:
     float_surprisal: float = 0.0
     surprisal: float = 0.0
 
-    def add(self, reference: Tensor, other: Tensor, targets: Tensor | None = None) -> None:
-        """Takes the logits of both models. A position counts unless all its reference logits are masked."""
+    def add(self, reference: Tensor, other: Tensor, targets: Tensor | None = None) -> Tensor:
+        """Takes the logits of both models. A position counts unless all its reference logits are masked.
+
+        Returns three rows over the positions: whether each counts, whether it agrees, and its divergence.
+        """
         rows = max(1, _LOGITS_AT_ONCE // reference.shape[-1])
         if targets is None:
             targets = torch.full(reference.shape[:-1], -1, device=reference.device)
         chunks = (each.detach().flatten(0, -2).split(rows) for each in (reference, other, targets[..., None]))
-        sums = torch.stack(list(map(_sums_of, *chunks))).sum(0)
-        self.merge(PredictionSums(1, *sums.tolist()))
+        terms = torch.cat(list(map(_terms_of, *chunks)), dim=1)
+        self.merge(PredictionSums(1, *terms.sum(1).tolist()))
+        return terms[:3]
 
     def merge(self, other: PredictionSums) -> None:
         for name, value in vars(other).items():
@@ -64,12 +68,12 @@ def total_divergence(reference: Tensor, other: Tensor) -> float:
     return sums.divergence
 
 
-def _sums_of(reference: Tensor, other: Tensor, targets: Tensor) -> Tensor:
+def _terms_of(reference: Tensor, other: Tensor, targets: Tensor) -> Tensor:
     p, q = (in_float64(logits).log_softmax(1) for logits in (reference, other))
     (likeliest, token), targets = p.max(1), targets.to(p.device)
     is_real = likeliest.isfinite()
     agreeing = is_real & (token == q.argmax(1))
-    divergence = (p - q).mul_(p.exp()).where(p.isfinite(), 0).sum().clamp(min=0)
+    divergence = (p - q).mul_(p.exp()).where(p.isfinite(), 0).sum(1).clamp(min=0)
     is_known = is_real & (targets[:, 0] >= 0)
-    surprisals = (-each.gather(1, targets.clamp(min=0))[:, 0].where(is_known, 0).sum() for each in (p, q))
-    return torch.stack([is_real.sum(), agreeing.sum(), divergence, is_known.sum(), *surprisals])
+    surprisals = (-each.gather(1, targets.clamp(min=0))[:, 0].where(is_known, 0) for each in (p, q))
+    return torch.stack([is_real, agreeing, divergence, is_known, *surprisals])

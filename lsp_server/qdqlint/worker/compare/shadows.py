@@ -14,6 +14,7 @@ from torch.autograd.graph import GradientEdge
 
 from qdqlint.report import Candidate, Layer, Output
 from qdqlint.report.figures import noise_ratio, sqnr_db
+from qdqlint.report.losses import Losses
 from qdqlint.report.output import Loss
 from qdqlint.report.shares import impact_shares
 from qdqlint.worker.compare.model_pair import Call, ModelPair, PassHook, Shadow, Shadows
@@ -162,15 +163,18 @@ class ShadowRun:
     ) -> Candidate:
         now, then = self._sums[index, None], self._sums[index, shadow.candidate.key]
 
-        def estimate(loss: Loss, whole: float | None, share: float | None) -> float | None:
-            """The layer's share of the loss changes by the ratio that the probes show."""
+        def ratio(loss: Loss) -> float | None:
             # Clipping that takes most of the signal is no small error, whatever a gradient makes of it.
             is_small = then.local.noise <= max(now.local.noise, _SMALL * then.local.signal)
             is_linear = now.impact[loss] > 0 and is_small
             before, after = (each.impact[loss] if is_linear else each.local.noise for each in (now, then))
-            if whole is None or share is None or not (before > 0 and math.isfinite(after)):
+            return after / before if before > 0 and math.isfinite(after) else None
+
+        def estimate(loss: Loss, whole: float | None, share: float | None) -> float | None:
+            """The layer's share of the loss changes by the ratio that the probes show."""
+            if whole is None or share is None or (change := ratio(loss)) is None:
                 return None
-            return whole * max(1 - share * (1 - after / before), 1e-6)
+            return whole * max(1 - share * (1 - change), 1e-6)
 
         noise = None if output.sqnr_db is None else noise_ratio(output.sqnr_db)
         noise = estimate("squared-error", noise, squared_share)
@@ -179,5 +183,6 @@ class ShadowRun:
             local_sqnr_db=sqnr_db(then.local.signal, then.local.noise),
             output_sqnr_db=None if noise is None else sqnr_db(1, noise),
             output_kl=estimate("kl", output.kl_divergence, layer.impact) if output.loss == "kl" else None,
+            ratios=Losses(ratio("squared-error"), ratio("kl") if output.loss == "kl" else None),
             loss=then.loss / then.losses if then.losses else None,
         )

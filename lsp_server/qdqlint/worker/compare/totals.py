@@ -12,6 +12,7 @@ from torch import Tensor
 from qdqlint.report import Layer
 from qdqlint.report.layer import Role
 from qdqlint.report.messages import Measure
+from qdqlint.report.sample import Sample
 from qdqlint.worker.compare.layer_sums import LayerSums
 from qdqlint.worker.compare.model_pair import Call, PassHook, Site, Weight
 from qdqlint.worker.compare.outputs import OutputSums
@@ -29,6 +30,8 @@ class Totals:
     def __init__(self, layers: Sequence[Layer]) -> None:
         self.batches = 0
         self.outputs = OutputSums()
+        self.samples: dict[int, list[Sample]] = {}
+        """By the seed of their batch."""
         self.layers = list(map(LayerSums, layers))
         self.ranges: dict[Site, SiteRanges] = {}
         self.has_unlike_ranks = False
@@ -58,6 +61,7 @@ class Totals:
         self.has_unlike_ranks |= any(theirs.qparams != ours.qparams for theirs, ours in own_sites.items())
         self.batches += other.batches
         self.outputs.merge(other.outputs)
+        self.samples |= other.samples
         for sums, others in zip(self.layers, other.layers, strict=True):
             sums.merge(others, own_sites)
         for site, ranges in other.ranges.items():

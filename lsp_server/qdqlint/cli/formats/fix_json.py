@@ -1,0 +1,75 @@
+"""`qdqlint fix --format json`."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import os
+from typing import Any
+
+from qdqlint.fixes.curve import curve_of
+from qdqlint.fixes.search import Outcome, Search
+from qdqlint.fixes.titles import config_title
+from qdqlint.fixes.verdict import float_layers, verdict_of
+from qdqlint.planner.goal import agreement
+from qdqlint.planner.size_limit import average_bits
+from qdqlint.report.json_form import SCHEMA
+from qdqlint.report.serialization import plain_writer
+from qdqlint.session.fixing.fixer import FixResult
+from qdqlint.source.edits import FileEdit
+
+_strict = plain_writer(only_finite=True)
+
+
+def render(result: FixResult, is_written: bool) -> str:
+    document = {
+        "schema": SCHEMA,
+        "reached": result.reached,
+        "written": is_written,
+        "summary": result.summary,
+        "runs": [_run(search) for search in result.searches],
+        "edits": [{"path": edit.path, "diff": _diff(edit)} for edit in result.edits],
+    }
+    return json.dumps(_strict(document), allow_nan=False)
+
+
+def _run(search: Search) -> dict[str, Any]:
+    best = search.best()
+    return {
+        "name": search.start.name,
+        "reached": search.is_met(best),
+        "title": config_title(best.fix, search.start) or None,
+        "default": best.fix.everywhere,
+        "exceptions": dict(best.fix.layers),
+        "max_bytes": search.goal.most_bytes(search.start),
+        "before": _model(search.outcomes[0], search),
+        "after": _model(best, search),
+        "curve": curve_of(search),
+    }
+
+
+def _model(outcome: Outcome, search: Search) -> dict[str, Any]:
+    conversion = outcome.conversion
+    lowerings = (each for each in outcome.report.lowerings if each.run == outcome.fix.conversion_index)
+    return {
+        "packed_bytes": conversion.weight_bytes,
+        "saved_bytes": conversion.inventory.saved_bytes,
+        "bits": average_bits(conversion, search.start),
+        "sqnr_db": conversion.output.sqnr_db,
+        "kl_divergence": conversion.output.kl_divergence,
+        "agreement": agreement(conversion.output),
+        "metric": conversion.output.quantized_metric,
+        "held_back": verdict_of(conversion),
+        "float_layers": float_layers(conversion),
+        "delegation": [
+            {"name": each.name, "delegated": found.delegated, "not_delegated": found.not_delegated}
+            for each in lowerings
+            if (found := each.delegation)
+        ],
+    }
+
+
+def _diff(edit: FileEdit) -> str:
+    name = os.path.relpath(edit.path)
+    before, after = (text.splitlines(keepends=True) for text in (edit.source.text, edit.after))
+    return "".join(difflib.unified_diff(before, after, f"a/{name}", f"b/{name}"))

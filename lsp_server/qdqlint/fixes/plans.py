@@ -1,0 +1,53 @@
+"""Connects the planner to the user's library: what it can express, and a plan as a fix."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from qdqlint.fixes.dialects.registry import dialect_of
+from qdqlint.planner.moves import Library, is_float
+from qdqlint.planner.plan import Plan
+from qdqlint.planner.planner import Planner
+from qdqlint.report import Conversion, Report
+from qdqlint.report.output import Loss
+from qdqlint.rules.fix_types import SetConfig
+
+
+def planner_for(report: Report, index: int, loss: Loss, may_shrink: bool = False) -> Planner:
+    conversion = report.conversions[index]
+    dialect = dialect_of(conversion)
+    is_lowered = any(each.run == index and each.backend == "XNNPACK" for each in report.lowerings)
+    library = Library(
+        lambda key: not dialect or dialect.is_whole_config(key, conversion),
+        is_lowered or any(each.dialect == "xnnpack" for each in conversion.overrides),
+    )
+    return Planner(conversion, loss, library, may_shrink)
+
+
+def fix_of(plan: Plan, index: int) -> SetConfig:
+    return SetConfig(index, plan.exceptions, plan.default)
+
+
+@dataclass(frozen=True)
+class FloatChanges:
+    """The layers with a weight that a fix has moved into float, or out of it."""
+
+    asked: list[str]
+    unasked: list[str]
+    quantized: list[str]
+    """They were in float, and the fix does not name them."""
+
+
+def float_changes(fix: SetConfig, before: Conversion, after: Conversion) -> FloatChanges:
+    new, changes = after.layers_by_name(), FloatChanges([], [], [])
+    for layer in (each for each in before.layers if each.weight_bytes):
+        was_float = is_float(layer.weight_qparams)
+        if was_float == (layer.fqn not in new or is_float(new[layer.fqn].weight_qparams)):
+            continue
+        if was_float:
+            changes.quantized.extend([layer.fqn] * (layer.fqn not in fix.layers))
+            continue
+        candidates = filter(None, map(layer.candidate, (*fix.everywhere, *fix.layers.get(layer.fqn, ()))))
+        is_asked = any(is_float(candidate.weight) for candidate in candidates)
+        (changes.asked if is_asked else changes.unasked).append(layer.fqn)
+    return changes

@@ -1,0 +1,146 @@
+"""What is said of a search's result: its figures, how sure they are, and what it costs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from qdqlint.fixes.effects import figures_changed, others_changed
+from qdqlint.fixes.plans import float_changes
+from qdqlint.fixes.search import Outcome
+from qdqlint.planner.goal import Goal, agreement, held_back
+from qdqlint.planner.intervals import Interval, agreement_interval, kl_interval, sqnr_interval
+from qdqlint.planner.moves import is_float
+from qdqlint.planner.size_limit import average_bits
+from qdqlint.report import Conversion, Report
+from qdqlint.report.backend_limits import limits_of
+from qdqlint.rules.wording import counted, decibels, listed, number, percent, size
+
+_MOST_NAMES = 12
+_LARGER_AS_SAVED = 1.05
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A model's figures on the inputs that no plan was chosen on."""
+
+    inputs: int
+    sqnr_db: Interval | None
+    kl_divergence: Interval | None
+    agreement: Interval | None
+
+
+def verdict_of(conversion: Conversion) -> Verdict | None:
+    """None if the script has too few batches to hold one back."""
+    if not (samples := held_back(conversion)):
+        return None
+    divergence = kl_interval(samples) if conversion.output.loss == "kl" else None
+    return Verdict(
+        sum(x.rows for x in samples), sqnr_interval(samples), divergence, agreement_interval(samples)
+    )
+
+
+def float_layers(conversion: Conversion) -> list[str]:
+    """Those with a weight."""
+    return [layer.fqn for layer in conversion.layers if layer.weight_bytes and is_float(layer.weight_qparams)]
+
+
+def comparison(before: Conversion, after: Conversion) -> str:
+    old, new, parts = before.output, after.output, figures_changed(before, after)
+    if old.quantized_metric is not None and new.quantized_metric is not None and old.float_metric is not None:
+        before_after = f"{number(old.quantized_metric)} → {number(new.quantized_metric)}"
+        parts.append(f"metric {before_after} (float: {number(old.float_metric)})")
+    elif agreement(old) is not None:
+        parts.append(f"top-1 agreement {percent(agreement(old))} → {percent(agreement(new))}")
+    if old.perplexity is not None and new.perplexity is not None and old.float_perplexity is not None:
+        before_after = f"{number(old.perplexity)} → {number(new.perplexity)}"
+        parts.append(f"perplexity {before_after} (float: {number(old.float_perplexity)})")
+    return ", ".join(parts)
+
+
+def details(outcome: Outcome, goal: Goal, runs: Sequence[Conversion]) -> Iterator[str]:
+    """The sentences that follow the comparison. `runs` are the search's, the start first."""
+    start, result = runs[0], outcome.conversion
+    yield from _certainty(result, goal, runs)
+    yield _size(start, result)
+    yield _float(outcome, start)
+    if (
+        outcome.fix.layers
+        and not outcome.fix.everywhere
+        and (others := others_changed(outcome.fix, start, result))
+    ):
+        yield f"These rules also change {listed(others, _MOST_NAMES)}."
+
+
+def _certainty(result: Conversion, goal: Goal, runs: Sequence[Conversion]) -> Iterator[str]:
+    verdict = verdict_of(result)
+    if not verdict:
+        yield "The script has one batch, so the plan was judged on the inputs that it was chosen on."
+    else:
+        figures: list[tuple[str, Interval | None, Callable[[float], str], float | None]] = [
+            ("KL ", verdict.kl_divergence, number, goal.kl),
+            ("output ", verdict.sqnr_db, decibels, goal.sqnr_db),
+            ("top-1 agreement ", verdict.agreement, percent, None if goal.has_own_metric else goal.metric),
+        ]
+        texts = ", ".join(name + _bounded(found, show) for name, found, show, _ in figures if found)
+        intervals = ", with 95% intervals" * (verdict.inputs > 1)
+        yield f"On {counted(verdict.inputs, 'input')} that the plan was not chosen on{intervals}: {texts}."
+        close = [
+            f"{name}{show(target)}" for name, x, show, target in figures if x and target and x.holds(target)
+        ]
+        if close:
+            yield f"That is too few inputs to tell the result from the target of {listed(close)}."
+    if goal.has_too_few_predictions(result):
+        expected = percent(goal.expected_agreement(result, runs))
+        smooth = "KL" if result.output.loss == "kl" else "SQNR"
+        yield f"The search steered by {smooth}, which puts the agreement at about {expected} (an estimate)."
+    elif goal.metric is not None and goal.has_own_metric:
+        yield "Your metric chooses its own inputs, so it has no interval."
+
+
+def _bounded(interval: Interval, show: Callable[[float], str]) -> str:
+    if interval.low is None or interval.high is None:
+        return show(interval.value)
+    return f"{show(interval.value)} ({show(interval.low).removesuffix(' dB')} to {show(interval.high)})"
+
+
+def _size(start: Conversion, result: Conversion) -> str:
+    packed, saved = result.weight_bytes, result.inventory.saved_bytes
+    text = f"Size: {size(start.weight_bytes)} → {size(packed)} packed"
+    if bits := average_bits(result, start):
+        text += f", {bits:.2f} bits a weight"
+    is_larger = saved and saved > _LARGER_AS_SAVED * packed
+    return f"{text}; the library saves it as {size(saved)}." if saved and is_larger else f"{text}."
+
+
+def _float(outcome: Outcome, start: Conversion) -> str:
+    result = outcome.conversion
+    returned, after = float_changes(outcome.fix, start, result).asked, result.layers_by_name()
+    kept = [name for name in float_layers(result) if name not in returned]
+    weightless = (layer for layer in start.layers if layer.quantized and not layer.weight_bytes)
+    ops = [layer.op for layer in weightless if not (layer.fqn in after and after[layer.fqn].quantized)]
+    parts = [f"{listed(returned, _MOST_NAMES)} ({percent(outcome.float_share)} of the weights)"] * bool(
+        returned
+    )
+    parts += [f"{counted(len(ops), 'op')} without a weight ({listed(sorted(set(ops)))})"] * bool(ops)
+    parts += [f"as before, {listed(kept)}"] * bool(kept)
+    return f"Left in float: {'; '.join(parts) or 'no layer'}."
+
+
+def delegation(baseline: Report, result: Report, index: int) -> list[str]:
+    """How much of the model its backend takes."""
+    lines = []
+    for old, new in zip(baseline.lowerings, result.lowerings, strict=False):
+        if old.run == index and old.delegation and new.delegation:
+            then, now = (
+                f"{x.delegated} of {x.delegated + x.not_delegated}" for x in (old.delegation, new.delegation)
+            )
+            lines.append(
+                f"{new.name} delegates {now} ops, " + ("as before." if then == now else f"and took {then}.")
+            )
+    conversion = result.conversions[index]
+    if lines or not any(each.dialect == "xnnpack" for each in conversion.overrides):
+        return lines or ["Delegation was not measured, since the script lowers no model."]
+    refused = [layer.fqn for layer, _ in limits_of(conversion)]
+    known = f"it cannot lower {listed(refused)}" if refused else "it has kernels for all these formats"
+    return [f"Delegation was not measured, since the script does not lower to XNNPACK; {known}."]

@@ -1,0 +1,197 @@
+"""What can be done to one layer, and what that is estimated to lose and to cost."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from qdqlint.report import Candidate, Conversion, Layer, QParams
+from qdqlint.report.backend_limits import xnnpack_limit
+from qdqlint.report.figures import noise_ratio
+from qdqlint.report.layer import CUSTOM, FLOAT
+from qdqlint.report.output import Loss
+
+Keys = tuple[str, ...]
+"""The keys of candidates. Each is applied to the config that the one before it gave."""
+
+_WIDE_INTEGER_COST = 0.1
+"""Dynamic or 16-bit activations, as a part of what the layer would cost in float."""
+_LEAST_OF_A_COMBINATION = 0.25
+"""Two estimated gains may add up to more than there is. This part of the better one's rest stays."""
+
+
+@dataclass(frozen=True, slots=True)
+class Move:
+    """One config for a layer, or for several that share a format. No `keys` leave it as it is."""
+
+    keys: Keys
+    loss: float
+    """As a part of the whole model's present loss."""
+    bytes: int
+    slowdown: float = 0.0
+    """The part of the model's compute that leaves plain integer arithmetic."""
+    float_weights: int = 0
+    """The quantized weights that it returns to float."""
+    floats: int = 0
+    """The layers that it returns to float, with or without a weight."""
+    changes_activations: bool = False
+    readers: tuple[tuple[str, str], ...] = ()
+    """The layers that have to change with it, each with its key."""
+
+    def beside(self, other: Move) -> Move:
+        """The sum of the two, under this one's keys."""
+        return Move(
+            self.keys,
+            self.loss + other.loss,
+            self.bytes + other.bytes,
+            self.slowdown + other.slowdown,
+            self.float_weights + other.float_weights,
+            self.floats + other.floats,
+            self.changes_activations or other.changes_activations,
+            self.readers + other.readers,
+        )
+
+
+@dataclass(frozen=True)
+class Library:
+    """What the planner has to know of the user's library and backend."""
+
+    is_whole_config: Callable[[str], bool]
+    """Whether a candidate replaces a layer's config, so that it cannot be combined with another."""
+    is_for_xnnpack: bool = False
+
+
+def float_part(inputs: Sequence[QParams]) -> float:
+    """What a layer with such inputs computes in float, or as slowly."""
+    if not inputs:
+        return 1.0
+    return _WIDE_INTEGER_COST * (inputs[0].dynamic or inputs[0].dtype == "int16")
+
+
+def ends_static_activations(candidate: Candidate) -> bool:
+    return candidate.changes_activations and (candidate.activation is None or candidate.activation.dynamic)
+
+
+def is_float(weight: QParams | None) -> bool:
+    return weight is None or weight.dtype in ("float16", "bfloat16", "float32")
+
+
+def bits_of(weight: QParams) -> int:
+    if weight.quant_min is None or weight.quant_max is None:
+        return 16 if is_float(weight) else 4 if "4" in weight.dtype.split("_")[0] else 8
+    return (weight.quant_max - weight.quant_min).bit_length()
+
+
+def format_of(weight: QParams | None) -> tuple[object, ...]:
+    return (weight.label, bits_of(weight), weight.symmetric is False) if weight else ()
+
+
+class LayerMoves:
+    """The moves of one layer. `share` is its part of the model's loss, and `macs` the model's compute."""
+
+    def __init__(self, layer: Layer, share: float, macs: int, loss: Loss, library: Library) -> None:
+        self.layer = layer
+        self.share = share
+        self._macs = layer.macs / macs
+        self._loss = loss
+        self._library = library
+        offered = (*layer.formats, *layer.candidates)
+        self.candidates = {each.key: each for each in offered if each.key != "default"}
+        self.present = Move((), share, layer.weight_bytes)
+
+    @cached_property
+    def weight_keys(self) -> list[str]:
+        """Those of the candidates that only choose a format for the weight."""
+        formats = {each.key for each in self.layer.formats}
+        return [
+            key
+            for key, each in self.candidates.items()
+            if not each.changes_activations and not is_float(each.weight)
+            if key in formats or self._sets_weight(each)
+        ]
+
+    @cached_property
+    def activation_keys(self) -> list[str]:
+        """All the others, with float among them."""
+        return [key for key in self.candidates if key not in self.weight_keys]
+
+    @cached_property
+    def present_key(self) -> str | None:
+        """The key that names the present format, by which the layer can keep it under a new default."""
+        now = format_of(self.layer.weight_qparams)
+        return next((key for key in self.weight_keys if format_of(self.candidates[key].weight) == now), None)
+
+    def combines(self, key: str) -> bool:
+        """Whether a format for the weight can be laid over this candidate."""
+        candidate = self.candidates[key]
+        is_whole = key == FLOAT or key.startswith(CUSTOM) or self._library.is_whole_config(key)
+        return not is_whole and not self._sets_weight(candidate)
+
+    def move(self, activation_key: str | None, weight_key: str | None = None) -> Move | None:
+        """None if it was not estimated, or is off the backend's fast path."""
+        keys = tuple(key for key in (activation_key, weight_key) if key)
+        if not keys or keys == (self.present_key,):
+            return Move(keys, self.share, self.layer.weight_bytes)
+        layer, first, last = self.layer, self.candidates[keys[0]], self.candidates[keys[-1]]
+        inputs = layer.input_qparams
+        if first.changes_activations:
+            inputs = (first.activation,) if first.activation else ()
+        goes_float = first.key == FLOAT or bool(layer.weight_qparams and is_float(last.weight))
+        if self._library.is_for_xnnpack and xnnpack_limit(layer.op, last.weight, inputs):
+            return None
+        if (ratio := self._ratio(keys)) is None:
+            return None
+        return Move(
+            keys,
+            self.share * ratio,
+            last.weight_bytes if layer.weight_qparams else layer.weight_bytes,
+            self._macs * max(0.0, float_part(inputs) - float_part(layer.input_qparams)),
+            weight_count(layer) * goes_float,
+            int(goes_float and layer.quantized),
+            activation_key is not None,
+        )
+
+    def weight_moves(self, activation_key: str | None, may_shrink: bool) -> Iterator[Move]:
+        """Without `may_shrink`, a layer of 8 bits keeps them."""
+        weight = self.layer.weight_qparams
+        least = 8 if weight and bits_of(weight) >= 8 and not may_shrink else 0
+        for key in self.weight_keys:
+            wanted = self.candidates[key].weight
+            if wanted and bits_of(wanted) >= least and (move := self.move(activation_key, key)):
+                yield move
+
+    def _sets_weight(self, candidate: Candidate) -> bool:
+        return candidate.key.startswith(CUSTOM) or (
+            format_of(candidate.weight) != format_of(self.layer.weight_qparams)
+        )
+
+    def _ratio(self, keys: Keys) -> float | None:
+        ratios = [
+            1.0 if key == self.present_key else self.candidates[key].ratios.of(self._loss) for key in keys
+        ]
+        known = [ratio for ratio in ratios if ratio is not None]
+        if len(known) < len(ratios):
+            return 0.0 if keys == (FLOAT,) else None if self.share else 1.0
+        return max(sum(known) - len(known) + 1, min(known) * _LEAST_OF_A_COMBINATION)
+
+
+def weight_count(layer: Layer) -> int:
+    """From its size, where the weight was not measured."""
+    weight = layer.weight_qparams
+    return layer.weight_count or layer.weight_bytes * 8 // bits_of(weight) if weight else 0
+
+
+def layer_moves(conversion: Conversion, loss: Loss, library: Library) -> dict[str, LayerMoves]:
+    """Where impact was not measured, local error stands in for it."""
+    layers = conversion.layers
+    losses = [layer.planning_losses.of(loss) or 0.0 for layer in layers]
+    if not any(losses):
+        losses = [0.0 if each.local_sqnr_db is None else noise_ratio(each.local_sqnr_db) for each in layers]
+    if any(layer.non_finite for layer in layers):
+        losses = [float(layer.non_finite is not None) for layer in layers]
+    whole, macs = sum(losses) or 1.0, sum(layer.macs for layer in layers) or 1
+    return {
+        layer.fqn: LayerMoves(layer, part / whole, macs, loss, library)
+        for layer, part in zip(layers, losses, strict=True)
+    }

@@ -1,0 +1,212 @@
+"""Finds the plans that are worth a trial."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from qdqlint.planner.moves import Keys, Library, Move, weight_count
+from qdqlint.planner.plan import FLOAT_DB, RELUCTANT_FLOAT_DB, RULE_DB, Plan, penalty_db
+from qdqlint.planner.shortening import Objective, Shortener, solve_rows
+from qdqlint.planner.table import Ban, Row, Table, TableBuilder
+from qdqlint.report import Conversion
+from qdqlint.report.layer import FLOAT
+from qdqlint.report.output import Loss
+
+MOST_FLOAT_SHARE = 0.9
+"""A plan that returns more of the quantized weights to float has only undone the quantization."""
+SIZE_DB = 40.0
+"""What doubling the size is worth, at the rate of 6 dB for each bit of about seven."""
+_DB_PER_PART = 10 / math.log(10)
+_ACTIVATION_DEFAULTS = 3
+_LEAST_LOSS = 1e-6
+Family = tuple[str | None, bool]
+
+
+def free_bytes(conversion: Conversion) -> int:
+    """The size up to which a model counts as being no larger: 1% or 64 KB more."""
+    return conversion.weight_bytes + max(conversion.weight_bytes // 100, 64 << 10)
+
+
+class Planner:
+    """The plans for one conversion. Each method gives the best of every family, for its caller to compare.
+
+    `may_shrink` lets layers of 8 bits go below that.
+    """
+
+    def __init__(
+        self, conversion: Conversion, loss: Loss, library: Library, may_shrink: bool = False
+    ) -> None:
+        self.conversion = conversion
+        self._layers = conversion.layers_by_name()
+        self._builder = TableBuilder(conversion, loss, library, may_shrink)
+        self._weights = sum(map(weight_count, conversion.layers)) or 1
+        self._bans: set[Ban] = set()
+
+    def ban(self, bans: Iterable[Ban]) -> None:
+        """Rules out what could not be written, or did not do in a trial what it should."""
+        self._bans.update(bans)
+        vars(self).pop("_tables", None)
+        vars(self).pop("global_plans", None)
+
+    @cached_property
+    def _tables(self) -> list[Table]:
+        """Each also comes without exceptions for activations, whose estimates are the least sure."""
+        builder = self._builder
+        losses = {key: builder.default_loss(key) for key in builder.default_activation_keys()}
+        promising = (key for key, loss in losses.items() if loss < 1 and (None, key) not in self._bans)
+        tables = []
+        for key in (None, *sorted(promising, key=losses.__getitem__)[:_ACTIVATION_DEFAULTS]):
+            whole = builder.table(key, self._bans)
+            plain = _restricted(whole, lambda move: not move.changes_activations)
+            tables += [plain] if plain == whole else [plain, whole]
+        return tables
+
+    @cached_property
+    def global_plans(self) -> list[Plan]:
+        """Every change of the default alone."""
+        plans = []
+        for table in filter(_is_plain, self._tables):
+            weight_keys = {
+                move.keys[-1] for row in table.rows if row.follows_default for move in row.moves[1:]
+            }
+            for key in (None, *sorted(weight_keys)):
+                if rows := self._under(table, key):
+                    plans.append(self._plan(table, key, rows, [row.moves[0] for row in rows], FLOAT_DB))
+        return [plan for plan in plans if not plan.is_empty]
+
+    def within_size(self, most_bytes: float) -> list[Plan]:
+        """The plans of least loss. Float is used freely only where the size leaves room to spend."""
+        may_spend = most_bytes > free_bytes(self.conversion)
+        float_db = FLOAT_DB if may_spend else RELUCTANT_FLOAT_DB
+        plans = [plan for plan in self.global_plans if plan.bytes <= most_bytes]
+        reference = 1.0
+        for table in self._tables:
+            # A move is judged by its part in the loss that the others leave, which takes a round to know.
+            if _is_plain(table):
+                moves = solve_rows(table.rows, _least_loss(most_bytes, _LEAST_LOSS, float_db))
+                reference = sum(move.loss for move in moves) if moves else 1.0
+            for _ in range(3 if may_spend and not _is_plain(table) else 1):
+                found = self._shortest(table, _least_loss(most_bytes, reference, float_db), float_db)
+                plans += found
+                if not found or (reached := min(plan.loss for plan in found)) > 0.8 * reference:
+                    break
+                reference = reached
+        return [plan for plan in dict.fromkeys(plans) if plan.bytes <= most_bytes and not plan.is_empty]
+
+    def within_loss(self, most_loss: Callable[[Family], float]) -> list[Plan]:
+        """The smallest plans. What a family may lose depends on how far its trials missed their estimates."""
+        plans, present = list(self.global_plans), max(self.conversion.weight_bytes, 1)
+
+        def item(move: Move) -> tuple[float, float]:
+            return move.loss, SIZE_DB * move.bytes / present + penalty_db(move, FLOAT_DB)
+
+        for table in self._tables:
+            capacity = most_loss((table.activation_key, not _is_plain(table)))
+            plans += self._shortest(table, Objective(item, capacity, 0.2, 1.0), FLOAT_DB)
+        return [x for x in dict.fromkeys(plans) if x.loss <= most_loss(x.family) * 1.001 and not x.is_empty]
+
+    def curve(self, points: int = 12) -> list[Plan]:
+        """The least loss at sizes from the smallest plan's to the largest's that is worth its bytes."""
+        plans = list(self.global_plans)
+        for table in self._tables[:2]:
+            least, most = (sum(pick(x.bytes for x in row.moves) for row in table.rows) for pick in (min, max))
+            for step in range(points):
+                size = least * (most / max(least, 1)) ** (step / (points - 1))
+                if moves := solve_rows(table.rows, _least_loss(size, 0.1, FLOAT_DB), core=0):
+                    plans.append(self._plan(table, None, table.rows, moves, FLOAT_DB))
+        front: list[Plan] = []
+        for plan in sorted(plans, key=lambda each: (each.bytes, each.loss)):
+            if plan.float_share <= MOST_FLOAT_SHARE and (not front or plan.loss < 0.95 * front[-1].loss):
+                front.append(plan)
+        return front
+
+    def _shortest(self, table: Table, objective: Objective, float_db: float) -> list[Plan]:
+        """Under the present default, and under the formats that the most layers would get."""
+        if not (ideal := solve_rows(table.rows, objective)):
+            return []
+        pairs = zip(table.rows, ideal, strict=True)
+        plain = (x for row, x in pairs if row.follows_default and x.keys and not x.changes_activations)
+        common = Counter(move.keys[-1] for move in plain if move.keys[-1] != table.activation_key)
+        plans = []
+        for key in (None, *(key for key, _ in common.most_common(2))):
+            rows = self._under(table, key)
+            if rows and (moves := Shortener(rows, objective).moves()):
+                plans.append(self._plan(table, key, rows, moves, float_db))
+        return plans
+
+    def _under(self, table: Table, weight_key: str | None) -> Sequence[Row] | None:
+        """The rows with that format as the default. None if some layer could neither take nor refuse it."""
+        if weight_key is None:
+            return table.rows
+        if (None, weight_key) in self._bans:
+            return None
+        rows = []
+        for row in table.rows:
+            offered = all(self._layers[name].candidate(weight_key) for name in row.layers)
+            if not (row.follows_default and offered) or row.moves[0].keys == (FLOAT,):
+                rows.append(row)
+                continue
+            keys = (*row.moves[0].keys, weight_key)
+            if not (first := next((move for move in row.moves if move.keys == keys), None)):
+                return None
+            # A move that names no format would now get the default's.
+            others = (move for move in row.moves[1:] if move is not first and self._names_a_format(row, move))
+            rows.append(replace(row, moves=(first, *others)))
+        return rows
+
+    def _names_a_format(self, row: Row, move: Move) -> bool:
+        return not move.changes_activations or len(move.keys) > 1 or move.bytes != row.moves[0].bytes
+
+    def _plan(
+        self,
+        table: Table,
+        weight_key: str | None,
+        rows: Sequence[Row],
+        moves: Sequence[Move],
+        float_db: float,
+    ) -> Plan:
+        default = tuple(key for key in (table.activation_key, weight_key) if key)
+        exceptions: dict[str, Keys] = {}
+        rules = set()
+        for row, move in zip(rows, moves, strict=True):
+            if move is row.moves[0] and move.keys != (FLOAT,):
+                continue
+            inherited = row.follows_default and len(move.keys) > 1
+            own = tuple(key for key in move.keys if not (inherited and key in default))
+            exceptions |= {name: own for name in row.layers if self._layers[name].quantized}
+            rules.add((row.pattern, own))
+        for name, key in (reader for move in moves for reader in move.readers):
+            if FLOAT not in (own := exceptions.get(name, ())) and key not in own:
+                exceptions[name] = (key,) if key == FLOAT else (key, *own[-1:])
+        return Plan(
+            default,
+            exceptions,
+            max(sum(move.loss for move in moves), _LEAST_LOSS),
+            sum(move.bytes for move in moves),
+            sum(move.float_weights for move in moves) / self._weights,
+            sum(penalty_db(move, float_db) for move in moves) + RULE_DB * (len(rules) + len(default) / 2),
+            (table.activation_key, any(move.changes_activations for move in moves)),
+        )
+
+
+def _least_loss(most_bytes: float, reference: float, float_db: float) -> Objective:
+    """Near `reference`, a loss in dB is linear in the moves' losses."""
+    scale = _DB_PER_PART / max(reference, _LEAST_LOSS)
+    return Objective(lambda x: (x.bytes, scale * x.loss + penalty_db(x, float_db)), most_bytes, 0.05, 0.1)
+
+
+def _is_plain(table: Table) -> bool:
+    return not any(move.changes_activations for move in _exceptions(table))
+
+
+def _exceptions(table: Table) -> Iterator[Move]:
+    return (move for row in table.rows for move in row.moves[1:])
+
+
+def _restricted(table: Table, is_kept: Callable[[Move], bool]) -> Table:
+    rows = (replace(row, moves=(row.moves[0], *filter(is_kept, row.moves[1:]))) for row in table.rows)
+    return replace(table, rows=tuple(rows))

@@ -1,0 +1,164 @@
+"""The table that a plan is chosen from: a row for each layer, or for those that must share a format."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+
+from qdqlint.planner.moves import Keys, LayerMoves, Library, Move, ends_static_activations, layer_moves
+from qdqlint.report import Conversion, Layer
+from qdqlint.report.layer import FLOAT, FUSE_NORM, REDUCE_RANGE
+from qdqlint.report.output import Loss
+
+Ban = tuple[str | None, str]
+"""A layer, and a key that it must not get. None in the layer's place stands for the default."""
+_ACTIVATIONS_MATTER = 0.2
+
+
+@dataclass(frozen=True)
+class Row:
+    """The moves of some layers. The first is what they get if no exception names them."""
+
+    layers: tuple[str, ...]
+    moves: tuple[Move, ...]
+    follows_default: bool
+    present_key: str | None
+
+    @property
+    def pattern(self) -> str:
+        """Equal for the same place in each block of a model, which one pattern can name."""
+        return re.sub(r"(?<![^.])\d+(?![^.])", "*", self.layers[0])
+
+
+@dataclass(frozen=True)
+class Table:
+    """All rows under one default for the activations, which changes what every other move is worth."""
+
+    activation_key: str | None
+    rows: tuple[Row, ...]
+
+
+def suffers_in_activations(layer: Layer) -> bool:
+    weight = sum(each.impact_share for each in layer.evidence if each.role == "weight")
+    return bool(layer.wipes) or weight < 1 - _ACTIVATIONS_MATTER
+
+
+class TableBuilder:
+    """Makes the tables of one conversion."""
+
+    def __init__(self, conversion: Conversion, loss: Loss, library: Library, may_shrink: bool) -> None:
+        self._conversion = conversion
+        self._library = library
+        self._may_shrink = may_shrink
+        self._layers = layer_moves(conversion, loss, library)
+        groups: dict[str, list[LayerMoves]] = defaultdict(list)
+        for name, each in self._layers.items():
+            groups[(each.layer.quantized and each.layer.input_group) or name].append(each)
+        self._groups = list(groups.values())
+        self._followers = {name for name, each in self._layers.items() if self._follows_default(each.layer)}
+
+    def default_activation_keys(self) -> list[str]:
+        keys = (key for name in self._followers for key in self._layers[name].activation_keys)
+        return sorted(set(keys) - {FLOAT, FUSE_NORM})
+
+    def default_loss(self, activation_key: str) -> float:
+        """The loss under that default alone, which is quicker to tell than its table is to build."""
+        ends_static = self._ends_static(activation_key)
+        return sum(
+            self._default_move(each, activation_key, ends_static).loss for each in self._layers.values()
+        )
+
+    def table(self, activation_key: str | None, bans: Collection[Ban]) -> Table:
+        ends_static = self._ends_static(activation_key)
+        return Table(
+            activation_key, tuple(self._row(x, activation_key, ends_static, bans) for x in self._groups)
+        )
+
+    def _follows_default(self, layer: Layer) -> bool:
+        if not layer.quantized or layer.override is None:
+            return False
+        override = self._conversion.overrides[layer.override]
+        return override.scope == "global" or (override.scope == "filter" and not override.excludes)
+
+    def _ends_static(self, key: str | None) -> bool:
+        found = [each for name in self._followers if key and (each := self._layers[name].candidates.get(key))]
+        return bool(found) and all(map(ends_static_activations, found))
+
+    def _row(self, group: list[LayerMoves], key: str | None, ends_static: bool, bans: Collection[Ban]) -> Row:
+        defaults = [self._default_move(each, key, ends_static) for each in group]
+        others: list[dict[Keys, Move]] = []
+        for each, default in zip(group, defaults, strict=True):
+            moves = self._other_moves(each, key, default, ends_static)
+            allowed = (x for x in moves if not any((each.layer.fqn, own) in bans for own in x.keys))
+            others.append({move.keys: move for move in allowed})
+        first = reduce(Move.beside, defaults)
+        shared = (keys for keys in others[0] if keys != first.keys and all(keys in x for x in others))
+        names = tuple(each.layer.fqn for each in group)
+        present_keys = {each.present_key for each in group}
+        return Row(
+            names,
+            (first, *(reduce(Move.beside, (moves[keys] for moves in others)) for keys in shared)),
+            self._followers.issuperset(names),
+            present_keys.pop() if len(present_keys) == 1 else None,
+        )
+
+    def _default_move(self, each: LayerMoves, key: str | None, ends_static: bool) -> Move:
+        """Without static activations an add goes to float, and so does what a float op makes for a linear."""
+        layer = each.layer
+        if key is None:
+            return each.present
+        if ends_static and not layer.weight_qparams:
+            ends = [layer.fqn] if layer.quantized else layer.readers
+            is_spared = bool(ends) and self._followers.issuperset(ends)
+            return replace(each.present, loss=0.0) if is_spared else each.present
+        if layer.fqn not in self._followers:
+            # A tensor that enters the model takes the observer of its readers.
+            is_passed_on = not layer.quantized and self._followers.issuperset(layer.readers)
+            move = each.move(key) if is_passed_on and key in each.candidates else None
+            return replace(move, keys=(), changes_activations=False) if move else each.present
+        if key in each.candidates and (move := each.move(key)):
+            return replace(move, changes_activations=False)
+        # The library would leave such a layer in float without a word, so the plan says it and pays for it.
+        falls = ends_static and not self._library.is_whole_config(key) and FLOAT in each.candidates
+        return (each.move(FLOAT) if falls else None) or each.present
+
+    def _other_moves(
+        self, each: LayerMoves, key: str | None, default: Move, ends_static: bool
+    ) -> Iterator[Move]:
+        if default.keys == (FLOAT,) or (ends_static and not each.layer.weight_qparams):
+            return
+        inherited = key if default.keys else None
+        if inherited is None or self._library.is_whole_config(inherited):
+            yield from each.weight_moves(None, self._may_shrink)
+        elif each.combines(inherited):
+            moves = each.weight_moves(inherited, self._may_shrink)
+            yield from (replace(move, changes_activations=False) for move in moves)
+        for own in each.activation_keys:
+            # A kernel saturates by the range of its input, which only the default can change.
+            if own in (key, REDUCE_RANGE) or (ends_static and own != FLOAT):
+                continue
+            combined = each.weight_moves(own, self._may_shrink) if each.combines(own) else ()
+            for move in filter(None, (each.move(own), *combined)):
+                if ends_static or not each.candidates[own].changes_activations:
+                    yield move
+                elif whole := self._with_readers(each, own, move):
+                    yield whole
+
+    def _with_readers(self, each: LayerMoves, key: str, move: Move) -> Move | None:
+        """A tensor stays quantized while any layer at either end asks for it, so its readers change too."""
+        layer = each.layer
+        if not suffers_in_activations(layer):
+            return move if layer.quantized else None
+        choices: Sequence[str] = [key]
+        if ends_static_activations(each.candidates[key]):
+            choices = ["dynamic", FLOAT]
+        for reader in map(self._layers.__getitem__, layer.readers):
+            moves = (reader.move(choice) for choice in choices if choice in reader.candidates)
+            if found := next(filter(None, moves), None):
+                added = found.bytes - reader.layer.weight_bytes
+                readers = ((reader.layer.fqn, found.keys[0]),)
+                move = move.beside(replace(found, loss=0.0, bytes=added, readers=readers))
+        return move if layer.quantized or move.readers else None

@@ -1,0 +1,21 @@
+"""The output's error input by input, from which the uncertainty of a figure follows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """The sums of one row of a batch, or of several where there are many."""
+
+    rows: int = 1
+    signal: float = 0.0
+    noise: float = 0.0
+    predictions: float = 0.0
+    """The classes or the next tokens that were predicted."""
+    agreeing: float = 0.0
+    divergence: float = 0.0
+    """KL, summed over the predictions of a language model."""
+    is_held_back: bool = False
+    """Whether no plan is chosen on it."""

@@ -1,0 +1,114 @@
+"""The trials of one search: writes each fix, runs the edit, and counts what went wrong."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from qdqlint.fixes.builder import EditBuilder, NotEditableError
+from qdqlint.fixes.controls import breakage
+from qdqlint.fixes.effects import loss_change
+from qdqlint.fixes.titles import phrases
+from qdqlint.fixes.writing import edits_for
+from qdqlint.printable import printable
+from qdqlint.report import Location, Report
+from qdqlint.report.messages import Depth
+from qdqlint.rules.fix_types import SetConfig
+from qdqlint.rules.wording import counted, with_line
+from qdqlint.session.diagnostics.diagnosis import Diagnosis
+from qdqlint.session.diagnostics.view import DiagnosisView
+from qdqlint.session.disk import on_disk
+from qdqlint.session.fixing.trials import TrialRunner
+from qdqlint.session.session import Session
+from qdqlint.session.workers import RunCallbacks
+from qdqlint.source.text import parsed
+
+_MOST_REASONS = 5
+
+
+class CannotFixError(Exception):
+    """The search cannot start or go on, or its result does not hold. Its text says why, and where."""
+
+    def __init__(self, message: str, location: Location | None = None) -> None:
+        super().__init__(f"{location.path}:{location.line}: {message}" if location else message)
+        self.location = location
+
+
+class EditTrials:
+    """Lays each fix over the accepted ones. `report` and `edited` are of the script with those."""
+
+    def __init__(self, session: Session, callbacks: RunCallbacks) -> None:
+        assert session.record
+        self._session = session
+        self._callbacks = callbacks
+        self._runner = TrialRunner(session)
+        self._baseline = self.report = session.record.report
+        self.original = {path: source for path in self.report.sources if (source := on_disk(path))}
+        self.edited: dict[str, str] = {}
+        self.obstacle: NotEditableError | None = None
+        """Why the first fix that could not be written could not."""
+        self._count = 0
+        self._failures: Counter[str] = Counter()
+
+    def texts_with(self, fix: SetConfig) -> dict[str, str]:
+        settings = self._session.settings
+        texts = self.original | {path: parsed(text) for path, text in self.edited.items()}
+        view = DiagnosisView(Diagnosis(self.report, settings), texts.get)
+        edits = edits_for(fix, self.report, EditBuilder(view.source, view.move), settings.candidates)
+        return self.edited | {edit.path: edit.after for edit in edits}
+
+    def accept(self, fix: SetConfig, report: Report) -> None:
+        self.edited, self.report = self.texts_with(fix), report
+
+    def measure_candidates(self) -> None:
+        """The trial of an accepted fix has none, and its lines are those of the text before it."""
+        self.report = self._trial(self.edited, self._callbacks, "candidates")
+        if reason := breakage(self._baseline, self.report):
+            location = self.report.failure.location if self.report.failure else None
+            raise CannotFixError(f"The best edit did not hold in a second run: {reason}", location)
+
+    def can_write(self, fix: SetConfig) -> bool:
+        try:
+            return self.texts_with(fix) != self.edited
+        except NotEditableError as error:
+            self.obstacle = self.obstacle or error
+            return False
+
+    def run(self, fix: SetConfig, depth: Depth) -> Report | None:
+        self._count += 1
+        before = self.report.conversions[fix.conversion_index]
+        self._say(", and ".join(phrases(fix, before, most_names=2)))
+        trial = self._trial(self.texts_with(fix), RunCallbacks(cancelled=self._callbacks.cancelled), depth)
+        if reason := breakage(self._baseline, trial):
+            self._failures[with_line(reason, trial.failure.location if trial.failure else None)] += 1
+            self._say("failed")
+            return None
+        self._say(loss_change(before.output, trial.conversions[fix.conversion_index].output))
+        return trial
+
+    def void(self, reason: str) -> None:
+        self._failures[reason] += 1
+        self._say(f"void, since {reason}")
+
+    def run_to_end(self) -> None:
+        trial = self._runner.run(self.edited, self._callbacks, to_end=True)
+        if failure := trial.unrelated_failure or trial.report.failure:
+            message = f"The edited script does not run to its end. {failure.message}"
+            raise CannotFixError(message, failure.location)
+
+    def failures(self) -> list[str]:
+        if not self._failures:
+            return []
+        reasons = self._failures.most_common(_MOST_REASONS)
+        lines = [f"  {reason} ({counted(count, 'trial')})" for reason, count in reasons]
+        if others := len(self._failures) - len(reasons):
+            lines.append(f"  and {counted(others, 'other reason')}")
+        return [f"{self._failures.total()} of {counted(self._count, 'trial')} failed:", *lines]
+
+    def _say(self, text: str) -> None:
+        self._callbacks.progress(f"Trial {self._count}: {printable(text)}", None)
+
+    def _trial(self, edited: dict[str, str], callbacks: RunCallbacks, depth: Depth) -> Report:
+        trial = self._runner.run(edited, callbacks, depth)
+        if failure := trial.unrelated_failure:
+            raise CannotFixError(failure.message, failure.location)
+        return trial.report

@@ -1,0 +1,44 @@
+"""Divides the batches between choosing a plan and judging it. Batches are named by their seeds."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from qdqlint.report.sample import Sample
+
+_MOST_SAMPLES = 256
+
+
+def planning_seeds(measured: Collection[int], calibrated: Collection[int], on_noise: bool) -> frozenset[int]:
+    """Half of the measured batches: calibration's first, unless those are noise and the script has others."""
+    others = [seed for seed in measured if seed not in calibrated]
+    pool = sorted(
+        others if on_noise and others else measured, key=lambda seed: (seed not in calibrated, seed)
+    )
+    return frozenset(pool[: (len(pool) + 1) // 2])
+
+
+def marked_samples(
+    by_seed: Mapping[int, Sequence[Sample]], planning: Collection[int], calibrated: Collection[int]
+) -> tuple[Sample, ...]:
+    """Calibration's batches are held back only where the script has no others to judge by."""
+    unused = {seed for seed in by_seed if seed not in planning}
+    held_back = unused.difference(calibrated) or unused
+    samples = [
+        dataclasses.replace(sample, is_held_back=seed in held_back)
+        for seed in sorted(by_seed)
+        for sample in by_seed[seed]
+    ]
+    width = len(samples) // _MOST_SAMPLES + 1
+    parts = ([each for each in samples if each.is_held_back == flag] for flag in (False, True))
+    return tuple(
+        _joined(part[start : start + width]) for part in parts for start in range(0, len(part), width)
+    )
+
+
+def _joined(samples: Sequence[Sample]) -> Sample:
+    names = (each.name for each in dataclasses.fields(Sample) if each.name != "is_held_back")
+    sums: dict[str, Any] = {name: sum(getattr(each, name) for each in samples) for name in names}
+    return dataclasses.replace(samples[0], **sums)

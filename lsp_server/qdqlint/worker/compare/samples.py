@@ -1,0 +1,44 @@
+"""Splits the output's error by the rows of a batch."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from qdqlint.report.sample import Sample
+
+_MOST_PER_BATCH = 16
+
+
+class RowSums:
+    """The fields of a `Sample` for each row of one batch. A tensor of another length is spread evenly."""
+
+    def __init__(self, first_output: Tensor) -> None:
+        self._rows = max(1, len(first_output)) if first_output.dim() > 1 else 1
+        self._sums = torch.zeros(6, self._rows, device=first_output.device)
+        self._sums[0] = 1
+
+    def add_error(self, reference: Tensor, other: Tensor) -> None:
+        self._add(1, self._energies(reference))
+        self._add(2, self._energies(other.float() - reference.float()))
+
+    def add_predictions(self, counted: Tensor, agreeing: Tensor, divergences: Tensor | None = None) -> None:
+        for field, values in enumerate((counted, agreeing, divergences), 3):
+            if values is not None:
+                self._add(field, self._by_row(values).float().sum(1))
+
+    def samples(self) -> list[Sample]:
+        groups = self._sums.cpu().tensor_split(min(self._rows, _MOST_PER_BATCH), dim=1)
+        totals = (group.sum(1).tolist() for group in groups)
+        return [Sample(round(rows), *rest) for rows, *rest in totals]
+
+    def _energies(self, values: Tensor) -> Tensor:
+        norms: Tensor = torch.linalg.vector_norm(self._by_row(values).float(), dim=1)
+        return norms.square()
+
+    def _by_row(self, values: Tensor) -> Tensor:
+        is_split = values.dim() and values.numel() and len(values) % self._rows == 0
+        return values.reshape(self._rows, -1) if is_split else values.flatten()[None]
+
+    def _add(self, field: int, values: Tensor) -> None:
+        self._sums[field] += values.to(self._sums.device) * (len(values) / self._rows)
