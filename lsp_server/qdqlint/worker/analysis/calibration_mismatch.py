@@ -92,16 +92,17 @@ def _differ(first: Tensor, second: Tensor) -> bool:
     shifted = abs(a.mean - b.mean) / min(a.std, b.std) / _SHIFTED
     if len(first) + len(second) < _FEW_SAMPLES:
         return max(scaled, shifted) >= 3
-    return (scaled >= 1 and _is_beyond_chance(first[:, 1].log(), second[:, 1].log())) or (
-        shifted >= 1 and _is_beyond_chance(first[:, 0], second[:, 0])
+    return _is_clear(scaled, first[:, 1].log(), second[:, 1].log()) or _is_clear(
+        shifted, first[:, 0], second[:, 0]
     )
 
 
-def _is_beyond_chance(first: Tensor, second: Tensor) -> bool:
-    """Student's t-test, on one figure of each sample."""
+def _is_clear(effect: float, first: Tensor, second: Tensor) -> bool:
+    """Student's t-test, on one figure of each sample. Twice the least `effect` needs half the evidence."""
     squares = sum((each - each.mean()).square().sum().item() for each in (first, second))
     variance = squares / (len(first) + len(second) - 2) * (1 / len(first) + 1 / len(second))
-    return abs((first.mean() - second.mean()).item()) > _STANDARD_ERRORS * math.sqrt(variance)
+    distance = abs((first.mean() - second.mean()).item())
+    return effect >= 1 and distance * min(effect, 2) > _STANDARD_ERRORS * math.sqrt(variance)
 
 
 def _output_sqnr_db(models: ModelPair, batches: Iterable[Batch]) -> float | None:
