@@ -13,9 +13,10 @@ from qdqlint.fixes.plans import fix_of, float_changes, planner_for
 from qdqlint.planner.forecast import Forecast, quality_db
 from qdqlint.planner.goal import Goal
 from qdqlint.planner.moves import weight_count
-from qdqlint.planner.plan import Plan
+from qdqlint.planner.plan import PLAIN, Plan
 from qdqlint.planner.planner import MOST_FLOAT_SHARE, SIZE_DB, free_bytes
 from qdqlint.report import Conversion, Report
+from qdqlint.report.layer import FLOAT
 from qdqlint.report.messages import Depth
 from qdqlint.rules.fix_types import SetConfig
 from qdqlint.rules.wording import listed
@@ -28,6 +29,7 @@ _SMALLER_BY_DB = 1.2
 """A plan that is known to do is given up only for one that is about 3% smaller."""
 _GLOBAL_EDIT_DB = 0.4
 """A change of the default alone is worth about 1% of the size."""
+_DOUBT_DB = 1.0
 _FAR_OFF_DB = 3.0
 _RESTORED_DB = 20.0
 _OFF_THE_BACKEND_DB = 1.5
@@ -202,7 +204,7 @@ class Search:
             return None
         self._trials_left -= 1
         if not (report := self._trials.run(fix, "output")):
-            self._rule_out(plan, default=not plan.exceptions)
+            self._rule_out(self._riskiest_part(plan), default=not plan.exceptions)
             return None
         result = report.conversions[fix.conversion_index]
         if self._is_void(plan, fix, result):
@@ -238,6 +240,16 @@ class Search:
             return False
         return True
 
+    def _riskiest_part(self, plan: Plan) -> Plan:
+        """Libraries fail far more often on mixed activations than on a weight's format, or on float."""
+        layers = self.start.layers_by_name()
+
+        def is_risky(name: str, key: str) -> bool:
+            return key != FLOAT and bool((found := layers[name].candidate(key)) and found.changes_activations)
+
+        risky = {name: keys for name, keys in plan.exceptions.items() if is_risky(name, keys[0])}
+        return replace(plan, exceptions=risky or plan.exceptions)
+
     def _rule_out(self, plan: Plan, default: bool) -> None:
         if default:
             self.planner.ban((None, key) for key in plan.default[:1])
@@ -252,7 +264,10 @@ class Search:
 
     def _estimated_merit_db(self, plan: Plan) -> float:
         wiped_db = _RESTORED_DB * all(map(lost_slices, self.runs))
-        return self.forecast.quality_db(plan) - self._base.penalty_db - plan.penalty_db - wiped_db
+        # The plainest plan gets the benefit of the doubt, so that no longer edit stands in for a better one.
+        is_owed_a_trial = len(self.outcomes) > 1 and not self.forecast.knows(PLAIN) and plan.family == PLAIN
+        quality = self.forecast.quality_db(plan) + _DOUBT_DB * is_owed_a_trial
+        return quality - self._base.penalty_db - plan.penalty_db - wiped_db
 
     def _measured_cost_db(self, outcome: Outcome) -> float:
         return self._cost_db(outcome.conversion.weight_bytes, outcome.penalty_db, bool(outcome.fix.layers))

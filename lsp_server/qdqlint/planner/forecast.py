@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 
-from qdqlint.planner.plan import Plan
-from qdqlint.planner.planner import Family
+from qdqlint.planner.plan import Family, Plan
 from qdqlint.report import Conversion
 from qdqlint.report.figures import EXACT_DB, noise_ratio, sqnr_db
 from qdqlint.report.output import Loss
@@ -49,6 +48,9 @@ class Forecast:
             reached_db = self._uncorrected_db(noise_ratio(middle)) + self._errors_db.get(family, 0.0)
             low, high = (low, middle) if reached_db >= wanted_db else (middle, high)
         return noise_ratio(high)
+
+    def knows(self, family: Family) -> bool:
+        return family in self._errors_db
 
     def correct(self, plan: Plan, measured_db: float) -> float:
         """Returns by how much the trial was better than its first estimate."""

@@ -23,9 +23,11 @@ _LEAST_OF_A_COMBINATION = 0.25
 
 @dataclass(frozen=True, slots=True)
 class Move:
-    """One config for a layer, or for several that share a format. No `keys` leave it as it is."""
+    """One config for a layer, or for several that share a format. With no key it stays as it is."""
 
-    keys: Keys
+    activation_key: str | None
+    """Or that of a whole config, such as float."""
+    weight_key: str | None
     loss: float
     """As a part of the whole model's present loss."""
     bytes: int
@@ -36,19 +38,28 @@ class Move:
     floats: int = 0
     """The layers that it returns to float, with or without a weight."""
     changes_activations: bool = False
+    """Whether it does so against the default."""
+    sets_weight: bool = False
+    """Whether its activation key settles the weight's format too."""
     readers: tuple[tuple[str, str], ...] = ()
     """The layers that have to change with it, each with its key."""
+
+    @property
+    def keys(self) -> Keys:
+        return tuple(key for key in (self.activation_key, self.weight_key) if key)
 
     def beside(self, other: Move) -> Move:
         """The sum of the two, under this one's keys."""
         return Move(
-            self.keys,
+            self.activation_key,
+            self.weight_key,
             self.loss + other.loss,
             self.bytes + other.bytes,
             self.slowdown + other.slowdown,
             self.float_weights + other.float_weights,
             self.floats + other.floats,
             self.changes_activations or other.changes_activations,
+            self.sets_weight,
             self.readers + other.readers,
         )
 
@@ -90,15 +101,22 @@ def format_of(weight: QParams | None) -> tuple[object, ...]:
 class LayerMoves:
     """The moves of one layer. `share` is its part of the model's loss, and `macs` the model's compute."""
 
-    def __init__(self, layer: Layer, share: float, macs: int, loss: Loss, library: Library) -> None:
+    def __init__(
+        self, layer: Layer, share: float, macs: int, loss: Loss, library: Library, may_shrink: bool
+    ) -> None:
         self.layer = layer
         self.share = share
         self._macs = layer.macs / macs
         self._loss = loss
         self._library = library
         offered = (*layer.formats, *layer.candidates)
-        self.candidates = {each.key: each for each in offered if each.key != "default"}
-        self.present = Move((), share, layer.weight_bytes)
+        # A user who chose 8 bits gets fewer only by asking for a smaller model.
+        least_bits = (
+            8 if layer.weight_qparams and bits_of(layer.weight_qparams) >= 8 and not may_shrink else 0
+        )
+        wide_enough = (each for each in offered if not each.weight or bits_of(each.weight) >= least_bits)
+        self.candidates = {each.key: each for each in wide_enough if each.key != "default"}
+        self.present = Move(None, None, share, layer.weight_bytes)
 
     @cached_property
     def weight_keys(self) -> list[str]:
@@ -132,7 +150,7 @@ class LayerMoves:
         """None if it was not estimated, or is off the backend's fast path."""
         keys = tuple(key for key in (activation_key, weight_key) if key)
         if not keys or keys == (self.present_key,):
-            return Move(keys, self.share, self.layer.weight_bytes)
+            return Move(None, weight_key, self.share, self.layer.weight_bytes)
         layer, first, last = self.layer, self.candidates[keys[0]], self.candidates[keys[-1]]
         inputs = layer.input_qparams
         if first.changes_activations:
@@ -143,23 +161,19 @@ class LayerMoves:
         if (ratio := self._ratio(keys)) is None:
             return None
         return Move(
-            keys,
+            activation_key,
+            weight_key,
             self.share * ratio,
             last.weight_bytes if layer.weight_qparams else layer.weight_bytes,
             self._macs * max(0.0, float_part(inputs) - float_part(layer.input_qparams)),
             weight_count(layer) * goes_float,
             int(goes_float and layer.quantized),
             activation_key is not None,
+            activation_key is not None and not self.combines(activation_key),
         )
 
-    def weight_moves(self, activation_key: str | None, may_shrink: bool) -> Iterator[Move]:
-        """Without `may_shrink`, a layer of 8 bits keeps them."""
-        weight = self.layer.weight_qparams
-        least = 8 if weight and bits_of(weight) >= 8 and not may_shrink else 0
-        for key in self.weight_keys:
-            wanted = self.candidates[key].weight
-            if wanted and bits_of(wanted) >= least and (move := self.move(activation_key, key)):
-                yield move
+    def weight_moves(self, activation_key: str | None) -> Iterator[Move]:
+        return filter(None, (self.move(activation_key, key) for key in self.weight_keys))
 
     def _sets_weight(self, candidate: Candidate) -> bool:
         return candidate.key.startswith(CUSTOM) or (
@@ -182,7 +196,9 @@ def weight_count(layer: Layer) -> int:
     return layer.weight_count or layer.weight_bytes * 8 // bits_of(weight) if weight else 0
 
 
-def layer_moves(conversion: Conversion, loss: Loss, library: Library) -> dict[str, LayerMoves]:
+def layer_moves(
+    conversion: Conversion, loss: Loss, library: Library, may_shrink: bool
+) -> dict[str, LayerMoves]:
     """Where impact was not measured, local error stands in for it."""
     layers = conversion.layers
     losses = [layer.planning_losses.of(loss) or 0.0 for layer in layers]
@@ -192,6 +208,6 @@ def layer_moves(conversion: Conversion, loss: Loss, library: Library) -> dict[st
         losses = [float(layer.non_finite is not None) for layer in layers]
     whole, macs = sum(losses) or 1.0, sum(layer.macs for layer in layers) or 1
     return {
-        layer.fqn: LayerMoves(layer, part / whole, macs, loss, library)
+        layer.fqn: LayerMoves(layer, part / whole, macs, loss, library, may_shrink)
         for layer, part in zip(layers, losses, strict=True)
     }

@@ -7,12 +7,16 @@ from dataclasses import dataclass, field
 
 from qdqlint.planner.moves import Keys, Move
 
+Family = tuple[str | None, bool]
+"""The default for activations, and whether an exception changes any. A family's estimates err alike."""
+PLAIN: Family = None, False
+
 RULE_DB = 0.03
 """What one more entry in the config has to gain."""
 _SLOWDOWN_DB = 15.0
 """What it would take to justify all of a model's compute in float."""
-_ACTIVATION_DB = 0.3
-"""Other activations for one layer change its neighbours too, so their estimate is less sure."""
+ACTIVATION_DB = 0.3
+"""Other activations take a longer edit and change a layer's neighbours, so their estimate is less sure."""
 RELUCTANT_FLOAT_DB = 3.3
 """Where nothing was asked that needs it, float is only for a layer with three quarters of the loss."""
 FLOAT_DB = 0.6
@@ -21,7 +25,7 @@ FLOAT_DB = 0.6
 def penalty_db(move: Move, float_db: float) -> float:
     """The gain that a move must bring to be worth its loss of speed, and its risk."""
     return _SLOWDOWN_DB * move.slowdown + max(
-        float_db * move.floats, _ACTIVATION_DB * move.changes_activations
+        float_db * move.floats, ACTIVATION_DB * move.changes_activations
     )
 
 
@@ -38,8 +42,7 @@ class Plan:
     """The part of the quantized weights that it returns to float."""
     penalty_db: float = field(default=0.0, compare=False)
     """For its slowdown and its length."""
-    family: tuple[str | None, bool] = field(default=(None, False), compare=False)
-    """The default for activations, and whether an exception changes any. A family's estimates err alike."""
+    family: Family = field(default=PLAIN, compare=False)
 
     def __hash__(self) -> int:
         return hash((self.default, frozenset(self.exceptions.items())))

@@ -9,7 +9,15 @@ from dataclasses import replace
 from functools import cached_property
 
 from qdqlint.planner.moves import Keys, Library, Move, weight_count
-from qdqlint.planner.plan import FLOAT_DB, RELUCTANT_FLOAT_DB, RULE_DB, Plan, penalty_db
+from qdqlint.planner.plan import (
+    ACTIVATION_DB,
+    FLOAT_DB,
+    RELUCTANT_FLOAT_DB,
+    RULE_DB,
+    Family,
+    Plan,
+    penalty_db,
+)
 from qdqlint.planner.shortening import Objective, Shortener, solve_rows
 from qdqlint.planner.table import Ban, Row, Table, TableBuilder
 from qdqlint.report import Conversion
@@ -23,7 +31,6 @@ SIZE_DB = 40.0
 _DB_PER_PART = 10 / math.log(10)
 _ACTIVATION_DEFAULTS = 3
 _LEAST_LOSS = 1e-6
-Family = tuple[str | None, bool]
 
 
 def free_bytes(conversion: Conversion) -> int:
@@ -70,10 +77,8 @@ class Planner:
         """Every change of the default alone."""
         plans = []
         for table in filter(_is_plain, self._tables):
-            weight_keys = {
-                move.keys[-1] for row in table.rows if row.follows_default for move in row.moves[1:]
-            }
-            for key in (None, *sorted(weight_keys)):
+            moves = (move for row in table.rows if row.follows_default for move in row.moves)
+            for key in (None, *sorted({move.weight_key for move in moves if move.weight_key})):
                 if rows := self._under(table, key):
                     plans.append(self._plan(table, key, rows, [row.moves[0] for row in rows], FLOAT_DB))
         return [plan for plan in plans if not plan.is_empty]
@@ -129,8 +134,7 @@ class Planner:
         if not (ideal := solve_rows(table.rows, objective)):
             return []
         pairs = zip(table.rows, ideal, strict=True)
-        plain = (x for row, x in pairs if row.follows_default and x.keys and not x.changes_activations)
-        common = Counter(move.keys[-1] for move in plain if move.keys[-1] != table.activation_key)
+        common = Counter(move.weight_key for row, move in pairs if row.follows_default and move.weight_key)
         plans = []
         for key in (None, *(key for key, _ in common.most_common(2))):
             rows = self._under(table, key)
@@ -146,20 +150,18 @@ class Planner:
             return None
         rows = []
         for row in table.rows:
-            offered = all(self._layers[name].candidate(weight_key) for name in row.layers)
-            if not (row.follows_default and offered) or row.moves[0].keys == (FLOAT,):
+            inherited = row.moves[0].activation_key
+            is_offered = all(self._layers[name].candidate(weight_key) for name in row.layers)
+            if not (row.follows_default and is_offered) or inherited == FLOAT:
                 rows.append(row)
                 continue
-            keys = (*row.moves[0].keys, weight_key)
-            if not (first := next((move for move in row.moves if move.keys == keys), None)):
+            matching = (x for x in row.moves if (x.activation_key, x.weight_key) == (inherited, weight_key))
+            if not (first := next(matching, None)):
                 return None
             # A move that names no format would now get the default's.
-            others = (move for move in row.moves[1:] if move is not first and self._names_a_format(row, move))
+            others = (x for x in row.moves[1:] if x is not first and (x.weight_key or x.sets_weight))
             rows.append(replace(row, moves=(first, *others)))
         return rows
-
-    def _names_a_format(self, row: Row, move: Move) -> bool:
-        return not move.changes_activations or len(move.keys) > 1 or move.bytes != row.moves[0].bytes
 
     def _plan(
         self,
@@ -170,27 +172,34 @@ class Planner:
         float_db: float,
     ) -> Plan:
         default = tuple(key for key in (table.activation_key, weight_key) if key)
-        exceptions: dict[str, Keys] = {}
+        chosen: dict[str, Move] = {}
         rules = set()
         for row, move in zip(rows, moves, strict=True):
-            if move is row.moves[0] and move.keys != (FLOAT,):
-                continue
-            inherited = row.follows_default and len(move.keys) > 1
-            own = tuple(key for key in move.keys if not (inherited and key in default))
-            exceptions |= {name: own for name in row.layers if self._layers[name].quantized}
-            rules.add((row.pattern, own))
+            if move is not row.moves[0] or move.activation_key == FLOAT:
+                chosen |= {name: move for name in row.layers if self._layers[name].quantized}
+                rules.add((row.pattern, move.keys))
+        exceptions = {name: self._beyond(default, name, move.keys) for name, move in chosen.items()}
         for name, key in (reader for move in moves for reader in move.readers):
-            if FLOAT not in (own := exceptions.get(name, ())) and key not in own:
-                exceptions[name] = (key,) if key == FLOAT else (key, *own[-1:])
+            if exceptions.get(name) != (FLOAT,):
+                own = chosen[name].weight_key if name in chosen and key != FLOAT else None
+                exceptions[name] = self._beyond(default, name, (key, own) if own else (key,))
+        penalties_db = sum(penalty_db(move, float_db) for move in moves) + ACTIVATION_DB * bool(
+            table.activation_key
+        )
         return Plan(
             default,
             exceptions,
             max(sum(move.loss for move in moves), _LEAST_LOSS),
             sum(move.bytes for move in moves),
             sum(move.float_weights for move in moves) / self._weights,
-            sum(penalty_db(move, float_db) for move in moves) + RULE_DB * (len(rules) + len(default) / 2),
+            penalties_db + RULE_DB * (len(rules) + len(default) / 2),
             (table.activation_key, any(move.changes_activations for move in moves)),
         )
+
+    def _beyond(self, default: Keys, name: str, keys: Keys) -> Keys:
+        """Without the keys that the layer gets from the default anyway."""
+        inherited = default if name in self._builder.followers else ()
+        return tuple(key for key in keys if key not in inherited) or keys
 
 
 def _least_loss(most_bytes: float, reference: float, float_db: float) -> Objective:

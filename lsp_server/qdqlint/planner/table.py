@@ -25,7 +25,6 @@ class Row:
     layers: tuple[str, ...]
     moves: tuple[Move, ...]
     follows_default: bool
-    present_key: str | None
 
     @property
     def pattern(self) -> str:
@@ -52,16 +51,15 @@ class TableBuilder:
     def __init__(self, conversion: Conversion, loss: Loss, library: Library, may_shrink: bool) -> None:
         self._conversion = conversion
         self._library = library
-        self._may_shrink = may_shrink
-        self._layers = layer_moves(conversion, loss, library)
+        self._layers = layer_moves(conversion, loss, library, may_shrink)
         groups: dict[str, list[LayerMoves]] = defaultdict(list)
         for name, each in self._layers.items():
             groups[(each.layer.quantized and each.layer.input_group) or name].append(each)
         self._groups = list(groups.values())
-        self._followers = {name for name, each in self._layers.items() if self._follows_default(each.layer)}
+        self.followers = {name for name, each in self._layers.items() if self._follows_default(each.layer)}
 
     def default_activation_keys(self) -> list[str]:
-        keys = (key for name in self._followers for key in self._layers[name].activation_keys)
+        keys = (key for name in self.followers for key in self._layers[name].activation_keys)
         return sorted(set(keys) - {FLOAT, FUSE_NORM})
 
     def default_loss(self, activation_key: str) -> float:
@@ -84,7 +82,7 @@ class TableBuilder:
         return override.scope == "global" or (override.scope == "filter" and not override.excludes)
 
     def _ends_static(self, key: str | None) -> bool:
-        found = [each for name in self._followers if key and (each := self._layers[name].candidates.get(key))]
+        found = [each for name in self.followers if key and (each := self._layers[name].candidates.get(key))]
         return bool(found) and all(map(ends_static_activations, found))
 
     def _row(self, group: list[LayerMoves], key: str | None, ends_static: bool, bans: Collection[Ban]) -> Row:
@@ -97,12 +95,10 @@ class TableBuilder:
         first = reduce(Move.beside, defaults)
         shared = (keys for keys in others[0] if keys != first.keys and all(keys in x for x in others))
         names = tuple(each.layer.fqn for each in group)
-        present_keys = {each.present_key for each in group}
         return Row(
             names,
             (first, *(reduce(Move.beside, (moves[keys] for moves in others)) for keys in shared)),
-            self._followers.issuperset(names),
-            present_keys.pop() if len(present_keys) == 1 else None,
+            self.followers.issuperset(names),
         )
 
     def _default_move(self, each: LayerMoves, key: str | None, ends_static: bool) -> Move:
@@ -112,13 +108,13 @@ class TableBuilder:
             return each.present
         if ends_static and not layer.weight_qparams:
             ends = [layer.fqn] if layer.quantized else layer.readers
-            is_spared = bool(ends) and self._followers.issuperset(ends)
+            is_spared = bool(ends) and self.followers.issuperset(ends)
             return replace(each.present, loss=0.0) if is_spared else each.present
-        if layer.fqn not in self._followers:
+        if layer.fqn not in self.followers:
             # A tensor that enters the model takes the observer of its readers.
-            is_passed_on = not layer.quantized and self._followers.issuperset(layer.readers)
+            is_passed_on = not layer.quantized and self.followers.issuperset(layer.readers)
             move = each.move(key) if is_passed_on and key in each.candidates else None
-            return replace(move, keys=(), changes_activations=False) if move else each.present
+            return replace(move, activation_key=None, changes_activations=False) if move else each.present
         if key in each.candidates and (move := each.move(key)):
             return replace(move, changes_activations=False)
         # The library would leave such a layer in float without a word, so the plan says it and pays for it.
@@ -128,19 +124,19 @@ class TableBuilder:
     def _other_moves(
         self, each: LayerMoves, key: str | None, default: Move, ends_static: bool
     ) -> Iterator[Move]:
-        if default.keys == (FLOAT,) or (ends_static and not each.layer.weight_qparams):
+        if default.activation_key == FLOAT or (ends_static and not each.layer.weight_qparams):
             return
-        inherited = key if default.keys else None
+        inherited = default.activation_key
         if inherited is None or self._library.is_whole_config(inherited):
-            yield from each.weight_moves(None, self._may_shrink)
+            yield from each.weight_moves(None)
         elif each.combines(inherited):
-            moves = each.weight_moves(inherited, self._may_shrink)
+            moves = each.weight_moves(inherited)
             yield from (replace(move, changes_activations=False) for move in moves)
         for own in each.activation_keys:
             # A kernel saturates by the range of its input, which only the default can change.
             if own in (key, REDUCE_RANGE) or (ends_static and own != FLOAT):
                 continue
-            combined = each.weight_moves(own, self._may_shrink) if each.combines(own) else ()
+            combined = each.weight_moves(own) if each.combines(own) else ()
             for move in filter(None, (each.move(own), *combined)):
                 if ends_static or not each.candidates[own].changes_activations:
                     yield move
