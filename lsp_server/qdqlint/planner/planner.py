@@ -30,7 +30,7 @@ SIZE_DB = 40.0
 """What doubling the size is worth, at the rate of 6 dB for each bit of about seven."""
 _DB_PER_PART = 10 / math.log(10)
 _ACTIVATION_DEFAULTS = 3
-_LEAST_LOSS = 1e-6
+_LEAST_LOSS = 1e-15
 
 
 def free_bytes(conversion: Conversion) -> int:

@@ -155,7 +155,7 @@ class Fixer:
         most_bytes = self._goal.most_bytes(start)
         if best.conversion.weight_bytes > most_bytes and (curve := search.planner.curve()):
             yield f"The limit is {size(most_bytes)}, and the smallest plan has {size(curve[0].bytes)}."
-        if self._goal.has_target and not (search.is_met(best) or self._goal.allows_float):
+        if not (search.is_met(best) or self._goal.allows_float or self._goal.max_size):
             yield "A plan that returns over nine tenths of the weights to float needs `--allow-float`."
 
 

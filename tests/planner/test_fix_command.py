@@ -1,0 +1,137 @@
+"""`qdqlint fix` on real scripts, each judged by what the edited script prints."""
+
+import json
+import re
+
+import pytest
+
+from qdqlint.cli.main import main
+from qdqlint.session.workers import Workers
+
+LOW_BITS = """\
+import copy
+
+import torch
+from torch import nn
+from torchao.quantization import IntxWeightOnlyConfig, PerGroup, quantize_
+
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(128, 512), nn.GELU(), nn.Linear(512, 512), nn.GELU(), nn.Linear(512, 128))
+with torch.no_grad():
+    model[4].weight[:, ::32] *= 8
+quantized = copy.deepcopy(model)
+quantize_(quantized, IntxWeightOnlyConfig(weight_dtype=torch.int4, granularity=PerGroup(64)))
+
+batches = torch.randn(4, 8, 128)
+with torch.no_grad():
+    pairs = [(model(batch), quantized(batch)) for batch in batches]
+    for want, got in pairs:
+        print("energies", want.square().sum().item(), (want - got).square().sum().item())
+    want, got = map(torch.cat, zip(*pairs))
+print(f"output SQNR {20 * torch.log10(want.norm() / (want - got).norm()):.2f} dB")
+"""
+
+
+@pytest.fixture
+def fix(project, workers, monkeypatch, capsys):
+    """Runs the command in this process, on the suite's warm worker. Gives its status and its JSON."""
+    project.write("pyproject.toml", "[tool.qdqlint]\nenv = { PYTEST_CURRENT_TEST = '' }\n")
+    monkeypatch.chdir(project.root)
+    monkeypatch.setenv("QDQLINT_CACHE_DIR", str(project.cache.folder))
+    monkeypatch.setattr("qdqlint.cli.running.Workers", lambda warm: workers)
+    monkeypatch.setattr(Workers, "close", lambda self: None)
+
+    def run(*flags):
+        status = main(["fix", "quantize.py", "--format", "json", *flags])
+        return status, json.loads(capsys.readouterr().out)
+
+    return run
+
+
+def test_with_no_goal_the_edit_is_one_word(project, fix):
+    project.copy("dead_row")
+
+    status, result = fix()
+
+    assert (status, result["written"]) == (0, True)
+    assert (
+        "get_symmetric_quantization_config(is_per_channel=True)" in (project.root / "config.py").read_text()
+    )
+    (run,) = result["runs"]
+    assert run["after"]["float_layers"] == []
+    project.analyze()
+    assert project.printed_sqnr() == pytest.approx(run["after"]["sqnr_db"], abs=0.1)
+    assert project.printed_sqnr() > run["before"]["sqnr_db"] + 10
+
+
+def test_an_absurd_target_changes_nothing_unless_float_is_allowed(project, fix):
+    project.copy("dead_row")
+    config = (project.root / "config.py").read_text()
+
+    status, result = fix("--target-sqnr", "100")
+
+    assert (status, result["reached"], result["written"]) == (1, False, False)
+    assert 30 < result["runs"][0]["after"]["sqnr_db"] < 100
+    assert (project.root / "config.py").read_text() == config
+
+    status, result = fix("--target-sqnr", "100", "--allow-float")
+
+    assert (status, result["runs"][0]["after"]["float_layers"]) == (0, ["0", "1", "3"])
+
+
+def test_a_size_is_spent_where_it_helps_and_judged_on_held_back_batches(project, fix):
+    project.write("quantize.py", LOW_BITS)
+
+    status, result = fix("--max-size", "5.5bits")
+
+    (run,) = result["runs"]
+    assert status == 0
+    assert run["after"]["packed_bytes"] <= 5.5 / 8 * (2 * 128 * 512 + 512 * 512)
+    assert run["after"]["saved_bytes"] > run["after"]["packed_bytes"]
+    sizes = [point["packed_bytes"] for point in run["curve"]]
+    assert sizes == sorted(sizes)
+    assert sizes[0] < run["before"]["packed_bytes"] < run["after"]["packed_bytes"] < sizes[-1]
+    project.analyze()
+    mixed_db = project.printed_sqnr()
+    energies = [tuple(map(float, each)) for each in re.findall(r"energies (\S+) (\S+)", project.output)]
+    halves = [(a[0] + b[0]) / (a[1] + b[1]) for index, a in enumerate(energies) for b in energies[:index]]
+    verdict = run["after"]["held_back"]
+    assert verdict["inputs"] == 16
+    assert any(10 ** (verdict["sqnr_db"]["value"] / 10) == pytest.approx(each, rel=1e-3) for each in halves)
+    assert verdict["sqnr_db"]["low"] < mixed_db < verdict["sqnr_db"]["high"]
+
+    project.write("quantize.py", LOW_BITS.replace("torch.int4", "torch.int5"))
+    project.analyze()
+    assert mixed_db > project.printed_sqnr() + 1
+
+
+def test_a_size_below_every_plan_is_out_of_reach(project, fix):
+    project.write("quantize.py", LOW_BITS)
+
+    status, result = fix("--max-size", "-50%")
+
+    assert (status, result["written"]) == (1, False)
+    assert any("the smallest plan has" in line for line in result["summary"])
+
+
+def test_no_layer_goes_to_float_without_a_word(project, fix):
+    project.copy("fused_convs")
+    now_db = project.run().output.sqnr_db
+
+    _, result = fix("--target-sqnr", str(now_db + 4))
+
+    (run,) = result["runs"]
+    asked = [name for name, keys in run["exceptions"].items() if keys == ["float"]]
+    assert run["reached"]
+    assert run["after"]["float_layers"] == asked
+    assert all(name in next(x for x in result["summary"] if x.startswith("Left in float")) for name in asked)
+
+
+@pytest.mark.no_torch
+@pytest.mark.parametrize("flags", [("--max-size", "5%"), ("--target-kl", "0"), ("--target-kl", "nan")])
+def test_a_bad_goal_is_refused_before_anything_runs(project, monkeypatch, capsys, flags):
+    project.write("quantize.py", "open('ran', 'w')")
+    monkeypatch.chdir(project.root)
+
+    assert main(["fix", "quantize.py", *flags]) == 2
+    assert "Running" not in capsys.readouterr().err

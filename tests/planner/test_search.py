@@ -1,0 +1,130 @@
+"""The planner and the search together, on models whose losses add up exactly."""
+
+import itertools
+import random
+from dataclasses import replace
+
+import pytest
+
+from qdqlint.fixes.search import Search
+from qdqlint.planner.goal import Goal
+from qdqlint.planner.size_limit import SizeLimit
+from qdqlint.report.sample import Sample
+from tests.planner.models import BITS, TrueTrials, keys_of, layer, report
+
+MILLION = 1 << 20
+
+
+def searched(layers, goal, **truth):
+    trials = TrueTrials(layers, **truth)
+    search = Search(report(layers), 0, goal, trials)
+    search.run()
+    return search, trials
+
+
+def transformer(blocks=30):
+    draw, layers = random.Random(0), []
+    kinds = {"q": (1, 0.3), "k": (1, 1), "v": (1, 5), "o": (1, 1), "up": (4, 1), "down": (4, 12)}
+    for block, (kind, (size, harm)) in itertools.product(range(blocks), kinds.items()):
+        group = f"layers.{block}.q" if kind in "qkv" else None
+        loss = 1e-4 * harm * draw.lognormvariate(0, 0.7)
+        layers.append(layer(f"layers.{block}.{kind}", size * MILLION, loss, group))
+    return layers
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_plan_for_a_size_is_within_5_percent_of_the_best_there_is(seed):
+    draw = random.Random(seed)
+    sizes = [(draw.randint(1, 5) * MILLION, 0.01 * draw.lognormvariate(0, 1.5)) for _ in range(5)]
+    bits = draw.uniform(4.3, 7)
+    best = min(
+        sum(loss * 4.0 ** (4 - each) for (_, loss), each in zip(sizes, widths, strict=True))
+        for widths in itertools.product(BITS, repeat=len(sizes))
+        if sum(size * (each - bits) for (size, _), each in zip(sizes, widths, strict=True)) <= 0
+    )
+    layers = [layer(f"fc{index}", *each) for index, each in enumerate(sizes)]
+
+    result = searched(layers, Goal(max_size=SizeLimit(bits, "bits")))[0].best().conversion
+
+    assert result.weight_bytes * 8 <= bits * sum(size for size, _ in sizes)
+    assert 10 ** (-result.output.sqnr_db / 10) <= 1.05 * best
+
+
+def test_a_deep_model_gets_few_rules_and_one_format_for_fused_layers():
+    layers = transformer()
+    search, trials = searched(layers, Goal(max_size=SizeLimit(5, "bits")))
+
+    fix = search.best().fix
+    assert len(trials.fixes) == 1
+    assert len({(name.split(".")[-1], keys) for name, keys in fix.layers.items()}) <= 14
+    assert all(len({keys_of(fix, f"layers.{block}.{kind}") for kind in "qkv"}) == 1 for block in range(30))
+    assert search.best().conversion.output.sqnr_db > search.start.output.sqnr_db + 6.02 + 1
+
+
+def test_a_layer_that_the_user_left_in_float_stays_so():
+    head = layer("head", MILLION, 1e-9)
+    head = replace(head, quantized=False, weight_qparams=None, formats=(), candidates=(), override=None)
+    search, _ = searched([*transformer(2), head], Goal(sqnr_db=40))
+
+    assert search.is_met(search.best())
+    assert "head" not in search.best().fix.layers
+
+
+def test_a_target_is_reached_although_the_estimates_are_too_hopeful():
+    layers = transformer(4)
+    exact, _ = searched(layers, Goal(sqnr_db=30))
+    search, trials = searched(layers, Goal(sqnr_db=30), worse=2.0)
+
+    assert 30 <= search.best().conversion.output.sqnr_db < 31.5
+    assert search.best().conversion.weight_bytes > exact.best().conversion.weight_bytes
+    assert len(trials.fixes) == 2
+
+
+def test_undoing_the_quantization_is_no_success_unless_it_is_allowed():
+    layers = transformer(2)
+    refused, _ = searched(layers, Goal(sqnr_db=120))
+    allowed, _ = searched(layers, Goal(sqnr_db=120, allows_float=True))
+
+    assert not refused.is_met(refused.best())
+    assert refused.best().float_share < 0.2
+    assert refused.best().conversion.output.sqnr_db > refused.start.output.sqnr_db + 24
+    assert allowed.is_met(allowed.best())
+    assert allowed.best().float_share == 1
+
+
+def test_a_layer_that_falls_to_float_unasked_voids_its_trial():
+    layers = [layer("a", MILLION, 0.1), layer("b", MILLION, 0.1)]
+    search, trials = searched(layers, Goal(sqnr_db=12), dropped={("b", "int5")})
+
+    assert trials.voided[0] == "the edit moves b to float unasked"
+    assert search.is_met(search.best())
+    assert all(each.quantized for each in search.best().conversion.layers)
+
+
+def test_a_target_and_a_size_must_both_hold():
+    search, _ = searched(transformer(2), Goal(sqnr_db=45, max_size=SizeLimit(5, "bits")))
+
+    assert not search.is_met(search.best())
+    assert search.best().conversion.weight_bytes <= search.start.weight_bytes * 5 / 4
+
+
+def test_a_target_must_hold_on_the_held_back_inputs_too():
+    (run,) = report([layer("a", 8, 0.001)]).conversions
+    overfitted = replace(run, samples=(Sample(1, 1.0, 1e-4), Sample(1, 1.0, 0.01, is_held_back=True)))
+
+    assert Goal(sqnr_db=25).is_met(run, [run])
+    assert not Goal(sqnr_db=25).is_met(overfitted, [overfitted])
+
+
+@pytest.mark.parametrize(("count", "is_met"), [(32, True), (3200, False)])
+def test_few_predictions_are_judged_by_the_smooth_measure(count, is_met):
+    def run(noise, agreement):
+        (conversion,) = report([layer("a", 8, noise)]).conversions
+        samples = (Sample(count, 1.0, noise, count, agreement * count, is_held_back=True),)
+        return replace(
+            conversion, samples=samples, output=replace(conversion.output, top1_agreement=agreement)
+        )
+
+    runs = [run(0.01, 29 / 32), run(0.0005, 30 / 32)]
+
+    assert Goal(metric=0.95).is_met(runs[1], runs) == is_met
