@@ -1,0 +1,67 @@
+"""Runs `qdqlint fix` on a copy of a script."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from benchmarks.fixing.processes import Times, ask, run
+from benchmarks.fixing.script import MAIN, Script
+
+
+@dataclass(frozen=True)
+class Fixed:
+    script: Script
+    title: str
+    times: Times
+
+
+class Project:
+    """A script in a folder, with a cache that starts empty. So only the first fix includes the analysis."""
+
+    def __init__(self, script: Script, folder: Path) -> None:
+        self._script = script
+        self._folder, self._cache = folder / "project", folder / "cache"
+        self._folder.mkdir()
+
+    def fix(self, *flags: str) -> Fixed:
+        """Each fix starts from the original script."""
+        self._reset()
+        command = sys.executable, "-m", "qdqlint", "fix", MAIN, "--format", "json", *flags
+        stdout, times = run(*command, cwd=self._folder, statuses=(0, 1), QDQLINT_CACHE_DIR=str(self._cache))
+        result = json.loads(stdout)
+        print(f"fix {' '.join(flags)}", *result["summary"], sep="\n    ", file=sys.stderr)
+        title = result["runs"][0]["title"] if result["written"] else "no edit"
+        return Fixed(self._script.as_now_in(self._folder), title, times)
+
+    def fix_with_only(self, keys: Sequence[str], max_sizes: Sequence[str]) -> tuple[list[Script], Times]:
+        """An edited script for each size, with no formats but `keys`."""
+        request = {
+            "script": str(self._reset()),
+            "cache": str(self._cache),
+            "keys": keys,
+            "max_sizes": max_sizes,
+        }
+        texts, times = ask("restricted_fix", request)
+        return [replace(self._script, files=self._script.files | {MAIN: text}) for text in texts], times
+
+    def _reset(self) -> Path:
+        for path in self._folder.glob("*.py"):
+            path.unlink()
+        return self._script.write(self._folder)
+
+
+@contextlib.contextmanager
+def project_of(script: Script) -> Iterator[Project]:
+    with tempfile.TemporaryDirectory() as folder:
+        yield Project(script, Path(folder))
+
+
+def growth(start_bytes: int, most_bytes: int) -> str:
+    """A value for `--max-size`. As a change, it does not depend on which float tensors are counted."""
+    return f"+{max(0, most_bytes - start_bytes)}"
