@@ -86,8 +86,9 @@ def test_a_name_that_torchao_would_take_for_a_pattern_selects_itself_alone(layer
 def test_the_pattern_for_the_other_weights_matches_an_odd_name_as_text(layer):
     config = CONFIGS["transformers"]
     _, pattern = keys_of(edit_of(config, config.text, SetConfig(0, {"last": ("float",)}), (layer, "last")))
-    assert re.fullmatch(pattern[3:], f"{layer}.weight")
-    assert not re.fullmatch(pattern[3:], "other.weight")
+    regex = pattern[3:] if pattern.startswith("re:") else re.escape(pattern)
+    assert re.fullmatch(regex, f"{layer}.weight")
+    assert not re.fullmatch(regex, "other.weight")
 
 
 def test_an_override_is_added_to_the_whole_of_a_conditional_quantizer():

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterable
 from functools import lru_cache
-from itertools import takewhile
+from itertools import count, takewhile
 
 from qdqlint.source.layout import stands_alone
 from qdqlint.source.ranges import callee
@@ -47,6 +48,15 @@ def own_statement(source: Source, node: ast.AST) -> ast.stmt | None:
     is_repeated = any(isinstance(each, _INNER_SCOPES) for each in around)
     is_simple = isinstance(statement, _SIMPLE_STATEMENTS) and not is_repeated
     return statement if is_simple and stands_alone(source, statement) else None
+
+
+def unused_name(source: Source, wanted: str, taken: Iterable[str] = (), within: ast.AST | None = None) -> str:
+    """`wanted`, with a number if the file, or its part `within`, has that name already."""
+    nodes = list(ast.walk(within)) if within else source.nodes
+    parameters = (x.arg for each in nodes if isinstance(each, ast.FunctionDef) for x in each.args.args)
+    used = {each.id for each in nodes if isinstance(each, ast.Name)}
+    used.update(taken, parameters, source.top_level_names)
+    return next(name for n in count(1) if (name := wanted + f"_{n}" * (n > 1)) not in used)
 
 
 def model_name(model: ast.expr | None) -> ast.expr | None:

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
+from collections.abc import Sequence
 
 from qdqlint.fixes.dialects.registry import dialect_of
+from qdqlint.fixes.patterns import module_names, patterns_of
 from qdqlint.report import Conversion, Report
 from qdqlint.report.layer import CUSTOM, FLOAT, FUSE_NORM, REDUCE_RANGE
 from qdqlint.rules.fix_types import Fix, Keys, RenamePattern, SetConfig
-from qdqlint.rules.wording import capitalized, listed
+from qdqlint.rules.wording import capitalized, counted, listed
 
+_LONGEST_TITLE = 110
+_MOST_WITHOUT_PATTERN = 2
+_WEIGHT_FORMAT = re.compile(
+    r"(?P<dtype>int\d)-(?:g(?P<group>\d+)|channel|weights)(?P<asymmetric>-asymmetric)?"
+)
 _PHRASES = {
     FLOAT: "keep {} in float",
     FUSE_NORM: "fuse the batch norm into {}",
@@ -35,17 +43,50 @@ def title_of(fix: Fix, report: Report) -> str:
 
 
 def config_title(fix: SetConfig, conversion: Conversion) -> str:
-    return capitalized(", and ".join(phrases(fix, conversion)))
+    """One line, however many layers the fix names."""
+    whole = ", and ".join(phrases(fix, conversion))
+    if len(whole) <= _LONGEST_TITLE or not fix.layers or (len(fix.layers) == 1 and not fix.everywhere):
+        return capitalized(whole)
+    if default := _default_phrases(fix, conversion):
+        return capitalized(f"{', and '.join(default)}, with {counted(len(fix.layers), 'exception')}")
+    groups = sorted(_layers_by_key(fix, conversion).items(), key=lambda each: -len(each[1]))
+    parts = [_phrase(key, counted(len(names), "layer"), conversion) for key, names in groups]
+    if len(whole := ", and ".join(parts)) <= _LONGEST_TITLE:
+        return capitalized(whole)
+    others = len(fix.layers) - len(groups[0][1])
+    return capitalized(parts[0] + f", and other configs for {others} more" * bool(others))
 
 
 def phrases(fix: SetConfig, conversion: Conversion, most_names: int = 3) -> list[str]:
     """One for each candidate, such as "keep head and tail in float"."""
-    by_key: dict[str, list[str]] = defaultdict(list)
+    groups = _layers_by_key(fix, conversion).items()
+    exceptions = (_phrase(key, _layers(names, conversion, most_names), conversion) for key, names in groups)
+    return [*_default_phrases(fix, conversion), *exceptions]
+
+
+def _default_phrases(fix: SetConfig, conversion: Conversion) -> list[str]:
+    return [_phrase(key, "all layers", conversion) for key in _in_effect(fix.everywhere, conversion)]
+
+
+def _layers_by_key(fix: SetConfig, conversion: Conversion) -> dict[str, list[str]]:
+    """Without the keys that an exception only repeats from the default."""
+    by_key = defaultdict(list)
     for name, keys in fix.layers.items():
-        for key in _in_effect(keys, conversion):
+        in_effect = _in_effect(keys, conversion)
+        for key in [each for each in in_effect if each not in fix.everywhere] or in_effect:
             by_key[key].append(name)
-    found = [_phrase(key, "all layers", conversion) for key in _in_effect(fix.everywhere, conversion)]
-    return found + [_phrase(key, listed(names, most_names), conversion) for key, names in by_key.items()]
+    return by_key
+
+
+def _layers(names: Sequence[str], conversion: Conversion, most: int) -> str:
+    if len(names) <= _MOST_WITHOUT_PATTERN:
+        return listed(names, most)
+    sizes: dict[str, int] = {}
+    for pattern in patterns_of(names, module_names(conversion)):
+        # Names that share nothing read better in a sentence than in braces.
+        sizes |= {str(pattern): len(pattern.names)} if pattern.parts[1:] else dict.fromkeys(pattern.names, 1)
+    texts, left_out = list(sizes)[:most], sum(list(sizes.values())[most:])
+    return f"{', '.join(texts)} and {left_out} more" if left_out else listed(texts, most)
 
 
 def _in_effect(keys: Keys, conversion: Conversion) -> Keys:
@@ -60,5 +101,9 @@ def _in_effect(keys: Keys, conversion: Conversion) -> Keys:
 def _phrase(key: str, layers: str, conversion: Conversion) -> str:
     if key in _PHRASES:
         return _PHRASES[key].format(layers)
+    if found_format := _WEIGHT_FORMAT.fullmatch(key):
+        dtype, group, is_asymmetric = found_format.groups()
+        weights = f"{dtype} weights in groups of {group}" if group else f"{dtype} per-channel weights"
+        return f"use {'asymmetric ' * bool(is_asymmetric)}{weights} for {layers}"
     name = next((found.name for layer in conversion.layers if (found := layer.candidate(key))), key)
     return f"use {name} for {layers}"

@@ -22,6 +22,7 @@ from qdqlint.rules.fix_types import (
 )
 from qdqlint.source.edits import FileEdit, string_literal
 from qdqlint.source.layout import binds_tightly
+from qdqlint.source.wrapping import wrapped
 
 
 def edits_for(
@@ -43,7 +44,7 @@ def edits_for(
             move_config(fix, builder)
         case RescaleArgument():
             _rescale_argument(fix, builder)
-    return builder.finish()
+    return list(map(wrapped, builder.finish()))
 
 
 def _rescale_argument(fix: RescaleArgument, builder: EditBuilder) -> None:

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import difflib
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from qdqlint.source import layout
 from qdqlint.source.text import Position, Source, Span, parsed
 
 _INDENT = "    "
+_LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +46,15 @@ class FileEdit:
         return text
 
 
+def edit_between(path: str, before: str, after: str) -> FileEdit:
+    """Replaces the lines that differ."""
+    source, (old, new) = parsed(before), (_LINE.findall(text) for text in (before, after))
+    starts = [source.position(offset) for offset in accumulate(map(len, old), initial=0)]
+    changes = (each for each in difflib.SequenceMatcher(None, old, new).get_opcodes() if each[0] != "equal")
+    edits = (TextEdit(Span(starts[a], starts[b]), "".join(new[c:d])) for _, a, b, c, d in changes)
+    return FileEdit(path, before, tuple(edits))
+
+
 @dataclass(frozen=True, order=True, slots=True)
 class Import:
     """`import module`, or with a `name`, `from module import name`."""
@@ -72,14 +84,14 @@ class EditableFile:
         self.quote = source.quote
         self._edits: list[TextEdit] = []
         firsts = (first for node in source.tree.body for first in getattr(node, "body", [])[:1])
-        self._unit = next(filter(None, (self._indent(node.lineno) for node in firsts)), _INDENT)
+        self.unit = next(filter(None, (self._indent(node.lineno) for node in firsts)), _INDENT)
 
     def _indent(self, line: int) -> str:
         return self.source.indent(line).rpartition("\f")[2]
 
     def _write(self, span: Span, code: str, like: int) -> None:
         """Further lines are indented like the line `like`."""
-        code = re.sub(rf"(?m)^(?:{_INDENT})+", lambda match: self._unit * (len(match[0]) // 4), code)
+        code = re.sub(rf"(?m)^(?:{_INDENT})+", lambda match: self.unit * (len(match[0]) // 4), code)
         first, *rest = code.split("\n")
         indent, newline = self._indent(like), self.source.newline(span.start.line)
         self._edits.append(TextEdit(span, newline.join([first, *(line and indent + line for line in rest)])))
@@ -179,6 +191,13 @@ class EditableFile:
         end = layout.end_with_brackets(source, last, closing)
         gap = "\n" if last.lineno > opening.line and end.line < closing.line else " "
         self._write(Span(end, end), "".join(f",{gap}{item}" for item in items), last.lineno)
+
+    def add_first(self, table: ast.Dict, items: Sequence[str]) -> None:
+        if table.keys[0]:
+            self.add_items(table.keys[0], items)
+        else:
+            start = self.source.span(table).start
+            self.insert(Position(start.line, start.column + 1), "".join(f"{item}, " for item in items))
 
     def add_items(self, before: ast.expr | ast.alias, items: Sequence[str]) -> None:
         """Into a list, a dict or an import, ahead of the item that starts with `before`."""

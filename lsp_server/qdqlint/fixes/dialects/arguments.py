@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Mapping
 
-from qdqlint.fixes.builder import FoundCall, NotEditableError, or_paste
+from qdqlint.fixes.builder import EditBuilder, FoundCall, NotEditableError, or_paste
 from qdqlint.fixes.code import ORIGINAL, Code
 from qdqlint.fixes.dialects.change import ConfigChange
 from qdqlint.fixes.syntax import argument, is_call_of, resolved, scope_of, unpacks
@@ -13,6 +13,8 @@ from qdqlint.report import Location
 from qdqlint.rules.fix_types import Parameter
 from qdqlint.source.edits import EditableFile, string_literal
 from qdqlint.source.layout import inline
+from qdqlint.source.ranges import callee
+from qdqlint.source.text import Source
 
 Update = list[str] | dict[str, Code] | Code
 """Names to add to a list, entries to set in a dict, or a new value."""
@@ -75,11 +77,34 @@ def is_in_reach(file: EditableFile, value: ast.expr, use: ast.expr) -> bool:
     return isinstance(scope, ast.Module) or scope in file.source.ancestors(use)
 
 
-def _update(change: ConfigChange, file: EditableFile, given: ast.expr, update: Update) -> None:
-    builder, source, value = change.builder, file.source, resolved(file.source, given)
+def own_value(builder: EditBuilder, file: EditableFile, given: ast.expr) -> ast.expr:
+    """Where the config `given` is made, if a change there reaches no other call. Else `given` itself."""
+    source, made = file.source, resolved(file.source, given)
+    if made is given or not isinstance(made, ast.Call) or _is_a_parameter(source, given):
+        return given
+    reads = (
+        x for x in source.nodes if isinstance(x, ast.Name) and x.id == ast.unparse(given) and x is not given
+    )
+    takers = (source.parent(each) for each in reads if isinstance(each.ctx, ast.Load))
+    is_alone = all(
+        isinstance(each, ast.FormattedValue | ast.Attribute)
+        or (isinstance(each, ast.Call) and callee(each) == "print")
+        for each in takers
+    )
+    return (
+        made if is_alone and is_in_reach(file, made, given) and not builder.is_exported(file, made) else given
+    )
+
+
+def _is_a_parameter(source: Source, given: ast.expr) -> bool:
     functions = (each for each in source.ancestors(given) if isinstance(each, ast.FunctionDef | ast.Lambda))
     parameters = {node.arg for each in functions for node in ast.walk(each.args) if isinstance(node, ast.arg)}
-    if inline(source, given) in parameters or not is_in_reach(file, value, given):
+    return inline(source, given) in parameters
+
+
+def _update(change: ConfigChange, file: EditableFile, given: ast.expr, update: Update) -> None:
+    builder, source, value = change.builder, file.source, resolved(file.source, given)
+    if _is_a_parameter(source, given) or not is_in_reach(file, value, given):
         value = given
     match value, update:
         case (_, Code(text)) if text == inline(source, given):

@@ -23,7 +23,7 @@ DIALECTS = {
     "pt2e": "qdqlint.fixes.dialects.pt2e.dialect",
     "fx": "qdqlint.fixes.dialects.fx",
     "eager": "qdqlint.fixes.dialects.eager",
-    "torchao": "qdqlint.fixes.dialects.torchao",
+    "torchao": "qdqlint.fixes.dialects.torchao.dialect",
 }
 """The module of each flow. It is imported on first use, since `check` must start quickly."""
 

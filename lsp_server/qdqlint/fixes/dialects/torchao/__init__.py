@@ -1,0 +1,1 @@
+"""The dialect of torchao's `quantize_`, also as transformers calls it."""

@@ -1,0 +1,107 @@
+"""Breaks the long lines that an edit has written, in the way of ruff's formatter."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from qdqlint.source.edits import EditableFile, FileEdit, edit_between
+from qdqlint.source.text import Source, parsed
+
+WIDTH = 100
+_WIDEST = 120
+"""A longer line of the user's is an accident, such as an address, and not their style."""
+_TOKEN = re.compile(r"""(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|\w+|\S""")
+_IMPORT = re.compile(r"(\s*from \S+ import )([^(*]+)")
+
+
+def wrapped(edit: FileEdit) -> FileEdit:
+    before, after = edit.source, Source(edit.after)
+    own = set(before.lines)
+    touched = (len(before.line(each.span.start.line)) for each in edit.edits if "\n" not in each.text)
+    width = max(WIDTH, min(_WIDEST, max(map(len, own))), *touched)
+    long = [number for number, line in enumerate(after.lines, 1) if len(line) > width and line not in own]
+    if not long or not after.tree:
+        return edit
+    breaker = _Breaker(EditableFile(edit.path, before).unit)
+    for number in reversed(long):
+        span = after.line_span(number)
+        start, end = after.offset(span.start), after.offset(after.code_end(number))
+        lines = breaker.lines(after.indent(number), after.text[start:end], must_break=True)
+        text = after.newline(number).join(lines).removeprefix(after.indent(number))
+        broken = parsed(after.text[:start] + text + after.text[end:])
+        # A line is read by itself, so it may turn out to be part of a string or of a tuple without brackets.
+        after = broken if broken.meaning == after.meaning else after
+    return edit_between(edit.path, edit.before, after.text)
+
+
+@dataclass(frozen=True)
+class _Breaker:
+    """Breaks lines, with `unit` for each level of indentation."""
+
+    unit: str
+
+    def lines(self, indent: str, code: str, must_break: bool = False) -> list[str]:
+        if not must_break and self._fits(indent, code):
+            return [indent + code]
+        if found := _IMPORT.fullmatch(code):
+            return [f"{indent}{found[1]}(", *self._items(indent, f"{found[2]},", explode=True), f"{indent})"]
+        if not (pairs := list(_bracket_pairs(code))):
+            return [indent + code]
+        fitting = [pair for pair in pairs if self._fits(indent, code[: pair[0]])]
+        # Best is the last pair, unless an earlier one holds far more.
+        start, end = max(reversed(fitting or pairs[:1]), key=lambda pair: (pair[1] - pair[0]) // 30)
+        body = code[start:end].strip()
+        items = self._items(indent, body, explode=body.endswith(",") or code[start - 1] in "[{")
+        return [*self.lines(indent, code[:start]), *items, *self.lines(indent, code[end:])]
+
+    def _fits(self, indent: str, code: str) -> bool:
+        return len(indent.expandtabs(4) + code) <= WIDTH
+
+    def _items(self, outer: str, body: str, explode: bool) -> list[str]:
+        indent = outer + self.unit
+        commas, clauses = _breaks(body)
+        if self._fits(indent, body) and not (explode and commas):
+            return [indent + body]
+        if clauses or not commas:
+            parts = _cut(body, clauses)
+        else:
+            parts = [f"{part.removesuffix(',')}," for part in _cut(body, commas)]
+        return [line for part in parts for line in self.lines(indent, part)]
+
+
+def _cut(text: str, places: Sequence[int]) -> list[str]:
+    return list(filter(None, (text[a:b].strip() for a, b in pairwise([0, *places, len(text)]))))
+
+
+def _bracket_pairs(code: str) -> Iterator[tuple[int, int]]:
+    """What the outermost pairs that open and close on this line hold, unless that is nothing."""
+    opened: list[int] = []
+    pairs: list[tuple[int, int]] = []
+    for token in _TOKEN.finditer(code):
+        if token[0] in ("(", "[", "{"):
+            opened.append(token.end())
+        elif token[0] in (")", "]", "}") and opened:
+            start = opened.pop()
+            pairs = [*(pair for pair in pairs if pair[0] < start), (start, token.start())]
+    return (pair for pair in pairs if code[pair[0] : pair[1]].strip())
+
+
+def _breaks(body: str) -> tuple[list[int], list[int]]:
+    """The places after the commas between items, and those before the clauses of a comprehension."""
+    commas: list[int] = []
+    clauses: list[int] = []
+    depth, in_parameters = 0, False
+    for token in _TOKEN.finditer(body):
+        depth += (token[0] in ("(", "[", "{")) - (token[0] in (")", "]", "}"))
+        if depth:
+            continue
+        if token[0] in ("lambda", ":"):
+            in_parameters = token[0] == "lambda"
+        elif token[0] == "for" or (token[0] == "if" and clauses):
+            clauses.append(token.start())
+        elif token[0] == "," and not in_parameters and not clauses:
+            commas.append(token.end())
+    return commas, clauses

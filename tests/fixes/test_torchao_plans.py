@@ -1,0 +1,108 @@
+"""Plans for torchao, judged by running the edited script and reading each layer's real format."""
+
+import ast
+import dataclasses
+import random
+
+import pytest
+
+from qdqlint.fixes.writing import edits_for
+from qdqlint.report import Candidate, ConfigSource, Conversion, Layer, Override, QParams, Report
+from qdqlint.rules.fix_types import SetConfig
+from tests.fixes.edited import PATH, builder_for, place
+
+HEAD = """\
+import torch
+from torch import nn
+from torchao.quantization import FqnToConfig, IntxWeightOnlyConfig, PerGroup, quantize_
+
+KINDS = ["q_proj", "k_proj", "v_proj", "down_proj"]
+blocks = [nn.ModuleDict({kind: nn.Linear(64, 2) for kind in KINDS}) for _ in range(12)]
+model = nn.ModuleDict({"layers": nn.ModuleList(blocks), "head": nn.Linear(64, 2)})
+config = IntxWeightOnlyConfig(weight_dtype=torch.int4, granularity=PerGroup(32))
+"""
+FILTERED = HEAD + 'quantize_(model, config, lambda module, name: name.endswith("_proj"))\n'
+BY_NAME = 'quantize_(model, FqnToConfig({"head": None, %s}), filter_fn=None)\n'
+SCRIPTS = {
+    "filter": (FILTERED, "filter", "filter_fn"),
+    "default": (HEAD + BY_NAME % '"_default": config', "global", "_default"),
+    "parameters": (HEAD + BY_NAME % r'r"re:layers.*\.weight": config', "regex", r"re:layers.*\.weight"),
+    "made elsewhere": (
+        HEAD + "rules = FqnToConfig(dict(head=None, _default=config))\nquantize_(model, rules, None)\n",
+        "global",
+        "_default",
+    ),
+}
+NAMES = [f"layers.{i}.{kind}_proj" for i in range(12) for kind in ("q", "k", "v", "down")]
+FORMATS = {f"int{bits}-g{group}": (bits, group) for bits in (4, 6, 8) for group in (32, 64)}
+
+
+def report_of(text, scope, pattern):
+    def weight(bits, group):
+        return QParams(f"int{bits}", "per-group", symmetric=True, group_size=group)
+
+    spelling = "IntxWeightOnlyConfig(weight_dtype=torch.int{}, granularity=PerGroup({}))"
+    formats = tuple(
+        Candidate(key, key, 0.0, weight=weight(*each), spelling=spelling.format(*each))
+        for key, each in FORMATS.items()
+    )
+    layer = Layer("", "linear", True, weight_qparams=weight(4, 32), formats=formats, override=0)
+    used = place(text, "quantize_")
+    conversion = Conversion(
+        "torchao",
+        used,
+        layers=tuple(dataclasses.replace(layer, fqn=name, module=name) for name in NAMES),
+        modules=(*NAMES, "head", "layers", *(f"layers.{i}" for i in range(12))),
+        overrides=(Override(scope, pattern, used, "quantize_", covered=tuple(NAMES), used=used),),
+        config=ConfigSource("quantize_", used, used, used),
+    )
+    return Report(PATH, (conversion,), sources={PATH: text})
+
+
+def edited(text, fix, scope="filter", pattern="filter_fn"):
+    (edit,) = edits_for(fix, report_of(text, scope, pattern), builder_for(text))
+    return edit.after
+
+
+def real_formats(text):
+    variables = {}
+    exec(text, variables)
+    weights = {name: variables["model"].get_submodule(name).weight for name in (*NAMES, "head")}
+    return {
+        name: f"{str(each.target_dtype)[6:]}-g{each.block_size[1]}" if hasattr(each, "qdata") else "float"
+        for name, each in weights.items()
+    }
+
+
+def test_a_new_default_under_a_filter_is_one_word():
+    assert edited(FILTERED, SetConfig(0, everywhere=("int6-g32",))) == FILTERED.replace("int4", "int6")
+
+
+def test_exceptions_are_written_by_pattern_with_each_config_named_once():
+    layers = {name: ("int8-g64",) for name in NAMES if "down" in name}
+    layers |= {f"layers.{i}.{kind}_proj": ("int8-g64",) for i in (0, 1, 11) for kind in "qkv"}
+    assert edited(FILTERED, SetConfig(0, layers, ("int6-g32",))) == HEAD.replace("int4", "int6") + (
+        "int8_g64 = IntxWeightOnlyConfig(weight_dtype=torch.int8, granularity=PerGroup(64))\n"
+        "by_layer = {\n"
+        '    r"re:layers\\.(0|1|11)\\.(q|k|v)_proj": int8_g64,\n'
+        '    r"re:layers\\.\\d+\\.down_proj": int8_g64,\n'
+        '    r"re:layers\\.\\d+\\.(q|k|v|down)_proj": config,\n'
+        "}\n"
+        "quantize_(model, FqnToConfig(by_layer), None)\n"
+    )
+
+
+@pytest.mark.filterwarnings("ignore:Config Deprecation")
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_each_layer_gets_its_format_and_a_second_plan_does_not_nest(name):
+    (text, scope, pattern), rng = SCRIPTS[name], random.Random(0)
+    expected = dict.fromkeys(NAMES, "int6-g32" if scope != "regex" else "int4-g32") | {"head": "float"}
+    for default in (("int6-g32",), ()):
+        plan = {each: rng.choice(["int8-g64", "int4-g64", "float"]) for each in rng.sample(NAMES, 30)}
+        text = edited(
+            text, SetConfig(0, {each: (key,) for each, key in plan.items()}, default), scope, pattern
+        )
+        expected |= plan
+        assert real_formats(text) == expected, text
+        assert max(map(len, text.splitlines())) <= 100
+    assert ast.unparse(ast.parse(text)).count("FqnToConfig(") == 1 + (name == "made elsewhere")
