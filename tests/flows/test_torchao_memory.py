@@ -172,7 +172,7 @@ def test_a_vocabulary_taken_in_blocks_agrees_with_the_whole(project):
     candidate = next(each for each in called.layers[1].candidates if each.key == "asymmetric-weights")
     assert [candidate.local_sqnr_db] == pytest.approx(figures(project, "candidate"), abs=0.001)
     assert [candidate.weight.scale_min, candidate.weight.scale] == figures(project, "scale")
-    assert (candidate.weight.symmetric, candidate.weight_bytes) == (False, 33_000 * (64 // 2 + 4))
+    assert (candidate.weight.symmetric, candidate.weight_bytes) == (False, 33_000 * (64 / 2 + 4 + 1 / 2))
 
 
 def test_from_pretrained_spills_what_it_quantizes(project):

@@ -34,3 +34,5 @@ class Candidate:
     """A call of one of the model's methods, without which it cannot run with this config."""
     ratios: Losses = field(default_factory=Losses)
     """The layer's loss with this config over its loss now, on the batches that plans are chosen on."""
+    local_is_exact: bool = True
+    """False where `local_sqnr_db` is estimated from some of the batches, as it is in a large model."""

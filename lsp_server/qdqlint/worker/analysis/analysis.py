@@ -16,6 +16,7 @@ from qdqlint.report.history import History
 from qdqlint.report.messages import MEASURES, Depth, MeasureSettings
 from qdqlint.report.size_limits import MOST_LAYERS
 from qdqlint.worker.analysis.batch_selection import BatchSelection, LazyBatches, own_share
+from qdqlint.worker.analysis.candidate_batches import chosen_seeds, is_large
 from qdqlint.worker.analysis.evidence import with_evidence
 from qdqlint.worker.analysis.holdout import marked_samples, planning_seeds
 from qdqlint.worker.analysis.inventory import with_inventory
@@ -303,15 +304,22 @@ class Analysis:
                 custom = dict(load_function(self._measuring.candidates)())
         models, calibration = self.captured.models, self.captured.calibration
         with _running_setting("candidates") if custom else contextlib.nullcontext():
-            shadows = ShadowRun(models, models.shadows(custom), self._loss if self._measuring.loss else None)
+            found = models.shadows(custom)
+        layers, loss = self.result.layers, self._loss if self._measuring.loss else None
+        seeds = set().union(*self.ranks.gather(list(self._added)))
+        if is_partial := not loss and is_large(layers, found):
+            seeds = chosen_seeds(layers, found, self._planning, seeds)
+        shadows = ShadowRun(models, found, loss, is_partial)
         self._progress("Calibrating candidates", None)
         shadows.calibrate(calibration if len(calibration) else self.batches)
-        for index, (seed, selected) in enumerate(self._added.items()):
-            self._progress("Comparing candidates", index / len(self._added))
+        own = [seed for seed in self._added if seed in seeds]
+        for index, seed in enumerate(own):
+            self._progress("Comparing candidates", index / len(own))
+            batch, plans = self._added[seed].load(), seed in self._planning
             if self._measurement.can_probe_candidates:
-                shadows.add(selected.load(), seed, self._inputs.batches)
+                shadows.add(batch, seed, self._inputs.batches, plans)
             else:
-                shadows.add_without_probes(selected.load(), seed)
+                shadows.add_without_probes(batch, seed, plans)
         shadows.merge_ranks(self.ranks)
         notes = self.result.notes
         if calibration.is_truncated:

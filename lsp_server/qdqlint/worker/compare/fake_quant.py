@@ -19,7 +19,7 @@ def fake_quantize(x: Tensor, scale: Any, zero_point: Any, quant_min: int, quant_
 
 
 def stored_bytes(weight: Tensor, qparams: QParams | None, channel_dim: int) -> int:
-    """The size of a weight with its scales, packed to the bits that its range needs."""
+    """The size of a weight with its scales and zero points, packed to the bits that its range needs."""
     if qparams is None:
         return weight.numel() * weight.element_size()
     if qparams.quant_min is not None and qparams.quant_max is not None:
@@ -30,7 +30,8 @@ def stored_bytes(weight: Tensor, qparams: QParams | None, channel_dim: int) -> i
         scales = weight.numel() // qparams.group_size
     else:
         scales = weight.shape[channel_dim] if qparams.granularity != "per-tensor" else 1
-    return -(-weight.numel() * bits // 8) + 4 * scales
+    zero_points = scales if qparams.symmetric is False and qparams.granularity != "per-tensor" else 0
+    return -(-(weight.numel() + zero_points) * bits // 8) + 4 * scales
 
 
 def by_own_range(x: Tensor, qparams: QParams) -> Tensor:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-from torch import Tensor
+from torch import Size, Tensor
 
 from qdqlint.report import Candidate, Layer, QParams
 from qdqlint.report.layer import Role
@@ -89,6 +89,17 @@ class Shadow(Protocol):
     def run(self, call: Call) -> Tensor: ...
 
 
+@dataclass(frozen=True)
+class Ladder:
+    """The formats that a weight could have. Each is min-max rounding by rows, or by groups within a row."""
+
+    weight: Weight
+    shape: Size
+    """With the output channels first."""
+    formats: Sequence[Candidate]
+    least_scale: float
+
+
 @dataclass
 class Shadows:
     """All the shadows of one model, by the index of their layer."""
@@ -96,6 +107,7 @@ class Shadows:
     by_layer: dict[int, list[Shadow]] = field(default_factory=dict)
     observe: Callable[[Call], None] | None = None
     """Shows a calibration call to the shadows' observers, if they have any."""
+    ladders: dict[int, Ladder] = field(default_factory=dict)
 
 
 class ModelPair(Protocol):

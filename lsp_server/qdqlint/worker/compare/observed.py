@@ -14,7 +14,7 @@ from qdqlint.report import Candidate, QParams
 from qdqlint.report.layer import FLOAT
 from qdqlint.worker.compare.devices import standard_defaults
 from qdqlint.worker.compare.fake_quant import by_own_range, fake_quantize, stored_bytes
-from qdqlint.worker.compare.model_pair import Call, Quantize, Shadows, Site, Weight
+from qdqlint.worker.compare.model_pair import Call, Ladder, Quantize, Shadows, Site, Weight
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,13 @@ class Recipe:
     output: Scheme | None = KEEP
     saturates: bool = field(default=False, kw_only=True)
     """Whether it keeps the error that the layer's kernel makes beyond rounding."""
+    is_format: bool = field(default=False, kw_only=True)
+    """Whether it is a step of the weight's ladder, which is scored for the planner and never run."""
 
 
 FLOAT_RECIPE = Recipe(FLOAT, "float", None, None, None)
+OBSERVER_EPS = 2**-12
+"""The least scale that the observers of our candidates give."""
 _UNCHANGED = Recipe("unchanged", "as it is")
 
 
@@ -86,7 +90,11 @@ class ObserverShadows:
         self._last_weight: tuple[Hashable, Tensor] | None = None
 
     def add(self, layer: int, recipes: Sequence[Recipe], weight: Weight | None) -> None:
-        self._recipes[layer] = list(recipes)
+        formats = [_RecipeShadow(self, each, weight).candidate for each in recipes if each.is_format]
+        if weight and formats:
+            shape = weight.value().movedim(weight.site.channel_dim, 0).shape
+            self._shadows.ladders[layer] = Ladder(weight, shape, formats, OBSERVER_EPS)
+        self._recipes[layer] = recipes = [each for each in recipes if not each.is_format]
         self._shadows.by_layer[layer] = [_RecipeShadow(self, recipe, weight) for recipe in recipes]
         if any(scheme and scheme.observer for recipe in recipes for scheme in (recipe.inputs, recipe.output)):
             self._shadows.observe = self._observe

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -13,14 +12,17 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from qdqlint.report import Candidate, Layer, Output
-from qdqlint.report.figures import noise_ratio, sqnr_db
-from qdqlint.report.losses import Losses
+from qdqlint.report.layer import FLOAT
 from qdqlint.report.output import Loss
 from qdqlint.report.shares import impact_shares
+from qdqlint.worker.compare.candidate_sums import CandidateSums, Figures, LayerErrors, Part
+from qdqlint.worker.compare.devices import in_float64
+from qdqlint.worker.compare.input_groups import InputGroups
+from qdqlint.worker.compare.ladders import LadderSums
 from qdqlint.worker.compare.model_pair import Call, ModelPair, PassHook, Shadow, Shadows
 from qdqlint.worker.compare.probes import Probes, probes_for
 from qdqlint.worker.compare.rank_group import RankGroup
-from qdqlint.worker.compare.statistics import ErrorSums
+from qdqlint.worker.compare.statistics import energy
 from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.compare.tokens import Tokens
 from qdqlint.worker.compare.trace import float_pass, tracked
@@ -30,34 +32,8 @@ UserLoss = Callable[[Tensor, Tensor], "Tensor | float"]
 _Probed = Sequence[tuple[Loss, Probes, Tensor]]
 """The gradients at one call's output, each with the probes that it comes from."""
 
-_SMALL = 0.03
 _FEWER_PROBES = 4
 """Candidates share their probes with the config that they are compared with, so fewer will do."""
-
-
-@dataclasses.dataclass
-class _CandidateSums:
-    local: ErrorSums = dataclasses.field(default_factory=ErrorSums)
-    impact: dict[Loss, float] = dataclasses.field(default_factory=lambda: defaultdict(float))
-    """At the model's output, as the probes estimate it."""
-    loss: float = 0.0
-    losses: int = 0
-
-    def adding_impact(self, probed: _Probed, error: Tensor) -> Computation[None]:
-        # A sum over many tokens varies too much between probes, unless it is squared channel by channel.
-        projections = [
-            x.project(gradient, error, -1 if loss == "kl" else None) for loss, x, gradient in probed
-        ]
-        del error
-        for (loss, probes, _), projection in zip(probed, (yield projections), strict=True):
-            self.impact[loss] += probes.energy([projection])
-
-    def merge(self, other: _CandidateSums) -> None:
-        self.local.merge(other.local)
-        for loss, impact in other.impact.items():
-            self.impact[loss] += impact
-        self.loss += other.loss
-        self.losses += other.losses
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,15 +55,33 @@ class _CallHook(PassHook):
 
 
 class ShadowRun:
-    """Measures each shadow's local error, and estimates the model's output with it in its layer's place."""
+    """Measures each shadow's local error, and estimates the model's output with it in its layer's place.
 
-    def __init__(self, models: ModelPair, shadows: Shadows, loss: UserLoss | None) -> None:
+    A run that `is_partial` gets only some of the batches, and runs no shadow that a format can stand for.
+    """
+
+    def __init__(
+        self, models: ModelPair, shadows: Shadows, loss: UserLoss | None, is_partial: bool = False
+    ) -> None:
         self._models = models
         self._shadows = shadows
         self._loss = loss
+        self._is_partial = is_partial
+        self._running = {index: self._to_run(index) for index in shadows.by_layer}
         self._transfers = TransferQueue()
-        self._sums: dict[tuple[int, str | None], _CandidateSums] = defaultdict(_CandidateSums)
-        """By layer and candidate; None is the layer as the script quantizes it."""
+        self._errors: dict[tuple[int, bool], LayerErrors] = defaultdict(LayerErrors)
+        """By layer, and by whether plans are chosen on the batches."""
+        self._ladders: dict[int, LadderSums] = defaultdict(LadderSums)
+        self._inputs = InputGroups(models.layers)
+        self._input_groups: dict[int, str] = {}
+
+    def _to_run(self, index: int) -> list[Shadow]:
+        shadows, ladder = self._shadows.by_layer[index], self._shadows.ladders.get(index)
+        if not (self._is_partial and ladder):
+            return shadows
+        rest = [each for each in shadows if not _twin(each.candidate, ladder.formats)]
+        is_float_alone = all(each.candidate.key == FLOAT for each in rest)
+        return [] if is_float_alone and not _rounds_activations(self._models.layers[index]) else rest
 
     def calibrate(self, batches: Iterable[Batch]) -> None:
         if self._shadows.observe:
@@ -95,16 +89,16 @@ class ShadowRun:
             for seed, batch in enumerate(batches):
                 float_pass(self._models, batch, seed, hook, gradients=False)
 
-    def add_without_probes(self, batch: Batch, seed: int) -> None:
+    def add_without_probes(self, batch: Batch, seed: int, plans: bool = True) -> None:
         """Keeps no activation, and estimates the output from local error alone."""
-        tokens = Tokens(self._models.signature, batch)
-        hook = _CallHook(self._shadows.by_layer, partial(self._add_call, tokens))
-        float_pass(self._models, batch, seed, hook, gradients=False)
-        self._transfers.finish()
+        add = partial(self._add_call, Tokens(self._models.signature, batch), plans)
+        float_pass(self._models, batch, seed, _CallHook(self._watched(), add), gradients=False)
+        self._finish_batch()
 
-    def add(self, batch: Batch, seed: int, batch_count: int) -> None:
+    def add(self, batch: Batch, seed: int, batch_count: int, plans: bool = True) -> None:
+        """`plans` says whether plans are chosen on this batch."""
         calls: list[Call] = []
-        hook = _CallHook(self._shadows.by_layer, calls.append, edges=[])
+        hook = _CallHook(self._watched(), calls.append, edges=[])
         outputs = float_pass(self._models, batch, seed, hook, gradients=True)
         tokens = Tokens(self._models.signature, batch)
         probes = probes_for(outputs, tokens.logits_among(outputs), batch_count * _FEWER_PROBES, seed)
@@ -120,69 +114,120 @@ class ShadowRun:
             gradients = []  # The main comparison met the same failure, and has said so.
         for index, call in enumerate(calls):
             probed = [(loss, each, x) for loss, each, found in gradients if (x := found[index]) is not None]
-            self._add_call(tokens, call, probed)
+            self._add_call(tokens, plans, call, probed)
+        self._finish_batch()
+
+    def _watched(self) -> set[int]:
+        return {*self._shadows.by_layer, *self._inputs.unseen}
+
+    def _finish_batch(self) -> None:
         self._transfers.finish()
+        self._input_groups = self._inputs.by_layer()
 
     def merge_ranks(self, ranks: RankGroup) -> None:
-        by_rank, self._sums = ranks.gather(self._sums), defaultdict(_CandidateSums)
-        for found in by_rank:
-            for key, sums in found.items():
-                self._sums[key].merge(sums)
+        ladders = {index: each.on_the_host() for index, each in self._ladders.items()}
+        by_rank = ranks.gather((self._errors, ladders, self._input_groups))
+        self._errors, self._ladders = defaultdict(LayerErrors), defaultdict(LadderSums)
+        for errors, ladders, groups in by_rank:
+            self._input_groups = self._input_groups | groups
+            for key, each in errors.items():
+                self._errors[key] = LayerErrors.merged((self._errors[key], each))
+            for index, sums in ladders.items():
+                self._ladders[index].merge(sums)
 
     @torch.no_grad()
-    def _add_call(self, tokens: Tokens, call: Call, probed: _Probed = ()) -> None:
-        def add(key: str | None, output: Tensor) -> None:
-            sums, real = self._sums[call.layer, key], tokens.real(output)
-            sums.local.add(reference, real, may_hold_masks, self._transfers)
-            if self._loss and key:
-                sums.loss += float(self._loss(reference, real))
-                sums.losses += 1
-            if probed and output is not call.output:
-                error = (output.float() - call.output.float()).nan_to_num_(0, 0, 0)
-                self._transfers.start(sums.adding_impact(probed, error))
+    def _add_call(self, tokens: Tokens, plans: bool, call: Call, probed: _Probed = ()) -> None:
+        self._inputs.add(call)
+        layer, ladder = self._models.layers[call.layer], self._shadows.ladders.get(call.layer)
+        if ladder and plans and call.output.numel() and not call.output.is_nested:
+            gradients: dict[Loss, list[Tensor]] = defaultdict(list)
+            for loss, _, gradient in probed:
+                gradients[loss].append(gradient)
+            self._ladders[call.layer].add(ladder, layer.op, call, gradients)
+        if not (shadows := self._running.get(call.layer)):
+            return
+        errors, reference = self._errors[call.layer, plans], tokens.real(call.output)
 
-        reference = tokens.real(call.output)
-        may_hold_masks = not self._models.layers[call.layer].weight_bytes
-        add(None, call.alone() if call.alone else call.output)
-        for shadow in self._shadows.by_layer[call.layer]:
-            add(shadow.candidate.key, shadow.run(call))
+        def add_local(key: str | Part, output: Tensor) -> None:
+            errors[key].local.add(reference, tokens.real(output), not layer.weight_bytes, self._transfers)
 
+        def add_impact(key: str | Part, output: Tensor, base: Tensor) -> None:
+            if probed and output is not base:
+                error = (output.float() - base.float()).nan_to_num_(0, 0, 0)
+                self._transfers.start(self._adding_impact(errors[key], layer, probed, error))
+
+        alone = call.alone() if call.alone else call.output
+        add_local(Part.ALL, alone)
+        add_impact(Part.ALL, alone, call.output)
+        # What keeps the inputs as they are is judged, like the layer itself, without their error.
+        base = call.output
+        if probed and (ladder or not all(each.candidate.changes_activations for each in shadows)):
+            base = _with_inherited_error(call)
+            add_impact(Part.CHARGED, alone, base)
+        if ladder and plans and call.rerun and _rounds_activations(layer):
+            rounded = call.rerun(call.inputs, ladder.weight.stored())
+            add_local(Part.WEIGHT, rounded)
+            add_impact(Part.WEIGHT, rounded, call.output)
+            add_impact(Part.ACTIVATIONS, alone, rounded + (base - call.output))
+        for shadow in shadows:
+            output, key = shadow.run(call), shadow.candidate.key
+            add_local(key, output)
+            add_impact(key, output, call.output if shadow.candidate.changes_activations else base)
+            if self._loss:
+                errors[key].loss += float(self._loss(reference, tokens.real(output)))
+                errors[key].losses += 1
+
+    def _adding_impact(
+        self, sums: CandidateSums, layer: Layer, probed: _Probed, error: Tensor
+    ) -> Computation[None]:
+        # Over many tokens or few samples, a sum varies too much unless it is squared channel by channel.
+        channels = (1 if layer.op.startswith("conv") or error.dim() > 3 else -1) if self._is_partial else None
+        projections = [x.project(each, error, -1 if loss == "kl" else channels) for loss, x, each in probed]
+        del error
+        for (loss, probes, _), found in zip(probed, (yield projections), strict=True):
+            sums.impact[loss] += energy(in_float64(found)) if self._is_partial else probes.energy([found])
+
+    @torch.no_grad()
     def attach(self, layers: Sequence[Layer], output: Output) -> tuple[Layer, ...]:
-        """The layers with their candidates filled in."""
+        """The layers with their candidates, their formats and their input groups filled in."""
         filled, shares = list(layers), impact_shares(layers, output, "squared-error")
-        for index, shadows in self._shadows.by_layer.items():
-            measured = (each for each in shadows if (index, each.candidate.key) in self._sums)
-            candidates = (
-                self._candidate(index, layers[index], each, output, shares[index]) for each in measured
-            )
-            filled[index] = dataclasses.replace(layers[index], candidates=tuple(candidates))
+        for index in self._shadows.by_layer:
+            planned, others = self._errors[index, True], self._errors[index, False]
+            errors = LayerErrors.merged((planned, others))
+            figures, formats = Figures(layers[index], output, shares[index], errors, planned), []
+            if (ladder := self._shadows.ladders.get(index)) and (x := self._ladders[index].ratios(ladder)):
+                formats = figures.of_formats(ladder.formats, x)
+            candidates = tuple(self._candidates(index, figures, formats))
+            filled[index] = dataclasses.replace(layers[index], candidates=candidates, formats=tuple(formats))
+        for index, first in self._input_groups.items():
+            filled[index] = dataclasses.replace(filled[index], input_group=first)
         return tuple(filled)
 
-    def _candidate(
-        self, index: int, layer: Layer, shadow: Shadow, output: Output, squared_share: float | None
-    ) -> Candidate:
-        now, then = self._sums[index, None], self._sums[index, shadow.candidate.key]
+    def _candidates(self, index: int, figures: Figures, formats: Sequence[Candidate]) -> Iterator[Candidate]:
+        for candidate in (each.candidate for each in self._shadows.by_layer[index]):
+            twin = _twin(candidate, formats)
+            if candidate.key in figures.errors:
+                found = figures.of_shadow(candidate)
+                is_exact = not self._is_partial or candidate.key == FLOAT
+                yield dataclasses.replace(found, ratios=(twin or found).ratios, local_is_exact=is_exact)
+            elif twin:
+                yield figures.like(candidate, twin)
+            elif candidate.key == FLOAT and index in self._ladders and figures.layer.local:
+                yield figures.of_float(candidate)
 
-        def ratio(loss: Loss) -> float | None:
-            # Clipping that takes most of the signal is no small error, whatever a gradient makes of it.
-            is_small = then.local.noise <= max(now.local.noise, _SMALL * then.local.signal)
-            is_linear = now.impact[loss] > 0 and is_small
-            before, after = (each.impact[loss] if is_linear else each.local.noise for each in (now, then))
-            return after / before if before > 0 and math.isfinite(after) else None
 
-        def estimate(loss: Loss, whole: float | None, share: float | None) -> float | None:
-            """The layer's share of the loss changes by the ratio that the probes show."""
-            if whole is None or share is None or (change := ratio(loss)) is None:
-                return None
-            return whole * max(1 - share * (1 - change), 1e-6)
+def _twin(candidate: Candidate, formats: Iterable[Candidate]) -> Candidate | None:
+    """The format that is the same config."""
+    return next((each for each in formats if each.spelling and each.spelling == candidate.spelling), None)
 
-        noise = None if output.sqnr_db is None else noise_ratio(output.sqnr_db)
-        noise = estimate("squared-error", noise, squared_share)
-        return dataclasses.replace(
-            shadow.candidate,
-            local_sqnr_db=sqnr_db(then.local.signal, then.local.noise),
-            output_sqnr_db=None if noise is None else sqnr_db(1, noise),
-            output_kl=estimate("kl", output.kl_divergence, layer.impact) if output.loss == "kl" else None,
-            ratios=Losses(ratio("squared-error"), ratio("kl") if output.loss == "kl" else None),
-            loss=then.loss / then.losses if then.losses else None,
-        )
+
+def _rounds_activations(layer: Layer) -> bool:
+    return bool(layer.input_qparams or layer.output_qparams)
+
+
+def _with_inherited_error(call: Call) -> Tensor:
+    """The float layer's output, with only those inputs rounded that other layers are charged with."""
+    rounders = [x.quantize if x and x.layer != call.layer else None for x in call.input_sites]
+    if not (call.rerun and any(rounders)):
+        return call.output
+    return call.rerun([each(x) if each else x for each, x in zip(rounders, call.inputs, strict=True)], None)

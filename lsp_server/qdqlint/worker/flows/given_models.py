@@ -143,7 +143,6 @@ class _DifferenceReader(ModuleReader):
     """Takes a module for quantized if it differs from its namesake. What it does to its input is unknown."""
 
     includes_children = True
-    counts_tied_weights_once = False
     weights = staticmethod(kernels.matrices)
 
     def __init__(self, unchanged: Collection[nn.Module] = ()) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from types import ModuleType
 from typing import Any
@@ -13,15 +13,15 @@ from torch import Tensor
 
 from qdqlint.report import QParams
 from qdqlint.report.backend_limits import INT8_WEIGHTS
-from qdqlint.worker.compare.observed import FLOAT_RECIPE, KEEP, Recipe, Scheme
+from qdqlint.worker.compare.observed import FLOAT_RECIPE, KEEP, OBSERVER_EPS, Recipe, Scheme
 from qdqlint.worker.flows.observers import describe_observer
 
 GROUP_SIZE = 32
+_WEIGHT_BITS = (4, 5, 6, 8)
 OBSERVER_KEYS = ("min-max", "histogram", "percentile")
 ACTIVATION_KEYS = {*OBSERVER_KEYS, "symmetric", "affine"}
 """The keys of the candidates that only choose another range for static activations."""
 _INT4 = Scheme(QParams("int4", "per-group", symmetric=True, group_size=GROUP_SIZE, quant_min=-8, quant_max=7))
-_EPS = 2**-12
 _INT8_WEIGHT = QParams(
     "int8", "per-channel", symmetric=True, observer="min-max", quant_min=-127, quant_max=127
 )
@@ -81,6 +81,27 @@ def wider_weights(library: ModuleType, weight: QParams | None) -> list[Recipe]:
     return [recipe] * bool(is_narrow or weight.group_size)
 
 
+def weight_formats(weight: QParams | None, shown: Sequence[Recipe]) -> Iterator[Recipe]:
+    """Each width per channel, and the present groups, unless one of the `shown` candidates is just that."""
+    if weight is None or weight.quant_min is None:
+        return
+    taken = [each.weight.qparams for each in shown if each.weight and each.inputs is KEEP]
+    for bits in _WEIGHT_BITS:
+        bounds: dict[str, Any] = {"quant_min": -(2 ** (bits - 1)), "quant_max": 2 ** (bits - 1) - 1}
+        dtype = "int4" if bits == 4 else "int8"  # A graph stores every other width as int8.
+        wanted = _INT8_WEIGHT if bits == 8 else dataclasses.replace(_INT8_WEIGHT, dtype=dtype, **bounds)
+        if not any(is_same_grid(wanted, each) for each in taken):
+            yield Recipe(
+                f"int{bits}-weights", f"int{bits} per-channel weights", Scheme(wanted), is_format=True
+            )
+    if is_same_grid(weight, _INT4.qparams):
+        yield Recipe("int4-groups", f"int4 in groups of {GROUP_SIZE}", _INT4, is_format=True)
+
+
+def is_same_grid(one: QParams, other: QParams) -> bool:
+    return (one.label, one.quant_min, one.quant_max) == (other.label, other.quant_min, other.quant_max)
+
+
 def _activation_recipes(library: ModuleType, now: QParams) -> Iterator[Recipe]:
     def recipe(key: str, name: str, **changes: Any) -> Recipe:
         scheme = _observed(library, _unscaled(now, **changes))
@@ -105,7 +126,7 @@ def _observed(library: ModuleType, qparams: QParams) -> Scheme:
         qscheme = torch.per_channel_symmetric if qparams.symmetric else torch.per_channel_affine
     dtype = getattr(torch, qparams.dtype.replace("int4", "int8"))
     bounds = {"quant_min": qparams.quant_min, "quant_max": qparams.quant_max}
-    eps = _EPS if qparams.dtype != "int16" else 2**-20
+    eps = OBSERVER_EPS if qparams.dtype != "int16" else 2**-20
     return Scheme(qparams, partial(cls, dtype=dtype, qscheme=qscheme, eps=eps, **bounds), identity=qparams)
 
 

@@ -66,7 +66,6 @@ class EagerPair(ModuleTreePair):
 
 class _KernelReader(ModuleReader):
     includes_children = True
-    counts_tied_weights_once = False
     weights = staticmethod(kernels.matrices)
 
     def __init__(self, recorder: CallRecorder) -> None:

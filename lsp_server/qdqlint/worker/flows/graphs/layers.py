@@ -34,10 +34,17 @@ def describe_layers(sites: Sites, export: Export, folded: Collection[str]) -> li
     holders = sites.holders()
     layers = (_describe(sites.graph, calls, export, folded) for calls in sites.calls)
     ties = _ties(sites)
-    return [
+    described = [
         replace(layer, readers=tuple(holders.get(index, ())), tied_to=ties.get(layer.fqn, ()))
         for index, layer in enumerate(layers)
     ]
+    counted: dict[str, int] = {}
+    for index, layer in enumerate(described):
+        if layer.weight_qparams is None:  # A float weight is stored once, however many layers read it.
+            if layer.weight_bytes in map(counted.get, layer.tied_to):
+                described[index] = replace(layer, weight_bytes=0)
+            counted[layer.fqn] = layer.weight_bytes
+    return described
 
 
 def _ties(sites: Sites) -> dict[str, tuple[str, ...]]:

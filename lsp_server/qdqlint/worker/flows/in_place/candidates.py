@@ -14,6 +14,7 @@ from qdqlint.report import Candidate, QParams
 from qdqlint.report.layer import FLOAT
 from qdqlint.worker.compare.fake_quant import stored_bytes
 from qdqlint.worker.compare.model_pair import Call, Shadow, Shadows
+from qdqlint.worker.flows.in_place.formats import Spell, ladders_of
 from qdqlint.worker.flows.in_place.layers import Quantization, matrices
 from qdqlint.worker.flows.in_place.pair import LayerPair
 from qdqlint.worker.flows.in_place.spill import loaded
@@ -40,10 +41,13 @@ class WeightCandidate:
 
 
 def build_shadows(
-    pairs: Sequence[LayerPair], candidates: Callable[..., Iterable[WeightCandidate]], custom: dict[str, Any]
+    pairs: Sequence[LayerPair],
+    candidates: Callable[..., Iterable[WeightCandidate]],
+    spell: Spell,
+    custom: dict[str, Any],
 ) -> Shadows:
     """A quantized layer gets the library's `candidates`, and that of staying in float."""
-    shadows, layers = Shadows(), [pair.layer for pair in pairs]
+    shadows, layers = Shadows(ladders=ladders_of(pairs, spell)), [pair.layer for pair in pairs]
     for index, pair in enumerate(pairs):
         found: list[Shadow] = [
             (_BareWeightsShadow if each.parameters else _WeightShadow)(pair, each)

@@ -45,7 +45,6 @@ class ModuleReader:
 
     includes_children = False
     """Whether the modules inside a layer are part of it, and so no layers themselves."""
-    counts_tied_weights_once = True
 
     def quantization(self, reference: nn.Module, counterpart: nn.Module) -> Quantization | None:
         """Asked for every module of the float model, with its namesake. None if that is not quantized."""
@@ -92,7 +91,7 @@ def pair_layers(
             return found.sizes[name]
         if found and found.weight and name in found.weight_names:
             return stored_bytes(value, found.weight, found.channel_dim)
-        if reader.counts_tied_weights_once:
+        if not found:  # A layer that is quantized in an unknown way has a weight of its own.
             if address(value) in counted:
                 return 0
             counted.add(address(value))

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from qdqlint.report import Conversion, Layer, Location
+from qdqlint.report import Conversion, Layer, Location, QParams
 from qdqlint.worker.capture.batches import BatchStore
 from qdqlint.worker.flows.in_place.candidates import WeightCandidate
 from qdqlint.worker.flows.in_place.layers import ModuleReader
@@ -43,6 +43,13 @@ class InPlaceLibrary(ModuleReader):
     ) -> Iterable[WeightCandidate]:
         """Asked for every layer. `custom` are the configs of the `candidates` setting, by name."""
         raise NotImplementedError
+
+    def spelling(self, pair: LayerPair, weight: QParams) -> str | None:
+        """The config that rounds a layer's weight in this way, by min-max, and keeps its activations.
+
+        Each one that the library has is a format for the planner.
+        """
+        return None
 
     def complete(self, call: QuantizeCall, arguments: Mapping[str, Any], snapshot: ModelSnapshot) -> bool:
         """Notes what a call has done. False if it was only a step on the way to a quantized model."""

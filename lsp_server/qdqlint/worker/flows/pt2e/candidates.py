@@ -16,7 +16,14 @@ from qdqlint.worker.flows.config_history import RecordedOverride
 from qdqlint.worker.flows.graphs.groups import OpGroup
 from qdqlint.worker.flows.graphs.pair import RecipesFor
 from qdqlint.worker.flows.pt2e.quantizers import dialect_of
-from qdqlint.worker.flows.recipes import ACTIVATION_KEYS, scheme_of, standard_recipes, wider_weights
+from qdqlint.worker.flows.recipes import (
+    ACTIVATION_KEYS,
+    is_same_grid,
+    scheme_of,
+    standard_recipes,
+    weight_formats,
+    wider_weights,
+)
 
 _EXPRESSIBLE = {
     "xnnpack": {"per-channel", "dynamic", "int4-groups", "float", *ACTIVATION_KEYS},
@@ -33,8 +40,10 @@ def recipes_for(overrides: Sequence[RecordedOverride], custom: dict[str, Any]) -
         if layer.left_in_float and source:
             recipes = [_recipe_of("default", "quantized like the others", source.config)]
         elif layer.quantized or layer.output_qparams:
-            standard = _standard(layer, group, source.quantizer if source else None)
-            recipes = [_where_it_quantizes(recipe, layer, group) for recipe in standard]
+            quantizer = source.quantizer if source else None
+            standard = _standard(layer, group, quantizer)
+            formats = _formats(layer, standard, dialect_of(quantizer))
+            recipes = [_where_it_quantizes(recipe, layer, group) for recipe in standard] + formats
         return recipes + extra if recipes and group.weight_node else recipes
 
     return for_layer
@@ -56,6 +65,18 @@ def _standard(layer: Layer, group: OpGroup, quantizer: Any) -> list[Recipe]:
     if dialect == "xnnpack":
         recipes = [each for each in recipes if not _stops_xnnpack(each, layer)]
     return [*wider_weights(observer, layer.weight_qparams), *recipes]
+
+
+def _formats(layer: Layer, shown: Sequence[Recipe], dialect: str) -> list[Recipe]:
+    """The present one is always among them, even if the backend cannot run it."""
+    now = layer.weight_qparams
+    return [
+        each
+        for each in weight_formats(now, shown)
+        if dialect != "xnnpack"
+        or not _stops_xnnpack(each, layer)
+        or (now and each.weight and is_same_grid(now, each.weight.qparams))
+    ]
 
 
 def _stops_xnnpack(recipe: Recipe, layer: Layer) -> bool:

@@ -33,6 +33,15 @@ def _config(dtype: str, group: int | None, inputs: QParams | None, symmetric: bo
     return f"{'Int8DynamicActivationIntxWeightConfig' if inputs else 'IntxWeightOnlyConfig'}({arguments})"
 
 
+def spelling_of(pair: LayerPair, weight: QParams) -> str | None:
+    """Integer weights go with float inputs, or with int8 ones that are quantized token by token."""
+    inputs = next(iter(pair.layer.input_qparams), None)
+    is_kept = not inputs or (inputs.dtype, inputs.granularity, inputs.dynamic) == ("int8", "per-token", True)
+    if not is_kept or not isinstance(pair.reference, nn.Linear | nn.Embedding):
+        return None
+    return _config(weight.dtype, weight.group_size, inputs, bool(weight.symmetric))
+
+
 def _choices(layer: Layer, fan_in: int) -> Iterator[tuple[str, str, str]]:
     weight, inputs = layer.weight_qparams, next(iter(layer.input_qparams), None)
     assert weight

@@ -25,7 +25,7 @@ from qdqlint.worker.flows.in_place.overrides import ModuleOverride, QuantizeCall
 from qdqlint.worker.flows.in_place.shared_copies import shared_copy
 from qdqlint.worker.flows.in_place.snapshots import ModelSnapshot, float_state
 from qdqlint.worker.flows.torchao import tensors
-from qdqlint.worker.flows.torchao.candidates import candidates_for
+from qdqlint.worker.flows.torchao.candidates import candidates_for, spelling_of
 from qdqlint.worker.flows.torchao.overrides import overrides_of, why_unselected
 from qdqlint.worker.flows.wrapping import wrap_optional
 
@@ -56,6 +56,7 @@ class Torchao(InPlaceLibrary):
     )
     why_spared = "transformers keeps it in float unless `modules_to_not_convert` is given"
     candidates = staticmethod(candidates_for)
+    spelling = staticmethod(spelling_of)
     why_unselected = staticmethod(why_unselected)
 
     def overrides(self, model: nn.Module, arguments: Any, location: Location | None) -> list[ModuleOverride]:
