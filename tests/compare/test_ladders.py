@@ -119,13 +119,12 @@ def test_siblings_that_read_one_tensor_are_a_group(block):
 
 
 @torch.no_grad()
-def test_a_graph_gets_the_widths_that_its_backend_runs():
+def test_a_graph_gets_each_width_per_channel():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv2d(8, 32, 3), nn.ReLU(), nn.Flatten(), nn.Linear(32 * 16, 32))
     x = torch.randn(64, 8, 6, 6)
     layers = measure(model, [x], int8()).with_candidates()
-    assert [each.key[:4] for each in layers["0"].formats] == ["int5", "int6", "int8"]
-    assert [each.key[:4] for each in layers["3"].formats] == ["int4", "int5", "int6", "int8"]
+    assert [each.key for each in layers["0"].formats] == [f"int{bits}-weights" for bits in (4, 5, 6, 8)]
     rounded, scales = copy.deepcopy(model), model[3].weight.abs().amax(1, keepdim=True) / 7.5
     rounded[3].weight.copy_((model[3].weight / scales).round().clamp(-8, 7) * scales)
     ratio = layers["3"].candidate("int4-weights").ratios.squared_error
