@@ -70,7 +70,7 @@ def keys_of(fix, name):
 
 
 class TrueTrials:
-    """`worse` multiplies every trial's noise. With a key in `dropped`, the library leaves a layer in float."""
+    """`worse` multiplies each trial's noise. With a key in `dropped`, the library leaves a layer in float."""
 
     def __init__(self, layers, worse=1.0, dropped=()):
         self._layers, self._worse, self._dropped = layers, worse, dropped

@@ -183,6 +183,8 @@ class Planner:
             if exceptions.get(name) != (FLOAT,):
                 own = chosen[name].weight_key if name in chosen and key != FLOAT else None
                 exceptions[name] = self._beyond(default, name, (key, own) if own else (key,))
+        if all(exceptions.get(name) == (FLOAT,) for name in self._builder.followers):
+            default = ()
         penalties_db = sum(penalty_db(move, float_db) for move in moves) + ACTIVATION_DB * bool(
             table.activation_key
         )

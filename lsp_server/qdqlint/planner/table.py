@@ -146,8 +146,11 @@ class TableBuilder:
     def _with_readers(self, each: LayerMoves, key: str, move: Move) -> Move | None:
         """A tensor stays quantized while any layer at either end asks for it, so its readers change too."""
         layer = each.layer
-        if not suffers_in_activations(layer):
-            return move if layer.quantized else None
+        if not (suffers_in_activations(layer) or move.weight_key):
+            # Where the weight does the harm, the readers are left alone, and the output's error with them.
+            kept = sum(x.impact_share for x in layer.evidence if x.role == "output") * bool(layer.readers)
+            if not any(other.loss < each.share / 2 for other in each.weight_moves(None)):
+                return replace(move, loss=max(move.loss, kept * each.share)) if layer.quantized else None
         choices: Sequence[str] = [key]
         if ends_static_activations(each.candidates[key]):
             choices = ["dynamic", FLOAT]
