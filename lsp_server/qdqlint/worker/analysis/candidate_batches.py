@@ -10,7 +10,7 @@ from qdqlint.report import Layer
 from qdqlint.worker.compare.model_pair import Shadows
 
 _MOST_EXACT_MACS = 5e10
-_ENOUGH_POSITIONS = 512
+_ENOUGH_POSITIONS = 256
 
 
 def is_large(layers: Sequence[Layer], shadows: Shadows) -> bool:

@@ -1,42 +1,23 @@
-"""Scores many formats of a weight without running its layer.
-
-Rounding errors of different weights are nearly independent. So an error dW costs Σ H ∘ dW² at the output,
-where H[o, i] = Σ g[t, o]² x[t, i]² over the positions t, x is the layer's input, and g a probe's gradient at
-its output. H is close to the product of its row sums and its column sums, which are all that is kept.
-"""
+"""Scores many formats of a weight by its sensitivity, without running its layer."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from qdqlint.report import QParams
+from qdqlint.report import Layer, QParams
 from qdqlint.report.output import Loss
 from qdqlint.worker.compare.devices import in_float64
 from qdqlint.worker.compare.model_pair import Call, Ladder
+from qdqlint.worker.compare.sensitivity import Sensitivity, by_position, of_call, of_lookup
 
 Metric = Literal["local", "squared-error", "kl"]
 METRICS: tuple[Metric, ...] = ("local", "squared-error", "kl")
 _SAMPLED_VALUES = 1 << 16
 _LEAST_ROWS = 64
-
-
-@dataclass
-class Sensitivity:
-    """What an error costs in each row and in each column of a matrix. The first dimension is `METRICS`."""
-
-    rows: Tensor
-    columns: Tensor
-
-    def __add__(self, other: Sensitivity) -> Sensitivity:
-        return Sensitivity(self.rows + other.rows.to(self.rows), self.columns + other.columns.to(self.rows))
-
-    def to(self, device: torch.device | str) -> Sensitivity:
-        return Sensitivity(self.rows.to(device), self.columns.to(device))
 
 
 class LadderSums:
@@ -47,20 +28,17 @@ class LadderSums:
         self._looked_up: Tensor | None = None
         """The scores of an embedding, which are taken call by call."""
 
-    def add(self, ladder: Ladder, op: str, call: Call, gradients: Mapping[Loss, Sequence[Tensor]]) -> None:
-        dim = 1 - len(ladder.shape) if op.startswith("conv") else -1
-        output = _by_position(call.output, dim)
-        # A fused ReLU passes no error where it gives zero.
-        passes = (output != 0).float()
-        squares = {loss: sum(_squares(x, dim) for x in found) * passes for loss, found in gradients.items()}
-        energies = torch.stack([passes, *(squares.get(loss, passes) for loss in ("squared-error", "kl"))])
-        if op == "embedding" and call.alone and output.shape[1] == ladder.shape[1]:
-            columns = energies.sum(1)
-            looked_up = Sensitivity(energies.sum(2), columns / columns.sum(1, keepdim=True).clamp(min=1e-30))
-            found = _scores(ladder, output, _by_position(call.alone(), dim), looked_up)
+    def add(self, ladder: Ladder, layer: Layer, call: Call, gradients: Mapping[Loss, list[Tensor]]) -> None:
+        if layer.fused:  # A ReLU passes no error where it gives zero.
+            gradients = {loss: [x * (call.output != 0) for x in found] for loss, found in gradients.items()}
+        by_metric = [(), gradients.get("squared-error", ()), gradients.get("kl", ())]
+        if layer.op == "embedding" and call.alone and call.output.shape[-1] == ladder.shape[1]:
+            # Its outputs are the rows that count.
+            looked_up = of_lookup(call.output, by_metric)
+            found = _scores(ladder, by_position(call.output), by_position(call.alone()), looked_up)
             self._looked_up = found if self._looked_up is None else self._looked_up + found
         else:
-            own = _sensitivity(ladder, op, energies, _squares(call.inputs[0], dim) if call.inputs else None)
+            own = of_call(layer.op, ladder.shape, call, by_metric)
             self._sensitivity = own if self._sensitivity is None else self._sensitivity + own
 
     def on_the_host(self) -> LadderSums:
@@ -86,37 +64,11 @@ class LadderSums:
         return [dict(zip(METRICS, row, strict=True)) for row in (scores[1:] / scores[0]).tolist()]
 
 
-def _by_position(tensor: Tensor, channel_dim: int) -> Tensor:
-    """As positions × channels."""
-    moved = tensor.movedim(channel_dim, -1)
-    return moved.reshape(-1, moved.shape[-1])
-
-
-def _squares(tensor: Tensor, channel_dim: int) -> Tensor:
-    return _by_position(tensor, channel_dim).float().square().nan_to_num_(0, 0, 0)
-
-
-def _sensitivity(ladder: Ladder, op: str, gradients: Tensor, inputs: Tensor | None) -> Sensitivity:
-    """From the squares of both. An op that is neither linear nor a plain convolution counts all alike."""
-    height, fan_in = ladder.shape[:2]
-    width = ladder.shape[1:].numel()
-    if inputs is not None and gradients.shape[2] == height:
-        if op == "linear" and inputs.shape == (gradients.shape[1], width):
-            return Sensitivity(inputs.sum(1) @ gradients, gradients.sum(2) @ inputs)
-        groups, rest = divmod(inputs.shape[1], fan_in)
-        if op.startswith("conv") and "transpose" not in op and not rest and not height % groups:
-            by_group = inputs.mean(0).view(groups, fan_in)
-            rows = gradients.sum(1) * by_group.sum(1).repeat_interleave(height // groups)
-            columns = by_group.sum(0).repeat_interleave(width // fan_in)
-            return Sensitivity(rows, columns.repeat(len(METRICS), 1))
-    return Sensitivity(gradients.new_ones(len(METRICS), height), gradients.new_ones(len(METRICS), width))
-
-
 def _scores(ladder: Ladder, value: Tensor, stored: Tensor, sensitivity: Sensitivity) -> Tensor:
     """A row for the stored weight and one for each format, with a column for each metric."""
     rows, counts = _sampled_rows(value, sensitivity.rows)
     exact, costs = value[rows].float(), sensitivity.rows[:, rows] * counts
-    columns = sensitivity.columns / sensitivity.columns.amax(1, keepdim=True).clamp(min=1e-30)
+    columns = sensitivity.columns / sensitivity.columns.sum(1, keepdim=True).clamp(min=1e-30)
 
     def by_row(rounded: Tensor) -> Tensor:
         return columns @ rounded.to(value.dtype).float().sub_(exact).square_().T

@@ -143,7 +143,7 @@ class ShadowRun:
             gradients: dict[Loss, list[Tensor]] = defaultdict(list)
             for loss, _, gradient in probed:
                 gradients[loss].append(gradient)
-            self._ladders[call.layer].add(ladder, layer.op, call, gradients)
+            self._ladders[call.layer].add(ladder, layer, call, gradients)
         if not (shadows := self._running.get(call.layer)):
             return
         errors, reference = self._errors[call.layer, plans], tokens.real(call.output)
@@ -154,7 +154,7 @@ class ShadowRun:
         def add_impact(key: str | Part, output: Tensor, base: Tensor) -> None:
             if probed and output is not base:
                 error = (output.float() - base.float()).nan_to_num_(0, 0, 0)
-                self._transfers.start(self._adding_impact(errors[key], layer, probed, error))
+                self._transfers.start(self._adding_impact(errors[key], probed, error))
 
         alone = call.alone() if call.alone else call.output
         add_local(Part.ALL, alone)
@@ -177,15 +177,13 @@ class ShadowRun:
                 errors[key].loss += float(self._loss(reference, tokens.real(output)))
                 errors[key].losses += 1
 
-    def _adding_impact(
-        self, sums: CandidateSums, layer: Layer, probed: _Probed, error: Tensor
-    ) -> Computation[None]:
+    def _adding_impact(self, sums: CandidateSums, probed: _Probed, error: Tensor) -> Computation[None]:
         # Over many tokens or few samples, a sum varies too much unless it is squared channel by channel.
-        channels = (1 if layer.op.startswith("conv") or error.dim() > 3 else -1) if self._is_partial else None
-        projections = [x.project(each, error, -1 if loss == "kl" else channels) for loss, x, each in probed]
+        are_few = self._is_partial and not self._shadows.observe
+        projections = [x.project(g, error, -1 if loss == "kl" or are_few else None) for loss, x, g in probed]
         del error
         for (loss, probes, _), found in zip(probed, (yield projections), strict=True):
-            sums.impact[loss] += energy(in_float64(found)) if self._is_partial else probes.energy([found])
+            sums.impact[loss] += energy(in_float64(found)) if are_few else probes.energy([found])
 
     @torch.no_grad()
     def attach(self, layers: Sequence[Layer], output: Output) -> tuple[Layer, ...]:
