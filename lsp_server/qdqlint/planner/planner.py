@@ -143,10 +143,12 @@ class Planner:
         return plans
 
     def _under(self, table: Table, weight_key: str | None) -> Sequence[Row] | None:
-        """The rows with that format as the default. None if some layer could neither take nor refuse it."""
+        """The rows with that format as the default. None unless most layers can take it."""
         if weight_key is None:
             return table.rows
-        if (None, weight_key) in self._bans:
+        weighted = [x for name in self._builder.followers if (x := self._layers[name]).weight_qparams]
+        takers = sum(layer.candidate(weight_key) is not None for layer in weighted)
+        if (None, weight_key) in self._bans or 2 * takers < len(weighted):
             return None
         rows = []
         for row in table.rows:
