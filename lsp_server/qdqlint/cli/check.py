@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import sys
 from pathlib import Path
 from typing import get_args
 
@@ -41,11 +42,20 @@ def run(options: argparse.Namespace) -> int:
     with running.open_session(options, reruns=options.verify_fixes) as session:
         if options.baseline:
             session.settings = _with_baseline(session.settings, options.baseline, options.margin)
-        cached = running.bring_up_to_date(session, options)
+        earlier, cached, is_interrupted = session.record, False, False
+        try:
+            cached = running.bring_up_to_date(session, options)
+        except KeyboardInterrupt:
+            if session.record is earlier:  # Nothing was finished.
+                raise
+            is_interrupted = True
         view = running.view_of(session)
         offers = Offers(session, view)
-        if options.verify_fixes and offers.is_current:
-            _verify(view, offers)
+        try:
+            if options.verify_fixes and offers.is_current and not is_interrupted:
+                _verify(view, offers)
+        except KeyboardInterrupt:
+            is_interrupted = True
     if options.format == "json":
         print(json_format.render(view, offers, cached))
     elif options.format != "text":
@@ -53,6 +63,10 @@ def run(options: argparse.Namespace) -> int:
     else:
         cached_at = session.record.created_at if cached and session.record else None
         text_format.show(view, offers, cached_at, options.layers)
+    if is_interrupted:
+        sys.stdout.flush()
+        print("qdqlint: Interrupted, so these results are partial.", file=sys.stderr)
+        return running.INTERRUPTED
     if view.report.failure:
         return running.CANNOT_ANALYZE
     # A baseline is how a project accepts the warnings that it has.

@@ -11,12 +11,12 @@ from collections.abc import Sequence
 
 from qdqlint import __version__
 from qdqlint.cli import check, fix, inspect, report, rule, serve
-from qdqlint.cli.running import CANNOT_ANALYZE, UsageError
+from qdqlint.cli.running import CANNOT_ANALYZE, INTERRUPTED, UsageError
 from qdqlint.session.fault_log import own_fault
 from qdqlint.settings import SettingsError
 
 _COMMANDS = {"check": check, "fix": fix, "inspect": inspect, "report": report, "rule": rule, "serve": serve}
-_INTERRUPTED, _BROKEN_PIPE = 130, 141
+_BROKEN_PIPE = 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"qdqlint: {error}", file=sys.stderr)
         return CANNOT_ANALYZE
     except KeyboardInterrupt:
-        return _INTERRUPTED
+        return INTERRUPTED
     except BrokenPipeError:  # As under `| head`. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _BROKEN_PIPE

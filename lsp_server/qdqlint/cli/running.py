@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from qdqlint import settings as configuration
+from qdqlint.cli.progress_lines import ProgressLines
 from qdqlint.session.cache import Cache
 from qdqlint.session.diagnostics.diagnosis import Diagnosis
 from qdqlint.session.diagnostics.view import DiagnosisView
@@ -25,7 +26,7 @@ from qdqlint.session.target import Target
 from qdqlint.session.workers import RunCallbacks, Workers
 from qdqlint.settings import Settings
 
-CLEAN, FINDINGS, CANNOT_ANALYZE = 0, 1, 2
+CLEAN, FINDINGS, CANNOT_ANALYZE, INTERRUPTED = 0, 1, 2, 130
 
 
 class UsageError(Exception):
@@ -169,16 +170,10 @@ def _echo(text: str) -> None:
 
 @contextlib.contextmanager
 def progress_bar() -> Iterator[RunCallbacks]:
-    """On stderr, below the script's own output. Where that is no terminal, each stage gets one line."""
+    """On stderr, below the script's own output. Where that is no terminal, it is a few lines."""
     if not sys.stderr.isatty():
-        said: list[str] = []
-
-        def say(message: str, fraction: float | None) -> None:
-            if message not in said:
-                said.append(message)
-                _echo(f"qdqlint: {message}\n")
-
-        yield RunCallbacks(say, _echo)
+        with contextlib.closing(ProgressLines(_echo)) as lines:
+            yield RunCallbacks(lines.progress, lines.output)
         return
 
     from rich.console import Console
@@ -193,5 +188,7 @@ def progress_bar() -> Iterator[RunCallbacks]:
             progress.tasks[0].total = None if fraction is None else 1.0
             progress.update(task, description=message, completed=fraction or 0.0)
 
-        yield RunCallbacks(show, lambda text: print(text, end="", file=sys.stderr))
-        sys.stderr.flush()
+        try:
+            yield RunCallbacks(show, lambda text: print(text, end="", file=sys.stderr))
+        finally:
+            sys.stderr.flush()

@@ -29,7 +29,7 @@ class Record:
     created_at: float
     seed: int = 0
     until: str = "end"
-    """`milestone` for a run that we started, and `unfinished` for one that is not over."""
+    """`milestone` for a run that we started, `unfinished` for one that is not over, or `interrupted`."""
     milestone: Milestone | None = None
     """That of the last run that the user asked for."""
     earlier_sqnr_db: tuple[float | None, ...] = ()

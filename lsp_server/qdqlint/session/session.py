@@ -29,6 +29,7 @@ from qdqlint.session.target import Target, environment, interpreter
 from qdqlint.session.workers import RunCallbacks, Workers
 from qdqlint.settings import Settings, project_root
 
+_INTERRUPTED = "The run was interrupted, so these figures are partial."
 _RECENT_S = 5.0
 """How long results from a launcher's side count as fresh, which is long enough to show them."""
 
@@ -71,6 +72,8 @@ class Session:
         """Why the results may not be what the files on disk would give."""
         if not self.record:
             return "the script has not run"
+        if self.record.until == "interrupted":
+            return "the run was interrupted"
         return self.record.changed_text(on_disk) or self.change_outside_code()
 
     def change_outside_code(self) -> str | None:
@@ -177,10 +180,35 @@ class Session:
             self.on_results()
             return report
 
+        latest: list[Results] = []
+
         def take_early(results: Results) -> None:
+            latest[:] = [results]
             if results.report.has_results and not results.final:
                 take(results, is_over=False)
 
-        report = take(self.execute(request, settings, replace(callbacks, results=take_early)), is_over=True)
+        earlier = self.record
+        try:
+            results = self.execute(request, settings, replace(callbacks, results=take_early))
+        except KeyboardInterrupt:
+            if latest and latest[0].final:  # Only the script's exit handlers were left.
+                take(latest[0], is_over=True)
+            elif self.record is not earlier:
+                self._keep_interrupted(earlier, settings)
+            raise
+        report = take(results, is_over=True)
         for path in copies.differing(report) if launcher_of(settings) else ():
             callbacks.output(f"qdqlint: {path} differs from the file that ran on the launcher's side.\n")
+
+    def _keep_interrupted(self, earlier: Record | None, settings: Settings) -> None:
+        """Partial results never take the place of fresh ones in the cache, and set no milestone."""
+        assert self.record
+        report = self.record.report
+        noted = tuple(replace(each, notes=(*each.notes, _INTERRUPTED)) for each in report.conversions)
+        partial = replace(
+            self.record, report=replace(report, runs=noted), until="interrupted", milestone=None
+        )
+        self.record = earlier
+        if self.staleness() and not is_a_rank():
+            self.store(partial, settings)
+        self.record = partial

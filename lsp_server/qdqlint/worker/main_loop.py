@@ -20,6 +20,7 @@ from qdqlint.worker.process import fork_safety, host, import_setup, preload, sup
 from qdqlint.worker.process.channel import Channel
 from qdqlint.worker.process.crash_recorder import CrashRecorder
 from qdqlint.worker.process.shutdown import exit_quickly
+from qdqlint.worker.process.spinning import shorten_spinning
 from qdqlint.worker.process.torchrun import WorkerCommand, run_ranks
 from qdqlint.worker.ranks.death_notifier import RankDeathNotifier
 from qdqlint.worker.run.script_run import ScriptRun
@@ -27,6 +28,7 @@ from qdqlint.worker.run.script_run import ScriptRun
 
 def serve(channel: Channel, command: WorkerCommand) -> None:
     with _reporting_own_faults(channel):
+        shorten_spinning()
         watch_libraries()
         watch_backends()
         watch_steps()

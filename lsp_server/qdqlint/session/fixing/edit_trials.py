@@ -20,6 +20,7 @@ from qdqlint.session.disk import on_disk
 from qdqlint.session.fixing.trials import TrialRunner
 from qdqlint.session.session import Session
 from qdqlint.session.workers import RunCallbacks
+from qdqlint.session.workers.time_left import Countdown
 from qdqlint.source.text import parsed
 
 _MOST_REASONS = 5
@@ -47,6 +48,8 @@ class EditTrials:
         self.obstacle: NotEditableError | None = None
         """Why the first fix that could not be written could not."""
         self._count = 0
+        self._expected_s = session.record.milestone.elapsed_s if session.record.milestone else 0.0
+        """How long the next trial should take: as long as the last one, or at first as the script."""
         self._failures: Counter[str] = Counter()
 
     def texts_with(self, fix: SetConfig) -> dict[str, str]:
@@ -76,8 +79,15 @@ class EditTrials:
     def run(self, fix: SetConfig, depth: Depth) -> Report | None:
         self._count += 1
         before = self.report.conversions[fix.conversion_index]
-        self._say(", and ".join(phrases(fix, before, most_names=2)))
-        trial = self._trial(self.texts_with(fix), RunCallbacks(cancelled=self._callbacks.cancelled), depth)
+        title = f"Trial {self._count}: {printable(', and '.join(phrases(fix, before, most_names=2)))}"
+        edited = self.texts_with(fix)
+        is_known = depth == "output" and self._runner.recall(edited) is not None
+        countdown = Countdown(self._callbacks.progress, title, 0.0 if is_known else self._expected_s)
+        trial = self._trial(
+            edited, RunCallbacks(countdown.report, cancelled=self._callbacks.cancelled), depth
+        )
+        if depth == "output" and not (is_known or trial.failure):
+            self._expected_s = countdown.elapsed_s
         if reason := breakage(self._baseline, trial):
             self._failures[with_line(reason, trial.failure.location if trial.failure else None)] += 1
             self._say("failed")

@@ -25,6 +25,7 @@ from qdqlint.report.messages import (
 from qdqlint.session.remote import paths
 from qdqlint.session.workers import host
 from qdqlint.session.workers.process import WorkerProcess
+from qdqlint.session.workers.time_left import StageClock
 
 _GRACE_S = 3.0
 """How long the worker has to end a run itself, which lets it say where the script was."""
@@ -74,6 +75,7 @@ class RunMonitor:
             f"Starting `{worker.launcher}`" if worker.launcher else "Importing libraries", None
         )
         results = Results(Report(request.script), RunMetadata())
+        clock = StageClock(callbacks.progress)
         refusal: NeedsColdStart | None = None
         deadline = time.monotonic() + max(request.timeout_s, 600.0)
         try:
@@ -90,7 +92,7 @@ class RunMonitor:
                         self._pid, deadline = message.pid, time.monotonic() + request.timeout_s + _GRACE_S
                         self._to_local = paths.to_local(self._path_map, message.real_folders)
                     case Progress():
-                        callbacks.progress(message.message, message.fraction)
+                        clock.report(message.message, message.fraction)
                     case Results():
                         callbacks.results(results := message)
                         if results.final:

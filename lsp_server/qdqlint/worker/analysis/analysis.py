@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import count as count_from
 from itertools import islice
 from typing import Any
 
@@ -17,10 +19,13 @@ from qdqlint.report.messages import MEASURES, Depth, MeasureSettings
 from qdqlint.report.size_limits import MOST_LAYERS
 from qdqlint.worker.analysis.batch_selection import BatchSelection, LazyBatches, own_share
 from qdqlint.worker.analysis.candidate_batches import chosen_seeds, is_large
+from qdqlint.worker.analysis.compute_budget import ComputeBudget
 from qdqlint.worker.analysis.evidence import with_evidence
 from qdqlint.worker.analysis.holdout import marked_samples, planning_seeds
 from qdqlint.worker.analysis.inventory import with_inventory
+from qdqlint.worker.analysis.output_cache import OutputCache
 from qdqlint.worker.analysis.random_inputs import is_noise, repeats_tokens
+from qdqlint.worker.analysis.script_outputs import ScriptOutputs
 from qdqlint.worker.capture.batches import BatchStore, StoredBatch
 from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.capture.failures import UserCodeError
@@ -42,6 +47,10 @@ _OF_THE_CONVERSION = (
 )
 """The fields of an output that another comparison of it leaves as they are."""
 _UNLIKE_MODELS = "The ranks hold different models, so these are the figures of rank 0 alone."
+_FEWER_BATCHES = (
+    "The model is large, so its layers are measured on {} of the {} batches, and its output on all. "
+    "`--batches all` measures both on every batch."
+)
 _NO_INPUTS = (
     "The script gave the model no input outside compiled code, so only weight error is measured. "
     'Set `inputs = "file.py:function"` to a function that returns some batches.'
@@ -82,7 +91,9 @@ class Analysis:
         self._calibration_batches = min(count, measuring.batches or count)
         self._waiting: list[StoredBatch] = []
         self._added: dict[int, StoredBatch] = {}
-        """The batches that have been measured, by seed."""
+        """The batches that are compared, by seed."""
+        self._detailed: list[StoredBatch] = []
+        """Those of them that the layers are measured on."""
         self._called: list[StoredBatch] | None = None
         """This rank's share of the script's calls, where those are not just the measured batches."""
         self._inputs = Inputs("script")
@@ -90,9 +101,15 @@ class Analysis:
         self._planning: frozenset[int] = frozenset()
         """Like `_calibrated`, the seeds of such batches on all ranks, once the analysis has finished."""
         self._finished = False
-        measures = () if depth == "output" else measuring.measures
+        self._is_trial = depth == "output"
+        measures = () if self._is_trial else measuring.measures
         self._measurement = Measurement(captured.models, 1, measures, memory_limit_mb)
+        self._of_all_batches = self._measurement
+        """Another one, of the output alone, where the layers are measured on fewer batches."""
         self._qat = QatStage(captured.models, captured.fake_quantized)
+        self._budget = ComputeBudget(captured.quantized, depth, measuring.batches)
+        self.script_outputs = ScriptOutputs(captured, self.wants_inputs) if self._budget.may_skip else None
+        self._outputs = OutputCache(captured.models, self.script_outputs)
 
     @property
     def batches(self) -> Sequence[Batch]:
@@ -122,7 +139,7 @@ class Analysis:
         if waits_for_ranks:
             return
         if self._inputs.origin == "script":
-            self._add_waiting(planned=self._calibration_batches)
+            self._add_batches(self._take_waiting(), self._calibration_batches, share=0.5)
             self._update()
         else:
             self.finish()
@@ -154,16 +171,32 @@ class Analysis:
                 self._waiting = list(map(StoredBatch.of, self.captured.examples))
                 self._inputs = Inputs("example" if self._waiting else "none")
         self._waiting = own_share(self._waiting, self.ranks)
-        self._add_waiting(planned=sum(self.ranks.gather(len(self._waiting) + len(self._added))))
+        waiting = self._take_waiting()
         self._choose_output_batches()
-        self._merge_ranks()
         self._divide_batches()
-        self._progress("Confirming the worst layers", None)
-        self._measurement.confirm(self.batches)
+        if self.script_outputs:
+            self.script_outputs.close()
+        self._add_batches(waiting, planned=sum(self.ranks.gather(len(self._added))))
+        self._merge_ranks()
+        self._compare_remaining_outputs()
+        if not self._is_trial:
+            self._progress("Confirming the worst layers", None)
+            self._measurement.confirm(LazyBatches(self._detailed), is_frugal=self._is_bounded)
         self._update()
-        self.result = with_evidence(self.result, self.captured, self.batches, self.ranks)
-        self.result = with_inventory(self.result, self.captured, self.batches, self.ranks)
+        if not self._is_trial:
+            self.result = with_evidence(self.result, self.captured, self.batches, self.ranks)
+        self.result = with_inventory(self.result, self.captured, () if self._is_trial else self.batches)
         self.add_metric(self.captured.runnable)
+
+    @property
+    def _is_bounded(self) -> bool:
+        return self._of_all_batches is not self._measurement
+
+    def _compare_remaining_outputs(self) -> None:
+        if any(self.ranks.gather(len(self._detailed) < len(self._added))):
+            progress = partial(self._progress, "Comparing the outputs")
+            self._of_all_batches = self._outputs.measured(self._added, progress)
+            self._of_all_batches.merge_ranks(self.ranks)
 
     def _choose_output_batches(self) -> None:
         def on_all_ranks(batches: Iterable[StoredBatch]) -> set[bytes]:
@@ -177,7 +210,8 @@ class Analysis:
         own = [_seed_of(each) for each in (*self._added.values(), *self.called) if self._is_calibrated(each)]
         self._calibrated = set().union(*self.ranks.gather(own))
         on_noise = any(self.ranks.gather(self._is_on_noise()))
-        self._planning = planning_seeds(self._measurement.samples(), self._calibrated, on_noise)
+        measured: set[int] = set().union(*self.ranks.gather(list(self._added)))
+        self._planning = planning_seeds(measured, self._calibrated, on_noise)
 
     def _is_on_noise(self) -> bool:
         sample = self._selection.shuffled or list(self._added.values())
@@ -206,9 +240,8 @@ class Analysis:
 
     def compare_outputs(self, models: ModelPair) -> None:
         """Takes the output's figures from these models. The layers' stay those of the conversion alone."""
-        measurement = Measurement(models, 1, measures=())
-        for each in self.output_batches:
-            measurement.add(each.load(), _seed_of(each))
+        outputs = self._outputs if models is self.captured.models else OutputCache(models)
+        measurement = outputs.measured(_by_seed(self.output_batches))
         measurement.merge_ranks(self.ranks)
         count, new, old = (
             sum(self.ranks.gather(len(self._called or ()))),
@@ -218,7 +251,7 @@ class Analysis:
         if new.total:
             kept = {name: getattr(old, name) for name in _OF_THE_CONVERSION}
             history = dataclasses.replace(self.result.history, called_batches=count * bool(self.called))
-            earlier = self._measurement.samples() if models is self.captured.models else {}
+            earlier = self._of_all_batches.samples() if models is self.captured.models else {}
             samples = marked_samples(earlier | measurement.samples(), self._planning, self._calibrated)
             self.result = dataclasses.replace(
                 self.result, output=dataclasses.replace(new, **kept), history=history, samples=samples
@@ -230,18 +263,30 @@ class Analysis:
             self.ranks = SingleRank()
             self._described = dataclasses.replace(self._described, notes=(*self.result.notes, _UNLIKE_MODELS))
 
-    def _add_waiting(self, planned: int) -> None:
-        waiting, self._waiting = self._waiting, []
-        for index, selected in enumerate(waiting):
-            self._progress("Comparing the models", index / len(waiting))
-            seed = _seed_of(selected)
-            while seed in self._added:
-                seed += 1
-            batch = selected.load()
-            self._measurement.expect(self._calibration_batches if self._is_calibrated(selected) else planned)
-            self._measurement.add(batch, seed)
-            self._qat.add(batch, seed)
-            self._added[seed] = selected
+    def _take_waiting(self) -> dict[int, StoredBatch]:
+        waiting, self._waiting = _by_seed(self._waiting, taken=self._added), []
+        self._added |= waiting
+        return waiting
+
+    def _add_batches(self, by_seed: dict[int, StoredBatch], planned: int, share: float = 1.0) -> None:
+        """Measures the layers on as many as this `share` of the budget allows, planning batches first."""
+        if not by_seed:
+            return
+        self._progress("Comparing the models", None)
+        seed, first = next(iter(by_seed.items()))
+        allowed = share * self._budget.batches(lambda: self._measurement.macs_of_a_pass(first.load(), seed))
+        count = int(min(len(by_seed), allowed - len(self._detailed)))
+        chosen = sorted(by_seed, key=lambda seed: seed not in self._planning)[:count]
+        for index, seed in enumerate(each for each in by_seed if each in chosen):
+            self._progress("Comparing the models", index / count)
+            selected = by_seed[seed]
+            batches = self._calibration_batches if self._is_calibrated(selected) else planned
+            # A batch gets no more probes for being one of few.
+            self._measurement.expect(max(batches, self._measuring.batches) if allowed < math.inf else batches)
+            self._outputs.keep(selected, self._measurement.add(selected.load(), seed))
+            self._detailed.append(selected)
+        for seed, selected in by_seed.items() if self.captured.fake_quantized else ():
+            self._qat.add(selected.load(), seed)
         calibrated = sum(map(self._is_calibrated, self._added.values()))
         self._inputs = dataclasses.replace(
             self._inputs, calibrated=calibrated, held_out=len(self._added) - calibrated
@@ -268,17 +313,21 @@ class Analysis:
         notes = [*self._described.notes, *self._measurement.notes(), *self._qat.notes()]
         if left_out := [each for each in MEASURES if each not in self._measuring.measures]:
             notes.append(f"The `measures` setting leaves out: {', '.join(left_out)}.")
+        output, whole = self._of_all_batches.output(), self._of_all_batches
+        if self._is_bounded and not self._is_trial:
+            notes.append(_FEWER_BATCHES.format(len(self._measurement.samples()), self._inputs.batches))
+            output = dataclasses.replace(output, wiped=self._measurement.output().wiped)  # Layers name these.
         if self._finished and not self._inputs.batches:
             notes.append(_NO_INPUTS)
         self.result = dataclasses.replace(
             self._described,
-            output=self._qat.attach(self._measurement.output()),
+            output=self._qat.attach(output),
             layers=self._measurement.layers(self._planning),
-            samples=marked_samples(self._measurement.samples(), self._planning, self._calibrated),
+            samples=marked_samples(whole.samples(), self._planning, self._calibrated),
             calibration=calibration,
             inputs=self._inputs,
             notes=tuple(notes),
-            fingerprint=self._measurement.fingerprint() if self._finished else None,
+            fingerprint=whole.fingerprint() if self._finished else None,
         )
 
     def add_metric(self, models: Callable[[], Iterable[Any]]) -> None:
@@ -337,6 +386,13 @@ class Analysis:
 def _seed_of(batch: StoredBatch) -> int:
     """A hash of the data, so that neither the order of the batches nor their rank changes a figure."""
     return int.from_bytes(batch.key[:6], "big")
+
+
+def _by_seed(batches: Iterable[StoredBatch], taken: Collection[int] = ()) -> dict[int, StoredBatch]:
+    found: dict[int, StoredBatch] = {}
+    for batch in batches:
+        found[next(x for x in count_from(_seed_of(batch)) if x not in taken and x not in found)] = batch
+    return found
 
 
 def _without_scales(layer: Layer) -> Layer:

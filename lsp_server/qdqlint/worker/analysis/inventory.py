@@ -13,14 +13,13 @@ from qdqlint.report.inventory import FloatOp, Inventory
 from qdqlint.worker.analysis.float_ops import float_ops_of_graph, float_ops_of_pass
 from qdqlint.worker.analysis.saved_size import saved_size, unused_size
 from qdqlint.worker.capture.conversion import CapturedConversion
-from qdqlint.worker.compare.rank_group import RankGroup
 from qdqlint.worker.compare.tensors import Batch
 
 
 def with_inventory(
-    conversion: Conversion, captured: CapturedConversion, batches: Sequence[Batch], ranks: RankGroup
+    conversion: Conversion, captured: CapturedConversion, batches: Sequence[Batch]
 ) -> Conversion:
-    """Called once, on all ranks together. `batches` are those that this rank has compared."""
+    """Without `batches`, the ops in float are listed only where that takes no pass."""
     inventory, notes = Inventory(), list(conversion.notes)
     with _noting("The saved size is not measured", notes):
         inventory = Inventory(*saved_size(captured.quantized), unused_size(captured.quantized))

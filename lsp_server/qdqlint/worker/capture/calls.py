@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -41,6 +42,24 @@ class _FirstCall:
 
     def for_copy(self) -> _FirstCall | None:
         return _FirstCall(self.work) if self.work else None
+
+
+class OutputWatcher(Protocol):
+    """Gets the outputs of the modules that it wants, before their `watch_calls` hears of the call."""
+
+    def wants(self, module: nn.Module) -> bool: ...
+
+    def receive(self, module: nn.Module, given: Batch, output: Any) -> None: ...
+
+
+class _OutputWatchers(weakref.WeakSet[OutputWatcher]):
+    """Those of the run."""
+
+
+def watch_outputs(watcher: OutputWatcher) -> None:
+    """For as long as something else keeps `watcher` alive."""
+    state().part(_OutputWatchers).add(watcher)
+    _intercept()
 
 
 def watch_calls(
@@ -106,11 +125,13 @@ class _Interceptor:
         for watched in (module, vars(module).get("_modules", {}).get("_orig_mod")):
             is_wanted = watched is not None and wants_call(watched)
             if is_wanted and (receiver := state().fact(watched, _Receiver)):
-                return partial(call_around, _watched_call, compiled or module._call_impl, module, receiver)
+                real = _with_output_watchers(module, compiled) or module._call_impl
+                return partial(call_around, _watched_call, real, module, receiver)
             if state().fact(watched, _Receiver) and listener():
                 # torch asks twice for one call, and another thread may use up our interest in between.
                 unwatched = compiled or module._call_impl
-        return unwatched
+        # A converted model whose inputs are not wanted is no float copy of another one.
+        return unwatched if state().fact(module, _Receiver) else _with_output_watchers(module, unwatched)
 
     def __set__(self, module: nn.Module, compiled: Callable[..., Any] | None) -> None:
         """`Module.compile` sets this, which would otherwise hide the descriptor."""
@@ -120,16 +141,42 @@ class _Interceptor:
         del vars(module)[_NAME]
 
 
+def _with_output_watchers(module: nn.Module, real: Callable[..., Any] | None) -> Callable[..., Any] | None:
+    watchers = state().part(_OutputWatchers)
+    if not watchers or not listener() or torch._C._is_tracing():
+        return real
+    if not (wanting := [each for each in watchers if each.wants(module)]):
+        return real
+    return partial(call_around, _call_with_output, real or module._call_impl, module, wanting)
+
+
+def _call_with_output(
+    real: Callable[..., Any], module: nn.Module, watchers: list[OutputWatcher], /, *args: Any, **kwargs: Any
+) -> Any:
+    batch = _as_given(args, kwargs)
+    output = real(*args, **kwargs)
+    if batch and (run := listener()):
+        with run.guarded():
+            for watcher in watchers:
+                watcher.receive(module, batch, output)
+    return output
+
+
 def _watched_call(
     real: Callable[..., Any], module: nn.Module, receiver: _Receiver, /, *args: Any, **kwargs: Any
 ) -> Any:
-    batch: Batch | None = None
-    if run := listener():
-        with run.recording():
-            tensors = Batch(args, kwargs).tensors
-            if tensors and not any(isinstance(tensor, FakeTensor) or tensor.is_meta for tensor in tensors):
-                batch = Batch(args, kwargs, torch.get_rng_state()).cloned()
+    batch = _as_given(args, kwargs)
     output = real(*args, **kwargs)
     if batch:
         receiver.receive(module, batch)
     return output
+
+
+def _as_given(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch | None:
+    """A copy of a call's inputs, if they hold real data."""
+    if run := listener():
+        with run.recording():
+            tensors = Batch(args, kwargs).tensors
+            if tensors and not any(isinstance(tensor, FakeTensor) or tensor.is_meta for tensor in tensors):
+                return Batch(args, kwargs, torch.get_rng_state()).cloned()
+    return None

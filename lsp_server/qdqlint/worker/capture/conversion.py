@@ -33,3 +33,5 @@ class CapturedConversion:
     """Under QAT, runs a frozen copy of the model that was trained, with its observers off."""
     replayable: Callable[[Batch], Batch | None] = field(default=lambda batch: batch)
     """A call of `quantized` in a form that can be run again, if it has one."""
+    compared_output: Callable[[Any, Batch], Any] = field(default=lambda output, batch: output)
+    """What `quantized` returned for a batch, in the form that `models` give it."""

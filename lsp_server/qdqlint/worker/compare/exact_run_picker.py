@@ -62,9 +62,8 @@ class ExactRunPicker:
         worthwhile = _WORTH_CONFIRMING * impact.total_energy() if len(impact.noisy) > _TOP else 0.0
         largest = impact.ranked()[:_TOP]
         top = largest[:1] + [each for each in largest[1:] if impact.estimate(each) >= worthwhile]
-        unmeasured = [layer for layer in worst_first if impact.energy(layer) is None]
 
-        checked, whole = self._spot_checks([*top, *alarming]), self._all_batches([*nonlinear, *unmeasured])
+        checked, whole = self._spot_checks([*top, *alarming]), self._without_estimates(nonlinear, worst_first)
         self._run([*checked, *whole, *self._dominant_batches()])
         self._run(
             self._spot_checks(self._before_misses(top, _MISSED)),
@@ -74,8 +73,20 @@ class ExactRunPicker:
             each for each, factor in impact.corrections.items() if not 1 / _USELESS < factor < _USELESS
         ]
         self._run(run for layer in useless for run in impact.runs_of(layer))
-        # Some of the error may take a path that has no gradient, beside one that has.
-        while not loss <= _UNEXPLAINED * impact.total_energy():
+        self._explain(worst_first, loss)
+
+    def confirm_frugally(self, nonlinear: Sequence[int], worst_first: Sequence[int], loss: float) -> None:
+        """Runs only the layers for which the estimates will not do."""
+        self._run(self._without_estimates(nonlinear, worst_first))
+        self._explain(worst_first, loss)
+
+    def _without_estimates(self, nonlinear: Sequence[int], worst_first: Sequence[int]) -> list[ExactRun]:
+        unmeasured = [layer for layer in worst_first if self._impact.energy(layer) is None]
+        return self._all_batches([*nonlinear, *unmeasured])
+
+    def _explain(self, worst_first: Sequence[int], loss: float) -> None:
+        """Some of the error may take a path that has no gradient, beside one that has."""
+        while not loss <= _UNEXPLAINED * self._impact.total_energy():
             if not self._run(self._all_batches(self._unconfirmed(worst_first)[:_SEARCH_STEP])):
                 break
 

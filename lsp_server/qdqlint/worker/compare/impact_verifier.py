@@ -56,7 +56,7 @@ class ImpactVerifier:
     """The float outputs of those batches, where they were kept."""
     ranks: RankGroup
 
-    def confirm_impact(self) -> None:
+    def confirm_impact(self, is_frugal: bool) -> None:
         masked = {site.layer for site, ranges in self.totals.ranges.items() if ranges.mask is not None}
         broken = [each for each in self._worst_first if self._local_db(each) < _NONLINEAR_DB]
         nonlinear = broken[:_MOST_NONLINEAR] + sorted(masked)
@@ -65,7 +65,10 @@ class ImpactVerifier:
         alarming = [each for each in squared.ranked()[:_MOST_ALARMING] if squared.estimate(each) > limit]
         loss = outputs.predictions.divergence if outputs.loss == "kl" else outputs.total.noise
         picker = ExactRunPicker(self.impacts[outputs.loss], self._run_on_all_ranks, self._costs)
-        picker.confirm(nonlinear, alarming, self._worst_first, loss)
+        if is_frugal:
+            picker.confirm_frugally(nonlinear, self._worst_first, loss)
+        else:
+            picker.confirm(nonlinear, alarming, self._worst_first, loss)
 
     def layer_that_wipes(self, wiped: WipedSlices) -> int | None:
         site = self._site_that_wipes(wiped, list(self.batches)[:_BLAME_BATCHES])

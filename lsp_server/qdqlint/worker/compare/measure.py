@@ -16,6 +16,7 @@ from qdqlint.report.losses import Losses
 from qdqlint.report.messages import MEASURES, Measure
 from qdqlint.report.output import Loss
 from qdqlint.report.sample import Sample
+from qdqlint.worker.compare.batch_outputs import BatchOutputs
 from qdqlint.worker.compare.causality import is_causal
 from qdqlint.worker.compare.impact import Impact
 from qdqlint.worker.compare.impact_verifier import ImpactVerifier
@@ -89,7 +90,17 @@ class Measurement:
     def expect(self, batch_count: int) -> None:
         self._batch_count = max(1, batch_count)
 
-    def add(self, batch: Batch, seed: int | None = None) -> None:
+    def macs_of_a_pass(self, batch: Batch, seed: int) -> int:
+        """The multiply-accumulates of the quantized weights, or 0 if the measures do not tell."""
+        self._admit(batch, seed)
+        return sum(count * self._totals.layers[layer].fan_in for layer, count in self._budget.outputs.items())
+
+    def add_outputs(self, compared: BatchOutputs, seed: int) -> None:
+        self._totals.outputs.merge(compared.sums)
+        self._totals.samples[seed] = compared.samples
+        self._totals.batches += 1
+
+    def add(self, batch: Batch, seed: int | None = None) -> BatchOutputs:
         """`seed` decides the batch's probes, and must differ from that of every other batch."""
         seed = len(self._seeds) if seed is None else seed
         models, totals = self._models, self._totals
@@ -101,10 +112,9 @@ class Measurement:
             models.signature.is_causal = is_causal(models, batch, seed, logits, reference[logits])
         with torch.no_grad(), same_randomness(seed, batch):
             quantized = tokens.compared(models.run_quantized(batch, hook.quantized_call))
-            totals.samples[seed] = totals.outputs.add(reference, quantized, tokens)
+        self.add_outputs(compared := BatchOutputs.of(reference, quantized, tokens), seed)
         del quantized
         hook.transfers.finish()
-        totals.batches += 1
         self._seeds.append(seed)
         if self.takes("impact"):
             self._keep(reference, seed)
@@ -112,6 +122,7 @@ class Measurement:
                 self._add_impact(hook.trace.noises, totals.outputs.comparable(reference), tokens, seed)
             except torch.OutOfMemoryError:
                 self._budget.give_up("impact", "its backward pass ran out of memory")
+        return compared
 
     def _admit(self, batch: Batch, seed: int) -> None:
         """The budget's pass also shows whether the model can run with gradients at all."""
@@ -149,14 +160,14 @@ class Measurement:
                 self._impacts[loss].merge(impact, own_sites)
             self._budget.merge(budget)
 
-    def confirm(self, batches: Sequence[Batch]) -> None:
+    def confirm(self, batches: Sequence[Batch], is_frugal: bool = False) -> None:
         """Runs the doubtful and the worst layers exactly. `batches` are those that were added, in order."""
         if not self._has_impact:
             return
         by_seed = {seed: partial(batches.__getitem__, index) for index, seed in enumerate(self._seeds)}
         sums = self._totals, self._impacts
         verifier = ImpactVerifier(self._models, *sums, by_seed, self._references, self._ranks)
-        verifier.confirm_impact()
+        verifier.confirm_impact(is_frugal)
         self._wiped_by = {wiped: verifier.layer_that_wipes(wiped) for wiped in self.output().wiped}
 
     @property

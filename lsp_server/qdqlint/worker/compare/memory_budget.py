@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable
 
 import torch
@@ -32,6 +33,8 @@ class MemoryBudget:
         self._limit_mb = limit_mb
         self._estimated = -1
         self.candidates_fit = True
+        self.outputs: Counter[int] = Counter()
+        """The values that each layer computed for the last batch that was estimated."""
 
     def admit(self, models: ModelPair, batch: Batch, seed: int, gradients: bool) -> None:
         """Before a batch is measured: gives up the measures that it would make too large."""
@@ -41,7 +44,7 @@ class MemoryBudget:
         footprint = _Footprint()
         with torch.autograd.graph.saved_tensors_hooks(footprint.save, lambda _: torch.empty(0, device="cpu")):
             float_pass(models, batch, seed, footprint, gradients)
-        self._estimated = size
+        self._estimated, self.outputs = size, footprint.outputs
         if (free := free_bytes(footprint.device, self._limit_mb)) is None:
             return
         for_candidates = footprint.needs["impact"] + _CANDIDATE_COPIES * footprint.needs["propagated"]
@@ -71,6 +74,7 @@ class _Footprint(PassHook):
     def __init__(self) -> None:
         self.needs: dict[Measure, int] = {"impact": 0, "propagated": 0}
         self.device = torch.device("cpu")
+        self.outputs: Counter[int] = Counter()
 
     def noise(self, site: Site, value: Tensor, quantized: Callable[[], Tensor]) -> Tensor:
         self.needs["impact"] += value.numel() * (4 + value.element_size())  # An error and a gradient.
@@ -79,6 +83,7 @@ class _Footprint(PassHook):
     def call(self, layer: int, output: Tensor, describe: Callable[[], Call]) -> Tensor:
         self.needs["propagated"] += output.numel() * output.element_size()
         self.device = output.device
+        self.outputs[layer] += output.numel()
         return output
 
     def save(self, tensor: Tensor) -> None:

@@ -17,7 +17,7 @@ from qdqlint.report.output import Loss
 from qdqlint.report.sample import Sample
 from qdqlint.worker.compare.devices import in_float64
 from qdqlint.worker.compare.masks import masked_positions
-from qdqlint.worker.compare.predictions import PredictionSums
+from qdqlint.worker.compare.predictions import LARGE_VOCABULARY, PredictionSums
 from qdqlint.worker.compare.samples import RowSums
 from qdqlint.worker.compare.statistics import ErrorSums, sampled
 from qdqlint.worker.compare.tokens import Tokens
@@ -94,14 +94,15 @@ class OutputSums:
             if name in counted:
                 self.masked.add(name)
                 x, y = x.where(counted[name], 0), y.where(counted[name], 0)
-            if self._is_detailed and x.dim() > 1:
+            # A large vocabulary's logits are all of one kind, and KL divergence tells what they lose.
+            if self._is_detailed and x.dim() > 1 and not (name == logits and x.shape[-1] >= LARGE_VOCABULARY):
                 self._add_slices(name, x.float(), y.float())
             if rows:
                 rows.add_error(x, y)
         return rows.samples() if rows else []
 
     def _add_slices(self, name: str, x: Tensor, y: Tensor) -> None:
-        # One term at a time: a language model's logits are its largest tensor.
+        # One term at a time: an output may be the model's largest tensor.
         terms: tuple[Callable[[], Tensor], ...] = (
             lambda: (x != 0).float(),
             lambda: x,

@@ -12,7 +12,10 @@ from torch import Tensor
 from qdqlint.report import Output
 from qdqlint.worker.compare.devices import in_float64
 
-_LOGITS_AT_ONCE = 1 << 20
+LARGE_VOCABULARY = 4096
+_LOGITS_AT_ONCE = 1 << 19
+_LEAST_IN_FLOAT32 = 1e-3
+"""float32 gives a divergence to about 1e-6 nats, in a third of the time."""
 _MOST_NATS = 700.0
 """A perplexity beyond this exponent is no float."""
 
@@ -69,11 +72,22 @@ def total_divergence(reference: Tensor, other: Tensor) -> float:
 
 
 def _terms_of(reference: Tensor, other: Tensor, targets: Tensor) -> Tensor:
-    p, q = (in_float64(logits).log_softmax(1) for logits in (reference, other))
+    if reference.is_cpu and reference.shape[1] >= LARGE_VOCABULARY:
+        terms = _terms_in_dtype(reference.float(), other.float(), targets)
+        if terms[2].sum() > _LEAST_IN_FLOAT32 * terms[0].sum():
+            return in_float64(terms)
+    return _terms_in_dtype(in_float64(reference), in_float64(other), targets)
+
+
+def _terms_in_dtype(reference: Tensor, other: Tensor, targets: Tensor) -> Tensor:
+    p, q = reference.log_softmax(1), other.log_softmax(1)
     (likeliest, token), targets = p.max(1), targets.to(p.device)
     is_real = likeliest.isfinite()
-    agreeing = is_real & (token == q.argmax(1))
-    divergence = (p - q).mul_(p.exp()).where(p.isfinite(), 0).sum(1).clamp(min=0)
+    agreeing = is_real & (token == q.max(1).indices)
+    products = (p - q).mul_(p.exp())
+    divergence = products.sum(1)
+    if not (divergence.is_cpu and divergence.isfinite().all()):
+        divergence = products.where(p.isfinite(), 0).sum(1)
     is_known = is_real & (targets[:, 0] >= 0)
     surprisals = (-each.gather(1, targets.clamp(min=0))[:, 0].where(is_known, 0) for each in (p, q))
-    return torch.stack([is_real, agreeing, divergence, is_known, *surprisals])
+    return torch.stack([is_real, agreeing, divergence.clamp(min=0), is_known, *surprisals])

@@ -113,7 +113,7 @@ class ScriptRun:
 
     def converted(self, captured: CapturedConversion) -> None:
         with self._guard.locked():
-            from qdqlint.worker.capture.calls import watch_calls
+            from qdqlint.worker.capture.calls import watch_calls, watch_outputs
 
             self._advance(conversions=1)
             has_peers = self._coordinator is not None and self._coordinator.identity.size > 1
@@ -129,6 +129,8 @@ class ScriptRun:
                 watch(captured.quantized)
                 if record:
                     record.watch = watch
+                if analysis.script_outputs and not self._coordinator:
+                    watch_outputs(analysis.script_outputs)
                 analysis.start(waits_for_ranks=has_peers)
             self._stop_or_publish(is_last=self._request.until == "convert")
 

@@ -55,6 +55,7 @@ def conversion_of(
         captured,
         description=library.amend(captured.description, [call for _, call in calls], batches),
         calibration=batches,
+        compared_output=partial(language_models.compared_output, signature=models.signature),
         fake_quantized=None if trained is None else partial(models.run_other, trained),
     )
 

@@ -145,8 +145,12 @@ class ModuleTreePair:
                 found = _real_tensors(pair.alone(kept().cloned()))
             return [as_float(each).to(exact.dtype) for each in found]
 
-        # Only a whole layer is asked several times, and what is cached lives as long as the trace.
-        outputs_alone = cache(all_alone) if pair.whole else all_alone
+        # In half precision, a kernel's own arithmetic adds an error that is not the weight's.
+        is_weight_only = (
+            bool(pair.alone and not (pair.input_sites or pair.output_site)) and exact.itemsize > 2
+        )
+        # Only these are asked several times, and what is cached lives as long as the trace.
+        outputs_alone = cache(all_alone) if pair.whole or is_weight_only else all_alone
 
         def alone(position: int = 0) -> Tensor:
             return outputs_alone()[position]
@@ -171,6 +175,8 @@ class ModuleTreePair:
             output = hook.noise(pair.whole, output, alone)
             # A model may read an LSTM's last state, and never its first output.
             states = [hook.noise(pair.whole, x, partial(alone, i)).clone() for i, x in enumerate(states, 1)]
+        elif pair.weight and is_weight_only:
+            output = hook.noise(pair.weight.site, output, alone)
         elif pair.weight:
             stored = pair.weight.stored
             output = hook.noise(pair.weight.site, output, lambda: rerun(inputs(), stored()))

@@ -1,0 +1,18 @@
+"""Keeps OpenMP's idle threads from holding on to cores that other work needs."""
+
+from __future__ import annotations
+
+import os
+
+_BRIEF_SPIN = {"GOMP_SPINCOUNT": "3000", "KMP_BLOCKTIME": "1"}
+"""For GNU's runtime, and for LLVM's and Intel's. It still bridges the gap between two ops in a row."""
+
+
+def shorten_spinning() -> None:
+    """Before torch is imported. The thread count stays as it is, and so does every result.
+
+    By default a thread spins for milliseconds at each op, while the one that it waits for has no core.
+    """
+    if os.environ.keys().isdisjoint({"OMP_WAIT_POLICY", *_BRIEF_SPIN}):
+        for name, value in _BRIEF_SPIN.items():
+            os.putenv(name, value)  # Not in `os.environ`, which the script should find as the user left it.
