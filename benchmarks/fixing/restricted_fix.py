@@ -25,9 +25,7 @@ def _restricted(report: Report, keys: Collection[str]) -> Report:
         return replace(layer, candidates=candidates, formats=formats)
 
     (conversion,) = report.conversions
-    return replace(
-        report, conversions=(replace(conversion, layers=tuple(map(with_keys, conversion.layers))),)
-    )
+    return replace(report, runs=(replace(conversion, layers=tuple(map(with_keys, conversion.layers))),))
 
 
 def _fixed_text(session: Session, keys: Collection[str], max_size: str) -> str:
