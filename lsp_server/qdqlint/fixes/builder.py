@@ -63,10 +63,6 @@ class EditBuilder:
             self._files[path] = EditableFile(path, source)
         return self._files[path]
 
-    def is_exported(self, file: EditableFile, node: ast.AST) -> bool:
-        """Whether `node` is part of a module's own variable that other scripts get too."""
-        return False
-
     def moved(self, location: Location | None) -> Location | None:
         """None for a line that is gone."""
         if location:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 
 from qdqlint.fixes.builder import EditBuilder, NotEditableError
+from qdqlint.fixes.callers.isolation import for_this_script
 from qdqlint.fixes.dialects.change import ConfigChange
 from qdqlint.fixes.dialects.registry import dialect_of
 from qdqlint.fixes.late_config import move_config
@@ -44,7 +45,7 @@ def edits_for(
             move_config(fix, builder)
         case RescaleArgument():
             _rescale_argument(fix, builder)
-    return list(map(wrapped, builder.finish()))
+    return list(map(wrapped, for_this_script(builder.finish(), report, builder)))
 
 
 def _rescale_argument(fix: RescaleArgument, builder: EditBuilder) -> None:

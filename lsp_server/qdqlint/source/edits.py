@@ -106,6 +106,21 @@ class EditableFile:
                 self._add_lines(line, "\n".join(comments))
         self._write(span, code, span.start.line)
 
+    def add_edit(self, edit: TextEdit) -> None:
+        """Its text is written as it is."""
+        self._edits.append(edit)
+
+    def extract(self, node: ast.expr, code: str) -> str:
+        """Puts `code` in the place of `node`. Returns the node on one line, with the edits made inside it."""
+        span, text = self.source.span(node), self.source.text
+        inside = [each for each in self._edits if span.start <= each.span.start <= each.span.end <= span.end]
+        self._edits = [each for each in self._edits if each not in inside]
+        after = FileEdit(self.path, text, tuple(sorted(inside, key=lambda each: each.span))).after
+        start, end = self.source.offset(span.start), self.source.offset(span.end) + len(after) - len(text)
+        edited = Source(f"({after[start:end]})")
+        self.replace(span, code)
+        return layout.inline(edited, next(each for each in edited.nodes if isinstance(each, ast.expr)))
+
     def rewrite(self, node: ast.expr, code: str) -> None:
         """Where `code` holds the node's own text, that stays as it is laid out."""
         before, kept, after = code.rpartition(layout.inline(self.source, node))

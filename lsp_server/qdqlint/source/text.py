@@ -161,7 +161,7 @@ class Source:
         while parent := self.parent(node):
             yield (node := parent)
 
-    def span(self, node: ast.expr | ast.stmt | ast.keyword | ast.alias) -> Span:
+    def span(self, node: ast.expr | ast.stmt | ast.keyword | ast.alias | ast.arg) -> Span:
         end = self._from_utf8(node.end_lineno or node.lineno, node.end_col_offset or 0)
         return Span(self._from_utf8(node.lineno, node.col_offset), end)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Mapping
 
-from qdqlint.fixes.builder import EditBuilder, FoundCall, NotEditableError, or_paste
+from qdqlint.fixes.builder import FoundCall, NotEditableError, or_paste
 from qdqlint.fixes.code import ORIGINAL, Code
 from qdqlint.fixes.dialects.change import ConfigChange
 from qdqlint.fixes.syntax import argument, is_call_of, resolved, scope_of, unpacks
@@ -77,7 +77,7 @@ def is_in_reach(file: EditableFile, value: ast.expr, use: ast.expr) -> bool:
     return isinstance(scope, ast.Module) or scope in file.source.ancestors(use)
 
 
-def own_value(builder: EditBuilder, file: EditableFile, given: ast.expr) -> ast.expr:
+def own_value(change: ConfigChange, file: EditableFile, given: ast.expr) -> ast.expr:
     """Where the config `given` is made, if a change there reaches no other call. Else `given` itself."""
     source, made = file.source, resolved(file.source, given)
     if made is given or not isinstance(made, ast.Call) or _is_a_parameter(source, given):
@@ -92,7 +92,7 @@ def own_value(builder: EditBuilder, file: EditableFile, given: ast.expr) -> ast.
         for each in takers
     )
     return (
-        made if is_alone and is_in_reach(file, made, given) and not builder.is_exported(file, made) else given
+        made if is_alone and is_in_reach(file, made, given) and not change.is_exported(file, made) else given
     )
 
 
@@ -104,7 +104,11 @@ def _is_a_parameter(source: Source, given: ast.expr) -> bool:
 
 def _update(change: ConfigChange, file: EditableFile, given: ast.expr, update: Update) -> None:
     builder, source, value = change.builder, file.source, resolved(file.source, given)
-    if _is_a_parameter(source, given) or not is_in_reach(file, value, given):
+    if (
+        _is_a_parameter(source, given)
+        or not is_in_reach(file, value, given)
+        or change.is_exported(file, value)
+    ):
         value = given
     match value, update:
         case (_, Code(text)) if text == inline(source, given):

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import ast
 from functools import cached_property
 from pathlib import Path
 
 from qdqlint.fixes.builder import EditBuilder
+from qdqlint.fixes.callers.others import OtherScripts, top_level_statement
 from qdqlint.fixes.code import Code, UserFunction
+from qdqlint.fixes.syntax import scope_of
 from qdqlint.report import Layer, Override, Report
 from qdqlint.report.layer import CUSTOM, REDUCE_RANGE
 from qdqlint.rules.fix_types import SetConfig
-from qdqlint.source.edits import string_literal
+from qdqlint.source.edits import EditableFile, string_literal
 
 
 class ConfigChange:
@@ -19,6 +22,7 @@ class ConfigChange:
     def __init__(self, fix: SetConfig, report: Report, builder: EditBuilder, candidates: str | None) -> None:
         self.report = report
         self.builder = builder
+        self._others = OtherScripts(report)
         self.conversion = report.conversions[fix.conversion_index]
         assert self.conversion.config
         self.config = self.conversion.config
@@ -45,6 +49,11 @@ class ConfigChange:
     def _layer(self, name: str, position: int) -> Layer | None:
         there = self.conversion.layers[position : position + 1]
         return there[0] if there and there[0].fqn == name else self.layers.get(name)
+
+    def is_exported(self, file: EditableFile, node: ast.AST) -> bool:
+        """Whether `node` is part of a module's variable that other scripts get too."""
+        is_global = isinstance(scope_of(file.source, node), ast.Module)
+        return is_global and bool(self._others.user_of(file.path, top_level_statement(file.source, node)))
 
     def override_of(self, layer: Layer) -> Override | None:
         return None if layer.override is None else self.conversion.overrides[layer.override]

@@ -13,12 +13,13 @@ from qdqlint.fixes.builder import NotEditableError, or_paste
 from qdqlint.fixes.code import NONE, Code, Definition
 from qdqlint.fixes.dialects.change import ConfigChange
 from qdqlint.fixes.dialects.qconfig import LIBRARY, QConfig, named, observer_for
+from qdqlint.fixes.name_lists import NAME, is_in_a_written_loop, remove_from_loops, statements_for
 from qdqlint.fixes.syntax import argument, model_name, own_statement
 from qdqlint.report import Conversion, Layer
 from qdqlint.report.layer import CUSTOM, FLOAT, FUSE_NORM, REDUCE_RANGE
 from qdqlint.rules.fix_types import Keys
 from qdqlint.source.edits import EditableFile, Import, string_literal
-from qdqlint.source.layout import inline
+from qdqlint.source.layout import block_of, inline
 
 _ENTRY_POINTS = ("prepare", "prepare_qat", "quantize", "quantize_qat", "quantize_dynamic")
 _DYNAMIC = {"per-channel": "per_channel_dynamic_qconfig", "float16": "float16_dynamic_qconfig"}
@@ -55,12 +56,21 @@ def write(change: ConfigChange) -> None:
     model = inline(file.source, name)
     lines = _fusing(change, fused, model, file.quote)
     lines += _change_global(change, file, call, model) if change.everywhere else []
+    by_name = {}
     for layer, keys in change.swaps:
         override = change.override_of(layer)
-        is_its_own = override is not None and override.pattern == layer.module
-        if not (is_its_own and not _needs_stubs(layer, keys) and _rewrite_assignment(change, layer, keys)):
-            lines.append(_line(change, layer, keys, model, file.quote))
-    if lines:
+        found_own = _assignment(change, layer) if override and override.pattern == layer.module else None
+        if found_own and is_in_a_written_loop(*found_own):
+            now = QConfig.parse(found_own[0].source, found_own[1].value)
+            by_name[layer.module] = _line(change, layer, keys, model, file.quote, now)
+        elif not (found_own and not _needs_stubs(layer, keys) and _rewrite_assignment(change, layer, keys)):
+            by_name[layer.module] = _line(change, layer, keys, model, file.quote)
+    block = block_of(file.source, statement)
+    start = f"{ast.unparse(name)}.get_submodule("
+    remove_from_loops(
+        file, by_name, lambda x: file.source.parent(x) in block and ast.unparse(x).startswith(start)
+    )
+    if lines := lines + statements_for(file, by_name):
         change.builder.insert(file, statement, Code.join("\n", lines))
 
 
@@ -86,7 +96,8 @@ def _fusing(change: ConfigChange, layers: list[Layer], model: str, quote: str) -
 
 
 def _snippet(change: ConfigChange, fused: list[Layer]) -> Code:
-    lines = [_line(change, layer, keys, "model", '"') for layer, keys in change.swaps]
+    by_name = {layer.module: _line(change, layer, keys, "model", '"') for layer, keys in change.swaps}
+    lines = statements_for(None, by_name)
     if change.everywhere:
         value = _changed(change, QConfig(Code("model.qconfig")), change.everywhere, _typical_layer(change))
         target = "qconfig" if change.config.dialect == "dynamic" else "model.qconfig"
@@ -116,6 +127,14 @@ def _change_global(change: ConfigChange, file: EditableFile, call: ast.Call, mod
     match spec := argument(call, 1, "qconfig_spec"):
         case ast.Call(ast.Attribute(ast.Name("dict"), "fromkeys"), [_, old]):
             change.builder.wrap(file, old, value)
+        case ast.Set(kinds) if not any(isinstance(each, ast.Starred) for each in kinds):
+            entries = Code.join(", ", (value.inside(f"{inline(file.source, each)}: ") for each in kinds))
+            change.builder.wrap(file, spec, entries.inside("{", "}"))
+        case ast.Dict(kinds_and_names, qconfigs) if all(kinds_and_names):
+            # An entry for one layer is an exception, and None keeps its layers in float.
+            for key, old in zip(kinds_and_names, qconfigs, strict=True):
+                if not (isinstance(key, ast.Constant) and key.value) and not isinstance(old, ast.Constant):
+                    change.builder.wrap(file, old, value)
         case None | ast.Constant(None):
             names = dict.fromkeys(_DYNAMIC_TYPES.get(each.op, "Linear") for each in _global_layers(change))
             entries = Code.join(", ", (value.inside(f"torch.nn.{name}: ") for name in names))
@@ -129,36 +148,50 @@ def _change_global(change: ConfigChange, file: EditableFile, call: ast.Call, mod
     return []
 
 
-def _rewrite_assignment(change: ConfigChange, layer: Layer, keys: Keys) -> bool:
-    """Changes the statement that gives the layer its qconfig. False if there is none that sets only that."""
+def _assignment(change: ConfigChange, layer: Layer) -> tuple[EditableFile, ast.Assign] | None:
+    """The statement that gives the layer its qconfig."""
     override = change.override_of(layer)
-    if not override or override.dialect != "eager":
-        return False
-    is_alone = sum(each.location == override.location for each in change.conversion.overrides) == 1
-    if not (is_alone and (at := change.builder.moved(override.location))):
-        return False
+    if not (override and override.dialect == "eager" and (at := change.builder.moved(override.location))):
+        return None
     file = change.builder.file(at.path)
     match [node for node in file.source.nodes_on(at.line) if isinstance(node, ast.Assign)]:
-        case [ast.Assign([ast.Attribute(attr="qconfig")], old)]:
-            new = _changed(change, QConfig.parse(file.source, old), keys, layer)
-            file.rewrite(old, change.builder.use(file, new, old))
-            return True
-    return False
+        case [ast.Assign([ast.Attribute(attr="qconfig")]) as statement]:
+            return file, statement
+    return None
+
+
+def _rewrite_assignment(change: ConfigChange, layer: Layer, keys: Keys) -> bool:
+    """False if there is none that sets only that qconfig."""
+    override, found = change.override_of(layer), _assignment(change, layer)
+    if (
+        not (override and found)
+        or sum(x.location == override.location for x in change.conversion.overrides) > 1
+    ):
+        return False
+    file, old = found[0], found[1].value
+    new = _changed(change, QConfig.parse(file.source, old), keys, layer)
+    file.rewrite(old, change.builder.use(file, new, old))
+    return True
 
 
 def _needs_stubs(layer: Layer, keys: Keys) -> bool:
     return FLOAT in keys and layer.output_qparams is not None
 
 
-def _line(change: ConfigChange, layer: Layer, keys: Keys, model: str, quote: str) -> Code:
+def _line(
+    change: ConfigChange, layer: Layer, keys: Keys, model: str, quote: str, now: QConfig | None = None
+) -> Code:
+    """The statement for one layer, with `NAME` for its name."""
+
     def qconfig_of(name: str) -> str:
-        return model + f".get_submodule({string_literal(name, quote)})" * bool(name) + ".qconfig"
+        literal = NAME if name == layer.module else string_literal(name, quote)
+        return model + f".get_submodule({literal})" * bool(name) + ".qconfig"
 
     override = change.override_of(layer)
-    now = qconfig_of(override.pattern if override else "")
+    now = now or QConfig(Code(qconfig_of(override.pattern if override else "")))
     if _needs_stubs(layer, keys):
-        return Code(f"keep_float({model}, {string_literal(layer.module, quote)}, {now})", (_KEEP_FLOAT,))
-    return _changed(change, QConfig(Code(now)), keys, layer).inside(f"{qconfig_of(layer.module)} = ")
+        return now.code.inside(f"keep_float({model}, {NAME}, ", ")", _KEEP_FLOAT)
+    return _changed(change, now, keys, layer).inside(f"{qconfig_of(layer.module)} = ")
 
 
 def _changed(change: ConfigChange, qconfig: QConfig, keys: Keys, layer: Layer) -> Code:

@@ -5,20 +5,23 @@ from __future__ import annotations
 import ast
 import dataclasses
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import starmap
 
 from qdqlint.fixes.builder import NotEditableError, or_paste
 from qdqlint.fixes.code import NONE, ORIGINAL, Code
 from qdqlint.fixes.dialects.change import ConfigChange
 from qdqlint.fixes.dialects.insertion_point import InsertionPoint, locate
 from qdqlint.fixes.dialects.qconfig import LIBRARY, OBSERVERS, QConfig, named, observer_for
+from qdqlint.fixes.name_lists import MOST_SPELLED_OUT, NAME, statements_for
 from qdqlint.fixes.syntax import argument
 from qdqlint.report import Conversion, Layer, Override, QParams
 from qdqlint.report.layer import CUSTOM, FLOAT, REDUCE_RANGE
 from qdqlint.rules.fix_types import Keys
-from qdqlint.source.edits import Import, string_literal
+from qdqlint.source.edits import EditableFile, Import, string_literal
 from qdqlint.source.layout import inline
 from qdqlint.source.ranges import callee
+from qdqlint.source.text import Source
 
 _WHOLE = {"dynamic": "per_channel_dynamic_qconfig", "float16": "float16_dynamic_qconfig"}
 _MULTI = "multi:"
@@ -45,17 +48,31 @@ def is_whole_config(key: str, conversion: Conversion) -> bool:
 def write(change: ConfigChange) -> None:
     with or_paste(lambda: _snippet(change)):
         point = _locate(change)
-    added = []
+    added = {}
     for selector, qconfig in _overrides(change, point).items():
         if earlier := list(_earlier_qconfigs(point, *selector)):
             point.file.rewrite(max(earlier, key=point.file.source.span), point.use(qconfig))
         else:
-            added.append(_call(selector, qconfig))
-    if point.statement:
-        for call in added:
-            point.add_call(call)
+            added[selector] = qconfig
+    point.remove_from_loops({layer.module for layer, _ in change.swaps})
+    if len(added) > MOST_SPELLED_OUT:
+        point = point.with_a_variable("qconfig_mapping", _changeable(change, point, ORIGINAL))
+    if point.variable:
+        for statement in _statements(point.variable, added, point.file):
+            point.add_statement(statement)
+        point.finish()
     elif added:
-        point.wrap(Code.join(".", [_changeable(change, point, ORIGINAL), *added]))
+        point.wrap(Code.join(".", [_changeable(change, point, ORIGINAL), *starmap(_call, added.items())]))
+
+
+def _statements(mapping: str, overrides: Mapping[_Selector, Code], file: EditableFile | None) -> list[Code]:
+    by_name, others = {}, []
+    for (method, arguments), qconfig in overrides.items():
+        if method == _SETTERS["name"]:
+            by_name[ast.literal_eval(arguments.text)] = qconfig.inside(f"{mapping}.{method}({NAME}, ", ")")
+        else:
+            others.append(_call((method, arguments), qconfig).inside(f"{mapping}."))
+    return [*others, *statements_for(file, by_name)]
 
 
 def _locate(change: ConfigChange) -> InsertionPoint:
@@ -102,8 +119,7 @@ def _current(change: ConfigChange, override: Override | None, point: InsertionPo
     if override and found and getattr(found[1].func, "attr", None) == _SETTERS[override.scope]:
         file, call = found
         given = _qconfig_argument(call)
-        in_a_loop = any(isinstance(each, ast.For | ast.While) for each in file.source.ancestors(call))
-        if given and not in_a_loop and point.can_copy(file, given):
+        if given and not _varies(file.source, given) and point.can_copy(file, given):
             return QConfig.parse(file.source, given)
     mapping = Code(point.variable or inline(point.file.source, point.expression))
     is_a_mapping = change.config.dialect != "fx-dict" and isinstance(point.expression, ast.Name)
@@ -119,6 +135,14 @@ def _current(change: ConfigChange, override: Override | None, point: InsertionPo
             return QConfig(mapping.inside("", f".object_type_qconfigs[torch.nn.{pattern}]", Import("torch")))
     reason = "the qconfig that the layer has now is not at hand in your code"
     raise NotEditableError(reason, _snippet(change).snippet)
+
+
+def _varies(source: Source, expression: ast.expr) -> bool:
+    """Whether it reads a variable that a loop around it assigns."""
+    loops = (each for each in source.ancestors(expression) if isinstance(each, ast.For | ast.While))
+    names = (node for loop in loops for node in ast.walk(loop) if isinstance(node, ast.Name))
+    assigned = {name.id for name in names if isinstance(name.ctx, ast.Store)}
+    return any(isinstance(node, ast.Name) and node.id in assigned for node in ast.walk(expression))
 
 
 def _changed(change: ConfigChange, qconfig: QConfig, keys: Keys, layers: Sequence[Layer]) -> Code:
@@ -174,8 +198,7 @@ def _earlier_qconfigs(point: InsertionPoint, method: str, arguments: Code) -> It
 
 
 def _snippet(change: ConfigChange) -> Code:
-    overrides = _overrides(change, None).items()
-    return Code.join("\n", (_call(*each).inside("qconfig_mapping.") for each in overrides))
+    return Code.join("\n", _statements("qconfig_mapping", _overrides(change, None), None))
 
 
 def _call(selector: _Selector, qconfig: Code) -> Code:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import ast
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from qdqlint.fixes.builder import EditBuilder, NotEditableError
 from qdqlint.fixes.code import ORIGINAL, Code
 from qdqlint.fixes.dialects.change import ConfigChange
-from qdqlint.fixes.syntax import argument, scope_of
+from qdqlint.fixes.name_lists import having, remove_from_loops, statements_for
+from qdqlint.fixes.syntax import argument, own_statement, scope_of, unused_name
 from qdqlint.report import ConfigSource
-from qdqlint.source.edits import EditableFile
+from qdqlint.source.edits import EditableFile, string_literal
 from qdqlint.source.layout import binds_tightly, inline, stands_alone
 from qdqlint.source.ranges import callee
 from qdqlint.source.text import Source
@@ -35,6 +37,8 @@ class InsertionPoint:
     """After it, `variable` holds the whole config, and may be given another."""
     is_shared: bool = False
     """Whether other conversions use the same object, which must therefore not be changed."""
+    moved: list[Code] = field(default_factory=list)
+    """The value of a `variable` that is still to be written, and the statements that follow it."""
 
     def use(self, code: Code) -> str:
         return self.builder.use(self.file, code, self.start)
@@ -42,13 +46,51 @@ class InsertionPoint:
     def wrap(self, code: Code) -> None:
         self.builder.wrap(self.file, self.expression, code, self.start)
 
+    def with_a_variable(self, wanted: str, value: Code = ORIGINAL) -> InsertionPoint:
+        """A point at which statements can be added, where the expression can be moved into one of its own."""
+        if self.variable or not own_statement(self.file.source, self.expression):
+            return self
+        return replace(self, variable=unused_name(self.file.source, wanted), moved=[value])
+
+    def add_statement(self, code: Code) -> None:
+        """Needs a `variable`."""
+        if self.statement:
+            self.file.add_after(self.statement, self.use(code))
+        else:
+            self.moved.append(code)
+
     def add_call(self, call: Code) -> None:
         """Calls one more method on the config."""
-        text = self.use(call)
-        if self.statement:
-            self.builder.insert(self.file, self.statement, Code(f"{self.variable}.{text}"), after=True)
+        if self.variable:
+            self.add_statement(call.inside(f"{self.variable}."))
         else:
-            self.wrap(self.as_receiver(ORIGINAL).inside("", f".{text}"))
+            self.wrap(Code.join(".", [self.as_receiver(ORIGINAL), call]))
+
+    def add_calls(self, by_name: Mapping[str, Code]) -> None:
+        """Each call has `NAME` for its layer's name."""
+        if not self.variable:
+            for name, call in by_name.items():
+                self.add_call(having(call, string_literal(name, self.file.quote)))
+            return
+        statements = {name: call.inside(f"{self.variable}.") for name, call in by_name.items()}
+        for statement in statements_for(self.file, statements):
+            self.add_statement(statement)
+
+    def remove_from_loops(self, names: Collection[str]) -> None:
+        """Of those in which an earlier fix set this config."""
+
+        def is_meant(statement: ast.stmt) -> bool:
+            return isinstance(statement, ast.Expr) and statement.value in self.setters
+
+        remove_from_loops(self.file, names, is_meant)
+
+    def finish(self) -> None:
+        """Moves the expression, with all edits inside it, if statements were added for it."""
+        if self.moved[1:] and (statement := own_statement(self.file.source, self.expression)):
+            value, *added = self.moved
+            text = value.text.replace(ORIGINAL.text, self.file.extract(self.expression, str(self.variable)))
+            assignment = Code(f"{self.variable} = {text}", value.needs)
+            self.builder.insert(self.file, statement, Code.join("\n", [assignment, *added]))
 
     def as_receiver(self, config: Code) -> Code:
         return config if binds_tightly(self.expression) else config.inside("(", ")")
@@ -94,6 +136,7 @@ def locate(change: ConfigChange, parameter: str) -> InsertionPoint:
         raise NotEditableError("the config is not built in your own code")
     others = (each.config for each in change.report.conversions if each.config)
     is_shared = any(other.built == config.built and other.used != config.used for other in others)
+    is_shared = is_shared or bool((built := builder.call(config.built)) and change.is_exported(*built))
     found = builder.call(config.used, _PREPARES)
     given = argument(found[1], 1, parameter) if found and config.used != config.built else None
     if not (is_shared and given) and (point := _where_it_is_built(config, builder)):

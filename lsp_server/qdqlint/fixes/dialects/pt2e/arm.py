@@ -7,14 +7,15 @@ functional op. Those take a node finder.
 from __future__ import annotations
 
 import ast
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from qdqlint.fixes.builder import NotEditableError
 from qdqlint.fixes.code import NONE, Code, Definition
 from qdqlint.fixes.dialects.change import ConfigChange
 from qdqlint.fixes.dialects.insertion_point import InsertionPoint
 from qdqlint.fixes.dialects.pt2e.composite import selector_of
-from qdqlint.fixes.dialects.pt2e.configs import ARM_A8W8, ARM_A16W8, changed
+from qdqlint.fixes.dialects.pt2e.configs import ARM_A8W8, ARM_A16W8, WEIGHT_FORMATS, changed
+from qdqlint.fixes.name_lists import NAME, having
 from qdqlint.fixes.syntax import argument
 from qdqlint.report import ConfigSource, Layer
 from qdqlint.rules.fix_types import Keys
@@ -58,7 +59,8 @@ def own_config(change: ConfigChange, keys: Keys, layers: Sequence[Layer], dialec
     arguments = [f"is_per_channel={granularity == 'per-channel'}"] * bool(now)
     arguments += ["is_qat=True"] * any(map(_is_trained, layers))
     factory = _WIDTHS[keys[last]]
-    rest = tuple(key for key in keys[last + 1 :] if key not in _GRANULARITIES)
+    rest = tuple(key for key in keys[:last] if key in WEIGHT_FORMATS)
+    rest += tuple(key for key in keys[last + 1 :] if key not in _GRANULARITIES)
     return changed(change, Code(f"{factory.name}({', '.join(arguments)})", (factory,)), rest, dialect)
 
 
@@ -66,27 +68,35 @@ def _is_trained(layer: Layer) -> bool:
     return any(each.observer == "moving average" for each in layer.input_qparams)
 
 
-def override_for(layer: Layer, config: Code | None, source: ConfigSource, quote: str) -> Code:
-    """The call, without its receiver."""
-    name, config = string_literal(selector_of(layer), quote), config or NONE
+def override_for(layer: Layer, config: Code | None, source: ConfigSource) -> Code:
+    """The call, without its receiver, and with `NAME` for the layer."""
+    config = config or NONE
     is_legacy = source.dialect == _LEGACY  # It keeps fusions, and has no finders.
     folded = () if _is_trained(layer) else ("batch_norm",)
     if layer.fqn == layer.module and (is_legacy or all(each in folded for each in layer.fused)):
-        return config.inside(f"set_module_name({name}, ", ")")
-    override = config.inside("set_node_finder(", f", InLayers({name}))", _IN_LAYERS)
+        return config.inside(f"set_module_name({NAME}, ", ")")
+    override = config.inside("set_node_finder(", f", InLayers({NAME}))", _IN_LAYERS)
     if is_legacy:
         reason = f"with use_composable_quantizer=False there is no rule for {layer.fqn} alone"
-        raise NotEditableError(reason, override.inside("quantizer.").snippet)
+        raise NotEditableError(reason, pasted(layer, override).snippet)
     return override
 
 
-def write_override(selector: str, override: Code, point: InsertionPoint) -> None:
-    earlier = point.calls_of("set_module_name", selector)
-    for call in point.calls_of("set_node_finder"):
-        match argument(call, 1, "node_finder"):
-            case ast.Call(ast.Name(_IN_LAYERS.name), [ast.Constant(name)]) if name == selector:
-                earlier.append(call)
-    for call in earlier:
-        point.file.replace_method_call(call, point.use(override))
-    if not earlier:
-        point.add_call(override)
+def pasted(layer: Layer, override: Code) -> Code:
+    return having(override, string_literal(selector_of(layer))).inside("quantizer.")
+
+
+def write_overrides(overrides: Mapping[str, Code], point: InsertionPoint) -> None:
+    added = {}
+    for selector, override in overrides.items():
+        earlier = point.calls_of("set_module_name", selector)
+        for call in point.calls_of("set_node_finder"):
+            match argument(call, 1, "node_finder"):
+                case ast.Call(ast.Name(_IN_LAYERS.name), [ast.Constant(name)]) if name == selector:
+                    earlier.append(call)
+        for call in earlier:
+            code = having(override, string_literal(selector, point.file.quote))
+            point.file.replace_method_call(call, point.use(code))
+        if not earlier:
+            added[selector] = override
+    point.add_calls(added)

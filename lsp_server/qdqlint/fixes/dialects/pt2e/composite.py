@@ -11,12 +11,12 @@ from qdqlint.fixes.builder import NotEditableError
 from qdqlint.fixes.code import NONE, ORIGINAL, Code, Definition
 from qdqlint.fixes.dialects.insertion_point import InsertionPoint
 from qdqlint.fixes.dialects.pt2e.configs import X86, XNNPACK
+from qdqlint.fixes.name_lists import items_for, names_in
 from qdqlint.report import Layer
 from qdqlint.source.edits import EditableFile, Import, string_literal
-from qdqlint.source.layout import block_of, inline
+from qdqlint.source.layout import block_of
 from qdqlint.source.ranges import callee
 
-_WIDTH = 80
 _QUANTIZERS = "torchao.quantization.pt2e.quantizer"
 _COMPOSABLE = Import(f"{_QUANTIZERS}.composable_quantizer", "ComposableQuantizer")
 
@@ -24,7 +24,7 @@ _IN_LAYERS = Definition(
     "in_layers",
     '''\
 def in_layers(*names):
-    """Selects these layers with their weights and fused ReLUs, both of which a rule by name misses."""
+    """Selects these layers with their weights and fused ReLUs, which a rule by name misses."""
 
     def selects(node):
         op = node.name.rstrip("_0123456789")
@@ -65,24 +65,24 @@ def selector_of(layer: Layer) -> str:
 
 
 def member_for(dialect: str, config: Code | None, layers: Sequence[Layer], quote: str) -> list[Code]:
-    names = list(dict.fromkeys(string_literal(selector_of(layer), quote) for layer in layers))
+    names = list(dict.fromkeys(map(selector_of, layers)))
     if dialect == "x86" and all(layer.fqn == layer.module for layer in layers):
         start = "X86InductorQuantizer()\n.set_module_name_qconfig("
         needed = Import(X86, "X86InductorQuantizer")
-        return [(config or NONE).inside(f"{start}{name}, ", ")", needed) for name in names]
+        return [
+            (config or NONE).inside(f"{start}{string_literal(name, quote)}, ", ")", needed) for name in names
+        ]
     if config is None:
-        return [Code(f"KeepFloat({_in_layers(names)})", (_IN_LAYERS, _KEEP_FLOAT))]
+        return [Code(f"KeepFloat({_in_layers(names, quote)})", (_IN_LAYERS, _KEEP_FLOAT))]
     if dialect != "xnnpack":
         reason = f"your quantizer has no rule that qdqlint knows for {layers[0].fqn} alone"
         raise NotEditableError(reason, config.snippet)
-    start, end = "XNNPACKQuantizer()\n.set_global(", f")\n.set_filter_function({_in_layers(names)})"
+    start, end = "XNNPACKQuantizer()\n.set_global(", f")\n.set_filter_function({_in_layers(names, quote)})"
     return [config.inside(start, end, Import(XNNPACK, "XNNPACKQuantizer"), _IN_LAYERS)]
 
 
-def _in_layers(names: Sequence[str]) -> str:
-    if sum(map(len, names)) <= _WIDTH or len(names) == 1:
-        return f"in_layers({', '.join(names)})"
-    return "in_layers(\n" + "".join(f"    {name},\n" for name in names) + ")"
+def _in_layers(names: Sequence[str], quote: str) -> str:
+    return f"in_layers({', '.join(items_for(names, quote))})"
 
 
 def composite_of(members: Sequence[Code]) -> Code:
@@ -118,9 +118,9 @@ def add_members(point: InsertionPoint, members: Sequence[Code], names: Collectio
             if group:
                 point.file.add_items(following, list(map(point.use, group)))
         _remove_names(point.file, existing, names)
-    elif point.statement and point.variable:
+    elif point.variable:
         composite = composite_of([*floats, *others, Code(point.variable)])
-        point.file.add_after(point.statement, f"{point.variable} = {point.use(composite)}")
+        point.add_statement(composite.inside(f"{point.variable} = "))
     else:
         point.wrap(composite_of([*floats, *others, ORIGINAL]))
 
@@ -129,10 +129,10 @@ def _remove_names(file: EditableFile, members: Sequence[ast.expr], names: Collec
     for member, following in pairwise(members):
         calls = (node for node in ast.walk(member) if isinstance(node, ast.Call))
         for call in (each for each in calls if callee(each) in (_IN_LAYERS.name, "set_module_name_qconfig")):
-            given = [each for each in call.args if isinstance(each, ast.Constant) and type(each.value) is str]
-            kept = [inline(file.source, each) for each in given if each.value not in names]
+            given = names_in(call.args if callee(call) == _IN_LAYERS.name else call.args[:1]) or []
+            kept = [name for name in given if name not in names]
             is_all_it_does = callee(call) == _IN_LAYERS.name or ast.unparse(call.func).count(".") == 1
             if given and not kept and is_all_it_does:
                 file.remove_item(member, following)
             elif kept and len(kept) < len(given):
-                file.replace(file.source.span(call), _in_layers(kept))
+                file.replace(file.source.span(call), _in_layers(kept, file.quote))

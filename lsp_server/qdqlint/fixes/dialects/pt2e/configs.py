@@ -27,9 +27,18 @@ class Factory:
     switches: dict[str, dict[str, int]]
 
 
+_WEIGHT_RANGES = {
+    **{f"int{bits}-weights": (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) for bits in (4, 5, 6)},
+    INT8_WEIGHTS: (-127, 127),
+}
+DEFAULT_ARGUMENTS = {("weight_qmin", "-127"), ("weight_qmax", "127")}
+"""These need not be written."""
 _SYMMETRIC = ("is_per_channel", "is_qat", "is_dynamic", "act_qmin", "act_qmax", "weight_qmin", "weight_qmax")
 _SYMMETRIC_SWITCHES: dict[str, dict[str, int]] = {
-    INT8_WEIGHTS: {"is_per_channel": True, "weight_qmin": -127, "weight_qmax": 127},
+    **{
+        key: {"is_per_channel": True, "weight_qmin": low, "weight_qmax": high}
+        for key, (low, high) in _WEIGHT_RANGES.items()
+    },
     "per-channel": {"is_per_channel": True},
     "per-tensor": {"is_per_channel": False},
     "dynamic": {"is_per_channel": True, "is_dynamic": True},
@@ -85,7 +94,10 @@ _PER_CHANNEL = (
 )
 _STEPS = {
     "per-channel": _step(_WITH_WEIGHTS, _PER_CHANNEL),
-    INT8_WEIGHTS: _step(_WITH_WEIGHTS, f"{_PER_CHANNEL}, quant_min=-127, quant_max=127"),
+    **{
+        key: _step(_WITH_WEIGHTS, f"{_PER_CHANNEL}, quant_min={low}, quant_max={high}")
+        for key, (low, high) in _WEIGHT_RANGES.items()
+    },
     "per-tensor": _step(
         _WITH_WEIGHTS, "MinMaxObserver.with_args(eps=2**-12), qscheme=torch.per_tensor_symmetric"
     ),
@@ -116,6 +128,32 @@ _STEPS = {
     ),
 }
 _IMPLIED = {"dynamic": ("per-channel",), "weight-only": ("per-channel",), "int4-groups": ("dynamic",)}
+WEIGHT_FORMATS = (*_WEIGHT_RANGES, "int4-groups")
+_GRANULARITIES = ("per-channel", "per-tensor")
+_RANGE_OBSERVERS = ("min-max", "histogram", "percentile")
+_MAPPINGS = ("symmetric", "affine")
+_NOT_STATIC = ("dynamic", "weight-only")
+_UNDONE = {
+    **dict.fromkeys(WEIGHT_FORMATS, (*WEIGHT_FORMATS, *_GRANULARITIES)),
+    **dict.fromkeys(_GRANULARITIES, _GRANULARITIES),
+    **dict.fromkeys(_RANGE_OBSERVERS, _RANGE_OBSERVERS),
+    **dict.fromkeys(_MAPPINGS, _MAPPINGS),
+    **dict.fromkeys(_NOT_STATIC, (*_NOT_STATIC, *_RANGE_OBSERVERS, *_MAPPINGS, "int16")),
+    "int16": (*_RANGE_OBSERVERS, *_MAPPINGS),
+}
+"""The earlier candidates that each one replaces."""
+
+
+def peeled(expression: ast.expr) -> tuple[ast.expr, Keys]:
+    """The config inside the helpers that an earlier fix put around it, and the candidates that they are."""
+    match expression:
+        case ast.Call(ast.Name(name), [inner, *rest], keywords):
+            arguments = ", ".join(map(ast.unparse, (*rest, *keywords)))
+            for key, (helper, code) in _STEPS.items():
+                if helper.name == name and f"f({arguments})" == ast.unparse(ast.parse(f"f({code.text})")):
+                    core, keys = peeled(inner)
+                    return core, (*keys, key)
+    return expression, ()
 
 
 def factory_of(expression: ast.expr, dialect: str) -> Factory | None:
@@ -149,7 +187,12 @@ def changed(
 
 
 def _expanded(keys: Keys, dialect: str) -> list[str]:
-    """With the candidates that they imply. X86's weights are per-channel as they come."""
-    implied = (each for key in keys for each in (*_IMPLIED.get(key, ()), key))
-    expanded = dict.fromkeys(each for each in implied if each != "default")
-    return [key for key in expanded if dialect != "x86" or key != "per-channel" or key in keys]
+    """With the candidates that they imply, and without those that a later one replaces."""
+    found: list[str] = []
+    for key in keys:
+        for each in (*_IMPLIED.get(key, ()), key):
+            # X86's weights are per-channel as they come.
+            is_so = (dialect == "x86" and each != key) or not set(found).isdisjoint(WEIGHT_FORMATS)
+            if each != "default" and not (each == "per-channel" and is_so):
+                found = [*(x for x in found if x != each and x not in _UNDONE.get(each, ())), each]
+    return found

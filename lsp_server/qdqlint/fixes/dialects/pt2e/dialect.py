@@ -9,19 +9,22 @@ from __future__ import annotations
 
 import ast
 from collections import defaultdict
+from collections.abc import Iterator
 
 from qdqlint.fixes.builder import NotEditableError, or_paste
 from qdqlint.fixes.code import NONE, ORIGINAL, Code
 from qdqlint.fixes.dialects.change import ConfigChange
 from qdqlint.fixes.dialects.insertion_point import InsertionPoint, locate, receiver
 from qdqlint.fixes.dialects.pt2e import arm, composite, configs
+from qdqlint.fixes.name_lists import MOST_SPELLED_OUT, NAME
 from qdqlint.fixes.syntax import argument, resolved
 from qdqlint.report import Conversion, Layer, Override
 from qdqlint.report.layer import FLOAT
 from qdqlint.rules.fix_types import Keys
-from qdqlint.source.edits import EditableFile, string_literal
+from qdqlint.source.edits import EditableFile
 from qdqlint.source.layout import block_of, inline, stands_alone
 from qdqlint.source.ranges import callee
+from qdqlint.source.text import Span
 
 _NAME_SETTERS = {"xnnpack": "set_module_name", "x86": "set_module_name_qconfig"}
 _SETTERS = (
@@ -42,6 +45,19 @@ def write(change: ConfigChange) -> None:
         writer.change_layers()
 
 
+def _set_arguments(
+    file: EditableFile, call: ast.Call, factory: configs.Factory, texts: dict[str, str]
+) -> None:
+    missing = []
+    for name, text in texts.items():
+        if not (value := argument(call, factory.parameters.index(name), name)):
+            missing += [f"{name}={text}"] * ((name, text) not in configs.DEFAULT_ARGUMENTS)
+        elif inline(file.source, value) != text:
+            file.replace(file.source.span(value), text)
+    if missing:
+        file.add_last(call, *missing)
+
+
 class _Writer:
     """Writes one fix. The global override is the one that the most layers follow."""
 
@@ -51,26 +67,44 @@ class _Writer:
         overrides = [each for each in change.conversion.overrides if each.scope == "global"]
         self._global = max(reversed(overrides), key=lambda each: len(each.taken), default=None)
 
+    def _follows_default(self, override: Override | None) -> bool:
+        """The members of a composite do too, such as those that an earlier fix wrote."""
+        is_general = override is not None and override.scope == "global" and not override.excludes
+        return is_general or override is self._global
+
     def change_global(self) -> None:
-        change, found = self._change, self._config_argument(self._global)
-        if not found or not self._global:
+        change, edited = self._change, set[ast.expr]()
+        if not self._config_argument(self._global):
             raise NotEditableError("the global config is not set in your own code")
-        (file, given), keys, dialect = found, change.everywhere, self._global.dialect
-        if own := arm.own_config(change, keys, [change.layers[name] for name in self._global.taken], dialect):
+        swapped = {layer.fqn for layer, _ in change.swaps}
+        for override in filter(self._follows_default, change.conversion.overrides):
+            is_needed = override is self._global or not swapped.issuperset(override.taken)
+            if is_needed and (found := self._config_argument(override)) and found[1] not in edited:
+                edited.add(found[1])
+                self._change_config(*found, override, edited)
+
+    def _change_config(
+        self, file: EditableFile, given: ast.expr, override: Override, edited: set[ast.expr]
+    ) -> None:
+        change, dialect = self._change, override.dialect
+        layers = [change.layers[name] for name in override.taken]
+        if own := arm.own_config(change, change.everywhere, layers, dialect):
             change.builder.wrap(file, given, own)
             return
-        made = resolved(file.source, given)
-        factory = configs.factory_of(made, dialect)
-        if factory and isinstance(made, ast.Call):
-            missing = []
-            for name, text in configs.switches(keys, factory, dialect).items():
-                if value := argument(made, factory.parameters.index(name), name):
-                    file.replace(file.source.span(value), text)
-                else:
-                    missing.append(f"{name}={text}")
-            if missing:
-                file.add_last(made, ", ".join(missing))
-        change.builder.wrap(file, given, configs.changed(change, ORIGINAL, keys, dialect, factory))
+        core, earlier = configs.peeled(given)
+        made, keys = resolved(file.source, core), earlier + change.everywhere
+        factory = None if change.is_exported(file, made) else configs.factory_of(made, dialect)
+        if factory and isinstance(made, ast.Call) and (made is given or made not in edited):
+            edited.add(made)
+            _set_arguments(file, made, factory, configs.switches(keys, factory, dialect))
+        code = configs.changed(change, ORIGINAL, keys, dialect, factory)
+        if not earlier or ORIGINAL.text not in code.text:
+            change.builder.wrap(file, given, code)
+            return
+        before, _, after = change.builder.use(file, code, given).partition(ORIGINAL.text)
+        outer, inner = file.source.span(given), file.source.span(core)
+        file.replace(Span(outer.start, inner.start), before)
+        file.replace(Span(inner.end, outer.end), after)
 
     def change_layers(self) -> None:
         change = self._change
@@ -78,20 +112,26 @@ class _Writer:
             point = locate(change, "quantizer")
             if not self._is_arm and any(each.dialect == "arm" for each in change.conversion.overrides):
                 raise NotEditableError("the Arm quantizer is a member of another one")
-        if not self._is_arm:
-            self._write_overrides_and_members(point)
-            return
-        overrides = {}
-        for layer, keys in change.swaps:
-            config, selector = self._config(layer, keys, point), composite.selector_of(layer)
-            overrides[selector] = arm.override_for(layer, config, change.config, point.file.quote)
-        for selector, override in overrides.items():
-            arm.write_override(selector, override, point)
+        needs_members = not self._is_arm and (point.is_shared or bool(composite.existing_members(point)))
+        if not point.is_shared:
+            point.remove_from_loops({composite.selector_of(layer) for layer, _ in change.swaps})
+        if len(change.swaps) > MOST_SPELLED_OUT and not needs_members:
+            point = point.with_a_variable("quantizer")
+        if self._is_arm:
+            arm.write_overrides(dict(self._arm_overrides(point)), point)
+        else:
+            self._write_overrides_and_members(point, needs_members)
+        point.finish()
 
-    def _write_overrides_and_members(self, point: InsertionPoint) -> None:
-        needs_members = point.is_shared or bool(composite.existing_members(point))
+    def _arm_overrides(self, point: InsertionPoint) -> Iterator[tuple[str, Code]]:
+        for layer, keys in self._change.swaps:
+            config = self._config(layer, keys, point)
+            yield composite.selector_of(layer), arm.override_for(layer, config, self._change.config)
+
+    def _write_overrides_and_members(self, point: InsertionPoint, needs_members: bool) -> None:
         members: dict[tuple[str, Code | None], list[Layer]] = defaultdict(list)
         known: dict[tuple[int | None, Keys], Code | None] = {}
+        by_name = {}
         for layer, keys in self._change.swaps:
             # Only Arm's configs depend on more of a layer than its override.
             if (layer.override, keys) not in known:
@@ -100,8 +140,10 @@ class _Writer:
             if needs_members or not self._works_by_name(layer, keys):
                 members[self._dialect(layer), config].append(layer)
                 self._remove_by_name(layer, point)
-            else:
-                self._write_by_name(layer, config or NONE, point)
+            elif not self._rewrite_by_name(layer, config or NONE, point):
+                method = _NAME_SETTERS[self._dialect(layer)]
+                by_name[layer.fqn] = (config or NONE).inside(f"{method}({NAME}, ", ")")
+        point.add_calls(by_name)
         if members:
             names = {composite.selector_of(layer) for layers in members.values() for layer in layers}
             codes = (composite.member_for(*key, layers, point.file.quote) for key, layers in members.items())
@@ -117,7 +159,7 @@ class _Writer:
         found = override and self._change.builder.call(override.location, _SETTERS)
         if not found or not override or getattr(found[1].func, "attr", None) not in _SETTERS:
             return None
-        comes_first = override.scope == "global" or callee(found[1]) == "set_node_finder"
+        comes_first = callee(found[1]) in ("set_global", "set_node_finder")
         given = argument(found[1], 0 if comes_first else 1, "quantization_config")
         return (found[0], given) if given else None
 
@@ -126,7 +168,7 @@ class _Writer:
         if FLOAT in own_keys:
             return None
         change, override, dialect = self._change, self._override(layer), self._dialect(layer)
-        keys = change.everywhere + own_keys if override is self._global else own_keys
+        keys = change.everywhere + own_keys if self._follows_default(override) else own_keys
         if own := arm.own_config(change, keys, [layer], dialect):
             return own
         if (found := self._config_argument(override)) and (copy := self._copy(*found, keys, dialect, point)):
@@ -140,13 +182,15 @@ class _Writer:
         self, file: EditableFile, given: ast.expr, keys: Keys, dialect: str, point: InsertionPoint
     ) -> Code | None:
         """The config `given` with `keys` applied. None if its code would mean something else at `point`."""
-        source, made = file.source, resolved(file.source, given)
+        given, earlier = configs.peeled(given)
+        source, made, keys = file.source, resolved(file.source, given), earlier + keys
         if isinstance(made, ast.Call) and (factory := configs.factory_of(made, dialect)):
             values = dict(zip(factory.parameters, made.args, strict=False))
             values.update((keyword.arg, keyword.value) for keyword in made.keywords if keyword.arg)
             if all(point.can_copy(file, value) for value in values.values()):
                 texts = {name: inline(source, value) for name, value in values.items()}
                 texts |= configs.switches(keys, factory, dialect)
+                texts = dict(each for each in texts.items() if each not in configs.DEFAULT_ARGUMENTS)
                 function = Code(str(factory.name.name), (factory.name,))
                 if point.can_copy(file, made.func):
                     function = Code(inline(source, made.func))
@@ -164,16 +208,16 @@ class _Writer:
             return False
         if dialect == "x86":
             return "dynamic" not in keys
-        is_unfused = not layer.fused or keys[-1] == "dynamic"
+        is_unfused = not layer.fused or "dynamic" in keys
         return dialect == "xnnpack" and layer.op == "linear" and is_unfused and FLOAT not in keys
 
-    def _write_by_name(self, layer: Layer, config: Code, point: InsertionPoint) -> None:
+    def _rewrite_by_name(self, layer: Layer, config: Code, point: InsertionPoint) -> bool:
+        """False if the layer has no override of its own yet."""
         method = _NAME_SETTERS[self._dialect(layer)]
         given = [argument(call, 1, "quantization_config") for call in point.calls_of(method, layer.fqn)]
         for old in filter(None, given):
             point.file.rewrite(old, point.use(config))
-        if not any(given):
-            point.add_call(config.inside(f"{method}({string_literal(layer.fqn, point.file.quote)}, ", ")"))
+        return any(given)
 
     def _remove_by_name(self, layer: Layer, point: InsertionPoint) -> None:
         source, method = point.file.source, _NAME_SETTERS.get(self._dialect(layer), "")
@@ -192,6 +236,6 @@ class _Writer:
             config = arm.own_config(change, keys, [layer], dialect)
             config = config or configs.changed(change, Code("config"), keys, dialect)
         if dialect == "arm":
-            return arm.override_for(layer, config, change.config, '"').inside("quantizer.")
+            return arm.pasted(layer, arm.override_for(layer, config, change.config))
         members = composite.member_for(dialect, config, [layer], '"')
         return composite.composite_of([*members, Code("quantizer")])

@@ -136,7 +136,7 @@ class _CallEdit:
             if self.setup:
                 self._write_setup(file, call)
             table = written_table(file, given)
-            if table and not self._change.builder.is_exported(file, table):
+            if table and not self._change.is_exported(file, table):
                 self._extend(file, table)
             elif override.pattern and override.scope != "filter":
                 self._lay_over(file, given)
@@ -155,7 +155,7 @@ class _CallEdit:
 
     def _change_default(self, file: EditableFile, given: ast.expr, default: Config) -> None:
         builder = self._change.builder
-        if (made := own_value(builder, file, given)) is given and isinstance(given, ast.Name):
+        if (made := own_value(self._change, file, given)) is given and isinstance(given, ast.Name):
             builder.wrap(file, given, beside(file, resolved(file.source, given), default))
         else:
             change_in_place(builder, file, made, default)
@@ -180,7 +180,7 @@ class _CallEdit:
     def _replace(self, file: EditableFile, call: ast.Call, given: ast.expr) -> None:
         """Puts an `FqnToConfig` in the place of a plain config."""
         builder, default, differing = self._change.builder, self.default, self._differing()
-        made = own_value(builder, file, given)
+        made = own_value(self._change, file, given)
         if default and made is not given and None not in differing.values():
             change_in_place(builder, file, made, default)
             default = None

@@ -1,0 +1,1 @@
+"""Keeps an edit of a shared helper from changing what other scripts get from it."""
