@@ -18,6 +18,14 @@ export interface ScriptStatus {
   errors: number;
 }
 
+/** The fourth argument of `FIX`. An empty one asks for the best model of the present size. */
+export interface FixGoals {
+  targetSqnr?: number;
+  targetMetric?: number;
+  targetKl?: number;
+  maxSize?: string;
+}
+
 export interface Report {
   html: string;
 }

@@ -1,6 +1,7 @@
 import * as vscode from "vscode";
 import { ErrorCodes, type ExecuteCommandSignature, ResponseError } from "vscode-languageclient/node";
 import { savePythonFiles } from "./documents";
+import { askGoals } from "./fixGoals";
 import { ANALYZE, FIX, REPORT } from "./protocol";
 
 export const SHOW_REPORT = "qdqlint.showReport";
@@ -14,11 +15,11 @@ export async function runServerCommand(
   if (command === REPORT) {
     return vscode.commands.executeCommand(SHOW_REPORT, ...args);
   }
-  const target = command === FIX && args.length === 1 ? await askTarget() : [];
-  if (!target || ([ANALYZE, FIX].includes(command) && !(await savePythonFiles()))) {
+  const goals = command === FIX && args.length === 1 ? await goalArguments() : [];
+  if (!goals || ([ANALYZE, FIX].includes(command) && !(await savePythonFiles()))) {
     return undefined;
   }
-  return explainingRefusal(() => send(command, [...args, ...target]));
+  return explainingRefusal(() => send(command, [...args, ...goals]));
 }
 
 /** A refusal, such as "no results yet", is advice. VS Code would show it as a command that crashed. */
@@ -34,16 +35,8 @@ export async function explainingRefusal(request: () => unknown): Promise<unknown
   }
 }
 
-/** The arguments to add: none leaves the target to the server. Undefined if the user backs out. */
-async function askTarget(): Promise<number[] | undefined> {
-  const answer = await vscode.window.showInputBox({
-    title: "qdqlint: Fix to a Target SQNR",
-    prompt: "The SQNR, in dB, that the model's output should reach",
-    placeHolder: "Leave empty for the SQNR threshold of the settings",
-    validateInput: (text) => (Number.isFinite(Number(text)) ? undefined : "Enter a number, such as 30."),
-  });
-  if (answer === undefined) {
-    return undefined;
-  }
-  return answer.trim() ? [Number(answer)] : [];
+/** The goals come fourth, after two places for targets. Undefined if the user backs out. */
+async function goalArguments(): Promise<unknown[] | undefined> {
+  const goals = await askGoals();
+  return goals && [null, null, goals];
 }

@@ -9,12 +9,15 @@ from pathlib import Path
 from typing import get_args
 
 from qdqlint.cli import running
+from qdqlint.cli.fix_command import FixCommand
 from qdqlint.cli.formats import github_format, json_format, sarif_format, text_format
 from qdqlint.printable import printable
 from qdqlint.report.baseline import read_baseline
 from qdqlint.report.messages import Until
 from qdqlint.report.serialization import MalformedError
+from qdqlint.rules.fix_types import Fix
 from qdqlint.session.diagnostics.view import DiagnosisView
+from qdqlint.session.fixing.offer import Offer
 from qdqlint.session.fixing.offers import Offers
 from qdqlint.session.workers import RunCallbacks
 from qdqlint.settings import Settings
@@ -57,12 +60,12 @@ def run(options: argparse.Namespace) -> int:
         except KeyboardInterrupt:
             is_interrupted = True
     if options.format == "json":
-        print(json_format.render(view, offers, cached))
+        print(json_format.render(view, offers, FixCommand(options), cached))
     elif options.format != "text":
         print({"sarif": sarif_format, "github": github_format}[options.format].render(view))
     else:
         cached_at = session.record.created_at if cached and session.record else None
-        text_format.show(view, offers, cached_at, options.layers)
+        text_format.show(view, offers, FixCommand(options), cached_at, options.layers)
     if is_interrupted:
         sys.stdout.flush()
         print("qdqlint: Interrupted, so these results are partial.", file=sys.stderr)
@@ -84,10 +87,18 @@ def _with_baseline(settings: Settings, file: str, margin_db: float | None) -> Se
 
 
 def _verify(view: DiagnosisView, offers: Offers) -> None:
-    pending = [
-        offer for each in view.diagnostics for offer in offers.for_diagnostic(each) if offer.is_pending
-    ]
+    """Each model's best fix first. A trial may strike an offer, and bring up another in its place."""
+
+    def pending() -> list[Offer]:
+        of_findings = (offer for each in view.diagnostics for offer in offers.for_diagnostic(each))
+        found = {each.fix: each for each in (*offers.for_models(), *of_findings)}
+        return [each for each in found.values() if each.is_pending and each.fix not in tried]
+
+    tried: set[Fix] = set()
     with running.progress_bar() as callbacks:
-        for index, offer in enumerate(pending):
-            callbacks.progress(f"Measuring: {printable(offer.action)}", index / len(pending))
-            offers.measure([offer], RunCallbacks())
+        while batch := pending():
+            total = len(tried) + len(batch)
+            for offer in batch:
+                callbacks.progress(f"Measuring: {printable(offer.action)}", len(tried) / total)
+                offers.measure([offer], RunCallbacks())
+                tried.add(offer.fix)

@@ -8,6 +8,7 @@ from operator import attrgetter
 from qdqlint.fixes import lowering_effects
 from qdqlint.fixes.controls import breakage
 from qdqlint.fixes.estimates import HELPS_DB, EstimatedEffect
+from qdqlint.fixes.plans import float_changes
 from qdqlint.report import Candidate, Conversion, Layer, Output, Report
 from qdqlint.report.layer import FLOAT
 from qdqlint.rules.fix_types import Fix, SetConfig
@@ -63,6 +64,9 @@ def measured_effect(fix: Fix, baseline: Report, trial: Report) -> MeasuredEffect
     promised = fix if isinstance(fix, SetConfig) else SetConfig(fix.conversion_index)
     restores = lost_slices(after) < lost_slices(before)
     parts = [*figures_changed(before, after), *["restores the wiped-out slices"] * restores]
+    floats = float_changes(promised, before, after)
+    if unnamed := [name for name in floats.asked if FLOAT not in promised.layers.get(name, ())]:
+        parts.append(f"leaves {listed(unnamed, 2)} with float weights")
     parts += lowering_effects.moves(baseline, trial)
     if promised.layers and not promised.everywhere and (others := others_changed(promised, before, after)):
         parts.append(f"also changes {listed(others, 2)}")
@@ -72,6 +76,8 @@ def measured_effect(fix: Fix, baseline: Report, trial: Report) -> MeasuredEffect
             parts.append(f"also changes {old.name}: {loss_change(old.output, new.output)}")
 
     objection = unmet_promise(promised, before, after)
+    if fix is promised and floats.unasked:
+        objection = objection or f"it moves {listed(floats.unasked)} to float unasked"
     is_for_accuracy = any(keys != ("default",) for keys in promised.layers.values()) or promised.everywhere
     mends = restores or lowering_effects.becomes_lowerable(before, after)
     if is_for_accuracy and not mends and not _improves(before, after):

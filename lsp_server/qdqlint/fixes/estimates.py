@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache, cached_property
 
@@ -14,10 +13,11 @@ from qdqlint.report.figures import noise_ratio
 from qdqlint.report.layer import CUSTOM, FLOAT
 from qdqlint.report.output import Loss
 from qdqlint.report.shares import impact_shares
-from qdqlint.rules.fix_types import Keys, SetConfig
+from qdqlint.rules.fix_types import SetConfig
 
 HELPS_DB = 0.2
-_CLEARLY_DB = 3.0
+WORTH_SHOWING_DB = 1.0
+CLEARLY_DB = 3.0
 _BEST = 3
 
 
@@ -29,15 +29,42 @@ class EstimatedEffect:
     gain: float
     """The estimated part of the loss that goes away."""
     added_bytes: int
+    penalty_db: float = 0.0
+    """What the planner charges for its slowdown and its length."""
 
     @property
     def remaining(self) -> float:
         return max(1 - self.gain, 1e-6)
 
+    @property
+    def gain_db(self) -> float:
+        return figures.sqnr_db(1, self.remaining)
+
     def sqnr_db(self, conversion: Conversion) -> float | None:
         """For a gain in squared error."""
         before = conversion.output.sqnr_db
         return None if before is None else figures.sqnr_db(1, noise_ratio(before) * self.remaining)
+
+
+@dataclass(frozen=True)
+class ModelFixes:
+    """The planner's fixes for one conversion, best first. A later one replaces one that falls through."""
+
+    same_size: tuple[EstimatedEffect, ...] = ()
+    """What `qdqlint fix` tries without a goal."""
+    step_up: tuple[EstimatedEffect, ...] = ()
+    """Changes of the default alone that cost size, where the others leave the model poor."""
+
+
+def helps(fix: SetConfig, layer: Layer, loss: Loss) -> bool:
+    """Whether the fix is estimated to remove some of this layer's error."""
+    keys = (*fix.everywhere, *fix.layers.get(layer.fqn, ()))
+    candidates = list(filter(None, map(layer.candidate, keys)))
+    ratios = (each.ratios.of(loss) for each in candidates)
+    is_spared = any(map(ends_static_activations, candidates)) and not layer.weight_qparams
+    return (
+        FLOAT in keys or is_spared or any(x is not None and x < noise_ratio(WORTH_SHOWING_DB) for x in ratios)
+    )
 
 
 def ranked_candidates(layer: Layer) -> list[Candidate]:
@@ -55,7 +82,7 @@ def ranked_candidates(layer: Layer) -> list[Candidate]:
 
 
 def _is_clearly_better(layer: Layer, candidate: Candidate) -> bool:
-    return candidate.local_sqnr_db > (layer.local_sqnr_db or layer.weight_sqnr_db or 0.0) + _CLEARLY_DB
+    return candidate.local_sqnr_db > (layer.local_sqnr_db or layer.weight_sqnr_db or 0.0) + CLEARLY_DB
 
 
 def _is_outdone(layer: Layer, candidate: Candidate) -> bool:
@@ -64,10 +91,6 @@ def _is_outdone(layer: Layer, candidate: Candidate) -> bool:
     alike = (each for each in others if each.activation == candidate.activation)
     shrinks = candidate.weight_bytes < layer.weight_bytes
     return shrinks and any(each.local_sqnr_db > candidate.local_sqnr_db for each in alike)
-
-
-def _having(key: str, layers: Iterable[Layer]) -> dict[str, Candidate]:
-    return {layer.fqn: found for layer in layers if (found := layer.candidate(key))}
 
 
 class Estimator:
@@ -85,8 +108,7 @@ class Estimator:
         self._layers = conversion.layers_by_name()
         self._positions = {layer.fqn: position for position, layer in enumerate(conversion.layers)}
         self._for_name = cache(self._estimates_for)
-        # These two are the same for many layers, and take a pass over many.
-        self.everywhere = cache(self._everywhere)
+        # This is the same for many layers, and takes a pass over many.
         self._merged = cache(self._for_siblings)
 
     @cached_property
@@ -97,7 +119,7 @@ class Estimator:
         return found
 
     def for_layer(self, layer: Layer) -> list[EstimatedEffect]:
-        """The layer's best swaps and float, then the best one for its whole line and for the whole model."""
+        """The layer's best swaps and float, then the best one for its whole line."""
         return self._for_name(layer.fqn)
 
     def _estimates_for(self, name: str) -> list[EstimatedEffect]:
@@ -114,9 +136,7 @@ class Estimator:
 
         if chosen and not layer.library_definition and len(self._siblings[layer.definition, layer.op]) > 1:
             estimates.append(self._merged(layer.definition, layer.op, chosen[0].key))
-        if best and self._follows_global(layer) and (everywhere := self.everywhere(best[0].key)):
-            estimates.append(everywhere)
-        return [each for each in estimates if each.fix.layers or each.fix.everywhere]
+        return [each for each in estimates if each.fix.layers]
 
     def swap(self, layer: Layer, candidate: Candidate) -> EstimatedEffect:
         """A tensor stays quantized while any layer at either end asks for it, so its readers change too."""
@@ -129,28 +149,6 @@ class Estimator:
                     members[reader.fqn] = found
         return self._costed(members, self._gain(layer, candidate))
 
-    def _everywhere(self, key: str) -> EstimatedEffect | None:
-        members = _having(key, filter(self._follows_global, self._conversion.layers))
-        if key in (FLOAT, "default") or len(members) < 2:
-            return None
-        gain = sum(self._gain(self._layers[name], each) for name, each in members.items())
-        if all(map(ends_static_activations, members.values())):
-            gain += sum(self._shares[each.fqn] or 0.0 for each in self._left_in_float_by(members))
-        return self._costed(members, gain, everywhere=(key,))
-
-    def _left_in_float_by(self, members: dict[str, Candidate]) -> list[Layer]:
-        """Without static activations an add goes to float, and so does what a float op makes for a linear."""
-
-        def changes(layer: Layer) -> bool:
-            return layer.fqn in members or (self._follows_global(layer) and not layer.weight_qparams)
-
-        def is_spared(layer: Layer) -> bool:
-            if layer.quantized:
-                return changes(layer)
-            return bool(layer.readers) and all(changes(self._layers[name]) for name in layer.readers)
-
-        return [layer for layer in self._conversion.layers if layer.fqn not in members and is_spared(layer)]
-
     def _for_siblings(self, definition: Location | None, op: str, key: str) -> EstimatedEffect:
         layers = self._siblings[definition, op]
         parts = [self.swap(layer, found) for layer in layers if (found := layer.candidate(key))]
@@ -158,12 +156,12 @@ class Estimator:
         members = {name: found for name in keys if (found := self._layers[name].candidate(keys[name]))}
         return self._costed(members, sum(part.gain for part in parts))
 
-    def _costed(self, members: dict[str, Candidate], gain: float, everywhere: Keys = ()) -> EstimatedEffect:
+    def _costed(self, members: dict[str, Candidate], gain: float) -> EstimatedEffect:
         """`members` are the layers that change, with what each gets."""
-        layers = {} if everywhere else {name: (each.key,) for name, each in members.items()}
+        layers = {name: (each.key,) for name, each in members.items()}
         pairs = [(self._layers[name], candidate) for name, candidate in members.items()]
         added = sum(candidate.weight_bytes - layer.weight_bytes for layer, candidate in pairs)
-        fix = SetConfig(self._index, layers, everywhere, self._positions)
+        fix = SetConfig(self._index, layers, positions=self._positions)
         return EstimatedEffect(fix, min(gain, 1.0), added)
 
     def _gain(self, layer: Layer, candidate: Candidate) -> float:
@@ -180,9 +178,3 @@ class Estimator:
         if candidate.output_sqnr_db is None and layer.impact is None:
             return _is_clearly_better(layer, candidate)
         return self._gain(layer, candidate) >= 1 - noise_ratio(HELPS_DB)
-
-    def _follows_global(self, layer: Layer) -> bool:
-        if not layer.quantized or layer.override is None:
-            return False
-        override = self._conversion.overrides[layer.override]
-        return override.scope == "global" and len(override.covered) > 1

@@ -137,10 +137,15 @@ def _search(record: Record | None, index: int, conversion: Conversion) -> Json |
     found = next((each for each in searches if (each.run, each.model) == (index, conversion.model)), None)
     if not (record and found):
         return None
+    points = [point for point in found.points if point.sqnr_db is not None]
+    is_by_sqnr = found.target_sqnr_db is not None and found.target_kl is None
+    has_kl = conversion.output.loss == "kl" and all(_figure(x.kl_divergence) is not None for x in points)
+    is_by_kl = has_kl and not is_by_sqnr
     return {
-        "target": found.target_sqnr_db,
+        "loss": "kl" if is_by_kl else "squared-error",
+        "target": found.target_kl if is_by_kl else found.target_sqnr_db,
         "isEarlier": found.results_at != record.created_at,
-        "points": [to_plain(point) for point in found.points if point.sqnr_db is not None],
+        "points": [to_plain(point) | {"kl_divergence": _figure(point.kl_divergence)} for point in points],
     }
 
 

@@ -1,4 +1,4 @@
-"""`textDocument/codeAction`: the offers for a line's findings, or else for its worst layer."""
+"""`textDocument/codeAction`: the offers for a line's findings and models, or else for its worst layer."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from qdqlint.server.task_queue import Urgency
 from qdqlint.server.uris import path_of
 from qdqlint.server.workspace_edits import DeferredEdit, are_current, takes_versions, workspace_edit
 from qdqlint.session.diagnostics.diagnosis import Diagnostic
-from qdqlint.session.fixing.offers import Offer
+from qdqlint.session.fixing.offer import Offer
 
 OPTIONS = types.CodeActionOptions(code_action_kinds=[types.CodeActionKind.QuickFix], resolve_provider=True)
 _FINDINGS_PER_LINE = 3
@@ -47,6 +47,9 @@ def _offers(script: Script, path: str, lines: range) -> list[tuple[Offer, Diagno
         for finding in diagnostic.findings[:_FINDINGS_PER_LINE]:
             for offer in script.offers.for_finding(finding):
                 found.setdefault(offer.action, (offer, diagnostic))
+    for index in script.view.conversions_on(path, lines):
+        for offer in script.offers.for_model(index).all:
+            found.setdefault(offer.action, (offer, None))
     if not found:
         for index, layer in script.view.layers_on(path, lines[0])[:1]:
             found = {offer.action: (offer, None) for offer in script.offers.for_layer(index, layer)}
@@ -54,7 +57,7 @@ def _offers(script: Script, path: str, lines: range) -> list[tuple[Offer, Diagno
 
 
 async def _measure(server: Server, script: Script, path: str, lines: range, wait: bool) -> None:
-    is_flagged = bool(script.view.diagnostics_on(path, lines))
+    is_flagged = bool(script.view.diagnostics_on(path, lines) or script.view.conversions_on(path, lines))
     # A cursor that lands on a cached finding is part of opening the file, which runs nothing.
     if not (wait or (is_flagged and script.has_run)):
         return
@@ -62,10 +65,17 @@ async def _measure(server: Server, script: Script, path: str, lines: range, wait
     async def all_measured() -> None:
         if wait and is_flagged and (run := server.tasks.run_in_progress(script.path)):
             await run.over.wait()
-        offers = [offer for offer, _ in _offers(script, path, lines)]
-        for task in scheduling.measure(server, script, offers, Urgency.AWAITED_FIX):
-            if wait:
+        if wait and is_flagged and (planning := script.planning):
+            await asyncio.wait([asyncio.wrap_future(planning)])
+        # A trial may strike an offer, and bring up another in its place.
+        asked: set[str] = set()
+        while offers := [each for each, _ in _offers(script, path, lines) if each.action not in asked]:
+            asked.update(each.action for each in offers)
+            tasks = scheduling.measure(server, script, offers, Urgency.AWAITED_FIX)
+            for task in tasks if wait else ():
                 await task.over.wait()
+            if not (wait and tasks) or any(task.cancelled.is_set() for task in tasks):
+                break
 
     with contextlib.suppress(asyncio.TimeoutError):  # The trials go on, and the offers show as not measured.
         await asyncio.wait_for(all_measured(), _PATIENCE_S if is_flagged else _PATIENCE_WITHOUT_A_FINDING_S)

@@ -10,6 +10,7 @@ from lsprotocol import types
 from pygls.exceptions import JsonRpcInvalidParams
 
 from qdqlint.server import scheduling
+from qdqlint.server.fix_goal import goal_from
 from qdqlint.server.scripts import Script
 from qdqlint.server.server import Server
 from qdqlint.server.task_queue import Task, Urgency
@@ -71,22 +72,16 @@ def cancel(ls: Server, *arguments: Any) -> None:
 
 
 def fix(ls: Server, *arguments: Any) -> None:
-    """`[script_uri, target_sqnr_db?, target_metric?]`. The target defaults to the threshold."""
+    """`[script_uri, target_sqnr_db?, target_metric?, goals?]`"""
     script = script_of(ls, arguments)
-    sqnr_db, metric = (*arguments[1:3], None, None)[:2]
-    if not all(target is None or type(target) in (int, float) for target in (sqnr_db, metric)):
-        raise JsonRpcInvalidParams("A target must be a number.")
-    if sqnr_db is None and metric is None:
-        sqnr_db = script.session.settings.sqnr_threshold_db
+    goal = goal_from(arguments[1:], script.session.settings)
     session, loop = script.session, asyncio.get_running_loop()
     scheduling.publish_results(ls, script)
 
     def search(callbacks: RunCallbacks) -> None:
         try:
             fixer.bring_up_to_date(session, callbacks)
-            result = fixer.Fixer(
-                session, fixer.goal_of(session.settings, sqnr_db, metric), callbacks
-            ).search()
+            result = fixer.Fixer(session, goal, callbacks).search()
         except fixer.CannotFixError as error:
             loop.call_soon_threadsafe(ls.warn, str(error))
         else:
@@ -101,7 +96,7 @@ def _conclude(server: Server, result: fixer.FixResult) -> None:
     if not result.reached:
         server.warn(f"The target is out of reach, so nothing was changed. The best found: {summary}")
     elif not result.edits:
-        server.inform(f"The target is met already. {summary}")
+        server.inform(f"{result.why_no_edit}. {summary}")
     elif any(not now or now.lines != searched.lines for now, searched in texts):
         server.warn(
             f"Your text differs from the saved one that was searched, so nothing was changed. {summary}"

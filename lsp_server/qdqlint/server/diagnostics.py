@@ -30,7 +30,7 @@ _FEW = 20
 _MANY_LAYERS = 500
 _TABLES = (
     *("layers_by_location", "layers_by_definition", "modules_by_definition", "modules_by_class"),
-    *("findings_by_line", "flagged_layers", "estimators"),
+    *("findings_by_line", "flagged_layers", "estimators", "wiping_layers"),
 )
 
 

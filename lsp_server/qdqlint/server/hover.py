@@ -17,6 +17,7 @@ from qdqlint.server.markdown import code_block, escaped, table
 from qdqlint.server.scripts import Script
 from qdqlint.server.server import Server
 from qdqlint.session.diagnostics.view import DiagnosisView
+from qdqlint.session.fixing.offer import Offer
 
 _MOST_ROWS = 8
 _EXECUTORCH_STAGES = ("edge", "lowered", "serialized")
@@ -40,6 +41,7 @@ def _section(script: Script, path: str, line: int) -> str:
         or list(_of_overrides(view, path, line))
     )
     blocks += _of_conversions(view, path, line)
+    blocks += _of_model_fixes(script, path, line)
     if not blocks or not record:
         return ""
     origin = f"{script.name}, {age(time.time() - record.created_at)}"
@@ -57,9 +59,22 @@ def _of_layers(script: Script, path: str, line: int) -> Iterator[str]:
     yield from _details(worst)
     is_flagged = (index, worst.fqn) in script.view.diagnosis.flagged_layers
     for offer in script.offers.for_layer(index, worst)[:1] if is_flagged else ():
-        if offer.obstacle:
-            yield escaped(f"{offer.title}: this has to be done by hand, since {offer.obstacle}.")
-            yield code_block(offer.obstacle.snippet)
+        if offer.obstacle or not offer.is_minor:
+            yield from _fix("Fix", offer)
+
+
+def _of_model_fixes(script: Script, path: str, line: int) -> Iterator[str]:
+    for index in script.view.conversions_on(path, range(line, line + 1)):
+        offers = script.offers.for_model(index)
+        for label, offer in (("Best fix", offers.best), ("Next step up", offers.step_up)):
+            yield from _fix(label, offer) if offer else ()
+
+
+def _fix(label: str, offer: Offer) -> Iterator[str]:
+    by_hand = f": this has to be done by hand, since {offer.obstacle}." if offer.obstacle else ""
+    yield f"**{label}**: {escaped(offer.title + by_hand)}"
+    if offer.obstacle:
+        yield code_block(offer.obstacle.snippet)
 
 
 def _of_conversions(view: DiagnosisView, path: str, line: int) -> Iterator[str]:

@@ -9,7 +9,7 @@ from functools import partial
 from qdqlint.server.scripts import Script
 from qdqlint.server.server import Server
 from qdqlint.server.task_queue import Task, Urgency
-from qdqlint.session.fixing.offers import Offer
+from qdqlint.session.fixing.offer import Offer
 from qdqlint.session.workers import RunCallbacks
 
 _EAGER_FINDINGS = 3
@@ -46,16 +46,24 @@ def publish_results(server: Server, script: Script) -> None:
 
 
 def run(server: Server, script: Script, urgency: Urgency, work: Callable[[RunCallbacks], None]) -> None:
-    """Queues a run, and after it the trials of the worst findings' fixes."""
+    """Queues a run, and after it the trials of each model's best fix and of the worst findings' fixes."""
 
     def then() -> None:
         script.has_run = True
         server.show_new_results()
-        for diagnostic in [each for each in script.view.diagnostics if each.shows_fixes][:_EAGER_FINDINGS]:
-            measure(server, script, script.offers.for_diagnostic(diagnostic), Urgency.FIX)
+        if planning := script.planning:
+            asyncio.wrap_future(planning).add_done_callback(lambda _: _measure_best(server, script))
+        else:
+            _measure_best(server, script)
 
     publish_results(server, script)
     server.tasks.submit(Task(script.path, f"Analyzing {script.name}", urgency, work, then))
+
+
+def _measure_best(server: Server, script: Script) -> None:
+    worst = [each for each in script.view.diagnostics if each.shows_fixes][:_EAGER_FINDINGS]
+    offers = [offer for each in worst for offer in script.offers.for_diagnostic(each)]
+    measure(server, script, [*script.offers.for_models(), *offers], Urgency.FIX)
 
 
 def measure(server: Server, script: Script, offers: Sequence[Offer], urgency: Urgency) -> list[Task]:
@@ -69,8 +77,17 @@ def measure(server: Server, script: Script, offers: Sequence[Offer], urgency: Ur
         if now and record and now.report is record.report and not script.session.obstacle_to_rerun():
             known.measure([offer], callbacks)
 
-    return [
-        server.tasks.submit(Task(script.path, f"Measuring: {offer.action}", urgency, partial(trial, offer)))
-        for offer in offers
-        if offer.is_pending
-    ]
+    def task(offer: Offer) -> Task:
+        return Task(
+            script.path, f"Measuring: {offer.action}", urgency, partial(trial, offer), partial(go_on, offer)
+        )
+
+    def go_on(offer: Offer) -> None:
+        """A model's fix that has fallen through gives way to the next."""
+        if offer.action in planned:
+            measure(
+                server, script, [x for x in script.offers.for_models() if x.action not in planned], urgency
+            )
+
+    planned = {each.action for each in known.for_models()} if any(x.is_pending for x in offers) else set()
+    return [server.tasks.submit(task(offer)) for offer in offers if offer.is_pending]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,12 +17,16 @@ from qdqlint.session.diagnostics.diagnosis import Diagnosis
 from qdqlint.session.diagnostics.outline import outlines_of
 from qdqlint.session.diagnostics.view import DiagnosisView
 from qdqlint.session.fixing.offers import OfferCache, Offers
+from qdqlint.session.fixing.planning import plan_fixes
 from qdqlint.session.session import Session
 from qdqlint.session.target import Target
 from qdqlint.session.workers import Workers
 from qdqlint.settings import Settings, SettingsError
 
 _BANS = (("run_on_save", "never"), ("allow_writes", False))
+_FEW_LAYERS = 20
+"""The fixes for a model of so many are planned within a request."""
+_PLANNER = ThreadPoolExecutor(1, "planner")
 
 
 class Script:
@@ -57,10 +62,22 @@ class Script:
         diagnosis = self._diagnosis
         if not (diagnosis and diagnosis.report is report and diagnosis.settings == settings):
             diagnosis = self._diagnosis = Diagnosis(report, settings, outlines_of(report, self._outlines))
-            self._offer_cache = OfferCache()
+            self._renew_offers(diagnosis)
             for outline in diagnosis.outlines.values():
                 outline.write()
         return DiagnosisView(diagnosis, self._documents.source)
+
+    def _renew_offers(self, diagnosis: Diagnosis) -> None:
+        if outdated := self._offer_cache.plans:
+            outdated.cancel()
+        is_large = sum(len(each.layers) for each in diagnosis.report.conversions) > _FEW_LAYERS
+        self._offer_cache = OfferCache(plans=_PLANNER.submit(plan_fixes, diagnosis) if is_large else None)
+
+    @property
+    def planning(self) -> Future[Any] | None:
+        """The planning for the last results, while it is under way."""
+        plans = self.offers.plans
+        return plans if plans and not plans.done() else None
 
     @cached_property
     def failure_view(self) -> DiagnosisView | None:

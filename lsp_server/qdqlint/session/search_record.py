@@ -30,3 +30,4 @@ class SearchRecord:
     """None where the goal had none."""
     results_at: float = 0.0
     """The `created_at` of the results that it started from."""
+    target_kl: float | None = None

@@ -5,18 +5,21 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from qdqlint.report import Location
+from qdqlint.cli.fix_command import FixCommand
+from qdqlint.report import Conversion, Location
 from qdqlint.report.gc_pause import gc_paused
 from qdqlint.report.json_form import SCHEMA, conversion_to_json, lowering_to_json
 from qdqlint.session.diagnostics.diagnosis import Diagnostic
 from qdqlint.session.diagnostics.view import DiagnosisView
-from qdqlint.session.fixing.offers import Offer, Offers
+from qdqlint.session.fixing.offer import ModelOffers, Offer
+from qdqlint.session.fixing.offers import Offers
 
 
 @gc_paused()
-def render(view: DiagnosisView, offers: Offers, cached: bool) -> str:
+def render(view: DiagnosisView, offers: Offers, command: FixCommand, cached: bool) -> str:
     entries = [conversion_to_json(conversion) for conversion in view.report.conversions]
-    for conversion, entry in zip(view.report.conversions, entries, strict=True):
+    for index, (conversion, entry) in enumerate(zip(view.report.conversions, entries, strict=True)):
+        entry |= _model_fixes(offers.for_model(index), conversion, command)
         for layer, data in zip(conversion.layers, entry["layers"], strict=True):
             # Cached results follow their lines through edits of comments and formatting.
             places = data["definition"], *data["calls"]
@@ -66,12 +69,21 @@ def _diagnostic(diagnostic: Diagnostic, offers: Offers) -> dict[str, Any]:
     }
 
 
+def _model_fixes(offers: ModelOffers, conversion: Conversion, command: FixCommand) -> dict[str, Any]:
+    best, step_up = offers.best, offers.step_up
+    return {
+        "best_fix": best and _fix(best) | {"command": command.at_this_size()},
+        "step_up": step_up and _fix(step_up) | {"command": command.up_to(offers.step_up_bytes, conversion)},
+    }
+
+
 def _fix(offer: Offer) -> dict[str, Any]:
     return {
         "title": offer.title,
         "measured": offer.measured is not None,
         "not_measured": offer.not_measured,
         "output_sqnr_db": offer.measured and offer.measured.sqnr_db,
+        "gain_db": offer.gain_db,
         "not_editable": offer.obstacle and str(offer.obstacle),
         "snippet": offer.obstacle and offer.obstacle.snippet,
     }

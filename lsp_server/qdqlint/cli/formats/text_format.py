@@ -1,4 +1,4 @@
-"""`--format text`: each diagnostic over its source line, then a line about each conversion."""
+"""`--format text`: each diagnostic over its source line, then each conversion and its best fix."""
 
 from __future__ import annotations
 
@@ -7,7 +7,10 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
+from qdqlint.cli.fix_command import FixCommand
+from qdqlint.fixes.estimates import WORTH_SHOWING_DB
 from qdqlint.printable import printable
 from qdqlint.report import Conversion
 from qdqlint.report.output_state import state_of
@@ -23,20 +26,27 @@ from qdqlint.rules.summary import (
 from qdqlint.rules.wording import age, counted, listed, size
 from qdqlint.session.diagnostics.diagnosis import Diagnostic
 from qdqlint.session.diagnostics.view import DiagnosisView
+from qdqlint.session.fixing.offer import Offer
 from qdqlint.session.fixing.offers import Offers
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "information": "bold blue", "hint": "bold cyan"}
 _MORE_LAYERS = 4
 _TEXT_COLUMNS = 3
-_ABOUT_FIXES = "`--verify-fixes` measures every fix, and `qdqlint fix` writes those that reach a target."
+_ABOUT_FIXES = "`--verify-fixes` replaces each estimate by a measurement."
 _TERMINAL_SWITCHES = ("FORCE_COLOR", "TTY_COMPATIBLE")
 
 _Line = list[tuple[str, str]]
 """Pieces of text, each with its style. Whatever they hold is printed on one line."""
 
 
-def show(view: DiagnosisView, offers: Offers, cached_at: float | None, all_layers: bool = False) -> None:
-    styled = _lines(view, offers, cached_at, all_layers)
+def show(
+    view: DiagnosisView,
+    offers: Offers,
+    command: FixCommand,
+    cached_at: float | None,
+    all_layers: bool = False,
+) -> None:
+    styled = _lines(view, offers, command, cached_at, all_layers)
     lines = ([(printable(text), style) for text, style in line] for line in styled)
     if sys.stdout.isatty() or any(name in os.environ for name in _TERMINAL_SWITCHES):
         # Importing rich takes a sixth of a `check` from the cache, so only a terminal gets it.
@@ -50,7 +60,9 @@ def show(view: DiagnosisView, offers: Offers, cached_at: float | None, all_layer
         print("\n".join("".join(text for text, _ in line) for line in lines))
 
 
-def _lines(view: DiagnosisView, offers: Offers, cached_at: float | None, all_layers: bool) -> Iterator[_Line]:
+def _lines(
+    view: DiagnosisView, offers: Offers, command: FixCommand, cached_at: float | None, all_layers: bool
+) -> Iterator[_Line]:
     for diagnostic in view.diagnostics:
         yield from _block(diagnostic, view, offers)
     for index, conversion in enumerate(view.report.conversions):
@@ -63,8 +75,9 @@ def _lines(view: DiagnosisView, offers: Offers, cached_at: float | None, all_lay
         figures = ", ".join(lowering_tables.headline(lowering))
         yield from _summary(lowering.name, figures, lowering_tables.notes(lowering))
     shown = (offer for each in view.diagnostics for offer in offers.for_diagnostic(each))
-    if any(offer.is_pending and offer.estimate for offer in shown):
+    if any(offer.is_pending and offer.estimate for offer in chain(offers.for_models(), shown)):
         yield [(_ABOUT_FIXES, "")]
+    yield from _model_fixes(view, offers, command)
     counts = Counter(each.severity for each in view.diagnostics)
     found = [counted(counts[severity], severity) for severity in ("error", "warning") if counts[severity]]
     origin = "" if cached_at is None else f" (cached {age(time.time() - cached_at)})"
@@ -72,6 +85,30 @@ def _lines(view: DiagnosisView, offers: Offers, cached_at: float | None, all_lay
         f"Found {' and '.join(found)}" if found else f"No warnings{_reservation(view.report.conversions)}"
     )
     yield [(f"{verdict}{origin}.", "")]
+
+
+def _model_fixes(view: DiagnosisView, offers: Offers, command: FixCommand) -> Iterator[_Line]:
+    for index, conversion in enumerate(view.report.conversions):
+        found = offers.for_model(index)
+        if found.best:
+            yield from _model_fix("Best fix", found.best, command.at_this_size())
+        if found.step_up:
+            label = f"Next step up, to {size(found.step_up_bytes)}"
+            yield from _model_fix(label, found.step_up, command.up_to(found.step_up_bytes, conversion))
+
+
+def _model_fix(label: str, offer: Offer, command: str) -> Iterator[_Line]:
+    yield [(f"{label}: ", "bold green"), (offer.title, "")]
+    for name, note, *code in (*_caveats(offer), *[("apply", command)] * bool(offer.edits)):
+        yield [(f"  {name}: {note}", "")]
+        yield from ([(f"    {_shown(line)}", "")] for line in code)
+
+
+def _caveats(offer: Offer) -> Iterator[tuple[str, ...]]:
+    if offer.not_measured:
+        yield "not measured", offer.not_measured
+    if offer.obstacle:
+        yield "by hand", str(offer.obstacle), *offer.obstacle.snippet.splitlines()
 
 
 def _reservation(conversions: Sequence[Conversion]) -> str:
@@ -158,13 +195,11 @@ def _notes(diagnostic: Diagnostic, offers: Offers) -> list[tuple[str, ...]]:
     worst, *others = diagnostic.findings
     notes: list[tuple[str, ...]] = [("cause", worst.cause.text)] if worst.cause else []
     found = offers.for_diagnostic(diagnostic)
-    for offer in found[:1]:
+    if found and all(offer.is_minor for offer in found):
+        notes.append(("fix", f"none for this layer gains {WORTH_SHOWING_DB:g} dB at the output"))
+    elif found:
         more = f"; {counted(len(found) - 1, 'other fix', 'other fixes')}" * (len(found) > 1)
-        notes.append(("fix", offer.title + more))
-        if offer.not_measured:
-            notes.append(("not measured", offer.not_measured))
-        if offer.obstacle:
-            notes.append(("by hand", str(offer.obstacle), *offer.obstacle.snippet.splitlines()))
+        notes += [("fix", found[0].title + more), *_caveats(found[0])]
     alike = [each for each in others if each.severity == worst.severity and each.cause]
     for other in alike[:_MORE_LAYERS]:
         notes.append(("also", f"{other.message}; {other.cause.text if other.cause else ''}"))

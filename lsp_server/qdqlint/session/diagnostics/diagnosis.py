@@ -108,6 +108,11 @@ class Diagnosis:
         return [Estimator(conversion, index) for index, conversion in enumerate(self.report.conversions)]
 
     @cached_property
+    def wiping_layers(self) -> list[list[Layer]]:
+        """For each conversion, those that wipe out a part of its output."""
+        return [[layer for layer in each.layers if layer.wipes] for each in self.report.conversions]
+
+    @cached_property
     def _layers(self) -> list[dict[str, Layer]]:
         return [conversion.layers_by_name() for conversion in self.report.conversions]
 

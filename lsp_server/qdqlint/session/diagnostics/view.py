@@ -85,6 +85,16 @@ class DiagnosisView:
         distinct = {(index, layer.fqn): (index, layer) for each in lists for index, layer in each}
         return worst_first(distinct.values())
 
+    def conversions_on(self, path: str, lines: range) -> list[int]:
+        """The indices of those that are converted there, or whose global config is made there."""
+        found = []
+        for index, each in enumerate(self.report.conversions):
+            places = [each.location, *(x.location for x in each.overrides if x.scope == "global")]
+            places += [each.config.built, each.config.used] if each.config else []
+            if any((line := self.line_of(place, path)) and line in lines for place in places):
+                found.append(index)
+        return found
+
     def diagnostics_in(self, path: str) -> list[Diagnostic]:
         found = self.diagnosis.outline_diagnostics if path in self.diagnosis.outlines else self.diagnostics
         return [diagnostic for diagnostic in found if diagnostic.path == path]

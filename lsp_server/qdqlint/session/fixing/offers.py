@@ -2,60 +2,34 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 
 from qdqlint.fixes.builder import EditBuilder, NotEditableError
 from qdqlint.fixes.effects import MeasuredEffect, describe_estimate, measured_effect
-from qdqlint.fixes.estimates import HELPS_DB, EstimatedEffect
+from qdqlint.fixes.estimates import CLEARLY_DB, HELPS_DB, EstimatedEffect, ModelFixes, helps
 from qdqlint.fixes.titles import title_of
 from qdqlint.fixes.writing import edits_for
 from qdqlint.report import Failure, Layer, Report
 from qdqlint.report.layer import FLOAT
+from qdqlint.report.output_state import state_of
 from qdqlint.rules import low_sqnr, missing_qconfig, not_delegated, regression
 from qdqlint.rules.finding import Finding
 from qdqlint.rules.fix_types import Fix, RescaleArgument, SetConfig
 from qdqlint.rules.wording import with_line
 from qdqlint.session.diagnostics.diagnosis import Diagnostic
 from qdqlint.session.diagnostics.view import DiagnosisView
+from qdqlint.session.fixing.offer import ModelOffers, Offer
+from qdqlint.session.fixing.planning import plan_fixes
 from qdqlint.session.fixing.trials import TrialRunner
 from qdqlint.session.session import Session
 from qdqlint.session.workers import RunCallbacks
-from qdqlint.source.edits import FileEdit
 from qdqlint.source.text import Source
 
 _NEARLY_DB = 1.5
 """An offer this close to the best one keeps its place in the order."""
-
-
-@dataclass(frozen=True)
-class Offer:
-    """A fix with its edit and its effect, as a quick fix or a `fix:` line shows it."""
-
-    fix: Fix
-    action: str
-    """The title, without the effect."""
-    estimate: str | None = None
-    """Only a fix that the shadows chose has one."""
-    edits: Sequence[FileEdit] = ()
-    obstacle: NotEditableError | None = None
-    measured: MeasuredEffect | None = None
-    not_measured: str | None = None
-    """Why its trial said nothing about the edit, which leaves the estimate."""
-
-    @property
-    def edited_sources(self) -> dict[str, str]:
-        return {edit.path: edit.after for edit in self.edits}
-
-    @property
-    def is_pending(self) -> bool:
-        """Whether its trial has yet to run."""
-        return bool(self.edits) and self.measured is None and self.not_measured is None
-
-    @property
-    def title(self) -> str:
-        effect = self.measured.text if self.measured else self.estimate and f"estimate: {self.estimate}"
-        return f"{self.action} ({effect})" if effect else self.action
 
 
 @dataclass
@@ -68,6 +42,8 @@ class OfferCache:
     """With the trial that each was read from."""
     failures: dict[Fix, Failure] = field(default_factory=dict)
     """Why the last trial said nothing about its edit. The session does not store every such trial."""
+    plans: Future[dict[int, ModelFixes]] | None = None
+    """Until it is done, there are no fixes for whole models. If none was begun, the first need plans them."""
 
 
 class Offers:
@@ -84,6 +60,10 @@ class Offers:
         )
         """Whether the results are those of today's text, without which a trial could not be compared."""
 
+    @property
+    def plans(self) -> Future[dict[int, ModelFixes]] | None:
+        return self._cache.plans
+
     def for_diagnostic(self, diagnostic: Diagnostic) -> list[Offer]:
         """Those that are shown and measured without being asked for."""
         return self.for_finding(diagnostic.findings[0]) if diagnostic.shows_fixes else []
@@ -93,16 +73,81 @@ class Offers:
         if finding.fix:
             return self._ranked([self._written(finding.fix)])
         index = finding.conversion_index
+        if index is not None and finding.code == regression.CODE and not finding.layer:
+            return self.for_model(index).all
         if index is None or not (layer := self._view.diagnosis.layer(index, finding.layer)):
             return []
         if finding.code in (low_sqnr.CODE, missing_qconfig.CODE, regression.CODE):
             return self.for_layer(index, layer)
         if finding.code == not_delegated.CODE:  # An integer backend takes the layer once it is quantized.
-            return [each for each in self.for_layer(index, layer) if _quantizes(each)]
+            return [each for each in self._own(index, layer) if _quantizes(each)]
         return []
 
     def for_layer(self, index: int, layer: Layer) -> list[Offer]:
-        """Best first, and without those that were measured and do not help."""
+        """The model's fixes that help the layer, then its own. None was measured and found not to help."""
+        own, conversion = self._own(index, layer), self._view.report.conversions[index]
+        if layer.wipes or layer.left_in_float:  # The planner restores no output, and quantizes no more.
+            return own
+        # Where a flagged layer's own fixes are worth little, the model's loss lies elsewhere.
+        is_flagged = (index, layer.fqn) in self._view.diagnosis.flagged_layers
+        takes_any = is_flagged and all(each.is_minor for each in own)
+        planned = [
+            each
+            for each in self._planned(index).all
+            if takes_any
+            or (isinstance(each.fix, SetConfig) and helps(each.fix, layer, conversion.output.loss))
+        ]
+        own = [each for each in own if all(each.action != other.action for other in planned)]
+        bar_db = (planned[0].gain_db or 0.0) + CLEARLY_DB if planned else 0.0
+        leading = [each for each in own[:1] if each.measured and (each.gain_db or 0.0) > bar_db]
+        offers = [*leading, *planned, *own[len(leading) :]]
+        return sorted(offers, key=lambda each: (each.obstacle is not None, each.is_minor))
+
+    def for_model(self, index: int) -> ModelOffers:
+        """A wiped-out output comes before the loss, as it does in `qdqlint fix`."""
+        for layer in self._view.diagnosis.wiping_layers[index]:
+            if offers := self._own(index, layer):
+                return ModelOffers(offers[0])
+        return self._planned(index)
+
+    def for_models(self) -> list[Offer]:
+        indices = range(len(self._view.report.conversions))
+        return [offer for index in indices for offer in self.for_model(index).all]
+
+    def _planned(self, index: int) -> ModelOffers:
+        if not (plans := self._cache.plans):
+            plans = Future()
+            plans.set_result(plan_fixes(self._view.diagnosis))
+            self._cache.plans = plans
+        fixes = plans.result().get(index, ModelFixes()) if plans.done() else ModelFixes()
+        best = self._most_promising(fixes.same_size)
+        larger = ((estimate, self._viable(estimate)) for estimate in fixes.step_up)
+        for estimate, offer in larger:
+            if offer and offer.edits:
+                present_bytes = self._view.report.conversions[index].weight_bytes
+                return ModelOffers(best, offer, present_bytes + estimate.added_bytes)
+        return ModelOffers(best)
+
+    def _most_promising(self, estimates: Sequence[EstimatedEffect]) -> Offer | None:
+        """The first that can be written, unless its trial fell well short of what a later one promises."""
+        best, by_hand, bar_db = None, None, -math.inf
+        for estimate in estimates:
+            if estimate.gain_db - estimate.penalty_db < bar_db + _NEARLY_DB:
+                break
+            if not (offer := self._viable(estimate)):
+                continue
+            if offer.obstacle:
+                by_hand = by_hand or offer
+            elif (merit_db := (offer.gain_db or 0.0) - estimate.penalty_db) > bar_db:
+                best, bar_db = offer, merit_db
+        return best or by_hand
+
+    def _viable(self, estimate: EstimatedEffect) -> Offer | None:
+        offers = self._ranked([self._written(estimate.fix, estimate)])
+        return next((each for each in offers if not each.is_minor), None)
+
+    def _own(self, index: int, layer: Layer) -> list[Offer]:
+        """Best first."""
         estimates = self._view.diagnosis.estimators[index].for_layer(layer)
         written = (self._written(estimate.fix, estimate) for estimate in estimates)
         offers = self._ranked({each.action: each for each in written}.values())
@@ -118,8 +163,10 @@ class Offers:
         offer, read = self._cache.written.get(estimate or fix, (None, {}))
         if offer and all(view.source(path) is source for path, source in read.items()):
             return offer
-        described = describe_estimate(estimate, view.report) if estimate else None
-        offer = Offer(fix, title_of(fix, view.report), described)
+        offer = Offer(fix, title_of(fix, view.report))
+        if estimate:
+            gain_db = estimate.gain_db if _is_for_the_loss(estimate.fix, view) else None
+            offer = replace(offer, estimate=describe_estimate(estimate, view.report), gain_db=gain_db)
         builder = EditBuilder(view.source, view.move)
         try:
             offer = replace(
@@ -141,7 +188,11 @@ class Offers:
             return offer
         if offer.fix not in effects or effects[offer.fix][0] is not trial.report:
             effects[offer.fix] = trial.report, _effect(offer.fix, self._view.report, trial.report)
-        return replace(offer, measured=effects[offer.fix][1])
+        effect, index = effects[offer.fix][1], offer.fix.conversion_index
+        if offer.gain_db is not None and effect.quality_db is not None and index is not None:
+            before_db = self._view.report.conversions[index].output.quality_db or 0.0
+            offer = replace(offer, gain_db=effect.quality_db - before_db)
+        return replace(offer, measured=effect)
 
     def _ranked(self, written: Iterable[Offer]) -> list[Offer]:
         offers = [self._with_effect(each) for each in written if each.edits or each.obstacle]
@@ -165,6 +216,13 @@ def _effect(fix: Fix, baseline: Report, trial: Report) -> MeasuredEffect:
         if before is None or effect.sqnr_db is None or effect.sqnr_db < before + HELPS_DB:
             return replace(effect, objection=f"it does not help ({effect.text})")
     return effect
+
+
+def _is_for_the_loss(fix: SetConfig, view: DiagnosisView) -> bool:
+    """Others quantize a skipped layer or restore a wiped-out output, or their gain cannot be told."""
+    index = fix.conversion_index
+    is_measured = state_of(view.report.conversions[index].output) == "measured"
+    return is_measured and not view.diagnosis.wiping_layers[index] and ("default",) not in fix.layers.values()
 
 
 def _quantizes(offer: Offer) -> bool:

@@ -1,0 +1,52 @@
+"""The fixes for a model as a whole, which the planner finds without a trial."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from qdqlint.fixes.estimates import CLEARLY_DB, WORTH_SHOWING_DB, EstimatedEffect, ModelFixes
+from qdqlint.fixes.plans import fix_of, planner_for
+from qdqlint.planner.forecast import Forecast, quality_db
+from qdqlint.planner.plan import Plan
+from qdqlint.planner.planner import MOST_FLOAT_SHARE, free_bytes
+from qdqlint.report import Report
+from qdqlint.report.figures import noise_ratio, sqnr_db
+
+_CHOICES = 3
+_POOR_KL = 0.05
+_GROWTH_DB = 10.0
+"""What a step up has to gain for each doubling of the size."""
+
+
+def model_fixes(report: Report, index: int, threshold_db: float) -> ModelFixes:
+    """A model is poor under `threshold_db`, and a language model by its KL divergence."""
+    conversion = report.conversions[index]
+    loss, present_bytes = conversion.output.loss, conversion.weight_bytes
+    planner, forecast = planner_for(report, index, loss), Forecast(conversion, loss)
+    present_db, most_bytes = quality_db(conversion, loss), free_bytes(conversion)
+    enough_db = sqnr_db(1, _POOR_KL) if loss == "kl" else threshold_db
+    positions = {layer.fqn: position for position, layer in enumerate(conversion.layers)}
+
+    def reaching(least_db: float, plans: Iterable[Plan]) -> list[Plan]:
+        return [x for x in plans if x.float_share <= MOST_FLOAT_SHARE and forecast.quality_db(x) >= least_db]
+
+    def merit_db(plan: Plan) -> float:
+        return forecast.quality_db(plan) - plan.penalty_db
+
+    def merit_for_its_size_db(plan: Plan) -> float:
+        """Quality beyond what is enough earns nothing, which puts the best plan at the curve's knee."""
+        needed_db = min(forecast.quality_db(plan), enough_db + CLEARLY_DB)
+        return needed_db - plan.penalty_db - _GROWTH_DB * plan.bytes / max(present_bytes, 1)
+
+    def estimated(plan: Plan) -> EstimatedEffect:
+        fix = replace(fix_of(plan, index), positions=positions)
+        gain = 1 - noise_ratio(forecast.quality_db(plan) - present_db)
+        return EstimatedEffect(fix, gain, plan.bytes - present_bytes, plan.penalty_db)
+
+    free = reaching(present_db + WORTH_SHOWING_DB, planner.within_size(most_bytes))
+    free = sorted((x for x in free if merit_db(x) > present_db), key=merit_db, reverse=True)[:_CHOICES]
+    reached_db = forecast.quality_db(free[0]) if free else present_db
+    larger = [x for x in planner.global_plans if x.bytes > most_bytes] if reached_db < enough_db else []
+    larger = sorted(reaching(reached_db + CLEARLY_DB, larger), key=merit_for_its_size_db, reverse=True)
+    return ModelFixes(tuple(map(estimated, free)), tuple(map(estimated, larger[:_CHOICES])))
