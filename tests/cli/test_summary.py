@@ -15,11 +15,12 @@ from qdqlint.report.inventory import FloatOp, Inventory
 from qdqlint.report.json_form import conversion_to_json
 from qdqlint.session.diagnostics.diagnosis import Diagnosis
 from qdqlint.session.diagnostics.view import DiagnosisView
+from qdqlint.session.fixing.offer import ModelOffers
 from qdqlint.settings import Settings
 from qdqlint.source.text import parsed
 from tests.page.reports import SCRIPT, TEXT, layer, run
 
-NO_OFFERS = SimpleNamespace(for_diagnostic=lambda diagnostic: [])
+NO_OFFERS = SimpleNamespace(for_diagnostic=lambda _: [], for_model=lambda _: ModelOffers(), for_models=list)
 FLOAT_LAYER = Layer("act", "hardswish", False, impact=0.1)
 LAYERS = (
     layer("stem", 40.0, 0.2),
@@ -37,7 +38,7 @@ def view_of(conversion):
 @pytest.fixture
 def text(capsys):
     def shown(conversion, **options):
-        text_format.show(view_of(conversion), NO_OFFERS, None, **options)
+        text_format.show(view_of(conversion), NO_OFFERS, None, None, **options)
         return capsys.readouterr().out
 
     return shown

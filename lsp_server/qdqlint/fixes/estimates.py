@@ -51,7 +51,7 @@ class ModelFixes:
     """The planner's fixes for one conversion, best first. A later one replaces one that falls through."""
 
     same_size: tuple[EstimatedEffect, ...] = ()
-    """What `qdqlint fix` tries without a goal."""
+    """Of the plans that `qdqlint fix` tries without a goal."""
     step_up: tuple[EstimatedEffect, ...] = ()
     """Changes of the default alone that cost size, where the others leave the model poor."""
 

@@ -14,6 +14,8 @@ from qdqlint.report import Report
 from qdqlint.report.figures import noise_ratio, sqnr_db
 
 _CHOICES = 3
+_ONE_CHANGE_DB = 1.5
+"""Before any trial, a longer edit has to promise this much more than one change of the default."""
 _POOR_KL = 0.05
 _GROWTH_DB = 10.0
 """What a step up has to gain for each doubling of the size."""
@@ -32,21 +34,26 @@ def model_fixes(report: Report, index: int, threshold_db: float) -> ModelFixes:
         return [x for x in plans if x.float_share <= MOST_FLOAT_SHARE and forecast.quality_db(x) >= least_db]
 
     def merit_db(plan: Plan) -> float:
-        return forecast.quality_db(plan) - plan.penalty_db
+        return forecast.quality_db(plan) - _penalty_db(plan)
 
     def merit_for_its_size_db(plan: Plan) -> float:
         """Quality beyond what is enough earns nothing, which puts the best plan at the curve's knee."""
         needed_db = min(forecast.quality_db(plan), enough_db + CLEARLY_DB)
-        return needed_db - plan.penalty_db - _GROWTH_DB * plan.bytes / max(present_bytes, 1)
+        return needed_db - _penalty_db(plan) - _GROWTH_DB * plan.bytes / max(present_bytes, 1)
 
     def estimated(plan: Plan) -> EstimatedEffect:
         fix = replace(fix_of(plan, index), positions=positions)
         gain = 1 - noise_ratio(forecast.quality_db(plan) - present_db)
-        return EstimatedEffect(fix, gain, plan.bytes - present_bytes, plan.penalty_db)
+        return EstimatedEffect(fix, gain, plan.bytes - present_bytes, _penalty_db(plan))
 
     free = reaching(present_db + WORTH_SHOWING_DB, planner.within_size(most_bytes))
-    free = sorted((x for x in free if merit_db(x) > present_db), key=merit_db, reverse=True)[:_CHOICES]
+    worthwhile = (x for x in free if forecast.quality_db(x) - x.penalty_db > present_db)
+    free = sorted(worthwhile, key=merit_db, reverse=True)[:_CHOICES]
     reached_db = forecast.quality_db(free[0]) if free else present_db
     larger = [x for x in planner.global_plans if x.bytes > most_bytes] if reached_db < enough_db else []
     larger = sorted(reaching(reached_db + CLEARLY_DB, larger), key=merit_for_its_size_db, reverse=True)
     return ModelFixes(tuple(map(estimated, free)), tuple(map(estimated, larger[:_CHOICES])))
+
+
+def _penalty_db(plan: Plan) -> float:
+    return plan.penalty_db + _ONE_CHANGE_DB * (bool(plan.exceptions) or len(plan.default) > 1)

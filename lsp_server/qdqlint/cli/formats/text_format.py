@@ -99,7 +99,8 @@ def _model_fixes(view: DiagnosisView, offers: Offers, command: FixCommand) -> It
 
 def _model_fix(label: str, offer: Offer, command: str) -> Iterator[_Line]:
     yield [(f"{label}: ", "bold green"), (offer.title, "")]
-    for name, note, *code in (*_caveats(offer), *[("apply", command)] * bool(offer.edits)):
+    apply = ("to write it, or one that measures better", command)
+    for name, note, *code in (*_caveats(offer), *[apply] * bool(offer.edits)):
         yield [(f"  {name}: {note}", "")]
         yield from ([(f"    {_shown(line)}", "")] for line in code)
 

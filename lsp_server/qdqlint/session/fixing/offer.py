@@ -53,7 +53,7 @@ class ModelOffers:
     """The fixes for one model as a whole."""
 
     best: Offer | None = None
-    """What `qdqlint fix` tries first without a goal, which keeps the size."""
+    """It keeps the size. `qdqlint fix` without a goal writes it, or one that measures better."""
     step_up: Offer | None = None
     """A larger format for all layers, where `best` leaves the model poor."""
     step_up_bytes: int = 0
