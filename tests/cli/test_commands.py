@@ -31,6 +31,11 @@ def test_check_then_the_cache_then_fix(project, qdqlint, answers):
     assert "model.py:9:9: warning[low-sqnr] blocks.1.expand" in second.stdout
     assert "|         ^^^^^^^^^^^\n" in second.stdout
     assert "(cached just now)" in second.stdout
+    best = run["best_fix"]
+    assert best["title"].startswith("Use per-channel weights for all layers (estimate: output 16.1 → about ")
+    assert document["diagnostics"][0]["fixes"][0]["title"] == best["title"]
+    assert f"\nBest fix: {best['title']}\n" in second.stdout
+    assert best["command"] == "qdqlint fix quantize.py"
     assert "output SQNR" not in second.stderr
     imported = re.findall(r"\| +(\S+)$", second.stderr, re.MULTILINE)
     assert ("qdqlint.rules" in imported, "torch" in imported) == (True, False)

@@ -44,7 +44,7 @@ def test_diagnostics_hover_and_a_fix(project, tmp_path):
     assert "| blocks.1.expand " in seen["hover"]
     assert "zero point" in seen["hover"]
     assert re.search(r"int8.*\d dB", seen["hint"])
-    assert seen["fix"].startswith("Use per-channel weights for blocks.1.expand (output 16.1 → 29.")
+    assert seen["fix"].startswith("Use per-channel weights for all layers (output 16.1 → 30.")
     assert "is_per_channel=True" in (project.root / "quantize.py").read_text()
     assert [each["code"] for each in seen["diagnostics_after_fix"]] == ["weak-calibration"]
     assert seen["report"].lower() == "<!doctype html>"

@@ -62,6 +62,14 @@ def test_from_the_lens_to_a_fix_and_the_report(project, tmp_path):
         window.command("View: Focus First Editor Group")
         expect(window.position).to_contain_text("Ln 20,")
 
+        window.open("quantize.py")
+        window.lens("Fix…").click()
+        window.choose("Best model up to a size")
+        window.answer("large")
+        expect(window.page.locator(".quick-input-message")).to_contain_text("Enter a size")
+        window.answer("+5%")
+        expect(window.page.locator(".notifications-toasts")).to_contain_text("Measured: output 29.")
+
         window.open("library.py")
         window.status.click()
         window.choose("Analyze This Script")

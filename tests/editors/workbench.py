@@ -34,6 +34,10 @@ class Workbench:
     def choose(self, label):
         self.page.locator(".quick-input-list .monaco-list-row", has_text=label).first.click()
 
+    def answer(self, text):
+        self._input.fill(text)
+        self._input.press("Enter")
+
     def trust_folder(self):
         self.command("Workspaces: Manage Workspace Trust")
         dialog = self.page.locator(".monaco-modal-editor-block")

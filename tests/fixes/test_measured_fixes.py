@@ -36,7 +36,8 @@ def view_of(session):
 
 def measured_offers(session):
     offers, finding = Offers(session, view_of(session)), diagnostics_of(session)[0].findings[0]
-    offers.measure(offers.for_finding(finding), RunCallbacks())
+    while pending := [each for each in offers.for_finding(finding) if each.is_pending]:
+        offers.measure(pending, RunCallbacks())
     return offers.for_finding(finding)
 
 
@@ -57,9 +58,9 @@ def test_a_linear_with_a_fused_relu_keeps_its_fusion(project):
     project.copy("dead_row")
     offers = measured_offers(project.analyze())
 
-    assert offers[0].action == "Use per-channel weights for 1"
+    assert offers[0].action == "Use per-channel weights for all layers"
     assert [edit.path for edit in offers[0].edits] == [str(project.root / "config.py")]
-    assert {"Keep 1 in float", "Use per-channel weights for all layers"} <= {each.action for each in offers}
+    assert {"Keep 1 in float", "Use per-channel weights for 1"} <= {each.action for each in offers}
     assert_promises_hold(project, offers)
 
 
@@ -127,7 +128,7 @@ convert_pt2e(twin)
     project.write("quantize.py", (project.root / "quantize.py").read_text() + other)
     offers = measured_offers(project.analyze())
 
-    assert "also changes" not in offers[0].title
+    assert "also changes" not in next(each.title for each in offers if not each.fix.everywhere)
     assert "also changes Sequential at quantize.py" in next(
         each.title for each in offers if "all layers" in each.title
     )

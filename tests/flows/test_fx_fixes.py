@@ -52,7 +52,8 @@ def test_an_action_on_a_planted_fault_keeps_its_promise(project):
     project.check_markers(session)
     before, offers = project.printed_sqnr(), Offers(session, view_of(session))
     layer = report_of(session).conversions[0].layers_by_name()["first"]
-    offers.measure(offers.for_layer(0, layer)[:1], RunCallbacks())
+    own = [each for each in offers.for_layer(0, layer) if list(each.fix.layers) == ["first"]]
+    offers.measure([each for each in own if not each.fix.everywhere][:1], RunCallbacks())
     best = next(offer for offer in offers.for_layer(0, layer) if offer.measured)
     assert best.fix.layers == {"first": ("per-channel",)}
 

@@ -1,10 +1,11 @@
 """The page in a real browser."""
 
 import dataclasses
+from dataclasses import replace
 
 import pytest
 
-from qdqlint.report import Candidate, Failure, Location, Lowering
+from qdqlint.report import Candidate, Error, Failure, Location, Lowering, Output
 from qdqlint.report.lowering import Stage
 from qdqlint.session.search_record import SearchRecord, SearchStep
 from tests.page.reports import LAYERS, SCRIPT, TEXT, WEIGHT, html, layer, run
@@ -153,6 +154,17 @@ def test_each_run_has_its_own_layers_findings_and_search(show):
     page.select_option("#runs", index=0)
     assert (names(page), page.text_content("#findings")) == (["encoder"], "None.")
     assert "No search has run" in page.text_content("#search")
+
+
+def test_the_search_for_a_language_model_is_plotted_by_its_divergence(show):
+    points = (
+        SearchStep("", 4096, 16.1, kl_divergence=0.3),
+        SearchStep("Worse", 8192, 30.0, kl_divergence=0.1),
+        SearchStep("Better", 6144, 15.0, True, True, 0.02),
+    )
+    model = replace(run(LAYERS), output=Output(Error(16.1), kl_divergence=0.3, loss="kl"))
+    page = show(html(model, searches=(SearchRecord(0, "Net", points, None, 1000.0, 0.05),)))
+    assert plotted(page, "#search")["Best for its size"] == [[4, 0.3], [6, 0.02]]
 
 
 def test_names_keep_their_room_in_a_narrow_panel(show):

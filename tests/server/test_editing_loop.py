@@ -43,12 +43,17 @@ async def analyze_fix_and_save(project, editor):
 
     action = actions[0]
     promise = re.fullmatch(
-        r"Use per-channel weights for blocks\.1\.expand \(output 16\.1 → ([\d.]+) dB, \+0\.1 KB\)",
+        r"Use per-channel weights for all layers \(output 16\.1 → ([\d.]+) dB, \+0\.\d KB\)",
         action.title,
     )
     assert promise, [each.title for each in actions]
     assert action.is_preferred
-    assert any("all layers" in each.title for each in actions)
+    assert actions[1].title.startswith("Use per-channel weights for blocks.1.expand (output ")
+    for call in ("set_global(", "convert_pt2e("):
+        line = next(n for n, text in enumerate(editor.texts["quantize.py"].split("\n")) if call in text)
+        here = types.Range(types.Position(line, 0), types.Position(line, 0))
+        assert [each.title for each in await editor.actions("quantize.py", here)] == [action.title]
+        assert f"**Best fix**: {action.title}" in await editor.hover("quantize.py", line)
 
     editor.apply(action.edit)
     await editor.until(lambda: "stale" in editor.diagnostics("model.py")[0].message)
@@ -64,17 +69,16 @@ async def test_a_fix_from_the_real_worker_keeps_its_promise_under_plain_python(p
     assert printed_sqnr(plain.stdout) == pytest.approx(promised_db, abs=0.1)
     assert printed_sqnr(plain.stdout) > 25
     weights = dict(re.findall(r"weight of (\S+) (\S+)", plain.stdout))
-    assert "dequantize_per_channel" in weights.pop("blocks.1.expand")
-    assert len(weights) == 7
-    assert all("dequantize_per_tensor" in kind for kind in weights.values())
+    assert len(weights) == 8
+    assert all("dequantize_per_channel" in kind for kind in weights.values())
 
 
 @pytest.mark.recorded
 async def test_the_fix_command_goes_on_from_a_quick_fix(project, editor):
     await analyze_fix_and_save(project, editor)
-    await editor.command("qdqlint.fix", editor.uri("quantize.py"), 30.2)
+    await editor.command("qdqlint.fix", editor.uri("quantize.py"), None, None, {"targetSqnr": 32})
     await editor.until(lambda: editor.applied)
-    assert "Measured: output 29." in (await editor.until(lambda: editor.client.messages))[-1].message
+    assert "Measured: output 30." in (await editor.until(lambda: editor.client.messages))[-1].message
 
 
 @pytest.mark.recorded

@@ -6,7 +6,6 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import cache, cached_property
 
-from qdqlint.planner.moves import ends_static_activations
 from qdqlint.planner.table import suffers_in_activations
 from qdqlint.report import Candidate, Conversion, Layer, Location, figures
 from qdqlint.report.figures import noise_ratio
@@ -56,15 +55,15 @@ class ModelFixes:
     """Changes of the default alone that cost size, where the others leave the model poor."""
 
 
-def helps(fix: SetConfig, layer: Layer, loss: Loss) -> bool:
-    """Whether the fix is estimated to remove some of this layer's error."""
-    keys = (*fix.everywhere, *fix.layers.get(layer.fqn, ()))
-    candidates = list(filter(None, map(layer.candidate, keys)))
-    ratios = (each.ratios.of(loss) for each in candidates)
-    is_spared = any(map(ends_static_activations, candidates)) and not layer.weight_qparams
-    return (
-        FLOAT in keys or is_spared or any(x is not None and x < noise_ratio(WORTH_SHOWING_DB) for x in ratios)
+def helps(fix: SetConfig, layer: Layer, conversion: Conversion) -> bool:
+    """Whether the fix is estimated to remove a good part of this layer's error."""
+    follows = layer.override is not None and conversion.overrides[layer.override].scope in (
+        "global",
+        "filter",
     )
+    keys = (*fix.everywhere * follows, *fix.layers.get(layer.fqn, ()))
+    ratios = (each.ratios.of(conversion.output.loss) for each in filter(None, map(layer.candidate, keys)))
+    return FLOAT in keys or any(x is not None and x < noise_ratio(WORTH_SHOWING_DB) for x in ratios)
 
 
 def ranked_candidates(layer: Layer) -> list[Candidate]:

@@ -27,8 +27,11 @@ def goal_from(arguments: Sequence[Any], settings: Settings) -> Goal:
     given: dict[str, Any] = {}
     for name, value in (("targetSqnr", sqnr_db), ("targetMetric", metric), *(goals or {}).items()):
         key = _key_of(name)
-        if value is not None and given.setdefault(key, value) != value:
+        if value is None:
+            continue
+        if key in given and given[key] != value:
             raise JsonRpcInvalidParams(f"{key} is given twice, as {given[key]!r} and as {value!r}.")
+        given[key] = value
     sqnr_db, metric, divergence = (_target(key, given.get(key)) for key in _KEYS[:3])
     if divergence is not None and divergence <= 0:
         raise JsonRpcInvalidParams("targetKl must be more than 0.")

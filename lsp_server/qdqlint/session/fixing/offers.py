@@ -94,8 +94,7 @@ class Offers:
         planned = [
             each
             for each in self._planned(index).all
-            if takes_any
-            or (isinstance(each.fix, SetConfig) and helps(each.fix, layer, conversion.output.loss))
+            if takes_any or (isinstance(each.fix, SetConfig) and helps(each.fix, layer, conversion))
         ]
         own = [each for each in own if all(each.action != other.action for other in planned)]
         bar_db = (planned[0].gain_db or 0.0) + CLEARLY_DB if planned else 0.0

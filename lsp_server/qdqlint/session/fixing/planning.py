@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from qdqlint.fixes.estimates import ModelFixes
+from qdqlint.fixes.model_fixes import model_fixes
 from qdqlint.report.gc_pause import gc_paused
 from qdqlint.report.output_state import state_of
 from qdqlint.rules import bad_calibration, calibration_mismatch, model_changed, non_finite
@@ -15,8 +16,6 @@ _MISTAKES = (bad_calibration.CODE, calibration_mismatch.CODE, model_changed.CODE
 @gc_paused()
 def plan_fixes(diagnosis: Diagnosis) -> dict[int, ModelFixes]:
     """By the index of their conversion."""
-    from qdqlint.fixes.model_fixes import model_fixes  # Not every command needs the planner.
-
     report, threshold_db = diagnosis.report, diagnosis.settings.sqnr_threshold_db
     mistaken = {each.conversion_index for each in diagnosis.findings if each.code in _MISTAKES}
     return {
