@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from qdqlint.fixes.estimates import ModelFixes
 from qdqlint.fixes.model_fixes import model_fixes
+from qdqlint.report import Conversion
 from qdqlint.report.gc_pause import gc_paused
+from qdqlint.report.layer import FLOAT
 from qdqlint.report.output_state import state_of
 from qdqlint.rules import bad_calibration, calibration_mismatch, model_changed, non_finite
 from qdqlint.session.diagnostics.diagnosis import Diagnosis
@@ -21,6 +23,14 @@ def plan_fixes(diagnosis: Diagnosis) -> dict[int, ModelFixes]:
     return {
         index: model_fixes(report, index, threshold_db)
         for index, conversion in enumerate(report.conversions)
-        if index not in mistaken and state_of(conversion.output) == "measured"
-        if any(layer.candidates or layer.formats for layer in conversion.layers)
+        if index not in mistaken and _is_estimated(conversion)
     }
+
+
+def _is_estimated(conversion: Conversion) -> bool:
+    """Without an estimate for any other format, the planner would know only float."""
+    candidates = (
+        x for layer in conversion.layers for x in (*layer.candidates, *layer.formats) if x.key != FLOAT
+    )
+    ratios = (each.ratios.of(conversion.output.loss) for each in candidates)
+    return state_of(conversion.output) == "measured" and any(each is not None for each in ratios)
