@@ -47,6 +47,8 @@ def model_fixes(report: Report, index: int, threshold_db: float) -> ModelFixes:
         return EstimatedEffect(fix, gain, plan.bytes - present_bytes, _penalty_db(plan))
 
     free = reaching(present_db + WORTH_SHOWING_DB, planner.within_size(most_bytes))
+    if any(not x.float_share for x in reaching(enough_db, free)):
+        free = [x for x in free if not x.float_share]
     worthwhile = (x for x in free if forecast.quality_db(x) - x.penalty_db > present_db)
     free = sorted(worthwhile, key=merit_db, reverse=True)[:_CHOICES]
     reached_db = forecast.quality_db(free[0]) if free else present_db
