@@ -14,8 +14,8 @@ from qdqlint.report import Report
 from qdqlint.report.figures import noise_ratio, sqnr_db
 
 _CHOICES = 3
-_ONE_CHANGE_DB = 1.5
-"""Before any trial, a longer edit has to promise this much more than one change of the default."""
+_DOUBTED_GAIN = 0.25
+"""Each choice in a longer edit also picks up the estimates' noise, so this part of its gain is doubted."""
 _POOR_KL = 0.05
 _GROWTH_DB = 10.0
 """What a step up has to gain for each doubling of the size."""
@@ -33,18 +33,24 @@ def model_fixes(report: Report, index: int, threshold_db: float) -> ModelFixes:
     def reaching(least_db: float, plans: Iterable[Plan]) -> list[Plan]:
         return [x for x in plans if x.float_share <= MOST_FLOAT_SHARE and forecast.quality_db(x) >= least_db]
 
+    def penalty_db(plan: Plan) -> float:
+        is_one_change = len(plan.default) == 1 and not plan.exceptions
+        return plan.penalty_db + (
+            0 if is_one_change else _DOUBTED_GAIN * (forecast.quality_db(plan) - present_db)
+        )
+
     def merit_db(plan: Plan) -> float:
-        return forecast.quality_db(plan) - _penalty_db(plan)
+        return forecast.quality_db(plan) - penalty_db(plan)
 
     def merit_for_its_size_db(plan: Plan) -> float:
         """Quality beyond what is enough earns nothing, which puts the best plan at the curve's knee."""
         needed_db = min(forecast.quality_db(plan), enough_db + CLEARLY_DB)
-        return needed_db - _penalty_db(plan) - _GROWTH_DB * plan.bytes / max(present_bytes, 1)
+        return needed_db - penalty_db(plan) - _GROWTH_DB * plan.bytes / max(present_bytes, 1)
 
     def estimated(plan: Plan) -> EstimatedEffect:
         fix = replace(fix_of(plan, index), positions=positions)
         gain = 1 - noise_ratio(forecast.quality_db(plan) - present_db)
-        return EstimatedEffect(fix, gain, plan.bytes - present_bytes, _penalty_db(plan))
+        return EstimatedEffect(fix, gain, plan.bytes - present_bytes, penalty_db(plan))
 
     free = reaching(present_db + WORTH_SHOWING_DB, planner.within_size(most_bytes))
     if any(not x.float_share for x in reaching(enough_db, free)):
@@ -55,7 +61,3 @@ def model_fixes(report: Report, index: int, threshold_db: float) -> ModelFixes:
     larger = [x for x in planner.global_plans if x.bytes > most_bytes] if reached_db < enough_db else []
     larger = sorted(reaching(reached_db + CLEARLY_DB, larger), key=merit_for_its_size_db, reverse=True)
     return ModelFixes(tuple(map(estimated, free)), tuple(map(estimated, larger[:_CHOICES])))
-
-
-def _penalty_db(plan: Plan) -> float:
-    return plan.penalty_db + _ONE_CHANGE_DB * (bool(plan.exceptions) or len(plan.default) > 1)
