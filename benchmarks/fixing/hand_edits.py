@@ -37,7 +37,7 @@ def _resnet18_4bit() -> Case:
     ranges = {"int5": (-16, 15), "int6": (-32, 31), "int8": (-127, 127)}
     news = {name: f"weight_qmin={low}, weight_qmax={high}" for name, (low, high) in ranges.items()}
     script = Script.of_case("resnet18_4bit", "photos.py")
-    return Case(_edits(script, "weight_qmin=-8, weight_qmax=7", news), ("int5", "int6"), lowers=True)
+    return Case(_edits(script, "weight_qmin=-8, weight_qmax=7", news), ("int5", "int6"))
 
 
 def _static_transformer(name: str, helper: str, *sizes_of: str) -> Case:
