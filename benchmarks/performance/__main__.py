@@ -9,7 +9,16 @@ import subprocess
 import sys
 
 _ON_ONE_THREAD = ("debugger", "n_shadows", "scaling")
-_PARTS = ("debugger", "n_shadows", "example", "editor", "scaling", "language_model")
+_PARTS = (
+    "debugger",
+    "n_shadows",
+    "example",
+    "editor",
+    "scaling",
+    "language_model",
+    "fix_resnet",
+    "fix_smollm2",
+)
 
 
 def main() -> None:

@@ -43,7 +43,7 @@ def rows() -> list[Row]:
 
     return [
         row("First `check` of the ResNet example, candidates included", first, 1.5),
-        row("Save after a config edit, to new diagnostics", saves, 0.4),
+        row("Save after a config edit, to new diagnostics", saves, 0.35),
         row("`check` from the cache", cached, 0.03),
     ]
 

@@ -313,16 +313,20 @@ class Analysis:
         notes = [*self._described.notes, *self._measurement.notes(), *self._qat.notes()]
         if left_out := [each for each in MEASURES if each not in self._measuring.measures]:
             notes.append(f"The `measures` setting leaves out: {', '.join(left_out)}.")
-        output, whole = self._of_all_batches.output(), self._of_all_batches
+        whole, layers = self._of_all_batches, self._measurement.layers(self._planning)
+        output = whole.output()
         if self._is_bounded and not self._is_trial:
-            notes.append(_FEWER_BATCHES.format(len(self._measurement.samples()), self._inputs.batches))
-            output = dataclasses.replace(output, wiped=self._measurement.output().wiped)  # Layers name these.
+            measured, batches = len(self._measurement.samples()), self._inputs.batches
+            notes.append(_FEWER_BATCHES.format(measured, batches))
+            layers = tuple(_on_all_batches(each, batches / measured) for each in layers)
+            # The layers name the slices that they wipe.
+            output = dataclasses.replace(output, wiped=self._measurement.output().wiped)
         if self._finished and not self._inputs.batches:
             notes.append(_NO_INPUTS)
         self.result = dataclasses.replace(
             self._described,
             output=self._qat.attach(output),
-            layers=self._measurement.layers(self._planning),
+            layers=layers,
             samples=marked_samples(whole.samples(), self._planning, self._calibrated),
             calibration=calibration,
             inputs=self._inputs,
@@ -393,6 +397,10 @@ def _by_seed(batches: Iterable[StoredBatch], taken: Collection[int] = ()) -> dic
     for batch in batches:
         found[next(x for x in count_from(_seed_of(batch)) if x not in taken and x not in found)] = batch
     return found
+
+
+def _on_all_batches(layer: Layer, factor: float) -> Layer:
+    return dataclasses.replace(layer, macs=round(layer.macs * factor), alone_is_exact=False)
 
 
 def _without_scales(layer: Layer) -> Layer:
