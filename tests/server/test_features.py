@@ -129,7 +129,7 @@ async def test_a_library_model_has_an_outline_with_a_line_for_each_layer(project
     action = (await editor.actions(path, diagnostic.range))[0]
     assert "(estimate: " in action.title, "it may not run, so nothing is measured"
     editor.apply(action.edit)
-    assert 'in_layers("fc1")' in editor.texts["quantize.py"]
+    assert "is_per_channel=True" in editor.texts["quantize.py"]
 
 
 async def test_a_change_on_disk_marks_results_stale_and_runs_nothing(project, editor):

@@ -96,11 +96,11 @@ class Offers:
             for each in self._planned(index).all
             if takes_any or (isinstance(each.fix, SetConfig) and helps(each.fix, layer, conversion))
         ]
-        own = [each for each in own if all(each.action != other.action for other in planned)]
-        bar_db = (planned[0].gain_db or 0.0) + CLEARLY_DB if planned else 0.0
+        bar_db = (planned[0].gain_db or 0.0) + CLEARLY_DB if planned else math.inf
         leading = [each for each in own[:1] if each.measured and (each.gain_db or 0.0) > bar_db]
-        offers = [*leading, *planned, *own[len(leading) :]]
-        return sorted(offers, key=lambda each: (each.obstacle is not None, each.is_minor))
+        offers = {each.action: each for each in (*leading, *planned)}
+        offers |= {each.action: each for each in own if each.action not in offers}
+        return sorted(offers.values(), key=lambda each: (each.obstacle is not None, each.is_minor))
 
     def for_model(self, index: int) -> ModelOffers:
         """A wiped-out output comes before the loss, as it does in `qdqlint fix`."""
