@@ -32,7 +32,8 @@ HELPERS = {
     "function": (FUNCTION, CALL),
     "aliased": (FUNCTION, "from helper import quantize as q\nq(None)\n"),
     "through another": (
-        f"def build():\n    return {BUILD}\ndef quantize(model, **options):\n    prepare_pt2e(model, build())\n",
+        f"def build():\n    return {BUILD}\n"
+        "def quantize(model, **options):\n    prepare_pt2e(model, build())\n",
         "import helper\nhelper.quantize(None)\n",
     ),
     "method": (

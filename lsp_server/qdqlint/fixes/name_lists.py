@@ -38,7 +38,8 @@ def items_for(names: Iterable[str], quote: str) -> list[str]:
 
 
 def _comprehension(pattern: NamePattern, quote: str) -> str:
-    parts, clauses = [], []
+    parts: list[str] = []
+    clauses: list[str] = []
     for choices in pattern.parts:
         if not choices[1:]:
             parts.append(choices[0])

@@ -172,8 +172,8 @@ def _declare(file: EditableFile, function: _Function) -> None:
     source, parameters, text = file.source, function.args, f"{_PARAMETER}=None"
     start = source.offset(source.span(function).start)
     if parameters.kwarg:
-        end = source.offset(source.span(parameters.kwarg).start)
-        file.insert(source.position(source.text.rindex("**", start, end)), f"{text}, ")
+        stars = source.text.rindex("**", start, source.offset(source.span(parameters.kwarg).start))
+        file.insert(source.position(stars), f"{text}, ")
         return
     written = [each for each in ast.iter_child_nodes(parameters) if isinstance(each, ast.arg | ast.expr)]
     if not written:
