@@ -1,0 +1,249 @@
+"""The edit of one call that hands torchao a config."""
+
+from __future__ import annotations
+
+import ast
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+
+from qdqlint.fixes.builder import NotEditableError, or_paste
+from qdqlint.fixes.code import Code
+from qdqlint.fixes.dialects.arguments import own_value, users_call, written_entries
+from qdqlint.fixes.dialects.change import ConfigChange
+from qdqlint.fixes.dialects.torchao.configs import HOME, Config, beside, change_in_place
+from qdqlint.fixes.dialects.torchao.table import (
+    DEFAULT,
+    Selector,
+    Variables,
+    exact_key,
+    is_regex,
+    key_literal,
+    written_table,
+)
+from qdqlint.fixes.patterns import module_names
+from qdqlint.fixes.syntax import argument, resolved, unused_name
+from qdqlint.report import Override
+from qdqlint.source.edits import EditableFile, Import
+from qdqlint.source.layout import inline, primary
+
+_BY_NAME = Import(HOME, "FqnToConfig")
+_Entries = dict[str, Config | None]
+"""None stands for the config that the call has now."""
+
+
+def relative_name(module: str, override: Override) -> str:
+    return module.removeprefix(override.prefix).removeprefix(".")
+
+
+class CallEdit:
+    """What changes in one call of `quantize_` or `TorchAoConfig`."""
+
+    def __init__(self, change: ConfigChange, override: Override) -> None:
+        self._change = change
+        self._override = override
+        self._is_loading = override.dialect == "transformers"
+        self._selector = Selector(self._names_of(module_names(change.conversion)), self._is_loading)
+        self.followers: _Entries = {}
+        """What the new default means for each layer. That can differ with its shape."""
+        self.exceptions: _Entries = {}
+        self.setup: str | None = None
+        """A call of one of the model's methods, which has to come first."""
+
+    def _names_of(self, modules: Iterable[str]) -> list[str]:
+        inside = (each for each in modules if each.startswith(self._override.prefix))
+        return [relative_name(each, self._override) + ".weight" * self._is_loading for each in inside]
+
+    @property
+    def default(self) -> Config | None:
+        counts = Counter(filter(None, self.followers.values()))
+        return counts.most_common(1)[0][0] if counts else None
+
+    def _differing(self) -> _Entries:
+        """The layers that do not get the default."""
+        default, followers = self.default, self.followers if self.default else {}
+        wanted = (followers | self.exceptions).items()
+        return {name: config for name, config in wanted if name not in followers or config != default}
+
+    def _grouped(self, by_name: Mapping[str, Config | None]) -> _Entries:
+        groups = defaultdict(list)
+        for name, config in by_name.items():
+            groups[config].append(name)
+        return {key: config for config, names in groups.items() for key in self._selector.keys(names)}
+
+    def _snippet(self) -> Code:
+        entries = self._grouped(self._differing()) | {DEFAULT: self.default}
+        items = (
+            (config.code if config else Code("config")).inside(f"    {key_literal(key, chr(34))}: ", ",\n")
+            for key, config in entries.items()
+            if key != DEFAULT or config
+        )
+        return Code.join("", items).inside("FqnToConfig({\n", "})", _BY_NAME)
+
+    def write(self) -> None:
+        override = self._override
+        with or_paste(self._snippet):
+            if override.dialect == "rescaling":
+                raise NotEditableError("AWQ and SmoothQuant fix a layer's config in their prepare step")
+            function = "TorchAoConfig" if self._is_loading else "quantize_"
+            file, call = users_call(self._change, override.used, function)
+            given = argument(call, 0, "quant_type") if self._is_loading else argument(call, 1, "config")
+            if not given or any(each.arg is None for each in call.keywords):
+                raise NotEditableError(f"the arguments of {function} are unpacked")
+            if self.setup:
+                self._write_setup(file, call)
+            table = written_table(file, given)
+            if table and not self._change.is_exported(file, table):
+                self._extend(file, table)
+            elif override.pattern and override.scope != "filter":
+                self._lay_over(file, given)
+            elif self._differing():
+                self._replace(file, call, given)
+            elif self.default:
+                self._change_default(file, given, self.default)
+
+    def _write_setup(self, file: EditableFile, call: ast.Call) -> None:
+        model = None if self._is_loading else argument(call, 0, "model")
+        statement = next(each for each in file.source.ancestors(call) if isinstance(each, ast.stmt))
+        is_plain = isinstance(statement, ast.Expr) and statement.value is call
+        if not (model and is_plain) or _has_effects(model):
+            raise NotEditableError(f"the model also needs a call of `{self.setup}`, and has no name here")
+        self._change.builder.insert(file, statement, Code(f"{primary(file.source, model)}.{self.setup}"))
+
+    def _change_default(self, file: EditableFile, given: ast.expr, default: Config) -> None:
+        builder = self._change.builder
+        if (made := own_value(self._change, file, given)) is given and isinstance(given, ast.Name):
+            builder.wrap(file, given, beside(file, resolved(file.source, given), default))
+        else:
+            change_in_place(builder, file, made, default)
+
+    def _items(self, file: EditableFile, entries: _Entries, old: ast.expr, names: Variables) -> list[str]:
+        """`old` is the user's config."""
+
+        def value(config: Config | None) -> str:
+            if config:
+                return names.name(beside(file, resolved(file.source, old), config), config.variable)
+            text = inline(file.source, old)
+            return text if isinstance(old, ast.Name) else names.name(Code(text), "base_config")
+
+        return [f"{key_literal(key, file.quote)}: {value(config)}" for key, config in entries.items()]
+
+    def _write_table(self, file: EditableFile, given: ast.expr, items: list[str], names: Variables) -> None:
+        table = f"{{{', '.join(items)}}}"
+        if names.can_add:
+            table = names.name(Code("{\n" + "".join(f"    {item},\n" for item in items) + "}"), "by_layer")
+        file.rewrite(given, self._change.builder.use(file, Code(f"FqnToConfig({table})", (_BY_NAME,)), given))
+
+    def _replace(self, file: EditableFile, call: ast.Call, given: ast.expr) -> None:
+        """Puts an `FqnToConfig` in the place of a plain config."""
+        builder, default, differing = self._change.builder, self.default, self._differing()
+        made = own_value(self._change, file, given)
+        if default and made is not given and None not in differing.values():
+            change_in_place(builder, file, made, default)
+            default = None
+        filter_fn = None if self._is_loading else argument(call, 2, "filter_fn")
+        others = (each for other in self._change.report.conversions for each in other.overrides)
+        is_reused = sum(each.used == self._override.used for each in others) > 1
+        if self._override.scope == "filter" and is_reused:
+            names = Variables(builder, file, given, is_wanted=False)
+            config = builder.use(file, default.code, given) if default else inline(file.source, given)
+            exact = {exact_key(name): each for name, each in differing.items()}
+            items = [self._filtered(file, call, filter_fn, config), *self._items(file, exact, given, names)]
+        else:
+            entries = self._grouped(differing)
+            rest = dict.fromkeys(self._default_keys(differing, entries), default)
+            names = Variables(builder, file, given, is_wanted=len(entries) + len(rest) > 2)
+            items = self._items(file, entries | rest, given, names)
+        self._write_table(file, given, items, names)
+        if filter_fn:
+            file.replace(file.source.span(filter_fn), "None")
+        elif not self._is_loading:
+            file.add_last(call, "filter_fn=None")
+
+    def _default_keys(self, differing: _Entries, entries: _Entries) -> list[str]:
+        """`_default` would take what a filter left out, and under transformers the biases too."""
+        if self._override.scope != "filter" and not self._is_loading:
+            return [DEFAULT]
+        layers = self._change.layers
+        covered = self._names_of(layers[x].module if x in layers else x for x in self._override.covered)
+        keys = self._selector.keys(covered).items()
+        return [key for key, own in keys if key not in entries and not differing.keys() >= set(own)]
+
+    def _filtered(self, file: EditableFile, call: ast.Call, filter_fn: ast.expr | None, config: str) -> str:
+        """For a call that serves several models. `FqnToConfig` admits no filter, so it chooses the names."""
+        model = argument(call, 0, "model")
+        if not (filter_fn and model) or _has_effects(model):
+            raise NotEditableError("the model that `filter_fn` applies to has no name here")
+        name, module = (unused_name(file.source, each, within=call) for each in ("name", "module"))
+        test = primary(file.source, filter_fn)
+        modules = f"{primary(file.source, model)}.named_modules()"
+        return f"**{{{name}: {config} for {name}, {module} in {modules} if {test}({module}, {name})}}"
+
+    def _ahead_of(self, keys: list[str], by_name: _Entries) -> _Entries:
+        """Entries that win over `keys`, if their patterns come first and their names replace equal ones."""
+        selector, loose, entries = self._selector, {}, {}
+        for name, config in by_name.items():
+            if (now := selector.winner(keys, name)) and selector.beats_regexes(now, name):
+                entries[exact_key(name) if is_regex(now) else now] = config
+            else:
+                loose[name] = config
+        for key, config in self._grouped(loose).items():
+            selected = [name for name in loose if selector.winner([key], name)] if key in keys else []
+            entries |= dict.fromkeys(map(exact_key, selected) if selected else [key], config)
+        return entries
+
+    def _lay_over(self, file: EditableFile, given: ast.expr) -> None:
+        """Around an `FqnToConfig` of the user's that is made elsewhere."""
+        overrides = self._change.conversion.overrides
+        keys = [each.pattern for each in overrides if each.used == self._override.used]
+        followers = {name: config for name, config in self._differing().items() if config}
+        if len(followers) < len(self._differing()):
+            raise NotEditableError("the `_default` entry is not written out in your code")
+        entries = self._ahead_of(keys, dict(followers)) | ({DEFAULT: self.default} if self.default else {})
+        names = Variables(self._change.builder, file, given, is_wanted=len(entries) > 1)
+        items = dict(zip(entries, self._items(file, entries, given, names), strict=True))
+        first = [items.pop(key) for key in entries if is_regex(key)]
+        rest = f"**{primary(file.source, given)}.fqn_to_config"
+        self._write_table(file, given, [*first, rest, *items.values()], names)
+
+    def _extend(self, file: EditableFile, table: ast.Dict) -> None:
+        """Changes the user's own `FqnToConfig`, or the one that an earlier fix wrote."""
+        builder, selector, wanted = self._change.builder, self._selector, self._differing()
+        written = {key: value for key, value in written_entries(table).items() if isinstance(key, str)}
+        keys, is_whole = list(written), len(written) == len(table.keys)
+        if not is_whole:
+            overrides = self._change.conversion.overrides
+            keys = [each.pattern for each in overrides if each.used == self._override.used] + keys
+        old = written.get(DEFAULT, table.values[-1])
+        if self.default and DEFAULT not in written:
+            wanted = {name: each for name, each in (self.followers | wanted).items() if each}
+        elif self.default and None not in wanted.values():
+            self._change_default(file, old, self.default)
+        elif self.default:
+            builder.wrap(file, old, self.default.code)
+        # An entry all of whose layers change takes the commonest of their configs.
+        entries: _Entries = {}
+        won = defaultdict(list)
+        for name in selector.names if is_whole else ():
+            won[selector.winner(keys, name)].append(name)
+        for key, own in won.items():
+            if key and wanted.keys() >= set(own):
+                entries[key] = Counter(wanted[name] for name in own).most_common(1)[0][0]
+                wanted = {x: config for x, config in wanted.items() if x not in own or config != entries[key]}
+        entries |= self._ahead_of(keys, wanted)
+        names = Variables(builder, file, table, is_wanted=len(entries) > 1 or isinstance(old, ast.Name))
+        items = dict(zip(entries, self._items(file, entries, old, names), strict=True))
+        replaced = [key for key in entries if key in written]
+        for key in replaced:
+            value = items.pop(key).removeprefix(f"{key_literal(key, file.quote)}: ")
+            file.replace(file.source.span(written[key]), value)
+        names.remove_unused([written[key] for key in replaced])
+        # What is unpacked may hold the same name, and the last one counts.
+        last = [items.pop(key) for key in list(items) if not is_whole and not is_regex(key)]
+        if items:
+            file.add_first(table, list(items.values()))
+        if last:
+            file.add_last(table, *last)
+
+
+def _has_effects(expression: ast.expr) -> bool:
+    return any(isinstance(node, ast.Call | ast.NamedExpr) for node in ast.walk(expression))
