@@ -1,4 +1,4 @@
-"""`check`, and `fix` after it, against the plain script by the wall clock, on the cases of benchmarks/fixing."""
+"""`check`, and `fix` after it, against the plain script by the wall clock."""
 
 from __future__ import annotations
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import count as count_from
@@ -38,6 +39,7 @@ from qdqlint.worker.compare.shadows import ShadowRun
 from qdqlint.worker.compare.tensors import Batch
 
 _JUDGED_FOR_NOISE = 4
+_WORTH_EARLY_FIGURES_S = 1.0
 _OF_THE_CONVERSION = (
     "wiped",
     "float_metric",
@@ -81,6 +83,8 @@ class Analysis:
         self.captured = captured
         self.ranks: RankGroup = SingleRank()
         """Those that made this conversion. They are only known once the script is over on all."""
+        self.on_early_figures: Callable[[], None] | None = None
+        """Called when `result` has the first batch's figures, if the others will take a while."""
         self._measuring = measuring
         self._progress = progress
         self._described = dataclasses.replace(captured.description, occurrence=occurrence)
@@ -279,17 +283,27 @@ class Analysis:
         chosen = sorted(by_seed, key=lambda seed: seed not in self._planning)[:count]
         for index, seed in enumerate(each for each in by_seed if each in chosen):
             self._progress("Comparing the models", index / count)
-            selected = by_seed[seed]
+            selected, started_at = by_seed[seed], time.monotonic()
             batches = self._calibration_batches if self._is_calibrated(selected) else planned
             # A batch gets no more probes for being one of few.
             self._measurement.expect(max(batches, self._measuring.batches) if allowed < math.inf else batches)
             self._outputs.keep(selected, self._measurement.add(selected.load(), seed))
             self._detailed.append(selected)
+            self._show_early_figures(left_s=(time.monotonic() - started_at) * (count - index - 1))
         for seed, selected in by_seed.items() if self.captured.fake_quantized else ():
             self._qat.add(selected.load(), seed)
-        calibrated = sum(map(self._is_calibrated, self._added.values()))
+        self._count_inputs(self._added.values())
+
+    def _show_early_figures(self, left_s: float) -> None:
+        if self.on_early_figures and len(self._detailed) == 1 and left_s > _WORTH_EARLY_FIGURES_S:
+            self._count_inputs(self._detailed)
+            self._update()
+            self.on_early_figures()
+
+    def _count_inputs(self, batches: Collection[StoredBatch]) -> None:
+        calibrated = sum(map(self._is_calibrated, batches))
         self._inputs = dataclasses.replace(
-            self._inputs, calibrated=calibrated, held_out=len(self._added) - calibrated
+            self._inputs, calibrated=calibrated, held_out=len(batches) - calibrated
         )
 
     def _is_calibrated(self, batch: StoredBatch) -> bool:

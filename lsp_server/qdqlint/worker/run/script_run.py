@@ -131,6 +131,8 @@ class ScriptRun:
                     record.watch = watch
                 if analysis.script_outputs and not self._coordinator:
                     watch_outputs(analysis.script_outputs)
+                if self._request.depth != "output" and not self._coordinator:
+                    analysis.on_early_figures = self._publisher.publish
                 analysis.start(waits_for_ranks=has_peers)
             self._stop_or_publish(is_last=self._request.until == "convert")
 
