@@ -139,3 +139,11 @@ def test_a_float_weight_that_layers_share_counts_once():
     other[2].weight.data = other[2].weight.data.round(decimals=1)
     layers = qdqlint.compare(model, other, torch.randn(4, 16)).layers
     assert [each.weight_bytes for each in layers[:2]] == [16 * 16 * 4, 0]
+
+
+def test_a_layer_that_no_planning_batch_reaches_has_formats_all_the_same(block):
+    model, ids = block
+    model.idle = nn.Linear(128, 8)
+    idle = measured(model, quantized(model, INT4, ["up", "idle"]), [ids], is_partial=True)["idle"]
+    assert not idle.candidates
+    assert idle.candidate("int5-g32").ratios.squared_error == pytest.approx((15 / 31) ** 2, rel=0.15)

@@ -12,7 +12,7 @@ from qdqlint.report import Layer, QParams
 from qdqlint.report.output import Loss
 from qdqlint.worker.compare.devices import in_float64
 from qdqlint.worker.compare.model_pair import Call, Ladder
-from qdqlint.worker.compare.sensitivity import Sensitivity, by_position, of_call, of_lookup
+from qdqlint.worker.compare.sensitivity import Sensitivity, by_position, of_call, of_lookup, uniform
 
 Metric = Literal["local", "squared-error", "kl"]
 METRICS: tuple[Metric, ...] = ("local", "squared-error", "kl")
@@ -53,11 +53,13 @@ class LadderSums:
     def ratios(self, ladder: Ladder) -> list[dict[Metric, float]] | None:
         """Each format's error over that of the stored weight. None if that is exact, or not finite."""
         scores = self._looked_up
-        if self._sensitivity:
+        if scores is None:
             weight = ladder.weight
             value, stored = (x().movedim(weight.site.channel_dim, 0) for x in (weight.value, weight.stored))
-            scores = _scores(ladder, value.flatten(1), stored.flatten(1), self._sensitivity.to(value.device))
-        if scores is None or not (scores[0, 0] > 0 and scores[:, 0].isfinite().all()):
+            # The batches may not have reached the layer, as with an expert of a mixture.
+            sensitivity = self._sensitivity or uniform(ladder.shape, len(METRICS), value.device)
+            scores = _scores(ladder, value.flatten(1), stored.flatten(1), sensitivity.to(value.device))
+        if not (scores[0, 0] > 0 and scores[:, 0].isfinite().all()):
             return None
         # Where no gradient reaches the layer, its local error stands in.
         scores = scores.where((scores[0] > 0) & scores.isfinite().all(0), scores[:, :1])

@@ -48,8 +48,12 @@ def of_call(op: str, shape: Size, call: Call, by_metric: Sequence[_Gradients]) -
         return _of_linear(x, height, by_metric)
     if x is not None and op in ("conv1d", "conv2d", "conv3d"):
         return _of_convolution(x, shape, by_metric)
-    rows, columns = (output.new_ones(len(by_metric), size).float() for size in (height, shape[1:].numel()))
-    return Sensitivity(rows, columns)
+    return uniform(shape, len(by_metric), output.device)
+
+
+def uniform(shape: Size, metrics: int, device: torch.device) -> Sensitivity:
+    sizes = shape[0], shape[1:].numel()
+    return Sensitivity(*(torch.ones(metrics, size, dtype=torch.float32, device=device) for size in sizes))
 
 
 def of_lookup(output: Tensor, by_metric: Sequence[_Gradients]) -> Sensitivity:

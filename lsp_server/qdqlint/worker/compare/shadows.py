@@ -208,9 +208,11 @@ class ShadowRun:
                 found = figures.of_shadow(candidate)
                 is_exact = not self._is_partial or candidate.key == FLOAT
                 yield dataclasses.replace(found, ratios=(twin or found).ratios, local_is_exact=is_exact)
+            elif not figures.layer.local:
+                continue
             elif twin:
                 yield figures.like(candidate, twin)
-            elif candidate.key == FLOAT and index in self._ladders and figures.layer.local:
+            elif candidate.key == FLOAT:
                 yield figures.of_float(candidate)
 
 
