@@ -30,7 +30,7 @@ class InputGroups:
         some = sampled(value.flatten(), value.numel() // _COMPARED_VALUES + 1)
         values = torch.cat([some, value.sum()[None]]).tolist()
         if any(values):
-            self._readers[(parent, value.shape, *values)].append(call.layer)
+            self._readers[parent, value.shape, tuple(values)].append(call.layer)
 
     def by_layer(self) -> dict[int, str]:
         groups = (group for group in self._readers.values() if len(group) > 1)
