@@ -265,7 +265,9 @@ class Search:
     def _estimated_merit_db(self, plan: Plan) -> float:
         wiped_db = _RESTORED_DB * all(map(lost_slices, self.runs))
         # The plainest plan gets the benefit of the doubt, so that no longer edit stands in for a better one.
-        is_owed_a_trial = len(self.outcomes) > 1 and not self.forecast.knows(PLAIN) and plan.family == PLAIN
+        is_owed_a_trial = (
+            len(self.outcomes) > 1 and _is_plainest(plan) and not any(map(_is_plainest, self._tried))
+        )
         quality = self.forecast.quality_db(plan) + _DOUBT_DB * is_owed_a_trial
         return quality - self._base.penalty_db - plan.penalty_db - wiped_db
 
@@ -281,6 +283,10 @@ class Search:
         present = max(self.start.weight_bytes, 1)
         paid, free = max(0, size - free_bytes(self.start)) / present, abs(size - present) / present
         return SIZE_DB * paid + 0.1 * free + penalty_db + _GLOBAL_EDIT_DB * has_exceptions
+
+
+def _is_plainest(plan: Plan) -> bool:
+    return plan.family == PLAIN and not plan.exceptions
 
 
 def _not_delegated(report: Report) -> int:

@@ -49,9 +49,6 @@ class Forecast:
             low, high = (low, middle) if reached_db >= wanted_db else (middle, high)
         return noise_ratio(high)
 
-    def knows(self, family: Family) -> bool:
-        return family in self._errors_db
-
     def correct(self, plan: Plan, measured_db: float) -> float:
         """Returns by how much the trial was better than its first estimate."""
         self._errors_db[plan.family] = error_db = measured_db - self._uncorrected_db(plan.loss)

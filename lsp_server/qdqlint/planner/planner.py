@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
+from qdqlint.planner.cancellation import QuadraticLoss
 from qdqlint.planner.moves import Keys, Library, Move, weight_count
 from qdqlint.planner.plan import (
     ACTIVATION_DB,
@@ -100,6 +101,8 @@ class Planner:
                 if not found or (reached := min(plan.loss for plan in found)) > 0.8 * reference:
                     break
                 reference = reached
+        if self.conversion.cross_terms:
+            plans = self._with_cross_terms(QuadraticLoss(self.conversion.cross_terms), plans, most_bytes)
         return [plan for plan in dict.fromkeys(plans) if plan.bytes <= most_bytes and not plan.is_empty]
 
     def within_loss(self, most_loss: Callable[[Family], float]) -> list[Plan]:
@@ -129,14 +132,36 @@ class Planner:
                 front.append(plan)
         return front
 
+    def _with_cross_terms(self, loss: QuadraticLoss, plans: list[Plan], most_bytes: float) -> list[Plan]:
+        """Adds the plan whose errors cancel best, and gives every plan of formats alone its true loss."""
+        table = self._tables[0]
+        if start := solve_rows(table.rows, _least_loss(most_bytes, _LEAST_LOSS, FLOAT_DB)):
+            moves = loss.best_moves(table.rows, start, most_bytes)
+            for key in (None, *_commonest_formats(table.rows, moves)):
+                rows = self._under(table, key)
+                if rows and all(move in row.moves for row, move in zip(rows, moves, strict=True)):
+                    # A model this small can afford a rule for each layer.
+                    plan = self._plan(table, key, rows, moves, FLOAT_DB)
+                    plans = [*plans, replace(plan, penalty_db=plan.penalty_db / 2)]
+
+        def rescored(plan: Plan) -> Plan:
+            followers = (
+                x
+                for x in self._builder.followers
+                if plan.default and self._layers[x].candidate(plan.default[-1])
+            )
+            keys = dict.fromkeys(followers, plan.default) | dict(plan.exceptions)
+            found = loss.of({name: each[-1] for name, each in keys.items()})
+            return plan if found is None else replace(plan, loss=max(found, _LEAST_LOSS))
+
+        return list(map(rescored, plans))
+
     def _shortest(self, table: Table, objective: Objective, float_db: float) -> list[Plan]:
         """Under the present default, and under the formats that the most layers would get."""
         if not (ideal := solve_rows(table.rows, objective)):
             return []
-        pairs = zip(table.rows, ideal, strict=True)
-        common = Counter(move.weight_key for row, move in pairs if row.follows_default and move.weight_key)
         plans = []
-        for key in (None, *(key for key, _ in common.most_common(2))):
+        for key in (None, *_commonest_formats(table.rows, ideal)):
             rows = self._under(table, key)
             if rows and (moves := Shortener(rows, objective).moves()):
                 plans.append(self._plan(table, key, rows, moves, float_db))
@@ -210,6 +235,11 @@ def _least_loss(most_bytes: float, reference: float, float_db: float) -> Objecti
     """Near `reference`, a loss in dB is linear in the moves' losses."""
     scale = _DB_PER_PART / max(reference, _LEAST_LOSS)
     return Objective(lambda x: (x.bytes, scale * x.loss + penalty_db(x, float_db)), most_bytes, 0.05, 0.1)
+
+
+def _commonest_formats(rows: Sequence[Row], moves: Sequence[Move]) -> list[str]:
+    keys = (move.weight_key for row, move in zip(rows, moves, strict=True) if row.follows_default)
+    return [key for key, _ in Counter(filter(None, keys)).most_common(2)]
 
 
 def _is_plain(table: Table) -> bool:

@@ -7,6 +7,7 @@ from pathlib import PurePath
 from typing import Literal
 
 from qdqlint.report.calibration import Calibration
+from qdqlint.report.cross_terms import CrossTerms
 from qdqlint.report.fingerprint import Fingerprint
 from qdqlint.report.history import History
 from qdqlint.report.inventory import Inventory
@@ -108,6 +109,7 @@ class Conversion:
     inventory: Inventory = field(default_factory=Inventory)
     samples: tuple[Sample, ...] = ()
     """Of all batches that the output was compared on, which may be more than the headline's."""
+    cross_terms: CrossTerms | None = None
 
     @property
     def name(self) -> str:

@@ -13,7 +13,7 @@ from qdqlint.report.serialization import plain_writer
 SCHEMA = 1
 _INTERNAL = (
     *("tree", "call_end", "override", "beaten_by", "call_orders", "distribution", "fingerprint"),
-    *("formats", "ratios", "planning_losses", "input_group", "samples"),
+    *("formats", "ratios", "planning_losses", "input_group", "samples", "cross_terms"),
 )
 _strict = plain_writer(omitted=_INTERNAL, only_finite=True)
 

@@ -166,7 +166,12 @@ def _record_of(search: Search, index: int, results_at: float) -> SearchRecord:
         figures = each.conversion.weight_bytes, output.sqnr_db, search.is_met(each), each is best
         steps.append(SearchStep(config_title(each.fix, search.start), *figures, output.kl_divergence))
     return SearchRecord(
-        index, search.start.model, tuple(dict.fromkeys(steps)), search.goal.sqnr_db, results_at
+        index,
+        search.start.model,
+        tuple(dict.fromkeys(steps)),
+        search.goal.sqnr_db,
+        results_at,
+        search.goal.kl,
     )
 
 

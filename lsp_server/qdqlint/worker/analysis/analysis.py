@@ -31,6 +31,7 @@ from qdqlint.worker.capture.batches import BatchStore, StoredBatch
 from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.capture.failures import UserCodeError
 from qdqlint.worker.capture.script import load_function
+from qdqlint.worker.compare.cross_terms import cross_terms
 from qdqlint.worker.compare.measure import Measurement
 from qdqlint.worker.compare.model_pair import ModelPair, PassHook
 from qdqlint.worker.compare.qat_stage import QatStage
@@ -391,8 +392,13 @@ class Analysis:
         notes = self.result.notes
         if calibration.is_truncated:
             notes += (f"Candidates are calibrated on the first {len(calibration)} batches only.",)
+        output, terms = self._measurement.output(), None
+        if output.loss == "squared-error" and self.ranks.size == 1:
+            terms = cross_terms(
+                models, layers, found.ladders, {x: self._added[x].load for x in sorted(self._planning)}
+            )
         self.result = dataclasses.replace(
-            self.result, layers=shadows.attach(self.result.layers, self._measurement.output()), notes=notes
+            self.result, layers=shadows.attach(layers, output), notes=notes, cross_terms=terms
         )
 
     def _loss(self, reference: torch.Tensor, candidate: torch.Tensor) -> float:
