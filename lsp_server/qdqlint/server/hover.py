@@ -194,4 +194,5 @@ def _candidates(layer: Layer) -> str:
         for each in ranked
     ]
     estimates = "output (estimate)", *["KL (estimate)"] * has_kl
-    return table(("candidate", "local SQNR", *estimates, "size", *["loss"] * has_loss), rows)
+    local = "local SQNR" + " (estimate)" * (not all(each.local_is_exact for each in ranked))
+    return table(("candidate", local, *estimates, "size", *["loss"] * has_loss), rows)

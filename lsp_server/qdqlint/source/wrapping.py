@@ -18,6 +18,8 @@ _IMPORT = re.compile(r"(\s*from \S+ import )([^(*]+)")
 
 
 def wrapped(edit: FileEdit) -> FileEdit:
+    if not _may_be_too_long(edit):  # Which spares the editor a pass over a large file for each offer.
+        return edit
     before, after = edit.source, Source(edit.after)
     own = set(before.lines)
     touched = (len(before.line(each.span.start.line)) for each in edit.edits if "\n" not in each.text)
@@ -35,6 +37,21 @@ def wrapped(edit: FileEdit) -> FileEdit:
         # A line is read by itself, so it may turn out to be part of a string or of a tuple without brackets.
         after = broken if broken.meaning == after.meaning else after
     return edit_between(edit.path, edit.before, after.text)
+
+
+def _may_be_too_long(edit: FileEdit) -> bool:
+    """Each line that the edit makes is at most an old one plus the longest lines that are put into it."""
+    lengths: dict[int, int] = {}
+    for each in edit.edits:
+        first, last = each.span.start.line, each.span.end.line
+        old = sum(len(edit.source.line(number)) for number in {first, last})
+        is_whole_lines = each.text.endswith("\n") and not (each.span.start.column or each.span.end.column)
+        longest = max(map(len, each.text.splitlines()), default=0)
+        if is_whole_lines and longest > WIDTH:
+            return True
+        if not is_whole_lines:
+            lengths[first] = lengths.get(first, old) + longest
+    return max(lengths.values(), default=0) > WIDTH
 
 
 @dataclass(frozen=True)

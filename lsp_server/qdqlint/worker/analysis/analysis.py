@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import math
 import time
@@ -12,14 +11,12 @@ from itertools import count as count_from
 from itertools import islice
 from typing import Any
 
-import torch
-
 from qdqlint.report import Conversion, Inputs, Layer
 from qdqlint.report.history import History
 from qdqlint.report.messages import MEASURES, Depth, MeasureSettings
 from qdqlint.report.size_limits import MOST_LAYERS
 from qdqlint.worker.analysis.batch_selection import BatchSelection, LazyBatches, own_share
-from qdqlint.worker.analysis.candidate_batches import chosen_seeds, is_large
+from qdqlint.worker.analysis.candidates import CandidateAnalysis
 from qdqlint.worker.analysis.compute_budget import ComputeBudget
 from qdqlint.worker.analysis.evidence import with_evidence
 from qdqlint.worker.analysis.holdout import marked_samples, planning_seeds
@@ -27,16 +24,15 @@ from qdqlint.worker.analysis.inventory import with_inventory
 from qdqlint.worker.analysis.output_cache import OutputCache
 from qdqlint.worker.analysis.random_inputs import is_noise, repeats_tokens
 from qdqlint.worker.analysis.script_outputs import ScriptOutputs
+from qdqlint.worker.analysis.user_functions import running_setting
 from qdqlint.worker.capture.batches import BatchStore, StoredBatch
 from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.capture.failures import UserCodeError
 from qdqlint.worker.capture.script import load_function
-from qdqlint.worker.compare.cross_terms import cross_terms
 from qdqlint.worker.compare.measure import Measurement
 from qdqlint.worker.compare.model_pair import ModelPair, PassHook
 from qdqlint.worker.compare.qat_stage import QatStage
 from qdqlint.worker.compare.rank_group import RankGroup, SingleRank
-from qdqlint.worker.compare.shadows import ShadowRun
 from qdqlint.worker.compare.tensors import Batch
 
 _JUDGED_FOR_NOISE = 4
@@ -150,7 +146,7 @@ class Analysis:
             self.finish()
 
     def _from_setting(self, function: str) -> Iterator[Batch]:
-        with _running_setting("inputs"):
+        with running_setting("inputs"):
             items = islice(load_function(function)(), self._measuring.batches or None)
             for index, item in enumerate(items):
                 batch = Batch.of(item).cloned()
@@ -354,7 +350,7 @@ class Analysis:
         if not self._measuring.metric:
             return
         self._progress("Evaluating the metric", None)
-        with _running_setting("metric"):
+        with running_setting("metric"):
             metric = load_function(self._measuring.metric)
             before, after = (float(metric(model)) for model in models())
         output = dataclasses.replace(self.result.output, float_metric=before, quantized_metric=after)
@@ -366,45 +362,9 @@ class Analysis:
             return
         if not self._inputs.batches or not self._measurement.takes("local"):
             return
-        custom: dict[str, Any] = {}
-        if self._measuring.candidates:
-            with _running_setting("candidates"):
-                custom = dict(load_function(self._measuring.candidates)())
-        models, calibration = self.captured.models, self.captured.calibration
-        with _running_setting("candidates") if custom else contextlib.nullcontext():
-            found = models.shadows(custom)
-        layers, loss = self.result.layers, self._loss if self._measuring.loss else None
-        seeds = set().union(*self.ranks.gather(list(self._added)))
-        if is_partial := not loss and is_large(layers, found):
-            seeds = chosen_seeds(layers, found, self._planning, seeds)
-        shadows = ShadowRun(models, found, loss, is_partial)
-        self._progress("Calibrating candidates", None)
-        shadows.calibrate(calibration if len(calibration) else self.batches)
-        own = [seed for seed in self._added if seed in seeds]
-        for index, seed in enumerate(own):
-            self._progress("Comparing candidates", index / len(own))
-            batch, plans = self._added[seed].load(), seed in self._planning
-            if self._measurement.can_probe_candidates:
-                shadows.add(batch, seed, self._inputs.batches, plans)
-            else:
-                shadows.add_without_probes(batch, seed, plans)
-        shadows.merge_ranks(self.ranks)
-        notes = self.result.notes
-        if calibration.is_truncated:
-            notes += (f"Candidates are calibrated on the first {len(calibration)} batches only.",)
-        output, terms = self._measurement.output(), None
-        if output.loss == "squared-error" and self.ranks.size == 1:
-            terms = cross_terms(
-                models, layers, found.ladders, {x: self._added[x].load for x in sorted(self._planning)}
-            )
-        self.result = dataclasses.replace(
-            self.result, layers=shadows.attach(layers, output), notes=notes, cross_terms=terms
-        )
-
-    def _loss(self, reference: torch.Tensor, candidate: torch.Tensor) -> float:
-        assert self._measuring.loss
-        with _running_setting("loss"):
-            return float(load_function(self._measuring.loss)(reference, candidate))
+        measured = self._measurement, self._added, self._planning
+        candidates = CandidateAnalysis(self.captured, self._measuring, *measured, self.ranks, self._progress)
+        self.result = candidates.added_to(self.result)
 
 
 def _seed_of(batch: StoredBatch) -> int:
@@ -433,11 +393,3 @@ def _without_scales(layer: Layer) -> Layer:
         input_qparams=tuple(map(bare, layer.input_qparams)),
         output_qparams=bare(layer.output_qparams),
     )
-
-
-@contextlib.contextmanager
-def _running_setting(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise UserCodeError(f"The `{name}` setting failed: {type(error).__name__}: {error}") from error

@@ -34,10 +34,8 @@ class _OtherWeight(PassHook):
     weight: Tensor
 
     def call(self, layer: int, output: Tensor, describe: Callable[[], Call]) -> Tensor:
-        if layer != self.layer or not (call := describe()).rerun:
-            return output
-        assert call.rerun
-        return call.rerun(call.inputs, self.weight)
+        call = describe() if layer == self.layer else None
+        return call.rerun(call.inputs, self.weight) if call and call.rerun else output
 
 
 @torch.no_grad()
@@ -47,7 +45,7 @@ def cross_terms(
     ladders: Mapping[int, Ladder],
     batches: Mapping[int, Callable[[], Batch]],
 ) -> CrossTerms | None:
-    """None unless the model is small, and rounds nothing but weights that have ladders. `batches` are by seed."""
+    """None unless the model is small, and rounds only weights that have ladders. `batches` are by seed."""
     quantized = [index for index, layer in enumerate(layers) if layer.quantized]
     if len(quantized) < 2 or not all(
         index in ladders and _is_weight_only(layers[index]) for index in quantized

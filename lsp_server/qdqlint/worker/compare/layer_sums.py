@@ -27,7 +27,7 @@ class LayerSums:
         self.weight_noise = 0.0
         """The error that the quantized weight alone leaves at the layer's output."""
         self.outputs = 0
-        self.fan_in = 0
+        self.fan_in = self.weight_count = 0
         self.input_peaks: list[float] = []
         self.sites: dict[Site, None] = {}
         """Those that it reads or is charged with, in order."""

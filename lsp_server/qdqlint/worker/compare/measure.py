@@ -196,7 +196,7 @@ class Measurement:
             squared, kl = (self._impacts[loss].energy(index, planning) for loss in get_args(Loss))
             return dataclasses.replace(
                 layer,
-                weight_count=sums.weight.count,
+                weight_count=sums.weight_count,
                 planning_losses=Losses(
                     None if alone is None else squared, None if divergence is None else kl
                 ),

@@ -49,6 +49,7 @@ class Totals:
         transfers.finish()
         for weight, error in zip(weights, errors, strict=True):
             self.layers[weight.site.layer].weight.merge(error)
+            self.layers[weight.site.layer].weight_count += error.count
             self.ranges[weight.site].noise += error.noise
 
     def ranges_of(self, site: Site) -> SiteRanges:

@@ -1,0 +1,78 @@
+"""Adds the candidates to a conversion whose layers have been measured."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from qdqlint.report import Conversion
+from qdqlint.report.messages import MeasureSettings
+from qdqlint.worker.analysis.batch_selection import LazyBatches
+from qdqlint.worker.analysis.candidate_batches import chosen_seeds, is_large
+from qdqlint.worker.analysis.user_functions import running_setting
+from qdqlint.worker.capture.batches import StoredBatch
+from qdqlint.worker.capture.conversion import CapturedConversion
+from qdqlint.worker.capture.script import load_function
+from qdqlint.worker.compare.cross_terms import cross_terms
+from qdqlint.worker.compare.measure import Measurement
+from qdqlint.worker.compare.model_pair import Shadows
+from qdqlint.worker.compare.rank_group import RankGroup
+from qdqlint.worker.compare.shadows import ShadowRun
+
+
+@dataclass(frozen=True)
+class CandidateAnalysis:
+    """All ranks must run it together. `batches` are this rank's, by seed."""
+
+    captured: CapturedConversion
+    measuring: MeasureSettings
+    measurement: Measurement
+    batches: Mapping[int, StoredBatch]
+    planning: frozenset[int]
+    ranks: RankGroup
+    progress: Callable[[str, float | None], None]
+
+    def added_to(self, result: Conversion) -> Conversion:
+        models, calibration, found = self.captured.models, self.captured.calibration, self._shadows()
+        loss = self._loss if self.measuring.loss else None
+        seeds = set().union(*self.ranks.gather(list(self.batches)))
+        if is_partial := not loss and is_large(result.layers, found):
+            seeds = chosen_seeds(result.layers, found, self.planning, seeds)
+        shadows = ShadowRun(models, found, loss, is_partial)
+        self.progress("Calibrating candidates", None)
+        shadows.calibrate(calibration if len(calibration) else LazyBatches(list(self.batches.values())))
+        own = [seed for seed in self.batches if seed in seeds]
+        for index, seed in enumerate(own):
+            self.progress("Comparing candidates", index / len(own))
+            batch, plans = self.batches[seed].load(), seed in self.planning
+            if self.measurement.can_probe_candidates:
+                shadows.add(batch, seed, result.inputs.batches, plans)
+            else:
+                shadows.add_without_probes(batch, seed, plans)
+        shadows.merge_ranks(self.ranks)
+        notes, output, terms = result.notes, self.measurement.output(), None
+        if calibration.is_truncated:
+            notes += (f"Candidates are calibrated on the first {len(calibration)} batches only.",)
+        if output.loss == "squared-error" and self.ranks.size == 1:
+            planned = {seed: self.batches[seed].load for seed in sorted(self.planning)}
+            terms = cross_terms(models, result.layers, found.ladders, planned)
+        layers = shadows.attach(result.layers, output)
+        return dataclasses.replace(result, layers=layers, notes=notes, cross_terms=terms)
+
+    def _shadows(self) -> Shadows:
+        custom: dict[str, Any] = {}
+        if self.measuring.candidates:
+            with running_setting("candidates"):
+                custom = dict(load_function(self.measuring.candidates)())
+        with running_setting("candidates") if custom else contextlib.nullcontext():
+            return self.captured.models.shadows(custom)
+
+    def _loss(self, reference: Tensor, candidate: Tensor) -> float:
+        assert self.measuring.loss
+        with running_setting("loss"):
+            return float(load_function(self.measuring.loss)(reference, candidate))
