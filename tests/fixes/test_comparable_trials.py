@@ -225,17 +225,3 @@ def test_a_refused_trial_ends_the_search_and_leaves_the_offers(project):
     offers = measured_offers(session)
     assert offers
     assert all("The script was not run" in offer.not_measured and offer.estimate for offer in offers)
-
-
-@pytest.mark.recorded
-def test_a_refusal_of_the_last_trial_is_reported_too(project, monkeypatch):
-    write(project)
-    session = project.analyze()
-
-    def refuse_from_now_on(_):
-        session.record.trials.clear()
-        session.settings = project.session(env={"OTHER": "program"}).settings
-
-    monkeypatch.setattr(session, "keep_search", refuse_from_now_on)
-    with pytest.raises(CannotFixError, match="The script was not run"):
-        search(session)

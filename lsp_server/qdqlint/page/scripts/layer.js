@@ -52,6 +52,6 @@ function candidates(layer, run) {
   ];
   return [
     Object.assign(plainTable(["Qconfig", "Local", "Output", ...ifKl("KL"), "Size"], rows), { id: "candidates" }),
-    remark("A candidate's output is an estimate. Fixes are measured by running the edited script."),
+    remark("A candidate's output is an estimate, as is its local figure in a large model. Only fixes are measured."),
   ];
 }
