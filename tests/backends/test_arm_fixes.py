@@ -81,7 +81,8 @@ def test_a_fix_is_one_override_that_replaces_the_one_before(name, keys, override
 
 
 def test_16_bits_everywhere_replace_the_global_config():
-    assert f".set_global({A16}(is_per_channel=False))" in edited(SetConfig(0, everywhere=("int16",)))
+    text = edited(SetConfig(0, everywhere=("int16",)))
+    assert f".set_global(\n    {A16}(is_per_channel=False)\n)" in text
 
 
 def test_the_legacy_quantizer_gets_no_node_finder():

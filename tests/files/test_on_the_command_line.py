@@ -109,7 +109,8 @@ def test_fix_and_its_patch_only_add_to_an_awkward_file(project, qdqlint, linked)
     assert qdqlint("fix", "quantize.py", "--target-sqnr", "25")[0] == 0
     after = linked.read_bytes()
     assert after == patched != before
-    assert re.sub(rb"\t.*\.qconfig = .*\n|\w+_qconfig, ", b"", after) == before
+    changed = [line for line in before.split(b"\r\n") if line not in after.split(b"\r\n")]
+    assert all(b"torch.ao.quantization import" in line or b"quantize_dynamic(" in line for line in changed)
     assert after.count(b"\n") == after.count(b"\r\n")
     assert (project.root / "quantize.py").is_symlink()
     assert stat.S_IMODE(linked.stat().st_mode) == 0o750

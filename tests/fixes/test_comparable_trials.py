@@ -211,7 +211,7 @@ def test_a_script_that_fails_in_any_second_run_ends_the_search_at_once(project):
     )
     with pytest.raises(CannotFixError, match=r"done") as raised:
         fixer.search()
-    assert len(steps) == 1
+    assert {message.partition(":")[0] for message, _ in steps} == {"Planning", "Trial 1"}
     assert raised.value.location.line == 10
 
 

@@ -130,7 +130,12 @@ def test_a_planted_fault_is_found_and_its_fix_keeps_the_promise(project):
 
     before = project.printed_sqnr()
     offers = Offers(session, DiagnosisView(Diagnosis(report_of(session), session.settings), on_disk))
-    offers.measure(offers.for_layer(0, layer)[:1], RunCallbacks())
+    own = next(
+        each
+        for each in offers.for_layer(0, layer)
+        if list(each.fix.layers) == ["middle"] and not each.fix.everywhere
+    )
+    offers.measure([own], RunCallbacks())
     best = next(each for each in offers.for_layer(0, layer) if each.measured)
     project.write("quantize.py", best.edits[0].after)
     session = project.analyze()

@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 
@@ -115,7 +116,7 @@ def test_a_size_below_every_plan_is_out_of_reach(project, fix):
 
 
 def test_no_layer_goes_to_float_without_a_word(project, fix):
-    project.copy("fused_convs")
+    project.write("quantize.py", Path(__file__).with_name("fused_convs.py").read_text())
     now_db = project.run().output.sqnr_db
 
     _, result = fix("--target-sqnr", str(now_db + 4))

@@ -14,6 +14,8 @@ from qdqlint.report import Report
 from qdqlint.report.figures import noise_ratio, sqnr_db
 
 _CHOICES = 3
+_MOST_LAYERS = 1000
+"""A larger model is offered only changes of the default, since its exceptions take seconds to plan."""
 _DOUBTED_GAIN = 0.25
 """Each choice in a longer edit also picks up the estimates' noise, so this part of its gain is doubted."""
 _POOR_KL = 0.05
@@ -52,7 +54,11 @@ def model_fixes(report: Report, index: int, threshold_db: float) -> ModelFixes:
         gain = 1 - noise_ratio(forecast.quality_db(plan) - present_db)
         return EstimatedEffect(fix, gain, plan.bytes - present_bytes, penalty_db(plan))
 
-    free = reaching(present_db + WORTH_SHOWING_DB, planner.within_size(most_bytes))
+    if len(conversion.layers) > _MOST_LAYERS:
+        fitting = [plan for plan in planner.global_plans if plan.bytes <= most_bytes]
+    else:
+        fitting = planner.within_size(most_bytes)
+    free = reaching(present_db + WORTH_SHOWING_DB, fitting)
     if any(not x.float_share for x in reaching(enough_db, free)):
         free = [x for x in free if not x.float_share]
     worthwhile = (x for x in free if forecast.quality_db(x) - x.penalty_db > present_db)

@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import groupby, product
 
 from qdqlint.report import Conversion
@@ -47,13 +48,19 @@ def module_names(conversion: Conversion) -> set[str]:
 
 def patterns_of(names: Iterable[str], among: Collection[str] = ()) -> list[NamePattern]:
     """In the order of the names. Without `among`, all names of the model, every index is listed."""
+    return [_widened(part, among) for each in _all_merged(tuple(names)) for part in _short(each, among)]
+
+
+@lru_cache(maxsize=8)
+def _all_merged(names: tuple[str, ...]) -> Sequence[_Parts]:
+    """A fix's title and its edit ask for the same names."""
     found: list[_Parts] = [tuple((part,) for part in name.split(".")) for name in dict.fromkeys(names)]
     places = range(max(map(len, found), default=0))
     # The same place in each block first, then neighbours such as q, k and v.
     for are_indices in (True, False):
         for place in reversed(places):
             found = _merged(found, place, are_indices)
-    return [_widened(part, among) for each in found for part in _short(each, among)]
+    return found
 
 
 def _merged(patterns: Sequence[_Parts], place: int, are_indices: bool) -> list[_Parts]:

@@ -57,19 +57,24 @@ class Planner:
     def ban(self, bans: Iterable[Ban]) -> None:
         """Rules out what could not be written, or did not do in a trial what it should."""
         self._bans.update(bans)
-        vars(self).pop("_tables", None)
-        vars(self).pop("global_plans", None)
+        for name in ("_plain_tables", "_tables", "global_plans"):
+            vars(self).pop(name, None)
 
     @cached_property
-    def _tables(self) -> list[Table]:
-        """Each also comes without exceptions for activations, whose estimates are the least sure."""
+    def _plain_tables(self) -> list[Table]:
+        """Without exceptions for activations, whose estimates are the least sure."""
         builder = self._builder
         losses = {key: builder.default_loss(key) for key in builder.default_activation_keys()}
         promising = (key for key, loss in losses.items() if loss < 1 and (None, key) not in self._bans)
+        keys = None, *sorted(promising, key=losses.__getitem__)[:_ACTIVATION_DEFAULTS]
+        return [builder.table(key, self._bans, mixes_activations=False) for key in keys]
+
+    @cached_property
+    def _tables(self) -> list[Table]:
+        """Each plain one, and after it the one that has all moves."""
         tables = []
-        for key in (None, *sorted(promising, key=losses.__getitem__)[:_ACTIVATION_DEFAULTS]):
-            whole = builder.table(key, self._bans)
-            plain = _restricted(whole, lambda move: not move.changes_activations)
+        for plain in self._plain_tables:
+            whole = self._builder.table(plain.activation_key, self._bans, mixes_activations=True)
             tables += [plain] if plain == whole else [plain, whole]
         return tables
 
@@ -77,7 +82,7 @@ class Planner:
     def global_plans(self) -> list[Plan]:
         """Every change of the default alone."""
         plans = []
-        for table in filter(_is_plain, self._tables):
+        for table in self._plain_tables:
             moves = (move for row in table.rows if row.follows_default for move in row.moves)
             for key in (None, *sorted({move.weight_key for move in moves if move.weight_key})):
                 if rows := self._under(table, key):
@@ -248,8 +253,3 @@ def _is_plain(table: Table) -> bool:
 
 def _exceptions(table: Table) -> Iterator[Move]:
     return (move for row in table.rows for move in row.moves[1:])
-
-
-def _restricted(table: Table, is_kept: Callable[[Move], bool]) -> Table:
-    rows = (replace(row, moves=(row.moves[0], *filter(is_kept, row.moves[1:]))) for row in table.rows)
-    return replace(table, rows=tuple(rows))

@@ -69,11 +69,11 @@ class TableBuilder:
             self._default_move(each, activation_key, ends_static).loss for each in self._layers.values()
         )
 
-    def table(self, activation_key: str | None, bans: Collection[Ban]) -> Table:
+    def table(self, activation_key: str | None, bans: Collection[Ban], mixes_activations: bool) -> Table:
+        """Without `mixes_activations`, an exception can only choose a format for the weight."""
         ends_static = self._ends_static(activation_key)
-        return Table(
-            activation_key, tuple(self._row(x, activation_key, ends_static, bans) for x in self._groups)
-        )
+        rows = (self._row(x, activation_key, ends_static, bans, mixes_activations) for x in self._groups)
+        return Table(activation_key, tuple(rows))
 
     def _follows_default(self, layer: Layer) -> bool:
         if not layer.quantized or layer.override is None:
@@ -85,11 +85,16 @@ class TableBuilder:
         found = [each for name in self.followers if key and (each := self._layers[name].candidates.get(key))]
         return bool(found) and all(map(ends_static_activations, found))
 
-    def _row(self, group: list[LayerMoves], key: str | None, ends_static: bool, bans: Collection[Ban]) -> Row:
+    def _row(
+        self, group: list[LayerMoves], key: str | None, ends_static: bool, bans: Collection[Ban], mixes: bool
+    ) -> Row:
         defaults = [self._default_move(each, key, ends_static) for each in group]
         others: list[dict[Keys, Move]] = []
         for each, default in zip(group, defaults, strict=True):
-            moves = self._other_moves(each, key, default, ends_static)
+            is_fixed = default.activation_key == FLOAT or (ends_static and not each.layer.weight_qparams)
+            moves = [] if is_fixed else list(self._weight_moves(each, default.activation_key))
+            if mixes and not is_fixed:
+                moves += self._activation_moves(each, key, ends_static)
             allowed = (x for x in moves if not any((each.layer.fqn, own) in bans for own in x.keys))
             others.append({move.keys: move for move in allowed})
         first = reduce(Move.beside, defaults)
@@ -121,17 +126,14 @@ class TableBuilder:
         falls = ends_static and not self._library.is_whole_config(key) and FLOAT in each.candidates
         return (each.move(FLOAT) if falls else None) or each.present
 
-    def _other_moves(
-        self, each: LayerMoves, key: str | None, default: Move, ends_static: bool
-    ) -> Iterator[Move]:
-        if default.activation_key == FLOAT or (ends_static and not each.layer.weight_qparams):
-            return
-        inherited = default.activation_key
+    def _weight_moves(self, each: LayerMoves, inherited: str | None) -> Iterator[Move]:
         if inherited is None or self._library.is_whole_config(inherited):
             yield from each.weight_moves(None)
         elif each.combines(inherited):
             moves = each.weight_moves(inherited)
             yield from (replace(move, changes_activations=False) for move in moves)
+
+    def _activation_moves(self, each: LayerMoves, key: str | None, ends_static: bool) -> Iterator[Move]:
         for own in each.activation_keys:
             # A kernel saturates by the range of its input, which only the default can change.
             if own in (key, REDUCE_RANGE) or (ends_static and own != FLOAT):

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 from qdqlint.source.edits import EditableFile, FileEdit, edit_between
-from qdqlint.source.text import Source, parsed
+from qdqlint.source.text import Source
 
 WIDTH = 100
 _WIDEST = 120
@@ -25,7 +27,7 @@ def wrapped(edit: FileEdit) -> FileEdit:
     touched = (len(before.line(each.span.start.line)) for each in edit.edits if "\n" not in each.text)
     width = max(WIDTH, min(_WIDEST, max(map(len, own))), *touched)
     long = [number for number, line in enumerate(after.lines, 1) if len(line) > width and line not in own]
-    if not long or not after.tree:
+    if not long:
         return edit
     breaker = _Breaker(EditableFile(edit.path, before).unit)
     for number in reversed(long):
@@ -33,10 +35,22 @@ def wrapped(edit: FileEdit) -> FileEdit:
         start, end = after.offset(span.start), after.offset(after.code_end(number))
         lines = breaker.lines(after.indent(number), after.text[start:end], must_break=True)
         text = after.newline(number).join(lines).removeprefix(after.indent(number))
-        broken = parsed(after.text[:start] + text + after.text[end:])
-        # A line is read by itself, so it may turn out to be part of a string or of a tuple without brackets.
-        after = broken if broken.meaning == after.meaning else after
+        broken = Source(after.text[:start] + text + after.text[end:])
+        if _means_the_same(after, broken, (after.text[start:end], text)):
+            after = broken
     return edit_between(edit.path, edit.before, after.text)
+
+
+def _means_the_same(before: Source, after: Source, codes: tuple[str, str]) -> bool:
+    """A line is read by itself, so it may turn out to be part of a string or of a tuple without brackets.
+
+    Most lines are a statement, an item or a chained call, which spares the parsing of the whole file.
+    """
+    for form in ("{}", "[{}]", "{{{}}}", "(x{})"):
+        with contextlib.suppress(SyntaxError):
+            old, new = (ast.dump(ast.parse(form.format(code))) for code in codes)
+            return old == new
+    return bool(before.tree) and before.meaning == after.meaning
 
 
 def _may_be_too_long(edit: FileEdit) -> bool:

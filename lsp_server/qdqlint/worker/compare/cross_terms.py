@@ -60,7 +60,7 @@ def cross_terms(
     def outputs(hook: PassHook) -> Tensor:
         found = (float_pass(models, batch, seed, hook, gradients=False).values() for seed, batch in chosen)
         parts = [each.flatten()[:: each.numel() // _MOST_VALUES + 1] for each in chain.from_iterable(found)]
-        return torch.cat([part.float() for part in parts]) if parts else torch.zeros(0)
+        return torch.cat([part.float() for part in parts]) if parts else torch.zeros(0, device="cpu")
 
     reference = outputs(PassHook())
     results = [outputs(_OtherWeight(index, each)) for index in quantized for each in _weights(ladders[index])]

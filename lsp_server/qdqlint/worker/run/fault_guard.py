@@ -57,8 +57,10 @@ class FaultGuard:
                     message = f"A signal handler raised while qdqlint was measuring: {cause.message}"
                     self.failure = dataclasses.replace(cause, message=message)
                     raise
-                self.failure = blame.own_error(error)
-                print_to_stderr(self.failure.traceback)
+                fault, first = blame.own_error(error), self.failure
+                print_to_stderr(fault.traceback)
+                # Later faults may follow from the first. A copy still shows that something failed just now.
+                self.failure = dataclasses.replace(first) if first and first.kind == "internal" else fault
             finally:
                 self.time_s += time.monotonic() - started_at
 
