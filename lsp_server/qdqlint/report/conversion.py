@@ -15,6 +15,7 @@ from qdqlint.report.layer import Layer
 from qdqlint.report.location import Location
 from qdqlint.report.lowering import Lowering
 from qdqlint.report.output import Output
+from qdqlint.report.repairs import Repairs
 from qdqlint.report.sample import Sample
 
 Scope = Literal["global", "name", "regex", "type", "operator", "nodes", "filter"]
@@ -110,6 +111,7 @@ class Conversion:
     samples: tuple[Sample, ...] = ()
     """Of all batches that the output was compared on, which may be more than the headline's."""
     cross_terms: CrossTerms | None = None
+    repairs: Repairs = field(default_factory=Repairs)
 
     @property
     def name(self) -> str:

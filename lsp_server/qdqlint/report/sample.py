@@ -19,3 +19,7 @@ class Sample:
     """KL, summed over the predictions of a language model."""
     is_held_back: bool = False
     """Whether no plan is chosen on it."""
+    is_fitted: bool = False
+    """Whether a repair was fitted to it."""
+    place: tuple[int, int] = (0, 0)
+    """The seed of its batch and its first row, by which another run finds the same sample."""

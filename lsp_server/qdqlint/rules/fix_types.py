@@ -17,7 +17,7 @@ Keys = tuple[str, ...]
 
 @dataclass(frozen=True, slots=True)
 class SetConfig:
-    """Gives some layers another qconfig, or changes the global one."""
+    """Gives some layers another qconfig, or changes the global one. It may also repair the result."""
 
     conversion_index: int
     layers: Mapping[str, Keys] = field(default_factory=dict)
@@ -25,16 +25,19 @@ class SetConfig:
     """Applied to the global config, before any layer's own keys."""
     positions: Mapping[str, int] = field(default_factory=dict, compare=False, repr=False)
     """Where to look first for each of `layers` among the conversion's, which may be thousands."""
+    repairs: Keys = ()
+    """The keys of the repairs that the script is to make, in place of any that it has."""
 
     def __hash__(self) -> int:
-        return hash((frozenset(self.layers.items()), self.everywhere))
+        return hash((frozenset(self.layers.items()), self.everywhere, self.repairs))
 
     def then(self, other: SetConfig) -> SetConfig:
         """Both fixes as one."""
         layers = dict(self.layers)
         for name, keys in other.layers.items():
             layers[name] = keys if FLOAT in keys else _joined(layers.get(name, ()), keys)
-        return SetConfig(self.conversion_index, layers, _joined(self.everywhere, other.everywhere))
+        everywhere = _joined(self.everywhere, other.everywhere)
+        return SetConfig(self.conversion_index, layers, everywhere, repairs=other.repairs or self.repairs)
 
 
 def _joined(first: Keys, second: Keys) -> Keys:

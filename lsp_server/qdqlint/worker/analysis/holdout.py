@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 from qdqlint.report.sample import Sample
@@ -27,9 +28,11 @@ def marked_samples(
     unused = {seed for seed in by_seed if seed not in planning}
     held_back = unused.difference(calibrated) or unused
     samples = [
-        dataclasses.replace(sample, is_held_back=seed in held_back)
+        dataclasses.replace(sample, is_held_back=seed in held_back, place=(seed, row))
         for seed in sorted(by_seed)
-        for sample in by_seed[seed]
+        for sample, row in zip(
+            by_seed[seed], accumulate((x.rows for x in by_seed[seed]), initial=0), strict=False
+        )
     ]
     width = len(samples) // _MOST_SAMPLES + 1
     parts = ([each for each in samples if each.is_held_back == flag] for flag in (False, True))
@@ -39,6 +42,6 @@ def marked_samples(
 
 
 def _joined(samples: Sequence[Sample]) -> Sample:
-    names = (each.name for each in dataclasses.fields(Sample) if each.name != "is_held_back")
+    names = "rows", "signal", "noise", "predictions", "agreeing", "divergence"
     sums: dict[str, Any] = {name: sum(getattr(each, name) for each in samples) for name in names}
     return dataclasses.replace(samples[0], **sums)
