@@ -39,6 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--allow-float", action="store_true", help="accept a plan that returns nearly all weights to float"
     )
+    parser.add_argument("--no-repairs", action="store_true", help="change only the config, which is quicker")
     parser.add_argument("--diff", action="store_true", help="print the edit instead of writing it")
     parser.add_argument(
         "--verify-to-end", action="store_true", help="run the whole edited script before the edit is written"
@@ -82,7 +83,9 @@ def _search(options: argparse.Namespace) -> FixResult:
         try:
             with running.progress_bar() as callbacks:
                 bring_up_to_date(session, callbacks, anew=options.no_cache)
-                goal = goal_of(session.settings, *targets, max_size, options.allow_float)
+                goal = goal_of(
+                    session.settings, *targets, max_size, options.allow_float, not options.no_repairs
+                )
                 result = (fixer := Fixer(session, goal, callbacks)).search()
                 if options.verify_to_end and result.reached and result.edits:
                     fixer.verify_to_end()

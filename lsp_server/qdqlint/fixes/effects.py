@@ -9,6 +9,8 @@ from qdqlint.fixes import lowering_effects
 from qdqlint.fixes.controls import breakage
 from qdqlint.fixes.estimates import HELPS_DB, EstimatedEffect
 from qdqlint.fixes.plans import float_changes
+from qdqlint.planner.forecast import unfitted_pair
+from qdqlint.planner.intervals import kl_interval, sqnr_interval
 from qdqlint.report import Candidate, Conversion, Layer, Output, Report
 from qdqlint.report.layer import FLOAT
 from qdqlint.rules.fix_types import Fix, SetConfig
@@ -42,6 +44,17 @@ def loss_change(before: Output, after: Output) -> str:
     if before.loss != "kl" or before.kl_divergence is None or after.kl_divergence is None:
         return output
     return f"KL {number(before.kl_divergence)} → {number(after.kl_divergence)}, {output}"
+
+
+def unfitted_change(before: Conversion, after: Conversion) -> str | None:
+    """Such as "KL 0.31 → 0.15". None unless `after` has repairs."""
+    if not (pair := unfitted_pair(before, after)):
+        return None
+    is_kl = before.output.loss == "kl"
+    old, new = (kl_interval(each) if is_kl else sqnr_interval(each) for each in pair)
+    if not (old and new):
+        return None
+    return f"KL {number(old.value)} → {number(new.value)}" if is_kl else output_change(old.value, new.value)
 
 
 def describe_estimate(estimate: EstimatedEffect, report: Report) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from qdqlint.fixes.dialects.registry import dialect_of
-from qdqlint.planner.moves import Library, is_float
+from qdqlint.planner.moves import Freedom, Library, is_float
 from qdqlint.planner.plan import Plan
 from qdqlint.planner.planner import Planner
 from qdqlint.report import Conversion, Report
@@ -13,7 +13,7 @@ from qdqlint.report.output import Loss
 from qdqlint.rules.fix_types import SetConfig
 
 
-def planner_for(report: Report, index: int, loss: Loss, may_shrink: bool = False) -> Planner:
+def planner_for(report: Report, index: int, loss: Loss, freedom: Freedom | None = None) -> Planner:
     conversion = report.conversions[index]
     dialect = dialect_of(conversion)
     is_lowered = any(each.run == index and each.backend == "XNNPACK" for each in report.lowerings)
@@ -21,11 +21,11 @@ def planner_for(report: Report, index: int, loss: Loss, may_shrink: bool = False
         lambda key: not dialect or dialect.is_whole_config(key, conversion),
         is_lowered or any(each.dialect == "xnnpack" for each in conversion.overrides),
     )
-    return Planner(conversion, loss, library, may_shrink)
+    return Planner(conversion, loss, library, freedom or Freedom())
 
 
 def fix_of(plan: Plan, index: int) -> SetConfig:
-    return SetConfig(index, plan.exceptions, plan.default)
+    return SetConfig(index, plan.exceptions, plan.default, repairs=plan.repairs)
 
 
 @dataclass(frozen=True)

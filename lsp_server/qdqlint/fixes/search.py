@@ -10,11 +10,12 @@ from typing import Protocol
 from qdqlint.fixes.effects import lost_slices, unmet_promise
 from qdqlint.fixes.estimates import HELPS_DB, Estimator
 from qdqlint.fixes.plans import fix_of, float_changes, planner_for
-from qdqlint.planner.forecast import Forecast, quality_db
+from qdqlint.planner.forecast import Forecast, judged_db
 from qdqlint.planner.goal import Goal
-from qdqlint.planner.moves import weight_count
+from qdqlint.planner.moves import Freedom, weight_count
 from qdqlint.planner.plan import PLAIN, Plan
 from qdqlint.planner.planner import MOST_FLOAT_SHARE, SIZE_DB, free_bytes
+from qdqlint.planner.repairs import REPAIR_DB, without_repairs
 from qdqlint.report import Conversion, Report
 from qdqlint.report.layer import FLOAT
 from qdqlint.report.messages import Depth
@@ -22,6 +23,7 @@ from qdqlint.rules.fix_types import SetConfig
 from qdqlint.rules.wording import listed
 
 MOST_TRIALS = 6
+_MOST_REPAIR_TRIALS = 3
 _MARGIN_DB = 0.3
 """A plan aims this far above a target, since its estimate is not exact and other inputs differ."""
 _WORTH_A_TRIAL_DB = 0.3
@@ -74,14 +76,17 @@ class Search:
         self._loss = goal.loss(self.start)
         self._most_bytes = goal.most_bytes(self.start)
         self._largest_miss_db = 0.0
+        self._failed_repairs: set[tuple[str, ...]] = set()
         self._plan_from(self.outcomes[0])
 
     def _plan_from(self, base: Outcome) -> None:
         self._base = base
-        may_shrink = self._most_bytes < base.conversion.weight_bytes
-        self.planner = planner_for(base.report, base.fix.conversion_index, self._loss, may_shrink)
+        freedom = Freedom(self._most_bytes < base.conversion.weight_bytes, may_slow=not self.goal.keeps_speed)
+        self.planner = planner_for(base.report, base.fix.conversion_index, self._loss, freedom)
         self.forecast = Forecast(base.conversion, self._loss)
-        self._tried: set[Plan] = set()
+        self._no_plan = Plan(bytes=base.conversion.weight_bytes)
+        self._tried = {self._no_plan}
+        self._outcomes_by_plan = {self._no_plan: base}
 
     def run(self) -> None:
         if not self.goal.has_target:
@@ -111,7 +116,10 @@ class Search:
         real = [each for each in self.outcomes if self._is_real(each.float_share)]
         excess = [max(0.0, each.conversion.weight_bytes - self._most_bytes) for each in real]
         nearest = (each for each, over in zip(real, excess, strict=True) if over == min(excess))
-        return max(nearest, key=lambda each: quality_db(each.conversion, self._loss))
+        return max(nearest, key=lambda each: self._quality_db(each.conversion))
+
+    def _quality_db(self, result: Conversion) -> float:
+        return judged_db(result, self.start, self._loss)
 
     def _is_real(self, float_share: float) -> bool:
         return self.goal.allows_float or float_share <= MOST_FLOAT_SHARE
@@ -121,7 +129,7 @@ class Search:
         plans = self.planner.within_size(most_bytes)
         while self._trials_left and (untried := self._untried(plans)):
             plan = max(untried, key=self._estimated_merit_db)
-            fitting = [self._merit_db(x) for x in self.outcomes if x.conversion.weight_bytes <= most_bytes]
+            fitting = map(self._merit_db, self._fitting(most_bytes))
             least_gain_db = _WORTH_A_TRIAL_DB * (len(self.outcomes) > 1)
             if self._estimated_merit_db(plan) < max(fitting, default=-math.inf) + least_gain_db:
                 break
@@ -131,16 +139,51 @@ class Search:
                 plans = self.planner.within_size(min(most_bytes, plan.bytes) - excess)
             elif self.goal.has_target and self.is_met(outcome):
                 self._reach_target()
-                break
+                return
+        self._repair(most_bytes)
+
+    def _repair(self, most_bytes: float) -> None:
+        """Tries repairs on the best formats. Fewer of them are tried only where all together disappoint."""
+        fitting = [x for x in self._outcomes_by_plan.items() if x[1].conversion.weight_bytes <= most_bytes]
+        formats = [(plan, outcome) for plan, outcome in fitting if not plan.repairs]
+        if not formats or (self.goal.has_target and self.is_met(self.best())):
+            return
+        plan, plain = max(formats, key=lambda each: self._merit_db(each[1]))
+        self._trials_left = _MOST_REPAIR_TRIALS
+        for variant in self._untried(self._repaired([plan])):
+            bar_db = max(self._merit_db(outcome) for outcome in self._fitting(most_bytes))
+            promised_db = self.forecast.repair_gain_db(variant) - REPAIR_DB
+            if self._trials_left and self._merit_db(plain) + promised_db > bar_db + _WORTH_A_TRIAL_DB:
+                outcome = self._try(variant)
+                if outcome and self._merit_db(outcome) > self._merit_db(plain) + promised_db / 2:
+                    break
+
+    def _fitting(self, most_bytes: float) -> list[Outcome]:
+        return [each for each in self.outcomes if each.conversion.weight_bytes <= most_bytes]
+
+    def _repaired(self, plans: Iterable[Plan]) -> list[Plan]:
+        variants = (each for plan in plans for each in self.forecast.repairs.variants(plan))
+        return [
+            each for each in variants if each.repairs not in self._failed_repairs
+        ] * self.goal.allows_repairs
+
+    def _plans_reaching(self, wanted_db: float) -> list[Plan]:
+        """Repairs let smaller formats do."""
+
+        def within(least_db: float) -> list[Plan]:
+            return self.planner.within_loss(lambda family: self.forecast.loss_for(least_db, family))
+
+        free = [self._no_plan, *self.planner.within_size(min(self._most_bytes, free_bytes(self.start)))]
+        plans = [*within(wanted_db), *free, *self._repaired(free)]
+        if gain_db := max(map(self.forecast.repair_gain_db, self._repaired(plans[:1])), default=0.0):
+            plans += self._repaired(within(wanted_db - gain_db))
+        return [plan for plan in self._untried(plans) if self.forecast.quality_db(plan) >= wanted_db - 0.01]
 
     def _reach_target(self) -> None:
         """Tries the cheapest plan that should do, until one does and no much cheaper one is left."""
         misses = 0
         while self._trials_left:
-            wanted_db = self._wanted_db() + _MARGIN_DB * (1 + misses)
-            plans = self.planner.within_loss(lambda family: self.forecast.loss_for(wanted_db, family))  # noqa: B023
-            plans += self.planner.within_size(min(self._most_bytes, free_bytes(self.start)))
-            enough = [x for x in self._untried(plans) if self.forecast.quality_db(x) >= wanted_db - 0.01]
+            enough = self._plans_reaching(self._wanted_db() + _MARGIN_DB * (1 + misses))
             if not (fitting := [plan for plan in enough if plan.bytes <= self._most_bytes]):
                 break
             plan, best = min(fitting, key=self._estimated_cost_db), self.best()
@@ -149,12 +192,19 @@ class Search:
                 and self._estimated_cost_db(plan) > self._measured_cost_db(best) - _SMALLER_BY_DB
             ):
                 break
-            if (outcome := self._try(plan)) and not self.is_met(outcome):
+            # What repairs gain is known only beside a trial of the same formats without them.
+            if (
+                plan.repairs
+                and not self.forecast.knows_repairs(plan)
+                and without_repairs(plan) not in self._tried
+            ):
+                self._try(without_repairs(plan))
+            elif (outcome := self._try(plan)) and not self.is_met(outcome):
                 misses += 1
 
     def _wanted_db(self) -> float:
         """The quality at which the targets are met, as seen from the run that was nearest to them."""
-        pairs = [(self.goal.shortfall_db(run, self.runs), quality_db(run, self._loss)) for run in self.runs]
+        pairs = [(self.goal.shortfall_db(run, self.runs), self._quality_db(run)) for run in self.runs]
         shortfall_db, reached_db = min(pairs, key=lambda pair: abs(pair[0]))
         return max([reached_db + shortfall_db, *(reached for short, reached in pairs if short > 0)])
 
@@ -166,7 +216,7 @@ class Search:
     def _measure_again(self) -> bool:
         """Estimates say little about what is left once a plan has removed most of the loss."""
         best = self.best()
-        gain_db = quality_db(best.conversion, self._loss) - quality_db(self.start, self._loss)
+        gain_db = self._quality_db(best.conversion) - self._quality_db(self.start)
         is_in_reach = self.goal.shortfall_db(best.conversion, self.runs) < _RESTORED_DB
         if not (is_in_reach and gain_db > _FAR_OFF_DB and self._largest_miss_db > _FAR_OFF_DB / 2):
             return False
@@ -198,6 +248,8 @@ class Search:
         self._tried.add(plan)
         base, own = self._base, fix_of(plan, self._base.fix.conversion_index)
         fix = base.fix.then(own)
+        if plan.repairs:
+            return self._try_repairs(plan, fix)
         if not self._trials.can_write(fix):
             default_alone = base.fix.then(replace(own, layers={}))
             self._rule_out(plan, default=bool(plan.default) and not self._trials.can_write(default_alone))
@@ -206,17 +258,30 @@ class Search:
         if not (report := self._trials.run(fix, "output")):
             self._rule_out(self._riskiest_part(plan), default=not plan.exceptions)
             return None
-        result = report.conversions[fix.conversion_index]
-        if self._is_void(plan, fix, result):
+        if self._is_void(plan, fix, report.conversions[fix.conversion_index]):
             return None
+        return self._keep(plan, fix, report, corrects)
+
+    def _try_repairs(self, plan: Plan, fix: SetConfig) -> Outcome | None:
+        if self._trials.can_write(fix):
+            self._trials_left -= 1
+            report = self._trials.run(fix, "output")
+            if report and not self._is_void(plan, fix, report.conversions[fix.conversion_index]):
+                return self._keep(plan, fix, report)
+        self._failed_repairs.add(plan.repairs)
+        return None
+
+    def _keep(self, plan: Plan, fix: SetConfig, report: Report, corrects: bool = True) -> Outcome:
+        base, result = self._base, report.conversions[fix.conversion_index]
         returned = set(float_changes(fix, self.start, result).asked)
         counts = {layer.fqn: weight_count(layer) for layer in self.start.layers}
         share = sum(counts[name] for name in returned) / max(1, sum(counts.values()))
         off_the_backend = max(0, _not_delegated(report) - _not_delegated(self.outcomes[0].report))
         penalty_db = base.penalty_db + plan.penalty_db + _OFF_THE_BACKEND_DB * off_the_backend
         self.outcomes.append(Outcome(fix, report, penalty_db, share))
+        self._outcomes_by_plan[plan] = self.outcomes[-1]
         if corrects:
-            error_db = self.forecast.correct(plan, quality_db(result, self._loss))
+            error_db = self.forecast.correct(plan, self._quality_db(result))
             self._largest_miss_db = max(self._largest_miss_db, abs(error_db))
         return self.outcomes[-1]
 
@@ -260,7 +325,7 @@ class Search:
         """A fix has to gain a little to be worth making."""
         result, is_start = outcome.conversion, outcome is self.outcomes[0]
         wiped_db = _RESTORED_DB * bool(lost_slices(result))
-        return quality_db(result, self._loss) - outcome.penalty_db - wiped_db + HELPS_DB * is_start
+        return self._quality_db(result) - outcome.penalty_db - wiped_db + HELPS_DB * is_start
 
     def _estimated_merit_db(self, plan: Plan) -> float:
         wiped_db = _RESTORED_DB * all(map(lost_slices, self.runs))
@@ -286,7 +351,7 @@ class Search:
 
 
 def _is_plainest(plan: Plan) -> bool:
-    return plan.family == PLAIN and not plan.exceptions
+    return plan.family == PLAIN and bool(plan.default) and not plan.exceptions
 
 
 def _not_delegated(report: Report) -> int:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from qdqlint.fixes.effects import figures_changed, others_changed
+from qdqlint.fixes.effects import figures_changed, others_changed, unfitted_change
 from qdqlint.fixes.plans import float_changes
 from qdqlint.fixes.search import Outcome
 from qdqlint.planner.goal import Goal, agreement, held_back
@@ -125,6 +125,26 @@ def _float(outcome: Outcome, start: Conversion) -> str:
     parts += [f"{counted(len(ops), 'op')} without a weight ({listed(sorted(set(ops)))})"] * bool(ops)
     parts += [f"as before, {listed(kept)}"] * bool(kept)
     return f"Left in float: {'; '.join(parts) or 'no layer'}."
+
+
+def repairs(best: Outcome, outcomes: Sequence[Outcome], goal: Goal) -> Iterator[str]:
+    """What the repairs gained and cost, or why there are none."""
+    start, result = outcomes[0].conversion, best.conversion
+    if best.fix.repairs:
+        formats = replace(best.fix, repairs=())
+        plain = next((each.conversion for each in outcomes if each.fix == formats), None)
+        taken = (
+            f" add {result.repairs.applied_s:.1f} s to the script"
+            if result.repairs.applied_s
+            else " are made"
+        )
+        gain = plain and unfitted_change(plain, result)
+        yield f"The repairs{taken}." + (
+            f" On inputs that they were not fitted to, they give {gain}." if gain else ""
+        )
+    if start.repairs.limit and goal.allows_repairs:
+        which = "Other" if start.repairs.possible else "The"
+        yield f"{which} repairs were left out, since {start.repairs.limit}."
 
 
 def delegation(baseline: Report, result: Report, index: int) -> list[str]:

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import math
 
+from qdqlint.planner.intervals import kl_interval, sqnr_interval
+from qdqlint.planner.moves import Keys
 from qdqlint.planner.plan import Family, Plan
+from qdqlint.planner.repairs import RepairChooser, without_repairs
 from qdqlint.report import Conversion
 from qdqlint.report.figures import EXACT_DB, noise_ratio, sqnr_db
 from qdqlint.report.output import Loss
+from qdqlint.report.sample import Sample
 
 _MOST_INTERPLAY_DB = 4.0
 
@@ -18,6 +22,26 @@ def quality_db(conversion: Conversion, loss: Loss) -> float:
     if loss == "kl" and output.kl_divergence is not None:
         return sqnr_db(1, output.kl_divergence)
     return -EXACT_DB if output.sqnr_db is None else output.sqnr_db
+
+
+def unfitted_pair(start: Conversion, result: Conversion) -> tuple[list[Sample], list[Sample]] | None:
+    """The same held-back samples of both, where a repair was fitted to some of the result's inputs."""
+    after = [each for each in result.samples if each.is_held_back]
+    if not (after and result.repairs.applied):
+        return None
+    places = {(each.place, each.rows) for each in after}
+    before = [each for each in start.samples if (each.place, each.rows) in places]
+    return before if len(before) == len(after) else list(start.samples), after
+
+
+def judged_db(result: Conversion, start: Conversion, loss: Loss) -> float:
+    """`quality_db`, in which a repair gets no credit for the inputs that it was fitted to."""
+    if pair := unfitted_pair(start, result):
+        before, after = (kl_interval(each) if loss == "kl" else sqnr_interval(each) for each in pair)
+        if before and after:
+            gain_db = sqnr_db(before.value, after.value) if loss == "kl" else after.value - before.value
+            return quality_db(start, loss) + gain_db
+    return quality_db(result, loss)
 
 
 class Forecast:
@@ -36,9 +60,22 @@ class Forecast:
         interplay_db = sqnr_db(1, summed) - self._present_db if summed else 0.0
         self._interplay_db = max(-_MOST_INTERPLAY_DB, min(_MOST_INTERPLAY_DB, interplay_db))
         self._errors_db: dict[Family, float] = {}
+        self.repairs = RepairChooser(conversion)
+        self._repair_gains_db: dict[tuple[str | None, Keys], float] = {}
+        """As measured, by the default for activations and the repairs."""
 
     def quality_db(self, plan: Plan) -> float:
-        return min(EXACT_DB, self._uncorrected_db(plan.loss) + self._errors_db.get(plan.family, 0.0))
+        formats_db = self._uncorrected_db(plan.loss) + self._errors_db.get(plan.family, 0.0)
+        return min(EXACT_DB, formats_db + self.repair_gain_db(plan))
+
+    def repair_gain_db(self, plan: Plan) -> float:
+        if not plan.repairs:
+            return 0.0
+        measured_db = self._repair_gains_db.get((plan.family[0], plan.repairs))
+        return self.repairs.gain_db(plan) if measured_db is None else measured_db
+
+    def knows_repairs(self, plan: Plan) -> bool:
+        return (plan.family[0], plan.repairs) in self._repair_gains_db
 
     def loss_for(self, wanted_db: float, family: Family) -> float:
         """The inverse of `quality_db`, by bisection."""
@@ -50,7 +87,11 @@ class Forecast:
         return noise_ratio(high)
 
     def correct(self, plan: Plan, measured_db: float) -> float:
-        """Returns by how much the trial was better than its first estimate."""
+        """Returns by how much the trial was better than the first estimate of its formats."""
+        if plan.repairs:
+            formats_db = self.quality_db(without_repairs(plan))
+            self._repair_gains_db[plan.family[0], plan.repairs] = measured_db - formats_db
+            return 0.0
         self._errors_db[plan.family] = error_db = measured_db - self._uncorrected_db(plan.loss)
         return error_db
 

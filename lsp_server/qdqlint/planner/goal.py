@@ -42,10 +42,16 @@ class Goal:
     has_own_metric: bool = False
     maximizes_metric: bool = True
     allows_float: bool = False
+    allows_repairs: bool = True
 
     @property
     def has_target(self) -> bool:
         return any(target is not None for target in (self.sqnr_db, self.kl, self.metric))
+
+    @property
+    def keeps_speed(self) -> bool:
+        """`+0%` asks for accuracy at no cost, and slower arithmetic would be one."""
+        return self.max_size == SizeLimit(0, "percent", is_change=True)
 
     def loss(self, conversion: Conversion) -> Loss:
         """What plans are chosen by."""

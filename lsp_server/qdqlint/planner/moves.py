@@ -73,6 +73,24 @@ class Library:
     is_for_xnnpack: bool = False
 
 
+@dataclass(frozen=True)
+class Freedom:
+    """What the user's goal lets a plan do."""
+
+    may_shrink: bool = False
+    """Whether a layer with 8-bit weights may get fewer."""
+    may_slow: bool = True
+    """Whether a layer may go to float, or get dynamic or wider activations."""
+
+    def allows(self, layer: Layer, candidate: Candidate) -> bool:
+        now, then = layer.weight_qparams, candidate.weight
+        if now and then and bits_of(now) >= 8 > bits_of(then) and not self.may_shrink:
+            return False
+        inputs = [candidate.activation] if candidate.activation else []
+        is_slower = candidate.changes_activations and float_part(inputs) > float_part(layer.input_qparams)
+        return self.may_slow or not (is_slower or candidate.key == FLOAT or (now and is_float(then)))
+
+
 def float_part(inputs: Sequence[QParams]) -> float:
     """What a layer with such inputs computes in float, or as slowly."""
     if not inputs:
@@ -102,7 +120,7 @@ class LayerMoves:
     """The moves of one layer. `share` is its part of the model's loss, and `macs` the model's compute."""
 
     def __init__(
-        self, layer: Layer, share: float, macs: int, loss: Loss, library: Library, may_shrink: bool
+        self, layer: Layer, share: float, macs: int, loss: Loss, library: Library, freedom: Freedom
     ) -> None:
         self.layer = layer
         self.share = share
@@ -110,12 +128,8 @@ class LayerMoves:
         self._loss = loss
         self._library = library
         offered = (*layer.formats, *layer.candidates)
-        # A user who chose 8 bits gets fewer only by asking for a smaller model.
-        least_bits = (
-            8 if layer.weight_qparams and bits_of(layer.weight_qparams) >= 8 and not may_shrink else 0
-        )
-        wide_enough = (each for each in offered if not each.weight or bits_of(each.weight) >= least_bits)
-        self.candidates = {each.key: each for each in wide_enough if each.key != "default"}
+        allowed = (each for each in offered if each.key != "default" and freedom.allows(layer, each))
+        self.candidates = {each.key: each for each in allowed}
         self.present = Move(None, None, share, layer.weight_bytes)
 
     @cached_property
@@ -197,7 +211,7 @@ def weight_count(layer: Layer) -> int:
 
 
 def layer_moves(
-    conversion: Conversion, loss: Loss, library: Library, may_shrink: bool
+    conversion: Conversion, loss: Loss, library: Library, freedom: Freedom
 ) -> dict[str, LayerMoves]:
     """Where impact was not measured, local error stands in for it."""
     layers = conversion.layers
@@ -208,6 +222,6 @@ def layer_moves(
         losses = [float(layer.non_finite is not None) for layer in layers]
     whole, macs = sum(losses) or 1.0, sum(layer.macs for layer in layers) or 1
     return {
-        layer.fqn: LayerMoves(layer, part / whole, macs, loss, library, may_shrink)
+        layer.fqn: LayerMoves(layer, part / whole, macs, loss, library, freedom)
         for layer, part in zip(layers, losses, strict=True)
     }

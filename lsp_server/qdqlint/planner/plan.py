@@ -43,10 +43,12 @@ class Plan:
     penalty_db: float = field(default=0.0, compare=False)
     """For its slowdown and its length."""
     family: Family = field(default=PLAIN, compare=False)
+    repairs: Keys = ()
+    """`loss` does not count what they gain."""
 
     def __hash__(self) -> int:
-        return hash((self.default, frozenset(self.exceptions.items())))
+        return hash((self.default, frozenset(self.exceptions.items()), self.repairs))
 
     @property
     def is_empty(self) -> bool:
-        return not (self.default or self.exceptions)
+        return not (self.default or self.exceptions or self.repairs)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from qdqlint.planner.cancellation import QuadraticLoss
-from qdqlint.planner.moves import Keys, Library, Move, weight_count
+from qdqlint.planner.moves import Freedom, Keys, Library, Move, weight_count
 from qdqlint.planner.plan import (
     ACTIVATION_DB,
     FLOAT_DB,
@@ -40,17 +40,12 @@ def free_bytes(conversion: Conversion) -> int:
 
 
 class Planner:
-    """The plans for one conversion. Each method gives the best of every family, for its caller to compare.
+    """The plans for one conversion. Each method gives the best of every family, for its caller to compare."""
 
-    `may_shrink` lets layers of 8 bits go below that.
-    """
-
-    def __init__(
-        self, conversion: Conversion, loss: Loss, library: Library, may_shrink: bool = False
-    ) -> None:
+    def __init__(self, conversion: Conversion, loss: Loss, library: Library, freedom: Freedom) -> None:
         self.conversion = conversion
         self._layers = conversion.layers_by_name()
-        self._builder = TableBuilder(conversion, loss, library, may_shrink)
+        self._builder = TableBuilder(conversion, loss, library, freedom)
         self._weights = sum(map(weight_count, conversion.layers)) or 1
         self._bans: set[Ban] = set()
 

@@ -8,7 +8,15 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
-from qdqlint.planner.moves import Keys, LayerMoves, Library, Move, ends_static_activations, layer_moves
+from qdqlint.planner.moves import (
+    Freedom,
+    Keys,
+    LayerMoves,
+    Library,
+    Move,
+    ends_static_activations,
+    layer_moves,
+)
 from qdqlint.report import Conversion, Layer
 from qdqlint.report.layer import FLOAT, FUSE_NORM, REDUCE_RANGE
 from qdqlint.report.output import Loss
@@ -48,10 +56,10 @@ def suffers_in_activations(layer: Layer) -> bool:
 class TableBuilder:
     """Makes the tables of one conversion."""
 
-    def __init__(self, conversion: Conversion, loss: Loss, library: Library, may_shrink: bool) -> None:
+    def __init__(self, conversion: Conversion, loss: Loss, library: Library, freedom: Freedom) -> None:
         self._conversion = conversion
         self._library = library
-        self._layers = layer_moves(conversion, loss, library, may_shrink)
+        self._layers = layer_moves(conversion, loss, library, freedom)
         groups: dict[str, list[LayerMoves]] = defaultdict(list)
         for name, each in self._layers.items():
             groups[(each.layer.quantized and each.layer.input_group) or name].append(each)

@@ -15,7 +15,7 @@ from qdqlint.repairs.grid import Grid
 class Moments:
     """Sums over a layer's positions. The first dimension is a convolution's groups, or 1.
 
-    x is what the layer reads in the quantized model, and y what the float model's layer gives without its bias.
+    x is the layer's input in the quantized model, and y its output in the float model, without the bias.
     """
 
     count: int

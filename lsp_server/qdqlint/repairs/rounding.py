@@ -31,7 +31,7 @@ def round_weights(layer: LayerFit) -> None:
 
 
 def _compensated(weight: Tensor, factor: Tensor, scale: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    """`factor` is the upper Cholesky factor of the inverse Hessian. Columns come first here, to lie together."""
+    """`factor` is the upper Cholesky factor of the inverse Hessian."""
     weight, scale, low, high = (each.mT.contiguous() for each in (weight, scale, low, high))
     factor = factor / factor.diagonal(dim1=1, dim2=2)[..., None]
     for start in range(0, weight.shape[1], _BLOCK):

@@ -11,6 +11,14 @@ WEIGHT_RANGES, ROUNDING, BIASES = "weight-ranges", "rounding", "biases"
 ACTIVATION_RANGES = "activation-ranges"
 REPAIRS = (EQUALIZE, SMOOTH, WEIGHT_RANGES, ROUNDING, BIASES, ACTIVATION_RANGES)
 """The keys, in the order in which repairs are applied."""
+REPAIR_NAMES = {
+    EQUALIZE: "equalization",
+    SMOOTH: "smoothing",
+    WEIGHT_RANGES: "tuned weight ranges",
+    ROUNDING: "error-compensating rounding",
+    BIASES: "bias correction",
+    ACTIVATION_RANGES: "tuned activation ranges",
+}
 
 
 @dataclass(frozen=True, slots=True)

@@ -41,6 +41,8 @@ def _run(search: Search) -> dict[str, Any]:
         "title": config_title(best.fix, search.start) or None,
         "default": best.fix.everywhere,
         "exceptions": dict(best.fix.layers),
+        "repairs": best.fix.repairs,
+        "repairs_s": best.conversion.repairs.applied_s,
         "max_bytes": search.goal.most_bytes(search.start),
         "before": _model(search.outcomes[0], search),
         "after": _model(best, search),

@@ -82,11 +82,16 @@ class EditTrials:
         title = f"Trial {self._count}: {printable(', and '.join(phrases(fix, before, most_names=2)))}"
         edited = self.texts_with(fix)
         is_known = depth == "output" and self._runner.recall(edited) is not None
-        countdown = Countdown(self._callbacks.progress, title, 0.0 if is_known else self._expected_s)
+        repairs_s = (before.repairs.estimated_s or 0.0) * bool(fix.repairs)
+        if repairs_s and not is_known:
+            self._say(f"the repairs will take about {repairs_s:.0f} s; `--no-repairs` leaves them out")
+        countdown = Countdown(
+            self._callbacks.progress, title, 0.0 if is_known else self._expected_s + repairs_s
+        )
         trial = self._trial(
             edited, RunCallbacks(countdown.report, cancelled=self._callbacks.cancelled), depth
         )
-        if depth == "output" and not (is_known or trial.failure):
+        if depth == "output" and not (is_known or trial.failure or fix.repairs):
             self._expected_s = countdown.elapsed_s
         if reason := breakage(self._baseline, trial):
             self._failures[with_line(reason, trial.failure.location if trial.failure else None)] += 1

@@ -55,9 +55,12 @@ def goal_of(
     target_kl: float | None = None,
     max_size: SizeLimit | None = None,
     allows_float: bool = False,
+    allows_repairs: bool = True,
 ) -> Goal:
     has_own, maximizes = bool(settings.metric), settings.metric_goal == "max"
-    return Goal(target_sqnr_db, target_kl, target_metric, max_size, has_own, maximizes, allows_float)
+    return Goal(
+        target_sqnr_db, target_kl, target_metric, max_size, has_own, maximizes, allows_float, allows_repairs
+    )
 
 
 def bring_up_to_date(session: Session, callbacks: RunCallbacks, anew: bool = False) -> None:
@@ -151,6 +154,7 @@ class Fixer:
         heading = start.name if len(self._baseline.conversions) > 1 else "Measured"
         yield f"{heading}: {verdict.comparison(self._baseline.conversions[index], best.conversion)}."
         yield from verdict.details(best, self._goal, search.runs)
+        yield from verdict.repairs(best, search.outcomes, self._goal)
         yield from verdict.delegation(self._baseline, best.report, index)
         most_bytes = self._goal.most_bytes(start)
         if best.conversion.weight_bytes > most_bytes and (curve := search.planner.curve()):

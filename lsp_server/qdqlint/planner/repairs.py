@@ -1,0 +1,84 @@
+"""Chooses repairs by where a plan's loss lies. They are moves for a whole model that cost no bytes."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from qdqlint.planner.moves import ends_static_activations
+from qdqlint.planner.plan import Plan
+from qdqlint.report import Conversion
+from qdqlint.report.figures import sqnr_db
+from qdqlint.report.repairs import (
+    ACTIVATION_RANGES,
+    BIASES,
+    EQUALIZE,
+    REPAIRS,
+    ROUNDING,
+    SMOOTH,
+    WEIGHT_RANGES,
+)
+
+REPAIR_DB = 0.7
+"""What repairs have to gain, for their file and for the time that they add to the script."""
+_MATTERS = 0.15
+_OF_WEIGHTS = {EQUALIZE: 0.9, WEIGHT_RANGES: 0.85, ROUNDING: 0.45, BIASES: 0.9}
+_OF_ACTIVATIONS = {SMOOTH: 0.7, ACTIVATION_RANGES: 0.6}
+"""The part of that loss which each repair leaves, as a first guess that trials replace."""
+_CAUSED_BY_UNEVEN_CHANNELS = 8.0
+_EQUALIZED = 0.5
+
+
+class RepairChooser:
+    """Knows how one conversion's loss divides between weights and static activations."""
+
+    def __init__(self, conversion: Conversion) -> None:
+        self._conversion = conversion
+        self._possible = set(conversion.repairs.possible) - set(conversion.repairs.applied)
+        parts = [
+            (x, (layer.impact or 0.0) * x.impact_share) for layer in conversion.layers for x in layer.evidence
+        ]
+        self._activations = sum(part for each, part in parts if each.role != "weight")
+        uneven = (x for x, part in parts if x.role == "weight" and part > _MATTERS / 10)
+        self._has_uneven_weights = any(each.channel_ratio > _CAUSED_BY_UNEVEN_CHANNELS for each in uneven)
+
+    def variants(self, plan: Plan) -> list[Plan]:
+        """The plan with each set of repairs that is worth a trial."""
+        weights, activations = self._losses(plan)
+        for_weights = self._possible.intersection([*_OF_WEIGHTS] if weights > _MATTERS else [])
+        for_activations = self._possible.intersection([*_OF_ACTIVATIONS] if activations > _MATTERS else [])
+        if not self._is_static(plan):
+            for_activations.discard(ACTIVATION_RANGES)
+        sets = for_weights | for_activations, for_weights, for_activations, for_weights & {ROUNDING}
+        applied = self._conversion.repairs.applied
+        chosen = dict.fromkeys(
+            tuple(x for x in REPAIRS if x in each or x in applied) for each in sets if each
+        )
+        return [replace(plan, repairs=keys, penalty_db=plan.penalty_db + REPAIR_DB) for keys in chosen]
+
+    def gain_db(self, plan: Plan) -> float:
+        weights, activations = self._losses(plan)
+        for key in self._possible.intersection(plan.repairs):
+            is_the_cure = key == EQUALIZE and self._has_uneven_weights
+            weights *= _EQUALIZED if is_the_cure else _OF_WEIGHTS.get(key, 1.0)
+            activations *= _OF_ACTIVATIONS.get(key, 1.0)
+        return sqnr_db(1, weights + activations)
+
+    def _losses(self, plan: Plan) -> tuple[float, float]:
+        """As parts of what the plan leaves. Formats remove only the loss of weights."""
+        activations = self._activations / plan.loss if self._keeps_activations(plan) else 0.5
+        # Estimates are too coarse to tell that a plan leaves the weights no loss at all.
+        activations = min(activations, max(self._activations, 1 - 2 * _MATTERS))
+        return 1 - activations, activations
+
+    def _keeps_activations(self, plan: Plan) -> bool:
+        layers = self._conversion.layers
+        found = (each for layer in layers for key in plan.default if (each := layer.candidate(key)))
+        return not any(map(ends_static_activations, found))
+
+    def _is_static(self, plan: Plan) -> bool:
+        inputs = (each for layer in self._conversion.layers for each in layer.input_qparams)
+        return self._keeps_activations(plan) and any(not each.dynamic for each in inputs)
+
+
+def without_repairs(plan: Plan) -> Plan:
+    return replace(plan, repairs=(), penalty_db=plan.penalty_db - REPAIR_DB * bool(plan.repairs))
