@@ -1,7 +1,8 @@
 """Repairs win accuracy back at no cost in size. They need torch alone. See docs/repairs.md."""
 
+from qdqlint.repairs.batches import record_inputs
 from qdqlint.repairs.layer_fit import correct_bias
 from qdqlint.repairs.rounding import round_weights
 from qdqlint.repairs.weight_ranges import tune_weight_range
 
-__all__ = ["correct_bias", "round_weights", "tune_weight_range"]
+__all__ = ["correct_bias", "record_inputs", "round_weights", "tune_weight_range"]
