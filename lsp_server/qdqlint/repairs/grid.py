@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 
@@ -20,6 +21,8 @@ class Grid:
     quant_max: int
     is_per_tensor: bool = False
     is_symmetric: bool = True
+    scale_dtype: torch.dtype = torch.float32
+    """The library keeps its scales in this type."""
 
     def integers(self, weight: Tensor) -> Tensor:
         """The nearest ones for a matrix, as floats."""
@@ -30,3 +33,19 @@ class Grid:
     def nearest(self, weight: Tensor) -> Tensor:
         groups = self.integers(weight).unflatten(1, (self.scale.shape[1], -1))
         return groups.sub_(self.zero_point[..., None]).mul_(self.scale[..., None]).flatten(1)
+
+    def with_scale(self, scale: Tensor) -> Grid:
+        """A scale that the library cannot keep stays as it was."""
+        kept = scale.to(self.scale_dtype).float()
+        return replace(self, scale=kept.where((kept > 0) & kept.isfinite(), self.scale))
+
+    def spanning(self, weight: Tensor) -> Grid:
+        """A grid of the same kind for another matrix, from its least and greatest values."""
+        low, high = weight.unflatten(1, (self.scale.shape[1], -1)).aminmax(dim=2)
+        if self.is_per_tensor:
+            low, high = low.min().expand_as(low), high.max().expand_as(high)
+        low, high, steps = low.clamp(max=0), high.clamp(min=0), self.quant_max - self.quant_min
+        if self.is_symmetric:
+            return self.with_scale(2 * high.maximum(-low) / steps)
+        grid = self.with_scale((high - low) / steps)
+        return replace(grid, zero_point=self.quant_min - (low / grid.scale).round().clamp(min=-steps))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import torch
 
 from qdqlint.repairs.layer_fit import LayerFit
@@ -17,9 +15,9 @@ def tune_weight_range(layer: LayerFit) -> None:
     energies = layer.moments.xx.diagonal(dim1=1, dim2=2)[:, None]
 
     def errors(shrink: float) -> torch.Tensor:
-        squares = replace(grid, scale=grid.scale * shrink).nearest(weight).sub_(weight).square_()
+        squares = grid.with_scale(grid.scale * shrink).nearest(weight).sub_(weight).square_()
         by_scale = layer.by_group(squares).mul_(energies).view(*grid.scale.shape, -1).sum(2)
         return by_scale.sum().expand_as(by_scale) if grid.is_per_tensor else by_scale
 
     best = torch.stack(list(map(errors, _SHRINKS))).argmin(0)
-    grid.scale = grid.scale * weight.new_tensor(_SHRINKS)[best]
+    layer.grid = grid.with_scale(grid.scale * weight.new_tensor(_SHRINKS)[best])
