@@ -2,7 +2,15 @@
 
 from qdqlint.repairs.batches import record_inputs
 from qdqlint.repairs.layer_fit import correct_bias
+from qdqlint.repairs.quantized_model import float_weights, repair_quantized
 from qdqlint.repairs.rounding import round_weights
 from qdqlint.repairs.weight_ranges import tune_weight_range
 
-__all__ = ["correct_bias", "record_inputs", "round_weights", "tune_weight_range"]
+__all__ = [
+    "correct_bias",
+    "float_weights",
+    "record_inputs",
+    "repair_quantized",
+    "round_weights",
+    "tune_weight_range",
+]

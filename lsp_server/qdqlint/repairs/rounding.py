@@ -24,7 +24,9 @@ def round_weights(layer: LayerFit) -> None:
     wanted = moments.yx.mT[:, order] + damping[..., None] * weight.mT[:, order]
     target = torch.linalg.solve_triangular(factor, wanted, upper=True)
     group_of_column = order // (len(order) // grid.scale.shape[1])
-    scale, zero_point = (layer.by_group(each).mT[:, group_of_column] for each in (grid.scale, grid.zero_point))
+    scale, zero_point = (
+        layer.by_group(each).mT[:, group_of_column] for each in (grid.scale, grid.zero_point)
+    )
     rounded = _compensated(target, factor, scale, grid.quant_min - zero_point, grid.quant_max - zero_point)
     layer.weight = rounded[:, order.argsort()].mT.flatten(0, 1).contiguous()
 

@@ -80,7 +80,9 @@ class StoredWeight:
 
     def write(self, weight: Tensor, grid: Grid) -> None:
         """Keeps the values on the grid that are nearest to the matrix."""
-        self._replace(self.integers_name, grid.integers(weight), getattr(self.holder, self.integers_name).shape)
+        self._replace(
+            self.integers_name, grid.integers(weight), getattr(self.holder, self.integers_name).shape
+        )
         self._replace("scale", grid.scale, self.blocks)
         if self.holder.zero_point is not None:
             self._replace("zero_point", grid.zero_point, self.blocks)
