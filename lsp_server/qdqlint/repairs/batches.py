@@ -50,6 +50,16 @@ def _first_rows(call: Call, rows: int) -> Call:
     return cut
 
 
+def repeat_first_rows(call: Call, rows: int) -> Call:
+    """A batch of the same shape that holds nothing but its first rows."""
+    count = row_count(call)
+    order = [index % rows for index in range(count)]
+    filled: Call = tree_map_only(
+        Tensor, lambda each: each[order] if each.shape[:1] == (count,) else each, call
+    )
+    return filled
+
+
 def copy_of_call(call: Call) -> Call:
     """A script may refill a tensor, and a model may write into its input."""
     copied: Call = tree_map_only(Tensor, lambda each: each.detach().clone(), call)
