@@ -22,7 +22,8 @@ from qdqlint.worker.analysis.evidence import with_evidence
 from qdqlint.worker.analysis.holdout import marked_samples, planning_seeds
 from qdqlint.worker.analysis.inventory import with_inventory
 from qdqlint.worker.analysis.output_cache import OutputCache
-from qdqlint.worker.analysis.random_inputs import is_noise, repeats_tokens
+from qdqlint.worker.analysis.random_inputs import are_noise
+from qdqlint.worker.analysis.repair_options import with_options
 from qdqlint.worker.analysis.script_outputs import ScriptOutputs
 from qdqlint.worker.analysis.user_functions import running_setting
 from qdqlint.worker.capture.batches import BatchStore, StoredBatch
@@ -35,7 +36,6 @@ from qdqlint.worker.compare.qat_stage import QatStage
 from qdqlint.worker.compare.rank_group import RankGroup, SingleRank
 from qdqlint.worker.compare.tensors import Batch
 
-_JUDGED_FOR_NOISE = 4
 _WORTH_EARLY_FIGURES_S = 1.0
 _OF_THE_CONVERSION = (
     "wiped",
@@ -189,6 +189,12 @@ class Analysis:
         self.result = with_inventory(self.result, self.captured, () if self._is_trial else self.batches)
         self.add_metric(self.captured.runnable)
 
+    def add_repair_options(self) -> None:
+        """Once the history is concluded, which tells whether the weights are still the conversion's."""
+        if not (self._is_trial or self.result.history.is_loaded):
+            repairs = with_options(self.result, self.captured, self.called or self.output_batches)
+            self.result = dataclasses.replace(self.result, repairs=repairs)
+
     @property
     def _is_bounded(self) -> bool:
         return self._of_all_batches is not self._measurement
@@ -216,8 +222,7 @@ class Analysis:
 
     def _is_on_noise(self) -> bool:
         sample = self._selection.shuffled or list(self._added.values())
-        used = [each.load() for each in sample[:_JUDGED_FOR_NOISE]] if self._described.calibration else []
-        return bool(used) and is_noise(used) and not any(map(repeats_tokens, used))
+        return bool(self._described.calibration) and are_noise(LazyBatches(sample))
 
     def forget_figures(self, inputs_of: Analysis) -> None:
         """A checkpoint has replaced the weights and the scales that were measured."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -11,10 +12,17 @@ from torch import Tensor
 from qdqlint.worker.compare.devices import in_float64
 from qdqlint.worker.compare.tensors import Batch
 
+_JUDGED = 4
 _FEWEST = 32
 _MOST = 8192
 _KOLMOGOROV = 2.2
 """The critical value of the Kolmogorov-Smirnov test that noise exceeds once in 10,000 times."""
+
+
+def are_noise(batches: Sequence[Batch]) -> bool:
+    """Judges by the first few."""
+    used = list(islice(batches, _JUDGED))
+    return bool(used) and is_noise(used) and not any(map(repeats_tokens, used))
 
 
 def is_noise(batches: Sequence[Batch]) -> bool:

@@ -10,6 +10,7 @@ from torch import nn
 
 from qdqlint.report import Conversion
 from qdqlint.worker.capture.batches import BatchStore
+from qdqlint.worker.capture.repairs import Repairable
 from qdqlint.worker.compare.model_pair import ModelPair
 from qdqlint.worker.compare.tensors import Batch
 
@@ -35,3 +36,4 @@ class CapturedConversion:
     """A call of `quantized` in a form that can be run again, if it has one."""
     compared_output: Callable[[Any, Batch], Any] = field(default=lambda output, batch: output)
     """What `quantized` returned for a batch, in the form that `models` give it."""
+    repairable: Repairable | None = None

@@ -2,19 +2,30 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import reduce
 from typing import Any, TypeVar
 
 from torch import nn
 
+from qdqlint.report import Location
 from qdqlint.worker import capture
 from qdqlint.worker.capture.calibration import record_calibration
 from qdqlint.worker.capture.conversion import CapturedConversion
+from qdqlint.worker.capture.repairs import Repairable, biases_of
+from qdqlint.worker.capture.usercode import user_location
 
 T = TypeVar("T")
 Describe = Callable[[nn.Module], CapturedConversion | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Prepared:
+    """The run's fact about a model that `prepare` has returned."""
+
+    location: Location | None
 
 
 def wrap_optional(owner: Any, path: str, around: Callable[..., Any]) -> None:
@@ -48,8 +59,23 @@ def begin_calibration(run: capture.Listener, prepared: nn.Module, preparation: o
     """Keeps what was read before `prepare` as a fact about its result, and records that model's batches."""
     if preparation:
         capture.state().remember(prepared, preparation)
+        capture.state().remember(prepared, _Prepared(user_location()))
         record_calibration(prepared)
     run.progress("Calibrating")
+
+
+def with_repairs(describe: Describe, prepared: nn.Module, keys: Collection[str]) -> Describe:
+    """Before a prepared model is converted. `keys` are the repairs that `repair_prepared` has for its flow."""
+    fact, repairable = capture.state().fact(prepared, _Prepared), None
+    # A library's function that both prepares and converts leaves no place for a repair.
+    if fact and fact.location not in (None, user_location()):
+        repairable = Repairable(keys, biases_of(prepared), fact.location)
+
+    def described(converted: nn.Module) -> CapturedConversion | None:
+        captured = describe(converted)
+        return captured and dataclasses.replace(captured, repairable=repairable)
+
+    return described
 
 
 def converting(run: capture.Listener, begin: Callable[[], Describe], convert: Callable[[], T]) -> T:

@@ -247,6 +247,8 @@ class ScriptRun:
             assert histories
             self.progress("Checking the steps")
             self._measure(partial(histories.conclude, analysis), analysis in shared)
+        for analysis in () if self._coordinator and self._coordinator.identity.size > 1 else analyses:
+            self._measure(analysis.add_repair_options, is_shared=False)
         if self._request.depth == "candidates":
             publish(together=True)
             for analysis in analyses:

@@ -14,6 +14,7 @@ from qdqlint.report import ConfigSource, Override
 from qdqlint.worker.capture.batches import BatchStore
 from qdqlint.worker.capture.constructions import origins_of
 from qdqlint.worker.capture.conversion import CapturedConversion
+from qdqlint.worker.capture.repairs import Repairable, biases_of
 from qdqlint.worker.compare.model_pair import PassHook
 from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.flows.in_place import language_models
@@ -51,8 +52,11 @@ def conversion_of(
     no_room = [_NO_ROOM.format(reason) for each in root.modules() if (reason := float_state(each).no_room)]
     known = {"location": last.location, "overrides": overrides, "config": config, "notes": tuple(no_room[:1])}
     captured, trained = models.captured(library.flow, root, origins, **known), library.fake_quantized(root)
+    # The batches are those of the whole model, and do not fit a part of it.
+    keys = library.repairs([call for _, call in calls]) if last.variables and not calls[-1][0] else ()
     return dataclasses.replace(
         captured,
+        repairable=Repairable(keys, biases_of(reference), variables=last.variables) if keys else None,
         description=library.amend(captured.description, [call for _, call in calls], batches),
         calibration=batches,
         compared_output=partial(language_models.compared_output, signature=models.signature),

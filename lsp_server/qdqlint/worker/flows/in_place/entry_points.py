@@ -19,6 +19,7 @@ from qdqlint.worker.capture import Listener, calls
 from qdqlint.worker.capture.batches import BatchStore
 from qdqlint.worker.capture.calibration import calibration_of
 from qdqlint.worker.capture.usercode import is_user_file, stack, user_location
+from qdqlint.worker.capture.variables import Variables
 from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.flows.in_place import language_models
 from qdqlint.worker.flows.in_place.conversion import conversion_of
@@ -65,8 +66,14 @@ def _quantizing(library: InPlaceLibrary, run: Listener, real: Any, /, *args: Any
     if snapshot and overrides is not None:
         call = QuantizeCall(library.flow, location, location, overrides)
         if attempt(run, library.complete, call, arguments, snapshot):
+            call.variables = attempt(run, _callers_variables) if library.repairs([call]) else None
             postpone(run, library, model, call)
     return result
+
+
+def _callers_variables() -> Variables | None:
+    frames = (frame for frame in stack(sys._getframe()) if is_user_file(frame.f_code.co_filename))
+    return next(map(Variables.of, frames), None)
 
 
 def record_early_batches(model: nn.Module) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -66,6 +66,10 @@ class InPlaceLibrary(ModuleReader):
     def fake_quantized(self, root: nn.Module) -> nn.Module | None:
         """Under QAT, a copy of the model that was trained."""
         return None
+
+    def repairs(self, calls: Sequence[QuantizeCall]) -> Collection[str]:
+        """The keys of the repairs that `repair_quantized` can make after these calls."""
+        return ()
 
     def amend(self, conversion: Conversion, calls: Sequence[QuantizeCall], batches: BatchStore) -> Conversion:
         """Adds what else the library knows, such as notes or how the calibration went."""

@@ -9,6 +9,7 @@ from torch import nn
 
 from qdqlint.report import Location, Override
 from qdqlint.report.conversion import Scope
+from qdqlint.worker.capture.variables import Variables
 from qdqlint.worker.flows.in_place.pair import LayerPair
 from qdqlint.worker.flows.overrides import ConfigChoice, Match
 
@@ -45,6 +46,8 @@ class QuantizeCall:
     changed: Collection[str] = ()
     spared: Collection[str] = ()
     """The modules that the library keeps in float on its own account."""
+    variables: Variables | None = None
+    """Those of the code that made the call."""
 
 
 @dataclass(frozen=True)

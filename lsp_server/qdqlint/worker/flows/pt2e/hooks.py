@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import fx
 
+from qdqlint.report.repairs import REPAIRS
 from qdqlint.worker import capture
 from qdqlint.worker.capture import Listener
 from qdqlint.worker.capture.calibration import calibration_of
@@ -21,7 +22,7 @@ from qdqlint.worker.flows.graphs import ops
 from qdqlint.worker.flows.graphs.graph import SwitchableGraph, observers_by_node
 from qdqlint.worker.flows.model_copies import call_model, frozen_copy, is_fake_quantized
 from qdqlint.worker.flows.pt2e.conversion import Pt2ePreparation, conversion_of
-from qdqlint.worker.flows.wrapping import attempt, begin_calibration, call_paused, converting
+from qdqlint.worker.flows.wrapping import attempt, begin_calibration, call_paused, converting, with_repairs
 
 
 class _BeforeFolding(list[Callable[[fx.GraphModule], None]]):
@@ -81,7 +82,7 @@ def _converting(run: Listener, real: Any, model: Any, *args: Any, **kwargs: Any)
         captured = captured and with_late_config(captured, preparation.history)
         return dataclasses.replace(captured, fake_quantized=trained) if captured else None
 
-    return converting(run, lambda: describe, convert)
+    return converting(run, partial(with_repairs, describe, model, REPAIRS), convert)
 
 
 def _as_trained(prepared: fx.GraphModule) -> Callable[[Batch], Any] | None:

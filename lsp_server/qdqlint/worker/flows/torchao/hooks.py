@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from types import ModuleType
@@ -12,6 +12,7 @@ from typing import Any
 from torch import nn
 
 from qdqlint.report import Calibration, Conversion, Location
+from qdqlint.report.repairs import ACTIVATION_RANGES, REPAIRS
 from qdqlint.worker import capture
 from qdqlint.worker.capture.batches import BatchStore
 from qdqlint.worker.capture.patching import call_around, has
@@ -99,6 +100,10 @@ class Torchao(InPlaceLibrary):
     def fake_quantized(self, root: nn.Module) -> nn.Module | None:
         trained = {x: fact.module for x in root.modules() if (fact := capture.state().fact(x, _Trained))}
         return shared_copy(root, trained.get) if trained else None
+
+    def repairs(self, calls: Sequence[QuantizeCall]) -> Collection[str]:
+        is_plain = all(call.dialect == "quantize_" for call in calls)
+        return set(REPAIRS) - {ACTIVATION_RANGES} if is_plain else ()
 
     def amend(self, conversion: Conversion, calls: Sequence[QuantizeCall], batches: BatchStore) -> Conversion:
         last, is_rescaled = calls[-1], any(call.dialect == "rescaling" for call in calls)
