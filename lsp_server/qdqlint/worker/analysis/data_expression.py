@@ -110,7 +110,10 @@ def _iterating(name: str, series: Series, calls: Sequence[_Call | None]) -> Iter
                 batch, loop = "x", f"x, _ in {name}"
             if series.is_loader and series.length > MOST_ITEMS:
                 last = max(each for each in indices if each is not None)
-                batch, loop = call.written(item, paths, "batch{}"), f"_, batch in zip(range({last + 1}), {name})"
+                batch, loop = (
+                    call.written(item, paths, "batch{}"),
+                    f"_, batch in zip(range({last + 1}), {name})",
+                )
             elif batch == "batch":
                 yield DataExpression(f"list({name})" if series.is_loader else name, indices)
                 return

@@ -19,7 +19,9 @@ from qdqlint.worker.capture.repairs import Repairable
 
 _SET_INPUTS = 'set `inputs = "file.py:function"` to a function that returns some batches of real data'
 _NOT_CALIBRATED = "the prepared model is given no usable data"
-_CALIBRATED_ON_NOISE = "the model is calibrated on noise, which is no data to fit to; calibrate it on real inputs"
+_CALIBRATED_ON_NOISE = (
+    "the model is calibrated on noise, which is no data to fit to; calibrate it on real inputs"
+)
 _NOISE = f"the inputs are noise, which is no data to fit to; {_SET_INPUTS}"
 _NO_VARIABLE = f"no variable holds the model's inputs where it is quantized; {_SET_INPUTS}"
 _ONE_INPUT = "a single input cannot serve both to fit a repair and to judge it; give the model more"

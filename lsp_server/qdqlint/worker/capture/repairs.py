@@ -56,4 +56,6 @@ def rows_of(batch: Batch) -> list[Row]:
 
 
 def biases_of(model: nn.Module) -> list[str]:
-    return [name for name, _ in chain(model.named_parameters(), model.named_buffers()) if name.endswith("bias")]
+    return [
+        name for name, _ in chain(model.named_parameters(), model.named_buffers()) if name.endswith("bias")
+    ]

@@ -93,7 +93,9 @@ class Variables:
 
 
 def _is_data(value: Any) -> bool:
-    is_tensor = issubclass(type(value), Tensor) and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
+    is_tensor = (
+        issubclass(type(value), Tensor) and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
+    )
     if not is_tensor or isinstance(value, torch.nn.Parameter):
         return False
     is_dense = value.layout == torch.strided and not (value.is_nested or value.is_quantized or value.is_meta)

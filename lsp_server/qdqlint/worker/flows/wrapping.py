@@ -65,7 +65,7 @@ def begin_calibration(run: capture.Listener, prepared: nn.Module, preparation: o
 
 
 def with_repairs(describe: Describe, prepared: nn.Module, keys: Collection[str]) -> Describe:
-    """Before a prepared model is converted. `keys` are the repairs that `repair_prepared` has for its flow."""
+    """Before a prepared model is converted. `keys` are the repairs that serve its flow."""
     fact, repairable = capture.state().fact(prepared, _Prepared), None
     # A library's function that both prepares and converts leaves no place for a repair.
     if fact and fact.location not in (None, user_location()):

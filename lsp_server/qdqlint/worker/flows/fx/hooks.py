@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import fx, nn
 
+from qdqlint.report.repairs import REPAIRS
 from qdqlint.worker import capture
 from qdqlint.worker.capture import Listener
 from qdqlint.worker.capture.calibration import calibration_of
@@ -93,7 +94,8 @@ def _converting(run: Listener, real: Callable[..., Any], model: Any, /, *args: A
         if given["qconfig_mapping"] is not None:  # The conversion reads a mapping too, so none is too late.
             preparation = replace(preparation, history=ConfigHistory())
         kind = {name: given[name] for name in ("is_reference", "is_decomposed")}
-        return partial(conversion_of, prepared, preparation, calibration_of(model), convert, **kind)
+        describe = partial(conversion_of, prepared, preparation, calibration_of(model), convert, **kind)
+        return wrapping.with_repairs(describe, model, REPAIRS)
 
     return wrapping.converting(run, begin, partial(convert, model))
 
