@@ -128,9 +128,11 @@ class _PathSearch:
             others = [self._examples[each] for each in node.all_input_nodes[1:]]
             if any(isinstance(each, (Tensor, torch.dtype)) for each in tree_leaves((others, node.args))):
                 return None
-            self._interpreter.env = self._examples | {source: tree_map_only(Tensor, Tensor.contiguous, channels)}
+            self._interpreter.env = self._examples | {
+                source: tree_map_only(Tensor, Tensor.contiguous, channels)
+            }
             return self._interpreter.run_node(node)
-        if position == 0 and name in _KEEP_FACTORS or name == "mul" and not _writes_in_place(node):
+        if (position == 0 and name in _KEEP_FACTORS) or (name == "mul" and not _writes_in_place(node)):
             return channels.expand(result.shape)
         if position == _MIX_ROWS_OF_ARGUMENT.get(name) and channels.ndim == result.ndim > 1:
             row = channels[..., :1, :]

@@ -150,7 +150,9 @@ class _PathError:
         self._path, count = path, len(path.is_movable)
         self._ranges = torch.stack([torch.maximum(-x.low, x.high) for x in statistics.values()]).amax(0)
         self._observed = {x: each for node, each in statistics.items() if (x := observer_at(prepared, node))}
-        self._written = attribute_at(prepared, path.writer.weight_name).detach().float().cpu().reshape(count, -1)
+        self._written = (
+            attribute_at(prepared, path.writer.weight_name).detach().float().cpu().reshape(count, -1)
+        )
         self._readers: list[tuple[Observer, Tensor, Tensor, Tensor]] = []
         self._read_ranges, self._output_energy = torch.zeros(2, count)
         for reader, channels in path.readers:
