@@ -7,7 +7,7 @@ from torch import Tensor
 
 from qdqlint.repairs.layer_fit import LayerFit
 
-_DAMPING = 0.1
+_DAMPING = 0.4
 _COLUMNS_AT_ONCE = 64
 
 
