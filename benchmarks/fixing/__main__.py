@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 
-from benchmarks.fixing import expert, modelopt
+from benchmarks.fixing import expert, gptq, modelopt
 from benchmarks.fixing.hand_edits import CASES
 
 
@@ -20,6 +20,7 @@ def main() -> None:
         each.add_argument(
             "--rivals-only", action="store_true", help="measure the other side, without qdqlint"
         )
+    parts.add_parser("gptq", help=gptq.__doc__)
     search = parts.add_parser("exhaustive", help="`fix` against every assignment on a small model.")
     search.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
@@ -33,6 +34,8 @@ def main() -> None:
         (modelopt.show_rivals if options.rivals_only else modelopt.compare)(
             options.method or modelopt.METHODS
         )
+    elif options.part == "gptq":
+        gptq.compare()
     else:
         from benchmarks.fixing import exhaustive  # It imports torch, which must see the number of threads.
 

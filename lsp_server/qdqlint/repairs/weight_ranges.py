@@ -7,7 +7,7 @@ import torch
 from qdqlint.repairs.layer_fit import LayerFit
 
 _FACTORS = (*(1 + step / 40 for step in (0, *range(-8, 0), *range(1, 5))), 0.75, 0.7, 0.6, 0.5, 0.4)
-"""A scale may grow too: a min-max grid can clip the greatest value, and another may lie nearer to the rest."""
+"""A scale may grow too, since a symmetric min-max grid clips the greatest value."""
 
 
 def tune_weight_range(layer: LayerFit) -> None:
