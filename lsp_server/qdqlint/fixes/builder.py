@@ -55,9 +55,14 @@ class EditBuilder:
         self.read: dict[str, Source | None] = {}
         """The texts that the result depends on."""
 
+    def source(self, path: str) -> Source | None:
+        """None for a file that does not exist."""
+        self.read[path] = self._source(path)
+        return self.read[path]
+
     def file(self, path: str) -> EditableFile:
         if path not in self._files:
-            source = self.read[path] = self._source(path)
+            source = self.source(path)
             if source is None or source.tree is None:
                 raise NotEditableError(f"{path} cannot be read as Python")
             self._files[path] = EditableFile(path, source)
@@ -66,7 +71,7 @@ class EditBuilder:
     def moved(self, location: Location | None) -> Location | None:
         """None for a line that is gone."""
         if location:
-            self.read[location.path] = self._source(location.path)
+            self.source(location.path)
         return location and self._move(location)
 
     def call(self, location: Location | None, names: Collection[str] = ()) -> FoundCall | None:
@@ -79,7 +84,7 @@ class EditBuilder:
 
     def use(self, file: EditableFile, code: Code, above: ast.AST) -> str:
         """The text of `code`, whose needs will be met ahead of the top-level statement around `above`."""
-        needs = (_import_of(each, file) if isinstance(each, UserFunction) else each for each in code.needs)
+        needs = (import_of(each, file) if isinstance(each, UserFunction) else each for each in code.needs)
         self._needs.setdefault(file, []).extend(filter(None, needs))
         statement = cast(ast.stmt, [above, *file.source.ancestors(above)][-2])
         self._first_use[file] = min(statement, self._first_use.get(file, statement), key=attrgetter("lineno"))
@@ -108,7 +113,7 @@ class EditBuilder:
         return [edit for edit in map(_encodable_edit, self._files.values()) if edit.edits]
 
 
-def _import_of(function: UserFunction, file: EditableFile) -> Import | None:
+def import_of(function: UserFunction, file: EditableFile) -> Import | None:
     home, here = function.file, Path(file.path)
     if home == here:
         return None

@@ -14,7 +14,7 @@ from qdqlint.source.text import Source
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.Module)
 _INNER_SCOPES = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _SIMPLE_STATEMENTS = (ast.Assign, ast.AnnAssign, ast.Expr, ast.Return)
-_SAME_MODEL = ("eval", "train", "cpu", "to")
+SAME_MODEL = ("eval", "train", "cpu", "to")
 
 
 def argument(call: ast.Call, position: int | None, *keywords: str) -> ast.expr | None:
@@ -64,7 +64,7 @@ def model_name(model: ast.expr | None) -> ast.expr | None:
     match model:
         case ast.Name() | ast.Attribute() | ast.Subscript():
             return None if any(isinstance(each, ast.Call) for each in ast.walk(model)) else model
-        case ast.Call(ast.Attribute(receiver, method)) if method in _SAME_MODEL:
+        case ast.Call(ast.Attribute(receiver, method)) if method in SAME_MODEL:
             return model_name(receiver)
         case ast.Call(args=[original]) if callee(model) == "deepcopy":
             return model_name(original)

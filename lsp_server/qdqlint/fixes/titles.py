@@ -5,11 +5,13 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from qdqlint.fixes.dialects.registry import dialect_of
 from qdqlint.fixes.patterns import module_names, patterns_of
 from qdqlint.report import Conversion, Report
 from qdqlint.report.layer import CUSTOM, FLOAT, FUSE_NORM, REDUCE_RANGE
+from qdqlint.report.repairs import ACTIVATION_RANGES, REPAIR_NAMES, WEIGHT_RANGES
 from qdqlint.rules.fix_types import Fix, Keys, RenamePattern, SetConfig
 from qdqlint.rules.wording import capitalized, counted, listed
 
@@ -44,6 +46,9 @@ def title_of(fix: Fix, report: Report) -> str:
 
 def config_title(fix: SetConfig, conversion: Conversion) -> str:
     """One line, however many layers the fix names."""
+    if fix.repairs:
+        config = config_title(replace(fix, repairs=()), conversion)
+        return capitalized(", and ".join(filter(None, [config, _repair_phrase(fix.repairs)])))
     whole = ", and ".join(phrases(fix, conversion))
     if len(whole) <= _LONGEST_TITLE or not fix.layers or (len(fix.layers) == 1 and not fix.everywhere):
         return capitalized(whole)
@@ -61,7 +66,14 @@ def phrases(fix: SetConfig, conversion: Conversion, most_names: int = 3) -> list
     """One for each candidate, such as "keep head and tail in float"."""
     groups = _layers_by_key(fix, conversion).items()
     exceptions = (_phrase(key, _layers(names, conversion, most_names), conversion) for key, names in groups)
-    return [*_default_phrases(fix, conversion), *exceptions]
+    repairs = [_repair_phrase(fix.repairs)] if fix.repairs else []
+    return [*_default_phrases(fix, conversion), *exceptions, *repairs]
+
+
+def _repair_phrase(keys: Keys) -> str:
+    names = [REPAIR_NAMES[key] for key in keys if key not in (WEIGHT_RANGES, ACTIVATION_RANGES)]
+    ranges = [REPAIR_NAMES[key] for key in keys if key in (WEIGHT_RANGES, ACTIVATION_RANGES)]
+    return f"repair with {listed(names + (['tuned ranges'] if ranges[1:] else ranges), len(keys))}"
 
 
 def _default_phrases(fix: SetConfig, conversion: Conversion) -> list[str]:

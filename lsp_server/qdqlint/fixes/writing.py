@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import ast
 
-from qdqlint.fixes.builder import EditBuilder, NotEditableError
+from qdqlint.fixes.builder import EditBuilder, NotEditableError, or_paste
 from qdqlint.fixes.callers.isolation import for_this_script
 from qdqlint.fixes.dialects.change import ConfigChange
 from qdqlint.fixes.dialects.registry import dialect_of
 from qdqlint.fixes.late_config import move_config
+from qdqlint.fixes.repairing.calls import RepairCalls
+from qdqlint.fixes.repairing.repairs_file import repairs_file
 from qdqlint.fixes.statements import insert_call, move_call
 from qdqlint.fixes.syntax import argument
 from qdqlint.report import Report
@@ -27,14 +29,23 @@ from qdqlint.source.wrapping import wrapped
 
 
 def edits_for(
-    fix: Fix, report: Report, builder: EditBuilder, candidates: str | None = None
+    fix: Fix,
+    report: Report,
+    builder: EditBuilder,
+    candidates: str | None = None,
+    inputs: str | None = None,
+    main_module: str | None = None,
 ) -> list[FileEdit]:
-    """Empty if the text says so already. Raises `NotEditableError`. `candidates` is the setting."""
+    """Empty if the text says so already. Raises `NotEditableError`.
+
+    `candidates` and `inputs` are the settings, and `main_module` is what follows `-m`.
+    """
     match fix:
         case SetConfig():
-            if not (dialect := dialect_of(report.conversions[fix.conversion_index])):
-                raise NotEditableError("this model was not quantized from a config that qdqlint saw")
-            dialect.write(ConfigChange(fix, report, builder, candidates))
+            if fix.layers or fix.everywhere or not fix.repairs:
+                _set_config(fix, report, builder, candidates)
+            if fix.repairs:
+                return _with_repairs(RepairCalls(fix, report, builder, inputs, main_module), report, builder)
         case RenamePattern():
             _rename_pattern(fix, builder)
         case InsertCall():
@@ -45,7 +56,24 @@ def edits_for(
             move_config(fix, builder)
         case RescaleArgument():
             _rescale_argument(fix, builder)
+    return _finished(report, builder)
+
+
+def _finished(report: Report, builder: EditBuilder) -> list[FileEdit]:
     return list(map(wrapped, for_this_script(builder.finish(), report, builder)))
+
+
+def _set_config(fix: SetConfig, report: Report, builder: EditBuilder, candidates: str | None) -> None:
+    if not (dialect := dialect_of(report.conversions[fix.conversion_index])):
+        raise NotEditableError("this model was not quantized from a config that qdqlint saw")
+    dialect.write(ConfigChange(fix, report, builder, candidates))
+
+
+def _with_repairs(calls: RepairCalls, report: Report, builder: EditBuilder) -> list[FileEdit]:
+    with or_paste(calls.snippet):
+        importers = calls.write()
+        edits = _finished(report, builder)
+        return [*edits, *repairs_file(importers, edits, report, builder)] if importers else edits
 
 
 def _rescale_argument(fix: RescaleArgument, builder: EditBuilder) -> None:

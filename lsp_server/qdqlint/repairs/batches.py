@@ -84,6 +84,12 @@ def record_inputs(prepared: nn.Module) -> list[Call]:
     return recorder.calls
 
 
+def recorded_inputs(prepared: nn.Module) -> list[Call]:
+    """The list of `record_inputs`, for code that has only the model. Empty if none was recorded."""
+    hooks = prepared._forward_pre_hooks.values()
+    return next((hook.calls for hook in hooks if isinstance(hook, _InputRecorder)), [])
+
+
 def stop_recording(prepared: nn.Module) -> None:
     for key, hook in list(prepared._forward_pre_hooks.items()):
         if isinstance(hook, _InputRecorder):

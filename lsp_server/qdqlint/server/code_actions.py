@@ -16,7 +16,13 @@ from qdqlint.server.scripts import Script
 from qdqlint.server.server import Server
 from qdqlint.server.task_queue import Urgency
 from qdqlint.server.uris import path_of
-from qdqlint.server.workspace_edits import DeferredEdit, are_current, takes_versions, workspace_edit
+from qdqlint.server.workspace_edits import (
+    DeferredEdit,
+    are_current,
+    obstacle_to_applying,
+    takes_versions,
+    workspace_edit,
+)
 from qdqlint.session.diagnostics.diagnosis import Diagnostic
 from qdqlint.session.fixing.offer import Offer
 
@@ -101,6 +107,8 @@ def _actions(server: Server, script: Script, path: str, lines: range) -> list[ty
             action.diagnostics = [converted[id(diagnostic)]]
         if offer.obstacle:
             action.disabled = types.CodeActionDisabled(f"{offer.obstacle}. The hover has the code to paste.")
+        elif obstacle := obstacle_to_applying(server, offer.edits):
+            action.disabled = types.CodeActionDisabled(obstacle)
         elif offer.is_pending and offer.estimate and script.can_measure_fixes:
             action.title = printable(offer.action)
             action.disabled = types.CodeActionDisabled("Its effect is not measured yet.")

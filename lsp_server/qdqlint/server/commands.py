@@ -15,7 +15,7 @@ from qdqlint.server.scripts import Script
 from qdqlint.server.server import Server
 from qdqlint.server.task_queue import Task, Urgency
 from qdqlint.server.uris import path_of
-from qdqlint.server.workspace_edits import workspace_edit
+from qdqlint.server.workspace_edits import obstacle_to_applying, workspace_edit
 from qdqlint.session.fixing import fixer
 from qdqlint.session.workers import RunCallbacks
 from qdqlint.settings import SettingsError
@@ -92,15 +92,17 @@ def fix(ls: Server, *arguments: Any) -> None:
 
 def _conclude(server: Server, result: fixer.FixResult) -> None:
     summary = " ".join(result.summary)
-    texts = ((server.documents.source(edit.path), edit.source) for edit in result.edits)
+    texts = ((server.documents.source(edit.path), edit) for edit in result.edits)
     if not result.reached:
         server.warn(f"The target is out of reach, so nothing was changed. The best found: {summary}")
     elif not result.edits:
         server.inform(f"{result.why_no_edit}. {summary}")
-    elif any(not now or now.lines != searched.lines for now, searched in texts):
+    elif any(x.is_new or now.lines != x.source.lines if now else not x.is_new for now, x in texts):
         server.warn(
             f"Your text differs from the saved one that was searched, so nothing was changed. {summary}"
         )
+    elif obstacle := obstacle_to_applying(server, result.edits):
+        server.warn(f"Nothing was changed. {obstacle} {summary}")
     else:
         server.workspace_apply_edit(
             types.ApplyWorkspaceEditParams(workspace_edit(server, result.edits), "qdqlint fix")

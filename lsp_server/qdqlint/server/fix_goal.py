@@ -14,7 +14,7 @@ from qdqlint.rules.wording import listed
 from qdqlint.session.fixing.fixer import goal_of
 from qdqlint.settings import Settings
 
-_KEYS = ("targetSqnr", "targetMetric", "targetKl", "maxSize", "allowFloat")
+_KEYS = ("targetSqnr", "targetMetric", "targetKl", "maxSize", "allowFloat", "noRepairs")
 
 
 def goal_from(arguments: Sequence[Any], settings: Settings) -> Goal:
@@ -35,9 +35,9 @@ def goal_from(arguments: Sequence[Any], settings: Settings) -> Goal:
     sqnr_db, metric, divergence = (_target(key, given.get(key)) for key in _KEYS[:3])
     if divergence is not None and divergence <= 0:
         raise JsonRpcInvalidParams("targetKl must be more than 0.")
-    if not isinstance(allows_float := given.get("allowFloat", False), bool):
-        raise JsonRpcInvalidParams(f"allowFloat must be true or false, not {allows_float!r}.")
-    return goal_of(settings, sqnr_db, metric, divergence, _size_limit(given.get("maxSize")), allows_float)
+    allows_float, no_repairs = (_switch(key, given.get(key, False)) for key in _KEYS[4:])
+    max_size = _size_limit(given.get("maxSize"))
+    return goal_of(settings, sqnr_db, metric, divergence, max_size, allows_float, not no_repairs)
 
 
 def _key_of(name: str) -> str:
@@ -46,6 +46,12 @@ def _key_of(name: str) -> str:
     if not (key := next((key for key in _KEYS if key.lower() == letters), None)):
         raise JsonRpcInvalidParams(f"There is no goal {name!r}. The goals are {listed(_KEYS, len(_KEYS))}.")
     return key
+
+
+def _switch(key: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise JsonRpcInvalidParams(f"{key} must be true or false, not {value!r}.")
+    return value
 
 
 def _target(key: str, value: Any) -> float | None:

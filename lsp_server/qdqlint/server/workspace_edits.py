@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -17,25 +18,34 @@ class DeferredEdit:
     """An edit that travels in a code action's `data`, and is checked against the text once it is chosen."""
 
     files: dict[str, tuple[str, tuple[TextEdit, ...]]]
-    """For each path, the digest of the text that it was made for, and the changes."""
+    """For each path, the digest of the text that it was made for, and the changes. A new file has none."""
 
     @staticmethod
     def of(edits: Sequence[FileEdit]) -> DeferredEdit:
-        return DeferredEdit({each.path: (digest(each.before), each.edits) for each in edits})
+        return DeferredEdit({x.path: ("" if x.is_new else digest(x.before), x.edits) for x in edits})
 
     def edits_if_current(self, server: Server) -> list[FileEdit] | None:
         """None if one of its files has changed."""
         edits = []
         for path, (before, changes) in self.files.items():
-            if not (now := server.documents.source(path)) or digest(now.text) != before:
+            now = server.documents.source(path)
+            if (digest(now.text) if now else "") != before:
                 return None
-            edits.append(FileEdit(path, now.text, changes))
+            edits.append(FileEdit(path, now.text if now else "", changes, is_new=not now))
         return edits
 
 
 def are_current(server: Server, edits: Sequence[FileEdit]) -> bool:
     """A file that is not open may have changed on disk without a word from the editor."""
-    return all((now := server.documents.source(each.path)) and now.text == each.before for each in edits)
+    texts = ((server.documents.source(each.path), each) for each in edits)
+    return all(not edit.is_new and now.text == edit.before if now else edit.is_new for now, edit in texts)
+
+
+def obstacle_to_applying(server: Server, edits: Sequence[FileEdit]) -> str | None:
+    operations = server.client_has("workspace.workspace_edit.resource_operations") or ()
+    if types.ResourceOperationKind.Create in operations or not (new := [x for x in edits if x.is_new]):
+        return None
+    return f"This editor cannot create {os.path.basename(new[0].path)}. Run `qdqlint fix` in a terminal."
 
 
 def takes_versions(server: Server) -> bool:
@@ -50,8 +60,10 @@ def workspace_edit(server: Server, edits: Sequence[FileEdit]) -> types.Workspace
         source = documents.source(edit.path) or edit.source
         return [types.TextEdit(documents.range(source, each.span), each.text) for each in edit.edits]
 
-    if not takes_versions(server):
+    created = [types.CreateFile(documents.uri(edit.path)) for edit in edits if edit.is_new]
+    if not (created or takes_versions(server)):
         return types.WorkspaceEdit({documents.uri(edit.path): converted(edit) for edit in edits})
     identified = types.OptionalVersionedTextDocumentIdentifier
     files = ((identified(documents.uri(edit.path), documents.version(edit.path)), edit) for edit in edits)
-    return types.WorkspaceEdit(None, [types.TextDocumentEdit(file, converted(edit)) for file, edit in files])
+    changes = (types.TextDocumentEdit(file, converted(edit)) for file, edit in files)
+    return types.WorkspaceEdit(None, [*created, *changes])

@@ -33,6 +33,8 @@ class FileEdit:
     before: str
     """The only text that these edits may be applied to."""
     edits: tuple[TextEdit, ...]
+    is_new: bool = False
+    """Whether the edit creates the file, which then must not exist."""
 
     @property
     def source(self) -> Source:
@@ -44,6 +46,10 @@ class FileEdit:
         for edit in reversed(self.edits):
             text = text[: source.offset(edit.span.start)] + edit.text + text[source.offset(edit.span.end) :]
         return text
+
+
+def new_file(path: str, text: str) -> FileEdit:
+    return FileEdit(path, "", (TextEdit(Span(Position(1, 0), Position(1, 0)), text),), is_new=True)
 
 
 def edit_between(path: str, before: str, after: str) -> FileEdit:

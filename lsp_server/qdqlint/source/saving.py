@@ -23,7 +23,8 @@ class NotSavedError(Exception):
 @dataclass(frozen=True, slots=True)
 class _Change:
     path: Path
-    before: bytes
+    before: bytes | None
+    """None for a new file."""
     after: bytes
 
 
@@ -34,11 +35,14 @@ def save(edits: Sequence[FileEdit]) -> None:
         ready = []
         for change in changes:
             with _naming(change.path):
+                if change.before is None:
+                    _create(change, undo)
+                    continue
                 if not (os.access(change.path, os.W_OK) and change.path.stat().st_mode & stat.S_IWUSR):
                     raise NotSavedError(f"{change.path} is read-only")
                 versions = (staged(change.path, data, durable=True) for data in (change.after, change.before))
-                ready.append([temporaries.enter_context(each) for each in versions])
-        for change, (new, old) in zip(changes, ready, strict=True):
+                ready.append((change, [temporaries.enter_context(each) for each in versions]))
+        for change, (new, old) in ready:
             with _naming(change.path):
                 if change.path.read_bytes() != change.before:
                     raise _changed(change.path)
@@ -47,14 +51,21 @@ def save(edits: Sequence[FileEdit]) -> None:
         undo.pop_all()
 
 
+def _create(change: _Change, undo: contextlib.ExitStack) -> None:
+    with change.path.open("xb") as file:
+        undo.callback(change.path.unlink)
+        file.write(change.after)
+        file.flush()
+        os.fsync(file.fileno())
+
+
 def patch(edit: FileEdit) -> bytes:
     """For `git apply` and `patch -p1` in the working directory, so in the file's own encoding."""
     change = _encoded(edit)
-    before, after = (io.BytesIO(data).readlines() for data in (change.before, change.after))
+    before, after = (io.BytesIO(data).readlines() for data in (change.before or b"", change.after))
     name = os.fsencode(os.path.relpath(change.path).replace(os.sep, "/"))
-    lines = difflib.diff_bytes(
-        difflib.unified_diff, before, after, _label(b"a/" + name), _label(b"b/" + name)
-    )
+    old_label = b"/dev/null" if edit.is_new else _label(b"a/" + name)
+    lines = difflib.diff_bytes(difflib.unified_diff, before, after, old_label, _label(b"b/" + name))
     return b"".join(
         line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n" for line in lines
     )
@@ -68,6 +79,10 @@ def _label(name: bytes) -> bytes:
 
 def _encoded(edit: FileEdit) -> _Change:
     path = Path(edit.path).resolve()
+    if edit.is_new:
+        if os.path.lexists(edit.path):
+            raise NotSavedError(f"{edit.path} was created after the edit was worked out")
+        return _Change(path, None, edit.after.encode())
     if read_source(str(path)) != edit.before:
         raise _changed(path)
     with _naming(path):

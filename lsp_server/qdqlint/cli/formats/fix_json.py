@@ -28,7 +28,7 @@ def render(result: FixResult, is_written: bool) -> str:
         "written": is_written,
         "summary": result.summary,
         "runs": [_run(search) for search in result.searches],
-        "edits": [{"path": edit.path, "diff": _diff(edit)} for edit in result.edits],
+        "edits": [{"path": edit.path, "is_new": edit.is_new, "diff": _diff(edit)} for edit in result.edits],
     }
     return json.dumps(_strict(document), allow_nan=False)
 
@@ -74,4 +74,6 @@ def _model(outcome: Outcome, search: Search) -> dict[str, Any]:
 def _diff(edit: FileEdit) -> str:
     name = os.path.relpath(edit.path)
     before, after = (text.splitlines(keepends=True) for text in (edit.source.text, edit.after))
-    return "".join(difflib.unified_diff(before, after, f"a/{name}", f"b/{name}"))
+    return "".join(
+        difflib.unified_diff(before, after, "/dev/null" if edit.is_new else f"a/{name}", f"b/{name}")
+    )

@@ -47,7 +47,7 @@ class OtherScripts:
                 continue
             reached.add(found)
             home, name = found
-            for other, text in self._outside.items():
+            for other, text in self.outside.items():
                 if _imports(text, home) and re.search(rf"\b{re.escape(name)}\b", text):
                     return Path(other).name
             for other, text in self._modules.items():
@@ -62,7 +62,7 @@ class OtherScripts:
         return None
 
     @cached_property
-    def _outside(self) -> dict[str, str]:
+    def outside(self) -> dict[str, str]:
         """The project's files that this run did not load."""
         roots = {_project_of(Path(path).parent) for path in (self._script, *self._modules)}
         outermost = (root for root in roots if not roots & set(root.parents))

@@ -55,8 +55,11 @@ class EditTrials:
     def texts_with(self, fix: SetConfig) -> dict[str, str]:
         settings = self._session.settings
         texts = self.original | {path: parsed(text) for path, text in self.edited.items()}
-        view = DiagnosisView(Diagnosis(self.report, settings), texts.get)
-        edits = edits_for(fix, self.report, EditBuilder(view.source, view.move), settings.candidates)
+        view = DiagnosisView(Diagnosis(self.report, settings), lambda x: texts.get(x) or on_disk(x))
+        builder, module = EditBuilder(view.source, view.move), self._session.target.module
+        edits = edits_for(fix, self.report, builder, settings.candidates, settings.inputs, module)
+        # The script may not have loaded a file that it is to share with others.
+        self.original |= {x.path: x.source for x in edits if not (x.is_new or x.path in texts)}
         return self.edited | {edit.path: edit.after for edit in edits}
 
     def accept(self, fix: SetConfig, report: Report) -> None:

@@ -22,7 +22,7 @@ from qdqlint.session.session import Session
 from qdqlint.session.workers import RunCallbacks
 from qdqlint.settings import Settings
 from qdqlint.source.anchors import anchors
-from qdqlint.source.edits import FileEdit, TextEdit
+from qdqlint.source.edits import FileEdit, TextEdit, new_file
 from qdqlint.source.text import Position, Source, Span
 
 __all__ = ["REST_NOT_RUN", "CannotFixError", "FixResult", "Fixer", "bring_up_to_date", "goal_of"]
@@ -99,7 +99,7 @@ class Fixer:
         if trials.obstacle and not (reached and trials.edited):
             summary.append(printable(f"Some swaps cannot be written for you: {trials.obstacle}."))
             summary.append(trials.obstacle.snippet)
-        edits = [_difference(path, trials.original[path], text) for path, text in trials.edited.items()]
+        edits = [_difference(path, trials.original.get(path), text) for path, text in trials.edited.items()]
         return FixResult(reached, edits, summary, self._searches)
 
     def verify_to_end(self) -> None:
@@ -179,8 +179,10 @@ def _record_of(search: Search, index: int, results_at: float) -> SearchRecord:
     )
 
 
-def _difference(path: str, before: Source, after: str) -> FileEdit:
+def _difference(path: str, before: Source | None, after: str) -> FileEdit:
     """Whole lines, so that an editor keeps its cursor and its folds."""
+    if before is None:
+        return new_file(path, after)
     new = Source(after)
     edits = []
     matcher = difflib.SequenceMatcher(None, before.lines, new.lines, autojunk=False)

@@ -167,10 +167,10 @@ class Offers:
             gain_db = estimate.gain_db if _is_for_the_loss(estimate.fix, view) else None
             offer = replace(offer, estimate=describe_estimate(estimate, view.report), gain_db=gain_db)
         builder = EditBuilder(view.source, view.move)
+        settings, module = view.diagnosis.settings, self._session.target.module
         try:
-            offer = replace(
-                offer, edits=edits_for(fix, view.report, builder, view.diagnosis.settings.candidates)
-            )
+            edits = edits_for(fix, view.report, builder, settings.candidates, settings.inputs, module)
+            offer = replace(offer, edits=edits)
         except NotEditableError as error:
             offer = replace(offer, obstacle=error.with_traceback(None))
         self._cache.written[estimate or fix] = offer, builder.read
