@@ -1,7 +1,7 @@
 """Repairs win accuracy back at no cost in size. They need torch alone. See docs/repairs.md."""
 
 from qdqlint.repairs.activation_ranges import tune_activation_ranges
-from qdqlint.repairs.batches import record_inputs
+from qdqlint.repairs.batches import record_inputs, recorded_inputs
 from qdqlint.repairs.equalization import equalize
 from qdqlint.repairs.layer_fit import correct_bias
 from qdqlint.repairs.module_scales import equalize_modules, smooth_modules
@@ -17,6 +17,7 @@ __all__ = [
     "equalize_modules",
     "float_weights",
     "record_inputs",
+    "recorded_inputs",
     "repair_prepared",
     "repair_quantized",
     "round_weights",

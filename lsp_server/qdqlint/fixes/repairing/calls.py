@@ -11,13 +11,13 @@ from qdqlint.fixes.code import Code, UserFunction
 from qdqlint.fixes.repairing import places
 from qdqlint.fixes.repairing.bundle import PACKAGE
 from qdqlint.fixes.repairing.imports import RepairImports, module_beside
-from qdqlint.fixes.syntax import is_call_of, own_statement, resolved, scope_of, unpacks
+from qdqlint.fixes.syntax import is_call_of, own_statement, scope_of, unpacks
 from qdqlint.report import Report, repairs
 from qdqlint.rules.fix_types import SetConfig
 from qdqlint.source.edits import EditableFile, Import
 from qdqlint.source.layout import block_of, inline
 from qdqlint.source.ranges import callee
-from qdqlint.source.text import Source, bound_names
+from qdqlint.source.text import bound_names
 
 _STEPS = {
     repairs.EQUALIZE: ("first", "equalize", "equalize_modules"),
@@ -30,7 +30,6 @@ _STEPS = {
 """The parameter that takes each repair, and its function for a graph and under `quantize_`."""
 _PARAMETERS = ("first", "each_layer", "last")
 _FUNCTIONS = {name for _, *names in _STEPS.values() for name in names}
-_MAKE_SEQUENCES = ("list", "tuple", "sorted", "split", "chunk", "unbind")
 
 _Steps = Mapping[str, list[str]]
 
@@ -136,17 +135,14 @@ class RepairCalls:
     def _batches(self, names: RepairImports) -> Code:
         count = self._facts.fitted_batches
         if data := self._facts.data:
-            batches = Code(data)
-        elif self._inputs:
-            path, _, name = self._inputs.rpartition(":")
-            needed = import_of(UserFunction(Path(path).resolve(), name, f"{name}()"), names.file)
-            batches = (names.imported(needed) if needed else Code(name)).inside("", "()")
-        else:
+            return Code(f"{data}[:{count}]" if count else data)
+        if not self._inputs:
             raise NotEditableError("the script's batches have no name where it quantizes; set `inputs`")
+        path, _, name = self._inputs.rpartition(":")
+        needed = import_of(UserFunction(Path(path).resolve(), name, f"{name}()"), names.file)
+        batches = (names.imported(needed) if needed else Code(name)).inside("", "()")
         if not count:
             return batches
-        if _is_a_sequence(names.file.source, ast.parse(batches.text, mode="eval").body):
-            return batches.inside("", f"[:{count}]")
         islice = names.imported(Import("itertools", "islice"))
         return batches.inside(f"{islice.text}(", f", {count})", *islice.needs)
 
@@ -198,13 +194,3 @@ class RepairCalls:
 
 def _keywords(steps: _Steps) -> list[str]:
     return [f"{parameter}=[{', '.join(each)}]" for parameter, each in steps.items() if each]
-
-
-def _is_a_sequence(source: Source, expression: ast.expr) -> bool:
-    """As far as the text shows."""
-    is_parameter = isinstance(expression, ast.Name) and any(
-        each.arg == expression.id for each in ast.walk(source.tree or expression) if isinstance(each, ast.arg)
-    )
-    value = expression if is_parameter else resolved(source, expression)
-    is_made = isinstance(value, ast.Call) and callee(value) in _MAKE_SEQUENCES
-    return is_made or isinstance(value, ast.List | ast.Tuple | ast.ListComp)
