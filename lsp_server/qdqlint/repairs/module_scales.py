@@ -15,7 +15,7 @@ from qdqlint.repairs.batches import Call
 from qdqlint.repairs.module_tree import LayerCall, ModuleTree
 from qdqlint.repairs.scale_paths import ScalePath, scale_paths
 
-_STRENGTHS = (0.0, 0.15, 0.3, 0.45, 0.6, 0.8)
+_MODULE_STRENGTHS = (0.0, 0.15, 0.3, 0.45, 0.6, 0.8)
 _SAMPLED_POSITIONS = 128
 _INPUT_STEPS = 255
 
@@ -63,7 +63,7 @@ def smooth_modules(tree: ModuleTree, calls: list[Call]) -> None:
     def scale_of(path: ScalePath) -> Tensor:
         use, columns = uses[id(path.readers[0])], _column_peaks(tree, path)
         sizes = use.peaks if any(each.stored.quantizes_input for each in path.readers) else use.squares.sqrt()
-        scales = [_bounded((sizes / columns) ** strength) for strength in _STRENGTHS]
+        scales = [_bounded((sizes / columns) ** strength) for strength in _MODULE_STRENGTHS]
         return min(
             scales, key=lambda scale: _smoothed_error(tree, path, use.squares / len(calls), use.sample, scale)
         )

@@ -16,7 +16,7 @@ from qdqlint.repairs.stored_weight import is_quantized_tensor
 
 _CASTS = {"to", "float", "type", "type_as", "contiguous", "clone", "detach"}
 _KEEP_SCALES = {*_CASTS, "view", "reshape", "flatten", "relu", "relu_", "leaky_relu", "dropout"}
-_READ_NO_VALUES = {
+_VALUE_FREE_METHODS = {
     "__get__",
     "__len__",
     "size",
@@ -61,7 +61,7 @@ class _ScaleTracer(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result, name = func(*args, **kwargs), getattr(func, "__name__", "")
-        if name in _READ_NO_VALUES and not isinstance(result, Tensor):
+        if name in _VALUE_FREE_METHODS and not isinstance(result, Tensor):
             return result
         source, followed = self._follow(name, args, kwargs, result)
         others = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
