@@ -45,7 +45,8 @@ def test_a_plan_is_named_by_its_formats_and_patterns():
         "keep model.layers.{0-2,29}.self_attn.{q,k}_proj in float",
     ]
     assert (
-        config_title(fix, conversion) == "Use int6 weights in groups of 64 for all layers, with 38 exceptions"
+        config_title(fix, conversion)
+        == "Use int6 weights in groups of 64 for all layers, with other configs for 38 of them"
     )
 
 

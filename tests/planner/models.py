@@ -6,6 +6,7 @@ from dataclasses import replace
 from qdqlint.report import Candidate, Conversion, Error, Layer, Output, Override, QParams, Report
 from qdqlint.report.conversion import ConfigSource
 from qdqlint.report.losses import Losses
+from qdqlint.report.repairs import Repairs
 from qdqlint.report.sample import Sample
 
 BITS = (4, 5, 6, 8)
@@ -50,17 +51,22 @@ def layer(name, count, loss, group=None):
     )
 
 
-def report(layers, noise=None):
+def report(layers, noise=None, repairs=None, fitted_noise=None):
+    """Half of the samples are held back. The others have `fitted_noise`, if that is given."""
     noise = sum(each.planning_losses.squared_error or 0 for each in layers) if noise is None else noise
+    noises = [fitted_noise or noise] * 4 + [noise] * 4
     names = tuple(each.fqn for each in layers)
     conversion = Conversion(
         "torchao",
         None,
-        output=Output(Error(-10 * math.log10(max(noise, 1e-14)))),
+        output=Output(Error(-10 * math.log10(max(sum(noises) / 8, 1e-14)))),
         layers=tuple(layers),
         overrides=(Override("global", "", None, covered=names, taken=names),),
         config=ConfigSource("torchao"),
-        samples=tuple(Sample(1, 1.0, noise, is_held_back=index > 3) for index in range(8)),
+        samples=tuple(
+            Sample(1, 1.0, x, is_held_back=row > 3, place=(0, row)) for row, x in enumerate(noises)
+        ),
+        repairs=repairs or Repairs(),
     )
     return Report("quantize.py", (conversion,))
 
@@ -72,7 +78,8 @@ def keys_of(fix, name):
 class TrueTrials:
     """`worse` multiplies each trial's noise. With a key in `dropped`, the library leaves a layer in float."""
 
-    def __init__(self, layers, worse=1.0, dropped=()):
+    def __init__(self, layers, worse=1.0, dropped=(), repair_gain=1.0):
+        self._repair_gain = repair_gain
         self._layers, self._worse, self._dropped = layers, worse, dropped
         self.fixes, self.voided = [], []
 
@@ -90,6 +97,8 @@ class TrueTrials:
             noise += each.planning_losses.squared_error * chosen.ratios.squared_error
             changes = {"weight_qparams": chosen.weight, "weight_bytes": chosen.weight_bytes}
             layers.append(replace(each, quantized=chosen.weight is not None, **changes))
+        if fix.repairs:  # They always look good on what they were fitted to.
+            return report(layers, noise / self._repair_gain, Repairs(applied=fix.repairs), noise / 100)
         return report(layers, noise * self._worse)
 
     def void(self, reason):

@@ -7,8 +7,10 @@ from dataclasses import replace
 import pytest
 
 from qdqlint.fixes.search import Search
+from qdqlint.planner.forecast import may_be_chance
 from qdqlint.planner.goal import Goal
 from qdqlint.planner.size_limit import SizeLimit
+from qdqlint.report.repairs import Repairs
 from qdqlint.report.sample import Sample
 from tests.planner.models import BITS, TrueTrials, keys_of, layer, report
 
@@ -128,3 +130,42 @@ def test_few_predictions_are_judged_by_the_smooth_measure(count, is_met):
     runs = [run(0.01, 29 / 32), run(0.0005, 30 / 32)]
 
     assert Goal(metric=0.95).is_met(runs[1], runs) == is_met
+
+
+@pytest.mark.parametrize(
+    ("held_back", "is_chance"), [((0.5, 1.3, 0.6, 1.2), True), ((0.9, 0.89, 0.91, 0.9), False)]
+)
+def test_a_small_gain_counts_only_if_the_held_back_inputs_bear_it_out(held_back, is_chance):
+    def run(noises):
+        (conversion,) = report([layer("a", 8, sum(noises) / 400)]).conversions
+        samples = (Sample(1, 100.0, x, is_held_back=True, place=(0, row)) for row, x in enumerate(noises))
+        return replace(conversion, samples=tuple(samples))
+
+    assert may_be_chance(run(held_back), run([1.0] * 4), "squared-error") == is_chance
+
+
+@pytest.mark.parametrize(("gain", "is_kept"), [(4.0, True), (0.5, False)])
+def test_a_repair_is_kept_only_if_it_helps_on_inputs_that_it_was_not_fitted_to(gain, is_kept):
+    layers = [layer("a", MILLION, 0.1), layer("b", MILLION, 0.1)]
+    trials = TrueTrials(layers, repair_gain=gain)
+    search = Search(report(layers, repairs=Repairs(("rounding",))), 0, Goal(), trials)
+    search.run()
+
+    assert any(fix.repairs for fix in trials.fixes)
+    assert bool(search.best().fix.repairs) == is_kept
+
+
+def test_repairs_let_a_smaller_plan_reach_a_target_unless_they_are_left_out():
+    def best(allows_repairs):
+        layers, goal = transformer(4), Goal(sqnr_db=30, allows_repairs=allows_repairs)
+        search = Search(
+            report(layers, repairs=Repairs(("rounding",))), 0, goal, TrueTrials(layers, repair_gain=4)
+        )
+        search.run()
+        assert search.is_met(search.best())
+        return search.best()
+
+    repaired, plain = best(True), best(False)
+
+    assert (repaired.fix.repairs, plain.fix.repairs) == (("rounding",), ())
+    assert repaired.conversion.weight_bytes < 0.92 * plain.conversion.weight_bytes

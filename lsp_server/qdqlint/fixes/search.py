@@ -10,7 +10,7 @@ from typing import Protocol
 from qdqlint.fixes.effects import lost_slices, unmet_promise
 from qdqlint.fixes.estimates import HELPS_DB, Estimator
 from qdqlint.fixes.plans import fix_of, float_changes, planner_for
-from qdqlint.planner.forecast import Forecast, judged_db
+from qdqlint.planner.forecast import Forecast, judged_db, may_be_chance
 from qdqlint.planner.goal import Goal
 from qdqlint.planner.moves import Freedom, weight_count
 from qdqlint.planner.plan import PLAIN, Plan
@@ -112,11 +112,16 @@ class Search:
         if met and self.goal.has_target:
             return min(met, key=self._measured_cost_db)
         if met:
-            return max(met, key=self._merit_db)
+            return max([each for each in met if self._is_borne_out(each)] or met, key=self._merit_db)
         real = [each for each in self.outcomes if self._is_real(each.float_share)]
         excess = [max(0.0, each.conversion.weight_bytes - self._most_bytes) for each in real]
         nearest = (each for each, over in zip(real, excess, strict=True) if over == min(excess))
         return max(nearest, key=lambda each: self._quality_db(each.conversion))
+
+    def _is_borne_out(self, outcome: Outcome) -> bool:
+        result = outcome.conversion
+        restores = lost_slices(result) < lost_slices(self.start)
+        return result is self.start or restores or not may_be_chance(result, self.start, self._loss)
 
     def _quality_db(self, result: Conversion) -> float:
         return judged_db(result, self.start, self._loss)

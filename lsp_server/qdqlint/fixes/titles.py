@@ -53,7 +53,7 @@ def config_title(fix: SetConfig, conversion: Conversion) -> str:
     if len(whole) <= _LONGEST_TITLE or not fix.layers or (len(fix.layers) == 1 and not fix.everywhere):
         return capitalized(whole)
     if default := _default_phrases(fix, conversion):
-        return capitalized(f"{', and '.join(default)}, with {counted(len(fix.layers), 'exception')}")
+        return capitalized(f"{', and '.join(default)}, with other configs for {len(fix.layers)} of them")
     groups = sorted(_layers_by_key(fix, conversion).items(), key=lambda each: -len(each[1]))
     parts = [_phrase(key, counted(len(names), "layer"), conversion) for key, names in groups]
     if len(whole := ", and ".join(parts)) <= _LONGEST_TITLE:

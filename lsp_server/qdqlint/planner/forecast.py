@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from qdqlint.planner.intervals import kl_interval, sqnr_interval
+from qdqlint.planner.intervals import gain_interval, kl_interval, sqnr_interval
 from qdqlint.planner.moves import Keys
 from qdqlint.planner.plan import Family, Plan
 from qdqlint.planner.repairs import RepairChooser, without_repairs
@@ -14,6 +14,7 @@ from qdqlint.report.output import Loss
 from qdqlint.report.sample import Sample
 
 _MOST_INTERPLAY_DB = 4.0
+_SMALL_GAIN_DB = 1.0
 
 
 def quality_db(conversion: Conversion, loss: Loss) -> float:
@@ -42,6 +43,15 @@ def judged_db(result: Conversion, start: Conversion, loss: Loss) -> float:
             gain_db = sqnr_db(before.value, after.value) if loss == "kl" else after.value - before.value
             return quality_db(start, loss) + gain_db
     return quality_db(result, loss)
+
+
+def may_be_chance(result: Conversion, start: Conversion, loss: Loss) -> bool:
+    """Whether a gain is small, and the held-back inputs do not bear it out."""
+    before, after = ({x.place: x for x in each.samples if x.is_held_back} for each in (start, result))
+    shared = sorted(before.keys() & after.keys())
+    gain = gain_interval([before[x] for x in shared], [after[x] for x in shared], loss)
+    is_small = judged_db(result, start, loss) < quality_db(start, loss) + _SMALL_GAIN_DB
+    return bool(is_small and gain and (gain.value if gain.low is None else gain.low) <= 0)
 
 
 class Forecast:

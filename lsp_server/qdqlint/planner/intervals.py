@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 from qdqlint.report.figures import sqnr_db
+from qdqlint.report.output import Loss
 from qdqlint.report.sample import Sample
 
 _Z = 1.96
@@ -27,14 +29,17 @@ class Interval:
 
 
 def sqnr_interval(samples: Sequence[Sample]) -> Interval | None:
-    if not (noise := _ratio([(each.noise, each.signal) for each in samples])):
-        return None
-    low, high = (None if bound is None else sqnr_db(1, bound) for bound in (noise.high, noise.low))
-    return Interval(sqnr_db(1, noise.value), low, high)
+    return _in_db(_ratio([(each.noise, each.signal) for each in samples]))
 
 
 def kl_interval(samples: Sequence[Sample]) -> Interval | None:
     return _ratio([(each.divergence, each.predictions) for each in samples])
+
+
+def gain_interval(before: Sequence[Sample], after: Sequence[Sample], loss: Loss) -> Interval | None:
+    """In dB, for the same samples of two models. Pairing them takes out how the inputs differ."""
+    of = attrgetter("divergence" if loss == "kl" else "noise")
+    return _in_db(_ratio([(of(new), of(old)) for old, new in zip(before, after, strict=True)]))
 
 
 def agreement_interval(samples: Sequence[Sample]) -> Interval | None:
@@ -45,6 +50,14 @@ def agreement_interval(samples: Sequence[Sample]) -> Interval | None:
     middle = (share + weight / 2) / (1 + weight)
     half = math.sqrt(weight * share * (1 - share) + weight**2 / 4) / (1 + weight)
     return Interval(share, max(0.0, middle - half), min(1.0, middle + half))
+
+
+def _in_db(ratio: Interval | None) -> Interval | None:
+    """A smaller ratio is more dB."""
+    if not ratio:
+        return None
+    low, high = (None if bound is None else sqnr_db(1, bound) for bound in (ratio.high, ratio.low))
+    return Interval(sqnr_db(1, ratio.value), low, high)
 
 
 def _ratio(pairs: Sequence[tuple[float, float]]) -> Interval | None:

@@ -44,6 +44,7 @@ class Planner:
 
     def __init__(self, conversion: Conversion, loss: Loss, library: Library, freedom: Freedom) -> None:
         self.conversion = conversion
+        self._library = library
         self._layers = conversion.layers_by_name()
         self._builder = TableBuilder(conversion, loss, library, freedom)
         self._weights = sum(map(weight_count, conversion.layers)) or 1
@@ -163,7 +164,7 @@ class Planner:
         plans = []
         for key in (None, *_commonest_formats(table.rows, ideal)):
             rows = self._under(table, key)
-            if rows and (moves := Shortener(rows, objective).moves()):
+            if rows and (moves := Shortener(rows, objective).moves()) and _keeps_default(rows, moves):
                 plans.append(self._plan(table, key, rows, moves, float_db))
         return plans
 
@@ -210,7 +211,8 @@ class Planner:
             if exceptions.get(name) != (FLOAT,):
                 own = chosen[name].weight_key if name in chosen and key != FLOAT else None
                 exceptions[name] = self._beyond(default, name, (key, own) if own else (key,))
-        if all(exceptions.get(name) == (FLOAT,) for name in self._builder.followers):
+        followers = self._builder.followers
+        if all(name in exceptions and self._replaces_the_default(exceptions[name]) for name in followers):
             default = ()
         penalties_db = sum(penalty_db(move, float_db) for move in moves) + ACTIVATION_DB * bool(
             table.activation_key
@@ -224,6 +226,9 @@ class Planner:
             penalties_db + RULE_DB * (len(rules) + len(default) / 2),
             (table.activation_key, any(move.changes_activations for move in moves)),
         )
+
+    def _replaces_the_default(self, keys: Keys) -> bool:
+        return keys == (FLOAT,) or self._library.is_whole_config(keys[-1])
 
     def _beyond(self, default: Keys, name: str, keys: Keys) -> Keys:
         """Without the keys that the layer gets from the default anyway."""
@@ -240,6 +245,14 @@ def _least_loss(most_bytes: float, reference: float, float_db: float) -> Objecti
 def _commonest_formats(rows: Sequence[Row], moves: Sequence[Move]) -> list[str]:
     keys = (move.weight_key for row, move in zip(rows, moves, strict=True) if row.follows_default)
     return [key for key, _ in Counter(filter(None, keys)).most_common(2)]
+
+
+def _keeps_default(rows: Sequence[Row], moves: Sequence[Move]) -> bool:
+    """A default for activations that most layers refuse is a long way to say what another table says."""
+    pairs = [
+        (row.moves[0], move) for row, move in zip(rows, moves, strict=True) if row.moves[0].activation_key
+    ]
+    return 2 * sum(move.activation_key == first.activation_key for first, move in pairs) >= len(pairs)
 
 
 def _is_plain(table: Table) -> bool:
