@@ -125,6 +125,19 @@ def test_a_layer_that_is_called_twice_is_fitted_to_both_calls():
     torch.testing.assert_close(moments.x[0], x.sum(0) + layer(x).sum(0))
 
 
+class Siblings(nn.ModuleList):
+    def forward(self, x):
+        y = self[0](x) + self[1](x)
+        return y + self[2](x.mul_(2))
+
+
+def test_siblings_share_their_statistics_until_the_input_is_written():
+    x = correlated(10)
+    q, k, v = seen_by_repairs(Siblings(nn.Linear(32, 8) for _ in range(3)), [x])
+    assert q.xx is k.xx
+    torch.testing.assert_close(v.xx[0], 4 * x.T @ x)
+
+
 class Text(nn.Module):
     def __init__(self):
         super().__init__()
@@ -148,7 +161,7 @@ def test_the_state_of_the_model_and_of_the_process_is_kept():
     (model, floats), ids = quantized(Text()), torch.randint(16, (2, 5))
     model.head.weight = model.embed.weight
     state, threads = torch.get_rng_state(), threading.active_count()
-    with pytest.warns(UserWarning, match="embed .another module shares"):
+    with pytest.warns(UserWarning, match="embed .another module shares"), torch.inference_mode():
         repair_quantized(model, floats, [ids], each_layer=ALL)
     assert (model.training, model.position, threading.active_count()) == (True, 0, threads)
     assert torch.equal(state, torch.get_rng_state())

@@ -26,12 +26,12 @@ class Grid:
 
     def integers(self, weight: Tensor) -> Tensor:
         """The nearest ones for a matrix, as floats."""
-        groups = weight.unflatten(1, (self.scale.shape[1], -1))
+        groups = self._grouped(weight)
         steps = (groups / self.scale[..., None]).round_().add_(self.zero_point[..., None])
         return steps.clamp_(self.quant_min, self.quant_max).flatten(1)
 
     def nearest(self, weight: Tensor) -> Tensor:
-        groups = self.integers(weight).unflatten(1, (self.scale.shape[1], -1))
+        groups = self._grouped(self.integers(weight))
         return groups.sub_(self.zero_point[..., None]).mul_(self.scale[..., None]).flatten(1)
 
     def with_scale(self, scale: Tensor) -> Grid:
@@ -41,7 +41,7 @@ class Grid:
 
     def spanning(self, weight: Tensor) -> Grid:
         """A grid of the same kind for another matrix, from its least and greatest values."""
-        low, high = weight.unflatten(1, (self.scale.shape[1], -1)).aminmax(dim=2)
+        low, high = self._grouped(weight).aminmax(dim=2)
         if self.is_per_tensor:
             low, high = low.min().expand_as(low), high.max().expand_as(high)
         low, high, steps = low.clamp(max=0), high.clamp(min=0), self.quant_max - self.quant_min
@@ -49,3 +49,6 @@ class Grid:
             return self.with_scale(2 * high.maximum(-low) / steps)
         grid = self.with_scale((high - low) / steps)
         return replace(grid, zero_point=self.quant_min - (low / grid.scale).round().clamp(min=-steps))
+
+    def _grouped(self, weight: Tensor) -> Tensor:
+        return torch.unflatten(weight, 1, (self.scale.shape[1], -1))

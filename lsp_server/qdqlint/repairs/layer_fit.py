@@ -52,7 +52,7 @@ class LayerFit:
     moments: Moments
 
     def by_group(self, weight: Tensor) -> Tensor:
-        return weight.unflatten(0, (len(self.moments.xx), -1))
+        return torch.unflatten(weight, 0, (len(self.moments.xx), -1))
 
 
 LayerRepair = Callable[[LayerFit], None]

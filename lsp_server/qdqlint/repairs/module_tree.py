@@ -48,7 +48,8 @@ class LayerCall:
             return x.reshape(1, -1, x.shape[-1])
         channels, taps = x.shape[-3], weight.shape[2:].numel()
         picks = torch.eye(taps, device=x.device).view(taps, 1, *weight.shape[2:]).repeat(channels, 1, 1, 1)
-        patches = functional.conv2d(x, picks, None, *self.geometry[:3], groups=channels).movedim(-3, -1)
+        stride, padding, dilation, *_ = self.geometry
+        patches = functional.conv2d(x, picks, None, stride, padding, dilation, channels).movedim(-3, -1)
         patches = patches.reshape(-1, channels // weight.shape[1], weight.shape[1], taps)
         return patches.permute(1, 0, 3, 2).flatten(2)
 
@@ -62,6 +63,8 @@ class ModuleTree:
         """By the id of a parameter, what the float model has in its place."""
         self.biases: dict[TreeLayer, Tensor] = {}
         """Corrected ones. The modules get them in the end, since the float model needs its own."""
+        self.dequantized: dict[TreeLayer, Tensor] = {}
+        """The weight that was repaired last, which the library would dequantize anew for each batch."""
         self.left: dict[str, str] = {}
         """By the name of a layer, why it stays as it is."""
         holders: dict[int, list[tuple[str, nn.Module, str, Tensor]]] = {}
@@ -138,7 +141,10 @@ class _LayerInterceptor(TorchFunctionMode):
             geometry = *args[3:], *(kwargs.get(*each) for each in list(defaults.items())[len(args[3:]) :])
             mask = self.mask if isinstance(self.mask, Tensor) else None
             self.before_layer(LayerCall(layer, args[0], bias, geometry, mask))
-            args = *args[:2], bias if self.as_float else self.tree.biases.get(layer, bias), *args[3:]
+            weight = args[1]
+            if not self.as_float:
+                weight, bias = self.tree.dequantized.get(layer, weight), self.tree.biases.get(layer, bias)
+            args = args[0], weight, bias, *args[3:]
         if self.as_float:
             floats = self.tree.floats
             args = [floats.get(id(each), each) for each in args]

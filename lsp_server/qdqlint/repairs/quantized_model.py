@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from qdqlint.repairs.batches import Call, as_calls
-from qdqlint.repairs.layer_fit import LayerFit, LayerRepair, Moments
-from qdqlint.repairs.module_tree import LayerCall, ModuleTree, TreeLayer, undisturbed
+from qdqlint.repairs.layer_fit import LayerFit, LayerRepair
+from qdqlint.repairs.layer_inputs import LayerInputs, inputs_of_reused_layers
+from qdqlint.repairs.module_tree import ModuleTree, undisturbed
 from qdqlint.repairs.paused_pass import PausedPass
 from qdqlint.repairs.stored_weight import channels_last_matrix
-
-_MOST_DRIFT = 0.7
-"""Inputs that differ by more than this part of their norm are not the same tokens, as after a router."""
 
 
 def float_weights(model: nn.Module) -> dict[str, Tensor]:
@@ -40,7 +37,7 @@ def repair_quantized(
     With `rows`, it fits to the first rows of each batch.
     """
     tree, calls = ModuleTree(model, floats), as_calls(batches, rows)
-    with torch.no_grad(), undisturbed(model):
+    with torch.inference_mode(False), torch.no_grad(), undisturbed(model):
         for step in first:
             step(tree, calls)
         if each_layer:
@@ -55,26 +52,17 @@ def repair_quantized(
 
 def _repair_tree_layers(tree: ModuleTree, calls: list[Call], repairs: Sequence[LayerRepair]) -> None:
     pending = {layer: place for place, layer in enumerate(tree.layers.values())}
-
-    def repair(layer: TreeLayer, moments: Moments, bias: Tensor | None) -> None:
-        del pending[layer]
-        if not moments.count or not (moments.xx.sum() + moments.yx.sum()).isfinite():
-            tree.left[layer.name] = "their input is empty or not finite"
-            return
-        own = bias.float() if bias is not None and bias is getattr(layer.module, "bias", None) else None
-        fit = LayerFit(channels_last_matrix(tree.float_of(layer.weight)), own, layer.stored.grid(), moments)
-        for step in repairs:
-            step(fit)
-        layer.stored.write(fit.weight, fit.grid)
-        if bias is not None and fit.bias is not None and fit.bias is not own:
-            tree.biases[layer] = fit.bias.to(bias.dtype)
-
-    for each in _reused_layers(tree, calls):
-        repair(*each)
+    for inputs in inputs_of_reused_layers(tree, calls):
+        _repair_tree_layer(tree, inputs, repairs)
+        del pending[inputs.layer]
     with contextlib.ExitStack() as stack:
-        pairs = [[PausedPass(tree, call, pending, as_float) for as_float in (False, True)] for call in calls]
-        passes = [stack.enter_context(contextlib.closing(each)) for pair in pairs for each in pair]
-        behind = passes
+
+        def start(call: Call, as_float: bool) -> PausedPass:
+            return stack.enter_context(contextlib.closing(PausedPass(tree, call, pending, as_float)))
+
+        pairs = [(start(call, as_float=False), start(call, as_float=True)) for call in calls]
+        behind = passes = [paused for pair in pairs for paused in pair]
+        previous = None
         while pending:
             for paused in behind:
                 paused.advance()
@@ -84,48 +72,29 @@ def _repair_tree_layers(tree: ModuleTree, calls: list[Call], repairs: Sequence[L
             # Passes that have taken different branches meet again in the order of the modules.
             layer = min(reached, key=pending.__getitem__)
             behind = [paused for paused in passes if paused.call_of(layer)]
-            inputs = [(quantized.call_of(layer), original.call_of(layer)) for quantized, original in pairs]
-            repair(layer, *_tree_moments(tree, [(x or y, y) for x, y in inputs if x or y]))  # type: ignore[misc]
+            found = [(quantized.call_of(layer), exact.call_of(layer)) for quantized, exact in pairs]
+            previous = LayerInputs.of([(call, y) for x, y in found if (call := x or y)], previous)
+            _repair_tree_layer(tree, previous, repairs)
+            del pending[layer]
     for layer, bias in tree.biases.items():
         layer.module.bias = nn.Parameter(bias, bool(layer.module.bias.requires_grad))
     tree.left |= {layer.name: "no batch calls them as a linear layer or a convolution" for layer in pending}
 
 
-def _reused_layers(tree: ModuleTree, calls: list[Call]) -> Iterator[tuple[TreeLayer, Moments, Tensor | None]]:
-    """A layer that one pass calls twice feeds itself, so it is fitted to its inputs in the float model."""
-    counts: Counter[TreeLayer] = Counter()
-    tree.run(calls[0], lambda call: counts.update([call.layer]))
-    found: dict[TreeLayer, tuple[Moments, Tensor | None]] = {}
-
-    def gather(call: LayerCall) -> None:
-        if counts[call.layer] > 1:
-            moments, bias = _tree_moments(tree, [(call, None)])
-            if call.layer in found:
-                moments.add(found[call.layer][0])
-            found[call.layer] = moments, bias
-
-    if max(counts.values(), default=0) > 1:
-        for call in calls:
-            tree.run(call, gather)
-    while found:
-        layer, (moments, bias) = found.popitem()
-        yield layer, moments, bias
-
-
-def _tree_moments(
-    tree: ModuleTree, calls: list[tuple[LayerCall, LayerCall | None]]
-) -> tuple[Moments, Tensor | None]:
-    """From calls of one layer, each with the same call in the float model. Also gives their bias."""
-    weight = channels_last_matrix(tree.float_of(calls[0][0].layer.weight))
-
-    def of(call: LayerCall, in_float: LayerCall | None) -> Moments:
-        x = call.columns()
-        original = in_float.columns() if in_float else x
-        if original.shape != x.shape or original.dist(x) > _MOST_DRIFT * original.norm():
-            original = x
-        return Moments.of(x, original @ weight.unflatten(0, (len(x), -1)).mT)
-
-    moments = of(*calls[0])
-    for pair in calls[1:]:
-        moments.add(of(*pair))
-    return moments, calls[0][0].bias
+def _repair_tree_layer(tree: ModuleTree, inputs: LayerInputs, repairs: Sequence[LayerRepair]) -> None:
+    layer, bias = inputs.layer, inputs.bias
+    weight = channels_last_matrix(tree.float_of(layer.weight))
+    moments = inputs.moments_for(weight)
+    if not moments.count or not (moments.xx.sum() + moments.yx.sum()).isfinite():
+        tree.left[layer.name] = "their input is empty or not finite"
+        return
+    is_own = bias is getattr(layer.module, "bias", None)
+    own = bias.float() if bias is not None and is_own else None
+    fit = LayerFit(weight, own, layer.stored.grid(), moments)
+    for step in repairs:
+        step(fit)
+    layer.stored.write(fit.weight, fit.grid)
+    if bias is not None and fit.bias is not None and fit.bias is not own:
+        tree.biases[layer] = fit.bias.to(bias.dtype)
+    if weight.shape == layer.weight.shape and not layer.stored.quantizes_input:
+        tree.dequantized = {layer: fit.grid.nearest(fit.weight).to(layer.weight.dtype)}

@@ -8,7 +8,7 @@ from torch import Tensor
 from qdqlint.repairs.layer_fit import LayerFit
 
 _DAMPING = 0.4
-_COLUMNS_AT_ONCE = 64
+_COLUMNS_AT_ONCE = 32
 
 
 def round_weights(layer: LayerFit) -> None:
