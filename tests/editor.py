@@ -86,7 +86,12 @@ class Editor:
         self.client.text_document_did_save(types.DidSaveTextDocumentParams(self.document(name)))
 
     def apply(self, edit):
-        changes = edit.changes or {each.text_document.uri: each.edits for each in edit.document_changes}
+        changes = dict(edit.changes or {})
+        for each in edit.document_changes or ():
+            if isinstance(each, types.CreateFile):
+                Path(to_fs_path(each.uri)).touch(exist_ok=False)
+            else:
+                changes[each.text_document.uri] = each.edits
         for uri, edits in changes.items():
             name = str(Path(to_fs_path(uri)).relative_to(self.root))
             if name not in self.texts:

@@ -15,11 +15,13 @@ from qdqlint.fixes.effects import measured_effect
 from qdqlint.fixes.model_fixes import model_fixes
 from qdqlint.report import Error, Inputs, Output
 from qdqlint.report.losses import Losses
+from qdqlint.report.repairs import Repairs
 from qdqlint.rules.fix_types import SetConfig
 from qdqlint.session.diagnostics.diagnosis import Diagnosis
 from qdqlint.session.diagnostics.view import DiagnosisView
 from qdqlint.session.fixing import offers as offers_module
 from qdqlint.session.fixing.offers import OfferCache, Offers
+from qdqlint.session.target import Target
 from qdqlint.settings import Settings
 from qdqlint.source.edits import FileEdit
 from qdqlint.source.text import parsed
@@ -77,7 +79,7 @@ def offers_for(made, monkeypatch, cache=None):
     view = DiagnosisView(
         Diagnosis(replace(made, runs=(measured,)), Settings()), lambda path: parsed("run()\n")
     )
-    return view, Offers(SimpleNamespace(record=None), view, cache)
+    return view, Offers(SimpleNamespace(record=None, target=Target("quantize.py")), view, cache)
 
 
 def test_check_ends_on_the_fix_although_no_layer_is_to_blame(monkeypatch, capsys):
@@ -103,6 +105,40 @@ def test_a_layer_that_is_not_the_main_loss_shows_the_fix_that_matters(monkeypatc
     first, *own = offers.for_diagnostic(warning)
     assert (warning.layers, first.action) == (["decoy"], "Use int8 for small")
     assert (own[0].action, own[0].is_minor) == ("Keep decoy in float", True)
+
+
+def with_repairs(made, **facts):
+    return replace(made, runs=(replace(made.conversions[0], repairs=Repairs(**facts)),))
+
+
+def test_repairs_follow_the_best_fix_and_are_not_among_those_measured_unasked(monkeypatch, capsys):
+    made = report([layer("large", MILLION, 0.01), layer("small", 4096, 0.05)])
+    view, offers = offers_for(with_repairs(made, possible=("rounding",), estimated_s=12.0), monkeypatch)
+    text_format.show(view, offers, FixCommand(OPTIONS), None)
+    best, _, repaired = capsys.readouterr().out.partition("Best fix: ")[2].splitlines()[:3]
+    action = f"{best.partition(' (')[0]}, and repair with error-compensating rounding"
+    assert repaired.startswith(f"With repairs: {action} (estimate: output 12.2 → about 2")
+    assert repaired.endswith(", adds about 12 s)")
+    assert not any(each.has_repairs for each in offers.for_models())
+
+
+@pytest.mark.parametrize(("loss", "is_said"), [(0.06, True), (0.001, False)])
+def test_check_says_what_keeps_a_poor_model_from_repairs(monkeypatch, capsys, loss, is_said):
+    view, offers = offers_for(with_repairs(report(spread(loss)), limit="the inputs are noise"), monkeypatch)
+    text_format.show(view, offers, FixCommand(OPTIONS), None)
+    assert ("Repairs are not possible, since the inputs are noise." in capsys.readouterr().out) == is_said
+
+
+@pytest.mark.parametrize(("unfitted_noise", "helps"), [(0.01, True), (0.1, False)])
+def test_a_repair_gets_no_credit_for_the_inputs_that_it_was_fitted_to(unfitted_noise, helps):
+    before = report(spread(0.1))
+    (after,) = with_repairs(report(spread(0.001)), applied=("rounding",), applied_s=3.2).conversions
+    samples = (replace(x, noise=unfitted_noise) if x.is_held_back else x for x in after.samples)
+    trial = replace(before, runs=(replace(after, samples=tuple(samples)),))
+    effect = measured_effect(SetConfig(0, repairs=("rounding",)), before, trial)
+    reached_db = -10 * math.log10(unfitted_noise)
+    assert effect.text == f"output 10.0 → {reached_db:.1f} dB on unfitted inputs, +0.0 KB, adds 3 s"
+    assert (effect.objection is None, effect.quality_db) == (helps, pytest.approx(reached_db))
 
 
 def test_no_request_waits_for_the_planner(monkeypatch):

@@ -18,6 +18,7 @@ from qdqlint.settings import Settings
         ((None, 0.9), Goal(metric=0.9)),
         ((None, None, {}), Goal()),
         ((None, None, {"target-kl": 0.05, "allowFloat": True}), Goal(kl=0.05, allows_float=True)),
+        ((None, None, {"no-repairs": True}), Goal(allows_repairs=False)),
         ((30, None, {"max_size": "2KB"}), Goal(sqnr_db=30, max_size=SizeLimit(2048, "bytes"))),
         ((None, None, {"maxSize": 4096, "targetMetric": None}), Goal(max_size=SizeLimit(4096, "bytes"))),
     ],

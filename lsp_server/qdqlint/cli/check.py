@@ -87,11 +87,12 @@ def _with_baseline(settings: Settings, file: str, margin_db: float | None) -> Se
 
 
 def _verify(view: DiagnosisView, offers: Offers) -> None:
-    """Each model's best fix first. A trial may strike an offer, and bring up another in its place."""
+    """Each model's best fix first, and repairs last. A trial may strike an offer, and bring up another."""
 
     def pending() -> list[Offer]:
         of_findings = (offer for each in view.diagnostics for offer in offers.for_diagnostic(each))
-        found = {each.fix: each for each in (*offers.for_models(), *of_findings)}
+        repaired = filter(None, map(offers.with_repairs, range(len(view.report.conversions))))
+        found = {each.fix: each for each in (*offers.for_models(), *of_findings, *repaired)}
         return [each for each in found.values() if each.is_pending and each.fix not in tried]
 
     tried: set[Fix] = set()

@@ -9,7 +9,7 @@ from qdqlint.fixes import lowering_effects
 from qdqlint.fixes.controls import breakage
 from qdqlint.fixes.estimates import HELPS_DB, EstimatedEffect
 from qdqlint.fixes.plans import float_changes
-from qdqlint.planner.forecast import unfitted_pair
+from qdqlint.planner.forecast import judged_db, unfitted_pair
 from qdqlint.planner.intervals import kl_interval, sqnr_interval
 from qdqlint.report import Candidate, Conversion, Layer, Output, Report
 from qdqlint.report.layer import FLOAT
@@ -29,7 +29,7 @@ class MeasuredEffect:
     restores: bool = False
     """Whether wiped-out slices of the output are back."""
     quality_db: float | None = None
-    """What fixes are ranked by: `Output.quality_db`."""
+    """What fixes are ranked by: `Output.quality_db`, without the inputs that a repair was fitted to."""
 
 
 def output_change(before: float | None, after: float | None, about: bool = False) -> str:
@@ -63,7 +63,14 @@ def describe_estimate(estimate: EstimatedEffect, report: Report) -> str:
     if conversion.output.loss == "kl" and (before := conversion.output.kl_divergence) is not None:
         output = f"KL {number(before)} → about {number(before * estimate.remaining)}"
     risks = lowering_effects.risks(estimate.fix, report)
-    return ", ".join([output, size(estimate.added_bytes, signed=True), *risks])
+    time = _added_time(estimate.fix, conversion.repairs.estimated_s, "about ")
+    return ", ".join([output, size(estimate.added_bytes, signed=True), *time, *risks])
+
+
+def _added_time(fix: SetConfig, time_s: float | None, about: str = "") -> list[str]:
+    if time_s is None or not fix.repairs:
+        return []
+    return [f"adds {about}{time_s:.0f} s" if time_s >= 1 else "adds under 1 s"]
 
 
 def measured_effect(fix: Fix, baseline: Report, trial: Report) -> MeasuredEffect:
@@ -77,6 +84,10 @@ def measured_effect(fix: Fix, baseline: Report, trial: Report) -> MeasuredEffect
     promised = fix if isinstance(fix, SetConfig) else SetConfig(fix.conversion_index)
     restores = lost_slices(after) < lost_slices(before)
     parts = [*figures_changed(before, after), *["restores the wiped-out slices"] * restores]
+    if unfitted := unfitted_change(before, after):
+        parts[0] = f"{unfitted} on unfitted inputs"
+    applied_s = after.repairs.applied_s
+    parts += _added_time(promised, applied_s and applied_s - (before.repairs.applied_s or 0.0))
     floats = float_changes(promised, before, after)
     if unnamed := [name for name in floats.asked if FLOAT not in promised.layers.get(name, ())]:
         parts.append(f"leaves {listed(unnamed, 2)} with float weights")
@@ -91,12 +102,13 @@ def measured_effect(fix: Fix, baseline: Report, trial: Report) -> MeasuredEffect
     objection = unmet_promise(promised, before, after)
     if fix is promised and floats.unasked:
         objection = objection or f"it moves {listed(floats.unasked)} to float unasked"
-    is_for_accuracy = any(keys != ("default",) for keys in promised.layers.values()) or promised.everywhere
+    swaps = any(keys != ("default",) for keys in promised.layers.values())
+    is_for_accuracy = swaps or promised.everywhere or promised.repairs
     mends = restores or lowering_effects.becomes_lowerable(before, after)
     if is_for_accuracy and not mends and not _improves(before, after):
         objection = objection or f"it does not help ({parts[0]})"
     return MeasuredEffect(
-        after.output.sqnr_db, ", ".join(parts), objection, restores, after.output.quality_db
+        after.output.sqnr_db, ", ".join(parts), objection, restores, _quality_db(before, after)
     )
 
 
@@ -105,8 +117,13 @@ def figures_changed(before: Conversion, after: Conversion) -> list[str]:
     return [output, size(after.weight_bytes - before.weight_bytes, signed=True)]
 
 
+def _quality_db(before: Conversion, after: Conversion) -> float | None:
+    is_judged = after.output.quality_db is not None and unfitted_pair(before, after)
+    return judged_db(after, before, before.output.loss) if is_judged else after.output.quality_db
+
+
 def _improves(before: Conversion, after: Conversion) -> bool:
-    old_db, new_db = before.output.quality_db, after.output.quality_db
+    old_db, new_db = before.output.quality_db, _quality_db(before, after)
     if old_db is None or new_db is None:
         return not before.inputs.batches  # Without inputs, only the promise can be checked.
     return new_db >= old_db + HELPS_DB and lost_slices(after) <= lost_slices(before)

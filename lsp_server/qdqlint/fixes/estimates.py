@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 
 from qdqlint.planner.table import suffers_in_activations
@@ -12,7 +13,7 @@ from qdqlint.report.figures import noise_ratio
 from qdqlint.report.layer import CUSTOM, FLOAT
 from qdqlint.report.output import Loss
 from qdqlint.report.shares import impact_shares
-from qdqlint.rules.fix_types import SetConfig
+from qdqlint.rules.fix_types import Fix, SetConfig
 
 HELPS_DB = 0.2
 WORTH_SHOWING_DB = 1.0
@@ -53,6 +54,8 @@ class ModelFixes:
     """Of the plans that `qdqlint fix` tries without a goal."""
     step_up: tuple[EstimatedEffect, ...] = ()
     """Changes of the default alone that cost size, where the others leave the model poor."""
+    repaired: Mapping[Fix, tuple[EstimatedEffect, float]] = field(default_factory=dict)
+    """For each of `same_size` and for no change: the same with repairs, and the dB that they add."""
 
 
 def helps(fix: SetConfig, layer: Layer, conversion: Conversion) -> bool:

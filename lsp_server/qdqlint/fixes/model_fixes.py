@@ -10,8 +10,9 @@ from qdqlint.fixes.plans import fix_of, planner_for
 from qdqlint.planner.forecast import Forecast, quality_db
 from qdqlint.planner.plan import Plan
 from qdqlint.planner.planner import MOST_FLOAT_SHARE, free_bytes
-from qdqlint.report import Report
+from qdqlint.report import Conversion, Report
 from qdqlint.report.figures import noise_ratio, sqnr_db
+from qdqlint.rules.fix_types import Fix
 
 _CHOICES = 3
 _MOST_LAYERS = 1000
@@ -23,13 +24,21 @@ _GROWTH_DB = 10.0
 """What a step up has to gain for each doubling of the size."""
 
 
+def is_poor(conversion: Conversion, threshold_db: float) -> bool:
+    """Under `threshold_db`, and a language model by its KL divergence."""
+    return quality_db(conversion, conversion.output.loss) < _enough_db(conversion, threshold_db)
+
+
+def _enough_db(conversion: Conversion, threshold_db: float) -> float:
+    return sqnr_db(1, _POOR_KL) if conversion.output.loss == "kl" else threshold_db
+
+
 def model_fixes(report: Report, index: int, threshold_db: float) -> ModelFixes:
-    """A model is poor under `threshold_db`, and a language model by its KL divergence."""
     conversion = report.conversions[index]
     loss, present_bytes = conversion.output.loss, conversion.weight_bytes
     planner, forecast = planner_for(report, index, loss), Forecast(conversion, loss)
     present_db, most_bytes = quality_db(conversion, loss), free_bytes(conversion)
-    enough_db = sqnr_db(1, _POOR_KL) if loss == "kl" else threshold_db
+    enough_db = _enough_db(conversion, threshold_db)
     positions = {layer.fqn: position for position, layer in enumerate(conversion.layers)}
 
     def reaching(least_db: float, plans: Iterable[Plan]) -> list[Plan]:
@@ -66,4 +75,9 @@ def model_fixes(report: Report, index: int, threshold_db: float) -> ModelFixes:
     reached_db = forecast.quality_db(free[0]) if free else present_db
     larger = [x for x in planner.global_plans if x.bytes > most_bytes] if reached_db < enough_db else []
     larger = sorted(reaching(reached_db + CLEARLY_DB, larger), key=merit_for_its_size_db, reverse=True)
-    return ModelFixes(tuple(map(estimated, free)), tuple(map(estimated, larger[:_CHOICES])))
+    repaired: dict[Fix, tuple[EstimatedEffect, float]] = {
+        fix_of(plan, index): (estimated(variant), forecast.quality_db(variant) - forecast.quality_db(plan))
+        for plan in (*free, Plan(bytes=present_bytes))
+        for variant in forecast.repairs.variants(plan)[:1]
+    }
+    return ModelFixes(tuple(map(estimated, free)), tuple(map(estimated, larger[:_CHOICES])), repaired)

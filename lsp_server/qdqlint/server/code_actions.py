@@ -12,6 +12,7 @@ from qdqlint.printable import printable
 from qdqlint.report.serialization import MalformedError, from_plain, to_plain
 from qdqlint.server import scheduling
 from qdqlint.server.diagnostics import to_lsp
+from qdqlint.server.repair_action import command_for
 from qdqlint.server.scripts import Script
 from qdqlint.server.server import Server
 from qdqlint.server.task_queue import Urgency
@@ -54,7 +55,7 @@ def _offers(script: Script, path: str, lines: range) -> list[tuple[Offer, Diagno
             for offer in script.offers.for_finding(finding):
                 found.setdefault(offer.action, (offer, diagnostic))
     for index in script.view.conversions_on(path, lines):
-        for offer in script.offers.for_model(index).all:
+        for offer in script.offers.all_for_model(index):
             found.setdefault(offer.action, (offer, None))
     if not found:
         for index, layer in script.view.layers_on(path, lines[0])[:1]:
@@ -109,6 +110,8 @@ def _actions(server: Server, script: Script, path: str, lines: range) -> list[ty
             action.disabled = types.CodeActionDisabled(f"{offer.obstacle}. The hover has the code to paste.")
         elif obstacle := obstacle_to_applying(server, offer.edits):
             action.disabled = types.CodeActionDisabled(obstacle)
+        elif offer.is_pending and offer.has_repairs and script.can_measure_fixes:
+            action.command = command_for(server, script, offer)
         elif offer.is_pending and offer.estimate and script.can_measure_fixes:
             action.title = printable(offer.action)
             action.disabled = types.CodeActionDisabled("Its effect is not measured yet.")
@@ -118,7 +121,7 @@ def _actions(server: Server, script: Script, path: str, lines: range) -> list[ty
             else:
                 action.edit = workspace_edit(server, offer.edits)
             action.is_preferred = diagnostic is not None and all(each.disabled for each in actions)
-        if not action.disabled or (shows_disabled and diagnostic):
+        if not action.disabled or (shows_disabled and (diagnostic or offer.has_repairs)):
             actions.append(action)
     return actions
 

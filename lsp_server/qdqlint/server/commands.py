@@ -11,6 +11,7 @@ from pygls.exceptions import JsonRpcInvalidParams
 
 from qdqlint.server import scheduling
 from qdqlint.server.fix_goal import goal_from
+from qdqlint.server.repair_action import REPAIR, measure_and_apply
 from qdqlint.server.scripts import Script
 from qdqlint.server.server import Server
 from qdqlint.server.task_queue import Task, Urgency
@@ -90,6 +91,14 @@ def fix(ls: Server, *arguments: Any) -> None:
     ls.tasks.submit(Task(script.path, f"Fixing {script.name}", Urgency.ASKED, search, ls.show_new_results))
 
 
+def repair(ls: Server, *arguments: Any) -> None:
+    """`[script_uri, conversion_index?]`. Measures the model's fix with repairs, and applies it."""
+    script, index = script_of(ls, arguments), (*arguments[1:], 0)[0]
+    if type(index) is not int or index not in range(len(script.view.report.conversions)):
+        raise JsonRpcInvalidParams(f"{script.name} has no results for a conversion {index!r}.")
+    measure_and_apply(ls, script, index)
+
+
 def _conclude(server: Server, result: fixer.FixResult) -> None:
     summary = " ".join(result.summary)
     texts = ((server.documents.source(edit.path), edit) for edit in result.edits)
@@ -127,4 +136,12 @@ def script_of(server: Server, arguments: tuple[Any, ...]) -> Script:
     return server.scripts.get(path)
 
 
-COMMANDS = {ANALYZE: analyze, CANCEL: cancel, FIX: fix, REPORT: report, OUTLINE: outline, REVEAL: reveal}
+COMMANDS = {
+    ANALYZE: analyze,
+    CANCEL: cancel,
+    FIX: fix,
+    REPAIR: repair,
+    REPORT: report,
+    OUTLINE: outline,
+    REVEAL: reveal,
+}

@@ -66,7 +66,8 @@ def _of_layers(script: Script, path: str, line: int) -> Iterator[str]:
 def _of_model_fixes(script: Script, path: str, line: int) -> Iterator[str]:
     for index in script.view.conversions_on(path, range(line, line + 1)):
         offers = script.offers.for_model(index)
-        for label, offer in (("Best fix", offers.best), ("Next step up", offers.step_up)):
+        labelled = {"Best fix": offers.best, "With repairs": script.offers.with_repairs(index)}
+        for label, offer in (*labelled.items(), ("Next step up", offers.step_up)):
             yield from _fix(label, offer) if offer else ()
 
 

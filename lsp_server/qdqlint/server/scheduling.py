@@ -67,6 +67,7 @@ def _measure_best(server: Server, script: Script) -> None:
 
 
 def measure(server: Server, script: Script, offers: Sequence[Offer], urgency: Urgency) -> list[Task]:
+    """Not those with repairs, whose slow trials the user has to ask for."""
     if not script.can_measure_fixes or server.tasks.run_in_progress(script.path):
         return []
     known, record = script.offers, script.session.record
@@ -90,4 +91,6 @@ def measure(server: Server, script: Script, offers: Sequence[Offer], urgency: Ur
             )
 
     planned = {each.action for each in known.for_models()} if any(x.is_pending for x in offers) else set()
-    return [server.tasks.submit(task(offer)) for offer in offers if offer.is_pending]
+    return [
+        server.tasks.submit(task(offer)) for offer in offers if offer.is_pending and not offer.has_repairs
+    ]

@@ -11,7 +11,7 @@ from qdqlint.report.gc_pause import gc_paused
 from qdqlint.report.json_form import SCHEMA, conversion_to_json, lowering_to_json
 from qdqlint.session.diagnostics.diagnosis import Diagnostic
 from qdqlint.session.diagnostics.view import DiagnosisView
-from qdqlint.session.fixing.offer import ModelOffers, Offer
+from qdqlint.session.fixing.offer import Offer
 from qdqlint.session.fixing.offers import Offers
 
 
@@ -19,7 +19,7 @@ from qdqlint.session.fixing.offers import Offers
 def render(view: DiagnosisView, offers: Offers, command: FixCommand, cached: bool) -> str:
     entries = [conversion_to_json(conversion) for conversion in view.report.conversions]
     for index, (conversion, entry) in enumerate(zip(view.report.conversions, entries, strict=True)):
-        entry |= _model_fixes(offers.for_model(index), conversion, command)
+        entry |= _model_fixes(offers, index, conversion, command)
         for layer, data in zip(conversion.layers, entry["layers"], strict=True):
             # Cached results follow their lines through edits of comments and formatting.
             places = data["definition"], *data["calls"]
@@ -69,11 +69,13 @@ def _diagnostic(diagnostic: Diagnostic, offers: Offers) -> dict[str, Any]:
     }
 
 
-def _model_fixes(offers: ModelOffers, conversion: Conversion, command: FixCommand) -> dict[str, Any]:
-    best, step_up = offers.best, offers.step_up
+def _model_fixes(offers: Offers, index: int, conversion: Conversion, command: FixCommand) -> dict[str, Any]:
+    found, repaired = offers.for_model(index), offers.with_repairs(index)
+    best, step_up = found.best, found.step_up
     return {
         "best_fix": best and _fix(best) | {"command": command.at_this_size()},
-        "step_up": step_up and _fix(step_up) | {"command": command.up_to(offers.step_up_bytes, conversion)},
+        "with_repairs": repaired and _fix(repaired) | {"command": command.at_this_size()},
+        "step_up": step_up and _fix(step_up) | {"command": command.up_to(found.step_up_bytes, conversion)},
     }
 
 

@@ -11,6 +11,7 @@ from itertools import chain
 
 from qdqlint.cli.fix_command import FixCommand
 from qdqlint.fixes.estimates import WORTH_SHOWING_DB
+from qdqlint.fixes.model_fixes import is_poor
 from qdqlint.printable import printable
 from qdqlint.report import Conversion
 from qdqlint.report.output_state import state_of
@@ -67,7 +68,7 @@ def _lines(
         yield from _block(diagnostic, view, offers)
     for index, conversion in enumerate(view.report.conversions):
         figures = f"{', '.join(headline(conversion))}; {describe_comparison(conversion)}"
-        notes = [*conversion.notes, *_no_single_cause(view, index)]
+        notes = [*conversion.notes, *_no_single_cause(view, index), *_limit_to_repairs(view, conversion)]
         yield from _summary(conversion.name, figures, notes, breakdown(conversion))
         if all_layers and conversion.layers:
             yield from ([], *_layer_table(conversion), [])
@@ -75,7 +76,8 @@ def _lines(
         figures = ", ".join(lowering_tables.headline(lowering))
         yield from _summary(lowering.name, figures, lowering_tables.notes(lowering))
     shown = (offer for each in view.diagnostics for offer in offers.for_diagnostic(each))
-    if any(offer.is_pending and offer.estimate for offer in chain(offers.for_models(), shown)):
+    for_models = (x for index in range(len(view.report.conversions)) for x in offers.all_for_model(index))
+    if any(offer.is_pending and offer.estimate for offer in chain(for_models, shown)):
         yield [(_ABOUT_FIXES, "")]
     yield from _model_fixes(view, offers, command)
     counts = Counter(each.severity for each in view.diagnostics)
@@ -92,15 +94,17 @@ def _model_fixes(view: DiagnosisView, offers: Offers, command: FixCommand) -> It
         found = offers.for_model(index)
         if found.best:
             yield from _model_fix("Best fix", found.best, command.at_this_size())
+        if repaired := offers.with_repairs(index):
+            yield from _model_fix("With repairs", repaired, None if found.best else command.at_this_size())
         if found.step_up:
             label = f"Next step up, to {size(found.step_up_bytes)}"
             yield from _model_fix(label, found.step_up, command.up_to(found.step_up_bytes, conversion))
 
 
-def _model_fix(label: str, offer: Offer, command: str) -> Iterator[_Line]:
+def _model_fix(label: str, offer: Offer, command: str | None) -> Iterator[_Line]:
     yield [(f"{label}: ", "bold green"), (offer.title, "")]
-    apply = ("to write it, or one that measures better", command)
-    for name, note, *code in (*_caveats(offer), *[apply] * bool(offer.edits)):
+    apply = [("to write it, or one that measures better", command)] if command and offer.edits else []
+    for name, note, *code in (*_caveats(offer), *apply):
         yield [(f"  {name}: {note}", "")]
         yield from ([(f"    {_shown(line)}", "")] for line in code)
 
@@ -159,6 +163,15 @@ def _no_single_cause(view: DiagnosisView, index: int) -> list[str]:
     if output_db is None or output_db >= threshold_db or is_explained:
         return []
     return [f"The output is under {threshold_db:g} dB, but no single layer is to blame. Try `qdqlint fix`."]
+
+
+def _limit_to_repairs(view: DiagnosisView, conversion: Conversion) -> list[str]:
+    repairs, threshold_db = conversion.repairs, view.diagnosis.settings.sqnr_threshold_db
+    if not (
+        repairs.limit and state_of(conversion.output) == "measured" and is_poor(conversion, threshold_db)
+    ):
+        return []
+    return [f"{'Most repairs' if repairs.possible else 'Repairs'} are not possible, since {repairs.limit}."]
 
 
 def _block(diagnostic: Diagnostic, view: DiagnosisView, offers: Offers) -> Iterator[_Line]:

@@ -31,7 +31,8 @@ def repairs_file(
     wanted = frozenset(name for text in texts.values() if MODULE in text for name in _taken_by(text))
     if not present:
         return [new_file(str(path), bundle(wanted))]
-    edit = edit_between(str(path), present.text, bundle(wanted, present.text))
+    # An editor creates the file empty, and it stays so if its text is never saved.
+    edit = edit_between(str(path), present.text, bundle(wanted, present.text or None))
     return [edit] if edit.edits else []
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from qdqlint.fixes.builder import NotEditableError
 from qdqlint.fixes.effects import MeasuredEffect
 from qdqlint.fixes.estimates import WORTH_SHOWING_DB
-from qdqlint.rules.fix_types import Fix
+from qdqlint.rules.fix_types import Fix, SetConfig
 from qdqlint.source.edits import FileEdit
 
 
@@ -37,6 +37,10 @@ class Offer:
     def is_pending(self) -> bool:
         """Whether its trial has yet to run."""
         return bool(self.edits) and self.measured is None and self.not_measured is None
+
+    @property
+    def has_repairs(self) -> bool:
+        return isinstance(self.fix, SetConfig) and bool(self.fix.repairs)
 
     @property
     def is_minor(self) -> bool:

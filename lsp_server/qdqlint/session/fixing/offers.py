@@ -12,7 +12,9 @@ from qdqlint.fixes.effects import MeasuredEffect, describe_estimate, measured_ef
 from qdqlint.fixes.estimates import CLEARLY_DB, HELPS_DB, EstimatedEffect, ModelFixes, helps
 from qdqlint.fixes.titles import title_of
 from qdqlint.fixes.writing import edits_for
+from qdqlint.planner.repairs import REPAIR_DB
 from qdqlint.report import Failure, Layer, Report
+from qdqlint.report.figures import noise_ratio
 from qdqlint.report.layer import FLOAT
 from qdqlint.report.output_state import state_of
 from qdqlint.rules import low_sqnr, missing_qconfig, not_delegated, regression
@@ -113,12 +115,33 @@ class Offers:
         indices = range(len(self._view.report.conversions))
         return [offer for index in indices for offer in self.for_model(index).all]
 
-    def _planned(self, index: int) -> ModelOffers:
+    def all_for_model(self, index: int) -> list[Offer]:
+        """Also the one with repairs, which must not be measured unasked."""
+        offers = self.for_model(index)
+        return list(filter(None, (offers.best, self.with_repairs(index), offers.step_up)))
+
+    def with_repairs(self, index: int) -> Offer | None:
+        """The model's best fix, or its present config, with repairs. None unless they add to the gain."""
+        best = self.for_model(index).best
+        plain, plain_db = (best.fix, best.gain_db or 0.0) if best else (SetConfig(index), 0.0)
+        if not (repaired := self._plans(index).repaired.get(plain)) or (best and best.obstacle):
+            return None
+        estimate, added_db = repaired
+        # A trial may have corrected the estimate of the fix without repairs.
+        corrected = replace(estimate, gain=1 - noise_ratio(plain_db + added_db))
+        text, written = describe_estimate(corrected, self._view.report), self._written(estimate.fix, estimate)
+        offers = self._ranked([replace(written, estimate=text, gain_db=corrected.gain_db)])
+        return next((each for each in offers if (each.gain_db or 0.0) >= plain_db + REPAIR_DB), None)
+
+    def _plans(self, index: int) -> ModelFixes:
         if not (plans := self._cache.plans):
             plans = Future()
             plans.set_result(plan_fixes(self._view.diagnosis))
             self._cache.plans = plans
-        fixes = plans.result().get(index, ModelFixes()) if plans.done() else ModelFixes()
+        return plans.result().get(index, ModelFixes()) if plans.done() else ModelFixes()
+
+    def _planned(self, index: int) -> ModelOffers:
+        fixes = self._plans(index)
         best = self._most_promising(fixes.same_size)
         larger = ((estimate, self._viable(estimate)) for estimate in fixes.step_up)
         for estimate, offer in larger:
@@ -176,7 +199,7 @@ class Offers:
         self._cache.written[estimate or fix] = offer, builder.read
         return offer
 
-    def _with_effect(self, offer: Offer) -> Offer:
+    def with_effect(self, offer: Offer) -> Offer:
         record, effects = self._session.record, self._cache.effects
         has_trials = self.is_current and record and record.trials
         trial = self._trials.recall(offer.edited_sources) if offer.edits and has_trials else None
@@ -194,7 +217,7 @@ class Offers:
         return replace(offer, measured=effect)
 
     def _ranked(self, written: Iterable[Offer]) -> list[Offer]:
-        offers = [self._with_effect(each) for each in written if each.edits or each.obstacle]
+        offers = [self.with_effect(each) for each in written if each.edits or each.obstacle]
         offers = [each for each in offers if not (each.measured and each.measured.objection)]
         figures = [(each.measured.quality_db or 0.0, _goes_float(each)) for each in offers if each.measured]
         quantized = [db for db, goes_float in figures if not goes_float]
