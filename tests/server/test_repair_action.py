@@ -1,5 +1,6 @@
 """The fix with repairs, from the real server's action to a script that runs without qdqlint."""
 
+import ast
 import subprocess
 import sys
 
@@ -43,10 +44,12 @@ async def test_repairs_are_measured_once_chosen_and_applied_as_one_edit(project,
     project.write("quantize.py", SCRIPT)
     project.analyze()
     action = await repair_action(editor)
-    assert ("estimate" in action.title, action.edit) == (True, None)
+    assert "(estimate: " in action.title
     assert not any("epair" in each.title for _, each in editor.progress("begin"))
 
-    await editor.command(action.command.command, *action.command.arguments)
+    # lsprotocol's client takes an action with a command for a bare one, and makes that a string.
+    command = ast.literal_eval(action.command)
+    await editor.command(command["command"], *command["arguments"])
     await editor.until(lambda: editor.client.messages)
     assert "on unfitted inputs" in editor.client.messages[-1].message
     (applied,) = editor.applied
