@@ -7,8 +7,11 @@ from typing import Literal
 
 from qdqlint.report.location import Location
 
-StepKind = Literal["export", "fuse", "prepare", "switch", "convert", "load", "script"]
-"""A `switch` is between training and eval mode. `script` is what the script does by its own statements."""
+StepKind = Literal["export", "fuse", "prepare", "switch", "repair", "convert", "load", "script"]
+"""A `switch` is between training and eval mode. `script` is what the script does by its own statements.
+
+Of a `repair`, only the part that should keep the float function is a step. The rest is the conversion.
+"""
 
 Outcome = Literal["kept", "changed", "learned", "unchecked"]
 """`learned` is a change that the script means to make, such as training. Later steps start from it."""

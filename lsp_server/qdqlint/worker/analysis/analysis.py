@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import count as count_from
 from itertools import islice
@@ -14,11 +14,13 @@ from typing import Any
 from qdqlint.report import Conversion, Inputs, Layer
 from qdqlint.report.history import History
 from qdqlint.report.messages import MEASURES, Depth, MeasureSettings
+from qdqlint.report.sample import Sample
 from qdqlint.report.size_limits import MOST_LAYERS
 from qdqlint.worker.analysis.batch_selection import BatchSelection, LazyBatches, own_share
 from qdqlint.worker.analysis.candidates import CandidateAnalysis
 from qdqlint.worker.analysis.compute_budget import ComputeBudget
 from qdqlint.worker.analysis.evidence import with_evidence
+from qdqlint.worker.analysis.fitted_inputs import described, fitted_notes
 from qdqlint.worker.analysis.holdout import marked_samples, planning_seeds
 from qdqlint.worker.analysis.inventory import with_inventory
 from qdqlint.worker.analysis.output_cache import OutputCache
@@ -84,7 +86,9 @@ class Analysis:
         """Called when `result` has the first batch's figures, if the others will take a while."""
         self._measuring = measuring
         self._progress = progress
-        self._described = dataclasses.replace(captured.description, occurrence=occurrence)
+        self._described = dataclasses.replace(
+            captured.description, occurrence=occurrence, repairs=described(captured.repaired)
+        )
         self.result: Conversion = self._described
 
         self._selection = BatchSelection(captured.calibration, measuring.batches)
@@ -189,8 +193,10 @@ class Analysis:
         self.result = with_inventory(self.result, self.captured, () if self._is_trial else self.batches)
         self.add_metric(self.captured.runnable)
 
-    def add_repair_options(self) -> None:
+    def add_repairs(self) -> None:
         """Once the history is concluded, which tells whether the weights are still the conversion's."""
+        notes = fitted_notes(self.result, _by_seed(self.output_batches))
+        self.result = dataclasses.replace(self.result, notes=(*self.result.notes, *notes))
         if not (self._is_trial or self.result.history.is_loaded):
             repairs = with_options(self.result, self.captured, self.called or self.output_batches)
             self.result = dataclasses.replace(self.result, repairs=repairs)
@@ -258,10 +264,22 @@ class Analysis:
             kept = {name: getattr(old, name) for name in _OF_THE_CONVERSION}
             history = dataclasses.replace(self.result.history, called_batches=count * bool(self.called))
             earlier = self._of_all_batches.samples() if models is self.captured.models else {}
-            samples = marked_samples(earlier | measurement.samples(), self._planning, self._calibrated)
+            samples = self._marked(earlier | measurement.samples())
             self.result = dataclasses.replace(
                 self.result, output=dataclasses.replace(new, **kept), history=history, samples=samples
             )
+
+    def take_fingerprint_from(self, models: ModelPair) -> None:
+        """For where a repair has rescaled the pair's float model, which is inexact in half precision."""
+        fingerprint = OutputCache(models).measured(self._added).fingerprint()
+        self.result = dataclasses.replace(self.result, fingerprint=fingerprint)
+
+    def _marked(self, by_seed: Mapping[int, Sequence[Sample]]) -> tuple[Sample, ...]:
+        fitted = None
+        if repaired := self.captured.repaired:
+            batches = self._added | _by_seed(self.output_batches)
+            fitted = {seed: repaired.fitted_rows(each.load()) for seed, each in batches.items()}
+        return marked_samples(by_seed, self._planning, self._calibrated, fitted)
 
     def _agree_on_the_model(self) -> None:
         names = [layer.fqn for layer in self._described.layers]
@@ -343,7 +361,7 @@ class Analysis:
             self._described,
             output=self._qat.attach(output),
             layers=layers,
-            samples=marked_samples(whole.samples(), self._planning, self._calibrated),
+            samples=self._marked(whole.samples()),
             calibration=calibration,
             inputs=self._inputs,
             notes=tuple(notes),

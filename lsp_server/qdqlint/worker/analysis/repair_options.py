@@ -41,6 +41,8 @@ def with_options(
     )
     if not possible:
         return repairs
+    if obstacle := repairable.obstacle():
+        return replace(repairs, possible=(), limit=obstacle)
     calibration, count = conversion.calibration, len(compared)
     indices: Sequence[int | None] = range(count)
     if repairable.prepared_at:

@@ -18,6 +18,8 @@ from qdqlint.worker.capture import handover, patching
 from qdqlint.worker.capture.usercode import is_user_file
 
 _FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.dirname(__file__))), "")
+_REPAIRS = os.path.join(_FOLDER, "repairs", "")
+"""To a script that imports them, they are a library like any other."""
 _LIBRARIES = ("torch", "torchao", "executorch", "transformers", "numpy")
 
 
@@ -29,7 +31,7 @@ def is_ours(stack: Iterable[str], is_measuring: bool = False) -> bool:
     """
     has_handed_over = False
     for path in stack:
-        if not path.startswith(_FOLDER):
+        if not path.startswith(_FOLDER) or path.startswith(_REPAIRS):
             if is_user_file(path):
                 return False
         elif path == handover.__file__:

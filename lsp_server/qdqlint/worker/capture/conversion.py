@@ -10,7 +10,7 @@ from torch import nn
 
 from qdqlint.report import Conversion
 from qdqlint.worker.capture.batches import BatchStore
-from qdqlint.worker.capture.repairs import Repairable
+from qdqlint.worker.capture.repairs import AppliedRepairs, Repairable
 from qdqlint.worker.compare.model_pair import ModelPair
 from qdqlint.worker.compare.tensors import Batch
 
@@ -37,3 +37,4 @@ class CapturedConversion:
     compared_output: Callable[[Any, Batch], Any] = field(default=lambda output, batch: output)
     """What `quantized` returned for a batch, in the form that `models` give it."""
     repairable: Repairable | None = None
+    repaired: AppliedRepairs | None = None

@@ -13,7 +13,7 @@ from qdqlint.report import Failure, Location
 from qdqlint.report.crashes import summary_of
 from qdqlint.worker.capture import blame
 from qdqlint.worker.capture.run_state import state
-from qdqlint.worker.capture.usercode import is_user_file, location_of, real_path
+from qdqlint.worker.capture.usercode import is_project_file, is_user_file, location_of, real_path
 
 _LONGEST_TRACEBACK = 50_000
 _HEADER = "Traceback (most recent call last):"
@@ -73,7 +73,7 @@ def _explained(error: BaseException, failure: Failure) -> Failure:
     def saying(message: str, location: Location | None = None) -> Failure:
         return dataclasses.replace(failure, message=message, location=location or failure.location)
 
-    if isinstance(error, SyntaxError) and error.filename and is_user_file(error.filename):
+    if isinstance(error, SyntaxError) and error.filename and is_project_file(error.filename):
         where = Location(real_path(error.filename), max(1, error.lineno or 1))
         return saying(f"{type(error).__name__}: {error.msg}", where)
     if isinstance(error, ModuleNotFoundError) and error.name in ("torch", "torchao"):

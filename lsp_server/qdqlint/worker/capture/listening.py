@@ -32,8 +32,11 @@ class Listener(Protocol):
     def used(self, changes_results: bool) -> None:
         """The script has used a converted model, which may change the results."""
 
-    def postpone(self, report: Callable[[], None]) -> None:
+    def postpone(self, report: Callable[[], None], awaits_repair: bool = False) -> None:
         """A conversion has begun that the script may add to. `report` is called when the run ends."""
+
+    def withdraw(self, models: Sequence[object]) -> None:
+        """These converted models have been repaired, and will be reported again."""
 
     def lowered(self, earlier: Sequence[Any], records: Sequence[Any]) -> None:
         """A call into ExecuTorch has returned or raised. The run hands both lists back to `backends`."""
@@ -71,6 +74,17 @@ def paused() -> Iterator[None]:
         yield
     finally:
         pause.is_on = before
+
+
+@contextlib.contextmanager
+def detached() -> Iterator[None]:
+    """Like `paused`, for a function that runs the model in threads of its own."""
+    listening = state().part(_Listening)
+    run, listening.listener = listening.listener, None
+    try:
+        yield
+    finally:
+        listening.listener = run
 
 
 def wrap_in_run(owner: Any, name: str, around: Callable[..., Any]) -> None:

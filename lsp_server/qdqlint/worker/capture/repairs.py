@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from functools import reduce
 from itertools import chain
 
 from torch import nn
 
 from qdqlint.report import Location
 from qdqlint.worker.capture.batches import content_key
+from qdqlint.worker.capture.run_state import state
 from qdqlint.worker.capture.variables import Variables
 from qdqlint.worker.compare.tensors import Batch
 
@@ -28,6 +30,8 @@ class Repairable:
     prepared_at: Location | None = None
     variables: Variables | None = None
     """In a flow that does not calibrate, those of the code that quantized the model."""
+    obstacle: Callable[[], str | None] = field(default=lambda: None)
+    """Finds out why this very model cannot be repaired."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,10 @@ class AppliedRepairs:
     location: Location | None = None
     time_s: float = 0.0
     fitted: frozenset[Row] = frozenset()
+
+    def then(self, later: AppliedRepairs) -> AppliedRepairs:
+        time_s = self.time_s + later.time_s
+        return AppliedRepairs(self.keys | later.keys, later.location, time_s, self.fitted | later.fitted)
 
     def fitted_rows(self, batch: Batch) -> list[bool]:
         """By content, since the script may batch the same inputs in another way, or add a mask."""
@@ -51,8 +59,14 @@ def rows_of(batch: Batch) -> list[Row]:
     tensors, count = batch.tensors, batch.samples
     by_row = [x for x in tensors if x.dim() > 1 and len(x) == count and not (x.is_sparse or x.is_nested)]
     if not by_row:
-        return [frozenset(content_key(Batch((each,))) for each in tensors)]
-    return [frozenset(content_key(Batch((each[row],))) for each in by_row) for row in range(count)]
+        return [frozenset(content_key(Batch((each.detach(),))) for each in tensors)]
+    return [frozenset(content_key(Batch((each.detach()[row],))) for each in by_row) for row in range(count)]
+
+
+def repairs_in(model: nn.Module) -> AppliedRepairs | None:
+    """Its own, and those of its parts."""
+    found = [fact for each in model.modules() if (fact := state().fact(each, AppliedRepairs))]
+    return reduce(AppliedRepairs.then, found) if found else None
 
 
 def biases_of(model: nn.Module) -> list[str]:

@@ -11,7 +11,7 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType, ModuleType
@@ -21,8 +21,9 @@ from qdqlint.report import Failure
 from qdqlint.report.messages import Request
 from qdqlint.report.size_limits import MOST_SOURCE_BYTES, too_large
 from qdqlint.worker.capture.failures import failure_of
+from qdqlint.worker.capture.new_modules import NewModuleFinder
 from qdqlint.worker.capture.patching import wrap
-from qdqlint.worker.capture.usercode import is_user_file, module_files, real_path
+from qdqlint.worker.capture.usercode import is_project_file, module_files, real_path
 
 RAISES_FOR_THE_SCRIPT = True
 
@@ -50,8 +51,7 @@ class UserScript:
         """Returns only in the process that called it, however the script forks."""
         real_path.cache_clear()  # So that each link that leads to a user file is seen being followed.
         wrap(SourceFileLoader, "get_code", self._get_code)
-        if new := {path for path in self._edited_sources if not os.path.exists(path)}:
-            sys.meta_path.append(_NewFileFinder(new))
+        NewModuleFinder(self._edited_sources).install()
         wrap(threading, "excepthook", self._note_thread_failure)
         pid, recursion_limit = os.getpid(), sys.getrecursionlimit()
         error: BaseException | None = None
@@ -100,7 +100,7 @@ class UserScript:
 
     def _get_code(self, real: Callable[..., Any], loader: SourceFileLoader, name: str) -> Any:
         # Bytecode caches go by whole seconds and size, so they can miss a quick edit.
-        return self._compile(loader.path) if is_user_file(loader.path) else real(loader, name)
+        return self._compile(loader.path) if is_project_file(loader.path) else real(loader, name)
 
     def _compile(self, filename: str) -> CodeType:
         path = real_path(filename)
@@ -120,22 +120,6 @@ class UserScript:
         self.sources[path] = source
         self._before_running(path, source)
         return compile(source, filename, "exec", dont_inherit=True)
-
-
-class _NewFileFinder:
-    """Finds the modules that an edit creates, which are not on the disk."""
-
-    def __init__(self, paths: set[str]) -> None:
-        self._paths = paths
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
-        filename = f"{name.rpartition('.')[2]}.py"
-        if all(os.path.basename(each) != filename for each in self._paths):
-            return None
-        folders = (each for each in (sys.path if path is None else path) if isinstance(each, str))
-        files = (os.path.realpath(os.path.join(folder, filename)) for folder in folders)
-        found = next((file for file in files if file in self._paths), None)
-        return importlib.util.spec_from_file_location(name, found) if found else None
 
 
 def print_to_stderr(text: str) -> None:

@@ -23,8 +23,18 @@ def real_path(path: str) -> str:
     return os.path.realpath(path)
 
 
+def is_repairs_file(filename: str) -> bool:
+    return os.path.basename(filename) == "qdq_repairs.py"
+
+
 @cache
 def is_user_file(filename: str) -> bool:
+    """Whether its lines can be blamed. The repairs that a fix has copied into the project are a library."""
+    return is_project_file(filename) and not is_repairs_file(filename)
+
+
+@cache
+def is_project_file(filename: str) -> bool:
     if filename.startswith("<") or not os.path.isabs(filename) or is_installed(filename):
         return False
     # Asked for each file, since the script may have moved a cache by now.

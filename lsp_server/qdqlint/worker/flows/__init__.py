@@ -10,6 +10,7 @@ from types import ModuleType
 
 from qdqlint.worker.capture import native_io
 from qdqlint.worker.capture.patching import OPTIONAL, adapting, when_imported
+from qdqlint.worker.flows.repairs import watch_repairs
 
 Hook = Callable[[ModuleType], None] | str
 """Wraps the functions of a library's module. As "module:function", it is imported only when it is needed."""
@@ -41,6 +42,7 @@ def watch_libraries() -> None:
     _run_on_import("transformers.generation.utils", f"{__name__}.in_place.language_models:wrap_generate")
     for flow in FLOWS:
         register(flow, importlib.import_module(f"{__name__}.{flow}").HOOKS)
+    watch_repairs()
 
 
 def work_ahead() -> None:

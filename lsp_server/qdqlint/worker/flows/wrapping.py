@@ -14,7 +14,7 @@ from qdqlint.report import Location
 from qdqlint.worker import capture
 from qdqlint.worker.capture.calibration import record_calibration
 from qdqlint.worker.capture.conversion import CapturedConversion
-from qdqlint.worker.capture.repairs import Repairable, biases_of
+from qdqlint.worker.capture.repairs import Repairable, biases_of, repairs_in
 from qdqlint.worker.capture.usercode import user_location
 
 T = TypeVar("T")
@@ -64,16 +64,23 @@ def begin_calibration(run: capture.Listener, prepared: nn.Module, preparation: o
     run.progress("Calibrating")
 
 
-def with_repairs(describe: Describe, prepared: nn.Module, keys: Collection[str]) -> Describe:
+def with_repairs(
+    describe: Describe,
+    prepared: nn.Module,
+    keys: Collection[str],
+    obstacle: Callable[[], str | None] = lambda: None,
+) -> Describe:
     """Before a prepared model is converted. `keys` are the repairs that serve its flow."""
     fact, repairable = capture.state().fact(prepared, _Prepared), None
     # A library's function that both prepares and converts leaves no place for a repair.
     if fact and fact.location not in (None, user_location()):
-        repairable = Repairable(keys, biases_of(prepared), fact.location)
+        repairable = Repairable(keys, biases_of(prepared), fact.location, obstacle=obstacle)
+
+    repaired = repairs_in(prepared)
 
     def described(converted: nn.Module) -> CapturedConversion | None:
         captured = describe(converted)
-        return captured and dataclasses.replace(captured, repairable=repairable)
+        return captured and dataclasses.replace(captured, repairable=repairable, repaired=repaired)
 
     return described
 

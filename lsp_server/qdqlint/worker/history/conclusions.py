@@ -109,7 +109,14 @@ class Histories:
             record = self._records[source]
             is_in_place = isinstance(record, ModelRecord) and record.is_in_place
             stages = checked.reference or PairStage(models, False), checked.final or PairStage(models, True)
-            analysis.compare_outputs(_EndToEnd(*stages, models, is_in_place))
+            analysis.compare_outputs(end_to_end := _EndToEnd(*stages, models, is_in_place))
+            if (
+                analysis.captured.repaired
+                and checked.reference
+                and not history.is_changed
+                and ranks.size == 1
+            ):
+                analysis.take_fingerprint_from(end_to_end)
             if history.is_changed or history.is_loaded:
                 analysis.add_metric(lambda: map(_runnable, stages, source.captured.runnable()))
 

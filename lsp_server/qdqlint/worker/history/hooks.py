@@ -17,6 +17,7 @@ from qdqlint.report.history import StepKind
 from qdqlint.worker import capture
 from qdqlint.worker.capture import Listener
 from qdqlint.worker.capture.patching import when_imported
+from qdqlint.worker.capture.replaced_tensors import unrepaired
 from qdqlint.worker.capture.usercode import user_location
 from qdqlint.worker.flows.wrapping import call_paused, wrap_optional
 from qdqlint.worker.history import checkpoints
@@ -37,6 +38,7 @@ from qdqlint.worker.history.model_record import (
     keeping_versions,
     record_of,
 )
+from qdqlint.worker.history.repairs import repairing_in_place
 from qdqlint.worker.history.versions import Version
 
 _EAGER = "torch.ao.quantization.quantize"
@@ -88,6 +90,11 @@ def install() -> None:
             when_imported(name, partial(_wrap_all, arounds))
 
 
+def wrap_repairs(module: ModuleType) -> None:
+    wrap_optional(module, "repair_prepared", partial(_stepping, "repair", "repair_prepared"))
+    wrap_optional(module, "repair_quantized", repairing_in_place)
+
+
 def _wrap_all(arounds: Mapping[str, _Real], library: ModuleType) -> None:
     aliases = filter(None, map(sys.modules.get, _EAGER_ALIASES)) if library.__name__ == _EAGER else ()
     for name, around in arounds.items():
@@ -113,7 +120,7 @@ def _model_among(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> nn.Module 
 def _begin(run: Listener, model: nn.Module) -> tuple[Lineage, Version | None]:
     """The model's steps so far, and the model as it is now."""
     obstacles: list[str] = []
-    with run.recording(), keeping_versions(obstacles.append):
+    with run.recording(), keeping_versions(obstacles.append), unrepaired(model):
         now = Version.of(model, like=own_lineage(model).latest)
         return lineage_of(model, now), now
     return Lineage(obstacle=next(iter(obstacles), None)), None
@@ -125,7 +132,7 @@ def _complete(run: Listener, lineage: Lineage, call: StepCall, before: Version |
     def give_up(reason: str) -> None:
         state.remember(result, Lineage(covered=lineage.covered, obstacle=reason))
 
-    with run.recording(), keeping_versions(give_up):
+    with run.recording(), keeping_versions(give_up), unrepaired(result):
         state.forget(result, ModelRecord)
         if before:
             lineage = lineage.then(RecordedStep(call, before, Version.of(result, like=before)))

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from qdqlint.report.messages import Request
 from qdqlint.report.stamps import digest, file_stamp
 from qdqlint.worker.capture import state
-from qdqlint.worker.capture.usercode import files_of_module, is_user_file, module_files
+from qdqlint.worker.capture.usercode import files_of_module, is_project_file, module_files
 from qdqlint.worker.process import fork_safety, host, watchdog
 from qdqlint.worker.process.channel import Channel
 
@@ -64,13 +64,13 @@ def packages_stamp() -> str:
 
 def library_modules() -> tuple[str, ...]:
     """The library modules that are imported by now, in order."""
-    names = (name for name, _, file in module_files() if not is_user_file(file))
+    names = (name for name, _, file in module_files() if not is_project_file(file))
     return tuple(name for name in names if "__main__" not in name and "qdqlint" not in name)
 
 
 def _is_library(name: str) -> bool:
     files = files_of_module(name.partition(".")[0])
-    return bool(files) and not any(map(is_user_file, files))
+    return bool(files) and not any(map(is_project_file, files))
 
 
 def _shadowed(folder: str) -> str | None:

@@ -13,7 +13,7 @@ from os import _exit  # The script gets another one.
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import NoReturn
 
-from qdqlint.worker.capture.usercode import is_user_file, module_files
+from qdqlint.worker.capture.usercode import is_project_file, module_files
 
 _KEPT = (type, ModuleType, FunctionType, BuiltinFunctionType, str, int, float)
 
@@ -34,7 +34,7 @@ def exit_quickly() -> NoReturn:
 def _release_user_modules() -> None:
     """Runs the finalizers of the script's objects, while the code that they use still exists."""
     for _, module, file in reversed(module_files()):
-        if is_user_file(file):
+        if is_project_file(file):
             namespace = module.__dict__
             for name in reversed(list(namespace)):
                 if not name.startswith("__") and not issubclass(type(namespace[name]), _KEPT):

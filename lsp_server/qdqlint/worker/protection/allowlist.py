@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 from qdqlint.report import Location
 from qdqlint.report.messages import Allowlist
-from qdqlint.worker.capture.usercode import files_of_module, is_user_file
+from qdqlint.worker.capture.usercode import files_of_module, is_project_file
 from qdqlint.worker.process.import_setup import names_imported_by, parsed
 
 RAISES_FOR_THE_SCRIPT = True
@@ -54,4 +54,4 @@ def _imports(source: str) -> Iterator[tuple[str, int]]:
 
 def _is_library(name: str) -> bool:
     """A module of the user's is checked itself, when it is compiled."""
-    return not all(file.endswith(".py") and is_user_file(file) for file in files_of_module(name))
+    return not all(file.endswith(".py") and is_project_file(file) for file in files_of_module(name))

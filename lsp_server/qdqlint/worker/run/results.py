@@ -52,6 +52,12 @@ class RunResults:
         self.analyses.append(analysis)
         return analysis
 
+    def withdraw(self, models: Sequence[object]) -> None:
+        for analysis in [x for x in self.analyses if any(x.captured.quantized is each for each in models)]:
+            self.analyses.remove(analysis)
+            if self._occurrences[analysis.result.location] == analysis.result.occurrence:
+                self._occurrences[analysis.result.location] -= 1
+
     def follow(self, analysis: Analysis) -> ModelRecord | None:
         from qdqlint.worker.history.conclusions import Histories
 

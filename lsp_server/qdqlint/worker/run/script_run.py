@@ -165,12 +165,16 @@ class ScriptRun:
             if self._is_at_milestone and not self._is_finishing:
                 self._stop_with_ranks()
 
-    def postpone(self, report: Callable[[], None]) -> None:
+    def postpone(self, report: Callable[[], None], awaits_repair: bool = False) -> None:
         with self._guard.locked():
             self._postponed.append(report)
             self._advance()
-            if self._request.until == "convert":
+            if self._request.until == "convert" and not awaits_repair:
                 self._stop_with_ranks()
+
+    def withdraw(self, models: Sequence[object]) -> None:
+        with self._guard.locked():
+            self._results.withdraw(models)
 
     def compared(self, conversion: Conversion) -> None:
         with self._guard.locked():
@@ -248,7 +252,7 @@ class ScriptRun:
             self.progress("Checking the steps")
             self._measure(partial(histories.conclude, analysis), analysis in shared)
         for analysis in () if self._coordinator and self._coordinator.identity.size > 1 else analyses:
-            self._measure(analysis.add_repair_options, is_shared=False)
+            self._measure(analysis.add_repairs, is_shared=False)
         if self._request.depth == "candidates":
             publish(together=True)
             for analysis in analyses:

@@ -11,11 +11,14 @@ from typing import Any
 from torch import nn
 from torch.ao.quantization import FakeQuantizeBase
 
+from qdqlint.repairs.graph_walk import graph_of
 from qdqlint.report import ConfigSource
+from qdqlint.report.repairs import REPAIRS
 from qdqlint.worker.capture.batches import BatchStore
 from qdqlint.worker.capture.calibration import calibration_of
 from qdqlint.worker.capture.constructions import Origin
 from qdqlint.worker.capture.conversion import CapturedConversion
+from qdqlint.worker.capture.replaced_tensors import unrepaired
 from qdqlint.worker.flows.eager import kernels
 from qdqlint.worker.flows.eager.candidates import build_shadows
 from qdqlint.worker.flows.eager.copies import float_copy, quantized_copy
@@ -24,9 +27,10 @@ from qdqlint.worker.flows.eager.kernel_inputs import CallRecorder
 from qdqlint.worker.flows.eager.overrides import EagerOverrides
 from qdqlint.worker.flows.eager.pairing import EagerPair
 from qdqlint.worker.flows.in_place.pair import LayerPair
+from qdqlint.worker.flows.in_place.shared_copies import shared_copy
 from qdqlint.worker.flows.model_copies import call_model, frozen_copy
 from qdqlint.worker.flows.observers import describe_calibration, describe_observer, is_observer, state_of
-from qdqlint.worker.flows.wrapping import Describe
+from qdqlint.worker.flows.wrapping import Describe, with_repairs
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,9 @@ class EagerPreparation:
 
 def begin_conversion(model: nn.Module, preparation: EagerPreparation, is_dynamic: bool = False) -> Describe:
     """Keeps, by value, what `convert` or `quantize_dynamic` is about to destroy."""
-    reference, batches = float_copy(model), BatchStore() if is_dynamic else calibration_of(model)
+    with unrepaired(model):
+        reference = float_copy(model)
+    batches = BatchStore() if is_dynamic else calibration_of(model)
     modules = {} if is_dynamic else dict(model.named_modules())
     held = {name: getattr(each, "activation_post_process", None) for name, each in modules.items()}
     # `prepare` puts fake quantization with a fixed range after a sigmoid, with or without QAT.
@@ -72,7 +78,17 @@ def begin_conversion(model: nn.Module, preparation: EagerPreparation, is_dynamic
         )
         return dataclasses.replace(captured, calibration=batches, fake_quantized=trained)
 
-    return describe
+    return (
+        describe if is_dynamic else with_repairs(describe, model, REPAIRS, partial(_untraceable, reference))
+    )
+
+
+def _untraceable(reference: nn.Module) -> str | None:
+    try:
+        graph_of(shared_copy(reference))
+    except ValueError:
+        return "torch.fx cannot trace the model"
+    return None
 
 
 def _observers_in_use(pairs: list[LayerPair], held: dict[str, Any], recorder: CallRecorder) -> dict[str, Any]:

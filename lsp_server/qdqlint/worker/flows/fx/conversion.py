@@ -14,6 +14,7 @@ from torch import fx, nn
 from qdqlint.report import ConfigSource, Layer
 from qdqlint.worker.capture.batches import BatchStore
 from qdqlint.worker.capture.conversion import CapturedConversion
+from qdqlint.worker.capture.replaced_tensors import unrepaired
 from qdqlint.worker.flows.config_history import ConfigHistory, RecordedOverride, with_late_config
 from qdqlint.worker.flows.fx.candidates import recipes_for
 from qdqlint.worker.flows.fx.graph import TracedGraph
@@ -55,7 +56,8 @@ def conversion_of(
     """`convert` is the script's call that made `converted`. It is repeated on a copy of `prepared`."""
     state, source = observed_state(prepared), preparation.source
     replica = Replica(prepared, convert, is_lowered=not is_reference)
-    reference = frozen_copy(prepared, fake_quantizes=False)
+    with unrepaired(prepared):
+        reference = frozen_copy(prepared, fake_quantizes=False)
     observed_state(reference).node_name_to_qconfig = state.node_name_to_qconfig | replica.qconfigs
     graph = TracedGraph(reference, replica, [*islice(batches, 1), *filter(None, [source.example])])
 

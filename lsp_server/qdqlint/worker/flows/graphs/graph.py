@@ -47,6 +47,8 @@ class SwitchableGraph:
         """A graph that was `trained` is put into evaluation mode, in which it will be deployed."""
         self.roundings: dict[Node, Rounding] = {}
         self.attributes: dict[Node, Any] = {}
+        self.repaired: dict[Node, Tensor] = {}
+        """The constants that have other values in the quantized model, since a repair has changed them."""
         self._signature = getattr(converted.graph._codegen, "pytree_info", None)
         self.nodes = self._copy(converted, observers)
         for node in self.nodes if trained else ():
@@ -96,6 +98,17 @@ class SwitchableGraph:
                 self.attributes[copies[node]] = attribute(node.target)
         self._give_each_reader_its_own(graph)
         return list(graph.nodes)
+
+    def restore_floats(self, floats: Mapping[str, Tensor]) -> None:
+        """Gives the float model these attributes, by name. The quantized one keeps the present ones."""
+        originals = {name: each.detach().clone() for name, each in floats.items()}
+        for node in (x for x in self.attributes if x.op == "get_attr" and x.target in floats):
+            for user in node.users:
+                if user in self.roundings:
+                    self.repaired[user] = self.rounded_constant(user)
+                else:
+                    self.repaired[node] = self.attributes[node]
+            self.attributes[node] = originals[str(node.target)]
 
     def _give_each_reader_its_own(self, graph: fx.Graph) -> None:
         """Dynamic quantization is part of the kernel that reads the tensor, and is charged to each reader."""
@@ -166,13 +179,17 @@ class SwitchableGraph:
         return target(*args, **kwargs)
 
     @torch.no_grad()
-    def constant(self, node: Node) -> Any:
+    def constant(self, node: Node, is_repaired: bool = False) -> Any:
+        if is_repaired and node in self.repaired:
+            return self.repaired[node]
         if node.op == "get_attr":
             return self.attributes[node]
-        return self.evaluate(node, {parent: self.constant(parent) for parent in node.all_input_nodes})
+        return self.evaluate(node, {each: self.constant(each, is_repaired) for each in node.all_input_nodes})
 
     def rounded_constant(self, node: Node) -> Tensor:
-        return self.roundings[node].quantize(self.constant(node))
+        if node in self.repaired:
+            return self.repaired[node]
+        return self.roundings[node].quantize(self.constant(node, is_repaired=True))
 
     def result(self, values: Mapping[Node, Any], comparable_only: bool) -> Any:
         def leaf(node: Node) -> Any:

@@ -146,7 +146,10 @@ class GraphPair:
         return Call(group.layer, inputs, output, run_alone, rerun, group.input_sites, own_output)
 
     def _rerun_stored(self, group: OpGroup, operands: _Values, inputs: Sequence[Tensor] | None) -> Tensor:
-        changes = {node: self._stored[node]() for node in group.parameters}
+        changes = {
+            node: self._graph.repaired[node] for node in group.operands if node in self._graph.repaired
+        }
+        changes |= {node: self._stored[node]() for node in group.parameters}
         if inputs is not None:
             changes.update(zip(group.inputs, inputs, strict=True))
         return self._rerun(group, operands | changes)
@@ -165,11 +168,13 @@ class GraphPair:
     def run_quantized(
         self, batch: Batch, record: Callable[[int, Tensor], None], comparable_only: bool = True
     ) -> Any:
-        values = self._graph.bind(batch)
+        values = self._graph.bind(batch) | self._graph.repaired
         awaited: dict[Node, OpGroup] = {}
         for node in self._steps:
             if node in self._stored:
                 value = self._stored[node]()
+            elif node in self._graph.repaired:
+                value = values[node]
             elif rounding := self._graph.roundings.get(node):
                 value = rounding.quantize(values[node.all_input_nodes[0]])
             else:

@@ -14,7 +14,7 @@ from qdqlint.report import ConfigSource, Override
 from qdqlint.worker.capture.batches import BatchStore
 from qdqlint.worker.capture.constructions import origins_of
 from qdqlint.worker.capture.conversion import CapturedConversion
-from qdqlint.worker.capture.repairs import Repairable, biases_of
+from qdqlint.worker.capture.repairs import Repairable, biases_of, repairs_in
 from qdqlint.worker.compare.model_pair import PassHook
 from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.flows.in_place import language_models
@@ -57,6 +57,7 @@ def conversion_of(
     return dataclasses.replace(
         captured,
         repairable=Repairable(keys, biases_of(reference), variables=last.variables) if keys else None,
+        repaired=repairs_in(root),
         description=library.amend(captured.description, [call for _, call in calls], batches),
         calibration=batches,
         compared_output=partial(language_models.compared_output, signature=models.signature),

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import sys
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -36,8 +37,16 @@ class _AllCalls(dict[QuantizeCall, bool]):
     """The run's calls in their order, and whether each is part of a conversion that was reported."""
 
 
-class _CallsOnModule(tuple[QuantizeCall, ...]):
+@dataclass(frozen=True)
+class _CallsOnModule:
     """The calls that were given one module."""
+
+    library: InPlaceLibrary
+    calls: tuple[QuantizeCall, ...]
+
+
+class _AwaitsRepair:
+    """The run's fact about a model whose float weights the script has set aside for one."""
 
 
 def wrap_entry_point(owner: Any, name: str, library: InPlaceLibrary) -> None:
@@ -108,22 +117,48 @@ def _owners(module: nn.Module) -> list[nn.Module]:
 
 def postpone(run: Listener, library: InPlaceLibrary, model: nn.Module, call: QuantizeCall) -> None:
     """Adds a call to the model's conversion. A flow that needs a wrapper of its own calls this from it."""
+    capture.state().part(_AllCalls)[call] = False
+    capture.state().remember(model, _CallsOnModule(library, (*_calls_on(model), call)))
+    _report_later(run, library, _owners(model))
+
+
+def await_repair(model: nn.Module) -> None:
+    capture.state().remember(model, _AwaitsRepair())
+
+
+def postpone_repaired(run: Listener, model: nn.Module) -> None:
+    """The model's conversion is reported anew. A copy that was made before the repair keeps its own."""
     state, owners = capture.state(), _owners(model)
-    state.part(_AllCalls)[call] = False
-    state.remember(model, _CallsOnModule((*(state.fact(model, _CallsOnModule) or ()), call)))
+    state.forget(model, _AwaitsRepair)
+    facts = {each: fact for each in owners[0].modules() if (fact := state.fact(each, _CallsOnModule))}
+    made = {call for fact in facts.values() for call in fact.calls}
+    renewed = {call: replace(call) for call in state.part(_AllCalls) if call in made}
+    state.part(_AllCalls).update(dict.fromkeys(renewed.values(), False))
+    for module, fact in facts.items():
+        state.remember(module, replace(fact, calls=tuple(renewed[call] for call in fact.calls)))
+    if facts:
+        run.withdraw(owners)
+        _report_later(run, next(iter(facts.values())).library, owners)
+
+
+def _calls_on(module: nn.Module) -> tuple[QuantizeCall, ...]:
+    fact = capture.state().fact(module, _CallsOnModule)
+    return fact.calls if fact else ()
+
+
+def _report_later(run: Listener, library: InPlaceLibrary, owners: list[nn.Module]) -> None:
+    state = capture.state()
     for owner in owners:
         calls.before_next_call(owner, partial(_report, library))
     root = next((each for each in owners if state.fact(each, BatchStore)), owners[0])
-    run.postpone(partial(_report, library, root))
+    run.postpone(partial(_report, library, root), any(state.fact(x, _AwaitsRepair) for x in owners))
     run.progress("Running the script")
 
 
 def _report(library: InPlaceLibrary, root: nn.Module) -> None:
     state, run = capture.state(), capture.listener()
     known = state.part(_AllCalls)
-    found = [
-        (name, call) for name, each in root.named_modules() for call in state.fact(each, _CallsOnModule) or ()
-    ]
+    found = [(name, call) for name, each in root.named_modules() for call in _calls_on(each)]
     if run and not all(known[call] for _, call in found):
         known.update((call, True) for _, call in found)
         order = {call: index for index, call in enumerate(known)}

@@ -16,6 +16,7 @@ from qdqlint.worker.capture import Listener
 from qdqlint.worker.capture.calibration import calibration_of
 from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.capture.patching import UnsupportedVersionError, wrap_if_present
+from qdqlint.worker.capture.replaced_tensors import float_tensors, forget_replaced
 from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.flows.config_history import with_late_config
 from qdqlint.worker.flows.graphs import ops
@@ -59,6 +60,8 @@ def _converting(run: Listener, real: Any, model: Any, *args: Any, **kwargs: Any)
     if not isinstance(model, fx.GraphModule):
         return real(model, *args, **kwargs)
     observers, trained = observers_by_node(model), attempt(run, _as_trained, model)
+    floats = attempt(run, float_tensors, model) or {}
+    forget_replaced(model)  # It is converted in place.
     graphs: dict[fx.GraphModule, SwitchableGraph | None] = {}
 
     def copy_unfolded(unfolded: fx.GraphModule) -> None:
@@ -77,6 +80,8 @@ def _converting(run: Listener, real: Any, model: Any, *args: Any, **kwargs: Any)
             raise UnsupportedVersionError("this torchao's convert_pt2e does not call constant_fold")
         # The bodies of loops are converted first, so the model's own graph is the last.
         graph = graphs.popitem()[1] if graphs else SwitchableGraph(converted, observers, trained is not None)
+        if graph:
+            graph.restore_floats(floats)
         preparation = capture.state().fact(model, Pt2ePreparation) or Pt2ePreparation(model)
         captured = graph and conversion_of(graph, preparation, converted, calibration_of(model))
         captured = captured and with_late_config(captured, preparation.history)

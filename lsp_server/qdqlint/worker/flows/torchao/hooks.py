@@ -94,7 +94,7 @@ class Torchao(InPlaceLibrary):
         sizes = {key: stored_bytes(matrices(reference)[key], each.weight, 0) for key, each in found.items()}
         key, first = next(iter(found.items()))
         inputs = None if isinstance(reference, nn.Embedding) else first.input
-        is_complete = first.is_complete and len(state.parameters) == 1
+        is_complete = first.is_complete and state.parameters.keys() <= {key, "bias"}
         return replace(first, input=inputs, is_complete=is_complete, weight_names=[key], sizes=sizes)
 
     def fake_quantized(self, root: nn.Module) -> nn.Module | None:
