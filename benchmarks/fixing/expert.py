@@ -43,10 +43,12 @@ def _contests(name: str) -> list[Contest]:
     case, hand = CASES[name], _hand_results(name)
     start = hand[AS_IT_IS].packed_bytes
     with project_of(case.script) as project:
-        runs = [("none", _SIZE_LEEWAY * start, project.fix())]
+        runs = [("none", _SIZE_LEEWAY * start, project.fix("--no-repairs"))]
         for edit in case.sizes_of:
             size = hand[edit].packed_bytes
-            runs.append((f"size of {edit}", size, project.fix("--max-size", growth(start, size))))
+            runs.append(
+                (f"size of {edit}", size, project.fix("--no-repairs", "--max-size", growth(start, size)))
+            )
     contests = []
     for (goal, budget, fixed), ours in zip(runs, judge([fixed.script for *_, fixed in runs]), strict=True):
         no_larger = (

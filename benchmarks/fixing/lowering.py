@@ -6,6 +6,7 @@ import json
 import statistics
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +25,15 @@ _LAYER_OPS = ("aten_convolution_default", "aten_linear_default", "aten_addmm_def
 _ROUNDS = 15
 
 
+def _runtime_sqnr_db(path: Path, batches: Sequence[torch.Tensor], want: torch.Tensor) -> float:
+    program = Runtime.get().load_program(path)
+    method = program.load_method("forward")
+    got = torch.cat([method.execute([batch.contiguous()])[0].clone() for batch in batches])
+    return float(20 * torch.log10(want.norm() / (want - got).norm()))
+
+
 def _lowered(fields: dict[str, Any]) -> tuple[Path, dict[str, Any]]:
-    program, facts = (path_for(suffix, "xnnpack", fields) for suffix in (".pte", ".json"))
+    program, facts = (path_for(suffix, "xnnpack", "run", fields) for suffix in (".pte", ".json"))
     if not facts.exists():
         script = Script(**fields)
         variables, _ = run_fresh(script)
@@ -35,13 +43,14 @@ def _lowered(fields: dict[str, Any]) -> tuple[Path, dict[str, Any]]:
         ops = get_delegation_info(edge.exported_program().graph_module).delegation_by_operator
         delegated = sum(ops[name].delegated for name in _LAYER_OPS if name in ops)
         size = program.write_bytes(edge.to_executorch().buffer)
-        store(facts, {"delegated": delegated, "pte_bytes": size, "shape": batch.shape})
+        sqnr_db = _runtime_sqnr_db(program, variables["validation"], variables["want"])
+        store(facts, {"delegated": delegated, "pte_bytes": size, "shape": batch.shape, "sqnr_db": sqnr_db})
     return program, json.loads(facts.read_text())
 
 
 def main() -> None:
-    lowered = [_lowered(each) for each in json.load(sys.stdin)]
     _unsafe_reset_threadpool(1)
+    lowered = [_lowered(each) for each in json.load(sys.stdin)]
     programs = [Runtime.get().load_program(path) for path, _ in lowered]
     methods = [each.load_method("forward") for each in programs]
     batch = torch.randn(lowered[0][1]["shape"])

@@ -64,7 +64,7 @@ def compare(methods: Sequence[str]) -> None:
             restricted += scripts
             times.append(taken)
     with project_of(_SCRIPT) as project:
-        unrestricted = [project.fix("--max-size", size).script for size in sizes]
+        unrestricted = [project.fix("--no-repairs", "--max-size", size).script for size in sizes]
     judged = judge(restricted + unrestricted)
 
     heading(

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from benchmarks.fixing.processes import Times, ask, run
 from benchmarks.fixing.script import MAIN, Script
@@ -19,6 +20,8 @@ class Fixed:
     script: Script
     title: str
     times: Times
+    run: dict[str, Any]
+    """As in the JSON that `fix` prints."""
 
 
 class Project:
@@ -37,7 +40,7 @@ class Project:
         result = json.loads(stdout)
         print(f"fix {' '.join(flags)}", *result["summary"], sep="\n    ", file=sys.stderr)
         title = result["runs"][0]["title"] if result["written"] else "no edit"
-        return Fixed(self._script.as_now_in(self._folder), title, times)
+        return Fixed(self._script.as_now_in(self._folder), title, times, result["runs"][0])
 
     def fix_with_only(self, keys: Sequence[str], max_sizes: Sequence[str]) -> tuple[list[Script], Times]:
         """An edited script for each size, with no formats but `keys`."""

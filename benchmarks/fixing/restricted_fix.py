@@ -29,7 +29,7 @@ def _restricted(report: Report, keys: Collection[str]) -> Report:
 
 
 def _fixed_text(session: Session, keys: Collection[str], max_size: str) -> str:
-    goal = goal_of(session.settings, max_size=SizeLimit.parse(max_size))
+    goal = goal_of(session.settings, max_size=SizeLimit.parse(max_size), allows_repairs=False)
     result = Fixer(session, goal, RunCallbacks()).search()
     fix = result.searches[0].best().fix
     if others := set(fix.everywhere or ()).union(*fix.layers.values()).difference(keys):

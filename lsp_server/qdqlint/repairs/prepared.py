@@ -20,9 +20,10 @@ from qdqlint.repairs.graph_layers import (
     replace_attribute,
     unshared_module,
 )
+from qdqlint.repairs.graph_moments import center_products, layer_moments
 from qdqlint.repairs.graph_walk import GraphWalk, graph_of
 from qdqlint.repairs.grid import Grid
-from qdqlint.repairs.layer_fit import LayerFit, LayerRepair, Moments
+from qdqlint.repairs.layer_fit import LayerFit, LayerRepair, correct_bias
 from qdqlint.repairs.observers import (
     Observer,
     integer_range,
@@ -31,11 +32,8 @@ from qdqlint.repairs.observers import (
     pin_observer,
     rounders_of,
 )
-from qdqlint.repairs.patches import input_patches
 
 GraphRepair = Callable[[Any, list[Call]], None]
-
-_CONVOLUTION_POSITIONS = 16384
 
 
 def repair_prepared(
@@ -49,10 +47,10 @@ def repair_prepared(
 ) -> None:
     """Repairs a calibrated model in place. With `rows`, it uses only the first rows of each batch.
 
-    It takes a model from `prepare_pt2e`, from `prepare_fx`, or from eager `prepare` if torch.fx can trace it,
-    and none that is prepared for QAT. `each_layer` serves linear layers and convolutions with integer weights;
-    under FX and eager, those that are modules. It leaves alone a transposed convolution, and a layer that is
-    called twice or shares its weight, its bias or its weight's observer.
+    It takes a model from `prepare_pt2e`, from `prepare_fx`, or from eager `prepare` if torch.fx can trace it.
+    It refuses QAT. `each_layer` serves linear layers and convolutions with integer weights. Under FX and
+    eager these must be torch's own modules, alone or fused with a ReLU. It leaves alone a transposed
+    convolution, and a layer that is called twice or shares its weight, its bias or its weight's observer.
     """
     stop_recording(prepared)
     if any(hasattr(each, "fake_quant_enabled") for each in observers_of(prepared)):
@@ -87,6 +85,8 @@ def _repair_graph_layers(prepared: nn.Module, calls: list[Call], repairs: Sequen
             is_rounding = False
             floats.run(node)
             if layer and fit:
+                if fit.bias is not None and correct_bias in repairs:
+                    center_products(fit.moments)
                 for repair in repairs:
                     repair(fit)
                 _write_graph_layer(prepared, layer, fit, quantized)
@@ -100,22 +100,9 @@ def _graph_layer_fit(
     weight = attribute_at(prepared, layer.weight_name)
     if layer.observer is None or (grid := _observed_grid(layer.observer, weight)) is None:
         return None
-    matrix = weight.flatten(1).to(torch.float32, copy=True)
-    by_group = matrix.unflatten(0, (layer.geometry.get("groups", 1), -1))
-    pairs = list(zip(floats.values(layer.input), quantized.values(layer.input), strict=True))
-    most = max(_CONVOLUTION_POSITIONS, 8 * matrix.shape[1]) // len(pairs) + 1
-
-    def moments_of(index: int) -> Moments:
-        exact, x = (
-            input_patches(each, weight.shape[2:], layer.geometry, most, index) for each in pairs[index]
-        )
-        return Moments.of(x, exact @ by_group.mT)
-
-    moments = moments_of(0)
-    for index in range(1, len(pairs)):
-        moments.add(moments_of(index))
     bias = attribute_at(prepared, layer.bias_name).to(torch.float32, copy=True) if layer.bias_name else None
-    return LayerFit(matrix, bias, grid, moments)
+    moments = layer_moments(prepared, layer, floats, quantized)
+    return LayerFit(weight.flatten(1).to(torch.float32, copy=True), bias, grid, moments)
 
 
 def _observed_grid(observer: Observer, weight: Tensor) -> Grid | None:
