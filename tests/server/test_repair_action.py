@@ -20,9 +20,9 @@ SCRIPT = """
     from torchao.quantization import IntxWeightOnlyConfig, quantize_
 
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 256)).eval()
+    model = nn.Sequential(nn.Linear(384, 384), nn.ReLU(), nn.Linear(384, 384)).eval()
     original = copy.deepcopy(model)
-    wave = torch.linspace(0, 3, 256)
+    wave = torch.linspace(0, 3, 384)
     batches = [torch.sin(wave * (1 + torch.rand(64, 1)) + torch.rand(64, 1)) for _ in range(4)]
     quantize_(model, IntxWeightOnlyConfig(weight_dtype=torch.int4))
     with torch.no_grad():
