@@ -11,7 +11,7 @@ from qdqlint.fixes.dialects.registry import dialect_of
 from qdqlint.fixes.patterns import module_names, patterns_of
 from qdqlint.report import Conversion, Report
 from qdqlint.report.layer import CUSTOM, FLOAT, FUSE_NORM, REDUCE_RANGE
-from qdqlint.report.repairs import ACTIVATION_RANGES, REPAIR_NAMES, WEIGHT_RANGES
+from qdqlint.report.repairs import REPAIR_NAMES
 from qdqlint.rules.fix_types import Fix, Keys, RenamePattern, SetConfig
 from qdqlint.rules.wording import capitalized, counted, listed
 
@@ -48,7 +48,7 @@ def config_title(fix: SetConfig, conversion: Conversion) -> str:
     """One line, however many layers the fix names."""
     if fix.repairs:
         config = config_title(replace(fix, repairs=()), conversion)
-        return capitalized(", and ".join(filter(None, [config, _repair_phrase(fix.repairs)])))
+        return capitalized(", and ".join(filter(None, [config, _repair_phrase(fix.repairs, 2)])))
     whole = ", and ".join(phrases(fix, conversion))
     if len(whole) <= _LONGEST_TITLE or not fix.layers or (len(fix.layers) == 1 and not fix.everywhere):
         return capitalized(whole)
@@ -70,10 +70,8 @@ def phrases(fix: SetConfig, conversion: Conversion, most_names: int = 3) -> list
     return [*_default_phrases(fix, conversion), *exceptions, *repairs]
 
 
-def _repair_phrase(keys: Keys) -> str:
-    names = [REPAIR_NAMES[key] for key in keys if key not in (WEIGHT_RANGES, ACTIVATION_RANGES)]
-    ranges = [REPAIR_NAMES[key] for key in keys if key in (WEIGHT_RANGES, ACTIVATION_RANGES)]
-    return f"repair with {listed(names + (['tuned ranges'] if ranges[1:] else ranges), len(keys))}"
+def _repair_phrase(keys: Keys, most_names: int = len(REPAIR_NAMES)) -> str:
+    return f"repair with {listed([REPAIR_NAMES[key] for key in keys], most_names)}"
 
 
 def _default_phrases(fix: SetConfig, conversion: Conversion) -> list[str]:

@@ -12,7 +12,7 @@ from qdqlint.fixes.repairing import places
 from qdqlint.fixes.repairing.bundle import PACKAGE
 from qdqlint.fixes.repairing.imports import RepairImports, module_beside
 from qdqlint.fixes.syntax import is_call_of, own_statement, scope_of, unpacks
-from qdqlint.report import Report, repairs
+from qdqlint.report import Location, Report, repairs
 from qdqlint.rules.fix_types import SetConfig
 from qdqlint.source.edits import EditableFile, Import
 from qdqlint.source.layout import block_of, inline
@@ -114,7 +114,8 @@ class RepairCalls:
     def _quantize_places(self) -> tuple[EditableFile, list[places.Place]]:
         """In the order of the text. A model may be quantized part by part."""
         conversion = self._conversion
-        prefixes = {x.used: x.prefix for x in conversion.overrides if x.used} or {conversion.location: ""}
+        prefixes: dict[Location | None, str] = {x.used: x.prefix for x in conversion.overrides if x.used}
+        prefixes = prefixes or {conversion.location: ""}
         calls = [(*places.users_call(self._builder, at, ["quantize_"]), x) for at, x in prefixes.items()]
         found = [places.around_quantize(file.source, call, prefix) for file, call, prefix in calls]
         if len({scope_of(each.source, call) for each, call, _ in calls}) > 1:
