@@ -180,3 +180,10 @@ def test_an_error_in_a_pass_reaches_the_caller():
     with pytest.raises(RuntimeError, match=r"shapes|size"):
         repair_quantized(*quantized(mlp()), [correlated(4), torch.ones(4, 5)], each_layer=ALL)
     assert threading.active_count() == threads
+
+
+def test_float_weights_that_no_longer_fit_the_model_are_refused():
+    (model, floats), x = quantized(mlp()), correlated(10)
+    repair_quantized(model, floats, [x], each_layer=ALL)
+    with pytest.raises(ValueError, match=r"0\.bias has changed"):
+        repair_quantized(model, floats, [x], each_layer=ALL)

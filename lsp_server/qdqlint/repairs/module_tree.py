@@ -72,6 +72,9 @@ class ModuleTree:
             for key, tensor in module.named_parameters(recurse=False):
                 if is_quantized_tensor(tensor):
                     holders.setdefault(id(tensor), []).append((name, module, key, tensor))
+        for name, tensor in model.named_parameters():
+            if not is_quantized_tensor(tensor) and _has_changed(tensor, floats.get(name, tensor)):
+                raise ValueError(f"{name} has changed since float_weights: a model can be repaired only once")
         if not holders:
             raise ValueError("the model has no quantized weight: call repair_quantized after quantize_")
         for first, *others in holders.values():
@@ -121,6 +124,10 @@ class ModuleTree:
         mode = _LayerInterceptor(self, before_layer, as_float, given.get("attention_mask"))
         with torch.no_grad(), mode, inside or contextlib.nullcontext():
             return self.model(*args, **kwargs)
+
+
+def _has_changed(tensor: Tensor, original: Tensor) -> bool:
+    return tensor.data_ptr() != original.data_ptr() and not torch.equal(tensor, original.to(tensor))
 
 
 @dataclass
