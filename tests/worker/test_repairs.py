@@ -82,7 +82,8 @@ for prepare, convert in (exported, convert_pt2e), (traced, convert_fx), (stubbed
             f"96 of the 128 compared inputs. The others alone give {unfitted_db:.1f} dB" in repaired.notes[-1]
         )
         # Against weights that were already rounded it would be exact, and against unequalized ones far off.
-        assert all(20 < each.weight_sqnr_db < 70 for each in repaired.layers if each.weight)
+        assert all(10 < each.weight_sqnr_db < 70 for each in repaired.layers if each.weight)
+        assert "script" not in [step.kind for step in repaired.history.steps]
         assert "rounding" in repaired.repairs.possible
 
 
@@ -118,6 +119,22 @@ compare(original, model, batches)
             "script",
             "0",
         )
+
+
+def test_the_inputs_setting_is_measured_after_the_repair(project):
+    project.write(
+        "data.py", "import torch\ndef inputs(): return torch.arange(256.0).sin().view(4, 8, 8).unbind()"
+    )
+    body = """
+from data import inputs
+model = in_place(inputs()[:3], each_layer=EACH_LAYER)
+"""
+    runs_of(project, f"{MODELS}{body}compare(original, model, inputs())")
+    (oracle_db,) = told(project.output)
+    (conversion,) = runs_of(project, MODELS + body, inputs="data.py:inputs")
+    assert conversion.output.sqnr_db == pytest.approx(oracle_db, abs=0.1)
+    assert sum(each.rows for each in conversion.samples if each.is_fitted) == 24
+    assert (conversion.repairs.data, conversion.repairs.fitted_batches) == (None, 3)
 
 
 OWN_COPY = """

@@ -14,6 +14,7 @@ SCHEMA = 1
 _INTERNAL = (
     *("tree", "call_end", "override", "beaten_by", "call_orders", "distribution", "fingerprint"),
     *("formats", "ratios", "planning_losses", "input_group", "samples", "cross_terms"),
+    *("prepared_at", "fitted_batches", "fitted_rows"),
 )
 _strict = plain_writer(omitted=_INTERNAL, only_finite=True)
 
@@ -23,6 +24,7 @@ def conversion_to_json(conversion: Conversion) -> dict[str, Any]:
     data["name"] = conversion.name
     data["packed_bytes"] = conversion.weight_bytes if conversion.layers else None
     data |= data.pop("inventory")
+    del data["repairs"]["data"]
     data["impact_by_op"] = _strict(impact_by_op(conversion.layers))
     data["output"]["sqnr_db"] = _strict(conversion.output.sqnr_db)
     data["output"]["state"] = state_of(conversion.output)

@@ -125,7 +125,7 @@ def _slicing(known: Sketches, calls: Sequence[_Call | None]) -> Iterator[DataExp
     """Tensors that the script takes some rows of at a time, or one item."""
     if not (first := next(filter(None, calls), None)):
         return
-    size = len(next(iter(first.tensors.values())).rows)
+    size = next((each.shape[0] for each in first.tensors.values() if each.shape), 1)
     for step, is_stacked in ((size, False), (1, True)):
         parts = [(call.stacked if is_stacked else call.tensors) if call else {} for call in calls]
         leading = next(filter(None, parts))

@@ -12,7 +12,7 @@ from qdqlint.worker.compare.model_pair import ModelPair, PassHook
 from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.compare.trace import float_pass
 
-_PASSES = {keys.EQUALIZE: 2, keys.SMOOTH: 5, keys.ACTIVATION_RANGES: 10}
+_PASSES = {keys.EQUALIZE: 2, keys.SMOOTH: 2, keys.ACTIVATION_RANGES: 22}
 """What each costs for a batch, in float passes."""
 _PASSES_OF_A_FIT = 4
 _COLUMN_S = 60e-6
@@ -26,9 +26,10 @@ def estimated_s(
     repairs: Repairs, conversion: Conversion, models: ModelPair, batch: Batch, batches: float
 ) -> float:
     """For all possible repairs, fitted to that many batches like this one. In whole seconds."""
-    started_at = time.perf_counter()
+    started_at, used_s = time.perf_counter(), time.process_time()
     float_pass(models, batch, 0, PassHook(), False)
-    pass_s = time.perf_counter() - started_at
+    # One short pass must not be charged with a moment in which other programs had the processor.
+    pass_s = min(time.perf_counter() - started_at, time.process_time() - used_s)
     total_s = pass_s * batches * sum(_PASSES.get(key, 0) for key in repairs.possible)
     if keys.ROUNDING in repairs.possible:
         total_s += pass_s * batches * _PASSES_OF_A_FIT

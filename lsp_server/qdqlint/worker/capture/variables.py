@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, SequentialSampler, dataloader
+from torch.utils.data import BatchSampler, DataLoader, SequentialSampler, dataloader
 
 from qdqlint.worker.capture.listening import listener
 from qdqlint.worker.capture.patching import wrap_if_present
@@ -121,7 +121,11 @@ def _sketches(value: Any, code: str = "", depth: int = _DEPTH) -> Sketches:
 
 def _is_repeatable(loader: DataLoader[Any]) -> bool:
     """One that shuffles would give a repair other batches than the script, and change the script's too."""
-    return type(getattr(loader.batch_sampler, "sampler", loader.sampler)) is SequentialSampler
+    batches = loader.batch_sampler
+    sampler = (
+        batches.sampler if type(batches) is BatchSampler else loader.sampler if batches is None else None
+    )
+    return type(sampler) is SequentialSampler
 
 
 class _Loaders:

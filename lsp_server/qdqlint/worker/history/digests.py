@@ -100,11 +100,17 @@ def _entries(
     seen.add(id(module))
     for table in (module._parameters, module._buffers, vars(module)):
         for name, value in table.items():
+            value = _without_recorder(value) if name == "_forward_pre_hooks" else value
             if name not in _BOOKKEEPING and (mark := _mark(value)) is not None:
                 yield (path, name), mark
     for name, child in module._modules.items():
         if child is not None:
             yield from _entries(joined(path, name), child, with_observers, seen)
+
+
+def _without_recorder(hooks: dict[int, Any]) -> list[Any]:
+    """The hook of `record_inputs` only looks on."""
+    return [hook for hook in hooks.values() if type(hook).__name__ != "_InputRecorder"]
 
 
 def _mark(value: Any) -> Hashable:

@@ -11,7 +11,6 @@ from typing import Any
 from torch import nn
 from torch.ao.quantization import FakeQuantizeBase
 
-from qdqlint.repairs.graph_walk import graph_of
 from qdqlint.report import ConfigSource
 from qdqlint.report.repairs import REPAIRS
 from qdqlint.worker.capture.batches import BatchStore
@@ -84,6 +83,8 @@ def begin_conversion(model: nn.Module, preparation: EagerPreparation, is_dynamic
 
 
 def _untraceable(reference: nn.Module) -> str | None:
+    from qdqlint.repairs.graph_walk import graph_of
+
     try:
         graph_of(shared_copy(reference))
     except ValueError:

@@ -36,6 +36,8 @@ class Quantization:
     weight_names: Sequence[str] = ("weight",)
     """The float parameters that the weight stands for. Several stand side by side in it."""
     channel_dim: int = 0
+    bias: Tensor | None = None
+    """The quantized module's, where a repair has made it differ from the float one."""
     sizes: Mapping[str, int] = field(default_factory=dict)
     """The stored bytes of parameters, where `weight` does not tell them."""
 
@@ -144,7 +146,7 @@ def _with_sites(pair: LayerPair, index: int, found: Quantization, reader: Module
     if found.weight and found.dequantized:
         site = Site(index, "weight", found.weight, channel_dim=found.channel_dim)
         weight = Weight(site, lambda: side_by_side([loaded(each) for each in values()]), found.dequantized)
-        pair = dataclasses.replace(pair, weight=weight, weight_names=found.weight_names)
+        pair = dataclasses.replace(pair, weight=weight, weight_names=found.weight_names, bias=found.bias)
     if not found.is_complete:
         return dataclasses.replace(pair, whole=site)
     if not found.input:

@@ -43,6 +43,8 @@ class LayerPair:
     weight: Weight | None = None
     weight_names: Sequence[str] = ("weight",)
     """The parameters of `reference` that stand side by side in the weight."""
+    bias: Tensor | None = None
+    """The one that goes with the stored weight, if that is not the float one."""
     input_sites: tuple[Site, ...] = ()
     """Those of the leading arguments. The first makes noise here if it is charged to this layer."""
     output_site: Site | None = None
@@ -159,10 +161,11 @@ class ModuleTreePair:
             operands = kept().args[: len(pair.input_sites) or 1]
             return tuple(takewhile(lambda x: isinstance(x, Tensor) and x.is_floating_point(), operands))
 
-        def rerun(others: Sequence[Tensor], weight: Tensor | None) -> Tensor:
+        def rerun(others: Sequence[Tensor], weight: Tensor | None, bias: Tensor | None = None) -> Tensor:
             batch = kept().cloned()
             args = (*(other.clone() for other in others), *batch.args[len(others) :])
             replaced = {} if weight is None else pair.parameters_from(weight)
+            replaced |= {} if bias is None else {"bias": bias}
             with self._without_hooks(pair):
                 found = torch.func.functional_call(pair.reference, replaced, args, batch.kwargs)
             return _real_tensors(found)[0]
@@ -179,7 +182,7 @@ class ModuleTreePair:
             output = hook.noise(pair.weight.site, output, alone)
         elif pair.weight:
             stored = pair.weight.stored
-            output = hook.noise(pair.weight.site, output, lambda: rerun(inputs(), stored()))
+            output = hook.noise(pair.weight.site, output, lambda: rerun(inputs(), stored(), pair.bias))
         output = hook.call(index, output, describe)
         if (site := pair.output_site) and site.quantize and not pair.whole:
             output = hook.noise(site, output, partial(site.quantize, output))

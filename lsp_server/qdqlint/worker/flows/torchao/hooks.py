@@ -95,7 +95,10 @@ class Torchao(InPlaceLibrary):
         key, first = next(iter(found.items()))
         inputs = None if isinstance(reference, nn.Embedding) else first.input
         is_complete = first.is_complete and state.parameters.keys() <= {key, "bias"}
-        return replace(first, input=inputs, is_complete=is_complete, weight_names=[key], sizes=sizes)
+        bias = counterpart._parameters.get("bias") if "bias" in state.parameters else None
+        return replace(
+            first, input=inputs, is_complete=is_complete, weight_names=[key], bias=bias, sizes=sizes
+        )
 
     def fake_quantized(self, root: nn.Module) -> nn.Module | None:
         trained = {x: fact.module for x in root.modules() if (fact := capture.state().fact(x, _Trained))}
