@@ -82,7 +82,8 @@ for prepare, convert in (exported, convert_pt2e), (traced, convert_fx), (stubbed
             f"96 of the 128 compared inputs. The others alone give {unfitted_db:.1f} dB" in repaired.notes[-1]
         )
         # Against weights that were already rounded it would be exact, and against unequalized ones far off.
-        assert all(10 < each.weight_sqnr_db < 70 for each in repaired.layers if each.weight)
+        weights_db = [each.weight_sqnr_db for each in repaired.layers if each.weight]
+        assert 10 < min(weights_db) <= max(weights_db) < 70, (index, weights_db)
         assert "script" not in [step.kind for step in repaired.history.steps]
         assert "rounding" in repaired.repairs.possible
 

@@ -5,7 +5,6 @@ It runs none of the user's code and holds on to none of their objects.
 
 from __future__ import annotations
 
-import weakref
 from collections import UserDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -14,11 +13,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import BatchSampler, DataLoader, SequentialSampler, dataloader
-
-from qdqlint.worker.capture.listening import listener
-from qdqlint.worker.capture.patching import wrap_if_present
-from qdqlint.worker.capture.run_state import state
 
 MOST_ITEMS = 64
 _MOST_FIELDS = 16
@@ -61,6 +55,10 @@ class Series:
     is_loader: bool = False
 
 
+_Follow = Callable[[Any], Series | None]
+"""Gives the series of a loader."""
+
+
 @dataclass
 class Variables:
     """What a frame could see at one moment, by the code that gives it there."""
@@ -69,7 +67,7 @@ class Variables:
     series: dict[str, Series] = field(default_factory=dict)
 
     @staticmethod
-    def of(frame: FrameType) -> Variables:
+    def of(frame: FrameType, follow: _Follow) -> Variables:
         unbound = {*frame.f_code.co_varnames, *frame.f_code.co_cellvars}
         shared = {name: each for name, each in frame.f_globals.items() if name not in unbound}
         values = {name: each for name, each in (shared | dict(frame.f_locals)).items() if name.isidentifier()}
@@ -78,18 +76,18 @@ class Variables:
         found = Variables()
         for name, value in values.items():
             if not name.startswith("_"):
-                found._add(name, value, _DEPTH)
+                found._add(name, value, follow, _DEPTH)
         return found
 
-    def _add(self, code: str, value: Any, depth: int) -> None:
+    def _add(self, code: str, value: Any, follow: _Follow, depth: int) -> None:
         if _is_data(value):
             self.tensors[code] = Sketch.of(value)
-        elif type(value) in (list, tuple) and value and _sketches(value[0]):
-            self.series[code] = Series(len(value), list(map(_sketches, value[:MOST_ITEMS])))
-        elif issubclass(type(value), DataLoader) and _is_repeatable(value):
-            self.series[code] = state().part(_Loaders).follow(value)
+        elif type(value) in (list, tuple) and value and sketches_of(value[0]):
+            self.series[code] = Series(len(value), list(map(sketches_of, value[:MOST_ITEMS])))
+        elif series := follow(value):
+            self.series[code] = series
         for step, member in _members(value) if depth else ():
-            self._add(code + step, member, depth - 1)
+            self._add(code + step, member, follow, depth - 1)
 
 
 def _is_data(value: Any) -> bool:
@@ -112,38 +110,8 @@ def _members(value: Any) -> Iterator[tuple[str, Any]]:
         yield from ((f"[{index}]", each) for index, each in enumerate(value))
 
 
-def _sketches(value: Any, code: str = "", depth: int = _DEPTH) -> Sketches:
+def sketches_of(value: Any, code: str = "", depth: int = _DEPTH) -> Sketches:
     if _is_data(value):
         return {code: Sketch.of(value)}
-    inner = (_sketches(each, code + step, depth - 1) for step, each in (_members(value) if depth else ()))
+    inner = (sketches_of(each, code + step, depth - 1) for step, each in (_members(value) if depth else ()))
     return {path: sketch for each in inner for path, sketch in each.items()}
-
-
-def _is_repeatable(loader: DataLoader[Any]) -> bool:
-    """One that shuffles would give a repair other batches than the script, and change the script's too."""
-    batches = loader.batch_sampler
-    sampler = (
-        batches.sampler if type(batches) is BatchSampler else loader.sampler if batches is None else None
-    )
-    return type(sampler) is SequentialSampler
-
-
-class _Loaders:
-    """To read a loader would run the user's code. So its batches are sketched when the script reads them."""
-
-    def __init__(self) -> None:
-        self._series: weakref.WeakKeyDictionary[Any, Series] = weakref.WeakKeyDictionary()
-        wrap_if_present(dataloader, "_BaseDataLoaderIter.__next__", self._next)
-
-    def follow(self, loader: DataLoader[Any]) -> Series:
-        sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-        return self._series.setdefault(sampler, Series(0, is_loader=True))
-
-    def _next(self, real: Callable[[Any], Any], iterator: Any) -> Any:
-        item = real(iterator)
-        series = next((x for sampler, x in self._series.items() if sampler is iterator._index_sampler), None)
-        if series and (run := listener()) and len(series.items) == iterator._num_yielded - 1 < MOST_ITEMS:
-            with run.recording():
-                series.length = len(iterator)
-                series.items.append(_sketches(item))
-        return item

@@ -108,7 +108,7 @@ def _entries(
             yield from _entries(joined(path, name), child, with_observers, seen)
 
 
-def _without_recorder(hooks: dict[int, Any]) -> list[Any]:
+def _without_recorder(hooks: Any) -> list[Any]:
     """The hook of `record_inputs` only looks on."""
     return [hook for hook in hooks.values() if type(hook).__name__ != "_InputRecorder"]
 

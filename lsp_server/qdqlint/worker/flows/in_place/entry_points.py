@@ -19,6 +19,7 @@ from qdqlint.worker import capture
 from qdqlint.worker.capture import Listener, calls
 from qdqlint.worker.capture.batches import BatchStore
 from qdqlint.worker.capture.calibration import calibration_of
+from qdqlint.worker.capture.loaders import follow_loader
 from qdqlint.worker.capture.usercode import is_user_file, stack, user_location
 from qdqlint.worker.capture.variables import Variables
 from qdqlint.worker.compare.tensors import Batch
@@ -82,7 +83,7 @@ def _quantizing(library: InPlaceLibrary, run: Listener, real: Any, /, *args: Any
 
 def _callers_variables() -> Variables | None:
     frames = (frame for frame in stack(sys._getframe()) if is_user_file(frame.f_code.co_filename))
-    return next(map(Variables.of, frames), None)
+    return next((Variables.of(frame, follow_loader) for frame in frames), None)
 
 
 def record_early_batches(model: nn.Module) -> None:
