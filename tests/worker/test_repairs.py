@@ -56,7 +56,8 @@ from torch.ao import quantization as ao
 from torch.ao.quantization.quantize_fx import convert_fx, prepare_fx
 
 def traced():
-    return prepare_fx(copy.deepcopy(original), ao.get_default_qconfig_mapping("qnnpack"), batches[:1])
+    mapping = ao.get_default_qconfig_mapping("qnnpack").set_module_name("0", None)
+    return prepare_fx(copy.deepcopy(original), mapping, batches[:1])
 
 def stubbed():
     model = nn.Sequential(original[0], ao.QuantStub(), *original[1:], ao.DeQuantStub()).eval()
@@ -83,7 +84,7 @@ for prepare, convert in (exported, convert_pt2e), (traced, convert_fx), (stubbed
         )
         # Against weights that were already rounded it would be exact, and against unequalized ones far off.
         weights_db = [each.weight_sqnr_db for each in repaired.layers if each.weight]
-        assert 10 < min(weights_db) <= max(weights_db) < 70, (index, weights_db)
+        assert 10 < min(weights_db) <= max(weights_db) < 70
         assert "script" not in [step.kind for step in repaired.history.steps]
         assert "rounding" in repaired.repairs.possible
 
