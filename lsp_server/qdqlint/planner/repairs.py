@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from qdqlint.planner.moves import ends_static_activations
 from qdqlint.planner.plan import Plan
-from qdqlint.report import Conversion
+from qdqlint.report import Conversion, Layer, QParams
 from qdqlint.report.figures import sqnr_db
 from qdqlint.report.repairs import (
     ACTIVATION_RANGES,
@@ -21,7 +21,7 @@ from qdqlint.report.repairs import (
 REPAIR_DB = 0.7
 """What repairs have to gain, for their file and for the time that they add to the script."""
 _MATTERS = 0.15
-_OF_WEIGHTS = {EQUALIZE: 0.9, WEIGHT_RANGES: 0.85, ROUNDING: 0.45, BIASES: 0.9}
+_OF_WEIGHTS = {EQUALIZE: 0.9, WEIGHT_RANGES: 0.85, ROUNDING: 0.3, BIASES: 0.9}
 _OF_ACTIVATIONS = {SMOOTH: 0.7, ACTIVATION_RANGES: 0.6}
 """The part of that loss which each repair leaves, as a first guess that trials replace."""
 _CAUSED_BY_UNEVEN_CHANNELS = 8.0
@@ -48,6 +48,8 @@ class RepairChooser:
         for_activations = self._possible.intersection([*_OF_ACTIVATIONS] if activations > _MATTERS else [])
         if not self._is_static(plan):
             for_activations.discard(ACTIVATION_RANGES)
+        if not self._has_per_tensor_weights(plan):
+            for_weights.discard(EQUALIZE)
         sets = for_weights | for_activations, for_weights, for_activations, for_weights & {ROUNDING}
         applied = self._conversion.repairs.applied
         chosen = dict.fromkeys(
@@ -74,6 +76,15 @@ class RepairChooser:
         layers = self._conversion.layers
         found = (each for layer in layers for key in plan.default if (each := layer.candidate(key)))
         return not any(map(ends_static_activations, found))
+
+    def _has_per_tensor_weights(self, plan: Plan) -> bool:
+        def weight_of(layer: Layer) -> QParams | None:
+            keys = *plan.default, *plan.exceptions.get(layer.fqn, ())
+            last = next(filter(None, map(layer.candidate, reversed(keys))), None)
+            return last.weight if last else layer.weight_qparams
+
+        weights = filter(None, map(weight_of, self._conversion.layers))
+        return any(each.granularity == "per-tensor" for each in weights)
 
     def _is_static(self, plan: Plan) -> bool:
         inputs = (each for layer in self._conversion.layers for each in layer.input_qparams)
