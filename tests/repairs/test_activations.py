@@ -85,6 +85,7 @@ def norm_to_linear(net, x):
     return net.last(net.norm(x))
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     "function",
     [
@@ -109,6 +110,7 @@ def test_smoothing_moves_only_the_values_of_a_fused_attention():
     assert gain_db(model, prepared, smooth) > 10
 
 
+@pytest.mark.system
 def test_smoothing_folds_a_layer_scale_into_the_layer_before_it():
     model = Net(lambda net, x: net.first(x) * net.scale)
     model.scale.data[3] = 0.01
@@ -145,7 +147,7 @@ def masked(net, x):
     return (net.other(x) + mask).softmax(-1) @ x
 
 
-@pytest.mark.parametrize("function", [saturated, masked])
+@pytest.mark.parametrize("function", [saturated, pytest.param(masked, marks=pytest.mark.system)])
 def test_tuning_clips_what_does_not_matter(function):
     model = Net(function, outlier=30)
     assert gain_db(model, prepare(model), tune_activation_ranges) > 10
@@ -156,11 +158,15 @@ def test_tuning_keeps_an_outlier_that_matters():
     assert gain_db(model, prepare(model), tune_activation_ranges) > -1
 
 
+@pytest.mark.system
 def test_dynamic_ranges_are_left_alone():
     model = Net(saturated)
-    assert gain_db(model, prepare(model, is_dynamic=True), tune_activation_ranges) == 0
+    plain, tuned = prepare(model, is_dynamic=True), prepare(model, is_dynamic=True)
+    tune_activation_ranges(tuned, tokens(0))
+    assert fresh_sqnr_db(model, convert_pt2e(tuned)) == fresh_sqnr_db(model, convert_pt2e(plain))
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("repair", [smooth, tune_activation_ranges])
 def test_a_change_that_the_output_does_not_gain_from_is_dropped(repair):
     model = Net(lambda net, x: net.last(net.norm(x)).exp().clamp(max=0))
@@ -178,6 +184,8 @@ def test_a_change_that_the_output_does_not_gain_from_is_dropped(repair):
 def test_the_fx_flow_is_served_even_in_inference_mode(function, repair):
     model = Net(function, outlier=30).eval()
     mapping = ao.get_default_qconfig_mapping(torch.backends.quantized.engine)
-    prepared = calibrated(quantize_fx.prepare_fx(model, mapping.set_object_type(nn.LayerNorm, None), tokens(0)[:1]))
+    prepared = calibrated(
+        quantize_fx.prepare_fx(model, mapping.set_object_type(nn.LayerNorm, None), tokens(0)[:1])
+    )
     convert = quantize_fx.convert_to_reference_fx
     assert gain_db(model, prepared, torch.inference_mode()(repair), convert) > 6

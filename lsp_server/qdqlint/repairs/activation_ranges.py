@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from qdqlint.repairs.batches import as_calls
 from qdqlint.repairs.observers import (
     Observer,
+    Rounder,
     integer_range,
     observers_of,
     observers_replaced,
@@ -30,6 +31,7 @@ _MASKED_BELOW = -5e3
 """Attention masks add -1e4 or less."""
 
 
+@torch.inference_mode(False)
 def tune_activation_ranges(prepared: nn.Module, batches: Iterable[Any]) -> None:
     """Gives each static activation the range that leaves the least error at the model's output.
 
@@ -37,18 +39,17 @@ def tune_activation_ranges(prepared: nn.Module, batches: Iterable[Any]) -> None:
     clipped activations. That of rounding is estimated, from the output's gradient at each activation.
     The new ranges are kept only if the simulated model is better with them.
     """
-    with torch.inference_mode(False):
-        seen = _SeenRanges(prepared)
-        floats = FloatOutputs(prepared, as_calls(batches), seen.watchers)
-        if not (ranges := seen.starting_ranges()):
-            return
-        tuned = _descend(prepared, floats, ranges)
-        qparams = {each: each._calculate_qparams(*bounds.float()) for each, bounds in tuned.items()}
-        rounders = rounders_of(prepared)
-        changed = {each: partial(round_as, each, *qparams[each]) for each in qparams}
-        if floats.error(rounders | changed) < floats.error(rounders):
-            for observer, (scale, zero_point) in qparams.items():
-                pin_observer(observer, scale, zero_point)
+    seen = _SeenRanges(prepared)
+    floats = FloatOutputs(prepared, as_calls(batches), seen.watchers)
+    if not (ranges := seen.starting_ranges()):
+        return
+    tuned = _descend(prepared, floats, ranges)
+    qparams = {each: each._calculate_qparams(*bounds.float()) for each, bounds in tuned.items()}
+    rounders = rounders_of(prepared)
+    changed = {each: partial(round_as, each, *qparams[each]) for each in qparams}
+    if floats.error(rounders | changed) < floats.error(rounders):
+        for observer, (scale, zero_point) in qparams.items():
+            pin_observer(observer, scale, zero_point)
 
 
 def _has_tunable_range(observer: Observer) -> bool:
@@ -104,7 +105,7 @@ class _Clip(torch.autograd.Function):
         return inside, torch.stack([(both - difference) / 2, (both + difference) / 2, sensitivity]).cpu()
 
 
-def _clipper(bounds: Tensor) -> Any:
+def _clipper(bounds: Tensor) -> Rounder:
     """An observer that a tensor shares with its views rounds only once."""
     last = torch.empty(0)
 

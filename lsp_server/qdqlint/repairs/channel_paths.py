@@ -33,7 +33,7 @@ class ChannelPath:
     readers: list[tuple[GraphLayer, Tensor]] = field(default_factory=list)
     """Each with the channel that each of its input channels holds."""
     channels: dict[fx.Node, Tensor] = field(default_factory=dict)
-    """For a value on the way, the channel of each element, with size 1 along the axes where that is constant."""
+    """For a value on the way, the channel of each element. An axis where that is constant has size 1."""
 
 
 def channel_paths(prepared: nn.Module, call: Call) -> list[ChannelPath]:
@@ -88,16 +88,17 @@ class _PathSearch:
         pending = set(writer.node.users)
         while pending:
             pending.remove(node := min(pending))
-            sources = [each for each in node.all_input_nodes if each in found]
-            is_read_once = len(sources) == 1 and tree_leaves((node.args, node.kwargs)).count(sources[0]) == 1
-            if is_read_once and (read := self._read_channels(node, sources[0], found)) is not None:
-                path.readers.append((self._readers[node], read))
-            elif is_read_once and (passed := self._passed_channels(node, sources[0], found)) is not None:
-                found[node] = passed
-                pending |= set(node.users)
-            elif not self._reads_no_values(node):
-                for channels in tree_leaves([found[each] for each in sources]):
-                    path.is_movable[_without_constant_axes(channels).flatten()] = False
+            for source in filter(found.__contains__, node.all_input_nodes):
+                # A node passes on the factors of one input. Those of a second one must stay 1.
+                is_free = node not in found and tree_leaves((node.args, node.kwargs)).count(source) == 1
+                if is_free and (read := self._read_channels(node, source, found[source])) is not None:
+                    path.readers.append((self._readers[node], read))
+                elif is_free and (passed := self._passed_channels(node, source, found[source])) is not None:
+                    found[node] = passed
+                    pending |= set(node.users)
+                elif not self._reads_no_values(node):
+                    for channels in tree_leaves(found[source]):
+                        path.is_movable[_without_constant_axes(channels).flatten()] = False
         wanted = [reader.input for reader, _ in path.readers]
         wanted += [node for node in found if observer_at(self._prepared, node)]
         path.channels = {node: _without_constant_axes(found[node]) for node in wanted}
@@ -108,17 +109,17 @@ class _PathSearch:
             return node.args[1] in ("shape", "ndim", "dtype", "device")
         return op_name(self._prepared, node) in _READ_NO_VALUES
 
-    def _read_channels(self, node: fx.Node, source: fx.Node, found: dict[fx.Node, Any]) -> Tensor | None:
+    def _read_channels(self, node: fx.Node, source: fx.Node, channels: Any) -> Tensor | None:
         reader = self._readers.get(node)
         if reader is None or reader.input is not source:
             return None
-        channels, axis = _without_constant_axes(found[source]), self._axis(reader)
-        is_along_axis = channels.numel() == channels.shape[axis] == found[source].shape[axis]
-        return channels.flatten() if is_along_axis else None
+        read, axis = _without_constant_axes(channels), self._axis(reader)
+        is_along_axis = read.numel() == read.shape[axis] == channels.shape[axis]
+        return read.flatten() if is_along_axis else None
 
-    def _passed_channels(self, node: fx.Node, source: fx.Node, found: dict[fx.Node, Any]) -> Any:
+    def _passed_channels(self, node: fx.Node, source: fx.Node, channels: Any) -> Any:
         """None unless each element of the result has the factor of one channel."""
-        name, channels, result = op_name(self._prepared, node), found[source], self._examples[node]
+        name, result = op_name(self._prepared, node), self._examples[node]
         if source not in node.args or not all(
             isinstance(each, Tensor) and each.is_floating_point() for each in tree_leaves(result)
         ):

@@ -27,6 +27,7 @@ _STRENGTHS = ((0, 0), (0.25, 0), (0.5, 0), (0, 1), (0.25, 0.75), (0.5, 0.5), (0.
 _MOST_SMOOTHING = 256.0
 
 
+@torch.inference_mode(False)
 def smooth(prepared: nn.Module, batches: Iterable[Any]) -> None:
     """Evens out the channels of activations, and keeps the float function.
 
