@@ -72,7 +72,8 @@ def gain_db(model, prepared, repair, convert=convert_pt2e):
     with observers_replaced(prepared, rounders_of(prepared)):
         simulated = fresh_sqnr_db(model, prepared)
     after = fresh_sqnr_db(model, convert(prepared))
-    assert after == pytest.approx(simulated, abs=0.5)
+    if convert is convert_pt2e:  # Under FX, no observer in the graph rounds the weights.
+        assert after == pytest.approx(simulated, abs=0.5)
     return after - before
 
 

@@ -113,8 +113,9 @@ def _clipper(bounds: Tensor) -> Rounder:
         nonlocal last
         if values.untyped_storage().data_ptr() == last.untyped_storage().data_ptr():
             return values
-        last = _Clip.apply(values, bounds)
-        return last
+        clipped: Tensor = _Clip.apply(values, bounds)
+        last = clipped
+        return clipped
 
     return clip
 
