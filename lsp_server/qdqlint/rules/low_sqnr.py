@@ -5,7 +5,8 @@
 A layer is reported if its own SQNR is under `sqnr-threshold-db`, if it alone takes the output under that
 threshold, or if it wipes out a part of the output. Error from earlier layers does not count. Apply one of the
 offered fixes, which give the layer another qconfig. A low SQNR is only a hint where the layer's share of the
-output error is under `negligible-impact`. The cause is one of these:
+output error is under `negligible-impact`, or where repairs have brought the output over the threshold, since
+a repaired layer differs on purpose to make up for others. The cause is one of these:
 
 | `cause_kind` | evidence |
 |---|---|
@@ -51,6 +52,7 @@ def check(report: Report, settings: Settings) -> Iterator[Finding]:
         ):
             continue
         layers = conversion.layers_by_name()
+        is_repaired = bool(conversion.repairs.applied) and (output.sqnr_db or 0.0) >= threshold
         for layer in conversion.layers:
             own_db = layer.local_sqnr_db if conversion.inputs.batches else layer.weight_sqnr_db
             breaks_output = layer.alone_sqnr_db is not None and layer.alone_sqnr_db < threshold
@@ -58,7 +60,7 @@ def check(report: Report, settings: Settings) -> Iterator[Finding]:
             if layer.non_finite or not (is_low or breaks_output or layer.wipes):
                 continue
             negligible = layer.impact is not None and layer.impact < settings.negligible_impact
-            matters = bool(breaks_output or layer.wipes or not negligible)
+            matters = bool(layer.wipes or ((breaks_output or not negligible) and not is_repaired))
             severity: Severity = "warning" if matters else "hint"
             message = _message(layer, output, is_low, breaks_output)
             cause, place = cause_of(layer, conversion, layers, matters), place_of(layer, conversion)
