@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 
-from benchmarks.fixing import expert, gptq, modelopt
+from benchmarks.fixing import expert, gptq, modelopt, repairs
 from benchmarks.fixing.hand_edits import CASES
 
 
@@ -20,6 +20,8 @@ def main() -> None:
         each.add_argument(
             "--rivals-only", action="store_true", help="measure the other side, without qdqlint"
         )
+    free = parts.add_parser("repairs", help=repairs.__doc__)
+    free.add_argument("cases", nargs="*", help=f"any of {', '.join(repairs.NAMES)}; all by default")
     parts.add_parser("gptq", help=gptq.__doc__)
     search = parts.add_parser("exhaustive", help="`fix` against every assignment on a small model.")
     search.add_argument("--seeds", type=int, default=3)
@@ -34,6 +36,10 @@ def main() -> None:
         (modelopt.show_rivals if options.rivals_only else modelopt.compare)(
             options.method or modelopt.METHODS
         )
+    elif options.part == "repairs":
+        if unknown := [name for name in options.cases if name not in repairs.NAMES]:
+            parser.error(f"unknown case {unknown[0]}")
+        repairs.compare(options.cases or repairs.NAMES)
     elif options.part == "gptq":
         gptq.compare()
     else:
