@@ -34,7 +34,7 @@ def pin_observer(observer: Observer, scale: Tensor, zero_point: Tensor) -> None:
 def reset_observer(observer: Observer) -> None:
     """Makes it forget what it has seen, and what it was pinned to."""
     for name in ("forward", "calculate_qparams", "min_val", "max_val"):
-        vars(observer).pop(name, None)
+        observer.__dict__.pop(name, None)
     if hasattr(observer, "min_val"):
         for name, start in (("min_val", torch.inf), ("max_val", -torch.inf)):
             bound = getattr(observer, name)
