@@ -50,7 +50,8 @@ class RepairChooser:
             for_activations.discard(ACTIVATION_RANGES)
         if not self._has_per_tensor_weights(plan):
             for_weights.discard(EQUALIZE)
-        sets = for_weights | for_activations, for_weights, for_activations, for_weights & {ROUNDING}
+        halves = (for_weights, for_activations) if weights > activations else (for_activations, for_weights)
+        sets = for_weights | for_activations, *halves, for_weights & {ROUNDING}
         applied = self._conversion.repairs.applied
         chosen = dict.fromkeys(
             tuple(x for x in REPAIRS if x in each or x in applied) for each in sets if each

@@ -42,7 +42,6 @@ def repair_prepared(
     *,
     first: Sequence[GraphRepair] = (),
     each_layer: Sequence[LayerRepair] = (),
-    last: Sequence[GraphRepair] = (),
     rows: int | None = None,
 ) -> None:
     """Repairs a calibrated model in place. With `rows`, it uses only the first rows of each batch.
@@ -62,8 +61,6 @@ def repair_prepared(
         repair(prepared, calls)
     if each_layer:
         _repair_graph_layers(prepared, calls, each_layer)
-    for repair in last:
-        repair(prepared, calls)
 
 
 def _repair_graph_layers(prepared: nn.Module, calls: list[Call], repairs: Sequence[LayerRepair]) -> None:

@@ -9,7 +9,7 @@ from qdqlint.report.location import Location
 EQUALIZE, SMOOTH = "equalize", "smooth"
 WEIGHT_RANGES, ROUNDING, BIASES = "weight-ranges", "rounding", "biases"
 ACTIVATION_RANGES = "activation-ranges"
-REPAIRS = (EQUALIZE, SMOOTH, WEIGHT_RANGES, ROUNDING, BIASES, ACTIVATION_RANGES)
+REPAIRS = (EQUALIZE, SMOOTH, ACTIVATION_RANGES, WEIGHT_RANGES, ROUNDING, BIASES)
 """The keys, in the order in which repairs are applied."""
 REPAIR_NAMES = {
     EQUALIZE: "equalization",

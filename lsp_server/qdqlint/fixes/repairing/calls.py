@@ -22,13 +22,13 @@ from qdqlint.source.text import bound_names
 _STEPS = {
     repairs.EQUALIZE: ("first", "equalize", "equalize_modules"),
     repairs.SMOOTH: ("first", "smooth", "smooth_modules"),
+    repairs.ACTIVATION_RANGES: ("first", "tune_activation_ranges", "tune_activation_ranges"),
     repairs.WEIGHT_RANGES: ("each_layer", "tune_weight_range", "tune_weight_range"),
     repairs.ROUNDING: ("each_layer", "round_weights", "round_weights"),
     repairs.BIASES: ("each_layer", "correct_bias", "correct_bias"),
-    repairs.ACTIVATION_RANGES: ("last", "tune_activation_ranges", "tune_activation_ranges"),
 }
 """The parameter that takes each repair, and its function for a graph and under `quantize_`."""
-_PARAMETERS = ("first", "each_layer", "last")
+_PARAMETERS = ("first", "each_layer")
 _FUNCTIONS = {name for _, *names in _STEPS.values() for name in names}
 
 _Steps = Mapping[str, list[str]]

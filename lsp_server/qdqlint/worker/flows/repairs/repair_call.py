@@ -28,7 +28,7 @@ _KEYS = {
     "correct_bias": keys.BIASES,
     "tune_activation_ranges": keys.ACTIVATION_RANGES,
 }
-_STAGES = ("first", "each_layer", "last")
+_STAGES = ("first", "each_layer")
 
 
 class RepairCall:
