@@ -68,7 +68,7 @@ def test_a_layer_that_the_user_left_in_float_stays_so():
     head = replace(head, quantized=False, weight_qparams=None, formats=(), candidates=(), override=None)
     search, _ = searched([*transformer(2), head], Goal(sqnr_db=40))
 
-    assert search.is_met(search.best())
+    assert search.is_met
     assert "head" not in search.best().fix.layers
 
 
@@ -87,10 +87,10 @@ def test_undoing_the_quantization_is_no_success_unless_it_is_allowed():
     refused, _ = searched(layers, Goal(sqnr_db=120))
     allowed, _ = searched(layers, Goal(sqnr_db=120, allows_float=True))
 
-    assert not refused.is_met(refused.best())
+    assert not refused.is_met
     assert refused.best().float_share < 0.2
     assert refused.best().conversion.output.sqnr_db > refused.start.output.sqnr_db + 24
-    assert allowed.is_met(allowed.best())
+    assert allowed.is_met
     assert allowed.best().float_share == 1
 
 
@@ -99,14 +99,14 @@ def test_a_layer_that_falls_to_float_unasked_voids_its_trial():
     search, trials = searched(layers, Goal(sqnr_db=12), dropped={("b", "int5")})
 
     assert trials.voided[0] == "the edit moves b to float unasked"
-    assert search.is_met(search.best())
+    assert search.is_met
     assert all(each.quantized for each in search.best().conversion.layers)
 
 
 def test_a_target_and_a_size_must_both_hold():
     search, _ = searched(transformer(2), Goal(sqnr_db=45, max_size=SizeLimit(5, "bits")))
 
-    assert not search.is_met(search.best())
+    assert not search.is_met
     assert search.best().conversion.weight_bytes <= search.start.weight_bytes * 5 / 4
 
 
@@ -162,7 +162,7 @@ def test_repairs_let_a_smaller_plan_reach_a_target_unless_they_are_left_out():
             report(layers, repairs=Repairs(("rounding",))), 0, goal, TrueTrials(layers, repair_gain=4)
         )
         search.run()
-        assert search.is_met(search.best())
+        assert search.is_met
         return search.best()
 
     repaired, plain = best(True), best(False)

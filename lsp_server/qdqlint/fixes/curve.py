@@ -31,8 +31,8 @@ def curve_of(search: Search) -> list[CurvePoint]:
             CurvePoint(each.conversion.weight_bytes, output.sqnr_db, output.kl_divergence, True, title)
         )
     is_kl, measured_sizes = search.goal.loss(start) == "kl", {point.packed_bytes for point in points}
-    for plan in (each for each in search.planner.curve() if each.bytes not in measured_sizes):
-        quality_db = search.forecast.quality_db(plan)
+    for plan in (each for each in search.plans.planner.curve() if each.bytes not in measured_sizes):
+        quality_db = search.plans.forecast.quality_db(plan)
         sqnr_db, divergence = (None, noise_ratio(quality_db)) if is_kl else (quality_db, None)
         title = None if plan.exceptions else config_title(fix_of(plan, 0), start) or None
         points.append(CurvePoint(plan.bytes, sqnr_db, divergence, False, title))

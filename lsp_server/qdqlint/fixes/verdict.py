@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from qdqlint.fixes.effects import figures_changed, others_changed, unfitted_change
+from qdqlint.fixes.outcomes import Outcome
 from qdqlint.fixes.plans import float_changes
-from qdqlint.fixes.search import Outcome
 from qdqlint.planner.goal import Goal, agreement, held_back
 from qdqlint.planner.intervals import Interval, agreement_interval, kl_interval, sqnr_interval
 from qdqlint.planner.moves import bits_of, is_float

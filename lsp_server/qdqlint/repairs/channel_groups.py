@@ -8,7 +8,8 @@ from typing import Any
 from torch import Size, Tensor, fx, nn
 
 from qdqlint.repairs.batches import Call
-from qdqlint.repairs.graph_layers import GraphLayer, attribute_at, graph_layers, observer_at
+from qdqlint.repairs.channel_paths import op_name
+from qdqlint.repairs.graph_layers import GraphLayer, attribute_at, graph_layers
 from qdqlint.repairs.graph_walk import GraphWalk, graph_of
 from qdqlint.repairs.observers import observers_replaced
 
@@ -73,7 +74,7 @@ class _ChannelSearch:
                     group.readers.append(reader)
                 elif node in self._sources(user, axis):
                     pending.append(user)
-                elif self._op_name(user) not in _SHAPE_QUERIES:
+                elif op_name(self._prepared, user) not in _SHAPE_QUERIES:
                     return False
         return True
 
@@ -83,7 +84,7 @@ class _ChannelSearch:
 
     def _sources(self, node: fx.Node, axis: int) -> list[Any]:
         """The inputs from which a positive factor per channel passes to the node's result."""
-        name = self._op_name(node)
+        name = op_name(self._prepared, node)
         sources = list(node.args[: 2 if name in ("add", "iadd", "sub") else 1])
         if not sources or not all(isinstance(x, fx.Node) and x in self._shapes for x in (node, *sources)):
             return []
@@ -99,15 +100,3 @@ class _ChannelSearch:
         else:
             passes = name in _HOMOGENEOUS + _RESHAPES
         return sources if passes and before[: axis + 1] == after[: axis + 1] else []
-
-    def _op_name(self, node: fx.Node) -> str:
-        """One spelling for torch's op, function, method and module."""
-        target: Any = node.target
-        if observer_at(self._prepared, node):
-            return "observer"
-        if node.op == "call_module":
-            target = type(attribute_at(self._prepared, target))
-        if node.op != "call_method":
-            is_known = str(getattr(target, "__module__", "")).startswith(("torch", "_operator"))
-            target = target.__name__.partition(".")[0] if is_known else ""
-        return str(target).replace("_", "").lower()

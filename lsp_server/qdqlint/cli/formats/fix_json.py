@@ -8,7 +8,8 @@ import os
 from typing import Any
 
 from qdqlint.fixes.curve import curve_of
-from qdqlint.fixes.search import Outcome, Search
+from qdqlint.fixes.outcomes import Outcome
+from qdqlint.fixes.search import Search
 from qdqlint.fixes.titles import config_title
 from qdqlint.fixes.verdict import float_layers, verdict_of
 from qdqlint.planner.goal import agreement
@@ -37,7 +38,7 @@ def _run(search: Search) -> dict[str, Any]:
     best = search.best()
     return {
         "name": search.start.name,
-        "reached": search.is_met(best),
+        "reached": search.is_met,
         "title": config_title(best.fix, search.start) or None,
         "default": best.fix.everywhere,
         "exceptions": dict(best.fix.layers),

@@ -92,7 +92,7 @@ class Fixer:
             self._search_conversion(index)
         self._check_texts()
         results = zip(self._searches, trials.report.conversions, strict=True)
-        reached = all(each.is_met(each.best()) and self._goal.is_met(now, each.runs) for each, now in results)
+        reached = all(each.is_met and self._goal.is_met(now, each.outcomes.runs) for each, now in results)
         summary = [line for each in self._searches for line in self._describe(each)]
         summary += [f"The edit {move}." for move in lowering_effects.moves(self._baseline, trials.report)]
         summary = [printable(line) for line in (*summary, *trials.failures())]
@@ -153,13 +153,13 @@ class Fixer:
         yield from (f"{capitalized(line)}." for line in phrases(best.fix, start, _MOST_NAMES))
         heading = start.name if len(self._baseline.conversions) > 1 else "Measured"
         yield f"{heading}: {verdict.comparison(self._baseline.conversions[index], best.conversion)}."
-        yield from verdict.details(best, self._goal, search.runs)
+        yield from verdict.details(best, self._goal, search.outcomes.runs)
         yield from verdict.repairs(best, search.outcomes, self._goal)
         yield from verdict.delegation(self._baseline, best.report, index)
         most_bytes = self._goal.most_bytes(start)
-        if best.conversion.weight_bytes > most_bytes and (curve := search.planner.curve()):
+        if best.conversion.weight_bytes > most_bytes and (curve := search.plans.planner.curve()):
             yield f"The limit is {size(most_bytes)}, and the smallest plan has {size(curve[0].bytes)}."
-        if not (search.is_met(best) or self._goal.allows_float or self._goal.max_size):
+        if not (search.is_met or self._goal.allows_float or self._goal.max_size):
             yield "A plan that returns over nine tenths of the weights to float needs `--allow-float`."
 
 
@@ -167,7 +167,7 @@ def _record_of(search: Search, index: int, results_at: float) -> SearchRecord:
     best, steps = search.best(), []
     for each in search.outcomes:
         output = each.conversion.output
-        figures = each.conversion.weight_bytes, output.sqnr_db, search.is_met(each), each is best
+        figures = each.conversion.weight_bytes, output.sqnr_db, search.outcomes.is_met(each), each is best
         steps.append(SearchStep(config_title(each.fix, search.start), *figures, output.kl_divergence))
     return SearchRecord(
         index,

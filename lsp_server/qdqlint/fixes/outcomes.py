@@ -1,0 +1,98 @@
+"""What the trials of a search have given, and which of it is best."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from qdqlint.fixes.effects import lost_slices
+from qdqlint.fixes.estimates import HELPS_DB
+from qdqlint.planner.forecast import judged_db, may_be_chance
+from qdqlint.planner.goal import Goal
+from qdqlint.planner.planner import MOST_FLOAT_SHARE, SIZE_DB, free_bytes
+from qdqlint.report import Conversion, Report
+from qdqlint.rules.fix_types import SetConfig
+
+WIPED_DB = 20.0
+"""What a wiped-out output counts against a model, since its loss hardly shows it."""
+_EXCEPTIONS_DB = 0.4
+"""A change of the default alone is worth about 1% of the size."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A fix with the results of its trial, or no fix with the user's own results."""
+
+    fix: SetConfig
+    report: Report
+    penalty_db: float = 0.0
+    float_share: float = 0.0
+    """The part of the quantized weights that it returned to float."""
+
+    @property
+    def conversion(self) -> Conversion:
+        return self.report.conversions[self.fix.conversion_index]
+
+
+class Outcomes(list[Outcome]):
+    """The first is the script as it is. Under a size the best has most merit, and for a target least cost."""
+
+    def __init__(self, first: Outcome, goal: Goal) -> None:
+        super().__init__([first])
+        self.goal = goal
+        self.start = first.conversion
+        self.loss = goal.loss(self.start)
+        self.most_bytes = goal.most_bytes(self.start)
+
+    @property
+    def runs(self) -> list[Conversion]:
+        return [each.conversion for each in self]
+
+    def is_real(self, float_share: float) -> bool:
+        return self.goal.allows_float or float_share <= MOST_FLOAT_SHARE
+
+    def is_met(self, outcome: Outcome) -> bool:
+        return self.goal.is_met(outcome.conversion, self.runs) and self.is_real(outcome.float_share)
+
+    def shortfall_db(self, outcome: Outcome) -> float:
+        return self.goal.shortfall_db(outcome.conversion, self.runs)
+
+    def best(self) -> Outcome:
+        """The best of those that meet the goal, or else the one that came nearest."""
+        met = list(filter(self.is_met, self))
+        if met and self.goal.has_target:
+            return min(met, key=self.cost_db)
+        if met:
+            return max(list(filter(self._is_borne_out, met)) or met, key=self.merit_db)
+
+        def nearness(outcome: Outcome) -> tuple[float, float]:
+            return min(0.0, self.most_bytes - outcome.conversion.weight_bytes), self.quality_db(outcome)
+
+        return max((each for each in self if self.is_real(each.float_share)), key=nearness)
+
+    def wanted_db(self) -> float:
+        """The quality at which the targets are met, as seen from the outcome that was nearest to them."""
+        pairs = [(self.shortfall_db(each), self.quality_db(each)) for each in self]
+        shortfall_db, reached_db = min(pairs, key=lambda pair: abs(pair[0]))
+        return max([reached_db + shortfall_db, *(reached for short, reached in pairs if short > 0)])
+
+    def quality_db(self, outcome: Outcome) -> float:
+        return judged_db(outcome.conversion, self.start, self.loss)
+
+    def merit_db(self, outcome: Outcome) -> float:
+        """A fix has to gain a little to be worth making."""
+        wiped_db = WIPED_DB * bool(lost_slices(outcome.conversion))
+        return self.quality_db(outcome) - outcome.penalty_db - wiped_db + HELPS_DB * (outcome is self[0])
+
+    def cost_db(self, outcome: Outcome) -> float:
+        return self.cost_of(outcome.conversion.weight_bytes, outcome.penalty_db, bool(outcome.fix.layers))
+
+    def cost_of(self, size: int, penalty_db: float, has_exceptions: bool) -> float:
+        """Bytes up to the free size only break ties, and a plan gets no credit for shrinking the model."""
+        present = max(self.start.weight_bytes, 1)
+        paid, free = max(0, size - free_bytes(self.start)) / present, abs(size - present) / present
+        return SIZE_DB * paid + 0.1 * free + penalty_db + _EXCEPTIONS_DB * has_exceptions
+
+    def _is_borne_out(self, outcome: Outcome) -> bool:
+        result = outcome.conversion
+        restores = lost_slices(result) < lost_slices(self.start)
+        return outcome is self[0] or restores or not may_be_chance(result, self.start, self.loss)
