@@ -17,6 +17,7 @@ from qdqlint.report.backend_limits import limits_of
 from qdqlint.rules.wording import counted, decibels, listed, number, percent, size
 
 _MOST_NAMES = 12
+_SAME_DB = 0.01
 _LARGER_AS_SAVED = 1.05
 
 
@@ -46,6 +47,9 @@ def float_layers(conversion: Conversion) -> list[str]:
 
 
 def comparison(before: Conversion, after: Conversion) -> str:
+    if _is_flattered(after) and (change := unfitted_change(before, after)):
+        added = size(after.weight_bytes - before.weight_bytes, signed=True)
+        return f"{change} on inputs that the repairs were not fitted to, {added}"
     old, new, parts = before.output, after.output, figures_changed(before, after)
     if old.quantized_metric is not None and new.quantized_metric is not None and old.float_metric is not None:
         before_after = f"{number(old.quantized_metric)} → {number(new.quantized_metric)}"
@@ -56,6 +60,13 @@ def comparison(before: Conversion, after: Conversion) -> str:
         before_after = f"{number(old.perplexity)} → {number(new.perplexity)}"
         parts.append(f"perplexity {before_after} (float: {number(old.float_perplexity)})")
     return ", ".join(parts)
+
+
+def _is_flattered(conversion: Conversion) -> bool:
+    """Whether the headline counts inputs that a repair was fitted to."""
+    unfitted, headline_db = sqnr_interval(held_back(conversion)), conversion.output.sqnr_db
+    is_fitted = any(each.is_fitted for each in conversion.samples)
+    return bool(is_fitted and unfitted and headline_db and abs(unfitted.value - headline_db) > _SAME_DB)
 
 
 def details(outcome: Outcome, goal: Goal, runs: Sequence[Conversion]) -> Iterator[str]:
