@@ -144,15 +144,9 @@ def repairs(best: Outcome, outcomes: Sequence[Outcome], goal: Goal) -> Iterator[
     if best.fix.repairs:
         formats = replace(best.fix, repairs=())
         plain = next((each.conversion for each in outcomes if each.fix == formats), None)
-        taken = (
-            f" add {result.repairs.applied_s:.1f} s to the script"
-            if result.repairs.applied_s
-            else " are made"
-        )
-        gain = plain and unfitted_change(plain, result)
-        yield f"The repairs{taken}." + (
-            f" On inputs that they were not fitted to, they give {gain}." if gain else ""
-        )
+        yield f"The repairs add {result.repairs.applied_s or 0:.1f} s to the script."
+        if plain and plain is not start and (gain := unfitted_change(plain, result)):
+            yield f"Beyond the formats, they give {gain} on inputs that they were not fitted to."
     if start.repairs.limit and goal.allows_repairs:
         which = "Other" if start.repairs.possible else "The"
         yield f"{which} repairs were left out, since {start.repairs.limit}."

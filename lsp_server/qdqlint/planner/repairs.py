@@ -24,6 +24,11 @@ _MATTERS = 0.15
 _OF_WEIGHTS = {EQUALIZE: 0.9, WEIGHT_RANGES: 0.85, ROUNDING: 0.3, BIASES: 0.9}
 _OF_ACTIVATIONS = {SMOOTH: 0.7, ACTIVATION_RANGES: 0.6}
 """The part of that loss which each repair leaves, as a first guess that trials replace."""
+_TIGHT_RANGES_DB = 20.0
+"""Ranges that are fitted closely clip on inputs unlike calibration's, which held-back inputs may not show.
+
+So activations are repaired only where they alone take the output under this.
+"""
 _CAUSED_BY_UNEVEN_CHANNELS = 8.0
 _EQUALIZED = 0.5
 
@@ -33,11 +38,13 @@ class RepairChooser:
 
     def __init__(self, conversion: Conversion) -> None:
         self._conversion = conversion
-        self._possible = set(conversion.repairs.possible) - set(conversion.repairs.applied)
         parts = [
             (x, (layer.impact or 0.0) * x.impact_share) for layer in conversion.layers for x in layer.evidence
         ]
         self._activations = sum(part for each, part in parts if each.role != "weight")
+        self._possible = set(conversion.repairs.possible) - set(conversion.repairs.applied)
+        if (conversion.output.sqnr_db or 0.0) + sqnr_db(1, self._activations) > _TIGHT_RANGES_DB:
+            self._possible -= _OF_ACTIVATIONS.keys()
         uneven = (x for x, part in parts if x.role == "weight" and part > _MATTERS / 10)
         self._has_uneven_weights = any(each.channel_ratio > _CAUSED_BY_UNEVEN_CHANNELS for each in uneven)
 
