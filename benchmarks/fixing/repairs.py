@@ -28,9 +28,10 @@ def _target(name: str, before: Result, after: Result, fixed: Fixed) -> tuple[str
     if name in _MOST_KL:
         return f"KL {_MOST_KL[name]}", after.kl is not None and after.kl <= _MOST_KL[name]
     formats = [fixed.run["default"], *fixed.run["exceptions"].values()]
-    is_static = "dynamic" not in str(formats) and not fixed.run["after"]["float_layers"]
+    floats = [fixed.run[when]["float_layers"] for when in ("before", "after")]
+    is_static = "dynamic" not in str(formats) and floats[0] == floats[1]
     gains = after.sqnr_db >= before.sqnr_db + _STATIC_GAIN_DB
-    return f"+{_STATIC_GAIN_DB} dB, static, no layer in float", gains and is_static
+    return f"+{_STATIC_GAIN_DB} dB, static, no layer moved to float", gains and is_static
 
 
 def _compare_lowered(name: str, repaired: Script) -> None:
