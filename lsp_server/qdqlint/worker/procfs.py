@@ -1,4 +1,4 @@
-"""Memory figures from the files of the Linux kernel."""
+"""Figures from the files of the Linux kernel."""
 
 from __future__ import annotations
 
