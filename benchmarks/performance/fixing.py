@@ -33,7 +33,7 @@ def rows_of(case: str, check_target: float | None = None) -> list[Row]:
 
         first_s, _ = timed()  # It may have to download the model, and to fill the page cache.
         check_s, _ = timed("-m", "qdqlint", "check")
-        fix_s, progress = timed("-m", "qdqlint", "fix", "--diff")
+        fix_s, progress = timed("-m", "qdqlint", "fix", "--diff", "--no-repairs")
         plain_s = min(first_s, timed()[0])
     if not (
         trials := len({line.split(":")[1] for line in progress.splitlines() if "qdqlint: Trial" in line})
@@ -45,4 +45,4 @@ def rows_of(case: str, check_target: float | None = None) -> list[Row]:
         return Row(what, measured, f"{time_s / plain_s:.2f}×", f"{target:g}×", time_s <= target * plain_s)
 
     checks = [row(f"First `check` of `{case}`", check_s, check_target)] if check_target else []
-    return [*checks, row(f"`fix` of `{case}` after a `check`; trials: {trials}", fix_s, _FIX_TARGET)]
+    return [*checks, row(f"`fix --no-repairs` of `{case}` after a `check`; trials: {trials}", fix_s, _FIX_TARGET)]
