@@ -45,4 +45,7 @@ def rows_of(case: str, check_target: float | None = None) -> list[Row]:
         return Row(what, measured, f"{time_s / plain_s:.2f}×", f"{target:g}×", time_s <= target * plain_s)
 
     checks = [row(f"First `check` of `{case}`", check_s, check_target)] if check_target else []
-    return [*checks, row(f"`fix --no-repairs` of `{case}` after a `check`; trials: {trials}", fix_s, _FIX_TARGET)]
+    return [
+        *checks,
+        row(f"`fix --no-repairs` of `{case}` after a `check`; trials: {trials}", fix_s, _FIX_TARGET),
+    ]

@@ -116,6 +116,7 @@ def test_an_unfused_norm_is_fused(project):
 
 
 @on_x86
+@pytest.mark.system
 def test_saturation_under_fx(project):
     session = analyze(project, script("kernel_saturation"))
     finding = serious(session)[0]

@@ -20,7 +20,12 @@ from qdqlint.settings import Settings
 from qdqlint.source.text import parsed
 from tests.page.reports import SCRIPT, TEXT, layer, run
 
-NO_OFFERS = SimpleNamespace(for_diagnostic=lambda _: [], for_model=lambda _: ModelOffers(), for_models=list)
+NO_OFFERS = SimpleNamespace(
+    for_diagnostic=lambda _: [],
+    for_model=lambda _: ModelOffers(),
+    all_for_model=lambda _: [],
+    with_repairs=lambda _: None,
+)
 FLOAT_LAYER = Layer("act", "hardswish", False, impact=0.1)
 LAYERS = (
     layer("stem", 40.0, 0.2),

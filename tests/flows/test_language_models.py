@@ -19,7 +19,7 @@ def take_first_fix(project, session, name):
     offers = Offers(session, DiagnosisView(Diagnosis(report_of(session), session.settings), on_disk))
     first = offers.for_layer(0, layer)[0]
     offers.measure([first], RunCallbacks())
-    measured = offers._with_effect(first)
+    measured = next(each for each in offers.for_layer(0, layer) if each.fix == first.fix)
     assert measured.measured.objection is None
     project.write("quantize.py", first.edits[0].after)
     conversion = project.run()

@@ -65,6 +65,7 @@ def test_with_no_goal_the_edit_is_one_word(project, fix):
     assert project.printed_sqnr() > run["before"]["sqnr_db"] + 10
 
 
+@pytest.mark.system
 def test_an_absurd_target_changes_nothing_unless_float_is_allowed(project, fix):
     project.copy("dead_row")
     config = (project.root / "config.py").read_text()
@@ -106,6 +107,7 @@ def test_a_size_is_spent_where_it_helps_and_judged_on_held_back_batches(project,
     assert mixed_db > project.printed_sqnr() + 1
 
 
+@pytest.mark.system
 def test_a_size_below_every_plan_is_out_of_reach(project, fix):
     project.write("quantize.py", LOW_BITS)
 
@@ -115,6 +117,7 @@ def test_a_size_below_every_plan_is_out_of_reach(project, fix):
     assert any("the smallest plan has" in line for line in result["summary"])
 
 
+@pytest.mark.system
 def test_no_layer_goes_to_float_without_a_word(project, fix):
     project.write("quantize.py", Path(__file__).with_name("fused_convs.py").read_text())
     now_db = project.run().output.sqnr_db

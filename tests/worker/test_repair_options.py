@@ -29,7 +29,7 @@ check(nn.Sequential(nn.Linear(8, 8, bias=False)), seen, xnnpack(is_dynamic=True,
 """,
         )
     )
-    everything = ("equalize", "smooth", "weight-ranges", "rounding", "biases", "activation-ranges")
+    everything = ("equalize", "smooth", "activation-ranges", "weight-ranges", "rounding", "biases")
     assert (one_set.possible, one_set.fitted_batches, one_set.limit) == (everything, 3, None)
     assert text_at(one_set.prepared_at).startswith("prepared = prepare_pt2e(")
     assert (two_sets.possible, two_sets.fitted_batches, two_sets.fitted_rows) == (everything[1:], None, None)
