@@ -141,7 +141,7 @@ def test_the_search_takes_the_cheapest_swaps_and_gives_up_honestly(project):
 
     outcome = Fixer(session, goal_of(session.settings, 30, None), RunCallbacks()).search()
     assert outcome.reached
-    assert outcome.summary[0] == "Use per-channel weights for 1."
+    assert outcome.summary[0] == "Use per-channel weights for all layers."
     assert not Fixer(session, goal_of(session.settings, 150, None), RunCallbacks()).search().reached
 
     for edit in outcome.edits:

@@ -108,7 +108,7 @@ class Search:
     def _reach_target(self) -> None:
         """Tries the cheapest plan that should do, until one does and no much cheaper one is left."""
         plans, outcomes, misses = self.plans, self.outcomes, 0
-        while plans.left and (enough := self._reaching(outcomes.wanted_db() + _MARGIN_DB * (1 + misses))):
+        while plans.left and (enough := self._promising(_MARGIN_DB * (1 + misses))):
             plan = min(enough, key=self._estimated_cost_db)
             if self.is_met and self._estimated_cost_db(plan) > outcomes.cost_db(self.best()) - _SMALLER_BY_DB:
                 return
@@ -118,6 +118,12 @@ class Search:
                 plans.run(plain)
             elif (outcome := plans.run(plan)) and not outcomes.is_met(outcome):
                 misses += 1
+
+    def _promising(self, margin_db: float) -> list[Plan]:
+        """Before the target is given up, plans that may just reach it get a trial too."""
+        wanted_db = self.outcomes.wanted_db()
+        margins_db = (margin_db,) if self.is_met else (margin_db, 0.0, -_DOUBT_DB)
+        return next(filter(None, (self._reaching(wanted_db + each) for each in margins_db)), [])
 
     def _reaching(self, wanted_db: float) -> list[Plan]:
         """The untried plans that should reach this quality. Repairs let smaller formats do."""
@@ -180,4 +186,4 @@ class Search:
 
 
 def _is_plainest(plan: Plan) -> bool:
-    return plan.family == PLAIN and bool(plan.default) and not plan.exceptions
+    return plan.family == PLAIN and plan.loss < 1 and not plan.exceptions
