@@ -54,6 +54,7 @@ def run(options: argparse.Namespace) -> int:
             is_interrupted = True
         view = running.view_of(session)
         offers = Offers(session, view)
+        offers.only_describes = not options.verify_fixes
         try:
             if options.verify_fixes and offers.is_current and not is_interrupted:
                 _verify(view, offers)

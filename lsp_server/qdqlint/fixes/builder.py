@@ -52,6 +52,8 @@ class EditBuilder:
         self._files: dict[str, EditableFile] = {}
         self._needs: dict[EditableFile, list[Need]] = {}
         self._first_use: dict[EditableFile, ast.stmt] = {}
+        self.skips_repairs_file = False
+        """For an edit that is only described, since that file takes a tenth of a second to make."""
         self.read: dict[str, Source | None] = {}
         """The texts that the result depends on."""
 

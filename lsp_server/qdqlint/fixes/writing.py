@@ -73,7 +73,11 @@ def _with_repairs(calls: RepairCalls, report: Report, builder: EditBuilder) -> l
     with or_paste(calls.snippet):
         importers = calls.write()
         edits = _finished(report, builder)
-        return [*edits, *repairs_file(importers, edits, report, builder)] if importers else edits
+        return (
+            [*edits, *repairs_file(importers, edits, report, builder)]
+            if importers and not builder.skips_repairs_file
+            else edits
+        )
 
 
 def _rescale_argument(fix: RescaleArgument, builder: EditBuilder) -> None:

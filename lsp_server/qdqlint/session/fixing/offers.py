@@ -56,6 +56,8 @@ class Offers:
         self._view = view
         self._cache = cache or OfferCache()
         self._trials = TrialRunner(session)
+        self.only_describes = False
+        """Whether no edit will be run or applied. One is still needed whole to find its stored trial."""
         record = session.record
         self.is_current = bool(
             record and record.report is view.report and not record.changed_text(view.source)
@@ -190,6 +192,9 @@ class Offers:
             gain_db = estimate.gain_db if _is_for_the_loss(estimate.fix, view) else None
             offer = replace(offer, estimate=describe_estimate(estimate, view.report), gain_db=gain_db)
         builder = EditBuilder(view.source, view.move)
+        builder.skips_repairs_file = self.only_describes and not (
+            self._session.record and self._session.record.trials
+        )
         settings, module = view.diagnosis.settings, self._session.target.module
         try:
             edits = edits_for(fix, view.report, builder, settings.candidates, settings.inputs, module)
