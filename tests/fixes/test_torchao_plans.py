@@ -92,6 +92,7 @@ def test_exceptions_are_written_by_pattern_with_each_config_named_once():
     )
 
 
+@pytest.mark.torch
 @pytest.mark.filterwarnings("ignore:Config Deprecation")
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_each_layer_gets_its_format_and_a_second_plan_does_not_nest(name):
