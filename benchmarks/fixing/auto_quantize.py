@@ -1,4 +1,4 @@
-"""ModelOpt's choice between int4 and int8 for the layers of `smollm2_int4`. Runs in .tools/rivals."""
+"""ModelOpt's choice between int4 and int8 for the layers of `smollm2_int4`. Runs in .tools/llm."""
 
 from __future__ import annotations
 

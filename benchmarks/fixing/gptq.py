@@ -15,7 +15,7 @@ from benchmarks.fixing.stored import path_for, store
 from benchmarks.fixing.table import heading, row, verdict
 
 _TARGET_KL = 0.16
-_SETUP = ROOT / "scripts" / "setup-rivals"
+_SETUP = ROOT / "scripts" / "setup-llm"
 _QUANTIZE = (
     'quantize_(model, config, lambda module, name: isinstance(module, torch.nn.Linear) and name != "lm_head")'
 )
@@ -52,10 +52,10 @@ def _figures(printed: str) -> tuple[float, Times]:
 
 def _llm_compressor() -> tuple[float, Times]:
     script = _script_with(_THEIR_IMPORTS, _THEIRS)
-    path = path_for(".json", script.files, _SETUP.read_text())
+    path = path_for(".json", script.files, (ROOT / "requirements-llm.txt").read_text())
     if not path.exists():
         subprocess.run(_SETUP, check=True)
-        store(path, _printed(script, ROOT / ".tools" / "rivals" / "bin" / "python"))
+        store(path, _printed(script, ROOT / ".tools" / "llm" / "bin" / "python"))
     return _figures(json.loads(path.read_text()))
 
 

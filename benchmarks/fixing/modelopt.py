@@ -21,7 +21,7 @@ _BITS = (5.75, 6.5, 7.25)
 """With the scales, all-int4 has 5 bits a weight and all-int8 has 8.05."""
 _KEYS = ("int4-g32", "int8-channel")
 _SCRIPT = CASES["smollm2_int4"].script
-_SETUP = ROOT / "scripts" / "setup-rivals"
+_SETUP = ROOT / "scripts" / "setup-llm"
 
 
 def _with_int8(layers: list[str]) -> Script:
@@ -34,11 +34,11 @@ def _with_int8(layers: list[str]) -> Script:
 def _auto_quantize(method: str) -> tuple[list[Result], Times]:
     """The time is that of a job for one size."""
     job = Path(__file__).with_name("auto_quantize.py")
-    path = path_for(".json", job.read_text(), _SETUP.read_text(), method, _BITS)
+    path = path_for(".json", job.read_text(), (ROOT / "requirements-llm.txt").read_text(), method, _BITS)
     if not path.exists():
         subprocess.run(_SETUP, check=True)
         request = {"method": method, "bits": _BITS, "started_at": time.time()}
-        store(path, ask(job.stem, request, ROOT / ".tools" / "rivals" / "bin" / "python")[0])
+        store(path, ask(job.stem, request, ROOT / ".tools" / "llm" / "bin" / "python")[0])
     answer = json.loads(path.read_text())
     return judge([_with_int8(each) for each in answer["int8_layers"]]), Times(**answer["times"])
 

@@ -44,6 +44,8 @@ class Override:
     """The call that took the override, where a conversion is made of several."""
     prefix: str = ""
     """The module that `pattern` is relative to."""
+    respelled: str | None = None
+    """For a pattern that selects no layer, a similar one with which the library selects some."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,8 +3,9 @@
     the rule for "clasifier" matches no layer; did you mean "classifier"?
 
 The layer that you meant is then not quantized as you intended, and the library does not say so. Correct the
-override or remove it. For a mistyped name, the fix writes the nearest one. For a qconfig that is set after
-`prepare`, it moves the line ahead of that call.
+override or remove it. For a mistyped name, the fix writes the nearest one. For a pattern in another library's
+syntax, it writes one that this library reads. For a qconfig that is set after `prepare`, it moves the line
+ahead of that call.
 
 An override that serves several models is reported only if it does nothing for any of them. The global config
 is reported only if it comes too late, and the exclusion of a module that has nothing to quantize never is.
@@ -65,6 +66,8 @@ def _identity(override: Override) -> tuple[Location | None, str, str]:
 def _is_used(override: Override, conversion: Conversion) -> bool:
     if override.taken or override.scope in ("global", "filter"):
         return True
+    if override.respelled:
+        return False
     if override.scope == "nodes" and not override.covered:  # It may well mean nodes that are no layer.
         return not override.failure
     # Excluding a module that has nothing to quantize says what the user means, and does no harm.
@@ -75,8 +78,11 @@ def _is_used(override: Override, conversion: Conversion) -> bool:
 def _finding(override: Override, conversion: Conversion, index: int) -> Finding:
     quote = '"' * (override.scope in ("name", "regex"))
     subject = f"the rule for {quote}{override.pattern}{quote}"
-    nearest, cause = None, None
-    if override.beaten_by is not None:
+    cause = None
+    if nearest := override.respelled:
+        message = f'{subject} matches no layer; did you mean "{nearest}"?'
+        cause = Cause("ignored", override.failure) if override.failure else None
+    elif override.beaten_by is not None:
         message = f"{subject} is overridden by {_describe(conversion.overrides[override.beaten_by])}"
     elif override.covered:
         message = f"{subject} has no effect on {listed(override.covered)}"

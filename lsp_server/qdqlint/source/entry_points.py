@@ -10,6 +10,7 @@ from qdqlint.source.text import Source
 _UNMISTAKABLE = {
     *("convert_pt2e", "convert_fx", "convert_to_reference_fx", "_convert_to_reference_decomposed_fx"),
     *("quantize_", "quantize_dynamic", "quantize_qat", "TorchAoConfig"),
+    *("oneshot", "BitsAndBytesConfig", "Linear4bit", "LinearNF4", "LinearFP4", "Linear8bitLt"),
 }
 _COMMON_WORDS = {"convert": "quantization", "quantize": "quantization", "compare": "qdqlint"}
 """These count only where they come from a module whose name ends so."""

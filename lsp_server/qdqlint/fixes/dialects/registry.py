@@ -24,6 +24,9 @@ DIALECTS = {
     "fx": "qdqlint.fixes.dialects.fx",
     "eager": "qdqlint.fixes.dialects.eager",
     "torchao": "qdqlint.fixes.dialects.torchao.dialect",
+    "llmcompressor": "qdqlint.fixes.dialects.llmcompressor.dialect",
+    "bitsandbytes": "qdqlint.fixes.dialects.bitsandbytes",
+    "modelopt": "qdqlint.fixes.dialects.modelopt",
 }
 """The module of each flow. It is imported on first use, since `check` must start quickly."""
 

@@ -6,7 +6,14 @@ import os
 import re
 import sys
 
-TESTED = {"torch": ("2.11", "2.16"), "torchao": ("0.17", "0.18"), "executorch": ("1.5", "1.6")}
+TESTED = {
+    "torch": ("2.11", "2.16"),
+    "torchao": ("0.17", "0.18"),
+    "executorch": ("1.5", "1.6"),
+    "llmcompressor": ("0.15", "0.15"),
+    "bitsandbytes": ("0.50", "0.50"),
+    "modelopt": ("0.49", "0.49"),
+}
 """The oldest and the newest series that the tests run on, as `docs/install.md` lists them."""
 
 

@@ -7,6 +7,7 @@ import pkgutil
 import sys
 from collections.abc import Callable, Mapping
 from types import ModuleType
+from typing import Any
 
 from qdqlint.worker.capture import native_io
 from qdqlint.worker.capture.patching import OPTIONAL, adapting, when_imported
@@ -20,6 +21,9 @@ FLOWS = (
     "torchao",
     "eager",
     "fx",
+    "llmcompressor",
+    "bitsandbytes",
+    "modelopt",
 )
 """The folders whose `HOOKS` the worker registers."""
 
@@ -43,6 +47,13 @@ def watch_libraries() -> None:
     for flow in FLOWS:
         register(flow, importlib.import_module(f"{__name__}.{flow}").HOOKS)
     watch_repairs()
+
+
+def imported_libraries() -> list[Any]:
+    """The `InPlaceLibrary` of each flow that has `READERS`, if the package that it is for is imported."""
+    folders = (importlib.import_module(f"{__name__}.{flow}") for flow in FLOWS)
+    readers = (each for folder in folders for each in getattr(folder, "READERS", {}).items())
+    return [pkgutil.resolve_name(name)() for package, name in readers if package in sys.modules]
 
 
 def work_ahead() -> None:

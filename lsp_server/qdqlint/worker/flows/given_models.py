@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from qdqlint.report import QParams
+from qdqlint.worker import flows
 from qdqlint.worker.capture.constructions import Origin, origins_of
 from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.compare.fake_quant import stored_bytes
@@ -23,6 +24,7 @@ from qdqlint.worker.flows.eager.pairing import EagerPair
 from qdqlint.worker.flows.eager.refolding import refolded
 from qdqlint.worker.flows.in_place.bare_weights import bare_weights
 from qdqlint.worker.flows.in_place.layers import ModuleReader, Quantization, pair_layers
+from qdqlint.worker.flows.in_place.library import InPlaceLibrary
 from qdqlint.worker.flows.in_place.pair import ModuleTreePair, evaluating
 from qdqlint.worker.flows.in_place.spill import SpilledTensor, loaded
 from qdqlint.worker.flows.in_place.state import ModelState
@@ -47,20 +49,31 @@ def conversion_of(
         captured = unfolding.conversion_of(float_model, quantized_model, batches[0])
         return replace(captured, given=batches)
 
-    weights = partial(_dequantized, _namesakes(float_model, quantized_model))
-    smoothed = rescaled(float_model, weights, batches[0])
-    models = _paired(
-        float_model if smoothed is None else smoothed, quantized_model, origins_of(float_model), batches[0]
-    )
-    flow = "fx" if isinstance(quantized_model, fx.GraphModule) else "eager"
-    if any(map(_is_torchao, quantized_model.parameters())):
-        flow = "torchao"
+    library = _library_of(quantized_model)
+    weights = partial(_dequantized, library, float_model, _namesakes(float_model, quantized_model))
+    smoothed, origins = rescaled(float_model, weights, batches[0]), origins_of(float_model)
+    reference = float_model if smoothed is None else smoothed
+    if library:
+        pairs = pair_layers(library, reference, _namesakes(reference, quantized_model), origins)
+        models, flow = ModuleTreePair(reference, quantized_model, pairs), library.flow
+    else:
+        models, flow = _paired(reference, quantized_model, origins, batches[0]), _flow_of(quantized_model)
     notes = (_UNPAIRED,) * (not any(layer.quantized for layer in models.layers))
     notes += (_RESCALED,) * (smoothed is not None)
     notes += (_REFERENCE,) * any(map(kernels.is_reference, quantized_model.modules()))
     modules = tuple(name for name, _ in float_model.named_modules() if name)
-    captured = models.captured(flow, quantized_model, origins_of(float_model), modules=modules, notes=notes)
+    captured = models.captured(flow, quantized_model, origins, modules=modules, notes=notes)
     return replace(captured, given=batches)
+
+
+def _library_of(model: nn.Module) -> InPlaceLibrary | None:
+    return next((x for x in flows.imported_libraries() if any(map(x.recognizes, model.modules()))), None)
+
+
+def _flow_of(model: nn.Module) -> str:
+    if any(map(_is_torchao, model.parameters())):
+        return "torchao"
+    return "fx" if isinstance(model, fx.GraphModule) else "eager"
 
 
 def _namesakes(float_model: nn.Module, quantized_model: nn.Module) -> dict[str, nn.Module]:
@@ -71,8 +84,14 @@ def _namesakes(float_model: nn.Module, quantized_model: nn.Module) -> dict[str, 
     return max(trees, key=lambda tree: len(wanted.intersection(tree)))
 
 
-def _dequantized(counterparts: Mapping[str, nn.Module], name: str) -> Tensor | None:
+def _dequantized(
+    library: InPlaceLibrary | None, float_model: nn.Module, counterparts: Mapping[str, nn.Module], name: str
+) -> Tensor | None:
     module = counterparts.get(name)
+    if library and module is not None and library.recognizes(module):
+        found = library.quantization(float_model.get_submodule(name), module)
+        if found and found.dequantized:
+            return found.dequantized()
     weights = (getattr(each, "weight", None) for each in module.modules()) if module is not None else ()
     weight: Any = next((each for each in weights if each is not None), None)
     if module is not None and kernels.is_kernel(module) and callable(weight):

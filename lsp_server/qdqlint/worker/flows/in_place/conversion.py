@@ -78,6 +78,8 @@ def _resolved(
         choices[position] = choice._replace(matches=matches)
 
     def why_ignored(index: int, override: Override) -> str | None:
+        if override.respelled:
+            return override.failure
         if index in idle:
             return library.why_container if override.covered else None
         is_spared = any(map(placed[index].spares, override.covered))

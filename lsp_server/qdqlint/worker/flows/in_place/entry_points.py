@@ -69,9 +69,12 @@ def _quantizing(library: InPlaceLibrary, run: Listener, real: Any, /, *args: Any
     run.progress("Quantizing")
     overrides = attempt(run, library.overrides, model, arguments, location)
     snapshot = attempt(run, ModelSnapshot, model, library.overwrites_weights)
-    if any(arguments[name] is not value for name, value in given.items()):
-        args, kwargs = bound.args, bound.kwargs
-    with snapshot.spilling(run) if snapshot else contextlib.nullcontext():
+    with (
+        snapshot.spilling(run) if snapshot else contextlib.nullcontext(),
+        library.watching(run, model, arguments),
+    ):
+        if any(arguments[name] is not value for name, value in given.items()):
+            args, kwargs = bound.args, bound.kwargs
         result = call_paused(real, *args, **kwargs)
     if snapshot and overrides is not None:
         call = QuantizeCall(library.flow, location, location, overrides)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import nn
 
 from qdqlint.report import Conversion, Layer, Location, QParams
+from qdqlint.worker.capture import Listener
 from qdqlint.worker.capture.batches import BatchStore
 from qdqlint.worker.flows.in_place.candidates import WeightCandidate
 from qdqlint.worker.flows.in_place.layers import ModuleReader
@@ -50,6 +52,16 @@ class InPlaceLibrary(ModuleReader):
         Each one that the library has is a format for the planner.
         """
         return None
+
+    def watching(
+        self, run: Listener, model: nn.Module, arguments: dict[str, Any]
+    ) -> AbstractContextManager[None]:
+        """Entered for the length of the call. A library that calibrates in it keeps the batches here."""
+        return nullcontext()
+
+    def recognizes(self, module: nn.Module) -> bool:
+        """Whether this library has quantized it, maybe in another process. For `qdqlint.compare`."""
+        return False
 
     def complete(self, call: QuantizeCall, arguments: Mapping[str, Any], snapshot: ModelSnapshot) -> bool:
         """Notes what a call has done. False if it was only a step on the way to a quantized model."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from torch import nn
 
@@ -12,6 +13,14 @@ from qdqlint.report.conversion import Scope
 from qdqlint.worker.capture.variables import Variables
 from qdqlint.worker.flows.in_place.pair import LayerPair
 from qdqlint.worker.flows.overrides import ConfigChoice, Match
+
+
+class Respelling(NamedTuple):
+    """Another way to write a pattern."""
+
+    pattern: str
+    reason: str | None = None
+    """Why the library does not read the first way as it was meant. None for a mere typo."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +33,8 @@ class ModuleOverride:
     selects: Callable[[str, nn.Module], bool]
     """Gets a float module, with its name in the model that the library was given."""
     excludes: bool = False
+    respelling: Respelling | None = field(default=None, kw_only=True)
+    """Only for a pattern that selects no layer."""
 
     def rank(self, name: str, module: nn.Module) -> int:
         """Of the overrides that select a module the lowest wins, and among equals the first."""
@@ -71,7 +82,10 @@ class PlacedOverride:
     def described(self) -> Override:
         entry, call = self.entry, self.call
         said = entry.scope, entry.pattern, entry.location, call.dialect, entry.excludes
-        return Override(*said, used=call.config_location, prefix=self.prefix)
+        override = Override(*said, used=call.config_location, prefix=self.prefix)
+        if not entry.respelling:
+            return override
+        return replace(override, respelled=entry.respelling.pattern, failure=entry.respelling.reason)
 
     def selects_a_parent(self, name: str, root: nn.Module) -> bool:
         parts = (self.relative(name) or "").split(".") if self.entry.scope in ("name", "regex") else []

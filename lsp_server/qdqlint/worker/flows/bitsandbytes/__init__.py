@@ -1,0 +1,3 @@
+"""bitsandbytes, through transformers' `BitsAndBytesConfig` or by its own layers."""
+
+HOOKS: dict[str, str] = {}

@@ -1,0 +1,3 @@
+"""llm-compressor's `oneshot`."""
+
+HOOKS: dict[str, str] = {}

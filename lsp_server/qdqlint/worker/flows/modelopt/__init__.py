@@ -1,0 +1,3 @@
+"""NVIDIA Model Optimizer's `quantize`."""
+
+HOOKS: dict[str, str] = {}
