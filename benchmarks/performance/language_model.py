@@ -47,16 +47,16 @@ def rows() -> list[Row]:
     ]
 
 
-def plain_usage(script: Path) -> Usage:
-    usage = _usage([sys.executable, str(script)])
+def plain_usage(script: Path, python: Path | str = sys.executable) -> Usage:
+    usage = _usage([str(python), str(script)])
     if usage.code:
         raise RuntimeError(f"{script} failed:\n{usage.stderr}")
     return usage
 
 
-def checked_usage(script: Path) -> Usage:
-    """Its largest process is the worker."""
-    usage = _usage([sys.executable, "-m", "qdqlint", "check", "--no-cache", "--format", "json", str(script)])
+def checked_usage(script: Path, cache: Path | None = None) -> Usage:
+    """Its largest process is the worker. The results stay in `cache`, if that is given."""
+    usage = _usage([sys.executable, "-m", "qdqlint", "check", "--format", "json", str(script)], cache)
     if usage.code not in (0, 1):
         raise RuntimeError(f"qdqlint could not analyze {script}:\n{usage.stderr}\n{usage.stdout}")
     layers = [layer for run in json.loads(usage.stdout)["runs"] for layer in run["layers"]]
@@ -67,14 +67,14 @@ def checked_usage(script: Path) -> Usage:
     return usage
 
 
-def _usage(command: list[str]) -> Usage:
+def _usage(command: list[str], cache: Path | None = None) -> Usage:
     peaks_kb: dict[int, int] = {}
     with (
-        tempfile.TemporaryDirectory() as cache,
+        tempfile.TemporaryDirectory() as empty,
         tempfile.TemporaryFile("w+") as stdout,
         tempfile.TemporaryFile("w+") as stderr,
     ):
-        environment = {**os.environ, "QDQLINT_CACHE_DIR": cache}
+        environment = {**os.environ, "QDQLINT_CACHE_DIR": str(cache or empty)}
         process = subprocess.Popen(command, stdout=stdout, stderr=stderr, env=environment)
         # `wait4` misses a descendant that nobody waited for, and polling misses the last moment.
         while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:

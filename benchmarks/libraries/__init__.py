@@ -1,0 +1,1 @@
+"""SmolLM2 under llm-compressor, bitsandbytes and ModelOpt, against plain torch."""
