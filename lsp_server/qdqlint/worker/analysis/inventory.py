@@ -22,7 +22,8 @@ def with_inventory(
     """Without `batches`, the ops in float are listed only where that takes no pass."""
     inventory, notes = Inventory(), list(conversion.notes)
     with _noting("The saved size is not measured", notes):
-        inventory = Inventory(*saved_size(captured.quantized), unused_size(captured.quantized))
+        saved = captured.as_saved() if captured.as_saved else captured.quantized
+        inventory = Inventory(*saved_size(saved), unused_size(captured.quantized))
     with _noting("The ops in float are not listed", notes):
         inventory = dataclasses.replace(inventory, float_ops=_float_ops(conversion, captured, batches))
     return dataclasses.replace(conversion, inventory=inventory, notes=tuple(notes))

@@ -36,5 +36,7 @@ class CapturedConversion:
     """A call of `quantized` in a form that can be run again, if it has one."""
     compared_output: Callable[[Any, Batch], Any] = field(default=lambda output, batch: output)
     """What `quantized` returned for a batch, in the form that `models` give it."""
+    as_saved: Callable[[], nn.Module] | None = None
+    """The model whose state dict has the saved size, for a library that packs only as it saves."""
     repairable: Repairable | None = None
     repaired: AppliedRepairs | None = None
