@@ -49,7 +49,8 @@ def conversion_of(
         captured = unfolding.conversion_of(float_model, quantized_model, batches[0])
         return replace(captured, given=batches)
 
-    library = _library_of(quantized_model)
+    if library := _library_of(quantized_model):
+        quantized_model = library.runnable(quantized_model)
     weights = partial(_dequantized, library, float_model, _namesakes(float_model, quantized_model))
     smoothed, origins = rescaled(float_model, weights, batches[0]), origins_of(float_model)
     reference = float_model if smoothed is None else smoothed
@@ -63,7 +64,7 @@ def conversion_of(
     notes += (_REFERENCE,) * any(map(kernels.is_reference, quantized_model.modules()))
     modules = tuple(name for name, _ in float_model.named_modules() if name)
     captured = models.captured(flow, quantized_model, origins, modules=modules, notes=notes)
-    return replace(captured, given=batches)
+    return replace(captured, given=batches, as_saved=library and partial(library.as_saved, quantized_model))
 
 
 def _library_of(model: nn.Module) -> InPlaceLibrary | None:

@@ -38,6 +38,7 @@ def conversion_of(
 ) -> CapturedConversion:
     """`calls` are in the script's order, each with the name of the module that it was given."""
     (reference, quantized), origins = float_and_quantized(root), origins_of(root)
+    quantized = library.runnable(quantized)
     placed = [
         PlacedOverride(entry, call, prefix, index)
         for index, (prefix, call) in enumerate(calls)
@@ -60,6 +61,7 @@ def conversion_of(
         repaired=repairs_in(root),
         description=library.amend(captured.description, [call for _, call in calls], batches),
         calibration=batches,
+        as_saved=partial(library.as_saved, quantized),
         compared_output=partial(language_models.compared_output, signature=models.signature),
         fake_quantized=None if trained is None else partial(models.run_other, trained),
     )

@@ -63,6 +63,14 @@ class InPlaceLibrary(ModuleReader):
         """Whether this library has quantized it, maybe in another process. For `qdqlint.compare`."""
         return False
 
+    def runnable(self, model: nn.Module) -> nn.Module:
+        """The quantized model, or a copy where a call would change it for good, as by unpacking it."""
+        return model
+
+    def as_saved(self, model: nn.Module) -> nn.Module:
+        """A runnable model, or a copy with the tensors that the library saves. Only their sizes count."""
+        return model
+
     def complete(self, call: QuantizeCall, arguments: Mapping[str, Any], snapshot: ModelSnapshot) -> bool:
         """Notes what a call has done. False if it was only a step on the way to a quantized model."""
         snapshot.follow_swaps()
