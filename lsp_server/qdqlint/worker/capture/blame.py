@@ -20,7 +20,16 @@ from qdqlint.worker.capture.usercode import is_user_file
 _FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.dirname(__file__))), "")
 _REPAIRS = os.path.join(_FOLDER, "repairs", "")
 """To a script that imports them, they are a library like any other."""
-_LIBRARIES = ("torch", "torchao", "executorch", "transformers", "numpy")
+_LIBRARIES = (
+    "torch",
+    "torchao",
+    "executorch",
+    "transformers",
+    "numpy",
+    "llmcompressor",
+    "bitsandbytes",
+    "modelopt",
+)
 
 
 def is_ours(stack: Iterable[str], is_measuring: bool = False) -> bool:

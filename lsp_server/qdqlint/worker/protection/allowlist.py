@@ -14,7 +14,7 @@ from qdqlint.worker.process.import_setup import names_imported_by, parsed
 RAISES_FOR_THE_SCRIPT = True
 _REDIRECTED = frozenset(
     {"executorch", "numpy", "PIL", "qdqlint", "safetensors", "timm", "torch", "torchao", "torchvision"}
-    | {"transformers"}
+    | {"bitsandbytes", "compressed_tensors", "llmcompressor", "modelopt", "transformers"}
     | sys.stdlib_module_names - {"ctypes", "dbm", "readline", "shelve"}
 )
 """These save through Python, or through the functions in `native_io`."""

@@ -44,10 +44,11 @@ def build_shadows(
     pairs: Sequence[LayerPair],
     candidates: Callable[..., Iterable[WeightCandidate]],
     spell: Spell,
+    narrow_range: bool,
     custom: dict[str, Any],
 ) -> Shadows:
     """A quantized layer gets the library's `candidates`, and that of staying in float."""
-    shadows, layers = Shadows(ladders=ladders_of(pairs, spell)), [pair.layer for pair in pairs]
+    shadows, layers = Shadows(ladders=ladders_of(pairs, spell, narrow_range)), [pair.layer for pair in pairs]
     for index, pair in enumerate(pairs):
         found: list[Shadow] = [
             (_BareWeightsShadow if each.parameters else _WeightShadow)(pair, each)

@@ -48,7 +48,7 @@ def conversion_of(
     overrides, pairs = _resolved(library, reference, pairs, placed)
 
     models, last = _InPlacePair(reference, quantized, pairs), calls[-1][1]
-    models.shadows = partial(build_shadows, pairs, library.candidates, library.spelling)
+    models.shadows = partial(build_shadows, pairs, library.candidates, library.spelling, library.narrow_range)
     config = ConfigSource(last.dialect, last.config_location, last.config_location, last.location)
     no_room = [_NO_ROOM.format(reason) for each in root.modules() if (reason := float_state(each).no_room)]
     known = {"location": last.location, "overrides": overrides, "config": config, "notes": tuple(no_room[:1])}

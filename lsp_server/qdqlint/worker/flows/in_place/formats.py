@@ -22,7 +22,7 @@ _GROUPS = (32, 64, 128)
 _LARGE_GROUPS = (256, 192)
 
 
-def ladders_of(pairs: Sequence[LayerPair], spell: Spell) -> dict[int, Ladder]:
+def ladders_of(pairs: Sequence[LayerPair], spell: Spell, narrow_range: bool = False) -> dict[int, Ladder]:
     """All layers get the same sizes of groups where they fit, so that one key can be the default."""
     weights = {
         index: pair.reference.get_parameter("weight")
@@ -40,7 +40,7 @@ def ladders_of(pairs: Sequence[LayerPair], spell: Spell) -> dict[int, Ladder]:
     for index, value in weights.items():
         pair = pairs[index]
         assert pair.weight
-        if formats := tuple(_formats(pair, value, grids, spell)):
+        if formats := tuple(_formats(pair, value, grids, spell, narrow_range)):
             ladders[index] = Ladder(pair.weight, value.shape, formats, torch.finfo(torch.float32).tiny)
     return ladders
 
@@ -52,14 +52,14 @@ def _present(weight: QParams | None) -> _Grid | None:
 
 
 def _formats(
-    pair: LayerPair, value: torch.Tensor, grids: Sequence[_Grid], spell: Spell
+    pair: LayerPair, value: torch.Tensor, grids: Sequence[_Grid], spell: Spell, narrow_range: bool
 ) -> Iterator[Candidate]:
     width, activation = value.shape[1], next(iter(pair.layer.input_qparams), None)
     for bits, group, symmetric in grids:
         if width % (group or width):
             continue
-        if spelling := spell(pair, _qparams(bits, group, symmetric)):
-            weight = _qparams(bits, None if group == width else group, symmetric)
+        if spelling := spell(pair, _qparams(bits, group, symmetric, narrow_range)):
+            weight = _qparams(bits, None if group == width else group, symmetric, narrow_range)
             yield Candidate(
                 f"int{bits}-{f'g{group}' if group else 'channel'}{'' if symmetric else '-asymmetric'}",
                 f"{'' if symmetric else 'asymmetric '}int{bits} "
@@ -72,13 +72,13 @@ def _formats(
             )
 
 
-def _qparams(bits: int, group: int | None, symmetric: bool) -> QParams:
+def _qparams(bits: int, group: int | None, symmetric: bool, narrow_range: bool) -> QParams:
     reach = 2 ** (bits - 1)
     return QParams(
         f"int{bits}",
         "per-group" if group else "per-channel",
         symmetric=symmetric,
         group_size=group,
-        quant_min=-reach,
+        quant_min=-reach + (symmetric and narrow_range),
         quant_max=reach - 1,
     )

@@ -28,6 +28,8 @@ class InPlaceLibrary(ModuleReader):
     flow: str
     overwrites_weights = True
     """False only if the library never writes into a parameter. Then no copy is made ahead of its call."""
+    narrow_range = False
+    """Whether a symmetric grid leaves out its lowest integer, so that int4 goes from −7 to 7."""
     why_container = "it selects only the module that it names, not the layers inside"
     why_spared = "the library keeps it in float by default"
 
