@@ -110,12 +110,10 @@ class Histories:
             is_in_place = isinstance(record, ModelRecord) and record.is_in_place
             stages = checked.reference or PairStage(models, False), checked.final or PairStage(models, True)
             analysis.compare_outputs(end_to_end := _EndToEnd(*stages, models, is_in_place))
-            if (
-                analysis.captured.repaired
-                and checked.reference
-                and not history.is_changed
-                and ranks.size == 1
-            ):
+            is_transformed = analysis.captured.repaired or (
+                is_in_place and any(x.kind == "prepare" for x in history.steps)
+            )
+            if is_transformed and checked.reference and not history.is_changed and ranks.size == 1:
                 analysis.take_fingerprint_from(end_to_end)
             if history.is_changed or history.is_loaded:
                 analysis.add_metric(lambda: map(_runnable, stages, source.captured.runnable()))

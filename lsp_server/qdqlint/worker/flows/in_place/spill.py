@@ -174,6 +174,18 @@ class SpilledTensor(Tensor):
         if self._spilled.changed is None:
             self._spilled.changed = self._spilled.flat().to(self.device, self.dtype, copy=True)
 
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        """A fake-quantized layer may give its weight other values of that shape, for the time of a call."""
+        if isinstance(value, SpilledTensor):
+            self._spilled = value._spilled
+        else:
+            self._spilled = dataclasses.replace(self._spilled, changed=value.detach().reshape(-1))
+
     # A user's metric gets the float model, and these reach for memory without an operator.
 
     def __deepcopy__(self, memo: Any) -> Any:

@@ -1,3 +1,7 @@
-"""llm-compressor's `oneshot`."""
+"""llm-compressor's `oneshot`, and checkpoints in the format of compressed-tensors."""
 
-HOOKS: dict[str, str] = {}
+HOOKS = {
+    "llmcompressor.modifiers.modifier": f"{__name__}.hooks:wrap_modifier",
+    "llmcompressor.entrypoints.oneshot": f"{__name__}.hooks:wrap_oneshot",
+}
+READERS = {"compressed_tensors": f"{__name__}.library:LlmCompressor"}
