@@ -12,6 +12,8 @@ import torch
 from torch import fx, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from qdqlint.worker.capture.stand_ins import stand_in
+
 _ALIGNMENT = 64
 _LOCAL_HEADER, _DESCRIPTOR, _DIRECTORY_ENTRY, _DIRECTORY_END = 34, 16, 46, 98
 _FIXED_RECORDS = {
@@ -33,7 +35,7 @@ def saved_size(model: nn.Module) -> tuple[int, dict[str, int]]:
     pickler = _StorageCounter(description)
     for name, module in model.named_modules(remove_duplicate=False):
         state: dict[str, Any] = {}
-        module._save_to_state_dict(state, f"{name}." if name else "", False)
+        stand_in(module)._save_to_state_dict(state, f"{name}." if name else "", False)
         pickler.add((state, name, {"version": module._version}))
     records = {"data.pkl": description.tell(), **_FIXED_RECORDS}
     records |= {f"data/{index}": size for index, size in enumerate(pickler.sizes)}
