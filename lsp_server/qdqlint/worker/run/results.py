@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 
 from qdqlint.report import Conversion, Failure, Location, Report
 from qdqlint.report.messages import Milestone, Request
+from qdqlint.worker import capture
+from qdqlint.worker.capture.loaded_models import LoadedModels
 from qdqlint.worker.ranks import merging
 from qdqlint.worker.ranks.coordinator import RankCoordinator, first_failure
 from qdqlint.worker.ranks.store import RankStatus
@@ -100,5 +102,6 @@ class RunResults:
             return dataclasses.replace(report, runs=tuple(measured))
         for each in self._compared:
             conversions.append(merging.unmerged(each, coordinator.identity) if coordinator else each)
+        conversions = conversions or list(capture.state().part(LoadedModels).values())
         lowerings = self.lowerings.reported() if self.lowerings else ()
         return dataclasses.replace(report, runs=tuple(conversions), lowerings=lowerings)
