@@ -20,8 +20,10 @@ Update = list[str] | dict[str, Code] | Code
 """Names to add to a list, entries to set in a dict, or a new value."""
 
 
-def update_arguments(change: ConfigChange, updates: Mapping[Parameter, Update | None]) -> None:
-    """In the call at `config.used`. Empty updates are skipped, and an argument that is missing is added."""
+def update_arguments(
+    change: ConfigChange, updates: Mapping[Parameter, Update | None], found: FoundCall | None = None
+) -> None:
+    """In the call `found`, or that at `config.used`. Skips empty updates, and adds missing arguments."""
     wanted = {parameter: update for parameter, update in updates.items() if update}
     if not wanted:
         return
@@ -32,7 +34,7 @@ def update_arguments(change: ConfigChange, updates: Mapping[Parameter, Update | 
 
     function = next(iter(wanted)).function
     with or_paste(lambda: keywords(list(wanted), '"')):
-        file, call = users_call(change, change.config.used, function)
+        file, call = found or users_call(change, change.config.used, function)
         given = {each: argument(call, each.position, each.keyword) for each in wanted}
         missing = [parameter for parameter, value in given.items() if value is None]
         if missing and unpacks(call):
