@@ -130,7 +130,8 @@ class Estimator:
             if default.parameters:  # Such as the experts of every block.
                 return [self._merged(layer.definition, layer.op, default.key)]
             return [self.swap(layer, default)]
-        useful = [each for each in ranked_candidates(layer) if layer.wipes or self._is_promising(layer, each)]
+        own = (each for each in ranked_candidates(layer) if not each.is_global)
+        useful = [each for each in own if layer.wipes or self._is_promising(layer, each)]
         best = [each for each in useful if each.key != FLOAT and not _is_outdone(layer, each)]
         always = [each for each in useful if each.key in (FLOAT, "dynamic") or each.key.startswith(CUSTOM)]
         chosen = best[:_BEST] + [each for each in always if each not in best[:_BEST]]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from qdqlint.report import Candidate, Conversion, Layer, QParams
@@ -129,7 +129,10 @@ class LayerMoves:
         self._library = library
         offered = (*layer.formats, *layer.candidates)
         allowed = (each for each in offered if each.key != "default" and freedom.allows(layer, each))
-        self.candidates = {each.key: each for each in allowed}
+        # A global candidate leaves no choice of activations, and so is chosen like a format for the weight.
+        self.candidates = {
+            x.key: replace(x, changes_activations=False) if x.is_global else x for x in allowed
+        }
         self.present = Move(None, None, share, layer.weight_bytes)
 
     @cached_property

@@ -49,6 +49,7 @@ class Planner:
         self._builder = TableBuilder(conversion, loss, library, freedom)
         self._weights = sum(map(weight_count, conversion.layers)) or 1
         self._bans: set[Ban] = set()
+        self._has_one_format = any(each.is_global for layer in conversion.layers for each in layer.candidates)
 
     def ban(self, bans: Iterable[Ban]) -> None:
         """Rules out what could not be written, or did not do in a trial what it should."""
@@ -79,8 +80,7 @@ class Planner:
         """Every change of the default alone."""
         plans = []
         for table in self._plain_tables:
-            moves = (move for row in table.rows if row.follows_default for move in row.moves)
-            for key in (None, *sorted({move.weight_key for move in moves if move.weight_key})):
+            for key in (None, *_default_formats(table)):
                 if rows := self._under(table, key):
                     plans.append(self._plan(table, key, rows, [row.moves[0] for row in rows], FLOAT_DB))
         return [plan for plan in plans if not plan.is_empty]
@@ -122,16 +122,22 @@ class Planner:
         """The least loss at sizes from the smallest plan's to the largest's that is worth its bytes."""
         plans = list(self.global_plans)
         for table in self._tables[:2]:
-            least, most = (sum(pick(x.bytes for x in row.moves) for row in table.rows) for pick in (min, max))
-            for step in range(points):
-                size = least * (most / max(least, 1)) ** (step / (points - 1))
-                if moves := solve_rows(table.rows, _least_loss(size, 0.1, FLOAT_DB), core=0):
-                    plans.append(self._plan(table, None, table.rows, moves, FLOAT_DB))
+            for key in (None, *(_default_formats(table) if self._has_one_format else ())):
+                plans += self._at_sizes(table, key, points)
         front: list[Plan] = []
         for plan in sorted(plans, key=lambda each: (each.bytes, each.loss)):
             if plan.float_share <= MOST_FLOAT_SHARE and (not front or plan.loss < 0.95 * front[-1].loss):
                 front.append(plan)
         return front
+
+    def _at_sizes(self, table: Table, weight_key: str | None, points: int) -> Iterator[Plan]:
+        if not (rows := self._under(table, weight_key)):
+            return
+        least, most = (sum(pick(x.bytes for x in row.moves) for row in rows) for pick in (min, max))
+        for step in range(points):
+            size = least * (most / max(least, 1)) ** (step / (points - 1))
+            if moves := solve_rows(rows, _least_loss(size, 0.1, FLOAT_DB), core=0):
+                yield self._plan(table, weight_key, rows, moves, FLOAT_DB)
 
     def _with_cross_terms(self, loss: QuadraticLoss, plans: list[Plan], most_bytes: float) -> list[Plan]:
         """Adds the plan whose errors cancel best, and gives every plan of formats alone its true loss."""
@@ -162,14 +168,22 @@ class Planner:
         if not (ideal := solve_rows(table.rows, objective)):
             return []
         plans = []
-        for key in (None, *_commonest_formats(table.rows, ideal)):
+        formats = _default_formats(table) if self._has_one_format else _commonest_formats(table.rows, ideal)
+        for key in (None, *formats):
             rows = self._under(table, key)
             if rows and (moves := Shortener(rows, objective).moves()) and _keeps_default(rows, moves):
                 plans.append(self._plan(table, key, rows, moves, float_db))
         return plans
 
     def _under(self, table: Table, weight_key: str | None) -> Sequence[Row] | None:
-        """The rows with that format as the default. None unless most layers can take it."""
+        """The rows with that format as the default, and with the exceptions that can be written."""
+        rows = self._with_default(table, weight_key)
+        if not (rows and self._has_one_format):
+            return rows
+        return [replace(x, moves=(x.moves[0], *(y for y in x.moves[1:] if y.keys == (FLOAT,)))) for x in rows]
+
+    def _with_default(self, table: Table, weight_key: str | None) -> Sequence[Row] | None:
+        """None unless most layers can take that format."""
         if weight_key is None:
             return table.rows
         weighted = [x for name in self._builder.followers if (x := self._layers[name]).weight_qparams]
@@ -240,6 +254,11 @@ def _least_loss(most_bytes: float, reference: float, float_db: float) -> Objecti
     """Near `reference`, a loss in dB is linear in the moves' losses."""
     scale = _DB_PER_PART / max(reference, _LEAST_LOSS)
     return Objective(lambda x: (x.bytes, scale * x.loss + penalty_db(x, float_db)), most_bytes, 0.05, 0.1)
+
+
+def _default_formats(table: Table) -> list[str]:
+    moves = (move for row in table.rows if row.follows_default for move in row.moves)
+    return sorted({move.weight_key for move in moves if move.weight_key})
 
 
 def _commonest_formats(rows: Sequence[Row], moves: Sequence[Move]) -> list[str]:

@@ -36,3 +36,5 @@ class Candidate:
     """The layer's loss with this config over its loss now, on the batches that plans are chosen on."""
     local_is_exact: bool = True
     """False where `local_sqnr_db` is estimated from some of the batches, as it is in a large model."""
+    is_global: bool = False
+    """Whether the library can give it only to all quantized layers at once."""

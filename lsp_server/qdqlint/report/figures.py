@@ -57,12 +57,14 @@ class QParams:
     scale_min: float | None = None
     zero_point: int | None = None
     """None where the zero points differ."""
+    double_quantized: bool = False
+    """Whether the scales are themselves quantized, to 8 bits."""
 
     @property
     def label(self) -> str:
         granularity = f"groups of {self.group_size}" if self.group_size else self.granularity
         words = [self.dtype, "" if granularity == "per-tensor" else granularity, "dynamic" * self.dynamic]
-        return " ".join(filter(None, words))
+        return " ".join(filter(None, [*words, "double-quantized" * self.double_quantized]))
 
     @property
     def real_range(self) -> tuple[float, float] | None:

@@ -23,6 +23,8 @@ FUSE_NORM = "fuse-norm"
 """The key of the candidate that fuses a layer with the batch norm after it."""
 REDUCE_RANGE = "reduce-range"
 """The key of the candidate that gives activations 7 bits, so that no kernel saturates."""
+COMPUTE_DTYPE = "compute-dtype"
+"""The key of the candidate that has all layers compute in the model's own dtype, not in a narrower one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -191,6 +193,8 @@ class Layer:
     """The layer's calls that an override by its name does not reach."""
     left_in_float: str | None = None
     """Why a quantizable layer that the user did not exclude is not quantized."""
+    quantized_unasked: str | None = None
+    """Why a layer that the library keeps in float by default is quantized, though no config names it."""
     filtered_out: FilteredOut | None = None
     obstacle: Obstacle | None = None
     """What keeps the op from being compared in isolation."""

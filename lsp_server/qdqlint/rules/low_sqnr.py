@@ -22,6 +22,7 @@ a repaired layer differs on purpose to make up for others. The cause is one of t
 | `kernel-saturation` | The kernel saturates on this CPU, and at least doubles the layer's error. |
 | `bare-op` | In eager mode, an op such as `torch.cat` clips the layer's input. Its line is reported. |
 | `tied-weight` | The config does not quantize the layer, but one that shares its weight. |
+| `default-dropped` | Your skip list replaces the default one, which has the layer. Any SQNR is reported. |
 | `unknown` | None of these holds for a tensor that makes at least a fifth of the layer's error. |
 
 Only one cause is named. Where under 1% of the values are clipped, any other cause comes before `clipping`.
@@ -32,10 +33,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from qdqlint.report import Layer, Output, Report, WipedSlices
-from qdqlint.report.layer import REDUCE_RANGE
+from qdqlint.report import Conversion, Layer, Output, Report, WipedSlices
+from qdqlint.report.layer import FLOAT, REDUCE_RANGE
 from qdqlint.rules.causes import BARE_OP, SATURATION, cause_of
-from qdqlint.rules.finding import Finding, Severity, place_of
+from qdqlint.rules.finding import Cause, Finding, Severity, place_of
 from qdqlint.rules.fix_types import SetConfig
 from qdqlint.rules.wording import decibels, index_ranges, percent
 from qdqlint.settings import Settings
@@ -54,6 +55,9 @@ def check(report: Report, settings: Settings) -> Iterator[Finding]:
         layers = conversion.layers_by_name()
         is_repaired = bool(conversion.repairs.applied) and (output.sqnr_db or 0.0) >= threshold
         for layer in conversion.layers:
+            if layer.quantized_unasked:
+                yield _unasked(layer, layer.quantized_unasked, conversion, index)
+                continue
             own_db = layer.local_sqnr_db if conversion.inputs.batches else layer.weight_sqnr_db
             breaks_output = layer.alone_sqnr_db is not None and layer.alone_sqnr_db < threshold
             is_low = own_db is not None and own_db < threshold and not _only_passes_on(layer)
@@ -73,6 +77,16 @@ def check(report: Report, settings: Settings) -> Iterator[Finding]:
                 else None
             )
             yield Finding(CODE, severity, place, message, cause, index, layer.fqn, harm, fix=fix)
+
+
+def _unasked(layer: Layer, reason: str, conversion: Conversion, index: int) -> Finding:
+    """It is reported on the config, which is where the mistake is."""
+    is_measured = layer.local or layer.weight
+    figures = _message(layer, conversion.output, True, False) if is_measured else f"{layer.fqn}: not measured"
+    place = (conversion.config and conversion.config.built) or conversion.location
+    message, fix = f"{figures}, and quantized unasked", SetConfig(index, {layer.fqn: (FLOAT,)})
+    cause, harm = Cause("default-dropped", reason), layer.impact or 0.0
+    return Finding(CODE, "warning", place, message, cause, index, layer.fqn, harm, fix=fix)
 
 
 def _only_passes_on(layer: Layer) -> bool:

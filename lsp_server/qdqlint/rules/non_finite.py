@@ -4,7 +4,8 @@
 
 The usual reason is overflow in float16, which ends at 65,504: a kernel may multiply by the integer weights
 first, and apply their scale afterwards. Run the model in bfloat16 or float32, or keep the layer in float, as
-the fix does. While such values reach the output, its SQNR is −140 dB and `low-sqnr` is silent.
+the fix does. Where the config sets a compute dtype, the fix changes that instead. While such values reach the
+output, its SQNR is −140 dB and `low-sqnr` is silent.
 
 Values that the float model has too, such as a mask's −inf, do not count unless they fill its whole output.
 An op between two layers is not watched, so what it makes is reported on the layer after it.
@@ -15,7 +16,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from qdqlint.report import Conversion, Layer, Report
-from qdqlint.report.layer import FLOAT, NonFinite
+from qdqlint.report.layer import COMPUTE_DTYPE, FLOAT, NonFinite
 from qdqlint.rules.finding import Cause, Finding, place_of
 from qdqlint.rules.fix_types import SetConfig
 from qdqlint.rules.wording import number, percent
@@ -69,5 +70,7 @@ def _cause(layer: Layer, found: NonFinite) -> Cause:
 
 
 def _fix(conversion: Conversion, index: int) -> SetConfig | None:
-    names = [layer.fqn for layer in conversion.layers if layer.quantized and _makes_them_alone(layer)]
-    return SetConfig(index, dict.fromkeys(names, (FLOAT,))) if names else None
+    layers = [layer for layer in conversion.layers if layer.quantized and _makes_them_alone(layer)]
+    if any(layer.candidate(COMPUTE_DTYPE) for layer in layers):
+        return SetConfig(index, everywhere=(COMPUTE_DTYPE,))
+    return SetConfig(index, {layer.fqn: (FLOAT,) for layer in layers}) if layers else None

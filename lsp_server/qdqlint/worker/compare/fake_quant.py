@@ -10,6 +10,8 @@ from torch import Tensor
 from qdqlint.report import QParams
 
 _EPS = 2**-12
+_SCALES_PER_GROUP = 256
+"""Under double quantization, so many 8-bit scales share one in float."""
 
 
 def fake_quantize(x: Tensor, scale: Any, zero_point: Any, quant_min: int, quant_max: int) -> Tensor:
@@ -31,7 +33,8 @@ def stored_bytes(weight: Tensor, qparams: QParams | None, channel_dim: int) -> i
     else:
         scales = weight.shape[channel_dim] if qparams.granularity != "per-tensor" else 1
     zero_points = scales if qparams.symmetric is False and qparams.granularity != "per-tensor" else 0
-    return -(-(weight.numel() + zero_points) * bits // 8) + 4 * scales
+    scale_bytes = scales + 4 * -(-scales // _SCALES_PER_GROUP) if qparams.double_quantized else 4 * scales
+    return -(-(weight.numel() + zero_points) * bits // 8) + scale_bytes
 
 
 def by_own_range(x: Tensor, qparams: QParams) -> Tensor:
