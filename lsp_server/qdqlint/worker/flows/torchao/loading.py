@@ -1,18 +1,19 @@
-"""Follows `from_pretrained`, which quantizes each weight as it reads it: no whole float model ever exists."""
+"""Follows transformers as it loads a model with a `TorchAoConfig`."""
 
 from __future__ import annotations
 
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 
+from qdqlint.report import Location
 from qdqlint.worker.capture import Listener
-from qdqlint.worker.capture.usercode import user_location
-from qdqlint.worker.flows.config_history import history_of, key_locator, recording_construction
-from qdqlint.worker.flows.in_place.entry_points import postpone
-from qdqlint.worker.flows.in_place.overrides import ModuleOverride, QuantizeCall
-from qdqlint.worker.flows.in_place.snapshots import ModuleSnapshot, float_state
+from qdqlint.worker.flows.config_history import key_locator, recording_construction
+from qdqlint.worker.flows.in_place.loading import follow_quantizer, skipped_names
+from qdqlint.worker.flows.in_place.overrides import ModuleOverride
+from qdqlint.worker.flows.in_place.snapshots import ModuleSnapshot
 from qdqlint.worker.flows.torchao.hooks import Torchao
 from qdqlint.worker.flows.torchao.overrides import overrides_of
 from qdqlint.worker.flows.wrapping import arguments_of, attempt, call_paused, wrap_optional
@@ -27,7 +28,7 @@ def wrap_weight_loader(library: ModuleType) -> None:
 
 
 def wrap_quantizer(library: ModuleType) -> None:
-    wrap_optional(library, "TorchAoHfQuantizer.postprocess_model", _loaded)
+    follow_quantizer(library, "TorchAoHfQuantizer", Torchao(), _read_config)
 
 
 def _loading_weight(run: Listener, real: Any, operation: Any, loaded: Any, *args: Any, **kwargs: Any) -> Any:
@@ -43,22 +44,12 @@ def _loading_weight(run: Listener, real: Any, operation: Any, loaded: Any, *args
     return result
 
 
-def _loaded(run: Listener, real: Any, quantizer: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    result = real(quantizer, model, *args, **kwargs)
-    if not quantizer.pre_quantized and (call := attempt(run, _call_of, quantizer, model)):
-        postpone(run, Torchao(), model, call)
-    return result
-
-
-def _call_of(quantizer: Any, model: nn.Module) -> QuantizeCall:
-    from transformers.quantizers.quantizers_utils import should_convert_module
-
+def _read_config(
+    quantizer: Any, model: nn.Module, home: Location | None
+) -> tuple[list[ModuleOverride], set[str]]:
     config, modules = quantizer.quantization_config, dict(model.named_modules())
-    home = history_of(config).built or user_location()
     listed, locate = list(config.modules_to_not_convert or ()), key_locator(home)
-
-    def skipped(keys: list[str]) -> set[str]:
-        return {name for name in modules if not should_convert_module(f"{name}.weight", keys)}
+    skipped = partial(skipped_names, modules, suffix=".weight")
 
     def exclusion(key: str) -> ModuleOverride:
         names = skipped([key])
@@ -66,11 +57,5 @@ def _call_of(quantizer: Any, model: nn.Module) -> QuantizeCall:
 
     kinds = (nn.Linear, nn.Embedding) if config.include_input_output_embeddings else nn.Linear
     offered = {name for name, module in modules.items() if isinstance(module, kinds)}
-    return QuantizeCall(
-        "transformers",
-        home,
-        user_location(),
-        [*map(exclusion, listed), *overrides_of(config.quant_type, home, offered, is_loading=True)],
-        changed={name for name, module in modules.items() if float_state(module).is_replaced},
-        spared=skipped(quantizer.modules_to_not_convert) - skipped(listed),
-    )
+    overrides = [*map(exclusion, listed), *overrides_of(config.quant_type, home, offered, is_loading=True)]
+    return overrides, skipped(quantizer.modules_to_not_convert) - skipped(listed)
