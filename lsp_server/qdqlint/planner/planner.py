@@ -49,7 +49,9 @@ class Planner:
         self._builder = TableBuilder(conversion, loss, library, freedom)
         self._weights = sum(map(weight_count, conversion.layers)) or 1
         self._bans: set[Ban] = set()
-        self._has_one_format = any(each.is_global for layer in conversion.layers for each in layer.candidates)
+        offered = [x for layer in conversion.layers for x in (*layer.candidates, *layer.formats)]
+        self._global_keys = {each.key for each in offered if each.is_global}
+        self._has_one_format = all(each.is_global or each.key == FLOAT for each in offered)
 
     def ban(self, bans: Iterable[Ban]) -> None:
         """Rules out what could not be written, or did not do in a trial what it should."""
@@ -178,9 +180,11 @@ class Planner:
     def _under(self, table: Table, weight_key: str | None) -> Sequence[Row] | None:
         """The rows with that format as the default, and with the exceptions that can be written."""
         rows = self._with_default(table, weight_key)
-        if not (rows and self._has_one_format):
-            return rows
-        return [replace(x, moves=(x.moves[0], *(y for y in x.moves[1:] if y.keys == (FLOAT,)))) for x in rows]
+        return list(map(self._without_global_formats, rows)) if rows and self._global_keys else rows
+
+    def _without_global_formats(self, row: Row) -> Row:
+        exceptions = (move for move in row.moves[1:] if move.weight_key not in self._global_keys)
+        return replace(row, moves=(row.moves[0], *exceptions))
 
     def _with_default(self, table: Table, weight_key: str | None) -> Sequence[Row] | None:
         """None unless most layers can take that format."""

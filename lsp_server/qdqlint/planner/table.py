@@ -144,7 +144,7 @@ class TableBuilder:
     def _activation_moves(self, each: LayerMoves, key: str | None, ends_static: bool) -> Iterator[Move]:
         for own in each.activation_keys:
             # A kernel saturates by the range of its input, which only the default can change.
-            if own in (key, REDUCE_RANGE) or (ends_static and own != FLOAT):
+            if own in (key, REDUCE_RANGE) or each.candidates[own].is_global or (ends_static and own != FLOAT):
                 continue
             combined = each.weight_moves(own) if each.combines(own) else ()
             for move in filter(None, (each.move(own), *combined)):
