@@ -37,7 +37,8 @@ class WeightCandidate:
     parameters: tuple[str, ...] = ()
     """The bare weights that it is for, in place of `weight`."""
     setup: str | None = None
-    """As in `Candidate`."""
+    is_global: bool = False
+    """These two are as in `Candidate`."""
 
 
 def build_shadows(
@@ -88,7 +89,7 @@ class _WeightShadow:
         self._pair = pair
         self._source = source
         written: Any = {"spelling": source.spelling, "parameters": source.parameters, "setup": source.setup}
-        self.candidate = Candidate(source.key, source.name, 0.0, **written)
+        self.candidate = Candidate(source.key, source.name, 0.0, **written, is_global=source.is_global)
 
     def run(self, call: Call) -> Tensor:
         value = self._pair.reference.get_parameter("weight")

@@ -98,7 +98,7 @@ def record_early_batches(model: nn.Module) -> None:
                 if kept := language_models.replayable(batch):
                     batches.add(kept)
 
-    for owner in _owners(model):
+    for owner in owners_of(model):
         if capture.state().fact(owner, BatchStore) is None:
             capture.state().remember(owner, batches := BatchStore())
             calls.watch_calls(owner, receive, partial(_has_room, batches))
@@ -108,7 +108,7 @@ def _has_room(batches: BatchStore) -> bool:
     return batches.count < _MOST_BATCHES
 
 
-def _owners(module: nn.Module) -> list[nn.Module]:
+def owners_of(module: nn.Module) -> list[nn.Module]:
     """The module and the models in the script's variables that contain it, the largest first."""
     if hasattr(module, "generate"):
         return [module]
@@ -123,7 +123,7 @@ def postpone(run: Listener, library: InPlaceLibrary, model: nn.Module, call: Qua
     """Adds a call to the model's conversion. A flow that needs a wrapper of its own calls this from it."""
     capture.state().part(_AllCalls)[call] = False
     capture.state().remember(model, _CallsOnModule(library, (*_calls_on(model), call)))
-    _report_later(run, library, _owners(model))
+    _report_later(run, library, owners_of(model))
 
 
 def await_repair(model: nn.Module) -> None:
@@ -132,7 +132,7 @@ def await_repair(model: nn.Module) -> None:
 
 def postpone_repaired(run: Listener, model: nn.Module) -> None:
     """The model's conversion is reported anew. A copy that was made before the repair keeps its own."""
-    state, owners = capture.state(), _owners(model)
+    state, owners = capture.state(), owners_of(model)
     state.forget(model, _AwaitsRepair)
     facts = {each: fact for each in owners[0].modules() if (fact := state.fact(each, _CallsOnModule))}
     made = {call for fact in facts.values() for call in fact.calls}

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qdqlint.worker.capture.stand_ins import stand_in
 from qdqlint.worker.flows.in_place.spill import SpilledTensor
 
 
@@ -43,13 +44,13 @@ def shared_copy(
         if id(module) in copies:
             return copies[id(module)]
         copy = copies[id(module)] = object.__new__(type(module))
-        state = vars(copy)
-        state.update({name: rebound(value) for name, value in vars(module).items()})
+        state, source = vars(copy), stand_in(module)
+        state.update({name: rebound(value) for name, value in vars(source).items()})
         state.pop("_compiled_call_impl", None)
         if "_orig_mod" in copy._modules:  # What `torch.compile` returns.
             state["forward"] = copy._modules["_orig_mod"]
         state["_parameters"] = {
-            name: p if p is None else frozen_parameter(p) for name, p in module._parameters.items()
+            name: p if p is None else frozen_parameter(p) for name, p in source._parameters.items()
         }
         state["_buffers"] = {name: b if b is None else b.clone() for name, b in module._buffers.items()}
         copies[id(module)] = adjust(module, copy)
