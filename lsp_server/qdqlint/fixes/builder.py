@@ -12,6 +12,7 @@ from typing import cast
 
 from qdqlint.fixes.code import ORIGINAL, Code, Definition, Need, UserFunction, split_needs
 from qdqlint.report import Location
+from qdqlint.report.yaml_text import is_yaml
 from qdqlint.source.edits import EditableFile, FileEdit, Import
 from qdqlint.source.imports import add_imports
 from qdqlint.source.ranges import call_at
@@ -63,10 +64,16 @@ class EditBuilder:
         return self.read[path]
 
     def file(self, path: str) -> EditableFile:
+        if not (file := self.any_file(path)).source.is_python:
+            raise NotEditableError(f"{Path(path).name} cannot be read as YAML, or has changed since the run")
+        return file
+
+    def any_file(self, path: str) -> EditableFile:
+        """Also one of YAML."""
         if path not in self._files:
             source = self.source(path)
-            if source is None or source.tree is None:
-                raise NotEditableError(f"{path} cannot be read as Python")
+            if source is None or (source.is_python and source.tree is None):
+                raise NotEditableError(f"{path} cannot be read{'' if is_yaml(path) else ' as Python'}")
             self._files[path] = EditableFile(path, source)
         return self._files[path]
 

@@ -11,7 +11,7 @@ from qdqlint.fixes.dialects.registry import dialect_of
 from qdqlint.fixes.patterns import module_names, patterns_of
 from qdqlint.report import Conversion, Report
 from qdqlint.report.layer import CUSTOM, FLOAT, FUSE_NORM, REDUCE_RANGE
-from qdqlint.report.repairs import REPAIR_NAMES
+from qdqlint.report.repairs import LIBRARY_REPAIRS, REPAIR_NAMES
 from qdqlint.rules.fix_types import Fix, Keys, RenamePattern, SetConfig
 from qdqlint.rules.wording import capitalized, counted, listed
 
@@ -71,6 +71,8 @@ def phrases(fix: SetConfig, conversion: Conversion, most_names: int = 3) -> list
 
 
 def _repair_phrase(keys: Keys, most_names: int = len(REPAIR_NAMES)) -> str:
+    if LIBRARY_REPAIRS.issuperset(keys):
+        return f"round with {listed([REPAIR_NAMES[key] for key in keys])}"
     return f"repair with {listed([REPAIR_NAMES[key] for key in keys], most_names)}"
 
 

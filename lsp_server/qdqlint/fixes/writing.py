@@ -7,6 +7,8 @@ import ast
 from qdqlint.fixes.builder import EditBuilder, NotEditableError, or_paste
 from qdqlint.fixes.callers.isolation import for_this_script
 from qdqlint.fixes.dialects.change import ConfigChange
+from qdqlint.fixes.dialects.data.python_data import python_literal
+from qdqlint.fixes.dialects.data.yaml_data import YamlData
 from qdqlint.fixes.dialects.registry import dialect_of
 from qdqlint.fixes.late_config import move_config
 from qdqlint.fixes.repairing.calls import RepairCalls
@@ -14,6 +16,7 @@ from qdqlint.fixes.repairing.repairs_file import repairs_file
 from qdqlint.fixes.statements import insert_call, move_call
 from qdqlint.fixes.syntax import argument
 from qdqlint.report import Report
+from qdqlint.report.repairs import LIBRARY_REPAIRS
 from qdqlint.rules.fix_types import (
     Fix,
     InsertCall,
@@ -23,9 +26,11 @@ from qdqlint.rules.fix_types import (
     RescaleArgument,
     SetConfig,
 )
-from qdqlint.source.edits import FileEdit, string_literal
+from qdqlint.source.edits import FileEdit
 from qdqlint.source.layout import binds_tightly
+from qdqlint.source.ranges import yaml_scalars
 from qdqlint.source.wrapping import wrapped
+from qdqlint.source.yaml_nodes import scalar
 
 
 def edits_for(
@@ -42,9 +47,10 @@ def edits_for(
     """
     match fix:
         case SetConfig():
-            if fix.layers or fix.everywhere or not fix.repairs:
+            has_our_repairs = not LIBRARY_REPAIRS.issuperset(fix.repairs)
+            if fix.layers or fix.everywhere or not has_our_repairs:
                 _set_config(fix, report, builder, candidates)
-            if fix.repairs:
+            if has_our_repairs:
                 return _with_repairs(RepairCalls(fix, report, builder, inputs, main_module), report, builder)
         case RenamePattern():
             _rename_pattern(fix, builder)
@@ -60,7 +66,9 @@ def edits_for(
 
 
 def _finished(report: Report, builder: EditBuilder) -> list[FileEdit]:
-    return list(map(wrapped, for_this_script(builder.finish(), report, builder)))
+    return [
+        wrapped(x) if x.source.is_python else x for x in for_this_script(builder.finish(), report, builder)
+    ]
 
 
 def _set_config(fix: SetConfig, report: Report, builder: EditBuilder, candidates: str | None) -> None:
@@ -92,7 +100,7 @@ def _rescale_argument(fix: RescaleArgument, builder: EditBuilder) -> None:
 
 def _rename_pattern(fix: RenamePattern, builder: EditBuilder) -> None:
     """The name may stand in the override itself, or once in a list or a dict that a loop goes over."""
-    if not fix.location:
+    if not fix.location or _rename_in_yaml(fix, builder):
         return
     found = builder.call(fix.location)
     file = found[0] if found else builder.file(fix.location.path)
@@ -100,6 +108,19 @@ def _rename_pattern(fix: RenamePattern, builder: EditBuilder) -> None:
     for nodes in (ast.walk(found[1]) if found else (), source.nodes):
         strings = [node for node in nodes if isinstance(node, ast.Constant) and node.value == fix.old]
         if len(strings) == 1 and not isinstance(source.parent(strings[0]), ast.JoinedStr):
-            file.replace(source.span(strings[0]), string_literal(fix.new, source.segment(strings[0])[-1]))
+            file.replace(source.span(strings[0]), python_literal(fix.new, source.segment(strings[0])[-1]))
             return
-    raise NotEditableError("the name is computed, or written in several places", string_literal(fix.new))
+    raise NotEditableError("the name is computed, or written in several places", python_literal(fix.new))
+
+
+def _rename_in_yaml(fix: RenamePattern, builder: EditBuilder) -> bool:
+    """False unless the pattern's own line is one of YAML. It may have been corrected since the run."""
+    where = builder.moved(fix.location)
+    source = where and builder.source(where.path)
+    if not (where and source and any(yaml_scalars(source, where.line, each) for each in (fix.old, fix.new))):
+        return False
+    if not (data := YamlData.at(builder, where)):
+        raise NotEditableError("the YAML around it cannot be read as a whole", scalar(fix.new))
+    for each in data.scalars_on(where.line, fix.old):
+        data.respell(each, fix.new)
+    return True

@@ -12,6 +12,7 @@ from qdqlint.report.repairs import (
     ACTIVATION_RANGES,
     BIASES,
     EQUALIZE,
+    GPTQ,
     REPAIRS,
     ROUNDING,
     SMOOTH,
@@ -21,7 +22,7 @@ from qdqlint.report.repairs import (
 REPAIR_DB = 0.7
 """What repairs have to gain, for their file and for the time that they add to the script."""
 _MATTERS = 0.15
-_OF_WEIGHTS = {EQUALIZE: 0.9, WEIGHT_RANGES: 0.85, ROUNDING: 0.3, BIASES: 0.9}
+_OF_WEIGHTS = {EQUALIZE: 0.9, WEIGHT_RANGES: 0.85, ROUNDING: 0.3, BIASES: 0.9, GPTQ: 0.5}
 _OF_ACTIVATIONS = {SMOOTH: 0.7, ACTIVATION_RANGES: 0.6}
 """The part of that loss which each repair leaves, as a first guess that trials replace."""
 _TIGHT_RANGES_DB = 20.0

@@ -15,6 +15,7 @@ from qdqlint.report.layer import Layer
 from qdqlint.report.location import Location
 from qdqlint.report.lowering import Lowering
 from qdqlint.report.output import Output
+from qdqlint.report.recipe import RecipeStep
 from qdqlint.report.repairs import Repairs
 from qdqlint.report.sample import Sample
 
@@ -69,6 +70,8 @@ class ConfigSource:
     built: Location | None = None
     completed: Location | None = None
     used: Location | None = None
+    steps: tuple[RecipeStep, ...] = ()
+    """Those that quantize, where the config is a recipe."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,8 +9,11 @@ from qdqlint.report.location import Location
 EQUALIZE, SMOOTH = "equalize", "smooth"
 WEIGHT_RANGES, ROUNDING, BIASES = "weight-ranges", "rounding", "biases"
 ACTIVATION_RANGES = "activation-ranges"
-REPAIRS = (EQUALIZE, SMOOTH, ACTIVATION_RANGES, WEIGHT_RANGES, ROUNDING, BIASES)
+GPTQ = "gptq"
+REPAIRS = (EQUALIZE, SMOOTH, ACTIVATION_RANGES, WEIGHT_RANGES, ROUNDING, BIASES, GPTQ)
 """The keys, in the order in which repairs are applied."""
+LIBRARY_REPAIRS = frozenset({GPTQ})
+"""Those that the user's library makes itself, so that its dialect writes them into the config."""
 REPAIR_NAMES = {
     EQUALIZE: "equalization",
     SMOOTH: "smoothing",
@@ -18,6 +21,7 @@ REPAIR_NAMES = {
     ROUNDING: "error-compensating rounding",
     BIASES: "bias correction",
     ACTIVATION_RANGES: "tuned activation ranges",
+    GPTQ: "GPTQ",
 }
 
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 from qdqlint.report.messages import Request
 from qdqlint.report.temp_folders import is_in_memory, temp_folders
+from qdqlint.report.yaml_text import is_yaml
 
 SCRATCH_PREFIX = "qdqlint-run-"
 
@@ -21,7 +22,8 @@ def with_scratch(request: Request) -> Iterator[Request]:
 
     Ranks use their starter's, so that one reads what another has saved.
     """
-    if not request.is_protected or request.is_rank:
+    has_edited_files = any(map(is_yaml, request.edited_sources))
+    if not (request.is_protected or has_edited_files) or request.is_rank:
         yield request
         return
     on_disk = (each for each in temp_folders() if not is_in_memory(each) and os.access(each, os.W_OK))

@@ -13,6 +13,7 @@ from qdqlint.server.buffer import Buffer
 from qdqlint.server.uris import FolderUris, path_of
 from qdqlint.session.disk import on_disk
 from qdqlint.source.text import Position, Source, Span
+from qdqlint.source.yaml_source import new_source
 
 _BOM = "\ufeff"
 
@@ -54,7 +55,7 @@ class Documents:
 
     def _update(self, uri: str, text: str, version: int) -> None:
         if path := path_of(uri):
-            source = Source(text.removeprefix(_BOM))
+            source = new_source(path, text.removeprefix(_BOM))
             if text.startswith(_BOM):
                 self._after_a_bom.add(source)
             others = (each for each in self._open.get(path, ()) if each.uri != uri)

@@ -8,7 +8,8 @@ from collections.abc import Callable
 
 from qdqlint.report import Report
 from qdqlint.source.files import read_source
-from qdqlint.source.text import Source, parsed
+from qdqlint.source.text import Source
+from qdqlint.source.yaml_source import source_of
 
 Texts = Callable[[str], Source | None]
 """The current text of a file: the editor's where it is open, else the disk's."""
@@ -16,7 +17,7 @@ Texts = Callable[[str], Source | None]
 
 def on_disk(path: str) -> Source | None:
     text = read_source(path) if os.path.isfile(path) else None  # Reading a pipe would never end.
-    return None if text is None else parsed(text)
+    return None if text is None else source_of(path, text)
 
 
 def with_failing_source(report: Report) -> Report:

@@ -16,7 +16,7 @@ from qdqlint.session.freshness.project_fingerprint import ProjectFingerprint, is
 from qdqlint.session.search_record import SearchRecord
 from qdqlint.source.anchors import anchors
 from qdqlint.source.entry_points import conversion_lines
-from qdqlint.source.text import parsed
+from qdqlint.source.yaml_source import source_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +48,7 @@ class Record:
     def changed_text(self, texts: Texts) -> str | None:
         for path, text in self.report.sources.items():
             now = texts(path)
-            if now is None or not anchors(parsed(text), now).same_meaning:
+            if now is None or not anchors(source_of(path, text), now).same_meaning:
                 return f"{os.path.basename(path)} changed"
         return None
 
@@ -86,6 +86,6 @@ class Record:
         if self.until not in ("end", "milestone") or self.report.failure:
             return False
         return (self.conditions.program, self.conditions.measuring) == (now.program, now.measuring) and all(
-            len(conversion_lines(parsed(text))) == len(conversion_lines(on_disk(path)))
+            len(conversion_lines(source_of(path, text))) == len(conversion_lines(on_disk(path)))
             for path, text in self.report.sources.items()
         )

@@ -12,6 +12,7 @@ from itertools import accumulate
 
 from qdqlint.source import layout
 from qdqlint.source.text import Position, Source, Span, parsed
+from qdqlint.source.yaml_source import source_of
 
 _INDENT = "    "
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
@@ -38,7 +39,7 @@ class FileEdit:
 
     @property
     def source(self) -> Source:
-        return parsed(self.before)
+        return source_of(self.path, self.before)
 
     @property
     def after(self) -> str:
@@ -78,18 +79,19 @@ def string_literal(text: str, quote: str = '"') -> str:
 
 
 class EditableFile:
-    """A file that parses, with the edits that have been made to it so far.
+    """A file that parses, with the edits that have been made to it so far. One of YAML takes only `add_edit`.
 
     Code is given with `\\n` and four spaces, and is written with the file's own line ends and indentation.
     """
 
     def __init__(self, path: str, source: Source) -> None:
-        assert source.tree
+        assert source.tree or not source.is_python
         self.path = path
         self.source = source
         self.quote = source.quote
         self._edits: list[TextEdit] = []
-        firsts = (first for node in source.tree.body for first in getattr(node, "body", [])[:1])
+        body = source.tree.body if source.tree else []
+        firsts = (first for node in body for first in getattr(node, "body", [])[:1])
         self.unit = next(filter(None, (self._indent(node.lineno) for node in firsts)), _INDENT)
 
     def _indent(self, line: int) -> str:
@@ -137,6 +139,10 @@ class EditableFile:
 
     def insert(self, position: Position, code: str) -> None:
         self._write(Span(position, position), code, position.line)
+
+    def append(self, span: Span, code: str) -> None:
+        """Further lines are indented like the span's first."""
+        self._write(Span(span.end, span.end), code, span.start.line)
 
     def surround(self, node: ast.expr, before: str, after: str) -> None:
         span = self.source.span(node)

@@ -6,7 +6,8 @@ import ast
 from collections.abc import Collection
 
 from qdqlint.report import Location
-from qdqlint.source.text import Source, Span
+from qdqlint.report.yaml_text import scalar_pattern
+from qdqlint.source.text import Position, Source, Span
 
 
 def callee(call: ast.Call) -> str:
@@ -30,8 +31,20 @@ def span_of(source: Source, location: Location, quoted: str | None = None) -> Sp
         if node and node.lineno == location.line:
             own = source.span(node)
             span = own if own.end.line == location.line else Span(own.start, span.end)
+        if quoted and not isinstance(node, ast.Constant):
+            span = next(iter(yaml_scalars(source, location.line, quoted)), span)
         source.underlines[location, quoted] = span
     return span
+
+
+def yaml_scalars(source: Source, line: int, value: str) -> list[Span]:
+    """Where a line spells a value, with its quotes: in a YAML file, or in a string that holds a config."""
+    matches = scalar_pattern(value).finditer(source.line(line))
+    found = [Span(Position(line, each.start()), Position(line, each.end())) for each in matches]
+    if not (found and source.is_python):
+        return found
+    strings = [source.span(each) for each in source.strings_on(line) if ":" in source.segment(each)]
+    return [span for span in found if any(x.start < span.start and span.end < x.end for x in strings)]
 
 
 def _node_to_underline(source: Source, location: Location, quoted: str | None) -> ast.expr | ast.stmt | None:

@@ -44,6 +44,8 @@ class Span:
 class Source:
     """One text of a Python file. Its syntax tree and comments are worked out when first asked for."""
 
+    is_python = True
+
     def __init__(self, text: str) -> None:
         self.text = text
         self.lines = (text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text).split("\n")
@@ -202,11 +204,26 @@ class Source:
         comment = self.comment(number).rstrip()
         return Position(number, len(line.removesuffix(comment).rstrip() if comment.startswith("#") else line))
 
+    def is_inside_a_string(self, line: int) -> bool:
+        return any(each.lineno < line < (each.end_lineno or 0) for each in self.strings_on(line))
+
+    def strings_on(self, line: int) -> list[ast.Constant | ast.JoinedStr]:
+        """The literals that have a part of their text there."""
+        return [each for each in self._strings if each.lineno <= line <= (each.end_lineno or 0)]
+
+    @cached_property
+    def _strings(self) -> list[ast.Constant | ast.JoinedStr]:
+        literals = (node for node in self.nodes if isinstance(node, ast.Constant | ast.JoinedStr))
+        whole = (node for node in literals if not isinstance(self.parent(node), ast.JoinedStr))
+        return [node for node in whole if isinstance(node, ast.JoinedStr) or type(node.value) is str]
+
     def ignores(self, line: int, code: str) -> bool:
         """Whether the line has `# qdqlint: ignore[code, ...]`, or `# qdqlint: ignore` for every code."""
         if "qdqlint" not in self.line(line):
             return False
-        match = _IGNORE.search(self._comments.get(line, ""))
+        # A config in a string has comments of its own.
+        comment = self._comments.get(line) or self.line(line) * self.is_inside_a_string(line)
+        match = _IGNORE.search(comment)
         return match is not None and (match[1] is None or code in map(str.strip, match[1].split(",")))
 
 

@@ -24,7 +24,7 @@ def for_this_script(edits: Sequence[FileEdit], report: Report, builder: EditBuil
     """`edits` as they are, unless another script would get their effect too."""
     isolation = _Isolation(edits, report, builder)
     for edit in edits:
-        if edit.path != report.script:
+        if edit.path != report.script and edit.source.is_python:
             isolation.add_branches(edit)
     return isolation.finish()
 

@@ -36,6 +36,10 @@ class OtherScripts:
         self._script = report.script
         self._modules = {path: text for path, text in report.sources.items() if path != report.script}
 
+    def naming(self, *words: str) -> str | None:
+        """The name of a file that did not run, and that has all these words."""
+        return next((Path(x).name for x, text in self.outside.items() if all(map(text.count, words))), None)
+
     def user_of(self, path: str, statement: ast.AST) -> str | None:
         """The name of a file that gets what this top-level statement of `path` defines or changes."""
         if path not in self._modules:

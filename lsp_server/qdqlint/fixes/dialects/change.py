@@ -12,6 +12,7 @@ from qdqlint.fixes.code import Code, UserFunction
 from qdqlint.fixes.syntax import scope_of
 from qdqlint.report import Layer, Override, Report
 from qdqlint.report.layer import CUSTOM, REDUCE_RANGE
+from qdqlint.report.repairs import LIBRARY_REPAIRS
 from qdqlint.rules.fix_types import SetConfig
 from qdqlint.source.edits import EditableFile, string_literal
 
@@ -31,6 +32,8 @@ class ConfigChange:
         """The layers that change, each with the keys of its candidates."""
         self.everywhere = fix.everywhere
         """The keys of the candidates for the global config."""
+        self.repairs = LIBRARY_REPAIRS.intersection(fix.repairs)
+        """Those that the library is to make itself."""
         self._candidates = candidates or ""
         if any(REDUCE_RANGE in keys for _, keys in self.swaps) and self._has_a_global_config:
             # A kernel saturates by the range of its input, which the layers before it choose.

@@ -19,7 +19,8 @@ from qdqlint.rules.summary import by_impact, headline
 from qdqlint.rules.wording import listed
 from qdqlint.session.diagnostics.outline import Outline
 from qdqlint.settings import Settings
-from qdqlint.source.text import Source, Span, parsed
+from qdqlint.source.text import Source, Span
+from qdqlint.source.yaml_source import source_of
 
 K = TypeVar("K")
 T = TypeVar("T")
@@ -101,7 +102,7 @@ class Diagnosis:
     @cached_property
     def sources(self) -> dict[str, Source]:
         """The texts that ran."""
-        return {path: parsed(text) for path, text in self.report.sources.items()}
+        return {path: source_of(path, text) for path, text in self.report.sources.items()}
 
     @cached_property
     def estimators(self) -> list[Estimator]:

@@ -21,7 +21,7 @@ from qdqlint.session.fixing.trials import TrialRunner
 from qdqlint.session.session import Session
 from qdqlint.session.workers import RunCallbacks
 from qdqlint.session.workers.time_left import Countdown
-from qdqlint.source.text import parsed
+from qdqlint.source.yaml_source import source_of
 
 _MOST_REASONS = 5
 
@@ -54,7 +54,7 @@ class EditTrials:
 
     def texts_with(self, fix: SetConfig) -> dict[str, str]:
         settings = self._session.settings
-        texts = self.original | {path: parsed(text) for path, text in self.edited.items()}
+        texts = self.original | {path: source_of(path, text) for path, text in self.edited.items()}
         view = DiagnosisView(Diagnosis(self.report, settings), lambda x: texts.get(x) or on_disk(x))
         builder, module = EditBuilder(view.source, view.move), self._session.target.module
         edits = edits_for(fix, self.report, builder, settings.candidates, settings.inputs, module)

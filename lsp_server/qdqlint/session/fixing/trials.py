@@ -18,6 +18,7 @@ from qdqlint.session.workers import RunCallbacks
 from qdqlint.settings import Settings
 from qdqlint.source.anchors import anchors
 from qdqlint.source.text import parsed
+from qdqlint.source.yaml_source import source_of
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ def _trial(edited: dict[str, str], baseline: Report, report: Report, control: Re
 
 
 def _key(edited: dict[str, str], settings: Settings) -> str:
-    edits = sorted((path, parsed(text).meaning) for path, text in edited.items())
+    edits = sorted((path, source_of(path, text).meaning) for path, text in edited.items())
     return digest(repr((edits, settings.allow_writes)))
 
 
@@ -106,6 +107,8 @@ def _changed_source(earlier: Report, trial: Report, edited: dict[str, str]) -> s
     """Such a trial is not kept: an undo would make the results fresh again, and it with them."""
     for path, text in trial.sources.items():
         before = earlier.sources.get(path, text)
-        if path not in edited and text != before and parsed(text).meaning != parsed(before).meaning:
+        if path in edited or text == before:
+            continue
+        if source_of(path, text).meaning != source_of(path, before).meaning:
             return path
     return None

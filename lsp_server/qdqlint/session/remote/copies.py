@@ -12,7 +12,7 @@ from qdqlint.session.remote.launcher import launcher_of
 from qdqlint.session.remote.paths import PathTranslation
 from qdqlint.settings import Settings
 from qdqlint.source.files import read_source, write_atomically
-from qdqlint.source.text import parsed
+from qdqlint.source.yaml_source import source_of
 
 log = logging.getLogger(__name__)
 
@@ -40,5 +40,6 @@ def differing(report: Report) -> list[str]:
     return [
         path
         for path, text in report.sources.items()
-        if (here := read_source(path)) is not None and parsed(here).meaning != parsed(text).meaning
+        if (here := read_source(path)) is not None
+        and source_of(path, here).meaning != source_of(path, text).meaning
     ]

@@ -31,6 +31,8 @@ def with_options(
     conversion: Conversion, captured: CapturedConversion, compared: Sequence[StoredBatch]
 ) -> Repairs:
     """Adds to `conversion.repairs`. `compared` are the batches of the headline, in the script's order."""
+    if (own := captured.description.repairs).possible or own.limit:  # The library's are preferred to ours.
+        return replace(conversion.repairs, possible=own.possible, limit=own.limit)
     if not (repairable := captured.repairable) or captured.fake_quantized:
         return conversion.repairs
     possible = set(_of_use(conversion, repairable)).intersection(repairable.keys)

@@ -14,9 +14,11 @@ from qdqlint.report.library_caches import library_caches
 from qdqlint.report.messages import RunMetadata, Writes
 from qdqlint.report.stamps import digest, file_stamp, is_within, link_stamp, presence_stamp, settled_stamp
 from qdqlint.worker.capture import descriptors
+from qdqlint.worker.capture.config_files import ConfigFiles
 from qdqlint.worker.capture.file_hooks import file_hooks_off
 from qdqlint.worker.capture.listening import listener
 from qdqlint.worker.capture.native_io import Intent
+from qdqlint.worker.capture.run_state import state
 
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/etc/", "/dev/")
 _MOST_TESTS = 200
@@ -78,6 +80,7 @@ class Dependencies:
         if not (path := self._path(name)):
             return
         with file_hooks_off():
+            state().part(ConfigFiles).opened(path, intent)
             if intent == "read":
                 self._read(path)
                 return

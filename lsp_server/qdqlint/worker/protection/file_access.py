@@ -13,6 +13,7 @@ from qdqlint.report import Failure
 from qdqlint.report.library_caches import compile_caches, library_caches
 from qdqlint.report.messages import Allowlist, Request, RunMetadata
 from qdqlint.report.stamps import is_within
+from qdqlint.report.yaml_text import is_yaml
 from qdqlint.worker.capture import accesses, native_io
 from qdqlint.worker.capture.dependencies import Dependencies
 from qdqlint.worker.capture.file_hooks import file_hooks_off
@@ -38,6 +39,7 @@ class FileAccess:
             assert request.scratch
             self._overlay, is_refused = _protect(project, request.scratch)
             self._allowlist = None if is_refused else request.precedent
+        self._view = _with_edited_files(self._overlay, request)
         self._makes_allowlist = not (request.is_protected or kernel.can_refuse(project))
         check_program = partial(allowlist.check_program, self._allowlist)
         self._dependencies = Dependencies(project, request.scratch, check_program)
@@ -49,9 +51,10 @@ class FileAccess:
 
         # In this order, so that the record has the names that the script used.
         redirect = None
-        if self._overlay:
-            redirect = Redirect(self._overlay, self._dependencies.opened)
+        if self._view:
+            redirect = Redirect(self._view, self._dependencies.opened)
             redirect.install()
+        if self._overlay:
             sys.addaudithook(partial(refusals.refuse_write, self._overlay))
         accesses.watch(self._dependencies)
         native_io.open_through(open_natively)
@@ -77,6 +80,18 @@ class FileAccess:
         if self._makes_allowlist:
             return dataclasses.replace(metadata, precedent=allowlist.allowlist_of(sources, self.programs))
         return metadata
+
+
+def _with_edited_files(overlay: Overlay | None, request: Request) -> Overlay | None:
+    """Edited code is compiled from memory, but a library opens a config file itself."""
+    edited = {os.path.realpath(path): text for path, text in request.edited_sources.items() if is_yaml(path)}
+    if edited and not overlay:
+        assert request.scratch
+        overlay = Overlay(request.scratch, exempt=None)
+    for path, text in edited.items():
+        assert overlay
+        overlay.lay_over(path, text.encode())
+    return overlay
 
 
 def _protect(project: str, scratch: str) -> tuple[Overlay, bool]:

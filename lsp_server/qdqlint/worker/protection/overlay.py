@@ -35,8 +35,8 @@ class Overlay:
     Its own calls of `os` and `shutil` must not be redirected: call it under `file_hooks_off`.
     """
 
-    def __init__(self, folder: str, exempt: Sequence[str]) -> None:
-        """What lies in the `exempt` folders is written where it is."""
+    def __init__(self, folder: str, exempt: Sequence[str] | None) -> None:
+        """What lies in the `exempt` folders is written where it is. With None, everything is."""
         self.folder = folder
         self._changed = os.path.join(folder, "changed")
         self._deleted = os.path.join(folder, "deleted")
@@ -48,6 +48,8 @@ class Overlay:
         return not os.path.lexists(self._changed)
 
     def is_exempt(self, path: str) -> bool:
+        if self._exempt is None:
+            return True
         if path.startswith("\\\\.\\") or any(is_within(path, folder) for folder in self._exempt):
             return True
         try:
@@ -115,6 +117,14 @@ class Overlay:
             else:
                 os.close(os.open(copy, os.O_WRONLY | os.O_CREAT, stat.S_IMODE(mode)))
         return copy
+
+    def lay_over(self, path: str, data: bytes) -> None:
+        """The run reads this in place of the file, even in an exempt folder."""
+        copy = self._copy_of(path)
+        os.makedirs(os.path.dirname(copy), exist_ok=True)
+        with open(own := f"{copy}.{os.getpid()}", "wb") as file:  # Another rank may be reading it.
+            file.write(data)
+        os.replace(own, copy)
 
     def remove(self, entry: Entry) -> None:
         """A file, or a folder with all that it holds."""

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from qdqlint.report import Failure, Report
 from qdqlint.report.messages import Progress, Request, Results
 from qdqlint.worker.capture import gaps, patching
+from qdqlint.worker.capture.config_files import ConfigFiles
+from qdqlint.worker.capture.run_state import state
 from qdqlint.worker.capture.script import UserScript
 from qdqlint.worker.process import preload
 from qdqlint.worker.process.channel import Channel
@@ -48,7 +50,8 @@ class Publisher:
         self.import_setup.check_path()
         failure = self.import_setup.failure or self.guard.failure
         is_partial = not final or self.request.until != "end"
-        report = Report(self.script.path, failure=failure, sources=self.script.sources, is_partial=is_partial)
+        sources = self.script.sources | state().part(ConfigFiles).sources
+        report = Report(self.script.path, failure=failure, sources=sources, is_partial=is_partial)
         report = self.results.added_to(report, together)
         metadata = dataclasses.replace(
             self.files.metadata(list(self.script.sources.values())),

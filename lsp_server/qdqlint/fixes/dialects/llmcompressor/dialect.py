@@ -1,0 +1,142 @@
+"""Writes a change into the modifiers of a recipe, whether they are objects or YAML."""
+
+from __future__ import annotations
+
+import ast
+from collections import Counter
+from pathlib import Path
+
+from qdqlint.fixes.builder import NotEditableError, or_paste
+from qdqlint.fixes.callers.others import OtherScripts
+from qdqlint.fixes.code import Code
+from qdqlint.fixes.dialects.change import ConfigChange
+from qdqlint.fixes.dialects.data.differences import Table
+from qdqlint.fixes.dialects.data.python_data import PythonData, python_literal
+from qdqlint.fixes.dialects.data.yaml_data import YamlData
+from qdqlint.fixes.dialects.llmcompressor.groups import Groups, Scheme
+from qdqlint.fixes.patterns import module_names
+from qdqlint.fixes.syntax import is_call_of
+from qdqlint.report import Conversion, Layer, Location
+from qdqlint.report.layer import FLOAT
+from qdqlint.report.recipe import RecipeStep
+from qdqlint.report.repairs import GPTQ
+from qdqlint.report.yaml_text import is_yaml
+from qdqlint.source.edits import EditableFile
+from qdqlint.source.ranges import callee
+
+_PLAIN, _GPTQ = "QuantizationModifier", "GPTQModifier"
+_HOME = "llmcompressor.modifiers.quantization"
+_CLASSES = ("QuantizationScheme", "QuantizationArgs")
+_FORMS = ("scheme", "config_groups")
+
+
+def is_whole_config(key: str, conversion: Conversion) -> bool:
+    return True
+
+
+def write(change: ConfigChange) -> None:
+    steps = {step.location: step for step in change.config.steps}
+    if not steps:
+        raise NotEditableError("its recipe has no modifier that qdqlint saw")
+    layers: dict[Location | None, list[Layer]] = {location: [] for location in steps}
+    for layer in change.conversion.layers:
+        override = change.override_of(layer)
+        layers[override.used if override and override.used in steps else [*steps][-1]].append(layer)
+    names = module_names(change.conversion)
+    for location, step in steps.items():
+        groups = Groups(step, layers[location], names)
+        old = groups.arguments()
+        _assign(change, groups, layers[location])
+        is_plain = step.kind == _PLAIN and any(
+            x.weight_qparams and x.op == "linear" for x in layers[location]
+        )
+        kind = _GPTQ if is_plain and GPTQ in change.repairs else step.kind
+        if (new := groups.arguments()) != old or kind != step.kind:
+            _write_step(change, step, kind, old, new)
+
+
+def _assign(change: ConfigChange, groups: Groups, layers: list[Layer]) -> None:
+    wanted: dict[str, Scheme | None] = {}
+    for key in change.everywhere[-1:]:
+        followers = [
+            x for x in layers if x.quantized and getattr(change.override_of(x), "scope", "") == "global"
+        ]
+        placed = [(layer, group) for layer in followers if (group := groups.group_of(layer))]
+        # A layer whose shape does not suit the new default keeps what it has.
+        wanted |= {x.module: _scheme(x, key) if x.candidate(key) else group.scheme for x, group in placed}
+        for group in {id(group): group for _, group in placed}.values():
+            candidates = (layer.candidate(key) for layer, each in placed if each is group)
+            for spelling, _ in Counter(x.spelling for x in candidates if x and x.spelling).most_common(1):
+                group.scheme = Scheme.of(spelling)
+    own = {layer.fqn for layer in layers}
+    swaps = (
+        (layer, FLOAT if FLOAT in keys else keys[-1]) for layer, keys in change.swaps if layer.fqn in own
+    )
+    groups.assign(wanted | {layer.module: _scheme(layer, key) for layer, key in swaps})
+
+
+def _scheme(layer: Layer, key: str) -> Scheme | None:
+    if key == FLOAT:
+        return None
+    if not ((candidate := layer.candidate(key)) and candidate.spelling):
+        raise NotEditableError(f"llm-compressor has no {key} scheme for {layer.fqn}")
+    return Scheme.of(candidate.spelling)
+
+
+def _write_step(change: ConfigChange, step: RecipeStep, kind: str, old: Table, new: Table) -> None:
+    arguments = ", ".join(f"{name}={python_literal(value)}" for name, value in new.items())
+    if any(old.get(each) != new.get(each) for each in _FORMS):
+        old = dict.fromkeys(_FORMS) | dict(old)  # They exclude each other, and a fix may have left either.
+    with or_paste(lambda: Code(f"{kind}({arguments})")):
+        if not (location := change.builder.moved(step.location)):
+            raise NotEditableError(f"the line of {step.kind} is gone")
+        if not _write_yaml(change, location, step, kind, old, new):
+            _write_call(change, step, kind, old, new)
+
+
+def _write_yaml(
+    change: ConfigChange, location: Location, step: RecipeStep, kind: str, old: Table, new: Table
+) -> bool:
+    """False if the modifier is not written in YAML that can be read."""
+    data = None if location.call_end else YamlData.at(change.builder, location)
+    found = data and (data.scalars_on(location.line, step.kind) or data.scalars_on(location.line, kind))
+    if not (data and found):
+        return False
+    name = Path(location.path).name
+    if is_yaml(name) and (other := OtherScripts(change.report).naming(name, "oneshot")):
+        raise NotEditableError(f"{other} uses {name} too")
+    siblings = {key.value: value for key, value in data.parent_of(found[0]).entries}
+    if found[0].value != kind:
+        if kind in siblings:
+            raise NotEditableError(f"its group of modifiers has a {kind} already")
+        data.respell(found[0], kind)
+    if old != new:
+        data.update(siblings[found[0].value], old, new)
+    return True
+
+
+def _write_call(change: ConfigChange, step: RecipeStep, kind: str, old: Table, new: Table) -> None:
+    found = change.builder.call(step.location, [step.kind, "AWQModifier"])
+    # The older `AWQModifier` is a function, which passes these arguments on to a modifier.
+    makers = (step.kind, kind, *["AWQModifier"] * (kind == step.kind))
+    if not (found and any(is_call_of(found[0].source, found[1], each) for each in makers)):
+        raise NotEditableError(f"its {step.kind} is not written out in your code")
+    file, call = found
+    if change.is_exported(file, call):
+        raise NotEditableError("other scripts import this recipe")
+    if kind != step.kind and callee(call) != kind:
+        _change_class(change, file, call, kind)
+    PythonData(change, file, _CLASSES).update(call, old, new)
+
+
+def _change_class(change: ConfigChange, file: EditableFile, call: ast.Call, kind: str) -> None:
+    """An import that would be left unused takes the new name."""
+    source, name = file.source, callee(call)
+    uses = [node for node in source.nodes if isinstance(node, ast.Name) and node.id == name]
+    imports = (x for x in source.nodes if isinstance(x, ast.ImportFrom) and x.module == _HOME)
+    aliases = [alias for each in imports for alias in each.names if (alias.asname or alias.name) == name]
+    if uses == [call.func] and len(aliases) == 1 and kind not in source.top_level_names:
+        file.replace(source.span(aliases[0]), kind)
+        file.replace(source.span(call.func), kind)
+    else:
+        change.builder.wrap(file, call.func, Code.imported(_HOME, kind))
