@@ -86,7 +86,7 @@ def details(outcome: Outcome, goal: Goal, runs: Sequence[Conversion]) -> Iterato
 def _certainty(result: Conversion, goal: Goal, runs: Sequence[Conversion]) -> Iterator[str]:
     verdict = verdict_of(result)
     if not verdict:
-        yield "The script has one batch, so the plan was judged on the inputs that it was chosen on."
+        yield f"{_why_none_is_held_back(result)}, so the plan was judged on the inputs that it was chosen on."
     else:
         figures: list[tuple[str, Interval | None, Callable[[float], str], float | None]] = [
             ("KL ", verdict.kl_divergence, number, goal.kl),
@@ -138,13 +138,20 @@ def _float(outcome: Outcome, start: Conversion) -> str:
     return f"Left in float: {'; '.join(parts) or 'no layer'}."
 
 
+def _why_none_is_held_back(result: Conversion) -> str:
+    if result.samples and all(each.is_fitted for each in result.samples):
+        return "The repairs were fitted to every input"
+    return "The script has one batch" if result.inputs.batches == 1 else "No input could be held back"
+
+
 def repairs(best: Outcome, outcomes: Sequence[Outcome], goal: Goal) -> Iterator[str]:
     """What the repairs gained and cost, or why there are none."""
     start, result = outcomes[0].conversion, best.conversion
     if best.fix.repairs:
         formats = replace(best.fix, repairs=())
         plain = next((each.conversion for each in outcomes if each.fix == formats), None)
-        yield f"The repairs add {result.repairs.applied_s or 0:.1f} s to the script."
+        if (applied_s := result.repairs.applied_s) is not None:
+            yield f"The repairs add {applied_s:.1f} s to the script."
         if plain and plain is not start and (gain := unfitted_change(plain, result)):
             yield f"Beyond the formats, they give {gain} on inputs that they were not fitted to."
     if start.repairs.limit and goal.allows_repairs:

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from qdqlint.report import Conversion, Location
+from qdqlint.report import Layer, Location, Override
 from qdqlint.report.recipe import RecipeGroup, RecipeStep
 from qdqlint.report.repairs import GPTQ, Repairs
+from qdqlint.worker.flows.llmcompressor.candidates import group_of, spelled
 
 _NO_DATASET = "GPTQ needs calibration data; give `oneshot` a `dataset`"
 
 
-def step_of(modifier: Any, location: Location | None, spell: Callable[[Any], str]) -> RecipeStep:
-    """`spell` writes a `QuantizationScheme` as a candidate does."""
+def step_of(modifier: Any, location: Location | None) -> RecipeStep:
     schemes, given = modifier.resolved_config.config_groups, modifier.scheme
     names = [given] if isinstance(given, str) else list(given or schemes)
     groups = (
-        RecipeGroup(name, tuple(scheme.targets), spell(scheme))
+        RecipeGroup(name, tuple(scheme.targets), spelled(group_of(scheme)))
         for name, scheme in zip(names, schemes.values(), strict=True)
     )
     return RecipeStep(
@@ -29,10 +29,12 @@ def step_of(modifier: Any, location: Location | None, spell: Callable[[Any], str
     )
 
 
-def own_repairs(conversion: Conversion, steps: Sequence[RecipeStep], has_dataset: bool) -> Repairs:
+def own_repairs(
+    layers: Sequence[Layer], overrides: Sequence[Override], steps: Sequence[RecipeStep], has_dataset: bool
+) -> Repairs:
     """GPTQ can take the place of a modifier that rounds each weight to the nearest value."""
     plain = {step.location for step in steps if step.kind == "QuantizationModifier"}
-    taken = {name for each in conversion.overrides if each.used in plain for name in each.taken}
-    if not any(x.weight_qparams and x.op != "embedding" and x.fqn in taken for x in conversion.layers):
+    taken = {name for each in overrides if each.used in plain for name in each.taken}
+    if not any(x.weight_qparams and x.op != "embedding" and x.fqn in taken for x in layers):
         return Repairs()
     return Repairs(possible=(GPTQ,)) if has_dataset else Repairs(limit=_NO_DATASET)
