@@ -4,6 +4,9 @@ import gzip
 import subprocess
 import sys
 
+import pytest
+
+from qdqlint.session.workers import Workers
 from tests.worker.scripts import analyze, told
 
 SCRIPT = """
@@ -43,3 +46,34 @@ def test_numbers_graphs_pickles_and_files_are_the_same(project):
     assert len(told(plain.stdout)) == 5
     assert told(project.output) == told(plain.stdout)
     assert watched == take_files() == ("never closed, and written to at exit", b"never closed")
+
+
+@pytest.mark.no_torch
+def test_a_cold_run_frees_the_scripts_cycles_and_flushes_all_files(project):
+    libraries = project.root.parent / "site-packages"
+    libraries.mkdir()
+    for number in range(200):
+        (libraries / f"part{number}.py").touch()
+    imports = [f"import part{number}\n" for number in range(200)]
+    (libraries / "early.py").write_text("log = open('library.txt', 'w')\n" + "".join(imports[:100]))
+    (libraries / "late.py").write_text("".join(imports[100:]))
+    script = """
+        import gc, weakref
+        import early
+
+        def cycle(): pass
+        cycle.itself = cycle
+        alive = weakref.ref(cycle)
+        import late
+        del cycle
+        gc.collect()
+        print("frozen", gc.get_freeze_count() > 1000, "freed", alive() is None)
+        early.log.write("never closed")
+        """
+    project.write("quantize.py", script)
+    project.workers = Workers(warm=False)
+
+    project.analyze(env={"PYTHONPATH": str(libraries)})
+
+    assert "frozen True freed True" in project.output
+    assert (project.root / "library.txt").read_text() == "never closed"

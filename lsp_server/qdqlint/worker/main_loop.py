@@ -89,8 +89,8 @@ def _supervise(request: Request, channel: Channel) -> bool:
             if request.warm:
                 state().part(fork_safety.ThreadPools).after_fork()
             ScriptRun(request, child, recorder, notifier).run()
-        if request.warm:
-            exit_quickly()
+        if not notifier:  # A rank leaves its process group in the libraries' own teardown.
+            exit_quickly(has_imported_libraries=not request.warm)
         return False
     if child.exceeded:
         channel.send(Aborted(recorder.located(child.exceeded)))

@@ -11,24 +11,31 @@ import sys
 import threading
 from os import _exit  # The script gets another one.
 from types import BuiltinFunctionType, FunctionType, ModuleType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from qdqlint.worker.capture.usercode import is_project_file, module_files
 
 _KEPT = (type, ModuleType, FunctionType, BuiltinFunctionType, str, int, float)
 
 
-def exit_quickly() -> NoReturn:
+def exit_quickly(has_imported_libraries: bool) -> NoReturn:
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     _release_user_modules()
-    # The libraries' objects are frozen, so this sees only the files that the run left open.
-    files = [each for each in gc.get_objects() if issubclass(type(each), io.IOBase)]
-    for file in (*files, sys.stdout, sys.stderr):
+    if has_imported_libraries:  # The files that they opened are then the run's too.
+        gc.unfreeze()
+    for file in (*_unfrozen_files(), sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):  # It is closed, was never opened, or is the script's own kind.
             file.flush()
     ctypes.CDLL(None).fflush(None)
     _exit(0)
+
+
+def _unfrozen_files() -> list[Any]:
+    objects = gc.get_objects()
+    kinds = {id(each): each for each in map(type, objects)}  # A metaclass may forbid hashing.
+    wanted = {key for key, kind in kinds.items() if issubclass(kind, io.IOBase)}
+    return [each for each in objects if id(type(each)) in wanted]
 
 
 def _release_user_modules() -> None:

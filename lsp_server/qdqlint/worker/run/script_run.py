@@ -21,6 +21,7 @@ from qdqlint.worker.capture.usercode import user_location
 from qdqlint.worker.process import host, watchdog
 from qdqlint.worker.process.channel import Channel
 from qdqlint.worker.process.crash_recorder import CrashRecorder
+from qdqlint.worker.process.import_freezing import ImportFreezer
 from qdqlint.worker.process.import_setup import ImportSetupWatcher
 from qdqlint.worker.protection.file_access import FileAccess
 from qdqlint.worker.ranks import collectives
@@ -62,6 +63,7 @@ class ScriptRun:
         self._script = UserScript(request, self._before_running, files.explain)
         self._results = results = RunResults(request, self._coordinator)
         self._import_setup = ImportSetupWatcher(request, lambda: not results.analyses)
+        self._import_freezer = ImportFreezer()
         self._publisher = Publisher(request, channel, self._script, self._import_setup, files, guard, results)
         self.progress = self._publisher.progress  # This and the next two are part of the `Listener`.
         self.guarded, self.recording = guard.measuring, guard.recording
@@ -99,6 +101,8 @@ class ScriptRun:
     def _before_running(self, path: str, source: str) -> None:
         self._import_setup.note_files(self._script.sources)
         self._files.check_source(path, source)
+        if not self._request.warm:
+            self._import_freezer.note_source(source)
 
     def _exit(self, status: int) -> NoReturn:
         """Scripts end with `os._exit(0)` to get past a library that hangs on exit."""
