@@ -5,6 +5,6 @@ import sys
 if sys.path[0] == os.getcwd() and sys.path[0] != os.path.dirname(os.path.dirname(__file__)):
     del sys.path[0]
 
-from qdqlint.cli.main import main
+from qdqlint.cli.start import start
 
-sys.exit(main())
+sys.exit(start())

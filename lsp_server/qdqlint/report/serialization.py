@@ -9,7 +9,7 @@ import dataclasses
 import math
 import types
 import typing
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import cache, lru_cache
 from typing import Any, Literal, TypeVar
 
@@ -69,7 +69,7 @@ def _reader(hint: Any) -> _Reader:
     if origin is tuple:
         items = [_reader(argument) for argument in arguments]
         return lambda data: tuple(read(value) for read, value in zip(items, data, strict=True))
-    if origin is dict:
+    if origin in (dict, Mapping):
         entry = _reader(arguments[1])
         return lambda data: {_checked(key, str): entry(value) for key, value in data.items()}
     if origin is Literal:
@@ -84,12 +84,13 @@ def _reader(hint: Any) -> _Reader:
 
 def _class_reader(cls: type) -> _Reader:
     """Thousands of objects have the same keys and types of values, so each such shape is checked once."""
-    hints = typing.get_type_hints(cls)
+    hints_of = cache(lambda: typing.get_type_hints(cls))  # Most reports have no object of most classes.
 
     @lru_cache(maxsize=256)
     def work_for(
         names: tuple[str, ...], kinds: tuple[type, ...]
     ) -> tuple[list[str], list[tuple[str, _Reader]]]:
+        hints = hints_of()
         known = ((name, kind) for name, kind in zip(names, kinds, strict=True) if name in hints)
         nested = [(name, _reader(hints[name])) for name, kind in known if not _is_kept(hints[name], kind)]
         return [name for name in names if name not in hints], nested

@@ -50,7 +50,7 @@ def _joined(packed: dict[str, bytes]) -> bytes:
 
 
 class Cache:
-    """The last record of each script, and an index from each of the user's files to its scripts."""
+    """The last record and plans of each script, and an index from each user file to its scripts."""
 
     def __init__(self, folder: Path | None = None) -> None:
         self.folder = folder or Path(
@@ -73,12 +73,24 @@ class Cache:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             entry = self._entry(target, args)
             self._write(entry, self._packed(record, entry.name))
+            with contextlib.suppress(OSError):
+                entry.with_suffix(".plans").unlink()
             for path in record.report.sources:
                 if not target.module and target.script not in (scripts := self.scripts_using(path)):
                     self._write(self._index(path), _pack([*scripts, target.script]))
             self._evict()
         except OSError as error:
             log.warning("The results could not be cached in %s: %s", self.folder, error.strerror)
+
+    def load_plans(self, target: Target, args: Sequence[str], key: str) -> Any:
+        """What `store_plans` was given with this key, or else None."""
+        data = self._read(self._entry(target, args).with_suffix(".plans"))
+        return data.get(key) if isinstance(data, dict) else None
+
+    def store_plans(self, target: Target, args: Sequence[str], key: str, plans: Any) -> None:
+        """Beside the record, which another process may have renewed by now."""
+        with contextlib.suppress(OSError):  # They are then planned anew each time.
+            self._write(self._entry(target, args).with_suffix(".plans"), _pack({key: plans}))
 
     def scripts_using(self, path: str) -> list[str]:
         scripts = self._read(self._index(path))
@@ -128,7 +140,7 @@ class Cache:
     def _evict(self) -> None:
         entries = []
         for file in self.folder.iterdir():
-            if {".record", ".index"}.isdisjoint(file.suffixes):
+            if {".record", ".plans", ".index"}.isdisjoint(file.suffixes):
                 continue
             with contextlib.suppress(FileNotFoundError):  # Another process may be evicting too.
                 status = file.lstat()

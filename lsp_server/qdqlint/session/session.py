@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from qdqlint.report import Failure, Report
 from qdqlint.report.messages import Request, Results, RunMetadata, Until
@@ -112,6 +113,12 @@ class Session:
 
     def store(self, record: Record, settings: Settings) -> None:
         self._cache.store(self.target, settings.args, record)
+
+    def load_plans(self, key: str) -> Any:
+        return self._cache.load_plans(self.target, self.settings.args, key)
+
+    def store_plans(self, key: str, plans: Any) -> None:
+        self._cache.store_plans(self.target, self.settings.args, key, plans)
 
     def keep_own_streams(self) -> None:
         """Call it when a command answers from the cache."""

@@ -24,7 +24,7 @@ from qdqlint.rules.wording import with_line
 from qdqlint.session.diagnostics.diagnosis import Diagnostic
 from qdqlint.session.diagnostics.view import DiagnosisView
 from qdqlint.session.fixing.offer import ModelOffers, Offer
-from qdqlint.session.fixing.planning import plan_fixes
+from qdqlint.session.fixing.planning import recall_or_plan_fixes
 from qdqlint.session.fixing.trials import TrialRunner
 from qdqlint.session.session import Session
 from qdqlint.session.workers import RunCallbacks
@@ -44,6 +44,8 @@ class OfferCache:
     """With the trial that each was read from."""
     failures: dict[Fix, Failure] = field(default_factory=dict)
     """Why the last trial said nothing about its edit. The session does not store every such trial."""
+    present_bytes: dict[int, int] = field(default_factory=dict)
+    """Of each conversion, which is a sum over all its layers."""
     plans: Future[dict[int, ModelFixes]] | None = None
     """Until it is done, there are no fixes for whole models. If none was begun, the first need plans them."""
 
@@ -138,7 +140,7 @@ class Offers:
     def _plans(self, index: int) -> ModelFixes:
         if not (plans := self._cache.plans):
             plans = Future()
-            plans.set_result(plan_fixes(self._view.diagnosis))
+            plans.set_result(recall_or_plan_fixes(self._session, self._view.diagnosis))
             self._cache.plans = plans
         return plans.result().get(index, ModelFixes()) if plans.done() else ModelFixes()
 
@@ -148,9 +150,13 @@ class Offers:
         larger = ((estimate, self._viable(estimate)) for estimate in fixes.step_up)
         for estimate, offer in larger:
             if offer and offer.edits:
-                present_bytes = self._view.report.conversions[index].weight_bytes
-                return ModelOffers(best, offer, present_bytes + estimate.added_bytes)
+                return ModelOffers(best, offer, self._present_bytes(index) + estimate.added_bytes)
         return ModelOffers(best)
+
+    def _present_bytes(self, index: int) -> int:
+        if index not in (known := self._cache.present_bytes):
+            known[index] = self._view.report.conversions[index].weight_bytes
+        return known[index]
 
     def _most_promising(self, estimates: Sequence[EstimatedEffect]) -> Offer | None:
         """The first that can be written, unless its trial fell well short of what a later one promises."""
@@ -207,6 +213,8 @@ class Offers:
     def with_effect(self, offer: Offer) -> Offer:
         record, effects = self._session.record, self._cache.effects
         has_trials = self.is_current and record and record.trials
+        if not (has_trials or self._cache.failures):  # A fix of many layers takes long to hash.
+            return offer
         trial = self._trials.recall(offer.edited_sources) if offer.edits and has_trials else None
         if failure := trial.unrelated_failure if trial else self._cache.failures.get(offer.fix):
             location = failure.location and self._view.move(failure.location)

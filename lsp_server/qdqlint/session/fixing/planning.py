@@ -10,6 +10,9 @@ from qdqlint.report.layer import FLOAT
 from qdqlint.report.output_state import state_of
 from qdqlint.rules import bad_calibration, calibration_mismatch, model_changed, non_finite
 from qdqlint.session.diagnostics.diagnosis import Diagnosis
+from qdqlint.session.fixing.stored_plans import plans_from_plain, plans_to_plain
+from qdqlint.session.freshness.conditions import own_code_stamp
+from qdqlint.session.session import Session
 
 _MISTAKES = (bad_calibration.CODE, calibration_mismatch.CODE, model_changed.CODE, non_finite.CODE)
 """They have cures of their own, and another config would at best hide them."""
@@ -19,12 +22,25 @@ _MISTAKES = (bad_calibration.CODE, calibration_mismatch.CODE, model_changed.CODE
 def plan_fixes(diagnosis: Diagnosis) -> dict[int, ModelFixes]:
     """By the index of their conversion."""
     report, threshold_db = diagnosis.report, diagnosis.settings.sqnr_threshold_db
+    return {index: model_fixes(report, index, threshold_db) for index in _to_plan(diagnosis)}
+
+
+def recall_or_plan_fixes(session: Session, diagnosis: Diagnosis) -> dict[int, ModelFixes]:
+    """The plans for a session's own results are kept in the cache."""
+    record, indices = session.record, _to_plan(diagnosis)
+    if not (indices and record and record.report is diagnosis.report and record.until != "unfinished"):
+        return plan_fixes(diagnosis)
+    key = repr((record.created_at, indices, diagnosis.settings.sqnr_threshold_db, own_code_stamp()))
+    if (plans := plans_from_plain(session.load_plans(key))) is None:
+        plans = plan_fixes(diagnosis)
+        session.store_plans(key, plans_to_plain(plans))
+    return plans
+
+
+def _to_plan(diagnosis: Diagnosis) -> list[int]:
     mistaken = {each.conversion_index for each in diagnosis.findings if each.code in _MISTAKES}
-    return {
-        index: model_fixes(report, index, threshold_db)
-        for index, conversion in enumerate(report.conversions)
-        if index not in mistaken and _is_estimated(conversion)
-    }
+    conversions = enumerate(diagnosis.report.conversions)
+    return [index for index, each in conversions if index not in mistaken and _is_estimated(each)]
 
 
 def _is_estimated(conversion: Conversion) -> bool:

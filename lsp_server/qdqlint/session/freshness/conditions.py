@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -82,7 +83,19 @@ def packages_stamp(python: str) -> str:
 @cache
 def own_code_stamp() -> str:
     """By content, so that the extension's copy of qdqlint shares results with an installed one."""
-    package, code = Path(qdqlint.__file__).parent, hashlib.sha256()
-    for name in sorted(file.relative_to(package).as_posix() for file in package.rglob("*.py")):
-        code.update(name.encode() + (package / name).read_bytes().replace(b"\r\n", b"\n"))
+    code = hashlib.sha256()
+    for name, path in sorted(_python_files(os.path.dirname(qdqlint.__file__))):
+        with open(path, "rb", buffering=0) as file:
+            text = file.read()
+        code.update(name.encode() + (text.replace(b"\r\n", b"\n") if b"\r" in text else text))
     return code.hexdigest()[:32]
+
+
+def _python_files(folder: str, prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Each one's name within the package, and its path. `Path.rglob` takes several times as long."""
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.name.endswith(".py"):
+                yield prefix + entry.name, entry.path
+            elif entry.name != "__pycache__" and entry.is_dir(follow_symlinks=False):
+                yield from _python_files(entry.path, f"{prefix}{entry.name}/")

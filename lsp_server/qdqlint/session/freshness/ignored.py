@@ -6,7 +6,7 @@ import contextlib
 import fnmatch
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from qdqlint.report.library_caches import library_caches
@@ -44,8 +44,26 @@ _OUR_JSON = re.compile(
 )
 
 
-def _matcher(patterns: Iterable[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(fnmatch.translate, patterns)) or "(?!)", re.IGNORECASE)
+class _Patterns:
+    """Shell patterns in any case. Most are a name, a start or an end, and need no costly regex."""
+
+    def __init__(self, patterns: Sequence[str]) -> None:
+        lowered = {each.lower() for each in patterns}
+        self._names = set(filter(_is_literal, lowered))
+        starts = {each for each in lowered if each.endswith("*") and _is_literal(each[:-1])}
+        ends = {each for each in lowered if each.startswith("*") and _is_literal(each[1:])}
+        self._starts, self._ends = tuple(each[:-1] for each in starts), tuple(each[1:] for each in ends)
+        others = sorted(lowered - self._names - starts - ends)
+        self._others = re.compile("|".join(map(fnmatch.translate, others)) or "(?!)")
+
+    def match(self, text: str) -> bool:
+        text = text.lower()
+        is_plain = text in self._names or text.startswith(self._starts) or text.endswith(self._ends)
+        return is_plain or bool(self._others.match(text))
+
+
+def _is_literal(pattern: str) -> bool:
+    return {"*", "?", "["}.isdisjoint(pattern)
 
 
 class IgnoredChanges:
@@ -57,15 +75,15 @@ class IgnoredChanges:
         paths = [
             each.replace("\\", "/").removeprefix("./").strip("/") for each in patterns if each[:1] != "$"
         ]
-        self._tools = _matcher(_TOOL_FOLDERS.split())
-        self._files = _matcher([*_FILES.split(), *paths])
-        self._variables = _matcher([*_VARIABLES.split(), *(each[1:] for each in patterns if each[:1] == "$")])
+        self._tools = _Patterns(_TOOL_FOLDERS.split())
+        self._files = _Patterns([*_FILES.split(), *paths])
+        self._variables = _Patterns([*_VARIABLES.split(), *(x[1:] for x in patterns if x[:1] == "$")])
         self._caches = {os.path.realpath(cache), *library_caches(os.environ)}
 
     def is_tool_folder(self, path: str, is_folder: bool) -> bool:
         """Version control, a virtual environment or a cache."""
         return is_folder and (
-            bool(self._tools.match(os.path.basename(path)))
+            self._tools.match(os.path.basename(path))
             or path in self._caches
             or any(os.path.exists(os.path.join(path, mark)) for mark in _TOOL_FOLDER_MARKS)
         )
@@ -82,7 +100,7 @@ class IgnoredChanges:
         return self.has_file(path, os.path.isdir(path)) or any(self.has_file(each, True) for each in folders)
 
     def has_variable(self, name: str) -> bool:
-        return bool(self._variables.match(name))
+        return self._variables.match(name)
 
 
 def _is_our_output(path: str) -> bool:
