@@ -22,7 +22,7 @@ from qdqlint.server.scripts import Script
 from qdqlint.session.diagnostics.diagnosis import Diagnosis, Diagnostic
 from qdqlint.session.diagnostics.view import DiagnosisView
 
-_SLICE_S = 0.002
+_SLICE_S = 0.001
 _PAUSE_S = 0.001
 _TYPING_S = 0.05
 _FEW = 20

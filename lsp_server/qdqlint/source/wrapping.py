@@ -7,6 +7,7 @@ import contextlib
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import pairwise
 
 from qdqlint.source.edits import EditableFile, FileEdit, edit_between
@@ -16,6 +17,8 @@ WIDTH = 100
 _WIDEST = 120
 """A longer line of the user's is an accident, such as an address, and not their style."""
 _TOKEN = re.compile(r"""(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|\w+|\S""")
+_QUOTED_NAME = re.compile(r"""(["'])[\w.]+\1""")
+"""No break falls inside one. Without these, the same fix for another layer needs no check of its own."""
 _IMPORT = re.compile(r"(\s*from \S+ import )([^(*]+)")
 
 
@@ -46,11 +49,18 @@ def _means_the_same(before: Source, after: Source, codes: tuple[str, str]) -> bo
 
     Most lines are a statement, an item or a chained call, which spares the parsing of the whole file.
     """
+    is_same = _parse_alike(*(_QUOTED_NAME.sub(r"\1name\1", code) for code in codes))
+    return bool(before.tree) and before.meaning == after.meaning if is_same is None else is_same
+
+
+@lru_cache(maxsize=64)
+def _parse_alike(*codes: str) -> bool | None:
+    """None if they do not parse by themselves."""
     for form in ("{}", "[{}]", "{{{}}}", "(x{})"):
         with contextlib.suppress(SyntaxError):
             old, new = (ast.dump(ast.parse(form.format(code))) for code in codes)
             return old == new
-    return bool(before.tree) and before.meaning == after.meaning
+    return None
 
 
 def _may_be_too_long(edit: FileEdit) -> bool:

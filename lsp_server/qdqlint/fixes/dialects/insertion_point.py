@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from qdqlint.fixes.builder import EditBuilder, NotEditableError
 from qdqlint.fixes.code import ORIGINAL, Code
@@ -110,7 +110,9 @@ class InsertionPoint:
         return [call for call, name in named if module_name in (None, name)]
 
     def is_variable(self, node: ast.expr) -> bool:
-        return self.variable is not None and ast.unparse(node) == ast.unparse(ast.parse(self.variable))
+        if self.variable is None:
+            return False
+        return (node.id if isinstance(node, ast.Name) else ast.unparse(node)) == _normalized(self.variable)
 
     def can_copy(self, file: EditableFile, expression: ast.expr) -> bool:
         """Whether `expression`, from `file`'s file, means the same here."""
@@ -119,6 +121,11 @@ class InsertionPoint:
             return not names
         same_scope = scope_of(file.source, expression) is scope_of(file.source, self.expression)
         return same_scope or names <= file.source.top_level_names.keys()
+
+
+@lru_cache(maxsize=64)
+def _normalized(code: str) -> str:
+    return ast.unparse(ast.parse(code))
 
 
 def receiver(call: ast.expr) -> ast.expr:
