@@ -5,6 +5,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from torchao.quantization.pt2e import HistogramObserver
 
 from benchmarks.brute_force import output_errors
+from qdqlint.worker.compare.measure import Measurement
 from qdqlint.worker.compare.resumable_pass import ResumablePass
 from qdqlint.worker.compare.tensors import Batch
 from tests.compare.flow import int8, measure
@@ -83,3 +84,21 @@ def test_a_resumed_run_is_brute_forces_for_every_layer():
         assert error == pytest.approx(expected.pop((layer.module, layer.op, 0), 0), rel=1e-3), layer.fqn
     assert not expected
     assert 0 < counter.get_total_flops() <= 2 * 32 * 16 * 16, "the last run repeats earlier layers"
+
+
+def test_a_preview_is_near_brute_force_and_changes_no_later_figure():
+    torch.manual_seed(0)
+    x = torch.randn(8, 64, 16)
+    measured = measure(Chain(), [x])
+    plain, previewed, previews = Measurement(measured.models, 1), Measurement(measured.models, 1), []
+    plain.add(Batch((x,)))
+    previewed.add(Batch((x,)), preview=lambda left_s: previews.append(previewed.layers()))
+
+    (rough,) = previews
+    assert rough != previewed.layers() == plain.layers()
+    expected = shares_by_brute_force(measured, [x])
+    assert {each.fqn: each.impact for each in rough if each.fqn in expected} == pytest.approx(
+        expected, abs=0.15
+    )
+    exact_db = [each.alone_sqnr_db for each in measured.run.layers]
+    assert [each.alone_sqnr_db for each in rough] == pytest.approx(exact_db, abs=2)

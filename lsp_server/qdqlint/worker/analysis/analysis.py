@@ -5,40 +5,36 @@ from __future__ import annotations
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from itertools import count as count_from
-from itertools import islice
 from typing import Any
 
-from qdqlint.report import Conversion, Inputs, Layer
+from qdqlint.report import Conversion, Layer
 from qdqlint.report.history import History
 from qdqlint.report.messages import MEASURES, Depth, MeasureSettings
-from qdqlint.report.sample import Sample
 from qdqlint.report.size_limits import MOST_LAYERS
-from qdqlint.worker.analysis.batch_selection import BatchSelection, LazyBatches, own_share
+from qdqlint.worker.analysis.batch_selection import LazyBatches
 from qdqlint.worker.analysis.candidates import CandidateAnalysis
+from qdqlint.worker.analysis.compared_batches import ComparedBatches, by_seed
 from qdqlint.worker.analysis.compute_budget import ComputeBudget
 from qdqlint.worker.analysis.evidence import with_evidence
 from qdqlint.worker.analysis.fitted_inputs import described, fitted_notes
-from qdqlint.worker.analysis.holdout import marked_samples, planning_seeds
 from qdqlint.worker.analysis.inventory import with_inventory
 from qdqlint.worker.analysis.output_cache import OutputCache
-from qdqlint.worker.analysis.random_inputs import are_noise
 from qdqlint.worker.analysis.repair_options import with_options
 from qdqlint.worker.analysis.script_outputs import ScriptOutputs
 from qdqlint.worker.analysis.user_functions import running_setting
-from qdqlint.worker.capture.batches import BatchStore, StoredBatch
+from qdqlint.worker.capture.batches import StoredBatch
 from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.capture.failures import UserCodeError
 from qdqlint.worker.capture.script import load_function
 from qdqlint.worker.compare.measure import Measurement
-from qdqlint.worker.compare.model_pair import ModelPair, PassHook
+from qdqlint.worker.compare.model_pair import ModelPair
 from qdqlint.worker.compare.qat_stage import QatStage
 from qdqlint.worker.compare.rank_group import RankGroup, SingleRank
 from qdqlint.worker.compare.tensors import Batch
 
-_WORTH_EARLY_FIGURES_S = 1.0
+_WORTH_EARLY_FIGURES_S = 0.5
 _OF_THE_CONVERSION = (
     "wiped",
     "float_metric",
@@ -83,7 +79,7 @@ class Analysis:
         self.ranks: RankGroup = SingleRank()
         """Those that made this conversion. They are only known once the script is over on all."""
         self.on_early_figures: Callable[[], None] | None = None
-        """Called when `result` has the first batch's figures, if the others will take a while."""
+        """Called when `result` has the first batch's figures, even rough ones, if more will take a while."""
         self._measuring = measuring
         self._progress = progress
         self._described = dataclasses.replace(
@@ -91,20 +87,11 @@ class Analysis:
         )
         self.result: Conversion = self._described
 
-        self._selection = BatchSelection(captured.calibration, measuring.batches)
+        self._batches = ComparedBatches(captured, measuring)
         count = len(captured.calibration)
         self._calibration_batches = min(count, measuring.batches or count)
-        self._waiting: list[StoredBatch] = []
-        self._added: dict[int, StoredBatch] = {}
-        """The batches that are compared, by seed."""
         self._detailed: list[StoredBatch] = []
-        """Those of them that the layers are measured on."""
-        self._called: list[StoredBatch] | None = None
-        """This rank's share of the script's calls, where those are not just the measured batches."""
-        self._inputs = Inputs("script")
-        self._calibrated: set[int] = set()
-        self._planning: frozenset[int] = frozenset()
-        """Like `_calibrated`, the seeds of such batches on all ranks, once the analysis has finished."""
+        """The batches that the layers are measured on."""
         self._finished = False
         self._is_trial = depth == "output"
         measures = () if self._is_trial else measuring.measures
@@ -119,69 +106,43 @@ class Analysis:
     @property
     def batches(self) -> Sequence[Batch]:
         """Those that this rank has compared."""
-        return LazyBatches(list(self._added.values()))
+        return LazyBatches(list(self._batches.taken.values()))
 
     @property
     def called(self) -> Sequence[StoredBatch]:
         """The batches that the script has given the quantized model."""
-        return self._selection.called if self._inputs.origin == "script" else ()
+        return self._batches.called
 
     @property
     def output_batches(self) -> Sequence[StoredBatch]:
         """Those that this rank compares the output on, once the analysis has finished."""
-        return list(self._added.values()) if self._called is None else self._called
+        return self._batches.of_output
 
     def start(self, waits_for_ranks: bool = False) -> None:
-        if self.captured.given:
-            self._inputs, self._waiting = Inputs("argument"), list(map(StoredBatch.of, self.captured.given))
-        elif self._measuring.inputs:
-            store = BatchStore(most_bytes=math.inf)
-            for batch in self._from_setting(self._measuring.inputs):
-                store.add(batch)
-            self._inputs, self._waiting = Inputs("setting"), store.stored
-        else:
-            self._waiting = list(self._selection.first_half)
+        self._batches.start()
         if waits_for_ranks:
             return
-        if self._inputs.origin == "script":
-            self._add_batches(self._take_waiting(), self._calibration_batches, share=0.5)
+        if self._batches.are_the_scripts:
+            self._add_batches(self._batches.take(), self._calibration_batches, share=0.5)
             self._update()
         else:
             self.finish()
 
-    def _from_setting(self, function: str) -> Iterator[Batch]:
-        with running_setting("inputs"):
-            items = islice(load_function(function)(), self._measuring.batches or None)
-            for index, item in enumerate(items):
-                batch = Batch.of(item).cloned()
-                if not index:  # Inputs that do not fit are no fault of ours.
-                    self.captured.models.run_float(batch, PassHook())
-                yield batch
-
     def wants_inputs(self) -> bool:
-        return not self._finished and self._inputs.origin == "script" and self._selection.has_room
+        return not self._finished and self._batches.are_the_scripts and self._batches.selection.has_room
 
     def offer(self, batch: Batch) -> bool:
-        return self._selection.offer(batch)
+        return self._batches.selection.offer(batch)
 
     def finish(self) -> None:
         if self._finished:
             return
         self._finished = True
         self._agree_on_the_model()
-        if self._inputs.origin == "script":
-            self._waiting += self._selection.second_half()
-            self._inputs = dataclasses.replace(self._inputs, sampled=self._selection.is_a_sample)
-            if not any(self.ranks.gather(bool(self._waiting or self._added))):
-                self._waiting = list(map(StoredBatch.of, self.captured.examples))
-                self._inputs = Inputs("example" if self._waiting else "none")
-        self._waiting = own_share(self._waiting, self.ranks)
-        waiting = self._take_waiting()
-        self._choose_output_batches()
-        self._divide_batches()
+        waiting = self._batches.finish(self.ranks)
         if self.script_outputs:
             self.script_outputs.close()
-        self._add_batches(waiting, planned=sum(self.ranks.gather(len(self._added))))
+        self._add_batches(waiting, planned=sum(self.ranks.gather(len(self._batches.taken))))
         self._merge_ranks()
         self._compare_remaining_outputs()
         if not self._is_trial:
@@ -195,7 +156,7 @@ class Analysis:
 
     def add_repairs(self) -> None:
         """Once the history is concluded, which tells whether the weights are still the conversion's."""
-        notes = fitted_notes(self.result, _by_seed(self.output_batches))
+        notes = fitted_notes(self.result, by_seed(self.output_batches))
         self.result = dataclasses.replace(self.result, notes=(*self.result.notes, *notes))
         if not (self._is_trial or self.result.history.is_loaded):
             repairs = with_options(self.result, self.captured, self.called or self.output_batches)
@@ -206,34 +167,15 @@ class Analysis:
         return self._of_all_batches is not self._measurement
 
     def _compare_remaining_outputs(self) -> None:
-        if any(self.ranks.gather(len(self._detailed) < len(self._added))):
+        if any(self.ranks.gather(len(self._detailed) < len(self._batches.taken))):
             progress = partial(self._progress, "Comparing the outputs")
-            self._of_all_batches = self._outputs.measured(self._added, progress)
+            self._of_all_batches = self._outputs.measured(self._batches.taken, progress)
             self._of_all_batches.merge_ranks(self.ranks)
-
-    def _choose_output_batches(self) -> None:
-        def on_all_ranks(batches: Iterable[StoredBatch]) -> set[bytes]:
-            return set().union(*self.ranks.gather({each.key for each in batches}))
-
-        called, measured = on_all_ranks(self.called), on_all_ranks(self._added.values())
-        if called and called != measured:
-            self._called = own_share(self.called, self.ranks)
-
-    def _divide_batches(self) -> None:
-        own = [_seed_of(each) for each in (*self._added.values(), *self.called) if self._is_calibrated(each)]
-        self._calibrated = set().union(*self.ranks.gather(own))
-        on_noise = any(self.ranks.gather(self._is_on_noise()))
-        measured: set[int] = set().union(*self.ranks.gather(list(self._added)))
-        self._planning = planning_seeds(measured, self._calibrated, on_noise)
-
-    def _is_on_noise(self) -> bool:
-        sample = self._selection.shuffled or list(self._added.values())
-        return bool(self._described.calibration) and are_noise(LazyBatches(sample))
 
     def forget_figures(self, inputs_of: Analysis) -> None:
         """A checkpoint has replaced the weights and the scales that were measured."""
         notes, layers = self._described.notes, tuple(map(_without_scales, self._described.layers))
-        self._called = list(inputs_of.output_batches)
+        self._batches.for_output = list(inputs_of.output_batches)
         self.result = dataclasses.replace(
             self._described,
             layers=layers,
@@ -247,16 +189,16 @@ class Analysis:
         self.result = dataclasses.replace(self.result, history=history, notes=(*self.result.notes, *notes))
 
     def compare_on_calls(self) -> None:
-        if self._called is not None:
+        if self._batches.for_output is not None:
             self.compare_outputs(self.captured.models)
 
     def compare_outputs(self, models: ModelPair) -> None:
         """Takes the output's figures from these models. The layers' stay those of the conversion alone."""
         outputs = self._outputs if models is self.captured.models else OutputCache(models)
-        measurement = outputs.measured(_by_seed(self.output_batches))
+        measurement = outputs.measured(by_seed(self.output_batches))
         measurement.merge_ranks(self.ranks)
         count, new, old = (
-            sum(self.ranks.gather(len(self._called or ()))),
+            sum(self.ranks.gather(len(self._batches.for_output or ()))),
             measurement.output(),
             self.result.output,
         )
@@ -264,22 +206,15 @@ class Analysis:
             kept = {name: getattr(old, name) for name in _OF_THE_CONVERSION}
             history = dataclasses.replace(self.result.history, called_batches=count * bool(self.called))
             earlier = self._of_all_batches.samples() if models is self.captured.models else {}
-            samples = self._marked(earlier | measurement.samples())
+            samples = self._batches.marked(earlier | measurement.samples())
             self.result = dataclasses.replace(
                 self.result, output=dataclasses.replace(new, **kept), history=history, samples=samples
             )
 
     def take_fingerprint_from(self, models: ModelPair) -> None:
         """For where a repair has rescaled the pair's float model, which is inexact in half precision."""
-        fingerprint = OutputCache(models).measured(self._added).fingerprint()
+        fingerprint = OutputCache(models).measured(self._batches.taken).fingerprint()
         self.result = dataclasses.replace(self.result, fingerprint=fingerprint)
-
-    def _marked(self, by_seed: Mapping[int, Sequence[Sample]]) -> tuple[Sample, ...]:
-        fitted = None
-        if repaired := self.captured.repaired:
-            batches = self._added | _by_seed(self.output_batches)
-            fitted = {seed: repaired.fitted_rows(each.load()) for seed, each in batches.items()}
-        return marked_samples(by_seed, self._planning, self._calibrated, fitted)
 
     def _agree_on_the_model(self) -> None:
         names = [layer.fqn for layer in self._described.layers]
@@ -287,83 +222,69 @@ class Analysis:
             self.ranks = SingleRank()
             self._described = dataclasses.replace(self._described, notes=(*self.result.notes, _UNLIKE_MODELS))
 
-    def _take_waiting(self) -> dict[int, StoredBatch]:
-        waiting, self._waiting = _by_seed(self._waiting, taken=self._added), []
-        self._added |= waiting
-        return waiting
-
-    def _add_batches(self, by_seed: dict[int, StoredBatch], planned: int, share: float = 1.0) -> None:
+    def _add_batches(self, new: dict[int, StoredBatch], planned: int, share: float = 1.0) -> None:
         """Measures the layers on as many as this `share` of the budget allows, planning batches first."""
-        if not by_seed:
+        if not new:
             return
         self._progress("Comparing the models", None)
-        seed, first = next(iter(by_seed.items()))
+        seed, first = next(iter(new.items()))
         allowed = share * self._budget.batches(lambda: self._measurement.macs_of_a_pass(first.load(), seed))
-        count = int(min(len(by_seed), allowed - len(self._detailed)))
-        chosen = sorted(by_seed, key=lambda seed: seed not in self._planning)[:count]
-        for index, seed in enumerate(each for each in by_seed if each in chosen):
+        count = int(min(len(new), allowed - len(self._detailed)))
+        chosen = sorted(new, key=lambda seed: seed not in self._batches.planning)[:count]
+        for index, seed in enumerate(each for each in new if each in chosen):
             self._progress("Comparing the models", index / count)
-            selected, started_at = by_seed[seed], time.monotonic()
-            batches = self._calibration_batches if self._is_calibrated(selected) else planned
+            selected, started_at = new[seed], time.monotonic()
+            batches = self._calibration_batches if self._batches.is_calibrated(selected) else planned
             # A batch gets no more probes for being one of few.
             self._measurement.expect(max(batches, self._measuring.batches) if allowed < math.inf else batches)
-            self._outputs.keep(selected, self._measurement.add(selected.load(), seed))
+            show = partial(self._show_early_figures, selected) if self._is_awaited else None
+            self._outputs.keep(selected, self._measurement.add(selected.load(), seed, show))
             self._detailed.append(selected)
-            self._show_early_figures(left_s=(time.monotonic() - started_at) * (count - index - 1))
-        for seed, selected in by_seed.items() if self.captured.fake_quantized else ():
+            if show:
+                show((time.monotonic() - started_at) * (count - index - 1))
+        for seed, selected in new.items() if self.captured.fake_quantized else ():
             self._qat.add(selected.load(), seed)
-        self._count_inputs(self._added.values())
+        self._batches.count_as_inputs(self._batches.taken.values())
 
-    def _show_early_figures(self, left_s: float) -> None:
-        if self.on_early_figures and len(self._detailed) == 1 and left_s > _WORTH_EARLY_FIGURES_S:
-            self._count_inputs(self._detailed)
+    @property
+    def _is_awaited(self) -> bool:
+        return self.on_early_figures is not None and not self._detailed
+
+    def _show_early_figures(self, first: StoredBatch, left_s: float) -> None:
+        if self.on_early_figures and left_s > _WORTH_EARLY_FIGURES_S:
+            self._batches.count_as_inputs([first])
             self._update()
             self.on_early_figures()
-
-    def _count_inputs(self, batches: Collection[StoredBatch]) -> None:
-        calibrated = sum(map(self._is_calibrated, batches))
-        self._inputs = dataclasses.replace(
-            self._inputs, calibrated=calibrated, held_out=len(batches) - calibrated
-        )
-
-    def _is_calibrated(self, batch: StoredBatch) -> bool:
-        return self._inputs.origin == "script" and batch.key in self.captured.calibration.keys
 
     def _merge_ranks(self) -> None:
         self._measurement.merge_ranks(self.ranks)
         self._qat.merge_ranks(self.ranks)
-        by_rank = self.ranks.gather(self._inputs)
-        self._inputs = Inputs(
-            self._inputs.origin,
-            sum(inputs.calibrated for inputs in by_rank),
-            sum(inputs.held_out for inputs in by_rank),
-            any(inputs.sampled for inputs in by_rank),
-        )
+        self._batches.merge_ranks(self.ranks)
 
     def _update(self) -> None:
         calibration = self._described.calibration
         if calibration:
-            calibration = dataclasses.replace(calibration, noise=self._is_on_noise())
+            calibration = dataclasses.replace(calibration, noise=self._batches.is_calibration_noise())
         notes = [*self._described.notes, *self._measurement.notes(), *self._qat.notes()]
         if left_out := [each for each in MEASURES if each not in self._measuring.measures]:
             notes.append(f"The `measures` setting leaves out: {', '.join(left_out)}.")
-        whole, layers = self._of_all_batches, self._measurement.layers(self._planning)
+        whole, layers = self._of_all_batches, self._measurement.layers(self._batches.planning)
         output = whole.output()
         if self._is_bounded and not self._is_trial:
-            measured, batches = len(self._measurement.samples()), self._inputs.batches
+            measured, batches = len(self._measurement.samples()), self._batches.inputs.batches
             notes.append(_FEWER_BATCHES.format(measured, batches))
             layers = tuple(_on_all_batches(each, batches / measured) for each in layers)
             # The layers name the slices that they wipe.
             output = dataclasses.replace(output, wiped=self._measurement.output().wiped)
-        if self._finished and not self._inputs.batches:
+        if self._finished and not self._batches.inputs.batches:
             notes.append(_NO_INPUTS)
         self.result = dataclasses.replace(
             self._described,
             output=self._qat.attach(output),
             layers=layers,
-            samples=self._marked(whole.samples()),
+            samples=self._batches.marked(whole.samples()),
             calibration=calibration,
-            inputs=self._inputs,
+            inputs=self._batches.inputs,
             notes=tuple(notes),
             fingerprint=whole.fingerprint() if self._finished else None,
         )
@@ -383,23 +304,11 @@ class Analysis:
         is_faulty = any(self.ranks.gather(bool(self.result.calibration and self.result.calibration.fault)))
         if is_faulty or self.result.history.is_loaded:
             return
-        if not self._inputs.batches or not self._measurement.takes("local"):
+        if not self._batches.inputs.batches or not self._measurement.takes("local"):
             return
-        measured = self._measurement, self._added, self._planning
+        measured = self._measurement, self._batches.taken, self._batches.planning
         candidates = CandidateAnalysis(self.captured, self._measuring, *measured, self.ranks, self._progress)
         self.result = candidates.added_to(self.result)
-
-
-def _seed_of(batch: StoredBatch) -> int:
-    """A hash of the data, so that neither the order of the batches nor their rank changes a figure."""
-    return int.from_bytes(batch.key[:6], "big")
-
-
-def _by_seed(batches: Iterable[StoredBatch], taken: Collection[int] = ()) -> dict[int, StoredBatch]:
-    found: dict[int, StoredBatch] = {}
-    for batch in batches:
-        found[next(x for x in count_from(_seed_of(batch)) if x not in taken and x not in found)] = batch
-    return found
 
 
 def _on_all_batches(layer: Layer, factor: float) -> Layer:

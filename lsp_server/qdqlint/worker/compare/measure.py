@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Iterable, Sequence
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 from typing import get_args
 
@@ -30,6 +31,11 @@ from qdqlint.worker.compare.tokens import Tokens
 from qdqlint.worker.compare.totals import SummingHook, Totals
 from qdqlint.worker.compare.trace import Noise, float_pass
 
+Preview = Callable[[float], None]
+"""May read rough figures that include the batch in progress. It is told the seconds that this has left."""
+
+_FEW_PROBES = 4
+"""So few are soon over, and may be an exact set, of which none stands for another."""
 _KEPT_OUTPUTS = 1 << 19
 """The values of float outputs that are kept in all, each of which spares an exact run its reference pass."""
 _NO_FLOAT_OUTPUT = "The model has no floating-point output to compare, so impact is not measured."
@@ -100,7 +106,7 @@ class Measurement:
         self._totals.samples[seed] = compared.samples
         self._totals.batches += 1
 
-    def add(self, batch: Batch, seed: int | None = None) -> BatchOutputs:
+    def add(self, batch: Batch, seed: int | None = None, preview: Preview | None = None) -> BatchOutputs:
         """`seed` decides the batch's probes, and must differ from that of every other batch."""
         seed = len(self._seeds) if seed is None else seed
         models, totals = self._models, self._totals
@@ -119,7 +125,8 @@ class Measurement:
         if self.takes("impact"):
             self._keep(reference, seed)
             try:
-                self._add_impact(hook.trace.noises, totals.outputs.comparable(reference), tokens, seed)
+                outputs = totals.outputs.comparable(reference)
+                self._add_impact(hook.trace.noises, outputs, tokens, seed, preview)
             except torch.OutOfMemoryError:
                 self._budget.give_up("impact", "its backward pass ran out of memory")
         return compared
@@ -135,14 +142,33 @@ class Measurement:
             for impact in self._impacts.values():
                 impact.fail(str(error).partition("\n")[0])
 
-    def _add_impact(self, noises: list[Noise], outputs: Outputs, tokens: Tokens, seed: int) -> None:
+    def _add_impact(
+        self, noises: list[Noise], outputs: Outputs, tokens: Tokens, seed: int, preview: Preview | None
+    ) -> None:
         probes = probes_for(outputs, tokens.logits_among(outputs), self._batch_count, seed)
         squared, divergence = self._impacts["squared-error"], self._impacts["kl"]
-        squared.add(noises, probes.get("squared-error"), seed, keeps_graph="kl" in probes)
+        steps = squared.add_in_steps(noises, probes.get("squared-error"), seed, keeps_graph="kl" in probes)
+        if preview and probes.keys() == {"squared-error"} and probes["squared-error"].count > _FEW_PROBES:
+            self._preview(steps, probes["squared-error"].count, preview)
+        for _ in steps:
+            pass
         if "kl" in probes:
             if squared.failure:
                 divergence.fail(squared.failure)
             divergence.add(noises, probes["kl"], seed)
+
+    def _preview(self, steps: Iterator[None], count: int, preview: Preview) -> None:
+        """The first probe is the output itself. The others are alike, so one of them can stand for all."""
+        impact = self._impacts["squared-error"]
+        next(steps, None)
+        along, started_at = impact.copy(), time.monotonic()
+        next(steps, None)
+        if not impact.failure:
+            self._impacts["squared-error"] = impact.extrapolated(along, count - 1)
+            try:
+                preview((time.monotonic() - started_at) * (count - 2))
+            finally:
+                self._impacts["squared-error"] = impact
 
     def _keep(self, reference: Outputs, seed: int) -> None:
         if (size := sum(output.numel() for output in reference.values())) <= self._room:
