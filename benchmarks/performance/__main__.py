@@ -13,6 +13,7 @@ _PARTS = (
     "debugger",
     "n_shadows",
     "example",
+    "save_resnet50",
     "editor",
     "scaling",
     "language_model",

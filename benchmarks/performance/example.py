@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import statistics
@@ -9,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import cycle
 from pathlib import Path
 
@@ -17,17 +18,15 @@ from benchmarks.performance.client import Client
 from benchmarks.performance.row import Row
 
 _EXAMPLE = Path(__file__).parents[2] / "examples" / "resnet18" / "quantize.py"
+_MODEL = "resnet18.a1_in1k"
+_SAVE_TARGET = 0.35
 _REPEATS = 3
 _PATIENCE_S = 300
 
 
 def rows() -> list[Row]:
-    with tempfile.TemporaryDirectory() as folder:
-        root, cache = Path(folder, "project").resolve(), Path(folder, "cache")
-        root.mkdir()
-        script = Path(shutil.copy(_EXAMPLE, root))
+    with _copy_of_example(_MODEL) as (script, cache):
         check = [sys.executable, "-m", "qdqlint", "check", str(script)]
-        _time(cache, sys.executable, str(script))  # Downloads the model, and fills the page cache.
         plain, first = [], []
         for _ in range(_REPEATS):
             plain.append(_time(cache, sys.executable, str(script)))
@@ -35,17 +34,38 @@ def rows() -> list[Row]:
             first.append(_time(cache, *check))
         cached = [_time(cache, *check) for _ in range(_REPEATS)]
         saves = _saves(script, cache)
-
-    def row(what: str, times_s: list[float], target: float) -> Row:
-        ours, theirs = statistics.median(times_s), statistics.median(plain)
-        measured = f"{ours:.2f} s; the plain script {theirs:.1f} s"
-        return Row(what, measured, f"{ours / theirs:.3g}×", f"{target}×", ours <= target * theirs)
-
     return [
-        row("First `check` of the ResNet example, candidates included", first, 1.5),
-        row("Save after a config edit, to new diagnostics", saves, 0.35),
-        row("`check` from the cache", cached, 0.03),
+        _row("First `check` of the ResNet example, candidates included", first, plain, 1.5),
+        _row("Save after a config edit, to new diagnostics", saves, plain, _SAVE_TARGET),
+        _row("`check` from the cache", cached, plain, 0.03),
     ]
+
+
+def save_row(what: str, model: str) -> Row:
+    """`model` is the name of one of timm's."""
+    with _copy_of_example(model) as (script, cache):
+        plain = [_time(cache, sys.executable, str(script)) for _ in range(_REPEATS)]
+        return _row(what, _saves(script, cache), plain, _SAVE_TARGET)
+
+
+@contextlib.contextmanager
+def _copy_of_example(model: str) -> Iterator[tuple[Path, Path]]:
+    """The script, and a folder for its cache."""
+    text = _EXAMPLE.read_text(encoding="utf-8")
+    if _MODEL not in text:
+        raise RuntimeError(f"{_EXAMPLE} no longer loads {_MODEL}")
+    with tempfile.TemporaryDirectory() as folder:
+        script, cache = Path(folder, "project", _EXAMPLE.name).resolve(), Path(folder, "cache")
+        script.parent.mkdir()
+        script.write_text(text.replace(_MODEL, model), encoding="utf-8")
+        _time(cache, sys.executable, str(script))  # Downloads the model, and fills the page cache.
+        yield script, cache
+
+
+def _row(what: str, times_s: list[float], plain_s: list[float], target: float) -> Row:
+    ours, theirs = statistics.median(times_s), statistics.median(plain_s)
+    measured = f"{ours:.2f} s; the plain script {theirs:.1f} s"
+    return Row(what, measured, f"{ours / theirs:.3g}×", f"{target}×", ours <= target * theirs)
 
 
 def _time(cache: Path, *command: str) -> float:
