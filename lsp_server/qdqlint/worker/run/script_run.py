@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from qdqlint.report import Conversion, Failure
 from qdqlint.report.crashes import describe_death
@@ -168,6 +168,12 @@ class ScriptRun:
                 self._results.milestone = dataclasses.replace(self._results.milestone, uses=self._uses)
             if self._is_at_milestone and not self._is_finishing:
                 self._stop_with_ranks()
+
+    def quantized_in_place(self, model: Any, function: str) -> None:
+        from qdqlint.worker.history.in_place import record_call
+
+        with self.recording():
+            record_call(model, function)
 
     def postpone(self, report: Callable[[], None], awaits_repair: bool = False) -> None:
         with self._guard.locked():
