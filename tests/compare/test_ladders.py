@@ -56,7 +56,9 @@ def measured(model, other, inputs, is_partial=False):
     pairs = pair_layers(library, model, dict(other.named_modules()), {})
     models = ModuleTreePair(model, other, pairs)
     measurement = Measurement(models, len(batches))
-    run = ShadowRun(models, build_shadows(pairs, library.candidates, library.spelling, {}), None, is_partial)
+    run = ShadowRun(
+        models, build_shadows(pairs, library.candidates, library.spelling, False, {}), None, is_partial
+    )
     for seed, batch in enumerate(batches):
         measurement.add(batch, seed)
         run.add(batch, seed, 1, plans=not seed)

@@ -32,6 +32,9 @@ class Listener(Protocol):
     def used(self, changes_results: bool) -> None:
         """The script has used a converted model, which may change the results."""
 
+    def quantized_in_place(self, model: Any, function: str) -> None:
+        """The script's call of this function has changed the model, whose float weights are kept."""
+
     def postpone(self, report: Callable[[], None], awaits_repair: bool = False) -> None:
         """A conversion has begun that the script may add to. `report` is called when the run ends."""
 

@@ -19,7 +19,6 @@ from qdqlint.worker.capture import Listener
 from qdqlint.worker.capture.patching import when_imported
 from qdqlint.worker.capture.replaced_tensors import unrepaired
 from qdqlint.worker.capture.usercode import user_location
-from qdqlint.worker.flows.in_place.transforms import Untransformed
 from qdqlint.worker.flows.wrapping import call_paused, wrap_optional
 from qdqlint.worker.history import checkpoints
 from qdqlint.worker.history.digests import is_observer
@@ -83,8 +82,6 @@ def install() -> None:
             "_move_exported_model_to_train": partial(_switching, "move_exported_model_to_train"),
         },
         "torchao.quantization.quant_api": {"quantize_": _quantizing},
-        "transformers.quantizers.quantizer_torchao": {"TorchAoHfQuantizer.postprocess_model": _loaded},
-        "llmcompressor.entrypoints.oneshot": {"Oneshot.apply_recipe_modifiers": _applying_recipe},
     }
     for name, arounds in wrappers.items():
         # A release that lacks one of these has no such step, so that is no gap.
@@ -187,44 +184,7 @@ def _quantizing(run: Listener, real: _Real, /, *args: Any, **kwargs: Any) -> Any
         )
     if (model := _model_among(args, kwargs)) is not None:
         capture.state().forget(model, InPlaceCall)
-    result = real(*args, **kwargs)
-    if model is not None:
-        _keep_in_place_call(run, model, "quantize_")
-    return result
-
-
-def _loaded(
-    run: Listener, real: _Real, quantizer: Any, model: nn.Module, /, *args: Any, **kwargs: Any
-) -> Any:
-    result = real(quantizer, model, *args, **kwargs)
-    if not quantizer.pre_quantized:
-        _keep_in_place_call(run, model, "from_pretrained")
-    return result
-
-
-def _applying_recipe(run: Listener, real: _Real, oneshot: Any, /, *args: Any, **kwargs: Any) -> Any:
-    capture.state().forget(oneshot.model, InPlaceCall)
-    result = real(oneshot, *args, **kwargs)
-    if any(hasattr(module, "quantization_scheme") for module in oneshot.model.modules()):
-        _keep_in_place_call(run, oneshot.model, "oneshot")
-    return result
-
-
-def _keep_in_place_call(run: Listener, model: nn.Module, name: str) -> None:
-    state = capture.state()
-
-    def give_up(reason: str) -> None:
-        state.forget(model, ModelRecord)
-        state.remember(model, Lineage(obstacle=reason))
-
-    with run.recording(), keeping_versions(give_up):
-        earlier, time = state.fact(model, Untransformed), event_counts().next_time()
-        state.remember(model, in_place := InPlaceCall.of(model, _call_of("convert", name)))
-        if earlier:
-            state.forget(model, Untransformed)
-            call = StepCall("prepare", earlier.name, earlier.location, time)
-            step = RecordedStep(call, Version.of(earlier.model), in_place.before)
-            state.remember(model, own_lineage(model).then(step))
+    return real(*args, **kwargs)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -123,6 +123,8 @@ def postpone(run: Listener, library: InPlaceLibrary, model: nn.Module, call: Qua
     """Adds a call to the model's conversion. A flow that needs a wrapper of its own calls this from it."""
     capture.state().part(_AllCalls)[call] = False
     capture.state().remember(model, _CallsOnModule(library, (*_calls_on(model), call)))
+    is_loading = call.dialect == "transformers"
+    run.quantized_in_place(model, "from_pretrained" if is_loading else library.function)
     _report_later(run, library, owners_of(model))
 
 

@@ -26,6 +26,8 @@ class InPlaceLibrary(ModuleReader):
     """
 
     flow: str
+    function = "quantize"
+    """What the script calls, as the table of steps names it."""
     overwrites_weights = True
     """False only if the library never writes into a parameter. Then no copy is made ahead of its call."""
     narrow_range = False

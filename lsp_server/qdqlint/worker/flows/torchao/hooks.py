@@ -51,6 +51,7 @@ class Torchao(InPlaceLibrary):
     """`quantize_` gives modules tensor subclasses as parameters. QAT and AWQ swap modules first."""
 
     flow = "torchao"
+    function = "quantize_"
     overwrites_weights = False
     why_container = (
         "a rule selects only the module that it names, not the layers inside; add `\\..*` in a regex"
