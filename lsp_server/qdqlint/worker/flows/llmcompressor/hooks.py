@@ -4,24 +4,34 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from types import ModuleType
 from typing import Any
 
+from compressed_tensors import ModelCompressor
+from compressed_tensors.utils import patch_attr
+from llmcompressor.modifiers import Modifier
+from llmcompressor.modifiers.quantization import QuantizationMixin
+from llmcompressor.pipelines.cache import IntermediatesCache
+from llmcompressor.recipe import Recipe
 from torch import nn
 
 from qdqlint.report import Location
 from qdqlint.worker import capture
 from qdqlint.worker.capture import Listener, calls
-from qdqlint.worker.capture.patching import call_around
+from qdqlint.worker.capture.patching import wrap
 from qdqlint.worker.capture.usercode import user_location
 from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.flows.config_history import begin_history, history_of, key_locator
 from qdqlint.worker.flows.in_place.calibration import keep_batch
 from qdqlint.worker.flows.in_place.entry_points import postpone
 from qdqlint.worker.flows.in_place.transforms import keep_untransformed
+from qdqlint.worker.flows.llmcompressor.float_weights import FloatWeights
+from qdqlint.worker.flows.llmcompressor.library import LlmCompressor
+from qdqlint.worker.flows.llmcompressor.recipe import RecipeCall, rules_of
 from qdqlint.worker.flows.wrapping import attempt, call_paused
 
 _MOST_UNREAD_BATCHES = 512
@@ -29,13 +39,30 @@ _MOST_UNREAD_BATCHES = 512
 _NO_INPUTS = ("labels", "loss_mask")
 
 
-def wrap_modifier(library: ModuleType) -> None:
-    capture.wrap_in_run(library.Modifier, "__init__", _constructing)
+@dataclass
+class _Application:
+    """A recipe that is being applied. Capturing is paused meanwhile, so inner wrappers find the run here."""
+
+    run: Listener
+    model: nn.Module
+    weights: FloatWeights
+    has_read_data: bool = False
+
+
+class _Applications(list[_Application]):
+    @contextlib.contextmanager
+    def during(self, application: _Application) -> Iterator[None]:
+        self.append(application)
+        try:
+            yield
+        finally:
+            self.pop()
 
 
 def wrap_oneshot(library: ModuleType) -> None:
-    from compressed_tensors import ModelCompressor
-
+    wrap(Modifier, "update_event", _updating)
+    capture.wrap_in_run(Modifier, "__init__", _constructing)
+    wrap(IntermediatesCache, "from_dataloader", _caching)
     capture.wrap_in_run(library.Oneshot, "apply_recipe_modifiers", _applying)
     capture.wrap_in_run(ModelCompressor, "compress_model", _packing)
 
@@ -48,10 +75,6 @@ def _constructing(run: Listener, real: Any, modifier: Any, /, **fields: Any) -> 
 def _applying(
     run: Listener, real: Any, oneshot: Any, calibration_dataloader: Any, recipe_stage: Any = None
 ) -> Any:
-    from compressed_tensors.utils import patch_attr
-    from llmcompressor.modifiers.quantization import QuantizationMixin
-    from llmcompressor.recipe import Recipe
-
     model, loader, location = oneshot.model, calibration_dataloader, user_location()
     try:
         recipe = call_paused(Recipe.create_instance, oneshot.recipe, target_stage=recipe_stage)
@@ -61,10 +84,6 @@ def _applying(
     if not quantizers:
         return real(oneshot, loader, recipe_stage)
 
-    from qdqlint.worker.flows.llmcompressor.float_weights import FloatWeights
-    from qdqlint.worker.flows.llmcompressor.library import LlmCompressor
-    from qdqlint.worker.flows.llmcompressor.recipe import RecipeCall, rules_of
-
     run.progress("Quantizing")
     locate = _locator(oneshot.recipe, recipe.modifiers, location, recipe_stage)
     packs = oneshot.dataset_args.layerwise_compression
@@ -73,19 +92,19 @@ def _applying(
     transforms = [type(each).__name__ for each in weights.transforms]
     if transforms:
         attempt(run, keep_untransformed, model, " and ".join(transforms), locate(0, (), None))
-    reads: list[object] = []
-    with _watching(run, model, weights.before_event, reads), patch_attr(oneshot, "recipe", recipe):
+    application = _Application(run, model, weights)
+    with capture.state().part(_Applications).during(application), patch_attr(oneshot, "recipe", recipe):
         result = call_paused(real, oneshot, loader, recipe_stage)
 
     call = RecipeCall("llmcompressor", locate(max(quantizers), (), None), location, ())
-    call.transforms, call.is_calibrated = transforms, bool(reads)
+    call.transforms, call.is_calibrated = transforms, application.has_read_data
     with run.guarded():
         weights.keep_changes()
         call.overrides = rules_of(quantizers, model, locate)
         with_schemes = {name: x for name, x in model.named_modules() if hasattr(x, "quantization_scheme")}
         call.changed = with_schemes.keys()
         call.attentions = [name for name, module in with_schemes.items() if hasattr(module, "kv_cache")]
-        if loader is not None and not reads:
+        if loader is not None and not call.is_calibrated:
             _read_like_calibration(run, model, loader)
     capture.wrap_in_run(model, "save_pretrained", partial(_saving, model))
     postpone(run, LlmCompressor(), model, call)
@@ -100,30 +119,18 @@ def _locator(recipe: Any, modifiers: Sequence[Any], call: Location | None, stage
     return locate
 
 
-@contextlib.contextmanager
-def _watching(run: Listener, model: nn.Module, before_event: Any, reads: list[object]) -> Iterator[None]:
+def _updating(real: Any, modifier: Any, state: Any, event: Any, **kwargs: Any) -> Any:
+    for each in capture.state().part(_Applications):
+        with each.run.recording():
+            each.weights.before_event(modifier, event, kwargs.get("modules", ()))
+    return real(modifier, state, event, **kwargs)
+
+
+def _caching(real: Any, dataloader: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
     """The pipeline calls the blocks and never the model, so its batches are taken from the loader."""
-    from llmcompressor.modifiers import Modifier
-    from llmcompressor.pipelines.cache import IntermediatesCache
-
-    def updating(real: Any, modifier: Any, state: Any, event: Any, **kwargs: Any) -> Any:
-        with run.recording():
-            before_event(modifier, event, kwargs.get("modules", ()))
-        return real(modifier, state, event, **kwargs)
-
-    def caching(real: Any, dataloader: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
-        reads.append(dataloader)
-        return real(map(partial(_kept, run, model), dataloader), *args, **kwargs)
-
-    def around(owner: type, name: str, wrapper: Callable[..., Any]) -> Any:
-        real, stored = getattr(owner, name), vars(owner)[name]
-        setattr(owner, name, lambda *args, **kwargs: call_around(wrapper, real, *args, **kwargs))
-        stack.callback(setattr, owner, name, stored)
-
-    with contextlib.ExitStack() as stack:
-        around(Modifier, "update_event", updating)
-        around(IntermediatesCache, "from_dataloader", caching)
-        yield
+    for each in capture.state().part(_Applications):
+        each.has_read_data, dataloader = True, map(partial(_kept, each.run, each.model), dataloader)
+    return real(dataloader, *args, **kwargs)
 
 
 def _kept(run: Listener, model: nn.Module, item: Any) -> Any:
