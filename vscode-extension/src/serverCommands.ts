@@ -1,6 +1,6 @@
 import * as vscode from "vscode";
 import { ErrorCodes, type ExecuteCommandSignature, ResponseError } from "vscode-languageclient/node";
-import { savePythonFiles } from "./documents";
+import { saveServedFiles } from "./documents";
 import { askGoals } from "./fixGoals";
 import { ANALYZE, FIX, REPORT } from "./protocol";
 
@@ -16,7 +16,7 @@ export async function runServerCommand(
     return vscode.commands.executeCommand(SHOW_REPORT, ...args);
   }
   const goals = command === FIX && args.length === 1 ? await goalArguments() : [];
-  if (!goals || ([ANALYZE, FIX].includes(command) && !(await savePythonFiles()))) {
+  if (!goals || ([ANALYZE, FIX].includes(command) && !(await saveServedFiles()))) {
     return undefined;
   }
   return explainingRefusal(() => send(command, [...args, ...goals]));

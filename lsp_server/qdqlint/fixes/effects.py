@@ -13,6 +13,7 @@ from qdqlint.planner.forecast import judged_db, unfitted_pair
 from qdqlint.planner.intervals import kl_interval, sqnr_interval
 from qdqlint.report import Candidate, Conversion, Layer, Output, Report
 from qdqlint.report.layer import FLOAT
+from qdqlint.report.repairs import LIBRARY_REPAIRS
 from qdqlint.rules.fix_types import Fix, SetConfig
 from qdqlint.rules.wording import decibels, listed, number, size
 
@@ -86,6 +87,8 @@ def measured_effect(fix: Fix, baseline: Report, trial: Report) -> MeasuredEffect
     parts = [*figures_changed(before, after), *["restores the wiped-out slices"] * restores]
     if unfitted := unfitted_change(before, after):
         parts[0] = f"{unfitted} on unfitted inputs"
+    elif is_fitted_by_the_library(promised, after):
+        parts[0] += " on inputs that it calibrates on"
     applied_s = after.repairs.applied_s
     parts += _added_time(promised, applied_s and applied_s - (before.repairs.applied_s or 0.0))
     floats = float_changes(promised, before, after)
@@ -110,6 +113,11 @@ def measured_effect(fix: Fix, baseline: Report, trial: Report) -> MeasuredEffect
     return MeasuredEffect(
         after.output.sqnr_db, ", ".join(parts), objection, restores, _quality_db(before, after)
     )
+
+
+def is_fitted_by_the_library(fix: SetConfig, after: Conversion) -> bool:
+    """A library fits its repair to all of calibration's batches, so figures on those flatter it."""
+    return bool(LIBRARY_REPAIRS.intersection(fix.repairs) and after.inputs.calibrated)
 
 
 def figures_changed(before: Conversion, after: Conversion) -> list[str]:

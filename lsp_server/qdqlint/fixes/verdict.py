@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from qdqlint.fixes.effects import figures_changed, others_changed, unfitted_change
+from qdqlint.fixes.effects import figures_changed, is_fitted_by_the_library, others_changed, unfitted_change
 from qdqlint.fixes.outcomes import Outcome
 from qdqlint.fixes.plans import float_changes
 from qdqlint.planner.goal import Goal, agreement, held_back
@@ -152,6 +152,8 @@ def repairs(best: Outcome, outcomes: Sequence[Outcome], goal: Goal) -> Iterator[
         plain = next((each.conversion for each in outcomes if each.fix == formats), None)
         if (applied_s := result.repairs.applied_s) is not None:
             yield f"The repairs add {applied_s:.1f} s to the script."
+        if is_fitted_by_the_library(best.fix, result):
+            yield "These figures count inputs that the library calibrates on, so expect less on others."
         if plain and plain is not start and (gain := unfitted_change(plain, result)):
             yield f"Beyond the formats, they give {gain} on inputs that they were not fitted to."
     if start.repairs.limit and goal.allows_repairs:

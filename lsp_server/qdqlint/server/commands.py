@@ -9,6 +9,7 @@ from typing import Any
 from lsprotocol import types
 from pygls.exceptions import JsonRpcInvalidParams
 
+from qdqlint.report.yaml_text import is_yaml
 from qdqlint.server import scheduling
 from qdqlint.server.fix_goal import goal_from
 from qdqlint.server.repair_action import REPAIR, measure_and_apply
@@ -128,6 +129,8 @@ def script_of(server: Server, arguments: tuple[Any, ...]) -> Script:
     users = [each.path for each in server.scripts.using(path) if each.session.record]
     if users and path not in users and not conversion_lines(server.documents.source(path)):
         path = users[0]  # A model file or an outline stands for its script.
+    if is_yaml(path):
+        raise JsonRpcInvalidParams(f"No analyzed script reads {os.path.basename(path)}. Analyze the script.")
     try:
         server.scripts.load_settings(path)
     except SettingsError as error:

@@ -90,7 +90,8 @@ class Dependencies:
         self._note("written", path)
 
     def _read(self, path: str) -> None:
-        is_new = path not in self._seen["read"] and not self._is_output(path)
+        # `save_pretrained` lists the folder that it has just made, and then fills it.
+        is_new = not (path in self._seen["read"] or path in self._seen["made"] or self._is_output(path))
         if is_new and not (os.path.isdir(path) and _is_temp_folder(path)):
             self._note("read", path, settled_stamp(path))
 

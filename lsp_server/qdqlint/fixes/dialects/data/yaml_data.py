@@ -12,7 +12,7 @@ from qdqlint.fixes.dialects.data.differences import Table, TableChange, list_cha
 from qdqlint.report import Location
 from qdqlint.source import yaml_nodes
 from qdqlint.source.edits import TextEdit
-from qdqlint.source.embedded import EmbeddedText, NotSpellableError
+from qdqlint.source.embedded import FILLED_IN, EmbeddedText, NotSpellableError
 from qdqlint.source.text import Span
 from qdqlint.source.yaml_nodes import Node
 
@@ -72,7 +72,10 @@ class YamlData:
         self._exchange(table, spans, [places[name] for name in change.removed], items)
 
     def _update_value(self, table: Node, key: Node, value: Node, old: Any, new: Any) -> None:
-        if isinstance(old, dict) and isinstance(new, dict) and value.kind == "mapping":
+        is_written_out = value.kind == "mapping" and all(
+            FILLED_IN not in str(x.value) for x, _ in value.entries
+        )
+        if isinstance(old, dict) and isinstance(new, dict) and is_written_out:
             self.update(value, old, new)
         elif (
             isinstance(new, list) and new and value.kind == "sequence" and self._update_list(value, old, new)

@@ -18,7 +18,7 @@ Without a pattern it gives the modifier's own line.
 
 
 def locator(recipe: str, call: Location | None, stage: str | None) -> Locate:
-    config, elsewhere = YamlConfig(recipe, call), key_locator(call)
+    config = YamlConfig(recipe, call)
     stages = (
         groups
         for name, groups in entries(config.root)
@@ -33,9 +33,10 @@ def locator(recipe: str, call: Location | None, stage: str | None) -> Locate:
         name, node = modifiers[index]
         for key in keys:
             node = {each.value: value for each, value in entries(node)}.get(key)
+        own_line = config.location(name) or call
         if pattern is not None and (written := _item(node, pattern)):
-            return config.location(written) or elsewhere(pattern)
-        return config.location(name) or call
+            return config.location(written) or key_locator(own_line)(pattern)
+        return own_line
 
     return locate
 
