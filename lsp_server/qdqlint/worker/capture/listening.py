@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
-from qdqlint.report import Conversion
+from qdqlint.report import Conversion, Location
 from qdqlint.worker.capture.patching import wrap
 from qdqlint.worker.capture.run_state import state
 
@@ -32,7 +32,7 @@ class Listener(Protocol):
     def used(self, changes_results: bool) -> None:
         """The script has used a converted model, which may change the results."""
 
-    def quantized_in_place(self, model: Any, function: str) -> None:
+    def quantized_in_place(self, model: Any, function: str, location: Location | None) -> None:
         """The script's call of this function has changed the model, whose float weights are kept."""
 
     def postpone(self, report: Callable[[], None], awaits_repair: bool = False) -> None:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from torch import nn
 
+from qdqlint.report import Location
 from qdqlint.worker import capture
-from qdqlint.worker.capture.usercode import user_location
 from qdqlint.worker.flows.in_place.transforms import Untransformed
 from qdqlint.worker.history.lineage import Lineage, RecordedStep, StepCall, event_counts, own_lineage
 from qdqlint.worker.history.model_record import InPlaceCall, ModelRecord, keeping_versions
 from qdqlint.worker.history.versions import Version
 
 
-def record_call(model: nn.Module, name: str) -> None:
+def record_call(model: nn.Module, name: str, location: Location | None) -> None:
     """A transform that the library made on the way becomes a step of its own."""
     state, counts = capture.state(), event_counts()
 
@@ -23,7 +23,7 @@ def record_call(model: nn.Module, name: str) -> None:
     state.forget(model, InPlaceCall)
     with keeping_versions(give_up):
         earlier, time = state.fact(model, Untransformed), counts.next_time()
-        call = InPlaceCall.of(model, StepCall("convert", name, user_location(), counts.next_time()))
+        call = InPlaceCall.of(model, StepCall("convert", name, location, counts.next_time()))
         state.remember(model, call)
         if earlier:
             state.forget(model, Untransformed)

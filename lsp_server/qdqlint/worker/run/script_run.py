@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from qdqlint.report import Conversion, Failure
+from qdqlint.report import Conversion, Failure, Location
 from qdqlint.report.crashes import describe_death
 from qdqlint.report.messages import Milestone, Request
 from qdqlint.worker import capture
@@ -169,11 +169,11 @@ class ScriptRun:
             if self._is_at_milestone and not self._is_finishing:
                 self._stop_with_ranks()
 
-    def quantized_in_place(self, model: Any, function: str) -> None:
+    def quantized_in_place(self, model: Any, function: str, location: Location | None) -> None:
         from qdqlint.worker.history.in_place import record_call
 
         with self.recording():
-            record_call(model, function)
+            record_call(model, function, location)
 
     def postpone(self, report: Callable[[], None], awaits_repair: bool = False) -> None:
         with self._guard.locked():

@@ -89,6 +89,8 @@ def _resolved(
 
     def explained(pair: LayerPair, choice: ConfigChoice) -> LayerPair:
         index = winner(choice.matches)
+        if index is not None and (why := placed[index].why_unasked(pair.layer.module)):
+            return pair.with_layer(override=index, quantized_unasked=why)
         if pair.layer.quantized:
             return pair.with_layer(override=index)
         if index is None:

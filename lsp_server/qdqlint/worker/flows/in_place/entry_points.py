@@ -124,7 +124,7 @@ def postpone(run: Listener, library: InPlaceLibrary, model: nn.Module, call: Qua
     capture.state().part(_AllCalls)[call] = False
     capture.state().remember(model, _CallsOnModule(library, (*_calls_on(model), call)))
     is_loading = call.dialect == "transformers"
-    run.quantized_in_place(model, "from_pretrained" if is_loading else library.function)
+    run.quantized_in_place(model, "from_pretrained" if is_loading else library.function, call.location)
     _report_later(run, library, owners_of(model))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -35,6 +35,8 @@ class ModuleOverride:
     excludes: bool = False
     respelling: Respelling | None = field(default=None, kw_only=True)
     """Only for a pattern that selects no layer."""
+    unasked: Mapping[str, str] = field(default_factory=dict, kw_only=True)
+    """By name, the layers that it gets only because a default was dropped, each with the explanation."""
 
     def rank(self, name: str, module: nn.Module) -> int:
         """Of the overrides that select a module the lowest wins, and among equals the first."""
@@ -78,6 +80,9 @@ class PlacedOverride:
 
     def spares(self, name: str) -> bool:
         return self.relative(name) in self.call.spared
+
+    def why_unasked(self, name: str) -> str | None:
+        return self.entry.unasked.get(self.relative(name) or "")
 
     def described(self) -> Override:
         entry, call = self.entry, self.call
