@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from operator import attrgetter
 from typing import Literal
 
 import torch
@@ -63,7 +64,17 @@ class LadderSums:
             return None
         # Where no gradient reaches the layer, its local error stands in.
         scores = scores.where((scores[0] > 0) & scores.isfinite().all(0), scores[:, :1])
-        return [dict(zip(METRICS, row, strict=True)) for row in (scores[1:] / scores[0]).tolist()]
+        # GPTQ adds errors that cancel between columns, which no score sees. It would serve any format alike.
+        now = scores[[0, *_like_the_stored(ladder)]]
+        now = now.where(now > 0, scores[0]).amin(0)
+        return [dict(zip(METRICS, row, strict=True)) for row in (scores[1:] / now).tolist()]
+
+
+def _like_the_stored(ladder: Ladder) -> Iterator[int]:
+    """The rows of the scores that are for the weight's present format."""
+    fields = attrgetter("quant_min", "quant_max", "granularity", "group_size", "symmetric")
+    present = fields(ladder.weight.site.qparams)
+    return (row for row, x in enumerate(ladder.formats, 1) if x.weight and fields(x.weight) == present)
 
 
 def _scores(ladder: Ladder, value: Tensor, stored: Tensor, sensitivity: Sensitivity) -> Tensor:

@@ -25,6 +25,9 @@ from qdqlint.worker.flows.model_copies import call_model
 _SAMPLED_ROWS = 64
 _EXPLAINED = 4.0
 """Factors are real if they leave this many times less of a weight's error. Rounding leaves nearly all."""
+_EXPLAINED_IN_WIDE_ROWS = 1.25
+"""Enough for a row of many values, of whose rounding one factor explains next to nothing."""
+_WIDE = 64
 _ROUNDING_STEPS = 32
 """The rescaled model's output may differ by this many times the precision of its dtype."""
 _MOST_ERROR = 0.05
@@ -91,12 +94,13 @@ def _of_layer(value: Tensor, stored: Tensor, known: list[_Factors]) -> tuple[_Fa
     """The known factors that a layer undoes at its input, and its own factors."""
     rows = slice(None, None, max(1, len(value) // _SAMPLED_ROWS))
     sample, target = value[rows].float(), stored[rows].to(value.device).float()
+    explained = _EXPLAINED_IN_WIDE_ROWS if value[0].numel() >= _WIDE else _EXPLAINED
 
     def misfits(read: _Factors | None) -> tuple[float, float]:
         """Without factors of its own, and with them."""
         expected = _scaled(sample, None, read)
         fitted = expected * _along(_row_factors(expected, target), 0, expected)
-        return _distance(expected, target), _EXPLAINED * _distance(fitted, target)
+        return _distance(expected, target), explained * _distance(fitted, target)
 
     fitting = (each for each in known if len(each.values) == value.shape[1])
     tried = {each: misfits(each) for each in (None, *fitting)}

@@ -174,7 +174,7 @@ class SpilledTensor(Tensor):
         if self._spilled.changed is None:
             self._spilled.changed = self._spilled.flat().to(self.device, self.dtype, copy=True)
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self.detach()
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -20,6 +20,7 @@ from llmcompressor.recipe import Recipe
 from torch import nn
 
 from qdqlint.report import Location
+from qdqlint.report.crashes import summary_of
 from qdqlint.worker import capture
 from qdqlint.worker.capture import Listener, calls
 from qdqlint.worker.capture.patching import wrap
@@ -28,15 +29,22 @@ from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.flows.config_history import begin_history, history_of, key_locator
 from qdqlint.worker.flows.in_place.calibration import keep_batch
 from qdqlint.worker.flows.in_place.entry_points import postpone
-from qdqlint.worker.flows.in_place.transforms import keep_untransformed
-from qdqlint.worker.flows.llmcompressor.float_weights import FloatWeights
+from qdqlint.worker.flows.in_place.transforms import Untransformed, keep_untransformed
+from qdqlint.worker.flows.llmcompressor.float_weights import FloatWeights, is_transform
 from qdqlint.worker.flows.llmcompressor.library import LlmCompressor
+from qdqlint.worker.flows.llmcompressor.modules import has_schemes
 from qdqlint.worker.flows.llmcompressor.recipe import RecipeCall, rules_of
+from qdqlint.worker.flows.llmcompressor.recipe_text import Locate, locator
+from qdqlint.worker.flows.llmcompressor.steps import step_of
 from qdqlint.worker.flows.wrapping import attempt, call_paused
 
 _MOST_UNREAD_BATCHES = 512
 """As many as `oneshot` takes of a data set by default."""
 _NO_INPUTS = ("labels", "loss_mask")
+_TRANSFORMED = "The layers are compared with the float model after {}, and the output with the one before."
+_CACHE = (
+    "Rounding inside attention, as of the KV cache, counts in the output, but no layer is charged with it."
+)
 
 
 @dataclass
@@ -80,38 +88,63 @@ def _applying(
         recipe = call_paused(Recipe.create_instance, oneshot.recipe, target_stage=recipe_stage)
     except Exception:  # The library now raises this as the script's own error.
         return real(oneshot, loader, recipe_stage)
-    quantizers = {i: x for i, x in enumerate(recipe.modifiers) if isinstance(x, QuantizationMixin)}
-    if not quantizers:
-        return real(oneshot, loader, recipe_stage)
+    modifiers = recipe.modifiers
+    locate = _locator(oneshot.recipe, modifiers, location, recipe_stage)
+    attempt(run, _keep_original, model, modifiers, locate)
+    quantizers = {index: x for index, x in enumerate(modifiers) if isinstance(x, QuantizationMixin)}
+    packs = oneshot.dataset_args.layerwise_compression
+    if not quantizers or not (weights := attempt(run, FloatWeights, model, modifiers, packs)):
+        return call_paused(real, oneshot, loader, recipe_stage)
 
     run.progress("Quantizing")
-    locate = _locator(oneshot.recipe, recipe.modifiers, location, recipe_stage)
-    packs = oneshot.dataset_args.layerwise_compression
-    if not (weights := attempt(run, FloatWeights, model, recipe.modifiers, packs)):
-        return real(oneshot, loader, recipe_stage)
-    transforms = [type(each).__name__ for each in weights.transforms]
-    if transforms:
-        attempt(run, keep_untransformed, model, " and ".join(transforms), locate(0, (), None))
     application = _Application(run, model, weights)
     with capture.state().part(_Applications).during(application), patch_attr(oneshot, "recipe", recipe):
         result = call_paused(real, oneshot, loader, recipe_stage)
-
-    call = RecipeCall("llmcompressor", locate(max(quantizers), (), None), location, ())
-    call.transforms, call.is_calibrated = transforms, application.has_read_data
-    with run.guarded():
-        weights.keep_changes()
-        call.overrides = rules_of(quantizers, model, locate)
-        with_schemes = {name: x for name, x in model.named_modules() if hasattr(x, "quantization_scheme")}
-        call.changed = with_schemes.keys()
-        call.attentions = [name for name, module in with_schemes.items() if hasattr(module, "kv_cache")]
-        if loader is not None and not call.is_calibrated:
-            _read_like_calibration(run, model, loader)
-    capture.wrap_in_run(model, "save_pretrained", partial(_saving, model))
-    postpone(run, LlmCompressor(), model, call)
+    if call := attempt(run, _call_of, application, quantizers, locate, loader):
+        capture.wrap_in_run(model, "save_pretrained", partial(_saving, model))
+        postpone(run, LlmCompressor(), model, call)
     return result
 
 
-def _locator(recipe: Any, modifiers: Sequence[Any], call: Location | None, stage: str | None) -> Any:
+def _keep_original(model: nn.Module, modifiers: Sequence[Any], locate: Locate) -> None:
+    """Pruning is meant to change the model, so the float model is then the pruned one."""
+    transforms = {index: type(x).__name__ for index, x in enumerate(modifiers) if is_transform(x)}
+    if any("Pruning" in type(each).__name__ for each in modifiers):
+        capture.state().forget(model, Untransformed)
+    elif transforms and not has_schemes(model) and not capture.state().fact(model, Untransformed):
+        keep_untransformed(model, " and ".join(transforms.values()), locate(min(transforms), (), None))
+
+
+def _call_of(done: _Application, quantizers: Mapping[int, Any], locate: Locate, loader: Any) -> RecipeCall:
+    model, notes = done.model, []
+    done.weights.keep_changes()
+    with_schemes = {name: x for name, x in model.named_modules() if hasattr(x, "quantization_scheme")}
+    if original := capture.state().fact(model, Untransformed):
+        notes.append(_TRANSFORMED.format(original.name))
+    if any(hasattr(module, "kv_cache") for module in with_schemes.values()):
+        notes.append(_CACHE)
+    try:
+        if loader is not None and not done.has_read_data:
+            _read_like_calibration(done.run, model, loader)
+    except Exception as error:  # The script gets by without its data, and must do so here too.
+        notes.append(f"The data set gives no inputs: {summary_of(error)}")
+    return RecipeCall(
+        "llmcompressor",
+        locate(max(quantizers), (), None),
+        user_location(),
+        rules_of(quantizers, model, locate),
+        changed=with_schemes.keys(),
+        steps=[step_of(each, locate(index, (), None)) for index, each in quantizers.items()],
+        has_dataset=loader is not None,
+        is_calibrated=done.has_read_data,
+        notes=notes,
+    )
+
+
+def _locator(recipe: Any, modifiers: Sequence[Any], call: Location | None, stage: str | None) -> Locate:
+    if isinstance(recipe, str):
+        return locator(recipe, call, stage)
+
     def locate(index: int, path: tuple[str, ...], pattern: str | None) -> Location | None:
         built = history_of(modifiers[index]).built or call
         return built if pattern is None else key_locator(built)(pattern)

@@ -18,17 +18,15 @@ from qdqlint.worker.flows.in_place.overrides import QuantizeCall
 from qdqlint.worker.flows.llmcompressor import modules
 from qdqlint.worker.flows.llmcompressor.candidates import candidates_for, spelling_of
 from qdqlint.worker.flows.llmcompressor.recipe import RecipeCall, Rule
-
-_TRANSFORMED = "The layers are compared with the float model after {}, and the output with the one before."
-_CACHE = (
-    "Rounding inside attention, as of the KV cache, counts in the output, but no layer is charged with it."
-)
+from qdqlint.worker.flows.llmcompressor.steps import own_repairs
 
 
 class LlmCompressor(InPlaceLibrary):
     """A layer keeps a float weight and gets a scheme, by which its `forward` rounds in every call."""
 
     flow = "llmcompressor"
+    function = "oneshot"
+    includes_children = True
     candidates = staticmethod(candidates_for)
     spelling = staticmethod(spelling_of)
     runnable = staticmethod(modules.unpacked)
@@ -51,15 +49,15 @@ class LlmCompressor(InPlaceLibrary):
     def amend(self, conversion: Conversion, calls: Sequence[QuantizeCall], batches: BatchStore) -> Conversion:
         recipes = cast(Sequence[RecipeCall], calls)
         rules = cast(list[Rule], [rule for call in calls for rule in call.overrides])
-        transforms = [name for call in recipes for name in call.transforms]
-        notes = [_TRANSFORMED.format(" and ".join(transforms))] * bool(transforms)
-        notes += [_CACHE] * any(call.attentions for call in recipes)
+        overrides = tuple(rule.amended(x) for rule, x in zip(rules, conversion.overrides, strict=True))
+        steps = tuple(step for call in recipes for step in call.steps)
         return replace(
             conversion,
-            overrides=tuple(rule.amended(x) for rule, x in zip(rules, conversion.overrides, strict=True)),
-            config=conversion.config and replace(conversion.config, used=conversion.location),
+            overrides=overrides,
+            repairs=own_repairs(conversion.layers, overrides, steps, all(x.has_dataset for x in recipes)),
+            config=conversion.config and replace(conversion.config, used=conversion.location, steps=steps),
             calibration=_calibration(conversion, recipes, batches),
-            notes=(*notes, *conversion.notes),
+            notes=(*(note for call in recipes for note in call.notes), *conversion.notes),
         )
 
 

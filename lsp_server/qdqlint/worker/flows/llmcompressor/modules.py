@@ -32,6 +32,10 @@ def scheme_of(module: nn.Module) -> Any:
     return module.quantization_scheme if is_layer else None
 
 
+def has_schemes(model: nn.Module) -> bool:
+    return any(map(is_module_quantized, model.modules()))
+
+
 def qparams_of(args: Any, scale: Tensor | None = None, zero_point: Tensor | None = None) -> QParams:
     is_integer, reach = args.type == "int", 2 ** (args.num_bits - 1)
     rows, columns = args.block_structure or (1, max(args.group_size or 0, 0))

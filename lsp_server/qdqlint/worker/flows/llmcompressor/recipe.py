@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,11 +12,10 @@ from compressed_tensors.utils.match import is_match
 from torch import nn
 
 from qdqlint.report import Location, Override
+from qdqlint.report.recipe import RecipeStep
 from qdqlint.worker.flows.in_place.overrides import ModuleOverride, QuantizeCall, Respelling
 from qdqlint.worker.flows.in_place.patterns import Patterns
-
-Locate = Callable[[int, tuple[str, ...], str | None], Location | None]
-"""Finds a modifier by its index, or a pattern under some keys of it."""
+from qdqlint.worker.flows.llmcompressor.recipe_text import Locate
 
 _REGEX = "re:"
 _EXACT = 'a pattern without "re:" must be the whole name of a module or of a class'
@@ -72,19 +71,17 @@ class Rule(ModuleOverride):
 class RecipeCall(QuantizeCall):
     """One call of `oneshot`."""
 
-    transforms: Sequence[str] = ()
-    """The modifiers ahead of the first one that quantizes."""
+    steps: Sequence[RecipeStep] = ()
     has_dataset: bool = False
     is_calibrated: bool = False
     """Whether the library has read the data set."""
-    attentions: Sequence[str] = ()
-    """Those that round their keys and values."""
+    notes: Sequence[str] = ()
 
 
-def rules_of(quantizers: dict[int, Any], model: nn.Module, locate: Locate) -> list[Rule]:
+def rules_of(quantizers: Mapping[int, Any], model: nn.Module, locate: Locate) -> list[Rule]:
     """The strongest first. `quantizers` are by their index in the recipe."""
-    patterns, found = Patterns(_Syntax(), model), []
-    for index, modifier in reversed(quantizers.items()):
+    patterns, found = Patterns(_Syntax(), model), list[Rule]()
+    for index, modifier in sorted(quantizers.items(), reverse=True):
         found += _rules(modifier, model, patterns, partial(locate, index))
     return found
 
@@ -99,7 +96,7 @@ def _rules(modifier: Any, model: nn.Module, patterns: Patterns, locate: Any) -> 
     for path, pattern in sorted(targets, key=lambda x: (x[1] in classes, _REGEX in x[1], x[1])):
         entry = patterns.override(pattern, locate(path, pattern), excludes=False)
         if entry and not _is_for_attention(pattern, model):
-            yield rule(**vars(entry) | ({"scope": "global"} if pattern == "Linear" else {}))
+            yield rule(**vars(replace(entry, scope="global") if pattern == "Linear" else entry))
     for pattern in modifier.targets:
         if pattern != "Linear" and pattern not in (each for _, each in targets):
             place = locate(("targets",), pattern)
@@ -108,7 +105,7 @@ def _rules(modifier: Any, model: nn.Module, patterns: Patterns, locate: Any) -> 
 
 def _targets(modifier: Any) -> Iterator[tuple[tuple[str, ...], str]]:
     """Each with the keys that lead to it."""
-    lists = {("targets",): modifier.targets}
+    lists: dict[tuple[str, ...], list[str]] = {("targets",): modifier.targets}
     if modifier.config_groups:
         lists = {("config_groups", key, "targets"): x.targets for key, x in modifier.config_groups.items()}
     elif isinstance(modifier.scheme, dict):
