@@ -30,6 +30,7 @@ def wrapped(edit: FileEdit) -> FileEdit:
     touched = (len(before.line(each.span.start.line)) for each in edit.edits if "\n" not in each.text)
     width = max(WIDTH, min(_WIDEST, max(map(len, own))), *touched)
     long = [number for number, line in enumerate(after.lines, 1) if len(line) > width and line not in own]
+    long = [number for number in long if not _is_inside_a_string(after, number)]
     if not long:
         return edit
     breaker = _Breaker(EditableFile(edit.path, before).unit)
@@ -42,6 +43,12 @@ def wrapped(edit: FileEdit) -> FileEdit:
         if _means_the_same(after, broken, (after.text[start:end], text)):
             after = broken
     return edit_between(edit.path, edit.before, after.text)
+
+
+def _is_inside_a_string(source: Source, line: int) -> bool:
+    """The whole text is parsed only where triple quotes above the line seem to be open."""
+    above = "\n".join(source.lines[: line - 1])
+    return any(above.count(3 * mark) % 2 for mark in "\"'") and source.is_inside_a_string(line)
 
 
 def _means_the_same(before: Source, after: Source, codes: tuple[str, str]) -> bool:
