@@ -40,13 +40,14 @@ def qparams_of(args: Any, scale: Tensor | None = None, zero_point: Tensor | None
     is_integer, reach = args.type == "int", 2 ** (args.num_bits - 1)
     rows, columns = args.block_structure or (1, max(args.group_size or 0, 0))
     points = None if zero_point is None or args.symmetric else zero_point.unique()
+    is_by_row = args.strategy == "group" and scale is not None and scale.shape[-1] == 1
     return QParams(
         f"int{args.num_bits}" if is_integer else _FLOATS[args.num_bits],
-        _GRANULARITIES.get(args.strategy, "per-group"),
+        "per-channel" if is_by_row else _GRANULARITIES.get(args.strategy, "per-group"),
         dynamic=bool(args.dynamic),
         symmetric=args.symmetric,
         observer=args.observer,
-        group_size=rows * columns or None,
+        group_size=None if is_by_row else rows * columns or None,
         quant_min=-reach if is_integer else None,
         quant_max=reach - 1 if is_integer else None,
         scale=None if scale is None else float(scale.float().max()),
