@@ -61,6 +61,14 @@ class QParams:
     """Whether the scales are themselves quantized, to 8 bits."""
 
     @property
+    def bits(self) -> int:
+        if self.quant_min is not None and self.quant_max is not None:
+            return (self.quant_max - self.quant_min).bit_length()
+        if self.dtype == "float32":
+            return 32
+        return 16 if "16" in self.dtype else 4 if "4" in self.dtype.split("_")[0] else 8
+
+    @property
     def label(self) -> str:
         granularity = f"groups of {self.group_size}" if self.group_size else self.granularity
         words = [self.dtype, "" if granularity == "per-tensor" else granularity, "dynamic" * self.dynamic]

@@ -81,11 +81,12 @@ def check(report: Report, settings: Settings) -> Iterator[Finding]:
 
 def _unasked(layer: Layer, reason: str, conversion: Conversion, index: int) -> Finding:
     """It is reported on the config, which is where the mistake is."""
-    is_measured = layer.local or layer.weight
-    figures = _message(layer, conversion.output, True, False) if is_measured else f"{layer.fqn}: not measured"
+    message = f"{layer.fqn} is quantized unasked"
+    if layer.local or layer.weight:
+        message += _message(layer, conversion.output, True, False).removeprefix(layer.fqn)
     place = (conversion.config and conversion.config.built) or conversion.location
-    message, fix = f"{figures}, and quantized unasked", SetConfig(index, {layer.fqn: (FLOAT,)})
     cause, harm = Cause("default-dropped", reason), layer.impact or 0.0
+    fix = SetConfig(index, {layer.fqn: (FLOAT,)})
     return Finding(CODE, "warning", place, message, cause, index, layer.fqn, harm, fix=fix)
 
 

@@ -61,7 +61,7 @@ def _cause(layer: Layer, found: NonFinite) -> Cause:
             "inherited",
             f"{in_float}; the error of earlier layers leads to them, here or in an op just before",
         )
-    if found.dtype == "float16":
+    if "float16" in (found.dtype, *(each.dtype for each in layer.input_qparams)):
         return Cause(
             "overflow",
             f"the quantized layer overflows float16, which ends at {number(_FLOAT16_MAX)}, while {in_float}",

@@ -28,12 +28,11 @@ def update_arguments(
     if not wanted:
         return
 
-    def keywords(parameters: list[Parameter], quote: str) -> Code:
-        arguments = (literal_of(wanted[each], quote).inside(f"{each.keyword}=") for each in parameters)
-        return Code.join(", ", arguments)
+    def keywords(parameters: list[Parameter], quote: str) -> list[Code]:
+        return [literal_of(wanted[each], quote).inside(f"{each.keyword}=") for each in parameters]
 
     function = next(iter(wanted)).function
-    with or_paste(lambda: keywords(list(wanted), '"')):
+    with or_paste(lambda: Code.join(", ", keywords(list(wanted), '"'))):
         file, call = found or users_call(change, change.config.used, function)
         given = {each: argument(call, each.position, each.keyword) for each in wanted}
         missing = [parameter for parameter, value in given.items() if value is None]
@@ -43,7 +42,7 @@ def update_arguments(
         if value:
             _update(change, file, value, wanted[parameter])
     if missing:
-        file.add_last(call, change.builder.use(file, keywords(missing, file.quote), call))
+        file.add_last(call, *(change.builder.use(file, x, call) for x in keywords(missing, file.quote)))
 
 
 def users_call(change: ConfigChange, location: Location | None, function: str) -> FoundCall:

@@ -24,17 +24,13 @@ def stored_bytes(weight: Tensor, qparams: QParams | None, channel_dim: int) -> i
     """The size of a weight with its scales and zero points, packed to the bits that its range needs."""
     if qparams is None:
         return weight.numel() * weight.element_size()
-    if qparams.quant_min is not None and qparams.quant_max is not None:
-        bits = (qparams.quant_max - qparams.quant_min).bit_length()
-    else:
-        bits = 16 if "16" in qparams.dtype else 4 if "4" in qparams.dtype.split("_")[0] else 8
     if qparams.group_size:
         scales = weight.numel() // qparams.group_size
     else:
         scales = weight.shape[channel_dim] if qparams.granularity != "per-tensor" else 1
     zero_points = scales if qparams.symmetric is False and qparams.granularity != "per-tensor" else 0
     scale_bytes = scales + 4 * -(-scales // _SCALES_PER_GROUP) if qparams.double_quantized else 4 * scales
-    return -(-(weight.numel() + zero_points) * bits // 8) + scale_bytes
+    return -(-(weight.numel() + zero_points) * qparams.bits // 8) + scale_bytes
 
 
 def by_own_range(x: Tensor, qparams: QParams) -> Tensor:

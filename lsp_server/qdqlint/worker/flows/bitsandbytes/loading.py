@@ -1,0 +1,133 @@
+"""Follows transformers as it loads a model with a `BitsAndBytesConfig`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor, nn
+
+from qdqlint.report import Location
+from qdqlint.worker import capture
+from qdqlint.worker.capture import Listener, calls
+from qdqlint.worker.capture.constructions import inherit_origin
+from qdqlint.worker.flows.bitsandbytes.direct_use import Followed
+from qdqlint.worker.flows.bitsandbytes.library import Bitsandbytes
+from qdqlint.worker.flows.bitsandbytes.modules import FloatLayer, is_layer, is_quantized, keep_float
+from qdqlint.worker.flows.config_history import key_locator, recording_construction
+from qdqlint.worker.flows.in_place.loading import follow_quantizer, skipped_names
+from qdqlint.worker.flows.in_place.overrides import ModuleOverride, Respelling
+from qdqlint.worker.flows.in_place.patterns import Patterns
+from qdqlint.worker.flows.wrapping import arguments_of, attempt, call_paused, wrap_optional
+
+_DROPPED = "`llm_int8_skip_modules` replaces the default skip list, which keeps {} in float"
+_TIED = (
+    "; its weight is tied to another and so cannot be packed, which makes the model fail when it is called"
+)
+
+
+def wrap_config(library: ModuleType) -> None:
+    wrap_optional(library, "BitsAndBytesConfig.post_init", recording_construction)
+
+
+def wrap_weight_loaders(library: ModuleType) -> None:
+    for name in ("Bnb4bitQuantize", "Bnb8bitQuantize"):
+        wrap_optional(library, f"{name}.convert", _loading_weights)
+
+
+def _wrap_quantizer(name: str, library: ModuleType) -> None:
+    wrap_optional(library, f"{name}.preprocess_model", _replacing_layers)
+    wrap_optional(library, f"{name}.dequantize", _dequantizing)
+    follow_quantizer(library, name, Bitsandbytes(), _read_config)
+
+
+wrap_4bit_quantizer = partial(_wrap_quantizer, "Bnb4BitHfQuantizer")
+wrap_8bit_quantizer = partial(_wrap_quantizer, "Bnb8BitHfQuantizer")
+
+
+@dataclass(frozen=True)
+class _Skeleton:
+    """The run's fact about a quantizer: its model before the layers were replaced."""
+
+    convertible: frozenset[str]
+    default_skips: list[str]
+
+
+def _replacing_layers(run: Listener, real: Any, quantizer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    before = dict(model.named_modules())
+    with run.guarded():
+        kinds = {name for name, x in before.items() if type(x) is nn.Linear or type(x).__name__ == "Conv1D"}
+        capture.state().remember(
+            quantizer, _Skeleton(frozenset(kinds), quantizer.get_modules_to_not_convert(model))
+        )
+    result = call_paused(real, quantizer, model, *args, **kwargs)
+    for name, module in model.named_modules():
+        if name in before and is_layer(module):
+            inherit_origin(module, before[name])
+            capture.state().remember(module, Followed())
+    return result
+
+
+def _loading_weights(run: Listener, real: Any, operation: Any, loaded: Any, *args: Any, **kwargs: Any) -> Any:
+    with run.guarded():
+        model = arguments_of(real, operation, loaded, *args, **kwargs)["model"]
+        for name, value in loaded.items():
+            layer = model.get_submodule(name.rpartition(".")[0])
+            weight = value if isinstance(value, Tensor) else value[0]
+            keep_float(layer, weight if layer.source_cls is nn.Linear else weight.T, weight.device)
+    return call_paused(real, operation, loaded, *args, **kwargs)
+
+
+def _dequantizing(run: Listener, real: Any, quantizer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """The layers are about to go, and what we know of them."""
+    attempt(run, calls.do_pending_work, model)
+    return real(quantizer, model, *args, **kwargs)
+
+
+class _SkipList:
+    """An entry is a regex that matches from the start of a name up to a dot, or else the name's end."""
+
+    def selects(self, pattern: str, name: str, module: nn.Module) -> bool:
+        return bool(skipped_names([name], [pattern]))
+
+    def respellings(self, pattern: str) -> Iterator[Respelling]:
+        bare = pattern.removeprefix("re:")
+        yield Respelling(bare, "an entry is a regex as it is, without `re:`")
+        yield Respelling(bare.removesuffix(".weight"), "an entry names a module, and not its weight")
+        reason = "an entry must match the end of a layer's name, or its start up to a dot"
+        yield from (Respelling(each, reason) for each in (f".*{bare}", f".*{bare}.*"))
+
+
+def _read_config(
+    quantizer: Any, model: nn.Module, home: Location | None
+) -> tuple[list[ModuleOverride], set[str]]:
+    skeleton = capture.state().fact(quantizer, _Skeleton)
+    assert skeleton
+    listed, modules = quantizer.quantization_config.llm_int8_skip_modules, dict(model.named_modules())
+    replaced = {name: module for name, module in modules.items() if is_layer(module)}
+    by_default = skipped_names(skeleton.convertible, skeleton.default_skips)
+    spared = by_default if listed is None else set()
+    unasked = {
+        name: _DROPPED.format(name) + _TIED * (not is_quantized(replaced[name]))
+        for name in by_default.intersection(replaced)
+    }
+
+    def is_offered(name: str, module: nn.Module) -> bool:
+        return isinstance(module, FloatLayer) or name in spared or name in unasked
+
+    patterns, locate = Patterns(_SkipList(), model), key_locator(home)
+    entries = (patterns.override(key, locate(key), excludes=True) for key in listed or ())
+    leaves = {name: module for name, module in modules.items() if not any(module.children())}
+    exclusions = [_as_loaded(each, leaves) for each in entries if each]
+    return [*exclusions, ModuleOverride("global", "", home, is_offered, unasked=unasked)], spared
+
+
+def _as_loaded(entry: ModuleOverride, leaves: dict[str, nn.Module]) -> ModuleOverride:
+    """The script may go on to wrap the layers in adapters, which gives them longer names."""
+    wrappers = tuple(f"{name}." for name, module in leaves.items() if entry.selects(name, module))
+    return replace(
+        entry, selects=lambda name, module: name.startswith(wrappers) or entry.selects(name, module)
+    )
