@@ -4,6 +4,7 @@
 
 The usual reason is a calibration loop that calls the float model. Call the model that `prepare` returned, on
 real inputs. Until then every layer looks bad, so `low-sqnr` is silent and `qdqlint fix` does not start.
+In ModelOpt, the reason is a `forward_loop` that is missing or feeds nothing to the model that it is given.
 A float model whose own output is all NaN or inf is reported here too.
 """
 
@@ -24,14 +25,23 @@ _WHY = {
     "constant": "every calibration input held a single value; calibrate on real inputs",
     "not finite": "the calibration inputs hold such values, or the float model makes them",
 }
+_NO_LOOP = (
+    "`forward_loop` is missing, or did not call the model that it was given; "
+    "ModelOpt goes on without calibration, so this is not the model that you would deploy"
+)
 _VOID = "its weights or its inputs hold such values; quantization is not at fault"
 
 
 def check(report: Report, settings: Settings) -> Iterator[Finding]:
     for index, conversion in enumerate(report.conversions):
         if conversion.calibration and (fault := conversion.calibration.fault):
-            cause = Cause(fault.replace(" ", "-"), _WHY[fault])
-            message = f"the observers of {listed(conversion.calibration.affected)} saw {_SEEN[fault]}"
+            is_modelopt = conversion.flow == "modelopt"
+            why = _NO_LOOP if is_modelopt and fault == "no data" else _WHY[fault]
+            cause, watchers = (
+                Cause(fault.replace(" ", "-"), why),
+                "quantizers" if is_modelopt else "observers",
+            )
+            message = f"the {watchers} of {listed(conversion.calibration.affected)} saw {_SEEN[fault]}"
             yield Finding(CODE, "error", conversion.location, message, cause, index)
         elif conversion.output.is_void:
             cause = Cause("not-finite", _VOID)

@@ -26,7 +26,7 @@ DIALECTS = {
     "torchao": "qdqlint.fixes.dialects.torchao.dialect",
     "llmcompressor": "qdqlint.fixes.dialects.llmcompressor.dialect",
     "bitsandbytes": "qdqlint.fixes.dialects.bitsandbytes",
-    "modelopt": "qdqlint.fixes.dialects.modelopt",
+    "modelopt": "qdqlint.fixes.dialects.modelopt.dialect",
 }
 """The module of each flow. It is imported on first use, since `check` must start quickly."""
 

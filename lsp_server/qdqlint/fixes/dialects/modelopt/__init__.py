@@ -1,0 +1,1 @@
+"""Writes fixes for NVIDIA's Model Optimizer."""

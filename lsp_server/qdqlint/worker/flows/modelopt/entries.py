@@ -1,0 +1,192 @@
+"""The entries of a `quant_cfg`. Each is a glob on the names of quantizers, and the last one wins."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import linecache
+import re
+import sys
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatch
+from functools import cache, partial
+from importlib import resources
+from itertools import product
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+from qdqlint.report import Layer, Location, Override
+from qdqlint.worker.capture.usercode import is_user_file
+from qdqlint.worker.flows.in_place.overrides import ModuleOverride, Respelling
+from qdqlint.worker.flows.in_place.patterns import Patterns
+from qdqlint.worker.flows.modelopt.quantizers import INPUT, ROLES, WEIGHT, quantizers_of
+
+_DEFAULTS = ("*", f"*{WEIGHT}", f"*{INPUT}")
+_ON_QUANTIZERS = (
+    "ModelOpt matches a glob against the whole name of a quantizer, such as `head.weight_quantizer`"
+)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Entry(ModuleOverride):
+    """It selects the layers whose weight it speaks of, and those without one whose input it does."""
+
+    quantizers: Mapping[str, str]
+    """All that it matches, each with the name of its module."""
+    has_cfg: bool = False
+    """Without one it only switches its quantizers on or off."""
+
+    def why_skipped(self, module: nn.Module) -> str:
+        """The library skips nothing, so the script has disabled the quantizers itself."""
+        return ""
+
+
+def entries_of(quant_cfg: Any, model: nn.Module, call: Location | None) -> list[Entry]:
+    """The strongest first, for a model that has its quantizers."""
+    from modelopt.torch.quantization import QuantModuleRegistry, conversion
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The library has said that the dict form is deprecated.
+        given = conversion.normalize_quant_cfg_list(quant_cfg)
+    modules, places, entries = dict(model.named_modules()), _spellings(call), []
+    owners = {_joined(name, key): name for name, each in modules.items() for key, _ in quantizers_of(each)}
+    for each in reversed(given):
+        pattern, parent = (
+            each.quantizer_name,
+            QuantModuleRegistry[each.parent_class] if each.parent_class else None,
+        )
+        matches = partial(conversion._match_quantizer, pattern, parent_class=parent, full_model=model)
+        matched = {name: owner for name, owner in owners.items() if matches(name, modules.get(name))}
+        place = places[pattern].pop() if places.get(pattern) else None
+        is_stock = pattern in _DEFAULTS or (pattern in _stock_patterns() and not (place and matched))
+        layers = {
+            *matched,
+            *(x for name, x in matched.items() if WEIGHT in name or _joined(x, WEIGHT) not in owners),
+        }
+        said = pattern, place or call, partial(_is_among, layers), not each.enable
+        entry = Entry("name", *said, quantizers=matched, has_cfg=each.cfg is not None)
+        if matched and is_stock:  # These scopes are never reported.
+            entries.append(
+                replace(entry, scope="global" if each.enable or pattern in _DEFAULTS[1:] else "filter")
+            )
+        elif matched:
+            entries.append(entry)
+        elif not is_stock and (
+            dead := Patterns(_Globs(each.enable), model).override(pattern, None, entry.excludes)
+        ):
+            entries.append(replace(entry, scope="regex", respelling=dead.respelling))
+    return entries
+
+
+def _is_among(names: set[str], name: str, module: nn.Module) -> bool:
+    return name in names
+
+
+def _joined(*names: str) -> str:
+    return ".".join(filter(None, names))
+
+
+def resolved(
+    described: Sequence[Override], calls: Sequence[Sequence[Entry]], layers: Sequence[Layer]
+) -> list[Override]:
+    """What each entry did, quantizer by quantizer. One layer may owe its config to several."""
+    flat = [(order, entry) for order, entries in enumerate(calls) for entry in entries]
+    modules, quantized = {x.module for x in layers}, {x.module for x in layers if x.quantized}
+    rivals: dict[str, list[int]] = defaultdict(list)
+    for index in sorted(range(len(flat)), key=lambda index: (-flat[index][0], index)):
+        for name in flat[index][1].quantizers:
+            rivals[_joined(described[index].prefix, name)].append(index)
+
+    def winner(index: int, name: str) -> int | None:
+        """Of the same call, since the model may be used before the next. None if no entry enables it."""
+        order, entry = flat[index]
+        last, *_ = found = [each for each in rivals[name] if flat[each][0] == order]
+        if all(flat[each][1].excludes for each in found):
+            return None
+        if flat[last][1].excludes or entry.excludes:
+            return index if flat[last][1].excludes == entry.excludes else last
+        return next(each for each in found if flat[each][1].has_cfg) if entry.has_cfg else index
+
+    def outcome(index: int, override: Override) -> Override:
+        if not (quantizers := flat[index][1].quantizers):
+            return override
+        winners = defaultdict(set)
+        for name, owner in quantizers.items():
+            name, owner = _joined(override.prefix, name), _joined(override.prefix, owner)
+            winners[name if name in modules else owner].add(winner(index, name))
+        taken = tuple(name for name, found in winners.items() if index in found or found == {None})
+        beaten_by = None if taken else min(x for found in winners.values() for x in found if x is not None)
+        if not override.excludes and len(quantized.intersection(taken)) > max(1, len(quantized) / 2):
+            override = replace(override, scope="global")  # Whatever its glob, it is the default.
+        return replace(override, covered=tuple(winners), taken=taken, beaten_by=beaten_by, failure=None)
+
+    return [outcome(index, each) for index, each in enumerate(described)]
+
+
+class _Globs:
+    """The syntax of patterns. A `cfg` for all of a layer's quantizers would switch on that of its output."""
+
+    def __init__(self, enables: bool) -> None:
+        self._endings = (f".{WEIGHT}", f"*{WEIGHT}") if enables else (".*", "*")
+
+    def selects(self, pattern: str, name: str, module: nn.Module) -> bool:
+        return any(fnmatch(f"{name}.{role}", pattern) for role in ROLES)
+
+    def respellings(self, pattern: str) -> Iterator[Respelling]:
+        as_glob = (
+            pattern.removeprefix("re:").strip("^$").replace(".*", "*").replace(r"\d+", "*").replace("\\", "")
+        )
+        endings = ("", "_quantizer", *self._endings)
+        for body, start, ending in product((pattern, as_glob), ("", "*"), endings):
+            yield Respelling(re.sub(r"\*+", "*", start + body + ending), _ON_QUANTIZERS)
+
+
+@cache
+def _stock_patterns() -> frozenset[str]:
+    """The stock configs and recipes are all made from these files."""
+    files = Path(str(resources.files("modelopt_recipes"))).rglob("*.yaml")
+    texts = (each.read_text(encoding="utf-8") for each in files)
+    return frozenset(
+        found for text in texts for _, found in re.findall(r"quantizer_name: *(['\"])(.*?)\1", text)
+    )
+
+
+def _spellings(call: Location | None) -> dict[str, list[Location]]:
+    """The lines that hold each string: up to the call in its file, or else anywhere in the user's modules.
+
+    A stock pattern counts only up to the call, since it may be there without being written anywhere.
+    """
+    if call is None:
+        return {}
+    files = (
+        vars(each).get("__file__") for each in list(sys.modules.values()) if isinstance(each, ModuleType)
+    )
+    found: dict[str, list[Location]] = {}
+    for path in (*(each for each in files if isinstance(each, str) and is_user_file(each)), call.path):
+        found |= {
+            text: each
+            for text, each in _strings(path).items()
+            if path != call.path or text not in _stock_patterns()
+        }
+    last = call.call_end[0] if call.call_end else call.line
+    for text, places in _strings(call.path).items():
+        found[text] = [each for each in places if each.line <= last] or found.get(text, [])
+    return found
+
+
+def _strings(path: str) -> dict[str, list[Location]]:
+    found = defaultdict(list)
+    with contextlib.suppress(SyntaxError, ValueError):
+        nodes = ast.walk(ast.parse("".join(linecache.getlines(path))))
+        strings = (
+            (x.lineno, x.value) for x in nodes if isinstance(x, ast.Constant) and isinstance(x.value, str)
+        )
+        for line, text in sorted(strings):
+            found[text].append(Location(path, line))
+    return found
