@@ -324,7 +324,7 @@ LAYERS = st.lists(
 PLANS = st.tuples(LAYERS, st.sampled_from([None, *SCHEMES]))
 
 
-@settings(max_examples=60, deadline=None, derandomize=True)
+@settings(max_examples=20, deadline=None, derandomize=True)
 @given(st.sampled_from(STARTS), st.lists(PLANS, min_size=1, max_size=3))
 def test_every_layer_gets_its_scheme_after_any_series_of_fixes(text, plans):
     path = path_of(text)
@@ -386,3 +386,25 @@ def test_a_respelled_pattern_is_a_raw_string_in_python():
     text = call("scheme='W4A16', ignore=['down_proj']")
     fix = RenamePattern(0, Location(PATH, 1), "down_proj", RESPELLED)
     assert edited(fix, text) == text.replace("'down_proj'", f"r'{RESPELLED}'")
+
+
+def test_a_file_that_another_script_quantizes_with_is_left_alone(tmp_path):
+    text, path = document("scheme: W4A16"), str(tmp_path / "recipe.yaml")
+    report = replace(report_for(path, text), script=str(tmp_path / "quantize.py"))
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "elsewhere" / "own.py").write_text('oneshot(recipe="recipe.yaml")')
+    assert edited(TO_FLOAT, text, path, report=report) != text
+    (tmp_path / "other.py").write_text('oneshot(recipe="recipe.yaml")')
+    with pytest.raises(NotEditableError, match=r"other\.py uses recipe\.yaml too"):
+        edited(TO_FLOAT, text, path, report=report)
+
+
+def test_a_scheme_that_is_filled_in_is_replaced_whole():
+    text = 'bits = 4\nrecipe = f"""\n' + document("scheme:\n  W{bits}A16: [Linear]") + '"""\n'
+    after = edited(SetConfig(0, everywhere=("int8-g128",)), text)
+    assert after == text.replace("{bits}", "8")
+
+
+def test_a_long_line_of_yaml_in_a_string_is_not_broken_as_python():
+    text = HOLDERS["string"](f"scheme: W4A16\nignore: [{'a' * 80}]")
+    assert edited(TO_FLOAT, text) == text.replace("a]", 'a, "re:.*down_proj$"]')

@@ -81,3 +81,10 @@ def test_a_quoted_value_is_no_comment():
 )
 def test_only_a_change_of_the_data_makes_results_stale(now, is_same):
     assert anchors(source_of(YAML, RECIPE), source_of(YAML, now)).same_meaning == is_same
+
+
+def test_two_dead_rules_on_one_line_are_two_diagnostics():
+    overrides = tuple(Override("regex", each, Location(YAML, 3)) for each in ("lm_head", "head"))
+    report = Report(SCRIPT, (Conversion("toy", None, overrides=overrides),), sources={YAML: RECIPE})
+    view = DiagnosisView(Diagnosis(report, Settings()), {YAML: source_of(YAML, RECIPE)}.get)
+    assert sorted(each.span.start.column for each in view.diagnostics) == [13, 22]

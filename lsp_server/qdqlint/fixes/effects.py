@@ -88,7 +88,7 @@ def measured_effect(fix: Fix, baseline: Report, trial: Report) -> MeasuredEffect
     if unfitted := unfitted_change(before, after):
         parts[0] = f"{unfitted} on unfitted inputs"
     elif is_fitted_by_the_library(promised, after):
-        parts[0] += " on inputs that it calibrates on"
+        parts[0] += " counting its calibration data"
     applied_s = after.repairs.applied_s
     parts += _added_time(promised, applied_s and applied_s - (before.repairs.applied_s or 0.0))
     floats = float_changes(promised, before, after)

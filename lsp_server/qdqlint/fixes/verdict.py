@@ -153,7 +153,7 @@ def repairs(best: Outcome, outcomes: Sequence[Outcome], goal: Goal) -> Iterator[
         if (applied_s := result.repairs.applied_s) is not None:
             yield f"The repairs add {applied_s:.1f} s to the script."
         if is_fitted_by_the_library(best.fix, result):
-            yield "These figures count inputs that the library calibrates on, so expect less on others."
+            yield "These figures count the library's calibration data, so expect less on other inputs."
         if plain and plain is not start and (gain := unfitted_change(plain, result)):
             yield f"Beyond the formats, they give {gain} on inputs that they were not fitted to."
     if start.repairs.limit and goal.allows_repairs:

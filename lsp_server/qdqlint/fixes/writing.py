@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import ast
-
 from qdqlint.fixes.builder import EditBuilder, NotEditableError, or_paste
 from qdqlint.fixes.callers.isolation import for_this_script
 from qdqlint.fixes.dialects.change import ConfigChange
-from qdqlint.fixes.dialects.data.python_data import python_literal
-from qdqlint.fixes.dialects.data.yaml_data import YamlData
 from qdqlint.fixes.dialects.registry import dialect_of
 from qdqlint.fixes.late_config import move_config
 from qdqlint.fixes.repairing.calls import RepairCalls
@@ -28,9 +24,7 @@ from qdqlint.rules.fix_types import (
 )
 from qdqlint.source.edits import FileEdit
 from qdqlint.source.layout import binds_tightly
-from qdqlint.source.ranges import yaml_scalars
 from qdqlint.source.wrapping import wrapped
-from qdqlint.source.yaml_nodes import scalar
 
 
 def edits_for(
@@ -53,7 +47,9 @@ def edits_for(
             if has_our_repairs:
                 return _with_repairs(RepairCalls(fix, report, builder, inputs, main_module), report, builder)
         case RenamePattern():
-            _rename_pattern(fix, builder)
+            from qdqlint.fixes.renaming import rename_pattern  # `check` must start quickly.
+
+            rename_pattern(fix, builder)
         case InsertCall():
             insert_call(fix, builder)
         case MoveCall():
@@ -96,31 +92,3 @@ def _rescale_argument(fix: RescaleArgument, builder: EditBuilder) -> None:
     file, is_tight = found[0], binds_tightly(given)
     if not file.source.segment(given).endswith(factors):  # Else the fix was applied since the run.
         file.surround(given, "" if is_tight else "(", factors if is_tight else f"){factors}")
-
-
-def _rename_pattern(fix: RenamePattern, builder: EditBuilder) -> None:
-    """The name may stand in the override itself, or once in a list or a dict that a loop goes over."""
-    if not fix.location or _rename_in_yaml(fix, builder):
-        return
-    found = builder.call(fix.location)
-    file = found[0] if found else builder.file(fix.location.path)
-    source = file.source
-    for nodes in (ast.walk(found[1]) if found else (), source.nodes):
-        strings = [node for node in nodes if isinstance(node, ast.Constant) and node.value == fix.old]
-        if len(strings) == 1 and not isinstance(source.parent(strings[0]), ast.JoinedStr):
-            file.replace(source.span(strings[0]), python_literal(fix.new, source.segment(strings[0])[-1]))
-            return
-    raise NotEditableError("the name is computed, or written in several places", python_literal(fix.new))
-
-
-def _rename_in_yaml(fix: RenamePattern, builder: EditBuilder) -> bool:
-    """False unless the pattern's own line is one of YAML. It may have been corrected since the run."""
-    where = builder.moved(fix.location)
-    source = where and builder.source(where.path)
-    if not (where and source and any(yaml_scalars(source, where.line, each) for each in (fix.old, fix.new))):
-        return False
-    if not (data := YamlData.at(builder, where)):
-        raise NotEditableError("the YAML around it cannot be read as a whole", scalar(fix.new))
-    for each in data.scalars_on(where.line, fix.old):
-        data.respell(each, fix.new)
-    return True

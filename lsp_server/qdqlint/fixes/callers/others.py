@@ -11,6 +11,7 @@ from itertools import islice
 from pathlib import Path
 
 from qdqlint.report import Report
+from qdqlint.report.yaml_text import is_yaml
 from qdqlint.source.files import read_source
 from qdqlint.source.text import Source, bound_names, parsed
 
@@ -34,11 +35,17 @@ class OtherScripts:
 
     def __init__(self, report: Report) -> None:
         self._script = report.script
-        self._modules = {path: text for path, text in report.sources.items() if path != report.script}
+        others = (path for path in report.sources if path != report.script and not is_yaml(path))
+        self._modules = {path: report.sources[path] for path in others}
 
-    def naming(self, *words: str) -> str | None:
-        """The name of a file that did not run, and that has all these words."""
-        return next((Path(x).name for x, text in self.outside.items() if all(map(text.count, words))), None)
+    def reader_of(self, path: str, function: str) -> str | None:
+        """The name of another script that has this function, and that names the config file at `path`."""
+        file = Path(path)
+        for other, text in self.outside.items():
+            is_near = Path(other).parent in (file.parent, Path(self._script).parent)
+            if function in text and file.name in text and (is_near or f"{file.parent.name}/" in text):
+                return Path(other).name
+        return None
 
     def user_of(self, path: str, statement: ast.AST) -> str | None:
         """The name of a file that gets what this top-level statement of `path` defines or changes."""

@@ -34,7 +34,7 @@ class Diagnostic:
     span: Span
     message: str
     findings: tuple[Finding, ...]
-    """Those of one code on one line, worst first."""
+    """Those of one code on one line, or on one pattern, worst first."""
 
     @property
     def code(self) -> str:

@@ -125,7 +125,7 @@ class DiagnosisView:
 
     def _placed(self, places: Iterable[list[Finding]]) -> Iterator[Diagnostic | None]:
         """None stands for a step of work that has no result yet."""
-        groups: dict[tuple[str, int, str], tuple[Span, list[Finding]]] = {}
+        groups: dict[tuple[str, int, str, Span | None], tuple[Span, list[Finding]]] = {}
         for findings in places:
             quoted, code = findings[0].quoted, findings[0].code
             location = findings[0].location or Location(self.report.script, 1)
@@ -134,12 +134,13 @@ class DiagnosisView:
                 location = Location(self.report.script, 1)
                 span = (self.source(location.path) or Source("")).line_span(1)
             if span and not self._is_silenced(location.path, span.start.line, code):
-                key = location.path, span.start.line, code
+                # Each pattern of a list has its own columns, and its own fix.
+                key = location.path, span.start.line, code, span if quoted else None
                 if key in groups:
                     span, findings = groups[key][0], sorted(groups[key][1] + findings, key=Finding.rank)
                 groups[key] = span, findings
             yield None
-        for (path, _, _), (span, findings) in groups.items():
+        for (path, *_), (span, findings) in groups.items():
             yield Diagnostic(path, span, self.diagnosis.message(findings), tuple(findings))
 
     def _is_silenced(self, path: str, line: int, code: str) -> bool:

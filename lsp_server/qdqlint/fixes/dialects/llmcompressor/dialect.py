@@ -103,7 +103,7 @@ def _write_yaml(
     if not (data and found):
         return False
     name = Path(location.path).name
-    if is_yaml(name) and (other := OtherScripts(change.report).naming(name, "oneshot")):
+    if is_yaml(name) and (other := OtherScripts(change.report).reader_of(location.path, "oneshot")):
         raise NotEditableError(f"{other} uses {name} too")
     siblings = {key.value: value for key, value in data.parent_of(found[0]).entries}
     if found[0].value != kind:
