@@ -6,10 +6,12 @@ import gc
 
 
 def start() -> int:
-    """Modules live to the end, so the cycle collector need not visit them, neither now nor at the exit."""
+    """Modules live to the end, so the cycle collector need not visit them, nor anything at the exit."""
     gc.disable()
     from qdqlint.cli.main import main
 
     gc.freeze()
     gc.enable()
-    return main()
+    status = main()
+    gc.freeze()
+    return status

@@ -10,7 +10,7 @@ import math
 import types
 import typing
 from collections.abc import Callable, Collection, Mapping
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, Literal, TypeVar
 
 from qdqlint.report.gc_pause import gc_paused
@@ -84,7 +84,7 @@ def _reader(hint: Any) -> _Reader:
 
 def _class_reader(cls: type) -> _Reader:
     """Thousands of objects have the same keys and types of values, so each such shape is checked once."""
-    hints_of = cache(lambda: typing.get_type_hints(cls))  # Most reports have no object of most classes.
+    hints_of = cache(partial(typing.get_type_hints, cls))  # A report has no object of many classes.
 
     @lru_cache(maxsize=256)
     def work_for(

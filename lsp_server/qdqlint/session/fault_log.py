@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import platform
 import sys
 import traceback
 from dataclasses import replace
@@ -41,6 +40,8 @@ def with_log(results: Results) -> Results:
 
 
 def _logged(failure: Failure) -> Failure:
+    import platform  # Every command loads this file, and `check` must start quickly.
+
     text = (
         f"qdqlint {__version__}, Python {platform.python_version()} at {sys.executable}, "
         f"{platform.platform()}\n\n{failure.message}\n\n{failure.traceback[-_MOST_CHARACTERS:]}"
