@@ -21,7 +21,7 @@ import modelopt.torch.quantization as mtq
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from models import conv_net, llama, measure, run
+from models import conv_net, gpt2, llama, measure, run
 
 """
 BLOCK = "model.layers.0"
@@ -34,10 +34,13 @@ def analyzed(project, text):
     return session
 
 
+def printed_sqnrs(project):
+    return list(map(float, re.findall(r"output SQNR (\S+) dB", project.output)))
+
+
 def check_headlines(project, session):
-    printed = list(map(float, re.findall(r"output SQNR (\S+) dB", project.output)))
     found = [each.output.sqnr_db for each in report_of(session).conversions]
-    assert found == pytest.approx(printed, abs=0.1)
+    assert found == pytest.approx(printed_sqnrs(project), abs=0.1)
     assert "model-changed" not in {each.code for each in diagnostics_of(session)}
 
 
@@ -93,11 +96,14 @@ def test_every_kind_of_config_and_later_change(project):
         measure(llama(), lambda x: mtq.compress(mtq.quantize(x, mtq.INT4_BLOCKWISE_WEIGHT_ONLY_CFG)))
         mtq.fold_weight(measure(llama(), lambda x: mtq.quantize(x, mtq.W4A8_AWQ_BETA_CFG, run)))
         measure(conv_net(), lambda x: mtq.quantize(x, mtq.INT8_DEFAULT_CFG, run))
+        measure(gpt2(), lambda x: mtq.quantize(x, mtq.INT4_BLOCKWISE_WEIGHT_ONLY_CFG, run))
         """,
     )
     check_headlines(project, session)
     assert not having(session, "unused-override") + having(session, "bad-calibration")
-    smoothed, folded, kv, packed, w4a8, conv = (x.layers_by_name() for x in report_of(session).conversions)
+    smoothed, folded, kv, packed, w4a8, conv, gpt2 = (
+        x.layers_by_name() for x in report_of(session).conversions
+    )
     query = f"{BLOCK}.self_attn.q_proj"
     # Rescaling is no error, in a layer that is quantized or in one that no longer is.
     assert smoothed[query].local_sqnr_db > 30
@@ -109,6 +115,40 @@ def test_every_kind_of_config_and_later_change(project):
     # Three bits of mantissa give about 31.5 dB on any data.
     assert kv[f"{BLOCK}.self_attn.k_bmm_quantizer"].local_sqnr_db == pytest.approx(31.5, abs=0.5)
     assert [each.op for each in conv.values()] == ["conv2d", "maxpool2d", "conv2d", "linear"]
+    for transposed in (x for x in gpt2.values() if x.quantized):
+        assert 16 < transposed.weight_sqnr_db < 22
+        assert transposed.candidate("int8").local_sqnr_db > 38
+        assert transposed.candidate("awq").local_sqnr_db > transposed.local_sqnr_db - 1
+
+
+def test_a_mixture_of_experts_a_search_and_an_export(project):
+    session = analyzed(
+        project,
+        """
+        from modelopt.torch.export import export_hf_checkpoint
+        from models import TOKENS, mixtral
+
+        def search(model):
+            formats = [mtq.INT4_BLOCKWISE_WEIGHT_ONLY_CFG, mtq.INT8_WEIGHT_ONLY_CFG]
+            steps = TOKENS, lambda model, ids: model(ids, labels=ids), lambda output, ids: output.loss
+            given = dict(zip(("data_loader", "forward_step", "loss_func"), steps))
+            mtq.auto_quantize(model, {"effective_bits": 7}, formats, **given, disabled_layers="*lm_head*")
+
+        measure(mixtral(), lambda x: mtq.quantize(x, mtq.FP8_DEFAULT_CFG, run))
+        measure(llama(), search)
+        model = mtq.quantize(llama(), mtq.FP8_DEFAULT_CFG, run)
+        model.config.architectures = ["LlamaForCausalLM"]
+        export_hf_checkpoint(model, export_dir="exported")
+        measure(llama(), lambda x: mtq.quantize(x, mtq.FP8_DEFAULT_CFG, run))
+        """,
+    )
+    assert not having(session, "missing-qconfig") + having(session, "bad-calibration")
+    mixture, searched, exported, alike = report_of(session).conversions
+    found = [each.output.sqnr_db for each in (mixture, searched, alike)]
+    assert found == pytest.approx(printed_sqnrs(project), abs=0.1)
+    assert exported.output.sqnr_db == pytest.approx(alike.output.sqnr_db, abs=0.1)
+    assert mixture.layers_by_name()[f"{BLOCK}.mlp.experts"].weight_bytes < 1.01 * 4 * 3 * 64 * 64
+    assert {x.weight_qparams.dtype for x in searched.layers if x.quantized} == {"int4", "int8"}
 
 
 def test_dead_entries_are_reported_on_their_lines_and_mended(project):

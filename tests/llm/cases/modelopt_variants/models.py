@@ -2,7 +2,14 @@
 
 import torch
 from torch import nn
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import (
+    GPT2Config,
+    GPT2LMHeadModel,
+    LlamaConfig,
+    LlamaForCausalLM,
+    MixtralConfig,
+    MixtralForCausalLM,
+)
 
 torch.manual_seed(0)
 TOKENS = [torch.randint(0, 128, (2, 16)) for _ in range(2)]
@@ -19,6 +26,18 @@ def llama(dtype=torch.float32):
     model = LlamaForCausalLM(config).eval()
     model.model.layers[0].input_layernorm.weight.data[:3] *= 20
     return model.to(dtype)
+
+
+def mixtral():
+    config = MixtralConfig(
+        vocab_size=128, hidden_size=64, intermediate_size=64, num_hidden_layers=1,
+        num_attention_heads=4, num_key_value_heads=2, num_local_experts=4,
+    )  # fmt: skip
+    return MixtralForCausalLM(config).eval()
+
+
+def gpt2():
+    return GPT2LMHeadModel(GPT2Config(vocab_size=128, n_embd=64, n_layer=1, n_head=2)).eval()
 
 
 def conv_net():

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from qdqlint.report import Calibration, Layer
 from qdqlint.worker import capture
 from qdqlint.worker.capture.batches import BatchStore
+from qdqlint.worker.flows.modelopt.quantizers import is_linear
 
 _BY_WEIGHTS_ALONE = (None, "max", "mse")
 
@@ -43,7 +44,7 @@ def methods_of(algorithm: Any) -> list[str | None]:
 
 
 def needs_inputs(algorithm: Any) -> bool:
-    """Whether it does even where only weights are quantized."""
+    """Whether it does even where only weights are quantized. Only such an algorithm writes into them."""
     return any(each not in _BY_WEIGHTS_ALONE for each in methods_of(algorithm))
 
 
@@ -60,7 +61,7 @@ def watching_inputs(run: capture.Listener, model: nn.Module) -> Iterator[dict[nn
 
     with contextlib.ExitStack() as hooks:
         for module in model.modules():
-            if isinstance(module, nn.Linear):
+            if is_linear(module):
                 hooks.enter_context(module.register_forward_pre_hook(add))
         yield seen
 

@@ -6,6 +6,7 @@ A spelling is a dict of what changes: the `cfg` of a quantizer, None to disable 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -39,6 +40,8 @@ def spelling_of(pair: LayerPair, weight: QParams) -> str | None:
     )
     if not (now and weight.symmetric and (is_exported or is_present)) or _has_stages(pair):
         return None
+    if quantizers.is_transposed(pair.reference):
+        return None
     if inputs and not (inputs[0].quant_max and (bits == 8 or is_present)):
         return None
     return repr({WEIGHT: _cfg(bits, weight.group_size)})
@@ -55,13 +58,32 @@ def _has_stages(pair: LayerPair) -> bool:
 def candidates_for(
     pair: LayerPair, layers: Sequence[Layer], custom: Mapping[str, Any]
 ) -> Iterator[WeightCandidate]:
+    is_transposed = quantizers.is_transposed(pair.reference)
+    for each in _candidates(pair):
+        yield replace(each, quantize=partial(_transposing, each.quantize)) if is_transposed else each
+
+
+def _transposing(quantize: Callable[[Tensor], Quantization], weight: Tensor) -> Quantization:
+    found = quantize(weight.T)
+    dequantized = found.dequantized
+    assert dequantized
+    return replace(found, dequantized=lambda: dequantized().T, channel_dim=1 - found.channel_dim)
+
+
+def _float_weight(pair: LayerPair) -> Tensor:
+    """As the library holds it."""
+    value = loaded(pair.reference.get_parameter("weight"))
+    return value.T if quantizers.is_transposed(pair.reference) else value
+
+
+def _candidates(pair: LayerPair) -> Iterator[WeightCandidate]:
     weight, module = pair.layer.weight_qparams, pair.counterpart
     if not weight or not pair.weight or pair.whole:
         return
     own, own_input = quantizers.stages(getattr(module, WEIGHT)), getattr(module, INPUT, None)
     inputs, bits = next(iter(pair.layer.input_qparams), None), own[0].num_bits
     present = [{"num_bits": each.num_bits} | _blocks_of(each) for each in own]
-    scale, is_linear = quantizers.pre_scale_of(module), isinstance(pair.reference, nn.Linear)
+    scale, is_linear = quantizers.pre_scale_of(module), quantizers.is_linear(pair.reference)
     axis = 1 if getattr(pair.reference, "transposed", False) else 0
 
     def for_weight(key: str, name: str, cfg: Cfg) -> WeightCandidate:
@@ -72,10 +94,7 @@ def candidates_for(
         yield for_weight("per-channel", f"{weight.dtype} per-channel", _cfg(bits, axis=axis))
     if weight.quant_max and bits < 8 and not _has_stages(pair):
         yield for_weight("int8", "int8 weights", _cfg(8, axis=axis))
-        if (
-            is_linear
-            and (weight.group_size or pair.reference.get_parameter("weight").shape[1]) > _SMALL_BLOCK
-        ):
+        if is_linear and (weight.group_size or vars(module)["in_features"]) > _SMALL_BLOCK:
             name = f"{weight.dtype} in groups of {_SMALL_BLOCK}"
             yield for_weight(f"{weight.dtype}-g{_SMALL_BLOCK}", name, _cfg(bits, _SMALL_BLOCK))
     if inputs and inputs.dtype == "float8_e4m3" and weight.dtype.startswith(("int4", "float4")):
@@ -105,7 +124,7 @@ def _algorithms(pair: LayerPair, present: list[Cfg], channels: InputChannels) ->
     assert weight
 
     def candidate(key: str, name: str, algorithm: Any, find: Callable[[Tensor], Tensor]) -> WeightCandidate:
-        found = cache(lambda: find(loaded(pair.reference.get_parameter("weight"))))
+        found = cache(lambda: find(_float_weight(pair)))
 
         def quantize(value: Tensor) -> Quantization:
             scale, quantizer = found().to(value), None

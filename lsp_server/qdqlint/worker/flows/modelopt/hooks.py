@@ -95,6 +95,9 @@ class ModelOpt(InPlaceLibrary):
     def __init__(self, function: str = "quantize") -> None:
         self.function = function
 
+    def may_overwrite(self, arguments: Mapping[str, Any]) -> bool:
+        return calibration.needs_inputs(_algorithm_in(arguments))
+
     def recognizes(self, module: nn.Module) -> bool:
         return any(quantizers.quantizers_of(module))
 
@@ -116,7 +119,7 @@ class ModelOpt(InPlaceLibrary):
 
     def complete(self, call: QuantizeCall, arguments: Mapping[str, Any], snapshot: ModelSnapshot) -> bool:
         model, config, state = arguments["model"], arguments.get("config"), capture.state()
-        algorithm = arguments.get("algorithm", "max") if config is None else config.get("algorithm")
+        algorithm = _algorithm_in(arguments)
         seen = (state.fact(model, _SeenInputs) or _SeenInputs()).by_module
         state.forget(model, _SeenInputs)
         quant_cfg = config.get("quant_cfg", []) if config else []
@@ -156,7 +159,8 @@ class ModelOpt(InPlaceLibrary):
 class _Switching(ModelOpt):
     """For the functions that change quantizers afterwards."""
 
-    overwrites_weights = False
+    def may_overwrite(self, arguments: Mapping[str, Any]) -> bool:
+        return False
 
     def watching(self, run: capture.Listener, model: nn.Module, arguments: Any) -> Any:
         return contextlib.nullcontext()
@@ -170,6 +174,9 @@ class _Switching(ModelOpt):
 
 class _Storing(ModelOpt):
     """For the functions that round or pack the stored weights, and so make no new conversion."""
+
+    def may_overwrite(self, arguments: Mapping[str, Any]) -> bool:
+        return True
 
     def watching(self, run: capture.Listener, model: nn.Module, arguments: Any) -> Any:
         return contextlib.nullcontext()
@@ -185,6 +192,11 @@ class _Exporting(_Storing):
     def watching(self, run: capture.Listener, model: nn.Module, arguments: Any) -> Any:
         model_calls.do_pending_work(model)
         return contextlib.nullcontext()
+
+
+def _algorithm_in(arguments: Mapping[str, Any]) -> Any:
+    """`auto_quantize` takes one from each of its formats, and may use any."""
+    return (arguments.get("config") or arguments).get("algorithm", None if "config" in arguments else "auto")
 
 
 def _note_changes(call: QuantizeCall, model: nn.Module, snapshot: ModelSnapshot, quant_cfg: Any) -> bool:

@@ -49,6 +49,15 @@ def rounds(quantizer: Any) -> bool:
     return quantizer is not None and any(each.is_enabled and each._if_quant for each in stages(quantizer))
 
 
+def is_transposed(reference: nn.Module) -> bool:
+    """GPT-2's `Conv1D` has its outputs last, and the library makes an `nn.Linear` of it."""
+    return type(reference).__name__ == "Conv1D"
+
+
+def is_linear(reference: nn.Module) -> bool:
+    return isinstance(reference, nn.Linear) or is_transposed(reference)
+
+
 def quantization_of(reference: nn.Module, counterpart: Any) -> Quantization | None:
     if is_quantizer(reference):
         return with_input(Quantization(), counterpart) if rounds(counterpart) else None
@@ -98,7 +107,8 @@ def _of_weight(reference: nn.Module, counterpart: Any) -> Quantization:
     def dequantized() -> Tensor:
         with torch.no_grad():
             weight = _unrotated(stages(quantizer)[0], quantizer(counterpart._parameters["weight"]))
-            return weight if scale is None else (weight.float() * scale).to(weight.dtype)
+            weight = weight if scale is None else (weight.float() * scale).to(weight.dtype)
+            return weight.T if is_transposed(reference) else weight
 
     # `fold_weight` writes the rounded values into the weight, and disables the quantizer.
     if not rounds(quantizer) and is_plain(stored):
@@ -106,7 +116,7 @@ def _of_weight(reference: nn.Module, counterpart: Any) -> Quantization:
         if address(stored) == address(value) or dequantized().allclose(loaded(value).to(stored), *tolerance):
             return Quantization()
     axis = stages(quantizer)[0].axis
-    channel_dim = axis % value.dim() if isinstance(axis, int) else 0
+    channel_dim = ((axis if isinstance(axis, int) else 0) + is_transposed(reference)) % value.dim()
     qparams = weight_qparams(quantizer)
     sizes = {"weight": _packed_bytes(value, quantizer, channel_dim)}
     return Quantization(qparams, dequantized, channel_dim=channel_dim, sizes=sizes)
