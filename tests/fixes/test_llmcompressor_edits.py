@@ -79,7 +79,8 @@ def read(path, text):
             for name in ("QuantizationModifier", "GPTQModifier")
         }
         names |= {"QuantizationScheme": dict, "QuantizationArgs": dict}
-        exec(re.sub(r"from llmcompressor.*", "", text), names)
+        names["preset_name_to_scheme"] = lambda name, targets: {"targets": targets, **PRESETS[name]}
+        exec(re.sub(r"from (llmcompressor|compressed_tensors).*", "", text), names)
         if not isinstance(text := names["recipe"], str):
             return next(iter(text.items()))
     return list(yaml.safe_load(text)["quant_stage"]["quant_modifiers"].items())[-1]
@@ -129,6 +130,12 @@ def document(arguments, indent=""):
     ("fix", "before", "after"),
     [
         (SetConfig(0, everywhere=("int8-g128",)), "scheme='W4A16'", "scheme='W8A16'"),
+        (TO_PRESET, 'targets="re:.*down", scheme="W4A16"', 'targets="re:.*down", scheme="W8A16"'),
+        (
+            SetConfig(0, {"lm_head": ("int4-g128",)}),
+            'scheme="W4A16", ignore=["lm_head"]',
+            'scheme="W4A16", ignore=[]',
+        ),
         (TO_FLOAT, 'scheme="W4A16"', 'scheme="W4A16", ignore=["re:.*down_proj$"]'),
         (
             TO_FLOAT,
@@ -193,6 +200,12 @@ def test_a_scheme_without_a_preset_becomes_config_groups():
         )
     """
     assert edited(SetConfig(0, everywhere=("int4-g32",)), script(before)) == script(after)
+
+
+def test_a_preset_among_other_groups_is_made_by_its_name():
+    after = edited(TO_GROUP, call('scheme="W4A16"'))
+    assert after.startswith("from compressed_tensors.quantization import preset_name_to_scheme\n")
+    assert '"group_0": preset_name_to_scheme("W4A16", ["Linear"]),' in after
 
 
 OBJECTS = script("""
@@ -311,6 +324,7 @@ def test_json_stays_json():
 STARTS = [
     call('targets=["Linear"], scheme="W4A16", ignore=["lm_head", "re:.*0.attn"]'),
     OBJECTS,
+    call('targets=["Linear", "re:.*up_proj"], scheme="W8A16"'),
     *(
         holder("ignore: [lm_head]\nscheme:\n  W4A16: Linear\n  W8A16:\n    - re:.*mlp")
         for holder in HOLDERS.values()

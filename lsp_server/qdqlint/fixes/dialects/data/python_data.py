@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from qdqlint.fixes.builder import NotEditableError
+from qdqlint.fixes.code import Code
 from qdqlint.fixes.dialects.arguments import is_in_reach
 from qdqlint.fixes.dialects.change import ConfigChange
 from qdqlint.fixes.dialects.data.differences import Table, TableChange, list_change, removals
@@ -24,6 +25,8 @@ def python_literal(value: Any, quote: str = '"') -> str:
         case str():
             is_raw = "\\" in value and value.isascii() and value.isprintable() and quote not in value
             return f"r{quote}{value}{quote}" if is_raw and value[-1] != "\\" else string_literal(value, quote)
+        case Code(text):
+            return text
         case dict():
             pairs = (f"{python_literal(x, quote)}: {python_literal(value[x], quote)}" for x in value)
             return f"{{{', '.join(pairs)}}}"
@@ -102,13 +105,15 @@ class PythonData:
             if old and all(new.get(key) == each for key, each in old.items()):
                 added = python_literal({key: each for key, each in new.items() if key not in old}, quote)
                 return self._unpack(given, "{**", added[1:])
-        if isinstance(old, list) and isinstance(new, list):
-            written = [getattr(x, "value", x) for x in value.elts] if isinstance(value, ast.List) else []
+        if isinstance(old, list) and isinstance(new, list) and new:
+            items = value.elts if isinstance(value, ast.List) else []
+            written = [each.value if isinstance(each, ast.Constant) else each for each in items]
             if change := list_change(written, old, new):
-                if isinstance(value, ast.List) and new:
+                if isinstance(value, ast.List):
                     return self._exchange(value, change[0], [python_literal(x, quote) for x in change[1]])
                 # One item may have been given without a list.
-                if len(old) > 1 or (old and isinstance(resolved(self._source, given), ast.List)):
+                is_list = len(old) > 1 or isinstance(resolved(self._source, given), ast.List)
+                if old and is_list and change[1]:
                     return self._unpack(given, "[*", python_literal(change[1], quote)[1:])
         text = python_literal(new, self._source.segment(value)[-1] if _is_string(value) else quote)
         if layout.inline(self._source, value) != text:

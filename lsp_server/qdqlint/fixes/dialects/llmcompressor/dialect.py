@@ -13,7 +13,7 @@ from qdqlint.fixes.dialects.change import ConfigChange
 from qdqlint.fixes.dialects.data.differences import Table
 from qdqlint.fixes.dialects.data.python_data import PythonData, python_literal
 from qdqlint.fixes.dialects.data.yaml_data import YamlData
-from qdqlint.fixes.dialects.llmcompressor.groups import Groups, Scheme
+from qdqlint.fixes.dialects.llmcompressor.groups import Groups, GroupTable, Scheme
 from qdqlint.fixes.patterns import module_names
 from qdqlint.fixes.syntax import is_call_of
 from qdqlint.report import Conversion, Layer, Location
@@ -27,6 +27,7 @@ from qdqlint.source.ranges import callee
 _PLAIN, _GPTQ = "QuantizationModifier", "GPTQModifier"
 _HOME = "llmcompressor.modifiers.quantization"
 _CLASSES = ("QuantizationScheme", "QuantizationArgs")
+_FROM_PRESET = Code.imported("compressed_tensors.quantization", "preset_name_to_scheme")
 _FORMS = ("scheme", "config_groups")
 
 
@@ -47,32 +48,40 @@ def write(change: ConfigChange) -> None:
         groups = Groups(step, layers[location], names)
         old = groups.arguments()
         _assign(change, groups, layers[location])
-        is_plain = step.kind == _PLAIN and any(
-            x.weight_qparams and x.op == "linear" for x in layers[location]
-        )
-        kind = _GPTQ if is_plain and GPTQ in change.repairs else step.kind
+        rounds_a_linear = any(x.weight_qparams and x.op == "linear" for x in layers[location])
+        kind = _GPTQ if GPTQ in change.repairs and step.kind == _PLAIN and rounds_a_linear else step.kind
         if (new := groups.arguments()) != old or kind != step.kind:
             _write_step(change, step, kind, old, new)
 
 
 def _assign(change: ConfigChange, groups: Groups, layers: list[Layer]) -> None:
-    wanted: dict[str, Scheme | None] = {}
-    for key in change.everywhere[-1:]:
-        followers = [
-            x for x in layers if x.quantized and getattr(change.override_of(x), "scope", "") == "global"
-        ]
-        placed = [(layer, group) for layer in followers if (group := groups.group_of(layer))]
-        # A layer whose shape does not suit the new default keeps what it has.
-        wanted |= {x.module: _scheme(x, key) if x.candidate(key) else group.scheme for x, group in placed}
-        for group in {id(group): group for _, group in placed}.values():
-            candidates = (layer.candidate(key) for layer, each in placed if each is group)
-            for spelling, _ in Counter(x.spelling for x in candidates if x and x.spelling).most_common(1):
-                group.scheme = Scheme.of(spelling)
+    wanted = _with_default(change, groups, layers, change.everywhere[-1]) if change.everywhere else {}
     own = {layer.fqn for layer in layers}
-    swaps = (
-        (layer, FLOAT if FLOAT in keys else keys[-1]) for layer, keys in change.swaps if layer.fqn in own
-    )
-    groups.assign(wanted | {layer.module: _scheme(layer, key) for layer, key in swaps})
+    for layer, keys in change.swaps:
+        if layer.fqn in own:
+            wanted[layer.module] = _scheme(layer, FLOAT if FLOAT in keys else keys[-1])
+    groups.assign(wanted)
+
+
+def _with_default(
+    change: ConfigChange, groups: Groups, layers: list[Layer], key: str
+) -> dict[str, Scheme | None]:
+    """Gives the default's group its new scheme, and returns the scheme that each quantized layer is to have.
+
+    A layer keeps its own if it was selected by name, or if its shape does not suit the new one.
+    """
+    wanted: dict[str, Scheme | None] = {}
+    default, spellings = None, Counter[str]()
+    for layer in (each for each in layers if each.quantized):
+        group, override, candidate = groups.group_of(layer), change.override_of(layer), layer.candidate(key)
+        if group and override and override.scope == "global" and candidate and candidate.spelling:
+            default, wanted[layer.module] = group, Scheme.of(candidate.spelling)
+            spellings[candidate.spelling] += 1
+        elif group:
+            wanted[layer.module] = group.scheme
+    if default:
+        default.scheme = Scheme.of(spellings.most_common(1)[0][0])
+    return wanted
 
 
 def _scheme(layer: Layer, key: str) -> Scheme | None:
@@ -126,7 +135,18 @@ def _write_call(change: ConfigChange, step: RecipeStep, kind: str, old: Table, n
         raise NotEditableError("other scripts import this recipe")
     if kind != step.kind and callee(call) != kind:
         _change_class(change, file, call, kind)
+    if groups := new.get("config_groups"):
+        known = old.get("config_groups") or {}
+        short = {name: _by_preset(change, file, call, groups[name]) for name in groups if name not in known}
+        new = {**new, "config_groups": groups | short}
     PythonData(change, file, _CLASSES).update(call, old, new)
+
+
+def _by_preset(change: ConfigChange, file: EditableFile, call: ast.Call, group: GroupTable) -> object:
+    if not group.preset:
+        return group
+    arguments = ", ".join(python_literal(each, file.quote) for each in (group.preset, group["targets"]))
+    return Code(change.builder.use(file, _FROM_PRESET.inside("", f"({arguments})"), call))
 
 
 def _change_class(change: ConfigChange, file: EditableFile, call: ast.Call, kind: str) -> None:

@@ -43,6 +43,14 @@ class Group:
     scheme: Scheme
 
 
+class GroupTable(dict[str, Any]):
+    """A group as an entry of `config_groups`. Python can say it by its `preset`, if it has one."""
+
+    def __init__(self, group: Group) -> None:
+        super().__init__(targets=[*group.targets], **group.scheme.arguments)
+        self.preset = group.scheme.preset
+
+
 class Groups:
     """`layers` are those that the modifier decides, and `names` all that a pattern could select."""
 
@@ -65,6 +73,7 @@ class Groups:
 
     def assign(self, wanted: Mapping[str, Scheme | None]) -> None:
         """By the names of modules. None is float."""
+        self._change_whole_groups(wanted)
         moving = [x for x in self._layers if x.module in wanted and wanted[x.module] != self._scheme_of(x)]
         floats = {x.module for x in moving if wanted[x.module] is None}
         others = {x.module for x in moving} - floats
@@ -82,6 +91,17 @@ class Groups:
         for index, names in joining.items():
             self._groups[index].targets += self._patterns(names)
         self._groups = [group for group in self._groups if group.targets] or self._groups
+
+    def _change_whole_groups(self, wanted: Mapping[str, Scheme | None]) -> None:
+        """A group whose layers all get one new scheme keeps its targets."""
+        placed = [(layer, self.group_of(layer)) for layer in self._layers if self._scheme_of(layer)]
+        for group in self._groups:
+            schemes = [
+                x for layer, own in placed if own is group and (x := wanted.get(layer.module, group.scheme))
+            ]
+            is_one = bool(schemes) and all(each == schemes[0] for each in schemes)
+            if is_one and all(each.scheme != schemes[0] for each in self._groups):
+                group.scheme = schemes[0]
 
     def _without(self, targets: list[str], leaving: set[str], floats: set[str]) -> list[str]:
         """No layer is named in two groups, since runtimes differ on which would win. `ignore` always does."""
@@ -121,7 +141,7 @@ class Groups:
         if self._form == "groups" or not all(presets) or len(set(presets)) < len(presets):
             unused = (name for n in count() if (name := f"group_{n}") not in self._schemes_as_named)
             names = [each.name if each.name and self._form == "groups" else next(unused) for each in groups]
-            tables = ({"targets": [*each.targets], **each.scheme.arguments} for each in groups)
+            tables = (GroupTable(each) for each in groups)
             config: dict[str, Any] = {"config_groups": dict(zip(names, tables, strict=True))}
         elif self._form == "preset" and len(groups) == 1:
             config = {"targets": [*groups[0].targets], "scheme": presets[0]}
