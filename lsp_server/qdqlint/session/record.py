@@ -10,6 +10,7 @@ from qdqlint.report import Report
 from qdqlint.report.messages import Allowlist, Milestone, RunMetadata
 from qdqlint.report.stamps import digest, has_changed, link_stamp
 from qdqlint.session.disk import Texts, on_disk
+from qdqlint.session.earlier import EarlierResults
 from qdqlint.session.freshness.conditions import Conditions
 from qdqlint.session.freshness.ignored import IgnoredChanges
 from qdqlint.session.freshness.project_fingerprint import ProjectFingerprint, is_among
@@ -44,6 +45,7 @@ class Record:
     """None behind a launcher."""
     allowlist: Allowlist | None = None
     """What the user's own run used, if the system cannot refuse writes."""
+    earlier: EarlierResults | None = None
 
     def changed_text(self, texts: Texts) -> str | None:
         for path, text in self.report.sources.items():

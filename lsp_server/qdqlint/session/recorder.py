@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from qdqlint.report import Report
 from qdqlint.report.messages import Allowlist, Request, Results
+from qdqlint.session.earlier import earlier_results
 from qdqlint.session.freshness.conditions import Conditions
 from qdqlint.session.freshness.ignored import IgnoredChanges
 from qdqlint.session.freshness.project_fingerprint import Fingerprinter
@@ -35,6 +36,7 @@ class Recorder:
         is_asked: bool,
     ) -> None:
         self._request = request
+        self._settings = settings
         self._last = last
         self._conditions = Conditions.of(settings, request.cwd)
         target = Target(request.script, request.module)
@@ -52,6 +54,7 @@ class Recorder:
             noted = (replace(each, notes=(*each.notes, _BOUNDED)) for each in report.conversions)
             report = replace(report, runs=tuple(noted))
         until = "milestone" if request.stop_at or request.is_protected else request.until
+        earlier = last and earlier_results(report, last.report, last.created_at, last.earlier, self._settings)
         return Record(
             report,
             results.metadata,
@@ -65,6 +68,7 @@ class Recorder:
             signature=self._signature,
             fingerprint=fingerprint,
             allowlist=self._allowlist(results),
+            earlier=earlier,
         )
 
     def _allowlist(self, results: Results) -> Allowlist | None:
