@@ -16,7 +16,7 @@ pytestmark = pytest.mark.editors
 
 
 def documented_configuration():
-    (block,) = re.findall(r"```lua\n(.*?)```", (ROOT / "docs/editors.md").read_text(), re.DOTALL)
+    (block,) = re.findall(r"```lua\n(.*?)```", (ROOT / "docs/lsp.md").read_text(), re.DOTALL)
     return block
 
 

@@ -59,7 +59,7 @@ def extension_command(folder):
 
 
 def documented_command(folder):
-    words = re.search(r"cmd = \{(.*)\}", (REPOSITORY / "docs/editors.md").read_text())[1]
+    words = re.search(r"cmd = \{(.*)\}", (REPOSITORY / "docs/lsp.md").read_text())[1]
     program, *arguments = json.loads(f"[{words}]")
     return [str(Path(sys.executable).with_name(program)), *arguments]
 
