@@ -31,6 +31,10 @@ class MeasuredEffect:
     """Whether wiped-out slices of the output are back."""
     quality_db: float | None = None
     """What fixes are ranked by: `Output.quality_db`, without the inputs that a repair was fitted to."""
+    kl_divergence: float | None = None
+    weight_bytes: int | None = None
+    only_lacks_gain: bool = False
+    """Whether the objection is no more than that the output gets no better."""
 
 
 def output_change(before: float | None, after: float | None, about: bool = False) -> str:
@@ -108,10 +112,16 @@ def measured_effect(fix: Fix, baseline: Report, trial: Report) -> MeasuredEffect
     swaps = any(keys != ("default",) for keys in promised.layers.values())
     is_for_accuracy = swaps or promised.everywhere or promised.repairs
     mends = restores or lowering_effects.becomes_lowerable(before, after)
-    if is_for_accuracy and not mends and not _improves(before, after):
-        objection = objection or f"it does not help ({parts[0]})"
+    only_lacks_gain = bool(is_for_accuracy) and not (objection or mends or _improves(before, after))
     return MeasuredEffect(
-        after.output.sqnr_db, ", ".join(parts), objection, restores, _quality_db(before, after)
+        after.output.sqnr_db,
+        ", ".join(parts),
+        f"it does not help ({parts[0]})" if only_lacks_gain else objection,
+        restores,
+        _quality_db(before, after),
+        after.output.kl_divergence,
+        after.weight_bytes,
+        only_lacks_gain,
     )
 
 

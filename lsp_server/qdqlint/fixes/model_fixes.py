@@ -8,11 +8,12 @@ from dataclasses import replace
 from qdqlint.fixes.estimates import CLEARLY_DB, WORTH_SHOWING_DB, EstimatedEffect, ModelFixes
 from qdqlint.fixes.plans import fix_of, planner_for
 from qdqlint.planner.forecast import Forecast, quality_db
+from qdqlint.planner.moves import Freedom
 from qdqlint.planner.plan import Plan
-from qdqlint.planner.planner import MOST_FLOAT_SHARE, free_bytes
+from qdqlint.planner.planner import MOST_FLOAT_SHARE, free_bytes, front_of
 from qdqlint.report import Conversion, Report
 from qdqlint.report.figures import noise_ratio, sqnr_db
-from qdqlint.rules.fix_types import Fix
+from qdqlint.rules.fix_types import Fix, SetConfig
 
 _CHOICES = 3
 _MOST_LAYERS = 1000
@@ -60,8 +61,7 @@ def model_fixes(report: Report, index: int, threshold_db: float) -> ModelFixes:
 
     def estimated(plan: Plan) -> EstimatedEffect:
         fix = replace(fix_of(plan, index), positions=positions)
-        gain = 1 - noise_ratio(forecast.quality_db(plan) - present_db)
-        return EstimatedEffect(fix, gain, plan.bytes - present_bytes, penalty_db(plan))
+        return _estimated(fix, plan, conversion, forecast, penalty_db(plan))
 
     if len(conversion.layers) > _MOST_LAYERS:
         fitting = [plan for plan in planner.global_plans if plan.bytes <= most_bytes]
@@ -81,3 +81,22 @@ def model_fixes(report: Report, index: int, threshold_db: float) -> ModelFixes:
         for variant in forecast.repairs.variants(plan)[:1]
     }
     return ModelFixes(tuple(map(estimated, free)), tuple(map(estimated, larger[:_CHOICES])), repaired)
+
+
+def fixes_by_size(report: Report, index: int) -> list[EstimatedEffect]:
+    """The planner's curve: the least loss at each size, from the smallest model up."""
+    conversion = report.conversions[index]
+    loss = conversion.output.loss
+    forecast, plans = Forecast(conversion, loss), []
+    for may_shrink in (True, False):  # As in `qdqlint fix`, weights lose bits only to make the model smaller.
+        planner = planner_for(report, index, loss, Freedom(may_shrink))
+        found = planner.global_plans if len(conversion.layers) > _MOST_LAYERS else planner.curve()
+        plans += [plan for plan in found if (plan.bytes < conversion.weight_bytes) == may_shrink]
+    return [_estimated(fix_of(x, index), x, conversion, forecast) for x in front_of(plans) if not x.is_empty]
+
+
+def _estimated(
+    fix: SetConfig, plan: Plan, conversion: Conversion, forecast: Forecast, penalty_db: float = 0.0
+) -> EstimatedEffect:
+    gain = 1 - noise_ratio(forecast.quality_db(plan) - quality_db(conversion, conversion.output.loss))
+    return EstimatedEffect(fix, gain, plan.bytes - conversion.weight_bytes, penalty_db)

@@ -126,11 +126,7 @@ class Planner:
         for table in self._tables[:2]:
             for key in (None, *(_default_formats(table) if self._has_one_format else ())):
                 plans += self._at_sizes(table, key, points)
-        front: list[Plan] = []
-        for plan in sorted(plans, key=lambda each: (each.bytes, each.loss)):
-            if plan.float_share <= MOST_FLOAT_SHARE and (not front or plan.loss < 0.95 * front[-1].loss):
-                front.append(plan)
-        return front
+        return front_of(plans)
 
     def _at_sizes(self, table: Table, weight_key: str | None, points: int) -> Iterator[Plan]:
         if not (rows := self._under(table, weight_key)):
@@ -252,6 +248,15 @@ class Planner:
         """Without the keys that the layer gets from the default anyway."""
         inherited = default if name in self._builder.followers else ()
         return tuple(key for key in keys if key not in inherited) or keys
+
+
+def front_of(plans: Iterable[Plan]) -> list[Plan]:
+    """By size, those that lose clearly less than every smaller one."""
+    front: list[Plan] = []
+    for plan in sorted(plans, key=lambda each: (each.bytes, each.loss)):
+        if plan.float_share <= MOST_FLOAT_SHARE and (not front or plan.loss < 0.95 * front[-1].loss):
+            front.append(plan)
+    return front
 
 
 def _least_loss(most_bytes: float, reference: float, float_db: float) -> Objective:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from qdqlint.fixes.builder import NotEditableError
 from qdqlint.fixes.effects import MeasuredEffect
-from qdqlint.fixes.estimates import WORTH_SHOWING_DB
+from qdqlint.fixes.estimates import WORTH_SHOWING_DB, EstimatedEffect
 from qdqlint.rules.fix_types import Fix, SetConfig
 from qdqlint.source.edits import FileEdit
 
@@ -28,6 +28,8 @@ class Offer:
     """Why its trial said nothing about the edit, which leaves the estimate."""
     gain_db: float | None = None
     """For a fix that the shadows chose: what the model gains, as measured or else as estimated."""
+    expected: EstimatedEffect | None = None
+    """The figures that `estimate` puts in words."""
 
     @property
     def edited_sources(self) -> dict[str, str]:

@@ -134,8 +134,14 @@ class Offers:
         # A trial may have corrected the estimate of the fix without repairs.
         corrected = replace(estimate, gain=1 - noise_ratio(plain_db + added_db))
         text, written = describe_estimate(corrected, self._view.report), self._written(estimate.fix, estimate)
-        offers = self._ranked([replace(written, estimate=text, gain_db=corrected.gain_db)])
+        offers = self._ranked(
+            [replace(written, estimate=text, gain_db=corrected.gain_db, expected=corrected)]
+        )
         return next((each for each in offers if (each.gain_db or 0.0) >= plain_db + REPAIR_DB), None)
+
+    def for_estimate(self, estimate: EstimatedEffect) -> Offer:
+        """Whatever its trial has shown."""
+        return self.with_effect(self._written(estimate.fix, estimate))
 
     def _plans(self, index: int) -> ModelFixes:
         if not (plans := self._cache.plans):
@@ -193,7 +199,7 @@ class Offers:
         offer, read = self._cache.written.get(estimate or fix, (None, {}))
         if offer and all(view.source(path) is source for path, source in read.items()):
             return offer
-        offer = Offer(fix, title_of(fix, view.report))
+        offer = Offer(fix, title_of(fix, view.report), expected=estimate)
         if estimate:
             gain_db = estimate.gain_db if _is_for_the_loss(estimate.fix, view) else None
             offer = replace(offer, estimate=describe_estimate(estimate, view.report), gain_db=gain_db)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from qdqlint.fixes.estimates import ModelFixes
-from qdqlint.fixes.model_fixes import model_fixes
+from weakref import WeakKeyDictionary
+
+from qdqlint.fixes.estimates import EstimatedEffect, ModelFixes
+from qdqlint.fixes.model_fixes import fixes_by_size, model_fixes
 from qdqlint.report import Conversion
 from qdqlint.report.gc_pause import gc_paused
 from qdqlint.report.layer import FLOAT
@@ -35,6 +37,17 @@ def recall_or_plan_fixes(session: Session, diagnosis: Diagnosis) -> dict[int, Mo
         plans = plan_fixes(diagnosis)
         session.store_plans(key, plans_to_plain(plans))
     return plans
+
+
+_curves: WeakKeyDictionary[Diagnosis, dict[int, list[EstimatedEffect]]] = WeakKeyDictionary()
+
+
+@gc_paused()
+def plan_curves(diagnosis: Diagnosis) -> dict[int, list[EstimatedEffect]]:
+    """Each conversion's fixes by size. They are kept, so a caller that must not wait can plan on a thread."""
+    if diagnosis not in _curves:
+        _curves[diagnosis] = {index: fixes_by_size(diagnosis.report, index) for index in _to_plan(diagnosis)}
+    return _curves[diagnosis]
 
 
 def _to_plan(diagnosis: Diagnosis) -> list[int]:
