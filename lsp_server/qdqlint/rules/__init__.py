@@ -31,3 +31,8 @@ def check(report: Report, settings: Settings) -> list[Finding]:
 def manual(code: str) -> str:
     """In Markdown. The first paragraph stands on its own."""
     return (RULES[code].__doc__ or "").strip()
+
+
+def advice(code: str) -> str:
+    """The paragraph of the manual that follows its example, and says what to do."""
+    return " ".join(manual(code).split("\n\n")[2].split())

@@ -37,6 +37,14 @@ class Finding:
     """The string on the line that this is about."""
     fix: Fix | None = None
     """Without one, `Offers.for_finding` says which of the layer's candidates answer the finding."""
+    brief: str | None = None
+    """A few words that stand in for the layer's figures, where those do not show the problem."""
+    victims: tuple[str, ...] = ()
+    """Other layers whose output is lost through this one."""
+
+    @property
+    def is_serious(self) -> bool:
+        return self.severity in ("error", "warning")
 
     @property
     def suggestion(self) -> str | None:

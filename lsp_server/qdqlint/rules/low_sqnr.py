@@ -31,14 +31,15 @@ This rule is silent while the output holds NaN or inf, which is `non-finite`.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
-from qdqlint.report import Conversion, Layer, Output, Report, WipedSlices
+from qdqlint.report import Conversion, Layer, Output, Report
 from qdqlint.report.layer import FLOAT, REDUCE_RANGE
 from qdqlint.rules.causes import BARE_OP, SATURATION, cause_of
 from qdqlint.rules.finding import Cause, Finding, Severity, place_of
 from qdqlint.rules.fix_types import SetConfig
-from qdqlint.rules.wording import decibels, index_ranges, percent
+from qdqlint.rules.wording import decibels, listed, percent, slices
 from qdqlint.settings import Settings
 
 CODE = "low-sqnr"
@@ -76,7 +77,8 @@ def check(report: Report, settings: Settings) -> Iterator[Finding]:
                 if cause.kind == SATURATION and matters
                 else None
             )
-            yield Finding(CODE, severity, place, message, cause, index, layer.fqn, harm, fix=fix)
+            finding = Finding(CODE, severity, place, message, cause, index, layer.fqn, harm, fix=fix)
+            yield replace(finding, brief=_brief(layer, is_low), victims=_victims(layer, layers, threshold))
 
 
 def _unasked(layer: Layer, reason: str, conversion: Conversion, index: int) -> Finding:
@@ -87,7 +89,9 @@ def _unasked(layer: Layer, reason: str, conversion: Conversion, index: int) -> F
     place = (conversion.config and conversion.config.built) or conversion.location
     cause, harm = Cause("default-dropped", reason), layer.impact or 0.0
     fix = SetConfig(index, {layer.fqn: (FLOAT,)})
-    return Finding(CODE, "warning", place, message, cause, index, layer.fqn, harm, fix=fix)
+    return Finding(
+        CODE, "warning", place, message, cause, index, layer.fqn, harm, fix=fix, brief="quantized unasked"
+    )
 
 
 def _only_passes_on(layer: Layer) -> bool:
@@ -96,7 +100,8 @@ def _only_passes_on(layer: Layer) -> bool:
 
 def _message(layer: Layer, output: Output, is_low: bool, breaks_output: bool) -> str:
     if layer.wipes:
-        return f"{layer.fqn}: wipes out {' and '.join(map(_slices, layer.wipes))}"
+        lost = (f"{slices(each)} ({decibels(each.sqnr_db)} there)" for each in layer.wipes)
+        return f"{layer.fqn}: wipes out {' and '.join(lost)}"
     parts = [decibels(layer.local_sqnr_db)] if layer.local else []
     if not layer.local and is_low:
         parts.append(f"{decibels(layer.weight_sqnr_db)} in its weight")
@@ -109,9 +114,15 @@ def _message(layer: Layer, output: Output, is_low: bool, breaks_output: bool) ->
     return f"{layer.fqn}: {', '.join(parts)}"
 
 
-def _slices(wiped: WipedSlices) -> str:
-    where = "the output" if wiped.output == "output" else wiped.output
-    if wiped.dim is not None:
-        noun = ("channel" if wiped.dim == 1 else "column") + "s" * (len(wiped.indices) > 1)
-        where = f"{noun} {index_ranges(wiped.indices)} of {where}"
-    return f"{where} ({decibels(wiped.sqnr_db)} there)"
+def _brief(layer: Layer, is_low: bool) -> str | None:
+    if layer.wipes:
+        return f"wipes out {listed([*map(slices, layer.wipes)], 1)}"
+    estimated = "" if layer.alone_is_exact else "about "
+    return None if is_low else f"alone takes the output to {estimated}{decibels(layer.alone_sqnr_db)}"
+
+
+def _victims(layer: Layer, layers: Mapping[str, Layer], threshold_db: float) -> tuple[str, ...]:
+    """Those whose small values are lost in the range of the observer that they share with it."""
+    names = (name for each in layer.evidence if layer.wipes for name in each.shared_with)
+    figures = {name: layers[name].local_sqnr_db for name in names if name != layer.fqn}
+    return tuple(name for name, db in figures.items() if db is not None and db < threshold_db)

@@ -51,7 +51,8 @@ def check(report: Report, settings: Settings) -> Iterator[Finding]:
             step = conversion.history.steps[change.step]
             place = _statement_behind(step, change, report) or step.location or conversion.location
             cause, fix = Cause(change.reason, _reason(step, change)), _fix(index, step, change)
-            yield Finding(CODE, "error", place, _message(step, change), cause, index, change.layer, fix=fix)
+            message, brief = _message(step, change), "no longer computes the same"
+            yield Finding(CODE, "error", place, message, cause, index, change.layer, fix=fix, brief=brief)
 
 
 def _message(step: Step, change: Change) -> str:

@@ -37,7 +37,8 @@ def check(report: Report, settings: Settings) -> Iterator[Finding]:
                 f"{layer.fqn}: {found.kind} first appears here, in {percent(found.fraction)} of its output"
             )
             place, fix = place_of(layer, conversion), _fix(conversion, index)
-            yield Finding(CODE, "error", place, message, _cause(layer, found), index, layer.fqn, fix=fix)
+            cause, brief = _cause(layer, found), f"{found.kind} first appears here"
+            yield Finding(CODE, "error", place, message, cause, index, layer.fqn, fix=fix, brief=brief)
         # The layers are searched only once all batches are in, which is when there is a fingerprint.
         elif total and total.is_non_finite and conversion.fingerprint and not fault:
             message = "the quantized model's output holds NaN or inf where the float model's does not"

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from qdqlint.report import Conversion, Inputs, Layer, Output
 from qdqlint.report.inventory import FloatOp, impact_by_op
 from qdqlint.report.output_state import state_of
-from qdqlint.rules.wording import counted, decibels, listed, number, percent, size, times
+from qdqlint.rules.wording import counted, decibels, listed, number, percent, size, slices, times
 
 FIGURES_HEADER = ("layer", "precision", "local SQNR", "propagated", "weight", "impact")
 _HIDDEN_DB = 2.0
@@ -36,7 +36,7 @@ def _output(conversion: Conversion) -> str:
         case "identical":
             return "output identical to float" + " (nothing was quantized)" * is_all_float(conversion)
         case "measured":
-            return f"output {decibels(output.sqnr_db)}{_worst_part(output)}"
+            return f"output {decibels(output.sqnr_db)}{_wiped(output) or _worst_part(output)}"
 
 
 def is_all_float(conversion: Conversion) -> bool:
@@ -119,6 +119,10 @@ def _why_saved_is_larger(conversion: Conversion) -> str | None:
     if narrow and integers > sum(layer.weight_bytes for layer in quantized):
         text += f"; each {' or '.join(sorted(narrow))} weight takes a whole byte until a backend packs it"
     return text
+
+
+def _wiped(output: Output) -> str:
+    return f" (wiped out: {listed([*map(slices, output.wiped)], 2)})" * bool(output.wiped)
 
 
 def _worst_part(output: Output) -> str:

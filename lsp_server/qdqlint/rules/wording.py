@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from qdqlint.report import Location
+from qdqlint.report import Location, WipedSlices
+
+_AGE_UNITS = ((86400, "day"), (3600, "hour"), (60, "minute"))
 
 
 def decibels(value: float | None) -> str:
@@ -60,8 +62,22 @@ def index_ranges(indices: Sequence[int]) -> str:
     return listed(["–".join(map(str, each)) for each in ranges])
 
 
+def slices(wiped: WipedSlices) -> str:
+    where = "the output" if wiped.output == "output" else wiped.output
+    if wiped.dim is None:
+        return where
+    noun = ("channel" if wiped.dim == 1 else "column") + "s" * (len(wiped.indices) > 1)
+    return f"{noun} {index_ranges(wiped.indices)} of {where}"
+
+
 def age(seconds: float) -> str:
-    for unit, name in ((86400, "day"), (3600, "hour"), (60, "minute")):
+    for unit, name in _AGE_UNITS:
         if seconds >= unit:
             return f"{counted(int(seconds // unit), name)} ago"
     return "just now"
+
+
+def seconds_until_next_age(seconds: float) -> float:
+    """How long `age` goes on reading the same."""
+    unit = next((unit for unit, _ in _AGE_UNITS if seconds >= unit), None)
+    return unit - seconds % unit if unit else _AGE_UNITS[-1][0] - seconds

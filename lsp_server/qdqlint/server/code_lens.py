@@ -9,13 +9,16 @@ from collections.abc import Iterator
 from lsprotocol import types
 
 from qdqlint.printable import printable
+from qdqlint.report import Layer
 from qdqlint.report.figures import EXACT_DB
 from qdqlint.rules.summary import loss_name
-from qdqlint.rules.wording import age, counted, decibels, percent
+from qdqlint.rules.wording import age, counted, decibels, percent, seconds_until_next_age
 from qdqlint.server import commands
+from qdqlint.server.layer_labels import SIGN, mark, warning_of
 from qdqlint.server.scripts import Script
 from qdqlint.server.server import Server
-from qdqlint.session.diagnostics.diagnosis import grouped, worst_first
+from qdqlint.session.diagnostics.diagnosis import grouped
+from qdqlint.session.diagnostics.view import DiagnosisView
 from qdqlint.settings import SettingsError
 from qdqlint.source.entry_points import conversion_lines
 
@@ -60,10 +63,10 @@ def _of_conversions(server: Server, script: Script, path: str) -> Iterator[_Lens
     for index, conversion in enumerate(record.report.conversions):
         if line := script.view.line_of(conversion.location, path):
             lines.add(line)
-            summary = script.view.diagnosis.headlines[index]
+            summary = _summary(script.view, index)
             earlier, now = next(iter(record.earlier_sqnr_db[index:]), None), conversion.output.sqnr_db
             summary += _change(earlier, now)
-            state = f"stale: {script.staleness}" if script.staleness else age(time.time() - record.created_at)
+            state = f"stale: {script.staleness}" if script.staleness else _age(server, record.created_at)
             which = f"#{conversion.occurrence} " * any(
                 each.occurrence > 1 and each.location == conversion.location
                 for each in record.report.conversions
@@ -79,6 +82,21 @@ def _of_conversions(server: Server, script: Script, path: str) -> Iterator[_Lens
         yield line, _command("Report", commands.REPORT, uri)
 
 
+def _summary(view: DiagnosisView, index: int) -> str:
+    """An output under the threshold speaks for itself. A better one must not hide a problem."""
+    output, separator, rest = view.diagnosis.headlines[index].partition(" · ")
+    sqnr_db = view.report.conversions[index].output.sqnr_db
+    is_low = sqnr_db is not None and sqnr_db < view.diagnosis.settings.sqnr_threshold_db
+    problem = view.error_of_model(index) if is_low else view.problem_of_model(index)
+    return output + (f" · {SIGN} {problem.code}" if problem else "") + separator + rest
+
+
+def _age(server: Server, created_at: float) -> str:
+    seconds = time.time() - created_at
+    server.lens_refresh.request_within(seconds_until_next_age(seconds))
+    return age(seconds)
+
+
 def _change(earlier_db: float | None, now_db: float | None) -> str:
     """An SQNR at either end of its range stands for an identical or a NaN output, and is no figure."""
     if earlier_db is None or now_db is None or max(abs(earlier_db), abs(now_db)) >= EXACT_DB:
@@ -87,18 +105,25 @@ def _change(earlier_db: float | None, now_db: float | None) -> str:
 
 
 def _of_classes(server: Server, script: Script, path: str, origin: str) -> Iterator[_Lens]:
-    diagnosis = script.view.diagnosis
-    classes = grouped(script.view.on_lines(diagnosis.modules_by_class, path, range(1, sys.maxsize)))
+    view, diagnosis = script.view, script.view.diagnosis
+    classes = grouped(view.on_lines(diagnosis.modules_by_class, path, range(1, sys.maxsize)))
     for line, groups in sorted(classes.items()):
-        index, worst = worst_first((each, diagnosis.layers_within(each, names)[0]) for each, names in groups)[
-            0
-        ]
-        place = script.view.move(worst.definition) if worst.definition else None
-        if place and worst.impact is not None:
-            loss = loss_name(diagnosis.report.conversions[index])
-            figures = f"{decibels(worst.local_sqnr_db)}, {percent(worst.impact)} of the {loss}"
-            title = f"{origin}worst layer: {worst.fqn} ({figures})" + " · stale" * bool(script.staleness)
+        worst_of_each = (view.worst_of(diagnosis.layers_within(*each)) for each in groups)
+        index, worst = view.worst_of(diagnosis.worst_first(worst_of_each))
+        place = view.move(worst.definition) if worst.definition else None
+        if place and (verdict := _verdict(view, index, worst)):
+            title = f"{origin}worst layer: {worst.fqn} {verdict}" + " · stale" * bool(script.staleness)
             yield line, _command(title, commands.REVEAL, server.documents.uri(place.path), place.line)
+
+
+def _verdict(view: DiagnosisView, index: int, layer: Layer) -> str | None:
+    problem, loss = view.problem_of_layer(index, layer), loss_name(view.report.conversions[index])
+    if problem and (problem.brief or layer.impact is None or layer.own_sqnr_db is None):
+        return f"({warning_of(problem, layer)})"
+    if layer.impact is None:
+        return None
+    figures = f"({decibels(layer.own_sqnr_db)}, {percent(layer.impact)} of the {loss})"
+    return figures + mark(problem or view.error_of_model(index))
 
 
 def _of_outlines(server: Server, script: Script, path: str) -> Iterator[_Lens]:

@@ -7,9 +7,7 @@ import re
 from lsprotocol import types
 
 from qdqlint.printable import printable
-from qdqlint.report import Layer
-from qdqlint.rules.summary import precision
-from qdqlint.rules.wording import decibels, percent
+from qdqlint.server.layer_labels import label_of
 from qdqlint.server.server import Server
 from qdqlint.source.text import Position, Source, Span
 
@@ -37,14 +35,10 @@ def completion(ls: Server, params: types.CompletionParams) -> list[types.Complet
                 items[name] = types.CompletionItem(
                     printable(name),
                     kind=types.CompletionItemKind.Field if layer else types.CompletionItemKind.Module,
-                    detail=_figures(layer) if layer else summaries.get(name),
+                    detail=label_of(script.view, index, layer) if layer else summaries.get(name),
                     text_edit=types.TextEdit(replaced, _inside_a_string(name, encoding)),
                 )
     return list(items.values())
-
-
-def _figures(layer: Layer) -> str:
-    return f"{precision(layer)} · {decibels(layer.local_sqnr_db)} · {percent(layer.impact)}"
 
 
 def _inside_a_string(name: str, encoding: str) -> str:

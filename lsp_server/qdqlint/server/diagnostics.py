@@ -8,6 +8,7 @@ import json
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from weakref import WeakSet
 
 from lsprotocol import types
@@ -28,9 +29,11 @@ _TYPING_S = 0.05
 _FEW = 20
 """So many diagnostics are published at once, ahead of the next answer."""
 _MANY_LAYERS = 500
+_MOST_RELATED = 3
+"""VS Code lists them above the hover, where more would push the fix out of sight."""
 _TABLES = (
     *("layers_by_location", "layers_by_definition", "modules_by_definition", "modules_by_class"),
-    *("findings_by_line", "flagged_layers", "estimators", "wiping_layers"),
+    *("findings_by_line", "flagged_layers", "serious_by_layer", "estimators", "wiping_layers"),
 )
 
 
@@ -129,7 +132,7 @@ def to_lsp(
         types.DiagnosticSeverity[diagnostic.severity.capitalize()],
         diagnostic.code,
         source="qdqlint",
-        related_information=list(_related(diagnostic, view, documents)) or None,
+        related_information=list(islice(_related(diagnostic, view, documents), _MOST_RELATED)) or None,
     )
 
 
@@ -156,7 +159,7 @@ def _related_places(finding: Finding, view: DiagnosisView) -> Iterator[tuple[Loc
             view.diagnosis.outline_location(finding.conversion_index, layer.fqn),
             "its line in the model's outline",
         )
-        yield layer.library_definition, f"{layer.fqn} is built here"
-        yield from ((call, f"{layer.fqn} is called here") for call in layer.calls)
         if layer.quantized and layer.override is not None:
             yield conversion.overrides[layer.override].location, "its config is set here"
+        yield layer.library_definition, f"{layer.fqn} is built here"
+        yield from ((call, f"{layer.fqn} is called here") for call in layer.calls)

@@ -8,11 +8,13 @@ from lsprotocol import types
 
 from qdqlint.printable import printable
 from qdqlint.report import Layer
-from qdqlint.rules.summary import by_impact, loss_name, precision
-from qdqlint.rules.wording import counted, decibels, percent
+from qdqlint.rules.summary import loss_name
+from qdqlint.rules.wording import counted
+from qdqlint.server.layer_labels import label_of
 from qdqlint.server.scripts import Script
 from qdqlint.server.server import Server
 from qdqlint.session.diagnostics.diagnosis import grouped
+from qdqlint.session.diagnostics.view import DiagnosisView
 
 
 def inlay_hints(ls: Server, params: types.InlayHintParams) -> list[types.InlayHint]:
@@ -25,33 +27,39 @@ def inlay_hints(ls: Server, params: types.InlayHintParams) -> list[types.InlayHi
     hints = []
     for script in scripts:
         origin = f"{script.name}: " * (len(scripts) > 1)
-        loss = " or ".join(dict.fromkeys(map(loss_name, script.view.report.conversions)))
-        for line, (worst, count) in _defined_on(script, path, lines).items():
-            which = f"{worst.fqn}, the worst of {counted(count, 'layer')}" if count > 1 else worst.fqn
+        for line, (index, worst, count) in _defined_on(script, path, lines).items():
             position = ls.documents.position(source, script.view.code_end(path, line))
-            label = printable(origin) + _label(worst, count) + " · stale" * bool(script.staleness)
-            tooltip = f"{printable(which)}: precision, local SQNR, and share of the {loss}"
+            # A line of `forward` may call several layers, and its hint is only about the op.
+            op = f"{worst.op}: " * (worst.functional and path not in script.view.diagnosis.outlines)
+            label = printable(origin + op) + label_of(script.view, index, worst)
+            label += f" (worst of {count})" * (count > 1) + " · stale" * bool(script.staleness)
+            tooltip = _tooltip(script.view, index, worst, count)
             hints.append(types.InlayHint(position, label, tooltip=tooltip, padding_left=True))
     return hints
 
 
-def _defined_on(script: Script, path: str, lines: range) -> dict[int, tuple[Layer, int]]:
-    """The worst layer of each line, and how many it has."""
+def _defined_on(script: Script, path: str, lines: range) -> dict[int, tuple[int, Layer, int]]:
+    """The worst layer of each line with the index of its conversion, and how many layers the line has."""
     view = script.view
     if path in view.diagnosis.outlines:
-        found = {line: [[layer for _, layer in view.layers_on(path, line)]] for line in lines}
+        found = {line: [view.layers_on(path, line)] for line in lines}
     else:
         found = grouped(view.on_lines(view.diagnosis.layers_by_definition, path, lines))
     return {
-        line: (min((each[0] for each in lists), key=by_impact), sum(map(len, lists)))
+        line: (*view.worst_of(view.diagnosis.worst_first(map(view.worst_of, lists))), sum(map(len, lists)))
         for line, lists in found.items()
-        if any(layer.local is not None or layer.weight_bytes for layer in chain(*lists))
+        if any(x.local or x.weight_bytes or view.problem_of_layer(index, x) for index, x in chain(*lists))
     }
 
 
-def _label(layer: Layer, count: int) -> str:
-    figure = layer.own_sqnr_db
-    parts = [precision(layer)]
-    if figure is not None:
-        parts += [decibels(figure), *[percent(layer.impact)] * (layer.impact is not None)]
-    return " · ".join(parts) + f" (worst of {count})" * (count > 1)
+def _tooltip(view: DiagnosisView, index: int, layer: Layer, count: int) -> str:
+    """A plain string, which every client shows as it is."""
+    if problem := view.problem_of_layer(index, layer):
+        text = f"{problem.message}. Hover over the code for the cause and the fix."
+    else:
+        which = f"{layer.fqn}, the worst of {counted(count, 'layer')}" if count > 1 else layer.fqn
+        loss = loss_name(view.report.conversions[index])
+        text = f"{which}: its precision, its local SQNR (higher is better), and its share of the {loss}."
+        if error := view.error_of_model(index):
+            text += f" The model has an error: {error.message}."
+    return printable(text)

@@ -15,6 +15,7 @@ from qdqlint import __version__
 from qdqlint.printable import printable
 from qdqlint.server.diagnostics import DiagnosticPublisher
 from qdqlint.server.documents import Documents
+from qdqlint.server.lens_refresh import LensRefresh
 from qdqlint.server.protocol import StrictProtocol
 from qdqlint.server.scripts import Script, Scripts
 from qdqlint.server.task_queue import TaskQueue
@@ -32,6 +33,7 @@ class Server(LanguageServer):
         self.documents = Documents(lambda text: self.workspace.position_codec.client_num_units(text))
         self.scripts = Scripts(self.documents, self.warn)
         self.tasks = TaskQueue(self, self.show_status)
+        self.lens_refresh = LensRefresh(self)
         self._status: list[dict[str, Any]] = []
         self._publisher = DiagnosticPublisher(self, self.documents, converter.unstructure)
 

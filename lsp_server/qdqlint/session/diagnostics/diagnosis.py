@@ -24,6 +24,8 @@ from qdqlint.source.yaml_source import source_of
 
 K = TypeVar("K")
 T = TypeVar("T")
+IndexedLayer = tuple[int, Layer]
+"""A layer, with the index of its conversion."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,7 +99,7 @@ class Diagnosis:
         self.outlines = {outline.path: outline for outline in outlines}
         self.findings = rules.check(report, settings)
         self._messages: dict[tuple[Location | None, str | None, str], str] = {}
-        self._within: dict[tuple[int, tuple[str, ...]], list[Layer]] = {}
+        self._within: dict[tuple[int, tuple[str, ...]], list[IndexedLayer]] = {}
 
     @cached_property
     def sources(self) -> dict[str, Source]:
@@ -129,23 +131,22 @@ class Diagnosis:
         return [" · ".join(headline(conversion)) for conversion in self.report.conversions]
 
     @cached_property
-    def layers_by_location(self) -> LineIndex[list[tuple[int, Layer]]]:
-        """Where they are defined or called, with the index of their conversion, worst first."""
+    def layers_by_location(self) -> LineIndex[list[IndexedLayer]]:
+        """Where they are defined or called, worst first."""
         found = grouped(
             (location, (index, layer))
             for index, conversion in enumerate(self.report.conversions)
             for layer in conversion.layers
             for location in dict.fromkeys((layer.definition, *layer.calls))
         )
-        return LineIndex((location, worst_first(layers)) for location, layers in found.items())
+        return LineIndex((location, self.worst_first(layers)) for location, layers in found.items())
 
     @cached_property
-    def layers_by_definition(self) -> LineIndex[list[Layer]]:
+    def layers_by_definition(self) -> LineIndex[list[IndexedLayer]]:
         """Worst first."""
-        found = grouped(
-            (layer.definition, layer) for each in self.report.conversions for layer in each.layers
-        )
-        return LineIndex((location, sorted(layers, key=by_impact)) for location, layers in found.items())
+        conversions = enumerate(self.report.conversions)
+        found = grouped((x.definition, (index, x)) for index, each in conversions for x in each.layers)
+        return LineIndex((location, self.worst_first(layers)) for location, layers in found.items())
 
     @cached_property
     def modules_by_definition(self) -> LineIndex[tuple[int, list[str]]]:
@@ -187,6 +188,23 @@ class Diagnosis:
         return {(finding.conversion_index, finding.layer) for finding in self.findings}
 
     @cached_property
+    def serious_by_layer(self) -> dict[tuple[int | None, str | None], list[Finding]]:
+        """The errors and warnings that concern each, under the same keys and worst first."""
+        serious = (each for each in self.findings if each.is_serious)
+        return grouped(((x.conversion_index, name), x) for x in serious for name in (x.layer, *x.victims))
+
+    def worst_first(self, layers: Iterable[IndexedLayer]) -> list[IndexedLayer]:
+        """An error or a warning counts for more than any share of the output's error."""
+
+        def rank(entry: IndexedLayer) -> tuple[float, ...]:
+            index, layer = entry
+            if findings := self.serious_by_layer.get((index, layer.fqn)):
+                return 0, *findings[0].rank(), findings[0].layer != layer.fqn, by_impact(layer)
+            return 1, by_impact(layer)
+
+        return sorted(layers, key=rank)
+
+    @cached_property
     def outline_diagnostics(self) -> list[Diagnostic]:
         return [
             Diagnostic(outline.path, outline.span(finding.layer), finding.message, (finding,))
@@ -214,11 +232,11 @@ class Diagnosis:
         others = [each for each in dict.fromkeys(others) if each not in (worst.layer, worst.message)]
         return f"{message}; also {listed(others)}" if others else message
 
-    def layers_within(self, index: int, modules: Iterable[str]) -> list[Layer]:
+    def layers_within(self, index: int, modules: Iterable[str]) -> list[IndexedLayer]:
         """Worst first."""
         if (key := (index, tuple(modules))) not in self._within:
             found = {layer.fqn: layer for name in key[1] for layer in self._by_ancestor[index].get(name, ())}
-            self._within[key] = sorted(found.values(), key=by_impact)
+            self._within[key] = self.worst_first((index, layer) for layer in found.values())
         return self._within[key]
 
     @cached_property
@@ -235,10 +253,6 @@ def grouped(pairs: Iterable[tuple[K, T]]) -> dict[K, list[T]]:
     for key, item in pairs:
         found[key].append(item)
     return found
-
-
-def worst_first(layers: Iterable[tuple[int, Layer]]) -> list[tuple[int, Layer]]:
-    return sorted(layers, key=lambda entry: by_impact(entry[1]))
 
 
 def _class_lines(source: Source) -> dict[int, int]:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
+from itertools import takewhile
 from typing import TypeVar
 
 from qdqlint.report import Layer, Location
 from qdqlint.rules.finding import Finding
-from qdqlint.session.diagnostics.diagnosis import Diagnosis, Diagnostic, LineIndex, worst_first
+from qdqlint.rules.summary import by_impact
+from qdqlint.session.diagnostics.diagnosis import Diagnosis, Diagnostic, IndexedLayer, LineIndex
 from qdqlint.session.disk import Texts
 from qdqlint.source.anchors import Anchors, anchors
 from qdqlint.source.ranges import span_of
@@ -74,8 +76,8 @@ class DiagnosisView:
         moved = self.move(location) if location and location.path == path else None
         return moved.line if moved else None
 
-    def layers_on(self, path: str, line: int) -> list[tuple[int, Layer]]:
-        """With the index of their conversion, worst first."""
+    def layers_on(self, path: str, line: int) -> list[IndexedLayer]:
+        """Worst first."""
         if outline := self.diagnosis.outlines.get(path):
             layer = self.diagnosis.layer(outline.conversion_index, outline.names.get(line))
             return [(outline.conversion_index, layer)] if layer else []
@@ -83,7 +85,33 @@ class DiagnosisView:
         if len(lists) == 1:
             return lists[0]
         distinct = {(index, layer.fqn): (index, layer) for each in lists for index, layer in each}
-        return worst_first(distinct.values())
+        return self.diagnosis.worst_first(distinct.values())
+
+    def worst_of(self, layers: Sequence[IndexedLayer]) -> IndexedLayer:
+        """Of layers that are sorted worst first, which takes no account of `# qdqlint: ignore`."""
+        index, first = layers[0]
+        if (index, first.fqn) not in self.diagnosis.serious_by_layer:
+            return layers[0]
+        flagged = (each for each in layers if self.problem_of_layer(*each))
+        return next(flagged, None) or min(layers, key=lambda each: by_impact(each[1]))
+
+    def problem_of_layer(self, index: int, layer: Layer) -> Finding | None:
+        """The worst error or warning that concerns it, on whichever line that shows."""
+        return next(filter(self._is_shown, self.diagnosis.serious_by_layer.get((index, layer.fqn), ())), None)
+
+    def problem_of_model(self, index: int) -> Finding | None:
+        serious = takewhile(lambda each: each.is_serious, self.diagnosis.findings)
+        return next((x for x in serious if x.conversion_index == index and self._is_shown(x)), None)
+
+    def error_of_model(self, index: int) -> Finding | None:
+        """While there is one, good figures of the layers do not make a good model."""
+        problem = self.problem_of_model(index)
+        return problem if problem and problem.severity == "error" else None
+
+    def _is_shown(self, finding: Finding) -> bool:
+        location = finding.location or Location(self.report.script, 1)
+        span = self.span(location, finding.quoted)
+        return span is not None and not self._is_silenced(location.path, span.start.line, finding.code)
 
     def conversions_on(self, path: str, lines: range) -> list[int]:
         """The indices of those that are converted there, or whose global config is made there."""
