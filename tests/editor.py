@@ -22,6 +22,10 @@ class Editor:
         self.versions = {}
         self.client = make_test_lsp_client()
         self.applied = []
+        self.refuse_edit = None
+        """A function that answers `workspace/applyEdit` in place of applying the edit."""
+        self.status = {}
+        """What `qdqlint/status` last said of each script, by its name."""
         self.server = None
         """The server's process, once it is started."""
         self.initialized = None
@@ -29,12 +33,18 @@ class Editor:
 
         @self.client.feature(types.WORKSPACE_APPLY_EDIT)
         def apply_edit(params):
+            if self.refuse_edit:
+                return self.refuse_edit()
             self.apply(params.edit)
             self.applied.append(params)
             return types.ApplyWorkspaceEditResult(applied=True)
 
+        @self.client.feature("qdqlint/status")
+        def keep_status(params):
+            self.status = {each.name: each for each in params.scripts}
+
         refreshes = (types.WORKSPACE_CODE_LENS_REFRESH, types.WORKSPACE_INLAY_HINT_REFRESH)
-        for method in (*refreshes, types.CLIENT_REGISTER_CAPABILITY, "qdqlint/status"):
+        for method in (*refreshes, types.CLIENT_REGISTER_CAPABILITY):
             self.client.feature(method)(lambda params: None)
 
     async def start(self, cache, settings=None, program=("-m", "qdqlint"), capabilities=None):

@@ -10,9 +10,8 @@ from pygls.exceptions import JsonRpcException, JsonRpcInvalidParams
 
 from qdqlint.printable import printable
 from qdqlint.report.serialization import MalformedError, from_plain, to_plain
-from qdqlint.server import scheduling
+from qdqlint.server import commands, scheduling
 from qdqlint.server.diagnostics import to_lsp
-from qdqlint.server.repair_action import command_for
 from qdqlint.server.scripts import Script
 from qdqlint.server.server import Server
 from qdqlint.server.task_queue import Urgency
@@ -21,6 +20,7 @@ from qdqlint.server.workspace_edits import (
     DeferredEdit,
     are_current,
     obstacle_to_applying,
+    obstacle_to_requesting,
     takes_versions,
     workspace_edit,
 )
@@ -45,7 +45,7 @@ async def code_actions(ls: Server, params: types.CodeActionParams) -> list[types
         await _measure(ls, script, path, lines, wait)
     if ls.documents.version(path) != version:  # The lines that were asked about may be others by now.
         return []
-    return [action for script in scripts for action in _actions(ls, script, path, lines)]
+    return [action for script in scripts for action in _actions(ls, script, path, lines, wait)]
 
 
 def _offers(script: Script, path: str, lines: range) -> list[tuple[Offer, Diagnostic | None]]:
@@ -88,7 +88,9 @@ async def _measure(server: Server, script: Script, path: str, lines: range, wait
         await asyncio.wait_for(all_measured(), _PATIENCE_S if is_flagged else _PATIENCE_WITHOUT_A_FINDING_S)
 
 
-def _actions(server: Server, script: Script, path: str, lines: range) -> list[types.CodeAction]:
+def _actions(
+    server: Server, script: Script, path: str, lines: range, is_asked: bool
+) -> list[types.CodeAction]:
     shows_disabled = server.client_has("text_document.code_action.disabled_support")
     actions: list[types.CodeAction] = []
     converted: dict[int, types.Diagnostic] = {}
@@ -110,20 +112,31 @@ def _actions(server: Server, script: Script, path: str, lines: range) -> list[ty
             action.disabled = types.CodeActionDisabled(f"{offer.obstacle}. The hover has the code to paste.")
         elif obstacle := obstacle_to_applying(server, offer.edits):
             action.disabled = types.CodeActionDisabled(obstacle)
-        elif offer.is_pending and offer.has_repairs and script.can_measure_fixes:
-            action.command = command_for(server, script, offer)
-        elif offer.is_pending and offer.estimate and script.can_measure_fixes:
-            action.title = printable(offer.action)
-            action.disabled = types.CodeActionDisabled("Its effect is not measured yet.")
-        else:
-            if is_deferred:
-                action.data = to_plain(DeferredEdit.of(offer.edits))
+        elif offer.is_pending and offer.expected and script.can_measure_fixes:
+            if not (diagnostic or is_asked or offer.has_repairs):
+                continue  # A healthy line gets no light bulb for a guess.
+            if obstacle := obstacle_to_requesting(server, offer.edits):
+                action.disabled = types.CodeActionDisabled(f"Its effect is not measured yet. {obstacle}")
             else:
-                action.edit = workspace_edit(server, offer.edits)
+                action.command = _measuring_command(server, script, offer)
+        elif is_deferred:
+            action.data = to_plain(DeferredEdit.of(offer.edits))
+        else:
+            action.edit = workspace_edit(server, offer.edits)
+        if not action.disabled:
             action.is_preferred = diagnostic is not None and all(each.disabled for each in actions)
         if not action.disabled or (shows_disabled and (diagnostic or offer.has_repairs)):
             actions.append(action)
     return actions
+
+
+def _measuring_command(server: Server, script: Script, offer: Offer) -> types.Command:
+    arguments: list[object] = [server.documents.uri(script.path), offer.fix.conversion_index]
+    if offer.has_repairs:
+        return types.Command("Measure and apply", commands.REPAIR, arguments=arguments)
+    return types.Command(
+        "Measure and apply", commands.APPLY_PLAN, arguments=[*arguments, script.plan_id(offer)]
+    )
 
 
 def resolve(ls: Server, action: types.CodeAction) -> types.CodeAction:

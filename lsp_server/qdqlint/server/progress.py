@@ -36,15 +36,14 @@ class ProgressBar:
         except (JsonRpcException, asyncio.TimeoutError):
             return  # The run matters more than its bar.
         self._token = token
-        progress.begin(token, types.WorkDoneProgressBegin(title=title, cancellable=True, percentage=0))
+        progress.begin(token, types.WorkDoneProgressBegin(title=title, cancellable=True))
         progress.tokens[token].add_done_callback(lambda _: self._cancel())
 
     def report(self, message: str, fraction: float | None) -> None:
+        """The protocol's `percentage` must only rise, and `fraction` starts anew with each stage."""
         if self._token:
-            percentage = None if fraction is None else round(100 * fraction)
-            self._server.work_done_progress.report(
-                self._token, types.WorkDoneProgressReport(message=message, percentage=percentage)
-            )
+            message += "" if fraction is None else f" ({fraction:.0%})"
+            self._server.work_done_progress.report(self._token, types.WorkDoneProgressReport(message=message))
 
     def end(self, message: str | None) -> None:
         if self._token:

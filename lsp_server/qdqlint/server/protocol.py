@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
+import logging
 from typing import Any
 
 from lsprotocol import types
+from pygls.exceptions import JsonRpcException, JsonRpcInternalError
 from pygls.protocol import LanguageServerProtocol
 
 _TRACKED_BY_US = (
@@ -28,7 +30,7 @@ class StrictProtocol(LanguageServerProtocol):
 
     def handle_message(self, message: Any) -> None:
         method = getattr(message, "method", None)
-        if not (error := self._refusal(method)):
+        if not (error := self._refusal(method) or self._unknown_command(message)):
             self._was_initialized |= method == types.INITIALIZE
             self.was_shut_down |= method == types.SHUTDOWN
             super().handle_message(message)
@@ -43,6 +45,19 @@ class StrictProtocol(LanguageServerProtocol):
         if not self._was_initialized and method != types.INITIALIZE:
             return {"code": types.ErrorCodes.ServerNotInitialized, "message": "`initialize` must come first."}
         return None
+
+    def _unknown_command(self, message: Any) -> dict[str, object] | None:
+        """pygls would answer with a traceback."""
+        if not isinstance(message, types.ExecuteCommandRequest) or message.params.command in self.fm.commands:
+            return None
+        sentence = f"qdqlint has no command {message.params.command!r}."
+        return {"code": types.ErrorCodes.InvalidParams, "message": sentence}
+
+
+def is_worth_logging(record: logging.LogRecord) -> bool:
+    """pygls logs a traceback for each request that is refused, although the answer says all there is."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not isinstance(error, JsonRpcException) or isinstance(error, JsonRpcInternalError)
 
 
 def send_json(protocol: LanguageServerProtocol, body: str) -> None:

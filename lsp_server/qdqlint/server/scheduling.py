@@ -79,9 +79,8 @@ def measure(server: Server, script: Script, offers: Sequence[Offer], urgency: Ur
             known.measure([offer], callbacks)
 
     def task(offer: Offer) -> Task:
-        return Task(
-            script.path, f"Measuring: {offer.action}", urgency, partial(trial, offer), partial(go_on, offer)
-        )
+        title = f"Measuring: {offer.action}"
+        return Task(script.path, title, urgency, partial(trial, offer), partial(go_on, offer), offer.fix)
 
     def go_on(offer: Offer) -> None:
         """A model's fix that has fallen through gives way to the next."""

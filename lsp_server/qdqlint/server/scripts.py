@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from qdqlint import settings as configuration
+from qdqlint.fixes.estimates import EstimatedEffect
 from qdqlint.report import Report
 from qdqlint.server.documents import Documents
 from qdqlint.session.cache import Cache
 from qdqlint.session.diagnostics.diagnosis import Diagnosis
 from qdqlint.session.diagnostics.outline import outlines_of
 from qdqlint.session.diagnostics.view import DiagnosisView
+from qdqlint.session.fixing.choices import Choice, choices_for, id_of
+from qdqlint.session.fixing.offer import Offer
 from qdqlint.session.fixing.offers import OfferCache, Offers
-from qdqlint.session.fixing.planning import plan_fixes
+from qdqlint.session.fixing.planning import plan_curves, plan_fixes
 from qdqlint.session.session import Session
 from qdqlint.session.target import Target
 from qdqlint.session.workers import Workers
@@ -36,11 +40,17 @@ class Script:
         self.session = session
         self.path = session.target.script
         self.name = os.path.basename(self.path)
+        """With its folder, while another script has the same name."""
         self._outlines = outlines
         self._documents = documents
         self._diagnosis: Diagnosis | None = None
         self._offer_cache = OfferCache()
         self._change_outside_code: str | None = None
+        self._offered: dict[str, EstimatedEffect] = {}
+        self.run_is_due = False
+        """Whether the last error is hidden, since a change that no run has tried may have mended it."""
+        self.is_applying = False
+        """Whether a fix that the user chose is being measured or applied."""
         self.has_run = False
         """Whether it has run since the server started."""
         self.told_obstacle: str | None = None
@@ -49,6 +59,7 @@ class Script:
 
     def check_outside_code(self) -> None:
         self._change_outside_code = self.session.change_outside_code()
+        self.run_is_due = self.session.may_be_mended()
 
     def forget_view(self) -> None:
         for name in ("view", "failure_view", "offers", "staleness"):
@@ -70,6 +81,7 @@ class Script:
     def _renew_offers(self, diagnosis: Diagnosis) -> None:
         if outdated := self._offer_cache.plans:
             outdated.cancel()
+        self._offered.clear()
         is_large = sum(len(each.layers) for each in diagnosis.report.conversions) > _FEW_LAYERS
         self._offer_cache = OfferCache(plans=_PLANNER.submit(plan_fixes, diagnosis) if is_large else None)
 
@@ -79,10 +91,38 @@ class Script:
         plans = self.offers.plans
         return plans if plans and not plans.done() else None
 
+    async def finish_planning(self) -> None:
+        """After it, `choices` does not hold up the server."""
+        curves = _PLANNER.submit(plan_curves, self.view.diagnosis)
+        await asyncio.wrap_future(curves)  # The planner takes its work in order.
+
+    def choices(self, index: int) -> list[Choice]:
+        return choices_for(self.session, self.view, self.offers, index)
+
+    def plan_id(self, offer: Offer) -> str:
+        """For `offer_for`, which without this call would know only the choices."""
+        assert self.session.record
+        assert offer.expected
+        self._offered[name := id_of(offer, self.session.record)] = offer.expected
+        return name
+
+    def offer_for(self, index: int, plan_id: str) -> Offer | None:
+        if (estimate := self._offered.get(plan_id)) and estimate.fix.conversion_index == index:
+            return self.offers.for_estimate(estimate)
+        return next((each.offer for each in self.choices(index) if each.id == plan_id), None)
+
+    @property
+    def _failed(self) -> Report | None:
+        record = self.session.record
+        is_latest = record is not None and not record.report.failure
+        return self.session.failed or (record.unreached_failure if record and is_latest else None)
+
     @cached_property
     def failure_view(self) -> DiagnosisView | None:
-        failed, settings = self.session.failed, self.session.settings
-        return DiagnosisView(Diagnosis(failed, settings), self._documents.source) if failed else None
+        """Of an error that is not the last results' own: a later run's, or one that they did not reach."""
+        if self.run_is_due or not (failed := self._failed):
+            return None
+        return DiagnosisView(Diagnosis(failed, self.session.settings), self._documents.source)
 
     @cached_property
     def offers(self) -> Offers:
@@ -94,15 +134,21 @@ class Script:
         record = self.session.record
         if not record:
             return None
-        failed = "the last run failed" if self.session.failed else None
+        failed = "the last run failed" if self.session.failed and not self.run_is_due else None
         return record.changed_text(self.view.source) or self._change_outside_code or failed
 
     @property
     def can_measure_fixes(self) -> bool:
         return self.offers.is_current and not self.staleness and not self.session.obstacle_to_rerun()
 
+    @property
+    def files(self) -> list[str]:
+        """Those that stand for it: its code, its recipes and its outlines."""
+        failed = self._failed.sources if self._failed else ()
+        return sorted({self.path, *self.view.report.sources, *failed, *self.view.diagnosis.outlines})
+
     def uses(self, path: str) -> bool:
-        record, failed = self.session.record, self.session.failed
+        record, failed = self.session.record, self._failed
         in_record = record is not None and (path in record.report.sources or path in record.metadata.files)
         in_failure = failed is not None and path in failed.sources
         return path == self.path or in_record or in_failure or path in self.view.diagnosis.outlines
@@ -132,7 +178,22 @@ class Scripts:
         if path not in self._scripts:
             session = Session(Target(path), self._settings(path) or Settings(), self.workers, self._cache)
             self._scripts[path] = Script(session, self._documents, self._cache.folder / "outlines")
+            self._rename()
         return self._scripts[path]
+
+    def find(self, path: str) -> Script | None:
+        return self._scripts.get(path)
+
+    def name_of(self, path: str) -> str:
+        return distinct_names({path, *self._scripts})[path]
+
+    def _rename(self) -> None:
+        for path, name in distinct_names(self._scripts).items():
+            self._scripts[path].name = name
+
+    def folder_of(self, path: str) -> str | None:
+        """The innermost workspace folder that has it."""
+        return max((each for each in self.folders if Path(path).is_relative_to(each)), key=len, default=None)
 
     def recall(self, path: str) -> None:
         """Loads the cached results that concern a file. Nothing runs."""
@@ -141,6 +202,7 @@ class Scripts:
 
     def forget(self, unwanted: Callable[[str], bool]) -> None:
         self._scripts = {path: script for path, script in self._scripts.items() if not unwanted(path)}
+        self._rename()
 
     def reload_settings(self) -> None:
         """Settings with a mistake in them leave the last good ones in force."""
@@ -155,8 +217,7 @@ class Scripts:
                 script.check_outside_code()
 
     def load_settings(self, path: str) -> Settings:
-        folders = [folder for folder in self.folders if Path(path).is_relative_to(folder)]
-        base = Path(max(folders, key=len, default=os.path.dirname(path)))
+        base = Path(self.folder_of(path) or os.path.dirname(path))
         chosen = {"profile": self.chosen_profiles[path]} if path in self.chosen_profiles else {}
         table = {**self.editor_settings, **chosen}
         settings = configuration.load(Path(path)).overridden(table, "the editor's settings", base)
@@ -175,3 +236,16 @@ class Scripts:
                 self._warned.add(str(error))
                 self._warn(str(error))
             return None
+
+
+def distinct_names(paths: Collection[str]) -> dict[str, str]:
+    """Each file's name, with as many of its folders as tell it from the others."""
+    parts = {path: Path(path).parts for path in paths}
+
+    def name(path: str) -> str:
+        own, length = parts[path], 1
+        while any(each != own and each[-length:] == own[-length:] for each in parts.values()):
+            length += 1
+        return Path(*own[-length:]).as_posix()
+
+    return {path: name(path) for path in paths}

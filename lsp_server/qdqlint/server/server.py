@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 import sys
-from collections import Counter
+from collections.abc import Coroutine, Sequence
 from typing import Any
 
 from lsprotocol import types
-from pygls.exceptions import FeatureRequestError
+from pygls.exceptions import FeatureRequestError, JsonRpcException, JsonRpcInvalidParams, PyglsError
 from pygls.lsp.server import LanguageServer
 from pygls.protocol import default_converter
 
@@ -18,6 +19,7 @@ from qdqlint.server.documents import Documents
 from qdqlint.server.lens_refresh import LensRefresh
 from qdqlint.server.protocol import StrictProtocol
 from qdqlint.server.scripts import Script, Scripts
+from qdqlint.server.status import status_of
 from qdqlint.server.task_queue import TaskQueue
 from qdqlint.session.fault_log import own_fault
 
@@ -35,6 +37,7 @@ class Server(LanguageServer):
         self.tasks = TaskQueue(self, self.show_status)
         self.lens_refresh = LensRefresh(self)
         self._status: list[dict[str, Any]] = []
+        self._started: set[asyncio.Task[None]] = set()
         self._publisher = DiagnosticPublisher(self, self.documents, converter.unstructure)
 
     def client_has(self, capability: str) -> Any:
@@ -49,6 +52,31 @@ class Server(LanguageServer):
 
     def inform(self, message: str) -> None:
         self.window_show_message(types.ShowMessageParams(types.MessageType.Info, _plain(message)))
+
+    def log(self, text: str) -> None:
+        self.window_log_message(types.LogMessageParams(types.MessageType.Log, text))
+
+    async def ask(self, question: str, answers: Sequence[str], refusal: str) -> int | None:
+        """The position of the answer, if the user gives one. `refusal` is for an editor that cannot ask."""
+        items = [types.MessageActionItem(printable(each)) for each in answers]
+        params = types.ShowMessageRequestParams(types.MessageType.Info, _plain(question), items)
+        try:
+            chosen = await self.window_show_message_request_async(params)
+        except JsonRpcException:
+            raise JsonRpcInvalidParams(refusal) from None
+        return items.index(chosen) if chosen in items else None
+
+    def start(self, work: Coroutine[Any, Any, object]) -> None:
+        """For the part of a command that goes on after its answer."""
+
+        async def reporting_faults() -> None:
+            try:
+                await work
+            except Exception as error:
+                self.report_server_error(error, PyglsError)
+
+        self._started.add(task := asyncio.ensure_future(reporting_faults()))
+        task.add_done_callback(self._started.discard)
 
     def report_server_error(self, error: Exception, source: object) -> None:
         """A request's own answer tells of its error."""
@@ -71,20 +99,10 @@ class Server(LanguageServer):
 
     def show_status(self) -> None:
         """Sends a notification of our own, from which a client can fill a status bar."""
-        if (status := list(map(self._status_of, self.scripts.all()))) != self._status:
+        status = [status_of(each, self.documents, self.tasks) for each in self.scripts.all()]
+        if status != self._status:
             self._status = status
             self.protocol.notify("qdqlint/status", {"scripts": status})
-
-    def _status_of(self, script: Script) -> dict[str, Any]:
-        counts = Counter(each.severity for each in (script.failure_view or script.view).diagnostics)
-        return {
-            "uri": self.documents.uri(script.path),
-            "running": self.tasks.run_in_progress(script.path) is not None,
-            "stale": script.staleness,
-            "summary": script.view.diagnosis.headlines[-1] if script.view.report.conversions else "",
-            "warnings": counts["warning"],
-            "errors": counts["error"],
-        }
 
     def show_new_results(self) -> None:
         """For changes that the editor cannot know of, and so will not ask about by itself."""

@@ -14,7 +14,7 @@ from pygls.io_ import run_async
 from pygls.lsp.server import LanguageServer
 
 from qdqlint.server.app import create
-from qdqlint.server.protocol import StrictProtocol
+from qdqlint.server.protocol import StrictProtocol, is_worth_logging
 
 _SWITCH_S = 0.001
 """The longest that a busy thread keeps a message waiting, such as the one that decodes a worker's results."""
@@ -23,6 +23,7 @@ _SWITCH_S = 0.001
 def serve() -> None:
     # pygls warns of each cancellation that comes too late, and editors show that among the script's output.
     logging.getLogger("pygls").setLevel(logging.ERROR)
+    logging.getLogger("pygls.protocol.json_rpc").addFilter(is_worth_logging)
     sys.setswitchinterval(_SWITCH_S)
     server = create()
     server.protocol.set_writer(_Output())

@@ -9,11 +9,13 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import Literal
 
 from pygls.exceptions import PyglsError
 from pygls.lsp.server import LanguageServer
 
 from qdqlint.printable import printable
+from qdqlint.rules.fix_types import Fix
 from qdqlint.server.progress import OutputLog, ProgressBar
 from qdqlint.session.workers import CancelledError, RunCallbacks
 
@@ -25,8 +27,9 @@ class Urgency(IntEnum):
 
     ASKED = 0
     SAVED = 1
-    AWAITED_FIX = 2
-    FIX = 3
+    CHOSEN_FIX = 2
+    AWAITED_FIX = 3
+    FIX = 4
 
 
 @dataclass(eq=False)
@@ -40,12 +43,22 @@ class Task:
     """Runs on a thread."""
     then: Callable[[], None] = lambda: None
     """Runs on the event loop, unless the task was cancelled."""
+    fix: Fix | None = None
+    """What a trial measures."""
+    is_a_search: bool = False
     cancelled: threading.Event = field(default_factory=threading.Event)
     over: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
     def is_a_trial(self) -> bool:
-        return self.urgency >= Urgency.AWAITED_FIX
+        return self.urgency >= Urgency.CHOSEN_FIX
+
+    @property
+    def kind(self) -> Literal["run", "fix", "trial"]:
+        """After a `fix`, the user expects an edit."""
+        if self.is_a_search or self.urgency == Urgency.CHOSEN_FIX:
+            return "fix"
+        return "trial" if self.is_a_trial else "run"
 
 
 class TaskQueue:
@@ -66,8 +79,9 @@ class TaskQueue:
             for each in own:
                 if each.urgency >= task.urgency:
                     self._cancel(each)
-        elif same := next((each for each in own if each.title == task.title), None):
+        elif same := next((each for each in own if each.fix == task.fix), None):
             same.urgency = min(same.urgency, task.urgency)
+            self._changed()
             return same
         self._queue.append(task)
         if not self._driver or self._driver.done():
@@ -76,6 +90,9 @@ class TaskQueue:
 
     def run_in_progress(self, script: str) -> Task | None:
         return next((task for task in self._live() if task.script == script and not task.is_a_trial), None)
+
+    def running(self, script: str) -> Task | None:
+        return self._running if self._running and self._running.script == script else None
 
     def cancel_all(self) -> None:
         for task in self._live():
@@ -117,9 +134,9 @@ class TaskQueue:
         def report(message: str, fraction: float | None) -> None:
             loop.call_soon_threadsafe(bar.report, message, fraction)
 
-        callbacks = RunCallbacks(cancelled=task.cancelled)
+        callbacks = RunCallbacks(report, cancelled=task.cancelled)
         if not task.is_a_trial:
-            callbacks.progress, callbacks.output = report, output.write
+            callbacks.output = output.write
             output.write(f"── {task.title} ──\n")
         await bar.begin(printable(task.title))
         try:

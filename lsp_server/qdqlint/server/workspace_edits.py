@@ -7,10 +7,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lsprotocol import types
+from pygls.exceptions import JsonRpcException
 
+from qdqlint.printable import printable
 from qdqlint.report.stamps import digest
+from qdqlint.rules.wording import listed
 from qdqlint.server.server import Server
 from qdqlint.source.edits import FileEdit, TextEdit
+
+_ALL_OR_NOTHING = (types.FailureHandlingKind.Transactional, types.FailureHandlingKind.Undo)
+
+
+class NotAppliedError(Exception):
+    """An edit was not made. Its text tells the user so, and why."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +55,43 @@ def obstacle_to_applying(server: Server, edits: Sequence[FileEdit]) -> str | Non
     if types.ResourceOperationKind.Create in operations or not (new := [x for x in edits if x.is_new]):
         return None
     return f"This editor cannot create {os.path.basename(new[0].path)}. Run `qdqlint fix` in a terminal."
+
+
+def obstacle_to_requesting(server: Server, edits: Sequence[FileEdit]) -> str | None:
+    """An editor may take the edit of a code action, and still none that the server sends by itself."""
+    if not server.client_has("workspace.apply_edit"):
+        return "This editor takes no edits from a server. Run `qdqlint fix` in a terminal."
+    return obstacle_to_applying(server, edits)
+
+
+async def apply_edits(server: Server, edits: Sequence[FileEdit], label: str) -> None:
+    """The one sender of `workspace/applyEdit`. Raises `NotAppliedError` unless the editor confirms it."""
+    if obstacle := obstacle_to_requesting(server, edits):
+        raise NotAppliedError(f"Nothing was changed. {obstacle}")
+    for edit in edits:
+        now = server.documents.source(edit.path)
+        if not (edit.is_new if now is None else not edit.is_new and now.lines == edit.source.lines):
+            name = server.scripts.name_of(edit.path)
+            raise NotAppliedError(f"{name} differs from the text that was measured, so nothing was changed.")
+    params = types.ApplyWorkspaceEditParams(workspace_edit(server, edits), printable(label))
+    try:
+        answer = await server.workspace_apply_edit_async(params)
+    except JsonRpcException as error:
+        answer = types.ApplyWorkspaceEditResult(False, error.message)
+    if not (answer and answer.applied):
+        raise NotAppliedError(_refusal(server, answer or types.ApplyWorkspaceEditResult(False)))
+
+
+def _refusal(server: Server, answer: types.ApplyWorkspaceEditResult) -> str:
+    reason = f": {answer.failure_reason.removesuffix('.')}" if answer.failure_reason else ""
+    handling = server.client_has("workspace.workspace_edit.failure_handling")
+    if answer.failed_change and handling not in _ALL_OR_NOTHING:
+        return f"The editor stopped partway through the edit{reason}. Undo what it has changed."
+    return f"The editor did not apply the edit{reason}."
+
+
+def saving_advice(server: Server, edits: Sequence[FileEdit]) -> str:
+    return f"Save {listed([server.scripts.name_of(each.path) for each in edits])} to keep it."
 
 
 def takes_versions(server: Server) -> bool:

@@ -45,6 +45,8 @@ class Record:
     """None behind a launcher."""
     allowlist: Allowlist | None = None
     """What the user's own run used, if the system cannot refuse writes."""
+    unreached_failure: Report | None = None
+    """The error of the user's last run, where that lies past the milestone at which this run ended."""
     earlier: EarlierResults | None = None
 
     def changed_text(self, texts: Texts) -> str | None:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from qdqlint.report import Report
 from qdqlint.report.messages import Allowlist, Request, Results
 from qdqlint.session.earlier import earlier_results
+from qdqlint.session.failures import has_reached, late_failure
 from qdqlint.session.freshness.conditions import Conditions
 from qdqlint.session.freshness.ignored import IgnoredChanges
 from qdqlint.session.freshness.project_fingerprint import Fingerprinter
@@ -68,8 +69,18 @@ class Recorder:
             signature=self._signature,
             fingerprint=fingerprint,
             allowlist=self._allowlist(results),
+            unreached_failure=self._unreached_failure(results, is_over),
             earlier=earlier,
         )
+
+    def _unreached_failure(self, results: Results, is_over: bool) -> Report | None:
+        milestone, last = self._request.stop_at, self._last
+        if not (milestone and last):
+            return None
+        if is_over and not (results.report.failure or has_reached(milestone, results.metadata.milestone)):
+            return None
+        got_that_far = has_reached(milestone, last.metadata.milestone)
+        return (late_failure(last.report) if got_that_far else None) or last.unreached_failure
 
     def _allowlist(self, results: Results) -> Allowlist | None:
         """What is known, after this run, of how the script writes files when nothing stops it."""

@@ -18,6 +18,7 @@ from qdqlint.report.size_limits import MOST_SOURCE_BYTES, too_large
 from qdqlint.session import permission
 from qdqlint.session.cache import Cache
 from qdqlint.session.disk import on_disk, with_failing_source
+from qdqlint.session.failures import FailedState, is_rewritten, late_failure
 from qdqlint.session.freshness.conditions import Conditions, program_of
 from qdqlint.session.freshness.ignored import IgnoredChanges
 from qdqlint.session.record import Record
@@ -31,6 +32,7 @@ from qdqlint.session.workers import RunCallbacks, Workers
 from qdqlint.settings import Settings, project_root
 
 _INTERRUPTED = "The run was interrupted, so these figures are partial."
+UNSEEN_CHANGES = "files on the launcher's side may have changed"
 _RECENT_S = 5.0
 """How long results from a launcher's side count as fresh, which is long enough to show them."""
 
@@ -51,6 +53,7 @@ class Session:
         """The last results. They outlast a run that fails."""
         self.failed: Report | None = None
         """The last run, if it gave no results."""
+        self._failed_state: FailedState | None = None
         self.on_results: Callable[[], None] = lambda: None
         """Called, on the run's thread, whenever there are new results."""
 
@@ -87,10 +90,19 @@ class Session:
         if launcher_of(settings):
             # Only the launcher could tell, and it is not started without being asked.
             is_recent = 0 <= time.time() - self._last_results_at < _RECENT_S
-            return None if is_recent else "files on the launcher's side may have changed"
+            return None if is_recent else UNSEEN_CHANGES
         variables = (f"${name} changed" for name in record.changed_variables(environment(settings), ignored))
         files = (f"{os.path.basename(path)} changed" for path in record.changed_files(ignored))
         return next(variables, None) or next(files, None)
+
+    def may_be_mended(self) -> bool:
+        """Whether the last error that was seen belongs to code or conditions that have changed since."""
+        if self.failed and (state := self._failed_state):
+            return not state.still_holds(Conditions.of(self.settings, self.cwd))
+        if not (record := self.record):
+            return False
+        late = late_failure(record.report) if record.report.failure else record.unreached_failure
+        return late is not None and is_rewritten(late)
 
     def may_depend_on(self, path: str) -> bool:
         """Whether a change of this file could make the results stale."""
@@ -183,6 +195,7 @@ class Session:
                 if is_over and not is_a_rank():
                     self.store(record, settings)
             else:
+                self._failed_state = FailedState.of(report, Conditions.of(settings, request.cwd))
                 self.failed = report
             self.on_results()
             return report

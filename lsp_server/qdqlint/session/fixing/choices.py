@@ -71,7 +71,7 @@ def choices_for(session: Session, view: DiagnosisView, offers: Offers, index: in
 
     def choice(name: str, offer: Offer) -> Choice:
         packed_bytes, sqnr_db, divergence = _figures(offer, conversion)
-        arguments = None
+        arguments: tuple[str, ...] | None = None
         if offer.expected and offer.edits:
             is_same_size = same_size and _without_repairs(offer) == same_size.fix
             arguments = () if is_same_size else ("--max-size", str(packed_bytes))

@@ -41,6 +41,8 @@ class FixResult:
     summary: list[str]
     searches: list[Search]
     """One for each conversion."""
+    effects: list[str]
+    """The lines of `summary` that say what was measured."""
 
     @property
     def why_no_edit(self) -> str:
@@ -100,7 +102,7 @@ class Fixer:
             summary.append(printable(f"Some swaps cannot be written for you: {trials.obstacle}."))
             summary.append(trials.obstacle.snippet)
         edits = [_difference(path, trials.original.get(path), text) for path, text in trials.edited.items()]
-        return FixResult(reached, edits, summary, self._searches)
+        return FixResult(reached, edits, summary, self._searches, list(map(self._effect, self._searches)))
 
     def verify_to_end(self) -> None:
         """Runs the whole script with the edit that `search` found."""
@@ -147,12 +149,16 @@ class Fixer:
     def _wants_a_search(self, conversion: Conversion) -> bool:
         return not (self._goal.has_target and self._goal.is_met(conversion, [conversion]))
 
+    def _effect(self, search: Search) -> str:
+        best, conversions = search.best(), self._baseline.conversions
+        heading = search.start.name if len(conversions) > 1 else "Measured"
+        return f"{heading}: {verdict.comparison(conversions[best.fix.conversion_index], best.conversion)}."
+
     def _describe(self, search: Search) -> Iterator[str]:
         best, start = search.best(), search.start
         index = best.fix.conversion_index
         yield from (f"{capitalized(line)}." for line in phrases(best.fix, start, _MOST_NAMES))
-        heading = start.name if len(self._baseline.conversions) > 1 else "Measured"
-        yield f"{heading}: {verdict.comparison(self._baseline.conversions[index], best.conversion)}."
+        yield self._effect(search)
         yield from verdict.details(best, self._goal, search.outcomes.runs)
         yield from verdict.repairs(best, search.outcomes, self._goal)
         yield from verdict.delegation(self._baseline, best.report, index)

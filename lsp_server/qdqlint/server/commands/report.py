@@ -1,0 +1,28 @@
+"""The command that makes the report's page."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pygls.exceptions import JsonRpcInvalidParams
+
+from qdqlint.server import scheduling
+from qdqlint.server.commands.arguments import script_that_ran
+from qdqlint.server.server import Server
+from qdqlint.server.task_queue import Urgency
+
+
+async def report(ls: Server, *arguments: Any) -> dict[str, str] | None:
+    """`[script_uri]`. Returns `{html, script, title}`, and has each model's best fix measured."""
+    from qdqlint.page.render import render  # Most sessions never open it.
+
+    if not (script := await script_that_ran(ls, arguments)):
+        return None
+    await script.finish_planning()
+    record, uri = script.session.record, ls.documents.uri(script.path)
+    if not (view := script.view if record else script.failure_view):
+        raise JsonRpcInvalidParams(f"{script.name} has no results yet. Analyze it first.")
+    choices = [script.choices(index) for index in range(len(view.report.conversions))]
+    scheduling.measure(ls, script, [x.offer for each in choices for x in each if x.is_best], Urgency.FIX)
+    html = render(view, record, script.staleness)
+    return {"html": html, "script": uri, "title": script.name}
