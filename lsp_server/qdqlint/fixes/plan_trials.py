@@ -10,9 +10,10 @@ from qdqlint.fixes.effects import unmet_promise
 from qdqlint.fixes.outcomes import Outcome, Outcomes
 from qdqlint.fixes.plans import fix_of, float_changes, planner_for
 from qdqlint.planner.forecast import Forecast
-from qdqlint.planner.moves import Freedom, Keys, weight_count
+from qdqlint.planner.moves import Freedom, weight_count
 from qdqlint.planner.plan import Plan
 from qdqlint.report import Conversion, Report
+from qdqlint.report.candidate import Keys
 from qdqlint.report.layer import FLOAT
 from qdqlint.report.messages import Depth
 from qdqlint.rules.fix_types import SetConfig

@@ -10,9 +10,10 @@ from dataclasses import replace
 from qdqlint.fixes.dialects.registry import dialect_of
 from qdqlint.fixes.patterns import module_names, patterns_of
 from qdqlint.report import Conversion, Report
+from qdqlint.report.candidate import Keys
 from qdqlint.report.layer import CUSTOM, FLOAT, FUSE_NORM, REDUCE_RANGE
 from qdqlint.report.repairs import LIBRARY_REPAIRS, REPAIR_NAMES
-from qdqlint.rules.fix_types import Fix, Keys, RenamePattern, SetConfig
+from qdqlint.rules.fix_types import Fix, RenamePattern, SetConfig
 from qdqlint.rules.wording import capitalized, counted, listed
 
 _LONGEST_TITLE = 110

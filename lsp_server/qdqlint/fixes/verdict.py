@@ -10,7 +10,7 @@ from qdqlint.fixes.outcomes import Outcome
 from qdqlint.fixes.plans import float_changes
 from qdqlint.planner.goal import Goal, agreement, held_back
 from qdqlint.planner.intervals import Interval, agreement_interval, kl_interval, sqnr_interval
-from qdqlint.planner.moves import bits_of, is_float
+from qdqlint.planner.moves import is_float
 from qdqlint.planner.size_limit import average_bits
 from qdqlint.report import Conversion, Report
 from qdqlint.report.backend_limits import limits_of
@@ -179,7 +179,7 @@ def delegation(baseline: Report, result: Report, index: int) -> list[str]:
         refused = [layer.fqn for layer, _ in limits_of(conversion)]
         known = f"it cannot lower {listed(refused)}" if refused else "it has kernels for all these formats"
         lines.append(f"Delegation was not measured, since the script does not lower to XNNPACK; {known}.")
-    if any(layer.weight_qparams and 4 < bits_of(layer.weight_qparams) < 8 for layer in conversion.layers):
+    if any(layer.weight_qparams and 4 < layer.weight_qparams.bits < 8 for layer in conversion.layers):
         lines.append(
             "XNNPACK keeps a weight of 5 to 7 bits in a byte, so its program is as large as with int8."
         )

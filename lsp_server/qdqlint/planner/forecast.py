@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 
 from qdqlint.planner.intervals import gain_interval, kl_interval, sqnr_interval
-from qdqlint.planner.moves import Keys
 from qdqlint.planner.plan import Family, Plan
 from qdqlint.planner.repairs import RepairChooser, without_repairs
 from qdqlint.report import Conversion
+from qdqlint.report.candidate import Keys
 from qdqlint.report.figures import EXACT_DB, noise_ratio, sqnr_db
 from qdqlint.report.output import Loss
 from qdqlint.report.sample import Sample

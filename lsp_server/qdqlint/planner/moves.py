@@ -8,12 +8,10 @@ from functools import cached_property
 
 from qdqlint.report import Candidate, Conversion, Layer, QParams
 from qdqlint.report.backend_limits import xnnpack_limit
+from qdqlint.report.candidate import Keys
 from qdqlint.report.figures import noise_ratio
 from qdqlint.report.layer import CUSTOM, FLOAT
 from qdqlint.report.output import Loss
-
-Keys = tuple[str, ...]
-"""The keys of candidates. Each is applied to the config that the one before it gave."""
 
 _WIDE_INTEGER_COST = 0.1
 """Dynamic or 16-bit activations, as a part of what the layer would cost in float."""
@@ -84,7 +82,7 @@ class Freedom:
 
     def allows(self, layer: Layer, candidate: Candidate) -> bool:
         now, then = layer.weight_qparams, candidate.weight
-        if now and then and bits_of(now) >= 8 > bits_of(then) and not self.may_shrink:
+        if now and then and now.bits >= 8 > then.bits and not self.may_shrink:
             return False
         inputs = [candidate.activation] if candidate.activation else []
         is_slower = candidate.changes_activations and float_part(inputs) > float_part(layer.input_qparams)
@@ -106,14 +104,8 @@ def is_float(weight: QParams | None) -> bool:
     return weight is None or weight.dtype in ("float16", "bfloat16", "float32")
 
 
-def bits_of(weight: QParams) -> int:
-    if weight.quant_min is None or weight.quant_max is None:
-        return 16 if is_float(weight) else 4 if "4" in weight.dtype.split("_")[0] else 8
-    return (weight.quant_max - weight.quant_min).bit_length()
-
-
 def format_of(weight: QParams | None) -> tuple[object, ...]:
-    return (weight.label, bits_of(weight), weight.symmetric is False) if weight else ()
+    return (weight.label, weight.bits, weight.symmetric is False) if weight else ()
 
 
 class LayerMoves:
@@ -210,7 +202,7 @@ class LayerMoves:
 def weight_count(layer: Layer) -> int:
     """From its size, where the weight was not measured."""
     weight = layer.weight_qparams
-    return layer.weight_count or layer.weight_bytes * 8 // bits_of(weight) if weight else 0
+    return layer.weight_count or layer.weight_bytes * 8 // weight.bits if weight else 0
 
 
 def layer_moves(

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from qdqlint.planner.moves import Keys, Move
+from qdqlint.planner.moves import Move
+from qdqlint.report.candidate import Keys
 
 Family = tuple[str | None, bool]
 """The default for activations, and whether an exception changes any. A family's estimates err alike."""

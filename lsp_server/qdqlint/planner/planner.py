@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from qdqlint.planner.cancellation import QuadraticLoss
-from qdqlint.planner.moves import Freedom, Keys, Library, Move, weight_count
+from qdqlint.planner.moves import Freedom, Library, Move, weight_count
 from qdqlint.planner.plan import (
     ACTIVATION_DB,
     FLOAT_DB,
@@ -22,6 +22,7 @@ from qdqlint.planner.plan import (
 from qdqlint.planner.shortening import Objective, Shortener, solve_rows
 from qdqlint.planner.table import Ban, Row, Table, TableBuilder
 from qdqlint.report import Conversion
+from qdqlint.report.candidate import Keys
 from qdqlint.report.layer import FLOAT
 from qdqlint.report.output import Loss
 

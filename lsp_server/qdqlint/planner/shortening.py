@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from qdqlint.planner import knapsack
-from qdqlint.planner.moves import Keys, Move
+from qdqlint.planner.moves import Move
 from qdqlint.planner.table import Row
+from qdqlint.report.candidate import Keys
 
 Rule = tuple[str, Keys]
 _READABLE_RULES = 10

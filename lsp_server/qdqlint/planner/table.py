@@ -10,7 +10,6 @@ from functools import reduce
 
 from qdqlint.planner.moves import (
     Freedom,
-    Keys,
     LayerMoves,
     Library,
     Move,
@@ -18,6 +17,7 @@ from qdqlint.planner.moves import (
     layer_moves,
 )
 from qdqlint.report import Conversion, Layer
+from qdqlint.report.candidate import Keys
 from qdqlint.report.layer import FLOAT, FUSE_NORM, REDUCE_RANGE
 from qdqlint.report.output import Loss
 

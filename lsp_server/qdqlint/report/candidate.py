@@ -7,6 +7,9 @@ from dataclasses import dataclass, field
 from qdqlint.report.figures import QParams
 from qdqlint.report.losses import Losses
 
+Keys = tuple[str, ...]
+"""The keys of candidates. Each is applied to the config that the one before it gave."""
+
 
 @dataclass(frozen=True, slots=True)
 class Candidate:

@@ -9,10 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from qdqlint.report import Location
+from qdqlint.report.candidate import Keys
 from qdqlint.report.layer import FLOAT
-
-Keys = tuple[str, ...]
-"""The keys of candidates. Each is applied to the config that the one before it gave."""
 
 
 @dataclass(frozen=True, slots=True)

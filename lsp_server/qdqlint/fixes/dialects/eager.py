@@ -16,8 +16,8 @@ from qdqlint.fixes.dialects.qconfig import LIBRARY, QConfig, named, observer_for
 from qdqlint.fixes.name_lists import NAME, is_in_a_written_loop, remove_from_loops, statements_for
 from qdqlint.fixes.syntax import argument, model_name, own_statement
 from qdqlint.report import Conversion, Layer
+from qdqlint.report.candidate import Keys
 from qdqlint.report.layer import CUSTOM, FLOAT, FUSE_NORM, REDUCE_RANGE
-from qdqlint.rules.fix_types import Keys
 from qdqlint.source.edits import EditableFile, Import, string_literal
 from qdqlint.source.layout import block_of, inline
 

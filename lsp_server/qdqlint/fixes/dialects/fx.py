@@ -16,8 +16,8 @@ from qdqlint.fixes.dialects.qconfig import LIBRARY, OBSERVERS, QConfig, named, o
 from qdqlint.fixes.name_lists import MOST_SPELLED_OUT, NAME, statements_for
 from qdqlint.fixes.syntax import argument
 from qdqlint.report import Conversion, Layer, Override, QParams
+from qdqlint.report.candidate import Keys
 from qdqlint.report.layer import CUSTOM, FLOAT, REDUCE_RANGE
-from qdqlint.rules.fix_types import Keys
 from qdqlint.source.edits import EditableFile, Import, string_literal
 from qdqlint.source.layout import inline
 from qdqlint.source.ranges import callee

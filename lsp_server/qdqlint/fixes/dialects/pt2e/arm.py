@@ -18,7 +18,7 @@ from qdqlint.fixes.dialects.pt2e.configs import ARM_A8W8, ARM_A16W8, WEIGHT_FORM
 from qdqlint.fixes.name_lists import NAME, having
 from qdqlint.fixes.syntax import argument
 from qdqlint.report import ConfigSource, Layer
-from qdqlint.rules.fix_types import Keys
+from qdqlint.report.candidate import Keys
 from qdqlint.source.edits import Import, string_literal
 
 _LEGACY = "arm-legacy"

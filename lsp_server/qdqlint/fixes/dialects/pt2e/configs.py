@@ -12,8 +12,8 @@ from qdqlint.fixes.dialects.change import ConfigChange
 from qdqlint.fixes.dialects.qconfig import percentile_observer
 from qdqlint.fixes.syntax import unpacks
 from qdqlint.report.backend_limits import INT8_WEIGHTS
+from qdqlint.report.candidate import Keys
 from qdqlint.report.layer import CUSTOM
-from qdqlint.rules.fix_types import Keys
 from qdqlint.source.edits import Import
 from qdqlint.source.ranges import callee
 

@@ -19,8 +19,8 @@ from qdqlint.fixes.dialects.pt2e import arm, composite, configs
 from qdqlint.fixes.name_lists import MOST_SPELLED_OUT, NAME
 from qdqlint.fixes.syntax import argument, resolved
 from qdqlint.report import Conversion, Layer, Override
+from qdqlint.report.candidate import Keys
 from qdqlint.report.layer import FLOAT
-from qdqlint.rules.fix_types import Keys
 from qdqlint.source.edits import EditableFile
 from qdqlint.source.layout import block_of, inline, stands_alone
 from qdqlint.source.ranges import callee
