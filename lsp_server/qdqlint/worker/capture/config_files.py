@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from qdqlint.report.size_limits import MOST_SOURCE_BYTES
@@ -24,10 +25,16 @@ class ConfigFiles:
             path = os.path.realpath(path)
             self._is_input[path] = intent == "read" and self._is_input.get(path, True)
 
+    def texts(self) -> Iterator[tuple[str, str]]:
+        """The user's own files that the script has read, the latest first, each with its text."""
+        for path, is_input in reversed(list(self._is_input.items())):
+            if is_input and is_project_file(path) and (text := text_of(path)):
+                yield path, text
+
     def keep(self, text: str) -> str | None:
         """The path of the file that this text was read from, if it is one of the user's."""
-        for path, is_input in reversed(list(self._is_input.items())):
-            if is_input and is_project_file(path) and (found := text_of(path)) and found == _unmarked(text):
+        for path, found in self.texts():
+            if found == _unmarked(text):
                 self.sources[path] = found
                 return path
         return None

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import ast
-import contextlib
 import dataclasses
-import linecache
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +12,7 @@ from qdqlint.report.conversion import Scope
 from qdqlint.worker import capture
 from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.capture.usercode import user_location
+from qdqlint.worker.flows.string_locations import StringLocations
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,13 +82,14 @@ def history_of(config: object) -> ConfigHistory:
 
 
 def key_locator(call: Location | None) -> Callable[[str], Location | None]:
-    """Finds where `call` spells a string, or else the last line before it that does."""
-    if call is None:
-        return lambda key: None
-    lines: dict[object, int] = {}
-    last = call.call_end[0] if call.call_end else call.line
-    with contextlib.suppress(SyntaxError, ValueError):
-        for node in ast.walk(ast.parse("".join(linecache.getlines(call.path)))):
-            if isinstance(node, ast.Constant) and node.lineno <= last:
-                lines[node.value] = max(node.lineno, lines.get(node.value, 0))
-    return lambda key: call if lines.get(key, call.line) == call.line else Location(call.path, lines[key])
+    """Finds where `call` spells a string, or else the last line before it, or the only one that does."""
+    strings = StringLocations(call)
+
+    def locate(key: str) -> Location | None:
+        if call is None:
+            return None
+        if found := strings.up_to_the_call(key):
+            return call if found[-1].line == call.line else found[-1]
+        return found[0] if len(found := strings.anywhere(key)) == 1 else call
+
+    return locate

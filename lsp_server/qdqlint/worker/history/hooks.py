@@ -19,6 +19,7 @@ from qdqlint.worker.capture import Listener
 from qdqlint.worker.capture.patching import when_imported
 from qdqlint.worker.capture.replaced_tensors import unrepaired
 from qdqlint.worker.capture.usercode import user_location
+from qdqlint.worker.flows.in_place.snapshots import unshare_trainable
 from qdqlint.worker.flows.wrapping import call_paused, wrap_optional
 from qdqlint.worker.history import checkpoints
 from qdqlint.worker.history.digests import is_observer
@@ -244,6 +245,8 @@ def _training(run: Listener, real: _Real, model: nn.Module, /, *args: Any, **kwa
 
 def _learning(run: Listener, real: _Real, /, *args: Any, **kwargs: Any) -> Any:
     event_counts().backward_passes += 1
+    with run.recording():
+        unshare_trainable()
     checkpoints.count_as_learning()
     return real(*args, **kwargs)
 

@@ -15,6 +15,7 @@ from qdqlint.fixes.dialects.arguments import is_in_reach, users_call, written_en
 from qdqlint.fixes.dialects.change import ConfigChange
 from qdqlint.fixes.syntax import argument, own_statement, resolved, scope_of, unused_name
 from qdqlint.report import Location
+from qdqlint.report.yaml_text import is_yaml
 from qdqlint.source.edits import Import, string_literal
 from qdqlint.source.layout import block_of
 from qdqlint.source.ranges import callee
@@ -173,7 +174,7 @@ def _other_uses(source: Source, given: ast.expr) -> list[ast.AST | None]:
 
 def rewrite_entry(change: ConfigChange, location: Location | None, entry: Entry) -> bool:
     """False unless the line spells out an entry with that glob, which no other script gets."""
-    if not (place := change.builder.moved(location)):
+    if not (place := change.builder.moved(location)) or is_yaml(place.path):
         return False
     file = change.builder.file(place.path)
     source = file.source

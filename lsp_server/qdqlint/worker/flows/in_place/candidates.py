@@ -18,6 +18,7 @@ from qdqlint.worker.flows.in_place.formats import Spell, ladders_of
 from qdqlint.worker.flows.in_place.layers import Quantization, matrices
 from qdqlint.worker.flows.in_place.pair import LayerPair
 from qdqlint.worker.flows.in_place.spill import loaded
+from qdqlint.worker.flows.in_place.transposed import flipped_for
 
 _BLOCK_VALUES = 1 << 21
 
@@ -29,7 +30,7 @@ class WeightCandidate:
     key: str
     name: str
     quantize: Callable[[Tensor], Quantization]
-    """It must not write into the weight."""
+    """It gets a linear weight as `nn.Linear` holds it, and must not write into it."""
     spelling: str | None = None
     """The config as an expression, for the dialect."""
     by_rows: bool = False
@@ -92,7 +93,8 @@ class _WeightShadow:
         self.candidate = Candidate(source.key, source.name, 0.0, **written, is_global=source.is_global)
 
     def run(self, call: Call) -> Tensor:
-        value = self._pair.reference.get_parameter("weight")
+        reference = self._pair.reference
+        value = flipped_for(reference, reference.get_parameter("weight"))
         qparams: list[QParams] = []
         found = Quantization()
 
@@ -104,7 +106,7 @@ class _WeightShadow:
             qparams.append(found.weight)
             return found.dequantized()
 
-        weight = in_blocks(value, part, self._source.by_rows)
+        weight = flipped_for(reference, in_blocks(value, part, self._source.by_rows))
         now = [each.label for each in self._pair.layer.input_qparams]
         self.candidate = dataclasses.replace(
             self.candidate,

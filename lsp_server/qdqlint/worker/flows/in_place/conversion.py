@@ -45,26 +45,40 @@ def conversion_of(
         for entry in call.overrides
     ]
     pairs = pair_layers(library, reference, dict(quantized.named_modules()), origins)
-    overrides, pairs = _resolved(library, reference, pairs, placed)
+    overrides, pairs = _resolved(library, reference, _with_input_channels(pairs, calls), placed)
 
-    models, last = _InPlacePair(reference, quantized, pairs), calls[-1][1]
+    made = [call for _, call in calls]
+    last = next((call for call in reversed(made) if not call.is_adjustment), made[-1])
+    models = _InPlacePair(reference, quantized, pairs)
     models.shadows = partial(build_shadows, pairs, library.candidates, library.spelling, library.narrow_range)
     config = ConfigSource(last.dialect, last.config_location, last.config_location, last.location)
     no_room = [_NO_ROOM.format(reason) for each in root.modules() if (reason := float_state(each).no_room)]
-    known = {"location": last.location, "overrides": overrides, "config": config, "notes": tuple(no_room[:1])}
+    notes = (*(note for call in made for note in call.notes), *no_room[:1])
+    known = {"location": last.location, "overrides": overrides, "config": config, "notes": notes}
     captured, trained = models.captured(library.flow, root, origins, **known), library.fake_quantized(root)
     # The batches are those of the whole model, and do not fit a part of it.
-    keys = library.repairs([call for _, call in calls]) if last.variables and not calls[-1][0] else ()
+    keys = library.repairs(made) if last.variables and not calls[-1][0] else ()
     return dataclasses.replace(
         captured,
         repairable=Repairable(keys, biases_of(reference), variables=last.variables) if keys else None,
         repaired=repairs_in(root),
-        description=library.amend(captured.description, [call for _, call in calls], batches),
+        description=library.amend(captured.description, made, batches),
         calibration=batches,
         as_saved=partial(library.as_saved, quantized),
         compared_output=partial(language_models.compared_output, signature=models.signature),
         fake_quantized=None if trained is None else partial(models.run_other, trained),
     )
+
+
+def _with_input_channels(
+    pairs: list[LayerPair], calls: Sequence[tuple[str, QuantizeCall]]
+) -> list[LayerPair]:
+    if any(call.fits_weights for _, call in calls):
+        return pairs
+    found = {
+        f"{prefix}.{name}".strip("."): x for prefix, call in calls for name, x in call.input_channels.items()
+    }
+    return [dataclasses.replace(each, input_channels=found.get(each.layer.module)) for each in pairs]
 
 
 def _resolved(
@@ -101,6 +115,7 @@ def _resolved(
         return pair.with_layer(override=index, left_in_float=reason)
 
     overrides = resolve([each.described() for each in placed], choices, why_ignored, exclusions_agree=True)
+    overrides = tuple(each.entry.amended(found) for each, found in zip(placed, overrides, strict=True))
     return overrides, with_filtered_out(list(map(explained, pairs, choices)), placed)
 
 

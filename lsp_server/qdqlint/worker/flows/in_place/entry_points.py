@@ -19,11 +19,13 @@ from qdqlint.worker import capture
 from qdqlint.worker.capture import Listener, calls
 from qdqlint.worker.capture.batches import BatchStore
 from qdqlint.worker.capture.calibration import calibration_of
+from qdqlint.worker.capture.loaded_models import note_loaded
 from qdqlint.worker.capture.loaders import follow_loader
 from qdqlint.worker.capture.usercode import is_user_file, stack, user_location
 from qdqlint.worker.capture.variables import Variables
 from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.flows.in_place import language_models
+from qdqlint.worker.flows.in_place.calibration import watching_calibration
 from qdqlint.worker.flows.in_place.conversion import conversion_of
 from qdqlint.worker.flows.in_place.library import InPlaceLibrary
 from qdqlint.worker.flows.in_place.overrides import QuantizeCall
@@ -62,26 +64,42 @@ def _quantizing(library: InPlaceLibrary, run: Listener, real: Any, /, *args: Any
         return real(*args, **kwargs)
     bound.apply_defaults()
     arguments, given, location = bound.arguments, dict(bound.arguments), user_location()
-    model = next((each for each in arguments.values() if isinstance(each, nn.Module)), None)
+    model = _model_among(*arguments.values())
     if model is None or any(each.is_meta for each in model.parameters()):
         return real(*args, **kwargs)
 
     run.progress("Quantizing")
     overrides = attempt(run, library.overrides, model, arguments, location)
-    snapshot = attempt(run, ModelSnapshot, model, library.overwrites_weights)
+    snapshot = attempt(run, ModelSnapshot, model, library.may_overwrite(arguments))
+    call = QuantizeCall(library.flow, location, location, overrides or ())
     with (
         snapshot.spilling(run) if snapshot else contextlib.nullcontext(),
-        library.watching(run, model, arguments),
+        watching_calibration(run, model, call) if library.calibrates else contextlib.nullcontext(),
     ):
         if any(arguments[name] is not value for name, value in given.items()):
             args, kwargs = bound.args, bound.kwargs
         result = call_paused(real, *args, **kwargs)
-    if snapshot and overrides is not None:
-        call = QuantizeCall(library.flow, location, location, overrides)
-        if attempt(run, library.complete, call, arguments, snapshot):
-            call.variables = attempt(run, _callers_variables) if library.repairs([call]) else None
-            postpone(run, library, model, call)
+    if snapshot and overrides is not None and attempt(run, library.complete, call, arguments, snapshot):
+        call.variables = attempt(run, _callers_variables) if library.repairs([call]) else None
+        postpone(run, library, model, call)
     return result
+
+
+def reporting_first(run: Listener, real: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A wrapper for a function after which a model can no longer be compared, as one that packs it."""
+    if (model := _model_among(*args, *kwargs.values())) is not None:
+        calls.do_pending_work(model)
+    return real(*args, **kwargs)
+
+
+def noting_load(flow: str, run: Listener, real: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """With its `flow`, a wrapper for a function that restores a model which was quantized elsewhere."""
+    note_loaded(flow, _model_among(*args, *kwargs.values()), user_location())
+    return call_paused(real, *args, **kwargs)
+
+
+def _model_among(*values: object) -> nn.Module | None:
+    return next((each for each in values if isinstance(each, nn.Module)), None)
 
 
 def _callers_variables() -> Variables | None:
@@ -119,12 +137,16 @@ def owners_of(module: nn.Module) -> list[nn.Module]:
     return sorted(owners, key=lambda each: -len(list(each.modules())))
 
 
-def postpone(run: Listener, library: InPlaceLibrary, model: nn.Module, call: QuantizeCall) -> None:
-    """Adds a call to the model's conversion. A flow that needs a wrapper of its own calls this from it."""
+def postpone(
+    run: Listener, library: InPlaceLibrary, model: nn.Module, call: QuantizeCall, function: str | None = None
+) -> None:
+    """Adds a call to the model's conversion. A flow that needs a wrapper of its own calls this from it.
+
+    `function` is what the script has called, if that is not the library's own.
+    """
     capture.state().part(_AllCalls)[call] = False
     capture.state().remember(model, _CallsOnModule(library, (*_calls_on(model), call)))
-    is_loading = call.dialect == "transformers"
-    run.quantized_in_place(model, "from_pretrained" if is_loading else library.function, call.location)
+    run.quantized_in_place(model, function or library.function, call.location)
     _report_later(run, library, owners_of(model))
 
 

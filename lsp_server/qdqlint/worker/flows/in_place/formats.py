@@ -11,6 +11,7 @@ from qdqlint.report import Candidate, QParams
 from qdqlint.worker.compare.fake_quant import stored_bytes
 from qdqlint.worker.compare.model_pair import Ladder
 from qdqlint.worker.flows.in_place.pair import LayerPair
+from qdqlint.worker.flows.in_place.transposed import is_transposed
 
 Spell = Callable[[LayerPair, QParams], "str | None"]
 """The config that gives a layer such a weight and keeps its activations, if the library has one."""
@@ -28,6 +29,7 @@ def ladders_of(pairs: Sequence[LayerPair], spell: Spell, narrow_range: bool = Fa
         index: pair.reference.get_parameter("weight")
         for index, pair in enumerate(pairs)
         if pair.weight and not pair.whole and tuple(pair.weight_names) == ("weight",)
+        if not is_transposed(pair.reference)
     }
     weights = {index: each for index, each in weights.items() if each.dim() == 2}
     large = max(_LARGE_GROUPS, key=lambda size: sum(each.shape[1] % size == 0 for each in weights.values()))

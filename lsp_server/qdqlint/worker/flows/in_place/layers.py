@@ -19,6 +19,7 @@ from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.flows.in_place.bare_weights import bare_weights
 from qdqlint.worker.flows.in_place.pair import LayerPair
 from qdqlint.worker.flows.in_place.spill import address, loaded
+from qdqlint.worker.flows.in_place.transposed import is_transposed
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,12 @@ class Quantization:
     """The quantized module's, where a repair has made it differ from the float one."""
     sizes: Mapping[str, int] = field(default_factory=dict)
     """The stored bytes of parameters, where `weight` does not tell them."""
+
+    def laid_out_like(self, reference: nn.Module) -> Quantization:
+        """For a library that holds the weight of every linear layer as `nn.Linear` does."""
+        if not is_transposed(reference) or not (stored := self.dequantized):
+            return self
+        return dataclasses.replace(self, dequantized=lambda: stored().T, channel_dim=1 - self.channel_dim)
 
 
 class ModuleReader:

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import nn
 
 from qdqlint.report import Conversion, Layer, Location, QParams
-from qdqlint.worker.capture import Listener
 from qdqlint.worker.capture.batches import BatchStore
 from qdqlint.worker.flows.in_place.candidates import WeightCandidate
 from qdqlint.worker.flows.in_place.layers import ModuleReader
@@ -28,8 +26,8 @@ class InPlaceLibrary(ModuleReader):
     flow: str
     function = "quantize"
     """What the script calls, as the table of steps names it."""
-    overwrites_weights = True
-    """False only if the library never writes into a parameter. Then no copy is made ahead of its call."""
+    calibrates = False
+    """Whether the model is run inside the call. Its batches are then kept, with `input_channels`."""
     narrow_range = False
     """Whether a symmetric grid leaves out its lowest integer, so that int4 goes from −7 to 7."""
     why_container = "it selects only the module that it names, not the layers inside"
@@ -40,9 +38,10 @@ class InPlaceLibrary(ModuleReader):
     ) -> Sequence[ModuleOverride]:
         """The entries of the config of the call at `location`, the strongest first. Asked before the call.
 
-        It may replace one of the `arguments`, so as to watch a callback of the user's.
+        It may replace one of the `arguments`, so as to watch a callback of the user's. A library whose
+        entries can only be read afterwards sets them in `complete`.
         """
-        raise NotImplementedError
+        return ()
 
     def candidates(
         self, pair: LayerPair, layers: Sequence[Layer], custom: Mapping[str, Any]
@@ -57,11 +56,9 @@ class InPlaceLibrary(ModuleReader):
         """
         return None
 
-    def watching(
-        self, run: Listener, model: nn.Module, arguments: dict[str, Any]
-    ) -> AbstractContextManager[None]:
-        """Entered for the length of the call. A library that calibrates in it keeps the batches here."""
-        return nullcontext()
+    def may_overwrite(self, arguments: Mapping[str, Any]) -> bool:
+        """False only if this call never writes into a parameter. Then no copy is made ahead of it."""
+        return True
 
     def recognizes(self, module: nn.Module) -> bool:
         """Whether this library has quantized it, maybe in another process. For `qdqlint.compare`."""

@@ -43,7 +43,7 @@ def _loaded(
     if quantizer.pre_quantized:
         note_loaded(library.flow, model, user_location())
     elif call := attempt(run, _call_of, read, quantizer, model):
-        postpone(run, library, model, call)
+        postpone(run, library, model, call, "from_pretrained")
     return result
 
 

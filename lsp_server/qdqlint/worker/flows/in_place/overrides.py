@@ -11,6 +11,7 @@ from torch import nn
 from qdqlint.report import Location, Override
 from qdqlint.report.conversion import Scope
 from qdqlint.worker.capture.variables import Variables
+from qdqlint.worker.flows.in_place.input_channels import InputChannels
 from qdqlint.worker.flows.in_place.pair import LayerPair
 from qdqlint.worker.flows.overrides import ConfigChoice, Match
 
@@ -46,6 +47,10 @@ class ModuleOverride:
         """Why a module that this override won is in float all the same."""
         return "its config selects it, but the library skipped it"
 
+    def amended(self, override: Override) -> Override:
+        """Gets what the adapter found that this entry did, and adds what only the library knows."""
+        return override
+
 
 @dataclass(eq=False)
 class QuantizeCall:
@@ -61,6 +66,13 @@ class QuantizeCall:
     """The modules that the library keeps in float on its own account."""
     variables: Variables | None = None
     """Those of the code that made the call."""
+    notes: Sequence[str] = ()
+    is_adjustment: bool = False
+    """Whether it only changes what an earlier call made. The conversion keeps that one's line and config."""
+    fits_weights: bool = False
+    """Whether its algorithm fits the weights to the calibration inputs, as AWQ and GPTQ do."""
+    input_channels: dict[str, InputChannels] = field(default_factory=dict)
+    """Of the linear layers that it has run, if the library `calibrates`."""
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from qdqlint.worker.compare.tokens import Signature
 from qdqlint.worker.flows.in_place.detaching import Detaching
 from qdqlint.worker.flows.in_place.half_precision import QuickBackward, is_half_on_cpu
 from qdqlint.worker.flows.in_place.heap import return_freed_memory
+from qdqlint.worker.flows.in_place.input_channels import InputChannels
 from qdqlint.worker.flows.in_place.language_models import replayable
 from qdqlint.worker.flows.in_place.state import ModelState
 
@@ -50,6 +51,8 @@ class LayerPair:
     output_site: Site | None = None
     whole: Site | None = None
     """Stands for all the error of `alone`, in a layer whose tensors cannot be switched one by one."""
+    input_channels: InputChannels | None = None
+    """What a linear layer got during calibration, unless its weight was already fitted to that."""
 
     def with_layer(self, **changes: Any) -> LayerPair:
         return dataclasses.replace(self, layer=dataclasses.replace(self.layer, **changes))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from torch import Tensor, nn
@@ -12,7 +12,14 @@ from torch import Tensor, nn
 from qdqlint.worker import capture
 from qdqlint.worker.capture.constructions import inherit_origin
 from qdqlint.worker.flows.in_place.shared_copies import frozen_parameter, is_plain, shared_copy
-from qdqlint.worker.flows.in_place.spill import NoRoomError, SpilledTensor, is_worth_spilling, loaded, spilled
+from qdqlint.worker.flows.in_place.spill import (
+    NoRoomError,
+    SpilledTensor,
+    is_worth_spilling,
+    loaded,
+    set_aside,
+    spilled,
+)
 
 _TABLES = ("_modules", "_parameters", "_buffers", "_forward_pre_hooks", "_forward_hooks")
 _Member = tuple[str, object]
@@ -42,11 +49,41 @@ def float_state(module: nn.Module) -> FloatState:
     return capture.state().fact(module, FloatState) or FloatState()
 
 
+def undo_later(module: nn.Module, members: Iterable[_Member]) -> None:
+    """Leaves these out of the float model. For what a library has added where no snapshot saw it."""
+    state = float_state(module)
+    capture.state().remember(module, replace(state, added=state.added.union(members)))
+
+
 class _SharedCopies(weakref.WeakSet[nn.Module]):
     """Our copies of a module, which share the memory of its parameters."""
 
     def for_copy(self) -> None:
         return None
+
+
+class _Copied(weakref.WeakSet[nn.Module]):
+    """The script's modules that have got such a copy since it last began to train."""
+
+
+def unshare_trainable() -> None:
+    """Gives our copies weights of their own, ahead of a training step that would change a conversion."""
+    state, kept = capture.state(), dict[tuple[int, object], Tensor]()
+    while copied := state.part(_Copied):
+        module = copied.pop()
+        for name, value in module.named_parameters(recurse=False):
+            is_trained = value.requires_grad and is_plain(value)
+            for copy in _copies_sharing(module, name, value.data_ptr()) if is_trained else ():
+                if (key := (value.data_ptr(), value.shape)) not in kept:  # Tied weights are kept once.
+                    kept[key] = set_aside(value)
+                copy._parameters[name] = frozen_parameter(kept[key])
+
+
+def _copies_sharing(module: nn.Module, name: str, address: int | None) -> Iterator[nn.Module]:
+    for copy in capture.state().fact(module, _SharedCopies) or ():
+        shared = copy._parameters.get(name)
+        if shared is not None and is_plain(shared) and shared.data_ptr() == address:
+            yield copy
 
 
 class ModuleSnapshot:
@@ -86,7 +123,9 @@ class ModuleSnapshot:
             if not _is_same(value, after._parameters.get(name)):
                 self.spill(name)
                 self._replaced[name] = frozen_parameter(self._parameters[name])
-                self._restore_in_copies(name)
+                # An earlier conversion may not be measured yet, and must not see what was written.
+                for copy in _copies_sharing(self.module, name, self._addresses.get(name)):
+                    copy._parameters[name] = frozen_parameter(self._replaced[name])
         earlier, is_itself = float_state(self.module), after is self.module
         is_foreign = not is_itself and type(after) not in (self._cls, nn.Linear, nn.Embedding)
         cls = self._cls if is_itself and type(after) is not self._cls else None
@@ -104,13 +143,6 @@ class ModuleSnapshot:
         copy = shared_copy(self.module)
         copy._parameters.update(self._replaced)  # type: ignore[arg-type]
         return copy
-
-    def _restore_in_copies(self, name: str) -> None:
-        """An earlier conversion of the model may not be measured yet, and must not see what was written."""
-        for copy in capture.state().fact(self.module, _SharedCopies) or ():
-            shared = copy._parameters.get(name)
-            if shared is not None and is_plain(shared) and shared.data_ptr() == self._addresses.get(name):
-                copy._parameters[name] = frozen_parameter(self._replaced[name])
 
 
 class ModelSnapshot:
@@ -183,6 +215,7 @@ def float_and_quantized(root: nn.Module) -> tuple[nn.Module, nn.Module]:
         copies = capture.state().fact(module, _SharedCopies) or _SharedCopies()
         copies.add(copy)
         capture.state().remember(module, copies)
+        capture.state().part(_Copied).add(module)
         return copy
 
     def with_state(module: nn.Module, copy: nn.Module) -> nn.Module:

@@ -6,6 +6,7 @@ time. The files have no name, so they vanish with the process however it ends.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import dataclasses
 import mmap
@@ -216,6 +217,14 @@ def spilled(tensor: Tensor) -> Tensor:
     source = StorageWeakRef(tensor.untyped_storage())
     values = _Values(extent, tensor.dtype, source, tensor.data_ptr())
     return SpilledTensor(values, torch.empty(tensor.shape, device="meta"), tensor.dtype, tensor.device)
+
+
+def set_aside(tensor: Tensor) -> Tensor:
+    """A copy of a plain tensor: on disk if it is large and there is room, and else in memory."""
+    with contextlib.suppress(NoRoomError):
+        if is_worth_spilling(tensor):
+            return spilled(tensor)
+    return tensor.detach().clone()
 
 
 def loaded(tensor: Tensor) -> Tensor:

@@ -6,7 +6,6 @@ headline from this one.
 
 from __future__ import annotations
 
-import contextlib
 from dataclasses import dataclass
 
 from torch import Tensor, nn
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 from qdqlint.report import Location
 from qdqlint.worker import capture
 from qdqlint.worker.flows.in_place.shared_copies import frozen_parameter, is_plain, shared_copy
-from qdqlint.worker.flows.in_place.spill import NoRoomError, is_worth_spilling, spilled
+from qdqlint.worker.flows.in_place.spill import set_aside
 
 
 @dataclass(frozen=True)
@@ -35,15 +34,8 @@ def keep_untransformed(model: nn.Module, name: str, location: Location | None) -
                 # Tied weights are kept once. One that was just brought to a GPU has no lasting address.
                 identity = (value.data_ptr() if value.is_cpu else len(kept), value.shape)
                 if identity not in kept:
-                    kept[identity] = _set_aside(value)
+                    kept[identity] = set_aside(value)
                 copy._parameters[key] = frozen_parameter(kept[identity])
         return copy
 
     capture.state().remember(model, Untransformed(shared_copy(model, by_value), name, location))
-
-
-def _set_aside(value: Tensor) -> Tensor:
-    with contextlib.suppress(NoRoomError):  # It then stays in memory.
-        if is_worth_spilling(value):
-            return spilled(value)
-    return value.detach().clone()

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import ast
-import contextlib
-import linecache
 import re
-import sys
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
@@ -16,21 +12,20 @@ from functools import cache, partial
 from importlib import resources
 from itertools import product
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
+from modelopt.torch.quantization import conversion
+from modelopt.torch.quantization.nn import QuantModuleRegistry
 from torch import nn
 
 from qdqlint.report import Layer, Location, Override
-from qdqlint.worker.capture.usercode import is_user_file
 from qdqlint.worker.flows.in_place.overrides import ModuleOverride, Respelling
 from qdqlint.worker.flows.in_place.patterns import Patterns
 from qdqlint.worker.flows.modelopt.quantizers import INPUT, ROLES, WEIGHT, quantizers_of
+from qdqlint.worker.flows.string_locations import StringLocations
 
 _DEFAULTS = ("*", f"*{WEIGHT}", f"*{INPUT}")
-_ON_QUANTIZERS = (
-    "ModelOpt matches a glob against the whole name of a quantizer, such as `head.weight_quantizer`"
-)
+_ON_QUANTIZERS = "a glob must match the whole name of a quantizer, such as `head.weight_quantizer`"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -49,37 +44,33 @@ class Entry(ModuleOverride):
 
 def entries_of(quant_cfg: Any, model: nn.Module, call: Location | None) -> list[Entry]:
     """The strongest first, for a model that has its quantizers."""
-    from modelopt.torch.quantization import QuantModuleRegistry, conversion
-
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The library has said that the dict form is deprecated.
         given = conversion.normalize_quant_cfg_list(quant_cfg)
-    modules, places, entries = dict(model.named_modules()), _spellings(call), []
+    modules, strings, uses, entries = dict(model.named_modules()), StringLocations(call), Counter[str](), []
     owners = {_joined(name, key): name for name, each in modules.items() for key, _ in quantizers_of(each)}
+    globs = {enables: Patterns(_Globs(enables), model) for enables in (False, True)}
     for each in reversed(given):
-        pattern, parent = (
-            each.quantizer_name,
-            QuantModuleRegistry[each.parent_class] if each.parent_class else None,
-        )
+        pattern, parent = each.quantizer_name, each.parent_class and QuantModuleRegistry[each.parent_class]
         matches = partial(conversion._match_quantizer, pattern, parent_class=parent, full_model=model)
         matched = {name: owner for name, owner in owners.items() if matches(name, modules.get(name))}
-        place = places[pattern].pop() if places.get(pattern) else None
-        is_stock = pattern in _DEFAULTS or (pattern in _stock_patterns() and not (place and matched))
-        layers = {
-            *matched,
-            *(x for name, x in matched.items() if WEIGHT in name or _joined(x, WEIGHT) not in owners),
-        }
-        said = pattern, place or call, partial(_is_among, layers), not each.enable
+        # A stock pattern is in the config whether or not the user has written it somewhere.
+        is_stock = pattern in _stock_patterns()
+        places = strings.up_to_the_call(pattern) or (strings.in_yaml if is_stock else strings.anywhere)(
+            pattern
+        )
+        uses[pattern] += 1
+        place = places[-uses[pattern]] if uses[pattern] <= len(places) else None
+        is_stock = pattern in _DEFAULTS or (is_stock and not (place and matched))
+        layers = (x for name, x in matched.items() if WEIGHT in name or _joined(x, WEIGHT) not in owners)
+        said = pattern, place or call, partial(_is_among, {*matched, *layers}), not each.enable
         entry = Entry("name", *said, quantizers=matched, has_cfg=each.cfg is not None)
         if matched and is_stock:  # These scopes are never reported.
-            entries.append(
-                replace(entry, scope="global" if each.enable or pattern in _DEFAULTS[1:] else "filter")
-            )
+            is_default = each.enable or pattern in _DEFAULTS[1:]
+            entries.append(replace(entry, scope="global" if is_default else "filter"))
         elif matched:
             entries.append(entry)
-        elif not is_stock and (
-            dead := Patterns(_Globs(each.enable), model).override(pattern, None, entry.excludes)
-        ):
+        elif not is_stock and (dead := globs[each.enable].override(pattern, None, entry.excludes)):
             entries.append(replace(entry, scope="regex", respelling=dead.respelling))
     return entries
 
@@ -139,9 +130,7 @@ class _Globs:
         return any(fnmatch(f"{name}.{role}", pattern) for role in ROLES)
 
     def respellings(self, pattern: str) -> Iterator[Respelling]:
-        as_glob = (
-            pattern.removeprefix("re:").strip("^$").replace(".*", "*").replace(r"\d+", "*").replace("\\", "")
-        )
+        as_glob = re.sub(r"\.\*|\\d\+", "*", pattern.removeprefix("re:").strip("^$")).replace("\\", "")
         endings = ("", "_quantizer", *self._endings)
         for body, start, ending in product((pattern, as_glob), ("", "*"), endings):
             yield Respelling(re.sub(r"\*+", "*", start + body + ending), _ON_QUANTIZERS)
@@ -152,41 +141,4 @@ def _stock_patterns() -> frozenset[str]:
     """The stock configs and recipes are all made from these files."""
     files = Path(str(resources.files("modelopt_recipes"))).rglob("*.yaml")
     texts = (each.read_text(encoding="utf-8") for each in files)
-    return frozenset(
-        found for text in texts for _, found in re.findall(r"quantizer_name: *(['\"])(.*?)\1", text)
-    )
-
-
-def _spellings(call: Location | None) -> dict[str, list[Location]]:
-    """The lines that hold each string: up to the call in its file, or else anywhere in the user's modules.
-
-    A stock pattern counts only up to the call, since it may be there without being written anywhere.
-    """
-    if call is None:
-        return {}
-    files = (
-        vars(each).get("__file__") for each in list(sys.modules.values()) if isinstance(each, ModuleType)
-    )
-    found: dict[str, list[Location]] = {}
-    for path in (*(each for each in files if isinstance(each, str) and is_user_file(each)), call.path):
-        found |= {
-            text: each
-            for text, each in _strings(path).items()
-            if path != call.path or text not in _stock_patterns()
-        }
-    last = call.call_end[0] if call.call_end else call.line
-    for text, places in _strings(call.path).items():
-        found[text] = [each for each in places if each.line <= last] or found.get(text, [])
-    return found
-
-
-def _strings(path: str) -> dict[str, list[Location]]:
-    found = defaultdict(list)
-    with contextlib.suppress(SyntaxError, ValueError):
-        nodes = ast.walk(ast.parse("".join(linecache.getlines(path))))
-        strings = (
-            (x.lineno, x.value) for x in nodes if isinstance(x, ast.Constant) and isinstance(x.value, str)
-        )
-        for line, text in sorted(strings):
-            found[text].append(Location(path, line))
-    return found
+    return frozenset(x for text in texts for _, x in re.findall(r"quantizer_name: *(['\"])(.*?)\1", text))

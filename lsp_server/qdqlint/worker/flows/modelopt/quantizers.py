@@ -12,14 +12,17 @@ from functools import partial
 from typing import Any
 
 import torch
+from modelopt.torch.quantization.nn import SequentialQuantizer, TensorQuantizer
 from torch import Tensor, nn
 
 from qdqlint.report import QParams
 from qdqlint.report.figures import Granularity
 from qdqlint.worker.compare.fake_quant import stored_bytes
+from qdqlint.worker.flows.in_place.calibration import FIXED_RANGE
 from qdqlint.worker.flows.in_place.layers import Quantization, matrices
 from qdqlint.worker.flows.in_place.shared_copies import is_plain
 from qdqlint.worker.flows.in_place.spill import address, loaded
+from qdqlint.worker.flows.in_place.transposed import flipped_for
 from qdqlint.worker.flows.observers import with_scales
 
 INPUT, WEIGHT, OUTPUT = ROLES = "input_quantizer", "weight_quantizer", "output_quantizer"
@@ -28,7 +31,7 @@ _ROUNDING_STEPS = 4
 
 
 def is_quantizer(module: object) -> bool:
-    return any(cls.__name__ in ("TensorQuantizer", "SequentialQuantizer") for cls in type(module).__mro__)
+    return isinstance(module, TensorQuantizer | SequentialQuantizer)
 
 
 def quantizers_of(module: nn.Module) -> Iterator[tuple[str, Any]]:
@@ -42,20 +45,11 @@ def quantizers_of(module: nn.Module) -> Iterator[tuple[str, Any]]:
 
 def stages(quantizer: Any) -> list[Any]:
     """W4A8 rounds a weight twice. The first stage gives the stored format."""
-    return list(quantizer) if isinstance(quantizer, nn.Sequential) else [quantizer]
+    return list(quantizer) if isinstance(quantizer, SequentialQuantizer) else [quantizer]
 
 
 def rounds(quantizer: Any) -> bool:
     return quantizer is not None and any(each.is_enabled and each._if_quant for each in stages(quantizer))
-
-
-def is_transposed(reference: nn.Module) -> bool:
-    """GPT-2's `Conv1D` has its outputs last, and the library makes an `nn.Linear` of it."""
-    return type(reference).__name__ == "Conv1D"
-
-
-def is_linear(reference: nn.Module) -> bool:
-    return isinstance(reference, nn.Linear) or is_transposed(reference)
 
 
 def quantization_of(reference: nn.Module, counterpart: Any) -> Quantization | None:
@@ -73,11 +67,10 @@ def quantization_of(reference: nn.Module, counterpart: Any) -> Quantization | No
     return found if found.weight or found.input else None
 
 
-def with_input(found: Quantization, quantizer: Any, scale: Tensor | None = None) -> Quantization:
-    """`scale` multiplies the input ahead of the quantizer."""
+def with_input(found: Quantization, quantizer: Any) -> Quantization:
     if not rounds(quantizer):
         return found
-    return replace(found, input=input_qparams(quantizer), quantize_input=partial(rounded, quantizer, scale))
+    return replace(found, input=_input_qparams(quantizer), quantize_input=partial(_rounded_input, quantizer))
 
 
 def pre_scale_of(module: Any) -> Tensor | None:
@@ -85,12 +78,12 @@ def pre_scale_of(module: Any) -> Tensor | None:
     return getattr(getattr(module, INPUT, None), "pre_quant_scale", None)
 
 
-def rounded(quantizer: Any, scale: Tensor | None, value: Tensor) -> Tensor:
-    result: Tensor = quantizer(value if scale is None else value * scale)
+def _rounded_input(quantizer: Any, value: Tensor) -> Tensor:
+    result: Tensor = quantizer(value)
     for stage in reversed(stages(quantizer)):
         result = _unrotated(stage, result)
         result = result if stage.pre_quant_scale is None else result / stage.pre_quant_scale
-    return result if scale is None else result / scale
+    return result
 
 
 def _unrotated(quantizer: Any, value: Tensor) -> Tensor:
@@ -104,11 +97,12 @@ def _of_weight(reference: nn.Module, counterpart: Any) -> Quantization:
     if value is None or stored is None:  # A parametrization computes it.
         return Quantization(is_complete=not rounds(quantizer))
 
+    value = flipped_for(reference, value)
+
     def dequantized() -> Tensor:
         with torch.no_grad():
             weight = _unrotated(stages(quantizer)[0], quantizer(counterpart._parameters["weight"]))
-            weight = weight if scale is None else (weight.float() * scale).to(weight.dtype)
-            return weight.T if is_transposed(reference) else weight
+            return weight if scale is None else (weight.float() * scale).to(weight.dtype)
 
     # `fold_weight` writes the rounded values into the weight, and disables the quantizer.
     if not rounds(quantizer) and is_plain(stored):
@@ -116,10 +110,10 @@ def _of_weight(reference: nn.Module, counterpart: Any) -> Quantization:
         if address(stored) == address(value) or dequantized().allclose(loaded(value).to(stored), *tolerance):
             return Quantization()
     axis = stages(quantizer)[0].axis
-    channel_dim = ((axis if isinstance(axis, int) else 0) + is_transposed(reference)) % value.dim()
-    qparams = weight_qparams(quantizer)
+    channel_dim = axis % value.dim() if isinstance(axis, int) else 0
     sizes = {"weight": _packed_bytes(value, quantizer, channel_dim)}
-    return Quantization(qparams, dequantized, channel_dim=channel_dim, sizes=sizes)
+    found = Quantization(weight_qparams(quantizer), dequantized, channel_dim=channel_dim, sizes=sizes)
+    return found.laid_out_like(reference)
 
 
 def _of_several_weights(reference: nn.Module, quantizers: dict[str, Any]) -> Quantization | None:
@@ -148,16 +142,16 @@ def weight_qparams(quantizer: Any) -> QParams:
     return _qparams(stages(quantizer)[0], "per-channel")
 
 
-def input_qparams(quantizer: Any) -> QParams:
+def _input_qparams(quantizer: Any) -> QParams:
     """A static one that has no range has no `observer`."""
     first = stages(quantizer)[0]
     is_dynamic = bool(first._dynamic or first.is_mx_format)
-    has_range = hasattr(first, "_amax") or first._use_constant_amax
     qparams = _qparams(first, "per-token" if is_dynamic else "per-channel")
     if first.pre_quant_scale is not None:  # The range is then not one of the layer's real input.
         qparams = replace(qparams, scale=None, scale_min=None, zero_point=None)
     observer = type(first._calibrator).__name__.removesuffix("Calibrator").lower()
-    return replace(qparams, dynamic=is_dynamic, observer=observer if has_range and not is_dynamic else None)
+    found = FIXED_RANGE if first._use_constant_amax else observer if hasattr(first, "_amax") else None
+    return replace(qparams, dynamic=is_dynamic, observer=None if is_dynamic else found)
 
 
 def _qparams(quantizer: Any, along_axis: Granularity) -> QParams:

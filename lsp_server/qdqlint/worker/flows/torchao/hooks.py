@@ -52,7 +52,6 @@ class Torchao(InPlaceLibrary):
 
     flow = "torchao"
     function = "quantize_"
-    overwrites_weights = False
     why_container = (
         "a rule selects only the module that it names, not the layers inside; add `\\..*` in a regex"
     )
@@ -60,6 +59,9 @@ class Torchao(InPlaceLibrary):
     candidates = staticmethod(candidates_for)
     spelling = staticmethod(spelling_of)
     why_unselected = staticmethod(why_unselected)
+
+    def may_overwrite(self, arguments: Mapping[str, Any]) -> bool:
+        return False
 
     def overrides(self, model: nn.Module, arguments: Any, location: Location | None) -> list[ModuleOverride]:
         is_linear, chooser = sys.modules["torchao.quantization.quant_api"]._is_linear, arguments["filter_fn"]
