@@ -60,10 +60,13 @@ def _measure(library: str, folder: Path) -> None:
     (conversion,) = json.loads(checked.stdout)["runs"]
     kl, true_kl = conversion["output"]["kl_divergence"], _printed_kl(plain.stdout)
     memory = (checked.largest_mb + checked.own_mb) / plain.largest_mb
-    truth, impact = _brute_force(script, path), {each["fqn"]: each["impact"] for each in conversion["layers"]}
-    agreement = spearmanr(list(truth.values()), [impact[name] for name in truth]).statistic
+    print(f"KL {kl:.4f} against {true_kl:.4f}, and {memory:.2f}× the memory", file=sys.stderr)
     before, result = _fresh_kl(path), _fix(path, folder / "cache")
     after = _fresh_kl(path) if result["written"] else before
+    print(f"KL on other text: {before:.4f} to {after:.4f}", file=sys.stderr)
+    truth = _brute_force(script, script.write(project))
+    impact = {each["fqn"]: each["impact"] for each in conversion["layers"]}
+    agreement = spearmanr(list(truth.values()), [impact[name] for name in truth]).statistic
     row(
         library,
         verdict(f"{kl:.4f}; {true_kl:.4f}", abs(kl / true_kl - 1) <= 0.03),
