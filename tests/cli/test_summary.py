@@ -9,6 +9,7 @@ import pytest
 
 from qdqlint.cli.formats import text_format
 from qdqlint.page.content import content_of
+from qdqlint.page.subject import Subject
 from qdqlint.report import Error, Layer, Output, Report
 from qdqlint.report.history import History
 from qdqlint.report.inventory import FloatOp, Inventory
@@ -116,7 +117,7 @@ def test_an_output_without_a_figure_never_reads_as_healthy(text, output, state, 
     assert "qdqlint fix" not in shown
     assert view.diagnosis.headlines[0].startswith(f"{headline} · 0 of 1")
     assert json.loads(json.dumps(conversion_to_json(conversion), allow_nan=False))["output"]["state"] == state
-    (on_page,) = content_of(view, None, None)["runs"]
+    (on_page,) = content_of(Subject(view))["runs"]
     assert (on_page["state"], on_page["headline"][0]) == (state, headline)
 
 

@@ -15,6 +15,7 @@ from markdown_it import MarkdownIt
 from qdqlint import rules
 from qdqlint.api import Comparison
 from qdqlint.page.render import render
+from qdqlint.page.subject import Subject
 from qdqlint.report import Module
 from qdqlint.server.markdown import escaped
 from qdqlint.session.diagnostics.diagnosis import Diagnosis
@@ -135,7 +136,7 @@ def test_in_the_report_and_in_a_comparison(name):
     def pages(report):
         view = DiagnosisView(Diagnosis(report, Settings()), lambda path: parsed(SCRIPT))
         comparison = Comparison(report.conversions[0], tuple(rules.check(report, Settings())))
-        return Page(render(view, None)), Page(comparison._repr_html_()), repr(comparison)
+        return Page(render(Subject(view))), Page(comparison._repr_html_()), repr(comparison)
 
     (page, table, text), (plain_page, plain_table, plain_text) = map(pages, map(report_with, (name, "NAME")))
     assert (page.tags, table.tags) == (plain_page.tags, plain_table.tags)

@@ -3,6 +3,7 @@
 import struct
 
 from qdqlint.page.render import render
+from qdqlint.page.subject import Subject
 from qdqlint.report import Candidate, Conversion, Error, Evidence, Layer, Location, Output, QParams, Report
 from qdqlint.report.conversion import Inputs
 from qdqlint.report.distribution import Distribution
@@ -69,7 +70,8 @@ def html(*runs, failure=None, stale=None, text=TEXT, searches=(), lowerings=()):
     report = Report(SCRIPT, runs, failure, {SCRIPT: TEXT}, lowerings)
     conditions = Conditions("python", "", "/project", "", MeasureSettings())
     record = Record(report, RunMetadata(), conditions, 1000.0, searches=searches)
-    return render(DiagnosisView(Diagnosis(report, Settings()), lambda path: parsed(text)), record, stale)
+    view = DiagnosisView(Diagnosis(report, Settings()), lambda path: parsed(text))
+    return render(Subject(view, record, stale, view))
 
 
 def unpacked(data):

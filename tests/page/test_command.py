@@ -24,8 +24,8 @@ def test_a_search_is_drawn_and_nothing_is_edited(project, monkeypatch):
 
     run = written("--target-sqnr", "25")
     start, *tried = run["search"]["points"]
-    assert start["sqnr_db"] < 25
-    assert [point["sqnr_db"] >= 25 for point in tried if point["chosen"]] == [True]
+    assert start["sqnr"] < 25
+    assert [point["sqnr"] >= 25 for point in tried if point["isChosen"]] == [True]
     worst = max(run["layers"], key=lambda layer: layer["impact"] or 0)
     (weight,) = (tensor for tensor in worst["tensors"] if tensor["role"] == "weight")
     assert len(unpacked(base64.b64decode(weight["channelRanges"]))) == 2 * weight["channels"]

@@ -6,6 +6,7 @@ import zipfile
 import pytest
 
 from qdqlint.page.render import render
+from qdqlint.page.subject import Subject
 from qdqlint.report import Report
 from qdqlint.session.diagnostics.diagnosis import Diagnosis
 from qdqlint.session.diagnostics.view import DiagnosisView
@@ -25,7 +26,7 @@ def assert_has_notices(text, packages):
 
 def test_the_report_holds_the_licence_of_each_library_in_it(tmp_path):
     report = Report(str(tmp_path / "quantize.py"))
-    page = render(DiagnosisView(Diagnosis(report, Settings()), on_disk), None)
+    page = render(Subject(DiagnosisView(Diagnosis(report, Settings()), on_disk)))
     libraries = _BANNER.findall(page)
     assert {"Chart.js", "@kurkle/color", "chartjs-plugin-zoom"} <= dict(libraries).keys()
     assert_has_notices(page, libraries)

@@ -8,18 +8,13 @@ import sys
 from pathlib import Path
 from typing import get_args
 
-from qdqlint.cli import running
+from qdqlint.cli import running, verifying
 from qdqlint.cli.fix_command import FixCommand
 from qdqlint.cli.formats import github_format, json_format, sarif_format, text_format
-from qdqlint.printable import printable
 from qdqlint.report.baseline import read_baseline
 from qdqlint.report.messages import Until
 from qdqlint.report.serialization import MalformedError
-from qdqlint.rules.fix_types import Fix
-from qdqlint.session.diagnostics.view import DiagnosisView
-from qdqlint.session.fixing.offer import Offer
 from qdqlint.session.fixing.offers import Offers
-from qdqlint.session.workers import RunCallbacks
 from qdqlint.settings import Settings
 
 
@@ -34,11 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--margin", type=float, metavar="DB", help="how much worse than the baseline is allowed"
     )
     parser.add_argument("--until", choices=get_args(Until), help="end the script at the first such event")
-    parser.add_argument(
-        "--verify-fixes",
-        action="store_true",
-        help="measure each fix by running the edited script, without saving it",
-    )
+    verifying.add_flag(parser)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -57,7 +48,7 @@ def run(options: argparse.Namespace) -> int:
         offers.only_describes = not options.verify_fixes
         try:
             if options.verify_fixes and offers.is_current and not is_interrupted:
-                _verify(view, offers)
+                verifying.verify_fixes(view, offers)
         except KeyboardInterrupt:
             is_interrupted = True
     if options.format == "json":
@@ -85,22 +76,3 @@ def _with_baseline(settings: Settings, file: str, margin_db: float | None) -> Se
         raise running.UsageError(f"{file} cannot be a baseline: {error}") from None
     flags = {} if margin_db is None else {"baseline-margin-db": margin_db}
     return dataclasses.replace(settings.overridden(flags, "--margin", Path.cwd()), baseline=baseline)
-
-
-def _verify(view: DiagnosisView, offers: Offers) -> None:
-    """Each model's best fix first, and repairs last. A trial may strike an offer, and bring up another."""
-
-    def pending() -> list[Offer]:
-        of_findings = (offer for each in view.diagnostics for offer in offers.for_diagnostic(each))
-        repaired = filter(None, map(offers.with_repairs, range(len(view.report.conversions))))
-        found = {each.fix: each for each in (*offers.for_models(), *of_findings, *repaired)}
-        return [each for each in found.values() if each.is_pending and each.fix not in tried]
-
-    tried: set[Fix] = set()
-    with running.progress_bar() as callbacks:
-        while batch := pending():
-            total = len(tried) + len(batch)
-            for offer in batch:
-                callbacks.progress(f"Measuring: {printable(offer.action)}", len(tried) / total)
-                offers.measure([offer], RunCallbacks())
-                tried.add(offer.fix)

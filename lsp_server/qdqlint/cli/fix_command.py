@@ -1,4 +1,4 @@
-"""The `qdqlint fix` command line that goes with a `qdqlint check`."""
+"""The `qdqlint fix` command line that goes with a `qdqlint check` or `report`."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ class FixCommand:
         self._script_words = [] if options.script_args is None else ["--", *options.script_args]
 
     def at_this_size(self) -> str:
-        return self._with()
+        return self.with_goal()
 
     def up_to(self, most_bytes: int, conversion: Conversion) -> str:
         growth = most_bytes / max(conversion.weight_bytes, 1) - 1
-        return self._with("--max-size", f"+{math.ceil(100 * growth)}%")
+        return self.with_goal("--max-size", f"+{math.ceil(100 * growth)}%")
 
-    def _with(self, *goal: str) -> str:
+    def with_goal(self, *goal: str) -> str:
         return shlex.join(["qdqlint", "fix", *self._words, *goal, *self._script_words])

@@ -6,11 +6,20 @@ import argparse
 import os
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from qdqlint.cli import running
+from qdqlint.cli import running, verifying
+from qdqlint.cli.fix_command import FixCommand
 from qdqlint.printable import printable
+from qdqlint.session.diagnostics.diagnosis import Diagnosis
+from qdqlint.session.diagnostics.view import DiagnosisView
+from qdqlint.session.disk import on_disk
+from qdqlint.session.fixing.offers import Offers
 from qdqlint.session.session import Session
 from qdqlint.source.files import write_atomically
+
+if TYPE_CHECKING:
+    from qdqlint.page.subject import Subject
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="DB",
         help="also search for a config that reaches this output SQNR, and plot it; nothing is edited",
     )
+    verifying.add_flag(parser)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -31,18 +41,38 @@ def run(options: argparse.Namespace) -> int:
 
     running.check_target(target := options.target_sqnr)
     _check_destination(options.output)
-    with running.open_session(options, reruns=target is not None) as session:
+    with running.open_session(options, reruns=target is not None or options.verify_fixes) as session:
         running.bring_up_to_date(session, options)
-        view = running.view_of(session)
-        problem = view.report.failure and view.report.failure.message
+        failure = session.last_report.failure if session.last_report else None
+        problem = failure and failure.message
         if target is not None and not problem:
             problem = _search(session, target)
-        stale = session.staleness() if view.report.conversions else None
-        _write(options.output, render(view, session.record, stale))
+        subject = _subject(session, options)
+        _write(options.output, render(subject))
     print(f"Wrote {options.output}.")
     if problem:
         raise running.UsageError(printable(problem))
+    if any(each.is_best and each.offer.is_pending for choices in subject.choices for each in choices):
+        print("Its best fix is not measured yet; `--verify-fixes` measures it.", file=sys.stderr)
     return running.CLEAN
+
+
+def _subject(session: Session, options: argparse.Namespace) -> Subject:
+    """A run that gave no results is shown above the last one that did."""
+    from qdqlint.page.subject import Subject
+    from qdqlint.session.fixing.choices import choices_for
+
+    latest, record = running.view_of(session), session.record
+    if not record:
+        return Subject(latest, failure=latest)
+    if session.failed:
+        view = DiagnosisView(Diagnosis(record.report, session.settings), on_disk)
+        return Subject(view, record, session.staleness() or "the last run failed", failure=latest)
+    stale, offers = session.staleness() if record.report.conversions else None, Offers(session, latest)
+    if options.verify_fixes and offers.is_current:
+        verifying.verify_fixes(latest, offers)
+    choices = [choices_for(session, latest, offers, index) for index in range(len(record.report.conversions))]
+    return Subject(latest, record, stale, latest, choices, fix_command=FixCommand(options).with_goal)
 
 
 def _check_destination(path: Path) -> None:

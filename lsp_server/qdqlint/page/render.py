@@ -9,22 +9,23 @@ from importlib import resources
 from string import Template
 
 from qdqlint.page.content import content_of
+from qdqlint.page.subject import Subject
 from qdqlint.report.gc_pause import gc_paused
-from qdqlint.session.diagnostics.view import DiagnosisView
-from qdqlint.session.record import Record
 
 _LIBRARIES = ("chart.js-4.6.3.min.js", "chartjs-plugin-zoom-3.0.2.min.js")
+_STYLES = ("base", "answer", "overview", "layers")
 _SCRIPTS = (
-    *("wording", "elements", "editor", "charts", "summary", "findings", "impact"),
-    *("profile", "table", "tensors", "layer", "search", "lowerings", "main"),
+    *("wording", "elements", "editor", "view_state", "charts", "summary", "banners", "findings", "diff"),
+    *("plan", "answer", "change", "curve", "plans", "impact", "blocks", "profile", "zoom", "table"),
+    *("tensors", "layer", "lowerings", "main"),
 )
 """They share one scope, in this order."""
 
 
 @gc_paused()
-def render(view: DiagnosisView, record: Record | None, stale: str | None = None) -> str:
-    """`stale` says why the results may no longer hold."""
-    style = _read("style.css")
+def render(subject: Subject) -> str:
+    """The same subject gives the same text, so an editor can tell when it need not load the page again."""
+    style = "\n".join(_read(f"styles/{name}.css") for name in _STYLES)
     notices = f"/*\n{_read('vendor/THIRD-PARTY-NOTICES.txt')}*/"
     scripts = [
         "\n".join([notices, *(_read(f"vendor/{name}") for name in _LIBRARIES)]),
@@ -35,7 +36,7 @@ def render(view: DiagnosisView, record: Record | None, stale: str | None = None)
         f"style-src {_hash(style)}; script-src {' '.join(map(_hash, scripts))}"
     )
     # The user's text enters the page here alone, and without a `<` it cannot end its element.
-    data = json.dumps(content_of(view, record, stale), separators=(",", ":"), allow_nan=False)
+    data = json.dumps(content_of(subject), separators=(",", ":"), allow_nan=False)
     return Template(_read("template.html")).substitute(
         policy=policy,
         style=style,

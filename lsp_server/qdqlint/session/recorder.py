@@ -55,7 +55,9 @@ class Recorder:
             noted = (replace(each, notes=(*each.notes, _BOUNDED)) for each in report.conversions)
             report = replace(report, runs=tuple(noted))
         until = "milestone" if request.stop_at or request.is_protected else request.until
-        earlier = last and earlier_results(report, last.report, last.created_at, last.earlier, self._settings)
+        earlier = None
+        if last:
+            earlier = earlier_results(report, last.report, last.created_at, last.earlier, self._settings)
         return Record(
             report,
             results.metadata,

@@ -1,4 +1,4 @@
-// What all charts share: the theme's colours, and marks across the plot.
+// What all charts share: the theme's colours, the legend, and marks on the plot.
 
 /** A canvas knows no CSS variables, so the browser resolves the colour on a probe. */
 function colour(name, opacity = 1) {
@@ -14,9 +14,7 @@ function applyTheme() {
   Chart.defaults.color = colour("quiet");
   Chart.defaults.borderColor = colour("line", 0.7);
   Object.assign(Chart.defaults.font, { family: getComputedStyle(document.body).fontFamily, size: 11 });
-  const { legend } = Chart.defaults.plugins;
-  legend.align = "end";
-  Object.assign(legend.labels, { usePointStyle: true, boxWidth: 7, boxHeight: 7 });
+  Chart.defaults.plugins.legend.display = false;
 }
 
 function onThemeChange(redraw) {
@@ -32,6 +30,54 @@ function drawChart(box, description, config) {
     .filter((chart) => !chart.canvas.isConnected)
     .forEach((chart) => chart.destroy());
   return new Chart(canvas, config);
+}
+
+/** Chart.js paints its own legend, which the keyboard cannot reach. This one is of buttons. */
+function showLegend(box, chart) {
+  const button = (dataset) => {
+    const swatch = element("span", { className: `swatch ${dataset.pointStyle ?? ""}` });
+    Object.assign(swatch.style, { borderColor: dataset.borderColor, backgroundColor: dataset.backgroundColor });
+    const toggle = element("button", {}, swatch, dataset.label);
+    const show = (isShown) => {
+      dataset.hidden = !isShown;
+      toggle.ariaPressed = isShown;
+    };
+    toggle.onclick = () => {
+      show(dataset.hidden);
+      remember({ series: { ...remembered().series, [dataset.label]: !dataset.hidden } });
+      chart.update();
+    };
+    show(remembered().series?.[dataset.label] ?? !dataset.hidden);
+    return toggle;
+  };
+  fill(box, chart.data.datasets.filter((dataset) => !dataset.isGuide).map(button));
+  chart.update();
+}
+
+const pixelsOf = ({ scales }, { x, y }) => [scales.x.getPixelForValue(x), scales.y.getPixelForValue(y)];
+
+/** A plugin that draws a ring around each of `points()` that `isRinged`, and the `text` of each beside it. */
+function callouts(points) {
+  const tint = colour("text");
+  return {
+    id: "callouts",
+    afterDatasetsDraw(chart) {
+      const { ctx, chartArea: area } = chart;
+      ctx.save();
+      Object.assign(ctx, { strokeStyle: tint, fillStyle: tint, lineWidth: 1.5, textBaseline: "middle" });
+      ctx.font = Chart.helpers.toFont({ ...Chart.defaults.font, weight: "bold" }).string;
+      for (const point of points().filter(Boolean)) {
+        const [x, y] = pixelsOf(chart, point);
+        const isOnTheLeft = x < (area.left + area.right) / 2;
+        ctx.textAlign = isOnTheLeft ? "left" : "right";
+        ctx.fillText(point.text ?? "", x + (isOnTheLeft ? 14 : -14), y);
+        ctx.beginPath();
+        if (point.isRinged) ctx.arc(x, y, 10, 0, 2 * Math.PI);
+        ctx.stroke();
+      }
+      ctx.restore();
+    },
+  };
 }
 
 const axisTitle = (text) => ({ display: true, text, padding: 2 });

@@ -2,18 +2,29 @@
 
 const editor = typeof acquireVsCodeApi === "function" ? acquireVsCodeApi() : null;
 
-function openPlace(place) {
-  if (place) editor?.postMessage({ type: "open", path: place.path, line: place.line });
+/** `where` tells the editor how to find the line again: `{run, layer}`, or `{ran}` in the text that ran. */
+function openPlace(place, where) {
+  if (place || where.layer) editor?.postMessage({ type: "open", ...place, ...where });
 }
 
-function placeLink(place) {
+const whereOf = (layer) => ({ run: layer.runIndex, layer: layer.name });
+
+function placeLink(place, where = {}) {
   if (!place) return null;
   const text = `${place.path.split(/[\\/]/).pop()}:${place.line}`;
-  return editor
-    ? element("button", { className: "link", title: place.path, onclick: () => openPlace(place) }, text)
-    : element("span", { className: "quiet", title: place.path }, text);
+  if (!editor) return element("span", { className: "quiet", title: place.path }, text);
+  return element("button", { className: "link", title: place.path, onclick: () => openPlace(place, where) }, text);
 }
 
-/** The panel is loaded anew after each run and each time that it comes back into view. */
-const remembered = () => editor?.getState?.() ?? {};
-const remember = (changes) => editor?.setState?.({ ...remembered(), ...changes });
+function layerLink(layer) {
+  if (!(editor && layer.isInOutline)) return placeLink(layer.place, whereOf(layer));
+  return element("button", { className: "link", onclick: () => openPlace(layer.place, whereOf(layer)) }, "Outline");
+}
+
+/** A double click asks once. */
+function requestButton(className, text, message) {
+  const onclick = ({ detail: clicks }) => clicks < 2 && editor.postMessage(message);
+  return element("button", { className: `button ${className}`, onclick }, text);
+}
+
+const analyzeButton = () => editor && requestButton("analyze", "Analyze again", { type: "analyze" });

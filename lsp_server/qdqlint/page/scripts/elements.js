@@ -15,6 +15,16 @@ function fill(node, ...children) {
 
 const remark = (...children) => element("p", { className: "quiet" }, ...children);
 
+/** A dotted name, with leave to wrap after each dot. */
+const breakable = (name) => name.split(/(?<=\.)/).flatMap((part, index) => [index > 0 && element("wbr"), part]);
+
+/** Unlike `scrollIntoView`, it leaves the page where it is. */
+function scrollWithin(box, child) {
+  if (!child) return;
+  const [outer, inner] = [box, child].map((node) => node.getBoundingClientRect());
+  box.scrollTop += Math.min(inner.top - outer.top, 0) + Math.max(inner.bottom - outer.bottom, 0);
+}
+
 /** The first `textColumns` columns are text, and the others figures. A cell is a string or a node. */
 function plainTable(headings, rows, textColumns = 1) {
   const cells = (tag, values) =>

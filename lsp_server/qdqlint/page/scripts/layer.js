@@ -18,9 +18,10 @@ function showLayer(layer, run) {
   const tensors = element("div");
   fill(
     byId("layer"),
-    element("div", { className: "bar" }, element("h2", { className: "name" }, layer.name), placeLink(layer.place)),
+    element("div", { className: "bar" }, element("h2", { className: "name" }, breakable(layer.name)), layerLink(layer)),
     remark(kind.filter(Boolean).join(" · ")),
     element("dl", {}, terms),
+    layer.before !== null && remark(`Before your last edit, its local SQNR was ${decibels(layer.before)}.`),
     element("ul", {}, findings),
     tensors,
     element("h3", {}, "Candidates"),

@@ -15,19 +15,14 @@ function showLowerings(lowerings) {
 }
 
 function loweringPart({ name, headline, notes, tables }) {
-  const folded = ({ title, header, rows, text_columns }, index) =>
-    element(
-      "details",
-      { open: index < OPEN_TABLES },
-      element("summary", {}, title),
-      plainTable(header, rows, text_columns),
-    );
+  const foldedTable = ({ title, header, rows, text_columns }, index) =>
+    folded(`${name}: ${title}`, title, plainTable(header, rows, text_columns), index < OPEN_TABLES);
   return element(
     "div",
     {},
     element("h3", {}, name),
     element("p", {}, headline.join(" · ")),
     notes.map((note) => remark(note)),
-    tables.map(folded),
+    tables.map(foldedTable),
   );
 }

@@ -1,54 +1,68 @@
 // Holds which conversion and which layer are chosen, and tells the parts of the page.
 
 const report = JSON.parse(byId("data").textContent);
+viewState.load(report.uri ?? report.script);
 const table = new LayerTable(report.threshold, choose);
-const state = { runIndex: 0, layer: null, markers: [] };
+const state = { runIndex: 0, markers: [] };
 
-function choose(layer, { open = true } = {}) {
-  state.layer = layer;
+function choose(layer, { open = true, scroll = true } = {}) {
   state.markers.forEach((mark) => mark(layer));
-  table.mark(layer);
+  table.mark(layer, scroll);
   showLayer(layer, report.runs[state.runIndex]);
-  remember({ run: state.runIndex, layer: layer.name });
-  if (open) openPlace(layer.place);
+  remember({ layer: layer.name });
+  if (open) openPlace(layer.place, whereOf(layer));
 }
 
-/** On a narrow page the layer's details are far below the charts. */
+/** The layer's details may be far below. In the editor, its line is what the click is for. */
 function chooseAndReveal(layer) {
   choose(layer);
-  if (getComputedStyle(byId("layer")).position !== "sticky") byId("layer").scrollIntoView({ block: "nearest" });
+  if (!editor) byId("layer").scrollIntoView({ block: "nearest" });
 }
 
-function showRun(runIndex, layerName) {
+function showRun(runIndex) {
   state.runIndex = runIndex;
   const run = report.runs[runIndex];
   const layers = run?.layers ?? [];
   const layersByName = new Map(layers.map((layer) => [layer.name, layer]));
   const findings = report.findings.filter((finding) => (finding.run ?? runIndex) === runIndex);
-  layers.forEach((layer, index) => Object.assign(layer, { index, findings: [] }));
+  layers.forEach((layer, index) => Object.assign(layer, { index, runIndex, findings: [], before: run.change?.local?.[index] ?? null }));
   findings.forEach((finding) => layersByName.get(finding.layer)?.findings.push(finding));
 
+  applyTheme();
   showSummary(report, run);
-  showFindings(findings, layersByName, chooseAndReveal);
+  showChange(run?.change);
+  showVerdict(run, findings.length > 0);
+  showFindings(findings, layersByName, chooseAndReveal, run?.verdict.heading);
+  showBestFix(run, report);
+  showPlans(run, report);
   showSteps(run?.steps);
   showLowerings(report.lowerings.filter((lowering) => (lowering.run ?? runIndex) === runIndex));
   document.querySelectorAll(".needs-run").forEach((part) => (part.hidden = !layers.length));
   if (!layers.length) return;
 
-  applyTheme();
-  state.markers = [showProfile(layers, report.threshold, chooseAndReveal), showImpact(layers, chooseAndReveal)];
   showImpactByOp(run);
+  state.markers = [showImpact(layers, chooseAndReveal), showBlocks(run, choose), showProfile(layers, report.threshold, choose)];
+  const { layer, tableScroll } = remembered();
   table.show(layers);
-  showSearch(run);
   const worst = findings.map((finding) => layersByName.get(finding.layer)).find(Boolean);
-  choose(layersByName.get(layerName) ?? worst ?? byImpact(layers)[0] ?? layers[0], { open: false });
+  choose(layersByName.get(layer) ?? worst ?? byImpact(layers)[0] ?? layers[0], { open: false, scroll: tableScroll === undefined });
 }
 
-function start({ run, layer }) {
+function chooseRun(runIndex) {
+  remember({ run: runIndex, zoom: null, tableScroll: undefined });
+  showRun(runIndex);
+}
+
+function start() {
+  report.runs.forEach((run, index) => (run.index = index));
+  const { run } = remembered();
   const runIndex = report.runs[run] ? run : (report.findings.find((finding) => finding.run !== null)?.run ?? 0);
-  showScript(report, runIndex, (chosen) => showRun(chosen, state.layer?.name));
-  showRun(runIndex, layer);
-  onThemeChange(() => showRun(state.runIndex, state.layer?.name));
+  showScript(report, runIndex, chooseRun);
+  showStale(report);
+  showFailure(report);
+  showRun(runIndex);
+  keepScrollPosition();
+  onThemeChange(() => showRun(state.runIndex));
 }
 
-start(remembered());
+start();

@@ -11,7 +11,7 @@ function sharedPrefix(names) {
 /** Returns a function that marks the chosen layer. */
 function showProfile(layers, threshold, choose) {
   let chosen = [];
-  const reset = byId("reset-zoom");
+  const zoom = new Zoom(layers.length, () => chosen[0]);
   const last = layers.length - 1;
   const shared = sharedPrefix(layers.map((layer) => layer.name)).length;
   const isDense = ({ scales: { x } }) => (x ? x.max - x.min : last) > MOST_DOTS;
@@ -31,6 +31,7 @@ function showProfile(layers, threshold, choose) {
     { ...series("With a warning", "local", "warning", flagged), showLine: false, pointRadius: 4 },
     series("Local", "local", "accent"),
     series("Propagated", "propagated", "second"),
+    { ...series("Local, before your edit", "before", "earlier"), borderDash: [3, 3], pointRadius: 0 },
     series("Weight", "weight", "good"),
   ].filter((dataset) => dataset.data.length);
   const weights = datasets.find((dataset) => dataset.label === "Weight");
@@ -76,18 +77,12 @@ function showProfile(layers, threshold, choose) {
             },
           },
         },
-        zoom: {
-          limits: { x: { min: "original", max: "original", minRange: 3 } },
-          zoom: {
-            mode: "x",
-            drag: { enabled: true, threshold: 8, backgroundColor: colour("accent", 0.2) },
-            onZoomComplete: () => (reset.hidden = !chart.isZoomedOrPanned()),
-          },
-        },
+        zoom: zoom.options,
       },
     },
   });
-  Object.assign(reset, { hidden: true, onclick: () => chart.resetZoom("none") });
+  showLegend(byId("profile-legend"), chart);
+  zoom.attach(chart);
   return (layer) => {
     chosen = [layer.index];
     chart.draw();

@@ -1,6 +1,5 @@
 // The table of layers. Only the rows near the visible ones are in the DOM.
 
-const ROW_PX = 26;
 const ROWS_IN_DOM = 150;
 
 /** `first` is the direction of the first click: towards the worst layer. */
@@ -9,10 +8,10 @@ const COLUMNS = [
   { key: "name", title: "Layer", first: 1 },
   { key: "op", title: "Op", width: 90, first: 1 },
   { key: "precision", title: "Precision", width: 124, first: 1 },
-  { key: "local", title: "Local", width: 74, show: decibels, first: 1 },
+  { key: "local", title: "Local", width: 72, show: decibels, first: 1 },
   { key: "propagated", title: "Propagated", width: 106, show: decibels, first: 1 },
   { key: "weight", title: "Weight", width: 76, show: decibels, first: 1 },
-  { key: "impact", title: "Impact", width: 76, show: percent, first: -1 },
+  { key: "impact", title: "Impact", width: 78, show: percent, first: -1 },
   { key: "bytes", title: "Size", width: 80, show: (bytes) => (bytes ? size(bytes) : MISSING), first: -1 },
 ];
 
@@ -22,7 +21,7 @@ class LayerTable {
   #chosen = null;
   #firstInDom = null;
   #rows = new Map();
-  #order = { key: "index", direction: 1 };
+  #order = remembered().order ?? { key: "index", direction: 1 };
   #scroller = byId("scroller");
   #threshold;
   #choose;
@@ -31,25 +30,36 @@ class LayerTable {
     this.#threshold = threshold;
     this.#choose = choose;
     fill(byId("layers").tHead.rows[0], COLUMNS.map((column) => this.#heading(column)));
+    byId("filter").value = remembered().filter ?? "";
+    byId("only-flagged").checked = remembered().onlyFlagged;
     byId("filter").oninput = byId("only-flagged").onchange = () => this.#arrange();
-    this.#scroller.onscroll = () => this.#draw();
+    this.#scroller.onscroll = () => {
+      remember({ tableScroll: this.#scroller.scrollTop / this.#rowPx });
+      this.#draw();
+    };
+    addEventListener("resize", () => this.#redraw());
     this.#scroller.onkeydown = (event) => this.#navigate(event);
   }
 
   show(layers) {
     this.#layers = layers;
-    this.#arrange();
+    this.#arrange(remembered().tableScroll);
   }
 
-  mark(layer) {
+  mark(layer, scroll) {
     this.#chosen = layer;
     const position = this.#shown.indexOf(layer);
-    if (position >= 0) {
+    if (scroll && position >= 0) {
       const { scrollTop, clientHeight } = this.#scroller;
-      const top = position * ROW_PX;
-      this.#scroller.scrollTop = Math.max(Math.min(scrollTop, top), top + 2 * ROW_PX - clientHeight);
+      const top = position * this.#rowPx;
+      this.#scroller.scrollTop = Math.max(Math.min(scrollTop, top), top + 2 * this.#rowPx - clientHeight);
     }
     this.#draw();
+  }
+
+  /** On a phone, a row has two lines for its name. */
+  get #rowPx() {
+    return parseFloat(getComputedStyle(this.#scroller).getPropertyValue("--row"));
   }
 
   #heading({ key, title, width, show, first }) {
@@ -63,10 +73,11 @@ class LayerTable {
     return cell;
   }
 
-  #arrange() {
+  #arrange(scrolledRows = 0) {
     const { key, direction } = this.#order;
     const words = byId("filter").value.toLowerCase().split(/\s+/);
     const onlyFlagged = byId("only-flagged").checked;
+    remember({ order: this.#order, filter: byId("filter").value, onlyFlagged });
     const matches = (layer) => {
       const text = `${layer.name} ${layer.op} ${layer.precision}`.toLowerCase();
       return words.every((word) => text.includes(word)) && (!onlyFlagged || layer.findings.length > 0);
@@ -84,14 +95,19 @@ class LayerTable {
     const [shown, all] = [this.#shown, this.#layers].map((each) => each.length.toLocaleString("en"));
     fill(byId("count"), shown === all ? all : `${shown} of ${all}`);
     byId("no-match").hidden = this.#shown.length > 0;
-    this.#scroller.scrollTop = 0;
+    this.#redraw();
+    this.#scroller.scrollTop = scrolledRows * this.#rowPx;
+    this.#draw();
+  }
+
+  #redraw() {
     this.#firstInDom = null;
     this.#draw();
   }
 
   #draw() {
     const step = ROWS_IN_DOM / 3;
-    const wanted = step * (Math.floor(this.#scroller.scrollTop / ROW_PX / step) - 1);
+    const wanted = step * (Math.floor(this.#scroller.scrollTop / this.#rowPx / step) - 1);
     const first = Math.max(0, Math.min(wanted, this.#shown.length - ROWS_IN_DOM));
     if (first !== this.#firstInDom) {
       this.#firstInDom = first;
@@ -106,6 +122,7 @@ class LayerTable {
   #row(layer) {
     const cells = COLUMNS.map(({ key, show }) => {
       const value = layer[key];
+      if (key === "name") return element("td", { className: key, title: value }, element("div", {}, breakable(value)));
       if (!show) return element("td", { className: key, title: value }, value);
       const isLow = key === "local" && value !== null && value < this.#threshold;
       return element("td", { className: `${key} figure ${isLow ? "low" : ""}` }, show(value));
@@ -119,7 +136,7 @@ class LayerTable {
   #spacer(rows) {
     if (!rows) return null;
     const row = element("tr", { className: "spacer", ariaHidden: "true" }, element("td"));
-    row.style.height = `${rows * ROW_PX}px`;
+    row.style.height = `${rows * this.#rowPx}px`;
     return row;
   }
 

@@ -72,7 +72,7 @@ function barOptions(scales, callbacks) {
     scales,
     interaction: { mode: "nearest", axis: "x", intersect: false },
     datasets: { bar: { categoryPercentage: 1, barPercentage: 0.9, minBarLength: 1, borderSkipped: false } },
-    plugins: { legend: { display: false }, tooltip: { displayColors: false, callbacks } },
+    plugins: { tooltip: { displayColors: false, callbacks } },
   };
 }
 

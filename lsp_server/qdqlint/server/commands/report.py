@@ -15,6 +15,7 @@ from qdqlint.server.task_queue import Urgency
 async def report(ls: Server, *arguments: Any) -> dict[str, str] | None:
     """`[script_uri]`. Returns `{html, script, title}`, and has each model's best fix measured."""
     from qdqlint.page.render import render  # Most sessions never open it.
+    from qdqlint.page.subject import Subject
 
     if not (script := await script_that_ran(ls, arguments)):
         return None
@@ -24,5 +25,6 @@ async def report(ls: Server, *arguments: Any) -> dict[str, str] | None:
         raise JsonRpcInvalidParams(f"{script.name} has no results yet. Analyze it first.")
     choices = [script.choices(index) for index in range(len(view.report.conversions))]
     scheduling.measure(ls, script, [x.offer for each in choices for x in each if x.is_best], Urgency.FIX)
-    html = render(view, record, script.staleness)
+    failure = script.failure_view or (None if script.run_is_due else view)
+    html = render(Subject(view, record, script.staleness, failure, choices, uri))
     return {"html": html, "script": uri, "title": script.name}
