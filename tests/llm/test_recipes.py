@@ -77,6 +77,48 @@ def dead_rules(session):
     return [(source.line(x.line).strip(), source.between(x.span.start, x.span.end)) for x, source in sources]
 
 
+def respelling(session):
+    """The offer for the only dead rule."""
+    offers = Offers(session, DiagnosisView(Diagnosis(report_of(session), session.settings), on_disk))
+    (diagnostic,) = (each for each in diagnostics_of(session) if each.code == "unused-override")
+    (offer,) = offers.for_finding(diagnostic.findings[0])
+    return offer
+
+
+CASE_IN_YAML = r"""
+quant_stage:
+  quant_modifiers:
+    SmoothQuantModifier: {smoothing_strength: 0.8}
+    GPTQModifier:
+      scheme: W8A8
+      ignore: [lm_head, 're:.*layers\.0\.mlp\.down_proj']
+"""
+
+
+@pytest.mark.parametrize(
+    ("recipe", "holder"),
+    [("recipe", "quantize.py"), (f'r"""{CASE_IN_YAML}"""', "quantize.py"), ('"recipe.yaml"', "recipe.yaml")],
+    ids=["objects", "string", "file"],
+)
+def test_a_misspelled_rule_in_the_case_is_reported_and_mended(project, recipe, holder):
+    project.copy("llmcompressor").write("recipe.yaml", CASE_IN_YAML)
+    path = project.replace("quantize.py", "recipe=recipe", f"recipe={recipe}").root / holder
+    correct = path.read_text()
+    path.write_text("down_prj".join(correct.rsplit("down_proj", 1)))
+
+    session = project.analyze()
+    ((line, underlined),) = dead_rules(session)
+    assert ("ignore" in line, underlined[-9:-1]) == (True, "down_prj")
+    assert report_of(session).conversions[0].layers_by_name()[LAYER("mlp.down")].quantized
+    save(respelling(session).edits)
+
+    session = project.analyze()
+    (run,) = report_of(session).conversions
+    assert dead_rules(session) == []
+    assert [x.fqn for x in run.layers if "proj" in x.fqn and not x.quantized] == [LAYER("mlp.down")]
+    assert run.output.sqnr_db == pytest.approx(project.printed_sqnr(), abs=0.1)
+
+
 def check_trial(project, offer, **settings):
     trial = TrialRunner(project.session(**settings)).execute(offer.edited_sources, RunCallbacks())
     assert not trial.conversions[0].layers_by_name()[LAYER("mlp.down")].quantized
@@ -89,9 +131,7 @@ async def test_a_yaml_file_gets_diagnostics_trials_and_a_quick_fix(project):
     session = project.analyze()
     assert dead_rules(session) == [("ignore: [lm_head, down_proj]", "down_proj")]
 
-    offers = Offers(session, DiagnosisView(Diagnosis(report_of(session), session.settings), on_disk))
-    (diagnostic,) = (each for each in diagnostics_of(session) if each.code == "unused-override")
-    (offer,) = offers.for_finding(diagnostic.findings[0])
+    offer = respelling(session)
     check_trial(project, offer)
 
     project.write("recipe.yaml", f"# More.\n{RECIPE}")
