@@ -171,7 +171,6 @@ def packed_bytes(folder):
 
 want = logits(tiny())
 recipe = "s_stage:\\n  q_modifiers:\\n    QuantizationModifier: {scheme: W4A16_ASYM, ignore: [lm_head]}"
-state = torch.get_rng_state()
 oneshot(model="float", recipe=recipe, output_dir="named", **data)
 show([sqnr(want, logits(AutoModelForCausalLM.from_pretrained("named"))), packed_bytes("named")])
 
@@ -190,6 +189,25 @@ def test_models_that_are_saved_packed(project):
         assert sum(run.inventory.saved_by_dtype.values()) == size
         assert not [note for note in run.notes if " not " in note]
     assert "model-changed" not in codes(session)
+
+
+GENERATING = """
+from compressed_tensors.offload import dispatch_model
+
+original, model = tiny(), tiny()
+oneshot(model=model, recipe=QuantizationModifier(scheme="FP8_DYNAMIC", ignore=["lm_head"]))
+dispatch_model(model)
+batches = [model.generate(batches[0][:, :4], max_new_tokens=8)]
+model.save_pretrained("saved")
+show(sqnr(logits(original), logits(AutoModelForCausalLM.from_pretrained("saved"))))
+"""
+
+
+def test_a_script_that_only_generates_is_measured_on_that_text(project):
+    _, (run,), (shown,) = analyze(project, GENERATING)
+    assert run.output.sqnr_db == pytest.approx(shown, abs=0.1)
+    assert (run.inputs.calibrated, run.inputs.held_out) == (0, 1)
+    assert sum(each.impact or 0 for each in run.layers) == pytest.approx(1)
 
 
 RULES = """

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from compressed_tensors.quantization import QuantizationMetadata
@@ -12,9 +11,8 @@ from llmcompressor.core import EventType
 from llmcompressor.modifiers.quantization import QuantizationMixin, QuantizationModifier
 from torch import nn
 
-from qdqlint.worker import capture
 from qdqlint.worker.flows.in_place.layers import matrices
-from qdqlint.worker.flows.in_place.snapshots import ModuleSnapshot, float_state
+from qdqlint.worker.flows.in_place.snapshots import ModuleSnapshot, undo_later
 from qdqlint.worker.flows.llmcompressor.modules import has_schemes
 
 _TRANSFORMS = "llmcompressor.modifiers.transform."
@@ -70,7 +68,7 @@ class FloatWeights:
             if snapshot := self._snapshots.pop(module, None):
                 snapshot.keep_changes(module)
             if hasattr(module, "quantization_scheme"):
-                _undo_later(module, _ADDED)
+                undo_later(module, _ADDED)
             if hasattr(module, "kv_cache"):
                 _detach_cache(module)
 
@@ -78,11 +76,6 @@ class FloatWeights:
 def _detach_cache(attention: nn.Module) -> None:
     """The cache would round by the user's own module. Without it, the queries must not be rotated."""
     hooks = attention._forward_pre_hooks.items()
-    _undo_later(attention, {("_forward_pre_hooks", key) for key, x in hooks if "kv_cache" in repr(x)})
+    undo_later(attention, {("_forward_pre_hooks", key) for key, x in hooks if "kv_cache" in repr(x)})
     if queries := attention._modules.get("impl"):
-        _undo_later(queries, {("_forward_pre_hooks", key) for key in queries._forward_pre_hooks})
-
-
-def _undo_later(module: nn.Module, members: Iterable[tuple[str, object]]) -> None:
-    state = float_state(module)
-    capture.state().remember(module, replace(state, added=state.added.union(members)))
+        undo_later(queries, {("_forward_pre_hooks", key) for key in queries._forward_pre_hooks})

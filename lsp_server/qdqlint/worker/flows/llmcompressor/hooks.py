@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-import inspect
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 from types import ModuleType
 from typing import Any
 
@@ -19,32 +16,24 @@ from llmcompressor.pipelines.cache import IntermediatesCache
 from llmcompressor.recipe import Recipe
 from torch import nn
 
-from qdqlint.report import Location
 from qdqlint.report.crashes import summary_of
 from qdqlint.worker import capture
 from qdqlint.worker.capture import Listener, calls
 from qdqlint.worker.capture.patching import wrap
 from qdqlint.worker.capture.usercode import user_location
-from qdqlint.worker.compare.tensors import Batch
-from qdqlint.worker.flows.config_history import begin_history, history_of, key_locator
-from qdqlint.worker.flows.in_place.calibration import keep_batch
-from qdqlint.worker.flows.in_place.entry_points import postpone
+from qdqlint.worker.flows.config_history import begin_history
+from qdqlint.worker.flows.in_place.calibration import keep_from_loader, keep_inputs_of
+from qdqlint.worker.flows.in_place.entry_points import postpone, reporting_first
 from qdqlint.worker.flows.in_place.transforms import Untransformed, keep_untransformed
 from qdqlint.worker.flows.llmcompressor.float_weights import FloatWeights, is_transform
 from qdqlint.worker.flows.llmcompressor.library import LlmCompressor
+from qdqlint.worker.flows.llmcompressor.locations import Locate, locator
 from qdqlint.worker.flows.llmcompressor.modules import has_schemes
-from qdqlint.worker.flows.llmcompressor.recipe import RecipeCall, rules_of
-from qdqlint.worker.flows.llmcompressor.recipe_text import Locate, locator
-from qdqlint.worker.flows.llmcompressor.steps import step_of
+from qdqlint.worker.flows.llmcompressor.recipe import RecipeCall, rules_of, step_of
 from qdqlint.worker.flows.wrapping import attempt, call_paused
 
-_MOST_UNREAD_BATCHES = 512
-"""As many as `oneshot` takes of a data set by default."""
-_NO_INPUTS = ("labels", "loss_mask")
 _TRANSFORMED = "The layers are compared with the float model after {}, and the output with the one before."
-_CACHE = (
-    "Rounding inside attention, as of the KV cache, counts in the output, but no layer is charged with it."
-)
+_CACHE = "Rounding the KV cache or the queries counts in the output, but no layer is charged with it."
 
 
 @dataclass
@@ -58,13 +47,7 @@ class _Application:
 
 
 class _Applications(list[_Application]):
-    @contextlib.contextmanager
-    def during(self, application: _Application) -> Iterator[None]:
-        self.append(application)
-        try:
-            yield
-        finally:
-            self.pop()
+    """Those of the run that are under way."""
 
 
 def wrap_oneshot(library: ModuleType) -> None:
@@ -72,7 +55,7 @@ def wrap_oneshot(library: ModuleType) -> None:
     capture.wrap_in_run(Modifier, "__init__", _constructing)
     wrap(IntermediatesCache, "from_dataloader", _caching)
     capture.wrap_in_run(library.Oneshot, "apply_recipe_modifiers", _applying)
-    capture.wrap_in_run(ModelCompressor, "compress_model", _packing)
+    capture.wrap_in_run(ModelCompressor, "compress_model", reporting_first)
 
 
 def _constructing(run: Listener, real: Any, modifier: Any, /, **fields: Any) -> None:
@@ -89,7 +72,7 @@ def _applying(
     except Exception:  # The library now raises this as the script's own error.
         return real(oneshot, loader, recipe_stage)
     modifiers = recipe.modifiers
-    locate = _locator(oneshot.recipe, modifiers, location, recipe_stage)
+    locate = locator(oneshot.recipe, modifiers, location, recipe_stage)
     attempt(run, _keep_original, model, modifiers, locate)
     quantizers = {index: x for index, x in enumerate(modifiers) if isinstance(x, QuantizationMixin)}
     packs = oneshot.dataset_args.layerwise_compression
@@ -97,9 +80,13 @@ def _applying(
         return call_paused(real, oneshot, loader, recipe_stage)
 
     run.progress("Quantizing")
-    application = _Application(run, model, weights)
-    with capture.state().part(_Applications).during(application), patch_attr(oneshot, "recipe", recipe):
-        result = call_paused(real, oneshot, loader, recipe_stage)
+    application, under_way = _Application(run, model, weights), capture.state().part(_Applications)
+    under_way.append(application)
+    try:
+        with patch_attr(oneshot, "recipe", recipe):
+            result = call_paused(real, oneshot, loader, recipe_stage)
+    finally:
+        under_way.pop()
     if call := attempt(run, _call_of, application, quantizers, locate, loader):
         capture.wrap_in_run(model, "save_pretrained", partial(_saving, model))
         postpone(run, LlmCompressor(), model, call)
@@ -125,7 +112,8 @@ def _call_of(done: _Application, quantizers: Mapping[int, Any], locate: Locate, 
         notes.append(_CACHE)
     try:
         if loader is not None and not done.has_read_data:
-            _read_like_calibration(done.run, model, loader)
+            # These are the batches that it gets if a fix makes it calibrate, and trace the model first.
+            keep_from_loader(done.run, model, loader, dry_runs=1)
     except Exception as error:  # The script gets by without its data, and must do so here too.
         notes.append(f"The data set gives no inputs: {summary_of(error)}")
     return RecipeCall(
@@ -136,20 +124,9 @@ def _call_of(done: _Application, quantizers: Mapping[int, Any], locate: Locate, 
         changed=with_schemes.keys(),
         steps=[step_of(each, locate(index, (), None)) for index, each in quantizers.items()],
         has_dataset=loader is not None,
-        is_calibrated=done.has_read_data,
+        is_fed=done.has_read_data,
         notes=notes,
     )
-
-
-def _locator(recipe: Any, modifiers: Sequence[Any], call: Location | None, stage: str | None) -> Locate:
-    if isinstance(recipe, str):
-        return locator(recipe, call, stage)
-
-    def locate(index: int, path: tuple[str, ...], pattern: str | None) -> Location | None:
-        built = history_of(modifiers[index]).built or call
-        return built if pattern is None else key_locator(built)(pattern)
-
-    return locate
 
 
 def _updating(real: Any, modifier: Any, state: Any, event: Any, **kwargs: Any) -> Any:
@@ -162,33 +139,8 @@ def _updating(real: Any, modifier: Any, state: Any, event: Any, **kwargs: Any) -
 def _caching(real: Any, dataloader: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
     """The pipeline calls the blocks and never the model, so its batches are taken from the loader."""
     for each in capture.state().part(_Applications):
-        each.has_read_data, dataloader = True, map(partial(_kept, each.run, each.model), dataloader)
+        each.has_read_data, dataloader = True, map(partial(keep_inputs_of, each.run, each.model), dataloader)
     return real(dataloader, *args, **kwargs)
-
-
-def _kept(run: Listener, model: nn.Module, item: Any) -> Any:
-    with run.recording():
-        accepted = inspect.signature(type(model).forward).parameters
-        inputs = {name: value for name, value in item.items() if name in accepted and name not in _NO_INPUTS}
-        keep_batch(run, model, Batch((), inputs))
-    return item
-
-
-def _read_like_calibration(run: Listener, model: nn.Module, loader: Any) -> None:
-    """For a recipe that needs no data. These are the batches that it would get if a fix made it need some."""
-    generator = loader.generator
-    before = None if generator is None else generator.get_state()
-    next(iter(loader), None)  # The library traces the model with this one, which draws random numbers.
-    for item in islice(loader, _MOST_UNREAD_BATCHES):
-        _kept(run, model, item)
-    if generator is not None:
-        generator.set_state(before)
-
-
-def _packing(run: Listener, real: Any, compressor: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Packing drops the float weights, so the conversion cannot wait any longer."""
-    calls.do_pending_work(model)
-    return real(compressor, model, *args, **kwargs)
 
 
 def _saving(model: nn.Module, run: Listener, real: Any, /, *args: Any, **kwargs: Any) -> Any:

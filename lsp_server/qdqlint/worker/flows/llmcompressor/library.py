@@ -9,16 +9,19 @@ from typing import Any, cast
 from compressed_tensors.utils import InternalModule, patch_attr
 from torch import nn
 
-from qdqlint.report import Calibration, Conversion
+from qdqlint.report import Conversion
+from qdqlint.report.repairs import GPTQ, Repairs
 from qdqlint.worker.capture.batches import BatchStore
 from qdqlint.worker.compare.tensors import Batch
+from qdqlint.worker.flows.in_place import calibration
 from qdqlint.worker.flows.in_place.layers import Quantization
 from qdqlint.worker.flows.in_place.library import InPlaceLibrary
 from qdqlint.worker.flows.in_place.overrides import QuantizeCall
 from qdqlint.worker.flows.llmcompressor import modules
 from qdqlint.worker.flows.llmcompressor.candidates import candidates_for, spelling_of
-from qdqlint.worker.flows.llmcompressor.recipe import RecipeCall, Rule
-from qdqlint.worker.flows.llmcompressor.steps import own_repairs
+from qdqlint.worker.flows.llmcompressor.recipe import RecipeCall
+
+_NO_DATASET = "GPTQ needs calibration data; give `oneshot` a `dataset`"
 
 
 class LlmCompressor(InPlaceLibrary):
@@ -48,27 +51,19 @@ class LlmCompressor(InPlaceLibrary):
 
     def amend(self, conversion: Conversion, calls: Sequence[QuantizeCall], batches: BatchStore) -> Conversion:
         recipes = cast(Sequence[RecipeCall], calls)
-        rules = cast(list[Rule], [rule for call in calls for rule in call.overrides])
-        overrides = tuple(rule.amended(x) for rule, x in zip(rules, conversion.overrides, strict=True))
-        steps = tuple(step for call in recipes for step in call.steps)
+        steps, is_fed = tuple(x for call in recipes for x in call.steps), any(x.is_fed for x in recipes)
         return replace(
             conversion,
-            overrides=overrides,
-            repairs=own_repairs(conversion.layers, overrides, steps, all(x.has_dataset for x in recipes)),
+            repairs=_own_repairs(conversion, recipes),
             config=conversion.config and replace(conversion.config, used=conversion.location, steps=steps),
-            calibration=_calibration(conversion, recipes, batches),
-            notes=(*(note for call in recipes for note in call.notes), *conversion.notes),
+            calibration=calibration.described(conversion.layers, batches, is_fed, is_fed),
         )
 
 
-def _calibration(
-    conversion: Conversion, calls: Sequence[RecipeCall], batches: BatchStore
-) -> Calibration | None:
-    static = tuple(x.fqn for x in conversion.layers if any(not each.dynamic for each in x.input_qparams))
-    is_calibrated = any(call.is_calibrated for call in calls)
-    if static and not is_calibrated:
-        return Calibration(observers=len(static), fault="no data", affected=static)
-    if not batches.count:
-        return None
-    observers = sum(layer.quantized for layer in conversion.layers) * is_calibrated
-    return Calibration(batches.count, batches.samples, observers, location=batches.fed_at)
+def _own_repairs(conversion: Conversion, calls: Sequence[RecipeCall]) -> Repairs:
+    """GPTQ can take the place of a modifier that rounds each weight to the nearest value."""
+    plain = {step.location for call in calls for step in call.steps if step.kind == "QuantizationModifier"}
+    taken = {name for each in conversion.overrides if each.used in plain for name in each.taken}
+    if not any(x.weight_qparams and x.op != "embedding" and x.fqn in taken for x in conversion.layers):
+        return Repairs()
+    return Repairs(possible=(GPTQ,)) if all(x.has_dataset for x in calls) else Repairs(limit=_NO_DATASET)

@@ -1,4 +1,4 @@
-"""The `ignore` lists and the targets of a recipe's modifiers, as overrides."""
+"""A recipe's modifiers as the library resolved them, and their targets and `ignore` lists as overrides."""
 
 from __future__ import annotations
 
@@ -12,10 +12,11 @@ from compressed_tensors.utils.match import is_match
 from torch import nn
 
 from qdqlint.report import Location, Override
-from qdqlint.report.recipe import RecipeStep
+from qdqlint.report.recipe import RecipeGroup, RecipeStep
 from qdqlint.worker.flows.in_place.overrides import ModuleOverride, QuantizeCall, Respelling
 from qdqlint.worker.flows.in_place.patterns import Patterns
-from qdqlint.worker.flows.llmcompressor.recipe_text import Locate
+from qdqlint.worker.flows.llmcompressor.candidates import group_of, spelled
+from qdqlint.worker.flows.llmcompressor.locations import Locate
 
 _REGEX = "re:"
 _EXACT = 'a pattern without "re:" must be the whole name of a module or of a class'
@@ -73,9 +74,24 @@ class RecipeCall(QuantizeCall):
 
     steps: Sequence[RecipeStep] = ()
     has_dataset: bool = False
-    is_calibrated: bool = False
+    is_fed: bool = False
     """Whether the library has read the data set."""
-    notes: Sequence[str] = ()
+
+
+def step_of(modifier: Any, location: Location | None) -> RecipeStep:
+    schemes, given = modifier.resolved_config.config_groups, modifier.scheme
+    names = [given] if isinstance(given, str) else list(given or schemes)
+    groups = (
+        RecipeGroup(name, tuple(scheme.targets), spelled(group_of(scheme)))
+        for name, scheme in zip(names, schemes.values(), strict=True)
+    )
+    return RecipeStep(
+        type(modifier).__name__,
+        location,
+        "preset" if isinstance(given, str) else "presets" if given else "groups",
+        tuple(groups),
+        tuple(modifier.ignore),
+    )
 
 
 def rules_of(quantizers: Mapping[int, Any], model: nn.Module, locate: Locate) -> list[Rule]:

@@ -1,13 +1,13 @@
-"""The lines of a recipe that is written in YAML."""
+"""The user's lines for a recipe, whether it is written as objects or in YAML."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from qdqlint.report import Location
-from qdqlint.worker.flows.config_history import key_locator
+from qdqlint.worker.flows.config_history import history_of, key_locator
 from qdqlint.worker.flows.yaml_locations import YamlConfig, entries
 
 Locate = Callable[[int, tuple[str, ...], "str | None"], "Location | None"]
@@ -17,7 +17,17 @@ Without a pattern it gives the modifier's own line.
 """
 
 
-def locator(recipe: str, call: Location | None, stage: str | None) -> Locate:
+def locator(recipe: Any, modifiers: Sequence[Any], call: Location | None, stage: str | None) -> Locate:
+    """`recipe` is as the script gave it, and `modifiers` are what the library made of that."""
+
+    def locate(index: int, keys: tuple[str, ...], pattern: str | None) -> Location | None:
+        built = history_of(modifiers[index]).built or call
+        return built if pattern is None else key_locator(built)(pattern)
+
+    return _in_yaml(recipe, call, stage) if isinstance(recipe, str) else locate
+
+
+def _in_yaml(recipe: str, call: Location | None, stage: str | None) -> Locate:
     config = YamlConfig(recipe, call)
     stages = (
         groups
