@@ -127,7 +127,8 @@ def measured_effect(fix: Fix, baseline: Report, trial: Report) -> MeasuredEffect
 
 def is_fitted_by_the_library(fix: SetConfig, after: Conversion) -> bool:
     """A library fits its repair to all of calibration's batches, so figures on those flatter it."""
-    return bool(LIBRARY_REPAIRS.intersection(fix.repairs) and after.inputs.calibrated)
+    is_on_new_calls = 0 < after.history.called_batches <= after.inputs.held_out
+    return bool(LIBRARY_REPAIRS.intersection(fix.repairs) and after.inputs.calibrated and not is_on_new_calls)
 
 
 def figures_changed(before: Conversion, after: Conversion) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -12,12 +13,13 @@ from qdqlint.planner.goal import Goal, agreement, held_back
 from qdqlint.planner.intervals import Interval, agreement_interval, kl_interval, sqnr_interval
 from qdqlint.planner.moves import is_float
 from qdqlint.planner.size_limit import average_bits
-from qdqlint.report import Conversion, Report
+from qdqlint.report import Conversion, Output, Report
 from qdqlint.report.backend_limits import limits_of
 from qdqlint.rules.wording import counted, decibels, listed, number, percent, size
 
 _MOST_NAMES = 12
 _SAME_DB = 0.01
+_SAME_PERPLEXITY = 1e-3
 _LARGER_AS_SAVED = 1.05
 
 
@@ -56,10 +58,15 @@ def comparison(before: Conversion, after: Conversion) -> str:
         parts.append(f"metric {before_after} (float: {number(old.float_metric)})")
     elif agreement(old) is not None:
         parts.append(f"top-1 agreement {percent(agreement(old))} → {percent(agreement(new))}")
-    if old.perplexity is not None and new.perplexity is not None and old.float_perplexity is not None:
+    if old.perplexity and new.perplexity and old.float_perplexity and _have_the_same_text(old, new):
         before_after = f"{number(old.perplexity)} → {number(new.perplexity)}"
         parts.append(f"perplexity {before_after} (float: {number(old.float_perplexity)})")
     return ", ".join(parts)
+
+
+def _have_the_same_text(old: Output, new: Output) -> bool:
+    """Under `generate`, each model is judged on the text that it wrote."""
+    return math.isclose(old.float_perplexity or 0.0, new.float_perplexity or 0.0, rel_tol=_SAME_PERPLEXITY)
 
 
 def _is_flattered(conversion: Conversion) -> bool:
