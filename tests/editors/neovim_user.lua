@@ -30,11 +30,9 @@ local function hover()
   return text
 end
 
-vim.cmd.edit("quantize.py")
+vim.cmd.edit("model.py")
 await_server()
 vim.cmd.QdqAnalyze()
-
-vim.cmd.edit("model.py")
 await("a diagnostic", function()
   return vim.diagnostic.get(0)[1]
 end)
@@ -67,6 +65,20 @@ await("the report", function()
   return seen.report
 end)
 seen.report = table.concat(vim.fn.readfile(seen.report, "", 1))
+
+local notify = vim.notify
+vim.notify = function(message)
+  seen.fix_message = message:match("^.*The whole result.*$")
+end
+vim.cmd.QdqFix(31)
+await("the result of the fix command", function()
+  return seen.fix_message
+end)
+vim.notify = notify
+seen.is_edited_by_command = vim.bo[vim.fn.bufnr("quantize.py")].modified
+vim.cmd.QdqOutput()
+seen.output = text_of(0)
+vim.cmd.close()
 
 vim.cmd.edit("library.py")
 await_server()

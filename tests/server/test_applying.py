@@ -58,6 +58,14 @@ async def test_a_chosen_plan_is_measured_and_applied_once(project, editor):
         await editor.command("qdqlint.applyPlan", uri, 0, plan)
 
 
+async def test_an_editor_that_saves_an_edit_is_not_told_to(project, editor):
+    plan, apply = best_plan(project.copy("weight_range").analyze()), editor.apply
+    editor.apply = lambda edit: (apply(edit), editor.save("quantize.py"))
+    done = await editor.command("qdqlint.applyPlan", editor.uri("quantize.py"), 0, plan)
+    assert done["message"].endswith("Applied: Use per-channel weights for all layers.")
+    await editor.until(lambda: editor.status["quantize.py"].summary.startswith("output 30."))
+
+
 async def test_a_quick_fix_that_is_not_measured_yet_measures_itself(project, editor):
     project.copy("weight_range").analyze()
     editor.open("model.py")

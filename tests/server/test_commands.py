@@ -125,14 +125,23 @@ async def test_a_models_file_stands_for_its_script_before_any_run(project, edito
         await editor.command("qdqlint.analyze", editor.uri("model.py"))
 
     project.write("int8.py", SCRIPT)
+    await editor.command("qdqlint.analyze", editor.uri("model.py"))  # Its text shows no quantization.
     project.write("int4.py", SCRIPT)
     await editor.command("qdqlint.analyze", editor.uri("model.py"))
-    assert (asked, begun(editor)) == ([["int4.py", "int8.py"]], [])
+    assert (asked, begun(editor)) == ([["int8.py"], ["int4.py", "int8.py"]], [])
     answer = "int8.py"
     for _ in range(2):  # The script that has run is preferred.
         await analyze(editor, "model.py")
-    assert (len(asked), begun(editor)) == (2, ["Analyzing int8.py"] * 2)
+    assert (len(asked), begun(editor)) == (3, ["Analyzing int8.py"] * 2)
     assert (list(editor.status), editor.diagnostics("model.py")) == (["int8.py"], [])
+
+
+@pytest.mark.recorded
+async def test_the_only_script_that_quantizes_a_model_runs_without_a_question(project, editor):
+    project.copy("weight_range").write("train.py", "from model import load\nload().train()")
+    await analyze(editor, "model.py")
+    assert begun(editor)[0] == "Analyzing quantize.py"
+    assert [each.code for each in editor.diagnostics("model.py")] == ["low-sqnr"]
 
 
 @pytest.mark.recorded

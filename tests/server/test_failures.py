@@ -43,6 +43,21 @@ async def test_the_error_of_a_first_run_goes_once_a_change_is_saved(project, edi
     assert not editor.status["run.py"].due
 
 
+async def test_a_failure_is_reported_with_the_old_results_until_it_is_undone(project, editor):
+    project.write("run.py", GOOD)
+    project.write("pyproject.toml", "[tool.qdqlint]\nrun-on-save = 'never'")
+    editor.open("run.py")
+    await analyze(editor, "run.py")
+    await save(editor, GOOD.replace("size = 1", "size = 1 / 0"), is_run=False)
+    await analyze(editor, "run.py")
+    page = (await editor.command("qdqlint.report", editor.uri("run.py")))["html"]
+    assert ("ZeroDivisionError" in page, '"flow":"eager"' in page) == (True, True)
+
+    await save(editor, GOOD, is_run=False)
+    assert (errors(editor), editor.status["run.py"].stale) == ([], None)
+    assert "ZeroDivisionError" not in (await editor.command("qdqlint.report", editor.uri("run.py")))["html"]
+
+
 async def test_an_error_past_the_milestone_stays_until_its_statement_changes(project, editor):
     late = f"{GOOD}int(\n    'x')\n"
     project.write("run.py", late)

@@ -13,7 +13,9 @@ from qdqlint.printable import printable
 from qdqlint.report.stamps import digest
 from qdqlint.rules.wording import listed
 from qdqlint.server.server import Server
+from qdqlint.session.disk import on_disk
 from qdqlint.source.edits import FileEdit, TextEdit
+from qdqlint.source.text import Source
 
 _ALL_OR_NOTHING = (types.FailureHandlingKind.Transactional, types.FailureHandlingKind.Undo)
 
@@ -90,8 +92,12 @@ def _refusal(server: Server, answer: types.ApplyWorkspaceEditResult) -> str:
     return f"The editor did not apply the edit{reason}."
 
 
-def saving_advice(server: Server, edits: Sequence[FileEdit]) -> str:
-    return f"Save {listed([server.scripts.name_of(each.path) for each in edits])} to keep it."
+def with_saving_advice(message: str, server: Server, edits: Sequence[FileEdit]) -> str:
+    """An editor may save the files as it applies their edits."""
+    on_disk_now = ((each, on_disk(each.path)) for each in edits)
+    unsaved = [each.path for each, now in on_disk_now if not now or now.lines != Source(each.after).lines]
+    names = listed([server.scripts.name_of(path) for path in unsaved])
+    return f"{message} Save {names} to keep it." if unsaved else message
 
 
 def takes_versions(server: Server) -> bool:

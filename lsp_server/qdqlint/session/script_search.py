@@ -36,10 +36,10 @@ class ScriptSearch:
 
     def scripts_for(self, path: str) -> list[str]:
         """The file itself, or the programs that use it, nearest first. Those that quantize go before all."""
-        if self._is_program(path) and self._quantizes(path):
+        if self._is_program(path) and self.quantizes(path):
             return [path]
         users = [each for each in self._users(path) if self._is_program(each)]
-        found = list(filter(self._quantizes, users)) or ([path] if self._is_program(path) else users)
+        found = list(filter(self.quantizes, users)) or ([path] if self._is_program(path) else users)
         if not found and Path(path).suffix in _SCRIPT_SUFFIXES and not _defined(self._source(path)):
             return [path]  # Its imports may do the work.
         return sorted(found, key=lambda each: (-len(os.path.commonpath([path, each])), each))
@@ -52,7 +52,8 @@ class ScriptSearch:
         own = (node for node in source.tree.body if any(self._targets(path, node)))
         return _acts(source, {name for node in own for name in bound_names(node)})
 
-    def _quantizes(self, path: str) -> bool:
+    def quantizes(self, path: str) -> bool:
+        """Whether it has a quantization call that we know, or imports a file that has one."""
         reached = [path]
         for each in reached:
             if conversion_lines(self._source(each)):

@@ -12,7 +12,12 @@ from qdqlint.server.commands.arguments import conversion_index, script_that_ran
 from qdqlint.server.scripts import Script
 from qdqlint.server.server import Server
 from qdqlint.server.task_queue import Task, Urgency
-from qdqlint.server.workspace_edits import NotAppliedError, apply_edits, obstacle_to_requesting, saving_advice
+from qdqlint.server.workspace_edits import (
+    NotAppliedError,
+    apply_edits,
+    obstacle_to_requesting,
+    with_saving_advice,
+)
 from qdqlint.session.fixing.choices import objection_to
 from qdqlint.session.fixing.offer import Offer
 from qdqlint.session.session import UNSEEN_CHANGES
@@ -72,7 +77,7 @@ async def _measure_and_apply(server: Server, script: Script, index: int, offer: 
         server.warn(message := str(error))
         return {"applied": False, "message": message, "uris": []}
     effect = f"Measured: {offer.measured.text}. " if offer.measured and offer.measured.text else ""
-    server.inform(message := f"{effect}Applied: {offer.action}. {saving_advice(server, offer.edits)}")
+    server.inform(message := with_saving_advice(f"{effect}Applied: {offer.action}.", server, offer.edits))
     return {"applied": True, "message": message, "uris": [server.documents.uri(x.path) for x in offer.edits]}
 
 

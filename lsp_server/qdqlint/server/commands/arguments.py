@@ -36,7 +36,11 @@ async def script_to_run(server: Server, arguments: Sequence[Any]) -> Script | No
         raise JsonRpcInvalidParams(
             f"{name} is not a script, and none was found that uses it. Open the script, and analyze that."
         )
-    chosen = await _chosen(server, path, candidates)
+    # One that only imports the file may be the training script, which must not run on a guess.
+    is_certain = candidates == [path] or (
+        len(candidates) == 1 and (others or search.quantizes(candidates[0]))
+    )
+    chosen = candidates[0] if is_certain else await _chosen(server, path, candidates)
     return _loaded(server, chosen) if chosen else None
 
 
@@ -50,7 +54,8 @@ async def script_that_ran(server: Server, arguments: Sequence[Any]) -> Script | 
         advice = "The run is under way." if is_running else "Analyze it first."
         raise JsonRpcInvalidParams(f"{server.scripts.name_of(path)} has no results yet. {advice}")
     paths = [each.path for each in users]
-    chosen = path if path in paths else await _chosen(server, path, paths)
+    paths = [path] if path in paths else paths
+    chosen = paths[0] if len(paths) == 1 else await _chosen(server, path, paths)
     return next((each for each in users if each.path == chosen), None)
 
 
@@ -91,11 +96,9 @@ def _loaded(server: Server, path: str) -> Script:
 
 
 async def _chosen(server: Server, path: str, scripts: Sequence[str]) -> str | None:
-    if len(scripts) == 1:
-        return scripts[0]
     names = distinct_names(scripts)
     offered = [names[each] for each in scripts[:_MOST_CHOICES]]
-    situation = f"{counted(len(scripts), 'script')} use {os.path.basename(path)}"
+    situation = f"{os.path.basename(path)} is used by {counted(len(scripts), 'script')}"
     rest = " For any other, open it." * (len(scripts) > len(offered))
     refusal = f"{situation}: {listed(list(names.values()), _MOST_CHOICES)}. Open the one that you mean."
     position = await server.ask(f"{situation}. Which one do you mean?{rest}", offered, refusal)

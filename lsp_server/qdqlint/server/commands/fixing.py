@@ -13,7 +13,7 @@ from qdqlint.server.fix_goal import goal_from
 from qdqlint.server.scripts import Script
 from qdqlint.server.server import Server
 from qdqlint.server.task_queue import Task, Urgency
-from qdqlint.server.workspace_edits import NotAppliedError, apply_edits, saving_advice
+from qdqlint.server.workspace_edits import NotAppliedError, apply_edits, with_saving_advice
 from qdqlint.session.fixing import fixer
 from qdqlint.session.workers import RunCallbacks
 from qdqlint.source.edits import FileEdit
@@ -65,7 +65,7 @@ async def _deliver(server: Server, script: Script, result: fixer.FixResult) -> N
             verdict = str(error)
             brief = f"{verdict} {effects}"
         else:
-            verdict, tell = f"The edit is applied. {saving_advice(server, result.edits)}", server.inform
+            verdict, tell = with_saving_advice("The edit is applied.", server, result.edits), server.inform
             brief, remarks = f"{effects} {verdict}", [f"{fixer.REST_NOT_RUN}."]
     diff = (line for edit in result.edits for line in _diff(edit))
     heading = printable(f"── The result of fixing {script.name} ──")
