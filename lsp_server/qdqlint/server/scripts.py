@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,7 @@ from qdqlint.settings import Settings, SettingsError
 _BANS = (("run_on_save", "never"), ("allow_writes", False))
 _FEW_LAYERS = 20
 """The fixes for a model of so many are planned within a request."""
+_PAUSE_S = 0.001
 _PLANNER = ThreadPoolExecutor(1, "planner")
 
 
@@ -91,10 +93,16 @@ class Script:
         plans = self.offers.plans
         return plans if plans and not plans.done() else None
 
-    async def finish_planning(self) -> None:
-        """After it, `choices` does not hold up the server."""
-        curves = _PLANNER.submit(plan_curves, self.view.diagnosis)
-        await asyncio.wrap_future(curves)  # The planner takes its work in order.
+    async def prepare_choices(self) -> None:
+        """Plans on a thread and writes one edit at a time, so that `choices` does not hold up the server."""
+        diagnosis = self.view.diagnosis
+        # The planner takes its work in order, so the model's own fixes are planned by then too.
+        curves = await asyncio.wrap_future(_PLANNER.submit(plan_curves, diagnosis))
+        for estimate in chain.from_iterable(curves.values()):
+            if self.view.diagnosis is not diagnosis or not self.offers.is_current:
+                return
+            self.offers.for_estimate(estimate)
+            await asyncio.sleep(_PAUSE_S)
 
     def choices(self, index: int) -> list[Choice]:
         return choices_for(self.session, self.view, self.offers, index)
@@ -105,6 +113,9 @@ class Script:
         assert offer.expected
         self._offered[name := id_of(offer, self.session.record)] = offer.expected
         return name
+
+    def has_offered(self, plan_id: str) -> bool:
+        return plan_id in self._offered
 
     def offer_for(self, index: int, plan_id: str) -> Offer | None:
         if (estimate := self._offered.get(plan_id)) and estimate.fix.conversion_index == index:

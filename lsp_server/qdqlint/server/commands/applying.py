@@ -30,7 +30,8 @@ async def apply_plan(ls: Server, *arguments: Any) -> dict[str, Any] | None:
         return None
     if len(arguments) != 3 or not isinstance(arguments[2], str):
         raise JsonRpcInvalidParams("After the script must come a conversion's index, and one of its plans.")
-    await script.finish_planning()
+    if not script.has_offered(arguments[2]):
+        await script.prepare_choices()
     index = conversion_index(script, arguments[1])
     script.check_outside_code()
     ls.show_results()

@@ -19,7 +19,7 @@ async def report(ls: Server, *arguments: Any) -> dict[str, str] | None:
 
     if not (script := await script_that_ran(ls, arguments)):
         return None
-    await script.finish_planning()
+    await script.prepare_choices()
     record, uri = script.session.record, ls.documents.uri(script.path)
     if not (view := script.view if record else script.failure_view):
         raise JsonRpcInvalidParams(f"{script.name} has no results yet. Analyze it first.")
