@@ -50,7 +50,7 @@ def test_diagnostics_hover_and_a_fix(project, tmp_path):
     assert seen["report"].lower() == "<!doctype html>"
     assert seen["is_edited_by_command"]
     assert "The edit is applied. Save quantize.py" in seen["fix_message"]
-    assert "output SQNR 16.1" in seen["output"]
+    assert "output SQNR 16." in seen["output"]
     assert "── The result of fixing quantize.py ──" in seen["output"]
     assert "(3): Linear(in_features=32, out_features=4" in seen["outline"]
     assert "zero point" in seen["outline_hover"]

@@ -58,15 +58,17 @@ async def test_a_layer_of_a_library_is_found_in_the_outline(project, editor):
 
 
 @pytest.mark.recorded
-async def test_a_report_has_its_best_fix_measured_and_the_status_says_when(project, editor):
+async def test_a_report_runs_nothing_and_the_status_says_when_a_trial_has_changed_it(project, editor):
     project.copy("weight_range").analyze()
     editor.open("model.py")
     before = (await editor.until(lambda: editor.status))["quantize.py"].revision
     report = await editor.command("qdqlint.report", editor.uri("model.py"))
     assert report["script"] == editor.uri("quantize.py")
     assert "quantize.py" in report["title"]
+    await editor.lenses("model.py")
+    assert (begun(editor), editor.status["quantize.py"].revision) == ([], before)
+    await editor.actions("model.py", editor.diagnostics("model.py")[0].range)
     await editor.until(lambda: editor.status["quantize.py"].revision != before)
-    assert begun(editor) == ["Measuring: Use per-channel weights for all layers"]
 
 
 @pytest.mark.recorded

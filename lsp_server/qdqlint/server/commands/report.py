@@ -6,14 +6,12 @@ from typing import Any
 
 from pygls.exceptions import JsonRpcInvalidParams
 
-from qdqlint.server import scheduling
 from qdqlint.server.commands.arguments import script_that_ran
 from qdqlint.server.server import Server
-from qdqlint.server.task_queue import Urgency
 
 
 async def report(ls: Server, *arguments: Any) -> dict[str, str] | None:
-    """`[script_uri]`. Returns `{html, script, title}`, and has each model's best fix measured."""
+    """`[script_uri]`. Returns `{html, script, title}`. It runs nothing: an editor may ask unprompted."""
     from qdqlint.page.render import render  # Most sessions never open it.
     from qdqlint.page.subject import Subject
 
@@ -24,7 +22,6 @@ async def report(ls: Server, *arguments: Any) -> dict[str, str] | None:
     if not (view := script.view if record else script.failure_view):
         raise JsonRpcInvalidParams(f"{script.name} has no results yet. Analyze it first.")
     choices = [script.choices(index) for index in range(len(view.report.conversions))]
-    scheduling.measure(ls, script, [x.offer for each in choices for x in each if x.is_best], Urgency.FIX)
     failure = script.failure_view or (None if script.run_is_due else view)
     html = render(Subject(view, record, script.staleness, failure, choices, uri))
     return {"html": html, "script": uri, "title": script.name}
