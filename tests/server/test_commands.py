@@ -56,6 +56,12 @@ async def test_a_layer_of_a_library_is_found_in_the_outline(project, editor):
         assert editor.texts[path].split("\n")[place["line"] - 1].startswith(f"  ({name}): Conv2d")
     assert place["uri"] in editor.status["quantize.py"].files
 
+    restored = await Editor(project.root).start(project.cache.folder, program=project.program)
+    restored.open(path)
+    await restored.lenses(path)
+    await restored.stop()
+    assert restored.diagnostics(path, "low-sqnr"), "an outline finds its script without the script being open"
+
 
 @pytest.mark.recorded
 async def test_a_report_runs_nothing_and_the_status_says_when_a_trial_has_changed_it(project, editor):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -38,12 +39,12 @@ _PLANNER = ThreadPoolExecutor(1, "planner")
 class Script:
     """A script's session, with its results as they apply to the text in the editor."""
 
-    def __init__(self, session: Session, documents: Documents, outlines: Path) -> None:
+    def __init__(self, session: Session, documents: Documents, cache: Cache) -> None:
         self.session = session
         self.path = session.target.script
         self.name = os.path.basename(self.path)
         """With its folder, while another script has the same name."""
-        self._outlines = outlines
+        self._cache = cache
         self._documents = documents
         self._diagnosis: Diagnosis | None = None
         self._offer_cache = OfferCache()
@@ -74,10 +75,14 @@ class Script:
         report = record.report if record else Report(self.path)
         diagnosis = self._diagnosis
         if not (diagnosis and diagnosis.report is report and diagnosis.settings == settings):
-            diagnosis = self._diagnosis = Diagnosis(report, settings, outlines_of(report, self._outlines))
+            outlines = outlines_of(report, self._cache.folder / "outlines")
+            diagnosis = self._diagnosis = Diagnosis(report, settings, outlines)
             self._renew_offers(diagnosis)
-            for outline in diagnosis.outlines.values():
+            for outline in outlines:
                 outline.write()
+            # An editor may restore an outline by itself. `write` has told of a cache that cannot be written.
+            with contextlib.suppress(OSError):
+                self._cache.note_uses(self.session.target, diagnosis.outlines)
         return DiagnosisView(diagnosis, self._documents.source)
 
     def _renew_offers(self, diagnosis: Diagnosis) -> None:
@@ -188,7 +193,7 @@ class Scripts:
     def get(self, path: str) -> Script:
         if path not in self._scripts:
             session = Session(Target(path), self._settings(path) or Settings(), self.workers, self._cache)
-            self._scripts[path] = Script(session, self._documents, self._cache.folder / "outlines")
+            self._scripts[path] = Script(session, self._documents, self._cache)
             self._rename()
         return self._scripts[path]
 

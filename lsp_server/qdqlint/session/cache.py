@@ -9,7 +9,7 @@ import os
 import stat
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -75,9 +75,7 @@ class Cache:
             self._write(entry, self._packed(record, entry.name))
             with contextlib.suppress(OSError):
                 entry.with_suffix(".plans").unlink()
-            for path in record.report.sources:
-                if not target.module and target.script not in (scripts := self.scripts_using(path)):
-                    self._write(self._index(path), _pack([*scripts, target.script]))
+            self.note_uses(target, record.report.sources)
             self._evict()
         except OSError as error:
             log.warning("The results could not be cached in %s: %s", self.folder, error.strerror)
@@ -91,6 +89,12 @@ class Cache:
         """Beside the record, which another process may have renewed by now."""
         with contextlib.suppress(OSError):  # They are then planned anew each time.
             self._write(self._entry(target, args).with_suffix(".plans"), _pack({key: plans}))
+
+    def note_uses(self, target: Target, paths: Iterable[str]) -> None:
+        """For `scripts_using`."""
+        for path in paths:
+            if not target.module and target.script not in (scripts := self.scripts_using(path)):
+                self._write(self._index(path), _pack([*scripts, target.script]))
 
     def scripts_using(self, path: str) -> list[str]:
         scripts = self._read(self._index(path))
