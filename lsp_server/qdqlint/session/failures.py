@@ -58,7 +58,9 @@ def is_rewritten(failed: Report) -> bool:
     where = failed.failure.location if failed.failure else None
     assert where
     then, now = source_of(where.path, failed.sources[where.path]), on_disk(where.path)
-    if not (now and (moved := anchors(then, now).move(where))):
+    if not now:  # The script may have generated it, and nobody has mended it.
+        return False
+    if not (moved := anchors(then, now).move(where)):
         return True
     if not now.tree:
         return now.line(moved.line) != then.line(where.line)
