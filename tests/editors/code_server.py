@@ -8,7 +8,7 @@ import signal
 import subprocess
 import time
 
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 from tests.editors.tools import PATIENCE_S, environment, extension, program
 from tests.editors.workbench import Workbench
@@ -44,10 +44,12 @@ def vscode(folder, home, settings, **page_options):
         page.set_default_timeout(PATIENCE_S * 1000)
         # Webviews are served by code-server too, so nothing needs another host.
         page.route(re.compile(r"^https://(?![^/]*vscode-resource)"), lambda route: route.abort())
+        expect.set_options(timeout=PATIENCE_S * 1000)
         try:
             page.goto(f"{address}?folder={folder}")
             yield Workbench(page)
         finally:
+            expect.set_options(timeout=None)
             page.screenshot(path=home / "last-seen.png")
             browser.close()
 

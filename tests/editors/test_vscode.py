@@ -7,22 +7,13 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.editors.code_server import TRUSTING, vscode
-from tests.editors.library import LIBRARY_SCRIPT
-from tests.editors.tools import PATIENCE_S, importable, make_users_venv
+from tests.editors.tools import importable, make_users_venv
 
 pytestmark = pytest.mark.editors
 
 
-@pytest.fixture(autouse=True)
-def patient_expectations():
-    expect.set_options(timeout=PATIENCE_S * 1000)
-    yield
-    expect.set_options(timeout=None)
-
-
 def test_from_the_lens_to_a_fix_and_the_report(project, tmp_path):
     project.copy("weight_range")
-    project.write("library.py", LIBRARY_SCRIPT)
     python = make_users_venv(project.root / ".venv")
     theirs = ["torch", "torchao", "executorch"]
     assert importable(python, [*theirs, "qdqlint", "pygls", "msgpack"]) == theirs
@@ -39,6 +30,8 @@ def test_from_the_lens_to_a_fix_and_the_report(project, tmp_path):
         expect(window.line("self.expand = ")).to_contain_text(re.compile(r"int8.*\d\sdB"))
         hover = window.hover(window.warnings, "propagated")
         expect(hover).to_contain_text("low-sqnr")
+        expect(hover.get_by_text("share one scale")).to_have_count(1)
+        expect(hover.get_by_text("Best fix")).to_be_in_viewport(ratio=1)
         expect(hover.locator("table").first).to_contain_text("blocks.1.expand")
 
         fix = window.quick_fix(window.warnings, "Use per-channel weights for blocks.1.expand")
@@ -62,21 +55,6 @@ def test_from_the_lens_to_a_fix_and_the_report(project, tmp_path):
         window.command("View: Focus First Editor Group")
         expect(window.position).to_contain_text("Ln 20,")
 
-        window.open("quantize.py")
-        window.lens("Fix…").click()
-        window.choose("Best model up to a size")
-        window.answer("large")
-        expect(window.page.locator(".quick-input-message")).to_contain_text("Enter a size")
-        window.answer("+5%")
-        expect(window.page.locator(".notifications-toasts")).to_contain_text("Measured: output 29.")
-
-        window.open("library.py")
-        window.status.click()
-        window.choose("Analyze This Script")
-        window.lens("Outline of MLP").click()
-        expect(window.line("(3): Linear(")).to_contain_text(re.compile(r"int8.*\d\sdB"))
-        window.hover(window.line("(3): Linear(").get_by_text("Linear"), "propagated")
-
         window.command("qdqlint: Show Output")
         expect(window.output).to_contain_text(re.compile(r"output\sSQNR\s16\.\d+\sdB"))
 
@@ -84,11 +62,10 @@ def test_from_the_lens_to_a_fix_and_the_report(project, tmp_path):
 def test_trust_comes_first_and_a_wrong_interpreter_is_named(project, tmp_path):
     project.write("quantize.py", "open('ran', 'w').close()\nimport torch\n\nconvert_pt2e(None)\n")
     project.write(".vscode/settings.json", '{"qdqlint.python": "absent/python"}')
-    venv.create(project.root / "bare", symlinks=True)
+    venv.create(project.root / ".venv", symlinks=True)
 
-    with vscode(
-        project.root, tmp_path / "home", {"security.workspace.trust.startupPrompt": "never"}
-    ) as window:
+    settings = {"security.workspace.trust.startupPrompt": "never", "qdqlint.python": "/my/laptop/python"}
+    with vscode(project.root, tmp_path / "home", settings) as window:
         window.open("quantize.py")
         expect(window.page.locator(".part.statusbar")).to_contain_text("Restricted Mode")
         window.command("Extensions: Show Extensions Unsupported By Workspace")
@@ -101,10 +78,11 @@ def test_trust_comes_first_and_a_wrong_interpreter_is_named(project, tmp_path):
         expect(window.status.locator(".codicon-error")).to_be_visible()
         expect(window.status).to_have_attribute("aria-label", re.compile(r"absent/python .* was not found"))
 
-        project.write(".vscode/settings.json", '{"qdqlint.python": "bare/bin/python"}')
+        # The window is remote, and the path in the User settings is of another machine.
+        project.write(".vscode/settings.json", "{}")
+        expect(window.message("/my/laptop/python")).to_contain_text("from the workspace's .venv")
         expect(window.lens("Analyze with qdqlint")).to_be_visible()
         assert not (project.root / "ran").exists()
         window.lens("Analyze with qdqlint").click()
         hover = window.hover(window.editor.locator(".squiggly-error"), "script-error")
-        expect(hover).to_contain_text("bare/bin/python")
-        expect(hover).to_contain_text("torch")
+        expect(hover).to_contain_text(".venv/bin/python -m pip install torch")

@@ -2,6 +2,7 @@
 
 import re
 import time
+from pathlib import PurePosixPath
 
 from playwright.sync_api import TimeoutError as PlaywrightTimeoutError
 
@@ -15,28 +16,61 @@ class Workbench:
         self.page = page
         self.editor = page.locator(".editor-group-container.active .editor-instance > .monaco-editor")
         self.warnings = self.editor.locator(".squiggly-warning")
+        self.errors = self.editor.locator(".squiggly-error")
         self.tab = page.locator(".editor-group-container.active .tab.active")
         self.status = page.locator('[id="qdqlint.qdqlint.status"]')
         self.position = page.locator('[id="status.editor.selection"]')
         self.output = page.locator(".part.panel .view-lines")
-        self.report = page.frame_locator("iframe.webview").frame_locator("#active-frame")
+        self.report = page.frame_locator("iframe.webview[src*='extensionId=qdqlint']").frame_locator(
+            "#active-frame"
+        )
+        self.report_tab = page.locator(".tab", has_text=re.compile("report", re.IGNORECASE))
+        self.choices = page.locator(".quick-input-list .monaco-list-row:visible")
         self._input = page.locator(".quick-input-widget input[type=text]")
         page.locator(".part.statusbar").wait_for()
 
     def open(self, name):
-        self._pick("Control+P", name, name)
-        self.tab.filter(has_text=name).wait_for()
+        """`name` may start with folders."""
+        self._pick("Control+P", name, PurePosixPath(name).name, *PurePosixPath(name).parts[:-1])
+        self.editor.and_(self.page.locator(f'[data-uri$="/{name}"]')).wait_for()
         self.editor.locator(".view-line").first.wait_for()
 
     def command(self, title):
         self._pick("F1", f">{title}", title)
 
     def choose(self, label):
-        self.page.locator(".quick-input-list .monaco-list-row", has_text=label).first.click()
+        self.choices.filter(has_text=label).first.click()
 
     def answer(self, text):
         self._input.fill(text)
         self._input.press("Enter")
+
+    def go_to_line(self, number):
+        self._pick("Control+P", f":{number}", f"line {number}")
+
+    def replace_line(self, number, text):
+        self.go_to_line(number)
+        self.page.keyboard.press("Shift+End")
+        self.page.keyboard.insert_text(text)
+
+    def save(self):
+        self.command("File: Save All")
+        self.page.locator(".tab.dirty").first.wait_for(state="detached")
+
+    def reload(self):
+        with self.page.expect_event("load"):
+            self.command("Developer: Reload Window")
+        self.page.locator(".part.statusbar").wait_for()
+
+    def message(self, text):
+        return self.page.locator(".notifications-toasts .notification-list-item", has_text=text).first
+
+    def step(self, title, button):
+        """Opens a step of the walkthrough, and clicks its button."""
+        step = self.page.locator(".getting-started-step", has_text=title).first
+        step.locator(".step-title").click()
+        step.get_by_role("button", name=button).click()
+        return step
 
     def trust_folder(self):
         self.command("Workspaces: Manage Workspace Trust")
@@ -84,12 +118,15 @@ class Workbench:
         target.hover(force=True, position={"x": 4, "y": 4})
         target.click(force=True)
 
-    def _pick(self, key, text, label):
-        row = self.page.locator(".quick-input-list .monaco-list-row", has_text=label).first
+    def _pick(self, key, text, *labels):
+        rows = self.choices
+        for label in labels:
+            rows = rows.filter(has_text=label)
+        row = rows.first
 
         def attempt():
             # A click takes the keys back from a webview.
-            self.page.locator(".part.statusbar").click(timeout=_ATTEMPT_MS)
+            self.page.locator(".part.titlebar").click(position={"x": 100, "y": 10}, timeout=_ATTEMPT_MS)
             self.page.keyboard.press(key)
             self._input.fill(text, timeout=_ATTEMPT_MS)
             row.wait_for(timeout=_ATTEMPT_MS)

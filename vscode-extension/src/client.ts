@@ -1,17 +1,30 @@
 import type * as vscode from "vscode";
 import {
+  ApplyWorkspaceEditRequest,
   DidChangeConfigurationNotification,
   LanguageClient,
   RevealOutputChannelOn,
+  WorkDoneProgressCancelNotification,
 } from "vscode-languageclient/node";
 import { SERVED } from "./documents";
-import { spacingTables } from "./hovers";
-import { revealingEdits } from "./quickFixes";
+import { applyEdit, showingEdits } from "./edits";
+import { FixProgress } from "./fixProgress";
+import { adaptingHovers, DIAGNOSTICS_IN_HOVER } from "./hovers";
+import type { ScriptStatus } from "./protocol";
 import { runServerCommand } from "./serverCommands";
 import { firstFolder, SECTION, serverSettings } from "./settings";
 
-export function createClient(python: string, launcher: string, output: vscode.OutputChannel): LanguageClient {
-  return new LanguageClient(
+export function createClient(
+  python: string,
+  launcher: string,
+  output: vscode.OutputChannel,
+  scripts: () => readonly ScriptStatus[],
+): LanguageClient {
+  const fixProgress = new FixProgress(
+    () => scripts().some(({ task }) => task === "fix"),
+    (token) => client.sendNotification(WorkDoneProgressCancelNotification.type, { token }),
+  );
+  const client: LanguageClient = new LanguageClient(
     SECTION,
     "qdqlint",
     // -I keeps the workspace and PYTHONPATH from shadowing a module that the server imports.
@@ -24,11 +37,18 @@ export function createClient(python: string, launcher: string, output: vscode.Ou
       initializationOptions: () => ({ settings: serverSettings() }),
       middleware: {
         executeCommand: runServerCommand,
-        provideCodeActions: revealingEdits,
-        provideHover: spacingTables,
+        handleWorkDoneProgress: fixProgress.handle,
+        provideCodeActions: showingEdits,
+        provideHover: adaptingHovers,
       },
     },
   );
+  client.registerFeature(DIAGNOSTICS_IN_HOVER);
+  client.onRequest(ApplyWorkspaceEditRequest.type, (params) => applyEdit(client, params));
+  client.onDidChangeState(() => {
+    fixProgress.end();
+  });
+  return client;
 }
 
 export function sendSettings(client: LanguageClient): Promise<void> {

@@ -1,6 +1,8 @@
 import * as vscode from "vscode";
 import { contributes } from "../package.json";
 import { activeFile } from "./documents";
+import { SHOW_EDIT, showEdit } from "./edits";
+import { pickQuickFix, QUICK_FIX } from "./outlineFixes";
 import { ANALYZE, CANCEL, FIX, OUTLINE } from "./protocol";
 import type { ReportPanel } from "./reportPanel";
 import type { Server } from "./server";
@@ -14,7 +16,7 @@ export function registerCommands(
   output: vscode.OutputChannel,
 ): vscode.Disposable[] {
   const withFile = (action: (file: string) => Thenable<unknown>) => async (given?: unknown) => {
-    const file = typeof given === "string" ? given : (activeFile()?.toString() ?? report.activeFile);
+    const file = typeof given === "string" ? given : (activeFile()?.toString() ?? report.activeScript);
     if (!file) {
       void vscode.window.showInformationMessage("Open the Python file that quantizes your model first.");
     } else if (await server.ensureRunning()) {
@@ -33,15 +35,20 @@ export function registerCommands(
     "qdqlint.showOutput": () => {
       output.show(true);
     },
+    [QUICK_FIX]: (line?: unknown) => pickQuickFix(server, line),
+    [SHOW_EDIT]: showEdit,
     [SHOW_MENU]: () => showMenu(server),
   };
   return Object.entries(commands).map(([id, run]) => vscode.commands.registerCommand(id, run));
 }
 
 async function showMenu(server: Server): Promise<void> {
-  const isRunning = server.scripts.some(({ running }) => running);
+  const applies: Record<string, boolean> = {
+    "qdqlint.cancelRun": server.scripts.some(({ running, task }) => running || task),
+    [QUICK_FIX]: vscode.window.activeTextEditor?.document.languageId === "qdqlint",
+  };
   const items = contributes.commands
-    .filter(({ command }) => isRunning || command !== "qdqlint.cancelRun")
+    .filter(({ command }) => applies[command] ?? true)
     .map(({ command, title, icon }) => ({ command, label: `${icon} ${title}` }));
   const choice = await vscode.window.showQuickPick(items, { title: "qdqlint", placeHolder: server.problem });
   if (choice) {

@@ -1,5 +1,5 @@
-import * as path from "node:path";
 import * as vscode from "vscode";
+import type { ScriptStatus } from "./protocol";
 
 /** Python files, and the outlines that the server generates. */
 const OF_SCRIPTS = [
@@ -15,19 +15,34 @@ export function activeFile(): vscode.Uri | undefined {
   return document && vscode.languages.match(OF_SCRIPTS, document) ? document.uri : undefined;
 }
 
-export function fileName(uri: string): string {
-  return path.basename(vscode.Uri.parse(uri).fsPath);
-}
-
 /** The server and VS Code escape the same path differently. */
 export function isSameFile(uri: string, file: vscode.Uri | undefined): boolean {
   return vscode.Uri.parse(uri).fsPath === file?.fsPath;
 }
 
-/** A script runs from disk, and any of them may be one that it imports or reads. */
-export async function saveServedFiles(): Promise<boolean> {
-  const dirty = vscode.workspace.textDocuments.filter(
+/** The script that `file` is, or else all that use it. */
+export function scriptsOf(file: vscode.Uri | undefined, scripts: readonly ScriptStatus[]): ScriptStatus[] {
+  const itself = scripts.filter(({ uri }) => isSameFile(uri, file));
+  return itself.length ? itself : scripts.filter(({ files }) => files.some((uri) => isSameFile(uri, file)));
+}
+
+export function unsavedFiles(): vscode.TextDocument[] {
+  return vscode.workspace.textDocuments.filter(
     (document) => document.isDirty && vscode.languages.match(SERVED, document),
   );
-  return (await Promise.all(dirty.map((document) => document.save()))).every(Boolean);
+}
+
+/** A script runs from disk, and any of them may be one that it imports or reads. */
+export async function saveServedFiles(): Promise<boolean> {
+  return (await Promise.all(unsavedFiles().map((document) => document.save()))).every(Boolean);
+}
+
+/** Where to show a file: where it is visible already, and never over the report. */
+export function columnFor(file: vscode.Uri): vscode.ViewColumn {
+  const visible = vscode.window.visibleTextEditors.find(({ document }) => document.uri.fsPath === file.fsPath);
+  const { activeTabGroup, all } = vscode.window.tabGroups;
+  const forText = [activeTabGroup, ...all].find(
+    ({ activeTab }) => !activeTab || activeTab.input instanceof vscode.TabInputText,
+  );
+  return visible?.viewColumn ?? forText?.viewColumn ?? vscode.ViewColumn.Beside;
 }

@@ -5,6 +5,7 @@ import { ReportPanel } from "./reportPanel";
 import { Server } from "./server";
 import { SECTION } from "./settings";
 import { registerStatusBar } from "./statusBar";
+import { registerWalkthrough } from "./walkthrough";
 
 let server: Server | undefined;
 
@@ -20,7 +21,8 @@ export async function activate(context: vscode.ExtensionContext): Promise<void> 
     output,
     report,
     ...registerCommands(server, report, output),
-    ...registerStatusBar(server),
+    ...registerStatusBar(server, report),
+    ...registerWalkthrough(context, server),
     vscode.workspace.onDidChangeWorkspaceFolders(followInterpreter),
     vscode.workspace.onDidChangeConfiguration((change) => {
       if (change.affectsConfiguration("qdqlint.python")) {

@@ -3,16 +3,29 @@ import { NotificationType } from "vscode-languageclient/node";
 
 // The language client registers these ids for as long as the server runs.
 export const ANALYZE = "qdqlint.analyze";
+export const APPLY_PLAN = "qdqlint.applyPlan";
 export const CANCEL = "qdqlint.cancel";
 export const FIX = "qdqlint.fix";
+export const LOCATE = "qdqlint.locate";
 export const OUTLINE = "qdqlint.outline";
 export const REPORT = "qdqlint.report";
 
 export interface ScriptStatus {
   uri: string;
+  /** With its folder, where another script has the same name. */
+  name: string;
+  /** The files that stand for the script: its sources, recipes and outlines. */
+  files: string[];
   running: boolean;
+  /** What is being carried out for it now. During a fix, the user waits for an edit. */
+  task: "run" | "fix" | "trial" | null;
+  /** Changes whenever its report would. */
+  revision: string;
   /** Why the results no longer hold. */
   stale: string | null;
+  failure: string | null;
+  /** Whether a run failed, and a change since then may have mended it. */
+  due: boolean;
   summary: string;
   warnings: number;
   errors: number;
@@ -28,6 +41,14 @@ export interface FixGoals {
 
 export interface Report {
   html: string;
+  script: string;
+  title: string;
+}
+
+export interface Place {
+  uri: string;
+  /** Counted from 1. */
+  line: number;
 }
 
 export const STATUS = new NotificationType<{ scripts: ScriptStatus[] }>("qdqlint/status");

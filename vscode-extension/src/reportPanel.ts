@@ -1,85 +1,112 @@
 import * as vscode from "vscode";
-import { type Report, REPORT } from "./protocol";
+import { isSameFile, scriptsOf } from "./documents";
+import { type Report, REPORT, type ScriptStatus } from "./protocol";
+import { answerPage, type PageMessage } from "./reportMessages";
 import type { Server } from "./server";
+import { explainingRefusal } from "./serverCommands";
 
-interface OpenMessage {
-  type: "open";
-  path: string;
-  line: number;
-}
+const OPTIONS = { enableScripts: true, localResourceRoots: [] };
 
-/** Shows the server's report page beside the code, and keeps it up with new results. */
-export class ReportPanel implements vscode.Disposable {
-  private shown: { panel: vscode.WebviewPanel; file: string } | undefined;
-  private readonly subscription: vscode.Disposable;
+/** Shows the server's report page beside the code. It follows new results, and the active file. */
+export class ReportPanel implements vscode.WebviewPanelSerializer, vscode.Disposable {
+  private readonly activeScriptChanged = new vscode.EventEmitter<void>();
+  readonly onDidChangeActiveScript = this.activeScriptChanged.event;
+
+  private shown: { panel: vscode.WebviewPanel; script: string } | undefined;
+  /** What the last page that was asked for depends on. An answer to an earlier request is dropped. */
+  private requested: string | undefined;
+  private readonly subscriptions: vscode.Disposable[];
 
   constructor(
     private readonly server: Server,
     private readonly output: vscode.OutputChannel,
   ) {
-    this.subscription = server.onDidChangeStatus(() => void this.followResults());
+    this.subscriptions = [
+      server.onDidChangeStatus(() => this.follow()),
+      vscode.window.onDidChangeActiveTextEditor(() => this.follow()),
+      vscode.window.registerWebviewPanelSerializer(REPORT, this),
+    ];
   }
 
-  /** The file whose report is shown, while the panel has the focus. */
-  get activeFile(): string | undefined {
-    return this.shown?.panel.active ? this.shown.file : undefined;
+  /** The script whose report is shown, while the panel has the focus. */
+  get activeScript(): string | undefined {
+    return this.shown?.panel.active ? this.shown.script : undefined;
   }
 
   async show(file: string): Promise<void> {
-    const { html } = await this.server.execute<Report>(REPORT, file);
-    const panel = this.shown?.panel ?? this.createPanel();
-    this.shown = { panel, file };
-    panel.webview.html = html;
+    const report = await this.server.execute<Report | null>(REPORT, file);
+    if (!report) {
+      return; // Several scripts use the file, and the user chose none.
+    }
+    const panel =
+      this.shown?.panel ??
+      this.listenTo(vscode.window.createWebviewPanel(REPORT, report.title, vscode.ViewColumn.Beside, OPTIONS));
+    this.requested = undefined;
+    this.display(panel, report);
     panel.reveal();
   }
 
-  dispose(): void {
-    this.subscription.dispose();
-    this.shown?.panel.dispose();
+  /** After a reload of the window. The page has stored its script beside its view. */
+  async deserializeWebviewPanel(panel: vscode.WebviewPanel, state: { script?: string } | undefined): Promise<void> {
+    const script = state?.script;
+    const canRestore = script && (await this.server.ensureRunning());
+    const report = canRestore && (await explainingRefusal(() => this.server.execute<Report>(REPORT, script)));
+    if (report && !this.shown) {
+      panel.webview.options = OPTIONS;
+      this.display(this.listenTo(panel), report);
+    } else {
+      panel.dispose();
+    }
   }
 
-  private createPanel(): vscode.WebviewPanel {
-    const panel = vscode.window.createWebviewPanel(REPORT, "qdqlint Report", vscode.ViewColumn.Beside, {
-      enableScripts: true,
-      localResourceRoots: [],
-    });
-    panel.webview.onDidReceiveMessage((message: OpenMessage | { type: undefined }) => {
-      if (message.type === "open") {
-        void openLine(message, panel);
-      }
+  /** The panel stays, for VS Code to restore. */
+  dispose(): void {
+    vscode.Disposable.from(...this.subscriptions).dispose();
+  }
+
+  private listenTo(panel: vscode.WebviewPanel): vscode.WebviewPanel {
+    panel.webview.onDidReceiveMessage(
+      (message: PageMessage) => this.shown && answerPage(message, this.shown.script, this.server),
+    );
+    panel.onDidChangeViewState(() => {
+      this.activeScriptChanged.fire();
+      void this.follow();
     });
     panel.onDidDispose(() => (this.shown = undefined));
     return panel;
   }
 
-  private async followResults(): Promise<void> {
-    const [shown, { scripts }] = [this.shown, this.server];
-    if (!shown || !scripts.length || scripts.some(({ running }) => running)) {
+  private display(panel: vscode.WebviewPanel, { html, script, title }: Report): void {
+    this.shown = { panel, script };
+    panel.title = title;
+    panel.webview.html = html;
+    this.activeScriptChanged.fire();
+  }
+
+  private async follow(): Promise<void> {
+    const wanted = this.shown?.panel.visible ? this.scriptToShow(this.shown.script) : undefined;
+    const request = JSON.stringify({ ...wanted, task: null });
+    if (!wanted || request === this.requested) {
       return;
     }
+    this.requested = request;
     try {
-      const { html } = await this.server.execute<Report>(REPORT, shown.file);
-      if (this.shown === shown) {
-        shown.panel.webview.html = html;
+      const report = await this.server.execute<Report>(REPORT, wanted.uri);
+      if (this.shown && this.requested === request) {
+        this.display(this.shown.panel, report);
       }
     } catch (error) {
       this.output.appendLine(`The report was not updated: ${String(error)}`);
     }
   }
-}
 
-async function openLine({ path, line }: OpenMessage, panel: vscode.WebviewPanel): Promise<void> {
-  const file = vscode.Uri.file(path);
-  const visible = vscode.window.visibleTextEditors.find(({ document }) => document.uri.fsPath === file.fsPath);
-  // Never over the report.
-  const otherGroup = vscode.window.tabGroups.all.find(({ viewColumn }) => viewColumn !== panel.viewColumn);
-  const viewColumn = visible?.viewColumn ?? otherGroup?.viewColumn ?? vscode.ViewColumn.Beside;
-  try {
-    const document = await vscode.workspace.openTextDocument(file);
-    const { range, firstNonWhitespaceCharacterIndex } = document.lineAt(Math.min(line, document.lineCount) - 1);
-    const selection = range.with(range.start.translate(0, firstNonWhitespaceCharacterIndex));
-    await vscode.window.showTextDocument(document, { viewColumn, selection, preserveFocus: true });
-  } catch (error) {
-    void vscode.window.showErrorMessage(`qdqlint could not open ${path}: ${String(error)}`);
+  /** Undefined while the page is best left as it is: a run's early results would reload it several times. */
+  private scriptToShow(shownScript: string): ScriptStatus | undefined {
+    const { scripts } = this.server;
+    const shown = scripts.find(({ uri }) => isSameFile(uri, vscode.Uri.parse(shownScript)));
+    const edited = this.activeScript ? undefined : vscode.window.activeTextEditor?.document.uri;
+    const ofEdited = scriptsOf(edited, scripts).filter(({ summary, errors }) => summary || errors);
+    const other = shown && ofEdited.includes(shown) ? undefined : ofEdited[0];
+    return other ?? (shown?.running ? undefined : shown);
   }
 }

@@ -1,9 +1,18 @@
 import * as vscode from "vscode";
-import { ExecuteCommandRequest, type LanguageClient, State } from "vscode-languageclient/node";
+import {
+  CodeActionRequest,
+  ExecuteCommandRequest,
+  type LanguageClient,
+  ShowMessageNotification,
+  State,
+} from "vscode-languageclient/node";
 import { createClient, sendSettings } from "./client";
-import { findInterpreter, interpreterProblem } from "./interpreter";
+import { findInterpreter, type Interpreter, interpreterProblem } from "./interpreter";
+import { showServerMessage } from "./messages";
 import { type ScriptStatus, STATUS } from "./protocol";
 import type { Environments } from "./pythonExtension";
+import { pythonOfAnotherMachine } from "./settings";
+import { withoutLinks } from "./text";
 
 /** Keeps one server running, in the interpreter that the user has chosen. */
 export class Server {
@@ -16,6 +25,7 @@ export class Server {
 
   private client: LanguageClient | undefined;
   private python: string | undefined;
+  private unusedPython: string | undefined;
   private transitions = Promise.resolve();
 
   constructor(
@@ -35,6 +45,10 @@ export class Server {
       throw new Error("The qdqlint server is not running.");
     }
     return (await this.client.sendRequest(ExecuteCommandRequest.type, { command, arguments: args })) as Result;
+  }
+
+  codeActionProvider(document: vscode.TextDocument): vscode.CodeActionProvider | undefined {
+    return this.client?.getFeature(CodeActionRequest.method).getProvider(document);
   }
 
   async applySettings(): Promise<void> {
@@ -64,6 +78,7 @@ export class Server {
 
   private async startIfNeeded(): Promise<void> {
     const interpreter = await findInterpreter(this.environments);
+    this.warnOfUnusedPython(interpreter);
     if (interpreter.command === this.python && this.client?.isRunning()) {
       return;
     }
@@ -75,7 +90,10 @@ export class Server {
     }
     this.output.appendLine(`Starting the server in ${interpreter.command} (from ${interpreter.origin}).`);
     this.python = interpreter.command;
-    this.client = createClient(interpreter.command, this.launcher, this.output);
+    this.client = createClient(interpreter.command, this.launcher, this.output, () => this.scripts);
+    this.client.onNotification(ShowMessageNotification.type, (message) => {
+      void showServerMessage(message, this.scripts, this.output);
+    });
     this.client.onNotification(STATUS, ({ scripts }) => {
       this.setStatus(scripts);
     });
@@ -84,6 +102,17 @@ export class Server {
       this.setStatus([], hasCrashed ? "The qdqlint server has stopped. Its output says why." : undefined);
     });
     await this.client.start();
+  }
+
+  private warnOfUnusedPython({ command, origin }: Interpreter): void {
+    const unused = pythonOfAnotherMachine();
+    if (unused && unused !== this.unusedPython) {
+      const warning =
+        `qdqlint.python is ${unused} in your User or Remote settings, but this remote machine has no such file. ` +
+        `qdqlint uses ${command} (from ${origin}). Choose another in the Remote or Workspace settings.`;
+      void this.offerSettings(warning, vscode.window.showWarningMessage);
+    }
+    this.unusedPython = unused;
   }
 
   private setStatus(scripts: readonly ScriptStatus[], problem?: string): void {
@@ -105,8 +134,12 @@ export class Server {
 
   private async report(problem: string): Promise<void> {
     this.setStatus([], problem);
-    this.output.appendLine(problem);
-    const choice = await vscode.window.showErrorMessage(problem, "Open Settings", "Show Output");
+    await this.offerSettings(problem, vscode.window.showErrorMessage);
+  }
+
+  private async offerSettings(message: string, show: typeof vscode.window.showErrorMessage): Promise<void> {
+    this.output.appendLine(message);
+    const choice = await show(withoutLinks(message), "Open Settings", "Show Output");
     if (choice === "Open Settings") {
       await vscode.commands.executeCommand("workbench.action.openSettings", "qdqlint.python");
     } else if (choice === "Show Output") {

@@ -2,7 +2,8 @@ import * as vscode from "vscode";
 import { ErrorCodes, type ExecuteCommandSignature, ResponseError } from "vscode-languageclient/node";
 import { saveServedFiles } from "./documents";
 import { askGoals } from "./fixGoals";
-import { ANALYZE, FIX, REPORT } from "./protocol";
+import { ANALYZE, APPLY_PLAN, FIX, REPORT } from "./protocol";
+import { withoutLinks } from "./text";
 
 export const SHOW_REPORT = "qdqlint.showReport";
 
@@ -16,21 +17,22 @@ export async function runServerCommand(
     return vscode.commands.executeCommand(SHOW_REPORT, ...args);
   }
   const goals = command === FIX && args.length === 1 ? await goalArguments() : [];
-  if (!goals || ([ANALYZE, FIX].includes(command) && !(await saveServedFiles()))) {
+  if (!goals || ([ANALYZE, APPLY_PLAN, FIX].includes(command) && !(await saveServedFiles()))) {
     return undefined;
   }
-  return explainingRefusal(() => send(command, [...args, ...goals]));
+  return explainingRefusal((): unknown => send(command, [...args, ...goals]));
 }
 
 /** A refusal, such as "no results yet", is advice. VS Code would show it as a command that crashed. */
-export async function explainingRefusal(request: () => unknown): Promise<unknown> {
+export async function explainingRefusal<Result>(request: () => Result): Promise<Awaited<Result> | undefined> {
   try {
     return await request();
   } catch (error) {
     if (!(error instanceof ResponseError && error.code === ErrorCodes.InvalidParams)) {
       throw error;
     }
-    void vscode.window.showWarningMessage(`qdqlint: ${error.message}`);
+    // Without a button, VS Code shows only the first line of a message.
+    void vscode.window.showWarningMessage(`qdqlint: ${withoutLinks(error.message)}`, "Close");
     return undefined;
   }
 }

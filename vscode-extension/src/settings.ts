@@ -1,3 +1,4 @@
+import { existsSync } from "node:fs";
 import { homedir } from "node:os";
 import * as path from "node:path";
 import * as vscode from "vscode";
@@ -20,15 +21,28 @@ export function serverSettings(): Record<string, unknown> {
   return Object.fromEntries(entries.filter(([, value]) => value !== undefined));
 }
 
-/** An absolute path, or a bare name to look up on PATH. With a launcher, the setting is not for this machine. */
 export function configuredPython(): string | undefined {
+  return pythonOfAnotherMachine() ? undefined : resolvedPython();
+}
+
+/** User settings follow the user to every remote machine, and a path in them may not exist there. */
+export function pythonOfAnotherMachine(): string | undefined {
+  const levels = vscode.workspace.getConfiguration(SECTION, firstFolder()).inspect<string>("python");
+  const isWorkspaces = (levels?.workspaceFolderValue ?? levels?.workspaceValue) !== undefined;
+  const python = resolvedPython();
+  const isAbsent = python !== undefined && path.isAbsolute(python) && !existsSync(python);
+  return vscode.env.remoteName && !isWorkspaces && isAbsent ? levels?.globalValue : undefined;
+}
+
+/** An absolute path, or a bare name to look up on PATH. With a launcher, the setting is not for this machine. */
+function resolvedPython(): string | undefined {
   const value = userValue("python");
   if (typeof value !== "string" || hasLauncher()) {
     return undefined;
   }
   const folder = firstFolder()?.fsPath ?? homedir();
   const python = value.replace("${workspaceFolder}", () => folder).replace(/^~(?=[/\\])/, () => homedir());
-  return path.basename(python) === python ? python : path.resolve(folder, python);
+  return /[/\\]/.test(python) ? path.resolve(folder, python) : python;
 }
 
 function hasLauncher(): boolean {
