@@ -249,26 +249,23 @@ def test_the_report_keeps_its_view_and_its_lines_through_edits_a_reload_and_a_fa
     expect_at(window, "model.py", 12)
 
     report.locator("#filter").fill("h")
-    report.locator("#layers th button").first.click()
-    report.locator("html").evaluate("page => page.scrollTo(0, 300)")
+    report.locator("#layers th button", has_text="Layer").click()
+    report.locator("#impact-section").evaluate("section => section.scrollIntoView()")
 
-    def view():
+    def expect_the_same_view():
         expect(report.locator("#filter")).to_have_value("h")
-        expect(rows).to_have_count(2)
-        order = report.locator("#layers th").first.get_attribute("aria-sort")
-        return order, rows.first.get_attribute("data-layer"), report.locator("html").evaluate("() => scrollY")
+        expect(rows).to_have_text([re.compile("^head"), re.compile("^hidden")])
+        assert abs(report.locator("#impact-section").evaluate("it => it.getBoundingClientRect().top")) < 2
 
-    before = view()
+    expect_the_same_view()
     window.command("View: Focus First Editor Group")
-    window.replace_line(22, "    net.hidden.weight.data[5, 0] = 9")
+    window.replace_line(22, "    net.hidden.weight.data[5, 0] = 12")
     window.save()
     expect(report.locator("#change")).to_be_visible()
-    assert view()[:2] == before[:2] == ("ascending", "head")
-    before = view()
-    assert before[2] > 0
+    expect_the_same_view()
     window.reload()
     expect(window.report_tab).to_contain_text("quantize.py")
-    assert view() == before
+    expect_the_same_view()
 
     # This run also shows that the interpreter of the User settings has survived the reload.
     window.command("View: Focus First Editor Group")

@@ -24,7 +24,7 @@ class Workbench:
         self.report = page.frame_locator("iframe.webview[src*='extensionId=qdqlint']").frame_locator(
             "#active-frame"
         )
-        self.report_tab = page.locator(".tab", has_text=re.compile("report", re.IGNORECASE))
+        self.report_tab = page.locator(".tab", has_text="Report: ")
         self.choices = page.locator(".quick-input-list .monaco-list-row:visible")
         self._input = page.locator(".quick-input-widget input[type=text]")
         page.locator(".part.statusbar").wait_for()

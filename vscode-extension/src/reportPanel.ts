@@ -78,7 +78,7 @@ export class ReportPanel implements vscode.WebviewPanelSerializer, vscode.Dispos
 
   private display(panel: vscode.WebviewPanel, { html, script, title }: Report): void {
     this.shown = { panel, script };
-    panel.title = title;
+    panel.title = `Report: ${title}`;
     panel.webview.html = html;
     this.activeScriptChanged.fire();
   }
