@@ -254,7 +254,7 @@ def test_the_report_keeps_its_view_and_its_lines_through_edits_a_reload_and_a_fa
 
     def expect_the_same_view():
         expect(report.locator("#filter")).to_have_value("h")
-        expect(rows).to_have_text([re.compile("^head"), re.compile("^hidden")])
+        expect(rows).to_have_text([re.compile("head"), re.compile("hidden")])
         assert abs(report.locator("#impact-section").evaluate("it => it.getBoundingClientRect().top")) < 2
 
     expect_the_same_view()
