@@ -8,7 +8,7 @@ import pytest
 from qdqlint.fixes.name_lists import items_for, names_in
 from qdqlint.fixes.patterns import patterns_of
 from qdqlint.fixes.titles import config_title, phrases
-from qdqlint.report import Conversion
+from qdqlint.report import Candidate, Conversion, Layer, QParams
 from qdqlint.rules.fix_types import SetConfig
 from qdqlint.source.edits import edit_between
 from qdqlint.source.text import Source
@@ -46,8 +46,23 @@ def test_a_plan_is_named_by_its_formats_and_patterns():
     ]
     assert (
         config_title(fix, conversion)
-        == "Use int6 weights in groups of 64 for all layers, with other configs for 38 of them"
+        == "Use int6 weights in groups of 64 for all layers, with other configs for 38 of them (8 in float)"
     )
+
+
+def test_a_shortened_title_tells_of_layers_that_lose_bits():
+    bits = {"int4-g32": 4, "int6-g32": 6, "int8-g32": 8}
+    formats = tuple(
+        Candidate(key, key, 20.0, weight=QParams("int8", quant_min=1, quant_max=2**n))
+        for key, n in bits.items()
+    )
+    layers = tuple(
+        Layer(name, "linear", True, weight_qparams=QParams("int8"), candidates=formats) for name in NAMES
+    )
+    keys = ["int8-g32"] * 15 + ["int6-g32"] * 4 + ["int4-g32"] * 2
+    fix = SetConfig(0, {name: (key,) for name, key in zip(NAMES, keys, strict=False)})
+    title = config_title(fix, Conversion("torchao", None, layers=layers, modules=tuple(NAMES)))
+    assert title.endswith("for 15 layers, and other configs for 6 more (6 with fewer bits, down to 4)")
 
 
 A, B = "a" * 50, "b" * 50

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from qdqlint.fixes.dialects.registry import dialect_of
@@ -54,13 +54,29 @@ def config_title(fix: SetConfig, conversion: Conversion) -> str:
     if len(whole) <= _LONGEST_TITLE or not fix.layers or (len(fix.layers) == 1 and not fix.everywhere):
         return capitalized(whole)
     if default := _default_phrases(fix, conversion):
-        return capitalized(f"{', and '.join(default)}, with other configs for {len(fix.layers)} of them")
+        exceptions = f"with other configs for {len(fix.layers)} of them{_costs(fix.layers, conversion)}"
+        return capitalized(f"{', and '.join(default)}, {exceptions}")
     groups = sorted(_layers_by_key(fix, conversion).items(), key=lambda each: -len(each[1]))
     parts = [_phrase(key, counted(len(names), "layer"), conversion) for key, names in groups]
     if len(whole := ", and ".join(parts)) <= _LONGEST_TITLE:
         return capitalized(whole)
     others = len(fix.layers) - len(groups[0][1])
-    return capitalized(parts[0] + f", and other configs for {others} more" * bool(others))
+    more = f", and other configs for {others} more" * bool(others)
+    return capitalized(parts[0] + more + _costs(fix.layers, conversion))
+
+
+def _costs(exceptions: Mapping[str, Keys], conversion: Conversion) -> str:
+    """What a shortened title must not hide: the weights that lose bits, and the layers that go to float."""
+    layers, fewer_bits = conversion.layers_by_name(), {}
+    for name, keys in exceptions.items():
+        if (layer := layers.get(name)) and layer.weight_qparams:
+            weights = [found.weight for key in keys if (found := layer.candidate(key)) and found.weight]
+            if weights and weights[-1].bits < layer.weight_qparams.bits:
+                fewer_bits[name] = weights[-1].bits
+    costs = [f"{len(fewer_bits)} with fewer bits, down to {min(fewer_bits.values())}"] if fewer_bits else []
+    if floats := sum(keys[-1:] == (FLOAT,) for keys in exceptions.values()):
+        costs.append(f"{floats} in float")
+    return f" ({'; '.join(costs)})" if costs else ""
 
 
 def phrases(fix: SetConfig, conversion: Conversion, most_names: int = 3) -> list[str]:
