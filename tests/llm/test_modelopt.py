@@ -195,11 +195,16 @@ def test_a_loop_that_feeds_nothing_is_bad_calibration_only_where_one_is_needed(p
         run(mtq.quantize(conv_net(), mtq.INT8_DEFAULT_CFG, lambda model: None))  # bad
         run(mtq.quantize(llama(), mtq.INT4_AWQ_CFG))  # bad
         run(mtq.quantize(conv_net(), mtq.INT8_WEIGHT_ONLY_CFG))
+        fixed_range = {"num_bits": (4, 3), "use_constant_amax": True}
+        cast = [{"quantizer_name": "*[kv]_bmm_quantizer", "cfg": fixed_range}]
+        with_cache = mtq.update_quant_cfg_with_kv_cache_quant
+        run(mtq.quantize(llama(), with_cache(mtq.FP8_DEFAULT_CFG, cast)))  # bad
+        run(mtq.quantize(llama(), with_cache(mtq.INT8_WEIGHT_ONLY_CFG, cast)))
         mtq.quantize(conv_net(), mtq.INT8_DEFAULT_CFG, run)
         """,
     )
     found = having(session, "bad-calibration")
-    assert [line_of(project, each).endswith("# bad") for each in found] == [True, True]
+    assert [line_of(project, each).endswith("# bad") for each in found] == [True] * 3
     assert "`forward_loop`" in found[0].findings[0].cause.text
     never_called = report_of(session).conversions[-1]
     assert never_called.inputs.calibrated == 1
@@ -235,3 +240,104 @@ def test_a_restored_model_has_only_a_note_until_it_is_compared(project):
     assert compared.output.sqnr_db == pytest.approx(saved.output.sqnr_db, abs=0.1)
     local = [{x.fqn: x.local_sqnr_db for x in each.layers if x.quantized} for each in (compared, saved)]
     assert local[0] == pytest.approx(local[1], abs=0.1)
+
+
+def test_a_script_that_only_generates_or_never_calls_the_model(project):
+    session = analyzed(
+        project,
+        """
+        from models import TOKENS
+
+        def generate(model):
+            return model.generate(TOKENS[0], max_new_tokens=4, do_sample=False)
+
+        model = mtq.quantize(llama(), mtq.INT8_WEIGHT_ONLY_CFG)
+        sequences = generate(torch.compile(model))
+        mtq.quantize(llama(), mtq.INT8_DEFAULT_CFG, generate)
+        mtq.quantize(llama(), mtq.INT8_WEIGHT_ONLY_CFG)
+        with torch.no_grad():
+            want, got = (each.forward(sequences).logits.double() for each in (llama(), model))
+        print(f"output SQNR {20 * torch.log10(want.norm() / (want - got).norm()):.2f} dB")
+        """,
+    )
+    assert not having(session, "bad-calibration")
+    generating, calibrated, unused = report_of(session).conversions
+    assert generating.output.sqnr_db == pytest.approx(project.printed_sqnr(), abs=0.1)
+    assert calibrated.inputs.calibrated == 1
+    assert calibrated.output.sqnr_db < generating.output.sqnr_db
+    assert unused.output.sqnr_db is None
+    assert any("Set `inputs" in note for note in unused.notes)
+    assert all(40 < x.weight_sqnr_db < 46 for x in unused.layers if x.quantized)
+
+
+def test_training_afterwards_leaves_the_figures_as_they_were(project):
+    session = analyzed(
+        project,
+        """
+        from models import TOKENS
+
+        measure(llama(), lambda x: mtq.quantize(x, mtq.INT4_BLOCKWISE_WEIGHT_ONLY_CFG, run))
+        model = mtq.quantize(llama(), mtq.INT4_BLOCKWISE_WEIGHT_ONLY_CFG, run).train()
+        optimizer = torch.optim.Adam(model.parameters(), 0.1)
+        for ids in TOKENS * 2:
+            model(ids).logits.square().mean().backward()
+            optimizer.step()
+        run(model.eval())
+        """,
+    )
+    untrained, trained = report_of(session).conversions
+    assert trained.output.sqnr_db == pytest.approx(project.printed_sqnr(), abs=0.1)
+    assert any("trains the converted model" in note for note in trained.notes)
+    estimates = [
+        [x.candidate("int4-g64").local_sqnr_db for x in each.layers if x.quantized]
+        for each in (trained, untrained)
+    ]
+    assert estimates[0] == pytest.approx(estimates[1], abs=0.01)
+
+
+RECIPE = """\
+metadata:
+  recipe_type: ptq
+imports:
+  stock: configs/ptq/units/default_disabled_quantizers
+quantize:
+  algorithm: max
+  quant_cfg:
+    - {quantizer_name: '*', enable: false}
+    - quantizer_name: '*weight_quantizer'
+      cfg: {num_bits: 4, axis: 0}
+    - $import: stock
+    # The rule for '*donw_proj*' keeps it in float.
+    - quantizer_name: '*donw_proj*'
+      enable: false
+"""
+
+
+def test_a_recipe_in_yaml_is_mended_there_and_extended_in_the_script(project):
+    project.write("recipe.yaml", RECIPE)
+    session = analyzed(
+        project,
+        """
+        from modelopt.recipe import load_recipe
+
+        def quantize(model):
+            mtq.quantize(model, load_recipe("recipe.yaml").quantize)
+
+        measure(llama(), quantize)
+        """,
+    )
+    (dead,), before = having(session, "unused-override"), project.printed_sqnr()
+    assert (dead.path, dead.line) == (str(project.root / "recipe.yaml"), 13)
+    offers, (conversion,) = offers_of(session), report_of(session).conversions
+    (rename,) = offers.for_finding(dead.findings[0])
+    assert rename.edits[0].after == RECIPE.replace(": '*donw", ": '*down")
+    worst = max(conversion.layers, key=lambda each: each.impact or 0)
+    (edit,) = next(x for x in offers.for_layer(0, worst) if x.fix.everywhere == ("int8",)).edits
+
+    project.write("recipe.yaml", rename.edits[0].after)
+    session = project.analyze()
+    assert not having(session, "unused-override")
+    assert not report_of(session).conversions[0].layers_by_name()[f"{BLOCK}.mlp.down_proj"].quantized
+    project.write("quantize.py", edit.after)
+    project.analyze()
+    assert project.printed_sqnr() > before + 20
