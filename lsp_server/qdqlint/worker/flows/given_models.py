@@ -64,7 +64,8 @@ def conversion_of(
     notes += (_REFERENCE,) * any(map(kernels.is_reference, quantized_model.modules()))
     modules = tuple(name for name, _ in float_model.named_modules() if name)
     captured = models.captured(flow, quantized_model, origins, modules=modules, notes=notes)
-    return replace(captured, given=batches, as_saved=library and partial(library.as_saved, quantized_model))
+    as_saved = partial(library.as_saved, quantized_model) if library else None
+    return replace(captured, given=batches, as_saved=as_saved)
 
 
 def _library_of(model: nn.Module) -> InPlaceLibrary | None:

@@ -19,6 +19,7 @@ from modelopt.torch.quantization.nn import QuantModuleRegistry
 from torch import nn
 
 from qdqlint.report import Layer, Location, Override
+from qdqlint.worker.flows.in_place.layers import matrices
 from qdqlint.worker.flows.in_place.overrides import ModuleOverride, Respelling
 from qdqlint.worker.flows.in_place.patterns import Patterns
 from qdqlint.worker.flows.modelopt.quantizers import INPUT, ROLES, WEIGHT, quantizers_of
@@ -49,11 +50,14 @@ def entries_of(quant_cfg: Any, model: nn.Module, call: Location | None) -> list[
         given = conversion.normalize_quant_cfg_list(quant_cfg)
     modules, strings, uses, entries = dict(model.named_modules()), StringLocations(call), Counter[str](), []
     owners = {_joined(name, key): name for name, each in modules.items() for key, _ in quantizers_of(each)}
+    unknown = [name for name, each in modules.items() if matrices(each) and not any(quantizers_of(each))]
     globs = {enables: Patterns(_Globs(enables), model) for enables in (False, True)}
     for each in reversed(given):
         pattern, parent = each.quantizer_name, each.parent_class and QuantModuleRegistry[each.parent_class]
         matches = partial(conversion._match_quantizer, pattern, parent_class=parent, full_model=model)
         matched = {name: owner for name, owner in owners.items() if matches(name, modules.get(name))}
+        if not each.enable and pattern not in _DEFAULTS:  # It also means a router that has no quantizer.
+            matched |= {_joined(x, WEIGHT): x for x in unknown if fnmatch(_joined(x, WEIGHT), pattern)}
         # A stock pattern is in the config whether or not the user has written it somewhere.
         is_stock = pattern in _stock_patterns()
         places = strings.up_to_the_call(pattern) or (strings.in_yaml if is_stock else strings.anywhere)(
