@@ -16,7 +16,7 @@ pages = [" ".join(text.split()) for _, text in sorted(topics.items()) if len(tex
 
 
 def encode(texts):
-    return tokenizer(texts, return_tensors="pt", truncation=True, max_length=128).input_ids.split(2)
+    return tokenizer(texts, return_tensors="pt", truncation=True, max_length=64).input_ids.split(2)
 
 
 def calibrate(model):
