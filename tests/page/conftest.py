@@ -3,14 +3,8 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
-_EDITOR = """
-window.posted = [];
-window.acquireVsCodeApi = () => ({
-    postMessage: (message) => posted.push(message),
-    getState: () => JSON.parse(sessionStorage.state ?? "null"),
-    setState: (state) => (sessionStorage.state = JSON.stringify(state)),
-});
-"""
+from qdqlint.cli.main import main
+from tests.page.browser import EDITOR
 
 
 # Playwright runs an event loop while it is open, so it must be closed before any asyncio test starts.
@@ -24,7 +18,9 @@ def browser():
 
 @pytest.fixture(scope="module")
 def context(browser):
-    return browser.new_context(viewport={"width": 1400, "height": 1300})
+    return browser.new_context(
+        viewport={"width": 1400, "height": 1300}, permissions=["clipboard-read", "clipboard-write"]
+    )
 
 
 @pytest.fixture
@@ -37,7 +33,7 @@ def show(context, tmp_path):
 
     def opened(html, in_editor=False):
         if in_editor:
-            page.add_init_script(_EDITOR)
+            page.add_init_script(EDITOR)
         file.write_text(html, encoding="utf-8")
         page.goto(file.as_uri())
         return page
@@ -45,3 +41,16 @@ def show(context, tmp_path):
     yield opened
     page.close()
     assert faults == []
+
+
+@pytest.fixture
+def report(project, monkeypatch):
+    """Runs `qdqlint report` in the project, and returns the page."""
+    monkeypatch.setenv("QDQLINT_CACHE_DIR", str(project.cache.folder))
+    monkeypatch.chdir(project.root)
+
+    def written(*flags):
+        assert main(["report", "quantize.py", "-o", "../out.html", *flags]) == 0
+        return (project.root.parent / "out.html").read_text(encoding="utf-8")
+
+    return written

@@ -1,5 +1,7 @@
 """Made-up reports, and their pages."""
 
+import json
+import re
 import struct
 
 from qdqlint.page.render import render
@@ -66,12 +68,36 @@ LAYERS = (
 )
 
 
-def html(*runs, failure=None, stale=None, text=TEXT, searches=(), lowerings=()):
+def transformer(blocks=12):
+    """Its error grows with the block's number, and most of it is in `mlp.down_proj`."""
+    weights = {"self_attn.q_proj": 1, "self_attn.o_proj": 1, "mlp.down_proj": 8}
+    total = sum(weights.values()) * sum(range(1, blocks + 1))
+    return [
+        layer(
+            f"model.layers.{block}.{name}", 45.0 - block - weight, weight * (block + 1) / total, op="linear"
+        )
+        for block in range(blocks)
+        for name, weight in weights.items()
+    ]
+
+
+def view_of(report, text=TEXT, outlines=()):
+    return DiagnosisView(Diagnosis(report, Settings(), outlines), lambda path: parsed(text))
+
+
+def subject(*runs, failure=None, stale=None, text=TEXT, searches=(), lowerings=(), **fields):
     report = Report(SCRIPT, runs, failure, {SCRIPT: TEXT}, lowerings)
     conditions = Conditions("python", "", "/project", "", MeasureSettings())
     record = Record(report, RunMetadata(), conditions, 1000.0, searches=searches)
-    view = DiagnosisView(Diagnosis(report, Settings()), lambda path: parsed(text))
-    return render(Subject(view, record, stale, view))
+    return Subject(view := view_of(report, text), record, stale, view, **fields)
+
+
+def html(*runs, **fields):
+    return render(subject(*runs, **fields))
+
+
+def data_of(page):
+    return json.loads(re.search(r'type="application/json">(.*)</script>', page)[1])
 
 
 def unpacked(data):

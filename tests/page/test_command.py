@@ -1,26 +1,52 @@
 """`qdqlint report`."""
 
 import base64
-import json
-import re
+import subprocess
+import sys
 
 import pytest
 
 from qdqlint.cli.main import main
-from tests.page.reports import unpacked
+from tests.page.reports import data_of, unpacked
+
+
+def best_of(page):
+    (best,) = (plan for plan in data_of(page)["runs"][0]["plans"] if plan["isBest"])
+    return best
 
 
 @pytest.mark.recorded
-def test_a_search_is_drawn_and_nothing_is_edited(project, monkeypatch):
+def test_the_best_fix_is_measured_on_request_and_its_patch_gives_it(project, report):
+    script = project.copy("weight_range").root / "quantize.py"
+    original = script.read_text()
+    assert not best_of(report())["isMeasured"]
+    best = best_of(report("--verify-fixes"))
+    assert (best["isMeasured"], best["effect"].startswith("output 16.1 → ")) == (True, True)
+    assert script.read_text() == original
+
+    subprocess.run(["sh"], input=best["patchCommand"], text=True, check=True)
+    assert script.read_text() == original.replace("_config())", "_config(is_per_channel=True))")
+    assert best["fixCommand"] == "qdqlint fix quantize.py"
+
+
+@pytest.mark.recorded
+def test_a_failure_is_written_above_the_cached_results(project, report):
+    project.copy("weight_range")
+    report()
+    project.write("quantize.py", "raise KeyError('x')\n")
+    assert subprocess.run([sys.executable, "-m", "qdqlint", "report", "quantize.py"]).returncode == 2
+    data = data_of((project.root / "report.html").read_text(encoding="utf-8"))
+    assert (data["failure"]["message"], data["failure"]["isOfOtherRun"]) == ("KeyError: 'x'", True)
+    assert (data["stale"], data["runs"][0]["headline"][0]) == ("quantize.py changed", "output 16.1 dB")
+
+
+@pytest.mark.recorded
+def test_a_search_is_drawn_and_nothing_is_edited(project, report):
     project.copy("weight_range")
     before = {path: path.read_bytes() for path in project.root.glob("*.py")}
-    monkeypatch.setenv("QDQLINT_CACHE_DIR", str(project.cache.folder))
-    monkeypatch.chdir(project.root)
 
     def written(*flags):
-        assert main(["report", "quantize.py", "-o", "out.html", *flags]) == 0
-        page = (project.root / "out.html").read_text(encoding="utf-8")
-        return json.loads(re.search(r'type="application/json">(.*)</script>', page)[1])["runs"][0]
+        return data_of(report(*flags))["runs"][0]
 
     run = written("--target-sqnr", "25")
     start, *tried = run["search"]["points"]

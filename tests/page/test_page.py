@@ -5,38 +5,20 @@ from dataclasses import replace
 
 import pytest
 
-from qdqlint.report import Candidate, Error, Failure, Location, Lowering, Output
+from qdqlint.page.render import render
+from qdqlint.report import Candidate, Error, Failure, Location, Lowering, Module, Output, Report
+from qdqlint.report.history import Change, History, Step
 from qdqlint.report.lowering import Stage
+from qdqlint.session.diagnostics.outline import outlines_of
 from qdqlint.session.search_record import SearchRecord, SearchStep
-from tests.page.reports import LAYERS, SCRIPT, TEXT, WEIGHT, html, layer, run
+from tests.page.browser import chosen, names, of_chart, plotted, position_in, settle
+from tests.page.reports import LAYERS, SCRIPT, TEXT, WEIGHT, html, layer, run, subject, transformer, view_of
 
 pytestmark = pytest.mark.editors
 
 
-def names(page):
-    return page.locator("[data-layer]").evaluate_all("rows => rows.map(row => row.dataset.layer)")
-
-
-def chosen(page):
-    return page.text_content("#layer h2")
-
-
-def of_chart(page, box, expression):
-    return page.locator(f"{box} canvas").evaluate(
-        f"canvas => (chart => {expression})(Chart.getChart(canvas))"
-    )
-
-
-def plotted(page, box):
-    points = "set.data.map(point => Array.isArray(point) ? point : [point.x, point.y])"
-    return of_chart(page, box, f"Object.fromEntries(chart.data.datasets.map(set => [set.label, {points}]))")
-
-
 def position_in_profile(page, index, decibels):
-    pixels = f"[chart.scales.x.getPixelForValue({index}), chart.scales.y.getPixelForValue({decibels})]"
-    x, y = of_chart(page, "#profile", pixels)
-    box = page.locator("#profile canvas").bounding_box()
-    return box["x"] + x, box["y"] + y
+    return position_in(page, "#profile", index, decibels)
 
 
 def test_the_page_opens_on_the_worst_layer_with_its_cause_tensor_and_candidates(show):
@@ -59,7 +41,7 @@ def test_the_page_opens_on_the_worst_layer_with_its_cause_tensor_and_candidates(
     assert "not all finite" in page.text_content("#layer")
     assert page.is_hidden("#stale")
     assert page.is_hidden("#runs")
-    assert "--target-sqnr" in page.text_content("#search")
+    assert page.is_hidden("#blocks-section")
 
 
 def test_sorting_and_filtering(show):
@@ -85,12 +67,28 @@ def test_in_the_editor_a_click_opens_the_line_where_it_is_now(show):
     assert chosen(page) == "head"
     page.press("#scroller", "Home")
     assert chosen(page) == "stem"
-    assert page.evaluate("posted") == [{"type": "open", "path": SCRIPT, "line": 5}]
+    assert page.evaluate("posted") == [{"type": "open", "path": SCRIPT, "line": 5, "run": 0, "layer": "head"}]
     page.reload()
     assert chosen(page) == "stem"
     page.mouse.click(*position_in_profile(page, 1, 15.9))
-    page.wait_for_selector("#layer h2:text-is('blocks.10.expand')")
-    assert page.evaluate("posted") == [{"type": "open", "path": SCRIPT, "line": 4}]
+    page.wait_for_selector("#layer h2:has-text('blocks.10.expand')")
+    page.click("#findings .link")
+    expand = {"type": "open", "path": SCRIPT, "line": 4, "run": 0, "layer": "blocks.10.expand"}
+    assert page.evaluate("posted") == [expand, expand]
+
+
+def test_other_links_carry_the_line_that_ran_and_a_librarys_layer_leads_to_the_outline(show, tmp_path):
+    built = replace(LAYERS[1], library_definition=Location("/timm/resnet.py", 7))
+    tree = (Module("", "Net()", from_library=True),)
+    history = History(True, (Step("fuse", "fuse_modules", Location(SCRIPT, 3)),), Change(0, 2.4))
+    shown = subject(run([built], tree=tree, history=history))
+    view = view_of(shown.view.report, f"# New.\n{TEXT}", outlines_of(shown.view.report, tmp_path))
+    page = show(render(replace(shown, view=view)), in_editor=True)
+    page.click("#findings .link:text-is('quantize.py:4')")
+    page.click("#layer .link:text-is('Outline')")
+    to_line, to_layer = page.evaluate("posted")
+    assert to_line == {"type": "open", "path": SCRIPT, "line": 4, "ran": {"path": SCRIPT, "line": 3}}
+    assert (to_layer["run"], to_layer["layer"]) == (0, "blocks.10.expand")
 
 
 def test_the_users_text_stays_text(show):
@@ -148,12 +146,12 @@ def test_each_run_has_its_own_layers_findings_and_search(show):
     healthy = run([layer("encoder", 45.0, 1.0)], "Encoder")
     page = show(html(healthy, run(LAYERS), searches=(SearchRecord(1, "Net", points, 25.0, results_at=1.0),)))
     assert chosen(page) == "blocks.10.expand"
-    curve = plotted(page, "#search")
-    assert (curve["Chosen"], curve["Best for its size"]) == ([[6, 30]], [[4, 16.1], [6, 30]])
+    assert plotted(page, "#curve")["Tried by the last search"] == [[4, 16.1], [8, 15], [6, 30]]
+    assert page.text_content("#search strong") == "Better (chosen)"
     assert "an earlier run" in page.text_content("#search")
     page.select_option("#runs", index=0)
-    assert (names(page), page.text_content("#findings")) == (["encoder"], "None.")
-    assert "No search has run" in page.text_content("#search")
+    assert (names(page), page.text_content("#findings")) == (["encoder"], "")
+    assert page.is_hidden("#plans-section")
 
 
 def test_the_search_for_a_language_model_is_plotted_by_its_divergence(show):
@@ -164,27 +162,57 @@ def test_the_search_for_a_language_model_is_plotted_by_its_divergence(show):
     )
     model = replace(run(LAYERS), output=Output(Error(16.1), kl_divergence=0.3, loss="kl"))
     page = show(html(model, searches=(SearchRecord(0, "Net", points, None, 1000.0, 0.05),)))
-    assert plotted(page, "#search")["Best for its size"] == [[4, 0.3], [6, 0.02]]
+    assert plotted(page, "#curve")["Tried by the last search"] == [[4, 0.3], [8, 0.1], [6, 0.02]]
 
 
 def test_names_keep_their_room_in_a_narrow_panel(show):
     page = show(html(run(LAYERS)))
-    for width in (480, 620, 760, 900, 1120):
+    for width in (360, 480, 620, 760, 900, 1120):
         page.set_viewport_size({"width": width, "height": 900})
-        assert page.locator("[data-layer=head] .name").bounding_box()["width"] > 180
+        assert page.locator("[data-layer=head] .name").bounding_box()["width"] > 160
 
 
 def test_a_failed_script_shows_its_error(show):
     page = show(html(failure=Failure("raised", "KeyError: 'x'", Location(SCRIPT, 2))))
-    assert "KeyError: 'x'" in page.text_content("#findings")
+    assert "KeyError: 'x'" in page.text_content("#failure")
     assert page.is_hidden("#layers")
+    assert page.is_hidden("#verdict-section")
+
+
+def test_a_failure_stands_above_the_old_results(show):
+    broken = TEXT.replace("Linear()", "Linaer()")
+    failed = Report(
+        SCRIPT, failure=Failure("raised", "NameError", Location(SCRIPT, 3)), sources={SCRIPT: broken}
+    )
+    shown = replace(subject(run(LAYERS), stale="quantize.py changed"), failure=view_of(failed, broken))
+    page = show(render(shown), in_editor=True)
+    assert page.text_content("#failure pre") == "head = Linaer()"
+    assert "The results below are of another run" in page.text_content("#failure")
+    assert page.locator("#failure").bounding_box()["y"] < page.locator("#verdict").bounding_box()["y"]
+    page.click("button.analyze")
+    assert page.evaluate("posted") == [{"type": "analyze"}]
+
+
+def test_the_map_of_blocks(show):
+    page = show(html(run(transformer())), in_editor=True)
+    assert page.locator("#blocks tbody th").all_text_contents()[-1] == "mlp.down_proj"
+    assert page.locator("#blocks td.figure").all_text_contents() == ["10%", "10%", "80%"]
+    strengths = page.locator("#blocks button").evaluate_all(
+        "cells => cells.map(cell => parseFloat(cell.style.getPropertyValue('--strength')))"
+    )
+    assert (len(strengths), strengths[-1], strengths[0]) == (36, 100, min(strengths))
+    page.focus("#block-measures button:last-child")
+    for key in ("Enter", "Tab", "ArrowDown", "ArrowRight", "ArrowRight", "Enter"):
+        page.keyboard.press(key)
+    assert page.locator("#blocks td.figure").all_text_contents() == ["33.0 dB", "33.0 dB", "26.0 dB"]
+    assert chosen(page) == page.evaluate("posted[0].layer") == "model.layers.2.self_attn.o_proj"
 
 
 def test_the_editors_theme_wins_over_the_systems(show):
     page = show(html(run(LAYERS)))
 
     def is_dark():
-        page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
+        settle(page)
         background = page.evaluate("getComputedStyle(document.body).backgroundColor")
         labels = page.evaluate("Chart.defaults.color")
         red, label_red = (int(each.split("(")[1].split(",")[0]) for each in (background, labels))

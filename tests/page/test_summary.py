@@ -19,12 +19,10 @@ def test_a_language_models_page_names_its_loss_and_sums_it_up_by_op(show):
     assert page.locator("#headline li").all_text_contents()[-2:] == ["6.0 KB packed", "8.0 KB saved"]
     assert "in float between quantized layers: hardswish ×2" in page.text_content("#breakdown")
     assert page.text_content("#loss") == "KL divergence"
-    assert page.locator("#impact-by-op td").all_text_contents() == [
-        "conv2d",
-        "2",
+    assert page.locator("#impact-by-op :is(.name, .figure)").all_text_contents() == [
+        "conv2d ×2",
         "92%",
-        "linear",
-        "1",
+        "linear ×1",
         "8.0%",
     ]
     assert page.locator("#candidates tbody tr").first.locator("td").all_text_contents()[3] == "0.25"
@@ -43,4 +41,5 @@ def test_the_step_that_changed_the_model_is_in_a_table(show):
     page = show(html(run(LAYERS, history=History(True, steps, Change(0, 2.4, layer="relu")))))
     cells = page.locator("#steps tbody tr").nth(1).locator("td").all_text_contents()
     assert cells == ["fuse_modules", "–", "changed at relu", "2.4 dB", "–"]
+    assert page.locator("#steps").bounding_box()["y"] < page.locator("#impact").bounding_box()["y"]
     assert show(html(run(LAYERS))).is_hidden("#steps-section")

@@ -47,13 +47,10 @@ def run(options: argparse.Namespace) -> int:
         problem = failure and failure.message
         if target is not None and not problem:
             problem = _search(session, target)
-        subject = _subject(session, options)
-        _write(options.output, render(subject))
+        _write(options.output, render(_subject(session, options)))
     print(f"Wrote {options.output}.")
     if problem:
         raise running.UsageError(printable(problem))
-    if any(each.is_best and each.offer.is_pending for choices in subject.choices for each in choices):
-        print("Its best fix is not measured yet; `--verify-fixes` measures it.", file=sys.stderr)
     return running.CLEAN
 
 

@@ -64,22 +64,25 @@ def _point(output: Output, weight_bytes: int) -> Json:
 
 def _quality_pairs(old: Output, new: Output) -> Iterator[_Pair]:
     """The one that fixes are ranked by comes first."""
-    if old.kl_divergence and new.kl_divergence is not None and figure(old.kl_divergence + new.kl_divergence):
-        relative = f"{new.kl_divergence / old.kl_divergence - 1:+.0%}"
-        yield _pair("KL divergence", old.kl_divergence, new.kl_divergence, number, lambda _: relative, -1)
-    if state_of(old) == state_of(new) == "measured" and old.total and new.total:
-        yield _pair("Output SQNR", old.total.sqnr_db, new.total.sqnr_db, decibels, "{:+.1f} dB".format, 1)
-    else:
+    if not (state_of(old) == state_of(new) == "measured" and old.total and new.total):
         before, after = (_UNMEASURED.get(state_of(each)) or decibels(each.sqnr_db) for each in (old, new))
         yield _Pair("Output SQNR", before, after)
         return
+    if (was := old.kl_divergence) and new.kl_divergence is not None:
+        yield _pair(
+            "KL divergence", was, new.kl_divergence, number, lambda change: f"{change / was:+.0%}", -1
+        )
+    yield _pair("Output SQNR", old.total.sqnr_db, new.total.sqnr_db, decibels, "{:+.1f} dB".format, 1)
     if old.quantized_metric is not None and new.quantized_metric is not None:
         yield _Pair("Metric", number(old.quantized_metric), number(new.quantized_metric))
-    was, agreement = (
-        x.top1_agreement if x.next_token_agreement is None else x.next_token_agreement for x in (old, new)
-    )
-    if was is not None and agreement is not None:
-        yield _pair("Top-1 agreement", was, agreement, percent, lambda x: f"{100 * x:+.0f} points", 1)
+    if (agreed := _agreement(old)) is not None and (agrees := _agreement(new)) is not None:
+        yield _pair(
+            "Top-1 agreement", agreed, agrees, percent, lambda change: f"{100 * change:+.1f} points", 1
+        )
+
+
+def _agreement(output: Output) -> float | None:
+    return output.top1_agreement if output.next_token_agreement is None else output.next_token_agreement
 
 
 def _pair(

@@ -40,6 +40,7 @@ def content_of(subject: Subject) -> Json:
         "name": script.name,
         "commandFolder": os.getcwd() if subject.fix_command else None,
         "measuredAt": record.created_at if record and report.has_results else None,
+        "isRunning": bool(record and record.until == "unfinished"),
         "stale": subject.stale,
         "failure": subject.failure and _failure(subject.failure, view),
         "threshold": view.diagnosis.settings.sqnr_threshold_db,
@@ -86,16 +87,18 @@ def _conversion(subject: Subject, index: int, findings: Sequence[Finding]) -> Js
     view = subject.view
     conversion = view.report.conversions[index]
     output, own = conversion.output, [each for each in findings if each.conversion_index in (index, None)]
+    verdict = verdict_of(conversion, own, view.diagnosis.settings.sqnr_threshold_db)
     return {
         "name": conversion.name,
         "flow": conversion.flow,
-        "verdict": to_plain(verdict_of(conversion, own, view.diagnosis.settings.sqnr_threshold_db)),
+        "verdict": to_plain(verdict),
         "headline": headline(conversion),
         "inputs": describe_comparison(conversion),
         "notes": conversion.notes,
         "state": state_of(output),
-        "breakdown": breakdown(conversion),
+        "breakdown": [each for each in breakdown(conversion) if not each[0].endswith(" by op")],
         "steps": to_plain(history_table(conversion)),
+        "isChanged": conversion.history.is_changed,
         "loss": loss_name(conversion),
         "impactByOp": [(op, figure(share)) for op, share in impact_by_op(conversion.layers).items()],
         "sqnr": None if state_of(output) == "not-finite" else figure(output.sqnr_db),
@@ -103,7 +106,7 @@ def _conversion(subject: Subject, index: int, findings: Sequence[Finding]) -> Js
         "bytes": conversion.weight_bytes,
         "layers": [layer_of(view, index, layer) for layer in conversion.layers],
         "blockMaps": to_plain(block_maps(conversion.layers)),
-        "plans": plans_of(subject, index),
+        "plans": plans_of(subject, index, needs_a_fix=verdict.tone != "good"),
         "search": search_of(subject.record, index, conversion),
         "change": before_and_after(subject, index),
     }

@@ -20,8 +20,10 @@ _NOT_PASTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ufffd]|^--- a/\.\./", 
 """What a terminal would act on or change, and a file that `git apply` would refuse."""
 
 
-def plans_of(subject: Subject, index: int) -> list[Json]:
-    return [_plan(subject, each) for choices in subject.choices[index : index + 1] for each in choices]
+def plans_of(subject: Subject, index: int, needs_a_fix: bool) -> list[Json]:
+    """None is urged on a model that has no problem."""
+    choices = subject.choices[index] if subject.choices else ()
+    return [_plan(subject, each) | {"isBest": each.is_best and needs_a_fix} for each in choices]
 
 
 def _plan(subject: Subject, choice: Choice) -> Json:
@@ -32,7 +34,7 @@ def _plan(subject: Subject, choice: Choice) -> Json:
         "effect": choice.effect,
         "isMeasured": choice.is_measured,
         "notMeasured": offer.not_measured,
-        "isBest": choice.is_best,
+        "hasRepairs": offer.has_repairs,
         "isOnCurve": choice.is_on_curve,
         "bytes": choice.packed_bytes,
         "sqnr": figure(choice.sqnr_db),

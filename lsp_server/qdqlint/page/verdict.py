@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Literal
 
 from qdqlint.fixes.model_fixes import is_poor
@@ -11,13 +12,20 @@ from qdqlint.report import Conversion
 from qdqlint.report.output_state import state_of
 from qdqlint.rules import low_sqnr
 from qdqlint.rules.finding import Finding
-from qdqlint.rules.summary import by_impact, headline, is_all_float, loss_name
+from qdqlint.rules.summary import headline, is_all_float, loss_name
 from qdqlint.rules.wording import capitalized, counted, decibels, number, percent
+
+_Tone = Literal["error", "warning", "good"]
+
+_MOST = 0.5
+"""The share of the loss that flagged layers must make, for the verdict to be about them."""
 
 
 @dataclass(frozen=True)
 class Verdict:
-    tone: Literal["error", "warning", "good"]
+    """What the page says first."""
+
+    tone: _Tone
     heading: str
     detail: str
 
@@ -25,24 +33,27 @@ class Verdict:
 def verdict_of(conversion: Conversion, findings: Sequence[Finding], threshold_db: float) -> Verdict:
     """`findings` are the conversion's, worst first."""
     state, quality = state_of(conversion.output), _quality(conversion, threshold_db)
-    if problems := [each for each in findings if each.severity in ("error", "warning")]:
-        return Verdict("error" if problems[0].severity == "error" else "warning", _heading(problems), quality)
-    if state in ("not-finite", "not-measured") or (is_all_float(conversion) and state == "identical"):
-        tone: Literal["error", "warning"] = "error" if state == "not-finite" else "warning"
+    problems = [each for each in findings if each.severity in ("error", "warning")]
+    is_error = state == "not-finite" or any(each.severity == "error" for each in problems)
+    tone: _Tone = "error" if is_error else "warning"
+    if problems and (problems[0].code != low_sqnr.CODE or problems[0].fix):
+        return Verdict(tone, problems[0].message, quality)
+    hurt = list(dict.fromkeys(each.layer for each in problems if each.code == low_sqnr.CODE))
+    if state == "measured" and is_poor(conversion, threshold_db) and not _explain_the_loss(conversion, hurt):
+        return Verdict(tone, "Quantization hurts the model as a whole", quality + _spread(conversion))
+    if hurt:
+        others = f" and {counted(len(hurt) - 1, 'other layer')}" * (len(hurt) > 1)
+        return Verdict(tone, f"Quantization hurts {hurt[0]}{others}", quality)
+    if state in ("not-finite", "not-measured") or (state == "identical" and is_all_float(conversion)):
         doubt = "There is no warning, but that does not show that the model is well quantized."
         return Verdict(tone, capitalized(headline(conversion)[0]), doubt)
-    if state == "measured" and is_poor(conversion, threshold_db):
-        heading = "The output is poor, but no single layer is to blame"
-        return Verdict("warning", heading, f"{quality} {_largest_share(conversion)}".strip())
     return Verdict("good", "No problem found", quality)
 
 
-def _heading(problems: Sequence[Finding]) -> str:
-    worst = problems[0]
-    if worst.code != low_sqnr.CODE or worst.fix:
-        return worst.message
-    others = len({each.layer for each in problems if each.code == low_sqnr.CODE}) - 1
-    return f"Quantization hurts {worst.layer}" + f" and {counted(others, 'other layer')}" * bool(others)
+def _explain_the_loss(conversion: Conversion, names: Sequence[str | None]) -> bool:
+    by_name = conversion.layers_by_name()
+    layers = [by_name[name] for name in names if name in by_name]
+    return any(x.wipes or x.impact is None for x in layers) or sum(x.impact or 0.0 for x in layers) >= _MOST
 
 
 def _quality(conversion: Conversion, threshold_db: float) -> str:
@@ -50,9 +61,7 @@ def _quality(conversion: Conversion, threshold_db: float) -> str:
     if state_of(output) != "measured":
         return f"{capitalized(headline(conversion)[0])}."
     if output.loss == "kl" and output.kl_divergence is not None:
-        text = (
-            f"Its predictions are at a KL divergence of {number(output.kl_divergence)} from the float model's"
-        )
+        text = f"The KL divergence from the float model is {number(output.kl_divergence)}"
         if output.next_token_agreement is None:
             return f"{text}."
         return f"{text}, and {percent(1 - output.next_token_agreement)} of the likeliest next tokens change."
@@ -61,8 +70,7 @@ def _quality(conversion: Conversion, threshold_db: float) -> str:
     return text + (", but a part of it is wiped out." if output.wiped else ".")
 
 
-def _largest_share(conversion: Conversion) -> str:
-    worst = min(conversion.layers, key=by_impact, default=None)
-    if not (worst and worst.impact):
-        return ""
-    return f"The largest share of the {loss_name(conversion)} is {percent(worst.impact)}, in {worst.fqn}."
+def _spread(conversion: Conversion) -> str:
+    shares = sorted((layer.impact or 0.0 for layer in conversion.layers), reverse=True)
+    count = next((count for count, total in enumerate(accumulate(shares), 1) if total >= _MOST), 0)
+    return f" It takes {count:,} layers to make up half of the {loss_name(conversion)}." * (count > 1)

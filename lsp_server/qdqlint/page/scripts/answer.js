@@ -2,17 +2,22 @@
 
 function showVerdict(run, hasFindings) {
   byId("verdict-section").hidden = !run && !hasFindings;
-  const { tone, heading, detail } = run?.verdict ?? {};
-  fill(byId("verdict"), run ? [verdictHeading(tone, heading), element("p", {}, detail)] : element("h2", {}, "Findings"));
+  fill(byId("verdict"), run ? verdictOf(run) : element("h2", {}, "Findings"));
   fill(byId("headline"), run?.headline.map((text) => element("li", {}, text)));
   byId("headline").className = run?.state ?? "";
+}
+
+/** Where the output has no figure, the notes say why. */
+function verdictOf({ verdict: { tone, heading, detail }, state, notes }) {
+  const reasons = state === "measured" ? [] : notes;
+  return [verdictHeading(tone, heading), [detail, ...reasons].map((text) => element("p", {}, withCode(text)))];
 }
 
 function showBestFix(run, report) {
   const best = run?.plans.find((plan) => plan.isBest);
   const isWanted = run && run.verdict.tone !== "good" && !report.stale;
   byId("best-fix").hidden = !best && !isWanted;
-  fill(byId("best-fix"), best ? planCard(best, run, report) : isWanted && withoutFix(run));
+  fill(byId("best-fix"), best ? planCard("Best fix", best, run, report) : isWanted && withoutFix(run));
 }
 
 function withoutFix({ plans }) {

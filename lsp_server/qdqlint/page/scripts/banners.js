@@ -34,4 +34,5 @@ function showFailure({ failure, measuredAt, stale }) {
   );
 }
 
-const verdictHeading = (tone, text) => element("h2", { className: `verdict ${tone}` }, text);
+const verdictHeading = (tone, text) =>
+  element("h2", { className: `verdict ${tone}` }, element("span", {}, breakable(text)));

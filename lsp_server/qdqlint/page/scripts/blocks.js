@@ -21,6 +21,7 @@ const BLOCK_MEASURES = [
     strength: (value, [best, worst]) => (best - value) / (best - worst),
   },
 ];
+const MOST_NUMBERED_BLOCKS = 12;
 const BLOCK_ADVICE = "Point at a cell for its figures, and click to choose its layer.";
 const BLOCK_MOVES = { ArrowLeft: [0, -1], ArrowRight: [0, 1], ArrowUp: [-1, 0], ArrowDown: [1, 0] };
 
@@ -48,7 +49,7 @@ function showBlocks({ blockMaps, layers }, choose) {
       members.forEach((layer) => buttons.set(layer, button));
       return button;
     };
-    fill(byId("blocks"), blockMaps.flatMap((map) => blockTable(map, layersOf, measure, cell)));
+    fill(byId("blocks"), blockMaps.map((map) => blockTable(map, layersOf, measure, cell)));
     fill(byId("block-scale"), measure.text(ends[0]), element("span"), measure.text(ends[1]));
     fill(byId("block-readout"), BLOCK_ADVICE);
     mark(chosen);
@@ -69,20 +70,24 @@ function blockTable({ stack, blocks, projections, cells }, layersOf, measure, ce
     ),
   );
   const headings = blocks.map((block) => element("th", { scope: "col" }, block));
-  const head = element("tr", {}, element("td"), element("th", { className: "figure" }, measure.total), headings);
+  const total = element("th", { className: "figure" }, measure.total);
+  const head = element("tr", {}, element("th", { className: "name" }, `${stack}*`), total, headings);
   const grid = element("table", { onkeydown: moveInBlocks }, element("thead", {}, head), element("tbody", {}, rows));
   grid.querySelector("button").tabIndex = 0;
-  return [element("h3", { className: "name" }, `${stack}*`), element("div", {}, grid)];
+  grid.classList.toggle("many", blocks.length > MOST_NUMBERED_BLOCKS);
+  return element("div", {}, grid);
 }
 
 /** Several layers share a cell where a block has many numbered siblings. It stands for the worst of them. */
 function blockCell(members, measure, ends, choose) {
   const [value, layer] = [measure.of(members), byImpact(members)[0] ?? members[0]];
   const others = members.length > 1 ? ` (the worst of ${members.length})` : "";
-  const text = `${layer.name}${others}: ${layer.precision}, local ${decibels(layer.local)}, impact ${percent(layer.impact)}`;
+  const figures = `${layer.precision}, local ${decibels(layer.local)}, impact ${percent(layer.impact)}`;
+  const text = `${layer.name}${others}: ${figures}`;
   const describe = () => fill(byId("block-readout"), text);
   const handlers = { onclick: () => choose(layer), onfocus: describe, onpointerenter: describe };
-  const button = element("button", { className: value === null ? "unmeasured" : "", tabIndex: -1, ariaLabel: text, ...handlers });
+  const button = element("button", { tabIndex: -1, ariaLabel: text, ...handlers });
+  button.classList.toggle("unmeasured", value === null);
   button.style.setProperty("--strength", `${100 * (measure.strength(value, ends) || 0)}%`);
   return button;
 }

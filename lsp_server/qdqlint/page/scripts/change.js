@@ -4,7 +4,7 @@ function showChange(change) {
   byId("change").hidden = !change;
   if (!change) return;
   const { measuredAt, pairs, caveat, diffs } = change;
-  const title = element("h2", {}, "Before and after your last edit");
+  const title = element("h2", {}, "Before and after");
   fill(
     byId("change"),
     element("div", { className: "bar" }, title, remark(`Before: ${moment(measuredAt)}`)),

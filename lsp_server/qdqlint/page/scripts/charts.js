@@ -54,25 +54,38 @@ function showLegend(box, chart) {
   chart.update();
 }
 
-const pixelsOf = ({ scales }, { x, y }) => [scales.x.getPixelForValue(x), scales.y.getPixelForValue(y)];
+const axisTitle = (text) => ({ display: true, text, padding: 2 });
 
-/** A plugin that draws a ring around each of `points()` that `isRinged`, and the `text` of each beside it. */
-function callouts(points) {
-  const tint = colour("text");
+const pixelsOf = (scales, { x, y }) => [scales.x.getPixelForValue(x), scales.y.getPixelForValue(y)];
+
+/** Returns a function that writes beside a point, on the side that has room, and legibly over the data. */
+function labelWriter(tint, weight = "normal") {
+  const style = { fillStyle: colour(tint), strokeStyle: colour("card"), lineWidth: 4, lineJoin: "round" };
+  const font = Chart.helpers.toFont({ ...Chart.defaults.font, weight }).string;
+  return ({ ctx, chartArea }, text, x, y, gap) => {
+    ctx.save();
+    Object.assign(ctx, style, { font, textBaseline: "middle" });
+    const fits = x + gap + ctx.measureText(text).width < chartArea.right;
+    ctx.textAlign = fits ? "left" : "right";
+    ctx.strokeText(text, fits ? x + gap : x - gap, y);
+    ctx.fillText(text, fits ? x + gap : x - gap, y);
+    ctx.restore();
+  };
+}
+
+/** A plugin that writes the `text` of each of `labels` beside it, and draws a ring around each of `ringed()`. */
+function callouts(labels, ringed) {
+  const [write, strokeStyle] = [labelWriter("text", "bold"), colour("text")];
   return {
     id: "callouts",
     afterDatasetsDraw(chart) {
-      const { ctx, chartArea: area } = chart;
+      const { ctx, scales } = chart;
+      labels.forEach((label) => write(chart, label.text, ...pixelsOf(scales, label), 14));
       ctx.save();
-      Object.assign(ctx, { strokeStyle: tint, fillStyle: tint, lineWidth: 1.5, textBaseline: "middle" });
-      ctx.font = Chart.helpers.toFont({ ...Chart.defaults.font, weight: "bold" }).string;
-      for (const point of points().filter(Boolean)) {
-        const [x, y] = pixelsOf(chart, point);
-        const isOnTheLeft = x < (area.left + area.right) / 2;
-        ctx.textAlign = isOnTheLeft ? "left" : "right";
-        ctx.fillText(point.text ?? "", x + (isOnTheLeft ? 14 : -14), y);
+      Object.assign(ctx, { strokeStyle, lineWidth: 1.5 });
+      for (const point of ringed()) {
         ctx.beginPath();
-        if (point.isRinged) ctx.arc(x, y, 10, 0, 2 * Math.PI);
+        ctx.arc(...pixelsOf(scales, point), 10, 0, 2 * Math.PI);
         ctx.stroke();
       }
       ctx.restore();
@@ -80,40 +93,38 @@ function callouts(points) {
   };
 }
 
-const axisTitle = (text) => ({ display: true, text, padding: 2 });
-
 /** A plugin that draws dashed lines across the plot at the `values()` of an axis, and shades between two. */
-function marks(axis, values, { tint, label = () => "" }) {
-  const [stroke, shade] = [colour(tint), colour(tint, 0.1)];
+function marks(axis, values, { tint, label }) {
+  const [stroke, shade, write] = [colour(tint), colour(tint, 0.1), labelWriter(tint)];
+  const linesOf = ({ chartArea: area, scales }) =>
+    values()
+      .map((value) => scales[axis].getPixelForValue(value))
+      .map((at) => (axis === "x" ? [at, area.top, at, area.bottom] : [area.left, at, area.right, at]));
   return {
     id: `marks-${axis}`,
-    beforeDatasetsDraw({ ctx, chartArea: area, scales }) {
-      const pixels = values().map((value) => scales[axis].getPixelForValue(value));
-      const ends = (pixel) =>
-        axis === "x" ? [pixel, area.top, pixel, area.bottom] : [area.left, pixel, area.right, pixel];
+    beforeDatasetsDraw(chart) {
+      const [{ ctx, chartArea: area }, lines] = [chart, linesOf(chart)];
       ctx.save();
       ctx.beginPath();
       ctx.rect(area.left - 1, area.top - 1, area.width + 2, area.height + 2);
       ctx.clip();
-      if (pixels.length === 2) {
-        const [[left, top], [, , right, bottom]] = pixels.map(ends);
-        ctx.fillStyle = shade;
+      Object.assign(ctx, { strokeStyle: stroke, fillStyle: shade, lineWidth: 1 });
+      if (lines.length === 2) {
+        const [[left, top], [, , right, bottom]] = lines;
         ctx.fillRect(left, top, right - left, bottom - top);
       }
-      Object.assign(ctx, { strokeStyle: stroke, fillStyle: stroke, lineWidth: 1, textAlign: "left" });
-      ctx.font = Chart.helpers.toFont(Chart.defaults.font).string;
       ctx.setLineDash([4, 3]);
-      for (const [x0, y0, x1, y1] of pixels.map(ends)) {
+      for (const [x0, y0, x1, y1] of lines) {
         ctx.beginPath();
         ctx.moveTo(x0, y0);
         ctx.lineTo(x1, y1);
         ctx.stroke();
-        const text = label();
-        const fits = x0 + 6 + ctx.measureText(text).width < area.right;
-        ctx.textAlign = fits ? "left" : "right";
-        ctx.fillText(text, fits ? x0 + 6 : x0 - 6, axis === "x" ? y0 + 12 : y0 - 5);
       }
       ctx.restore();
+    },
+    afterDatasetsDraw(chart) {
+      const inView = linesOf(chart).filter(([x]) => label && x >= chart.chartArea.left && x <= chart.chartArea.right);
+      inView.forEach(([x, y]) => write(chart, label(), x, axis === "x" ? y + 8 : y - 8, 6));
     },
   };
 }

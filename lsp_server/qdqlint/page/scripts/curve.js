@@ -4,13 +4,15 @@
 const BY_SQNR = { key: "sqnr", title: "Output SQNR (dB)", scale: "linear", sign: 1, text: decibels };
 const BY_KL = {
   key: "kl",
-  title: "KL divergence (lower is better)",
+  title: "KL (lower is better)",
   scale: "logarithmic",
   sign: -1,
   text: (value) => (value === null ? MISSING : `KL ${number(value)}`),
 };
 
 const measureOf = (run) => (run.kl === null ? BY_SQNR : BY_KL);
+
+const tagOf = (plan) => (plan.isBest ? "Best fix" : plan.hasRepairs && "With repairs");
 
 /** Only a plan can be an estimate. */
 function qualityText(point, measure) {
@@ -31,53 +33,40 @@ const canPlot = (point, { key }) => point[key] !== null && (key === "kl" ? point
 /** Returns a function that marks the chosen plan. */
 function drawCurve(run, choose) {
   const measure = measureOf(run);
-  const plotted = (points) => points.filter((point) => point && canPlot(point, measure));
-  const [plans, tried] = [run.plans, run.search?.points ?? []].map(plotted);
-  const now = plotted([{ title: "The script as it ran", bytes: run.bytes, sqnr: run.sqnr, kl: run.kl }]);
-  const before = plotted([run.change?.point && { title: "Before your last edit", ...run.change.point }]);
-  const unit = sizeUnit(Math.max(run.bytes, ...plans.map((plan) => plan.bytes)));
+  const unit = sizeUnit(Math.max(run.bytes, ...run.plans.map((plan) => plan.bytes)));
   const position = (point) => ({ x: point.bytes / unit.bytes, y: point[measure.key], point });
-  const series = (label, among, tint, style) => ({
-    label,
-    data: among.map(position),
-    borderColor: colour(tint),
-    backgroundColor: colour(tint),
-    borderWidth: 2,
-    pointRadius: 4.5,
-    pointHoverRadius: 6.5,
-    ...style,
-  });
-  const line = { showLine: true, borderWidth: 1.5, borderColor: colour("accent", 0.35), pointRadius: 0, pointHoverRadius: 0 };
-  const datasets = [
-    series("Now", now, "warning", { pointStyle: "rectRot", pointRadius: 6 }),
-    series("Before", before, "earlier", { pointStyle: "rect", pointRadius: 5 }),
-    series("Measured", plans.filter((plan) => plan.isMeasured), "good"),
-    series("Estimated", plans.filter((plan) => !plan.isMeasured), "accent", { backgroundColor: colour("card") }),
-    series("Tried by the last search", tried, "second", { pointRadius: 2.5 }),
-    series("Best for its size", frontier([...now, ...plans], measure), "accent", { ...line, isGuide: true }),
-  ].filter((dataset) => dataset.data.length);
+  const plans = run.plans.filter((plan) => canPlot(plan, measure));
+  const datasets = curveSeries(run, measure, position);
+  const targets = [run.search?.target[measure.key] ?? []].flat();
+  const qualities = [...datasets.flatMap(({ data }) => data.map(({ y }) => y)), ...targets];
 
-  let chosen = null;
-  const target = run.search?.target[measure.key] ?? null;
-  const best = plans.find((plan) => plan.isBest);
-  const nearestPlan = (event) => {
-    const distance = (plan) => Math.hypot(...pixelsOf(chart, position(plan)).map((pixel, axis) => pixel - [event.x, event.y][axis]));
-    return plans.reduce((nearest, plan) => (distance(plan) < distance(nearest) ? plan : nearest));
+  let chosen = [];
+  const labels = plans.filter(tagOf).map((plan) => ({ ...position(plan), text: tagOf(plan) }));
+  const chooseNearest = ({ x, y }, _, { scales }) => {
+    const distance = (plan) => {
+      const [planX, planY] = pixelsOf(scales, position(plan));
+      return Math.hypot(planX - x, planY - y);
+    };
+    if (plans.length) choose(plans.reduce((nearest, plan) => (distance(plan) < distance(nearest) ? plan : nearest)));
   };
   const chart = drawChart(byId("curve"), `${measure.title} against size. The list of plans has the same figures.`, {
     type: "scatter",
     data: { datasets },
     plugins: [
-      marks("y", () => (target === null ? [] : [target]), { tint: "good", label: () => `target ${measure.text(target)}` }),
-      callouts(() => [best && { ...position(best), text: "Best fix" }, chosen && { ...position(chosen), isRinged: true }]),
+      marks("y", () => targets, { tint: "good", label: () => `target ${measure.text(targets[0])}` }),
+      callouts(labels, () => chosen.map(position)),
     ],
     options: {
-      layout: { padding: { top: 8, right: 8 } },
       interaction: { mode: "nearest", intersect: false },
-      onClick: (event) => plans.length && choose(nearestPlan(event)),
+      onClick: chooseNearest,
       scales: {
-        x: { grace: "6%", title: axisTitle(`Packed size (${unit.name})`), ticks: { maxTicksLimit: 8 } },
-        y: { ...qualityAxis(measure, datasets.flatMap(({ data }) => data.map(({ y }) => y)).concat(target ?? [])), title: axisTitle(measure.title) },
+        x: {
+          grace: "8%",
+          bounds: "data",
+          title: axisTitle(`Packed size (${unit.name})`),
+          ticks: { maxTicksLimit: 10, includeBounds: false },
+        },
+        y: { ...qualityAxis(measure, qualities), title: axisTitle(measure.title) },
       },
       plugins: {
         tooltip: {
@@ -93,19 +82,45 @@ function drawCurve(run, choose) {
   });
   showLegend(byId("curve-legend"), chart);
   return (plan) => {
-    chosen = plans.includes(plan) ? plan : null;
+    chosen = plans.filter((each) => each === plan);
     chart.draw();
   };
 }
 
+function curveSeries({ plans, search, change, bytes, sqnr, kl }, measure, position) {
+  const plotted = (points) => points.filter((point) => canPlot(point, measure));
+  const series = (label, points, tint, style) => ({
+    label,
+    data: plotted(points).map(position),
+    borderColor: colour(tint),
+    backgroundColor: colour(tint),
+    borderWidth: 2,
+    pointRadius: 4.5,
+    pointHoverRadius: 6.5,
+    ...style,
+  });
+  const now = { title: "The script as it ran", bytes, sqnr, kl };
+  const before = change?.point ? [{ title: "Before the edit", ...change.point }] : [];
+  const configs = plans.filter((plan) => !plan.hasRepairs);
+  const line = { showLine: true, borderColor: colour("accent", 0.3), pointRadius: 0, pointHoverRadius: 0 };
+  return [
+    series("Now", [now], "warning", { pointStyle: "rectRot", pointRadius: 6 }),
+    series("Before", before, "earlier", { pointStyle: "rect", pointRadius: 5 }),
+    series("Measured", plans.filter((plan) => plan.isMeasured), "good"),
+    series("Estimated", plans.filter((plan) => !plan.isMeasured), "accent", { backgroundColor: colour("card") }),
+    series("Tried by the last search", search?.points ?? [], "second", { pointRadius: 2.5 }),
+    series("Best for its size", frontier(plotted([now, ...configs]), measure), "accent", { ...line, isGuide: true }),
+  ].filter((dataset) => dataset.data.length);
+}
+
 /** Chart.js gives a logarithmic axis no margin, and a tick for every digit. */
-function qualityAxis({ scale }, values) {
+function qualityAxis({ scale: type }, values) {
   const [least, greatest] = [Math.min(...values), Math.max(...values)];
-  if (scale === "linear") return { type: scale, suggestedMin: least - 1, suggestedMax: greatest + 1, ticks: { maxTicksLimit: 7 } };
+  if (type === "linear") return { type, suggestedMin: least - 1, suggestedMax: greatest + 1 };
   const digits = greatest > 1000 * least ? /^1e/ : /^[125]e/;
   const thinOut = (axis) => {
     const round = axis.ticks.filter(({ value }) => digits.test(Number(value.toPrecision(3)).toExponential()));
     if (round.length > 2) axis.ticks = round;
   };
-  return { type: scale, min: least / 1.5, max: greatest * 1.5, afterBuildTicks: thinOut, ticks: { callback: number } };
+  return { type, min: least / 1.5, max: greatest * 1.5, afterBuildTicks: thinOut, ticks: { callback: number } };
 }

@@ -10,13 +10,19 @@ function element(tag, properties, ...children) {
 }
 
 function fill(node, ...children) {
-  node.replaceChildren(...children.flat().filter(Boolean));
+  node.replaceChildren(...children.flat(Infinity).filter(Boolean));
 }
 
 const remark = (...children) => element("p", { className: "quiet" }, ...children);
 
-/** A dotted name, with leave to wrap after each dot. */
-const breakable = (name) => name.split(/(?<=\.)/).flatMap((part, index) => [index > 0 && element("wbr"), part]);
+/** Lets names and code wrap after a dot or an opening bracket, but no figure at its decimal point. */
+function breakable(text) {
+  const parts = text.split(/(?<=\(|[^\d]\.)|(?<=\.)(?!\d)/);
+  return parts.flatMap((part, index) => [index > 0 && element("wbr"), part]);
+}
+
+/** One of our own sentences, in which backticks mark code. */
+const withCode = (text) => text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? element("code", {}, part) : part));
 
 /** Unlike `scrollIntoView`, it leaves the page where it is. */
 function scrollWithin(box, child) {

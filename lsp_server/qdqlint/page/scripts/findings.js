@@ -3,35 +3,39 @@
 const FIRST_FINDINGS = 2;
 const MORE_FINDINGS = 100;
 
-/** `heading` is the verdict's, which a finding does not repeat. */
+/** At first only the worst are shown, and no hints. `heading` is the verdict's, which a finding does not repeat. */
 function showFindings(findings, layersByName, choose, heading) {
-  const most = remembered().findings ?? FIRST_FINDINGS;
-  const items = findings.slice(0, most).map((finding) => {
-    const layer = layersByName.get(finding.layer);
-    const message = layer
-      ? element("button", { className: "message", onclick: () => choose(layer) }, finding.message)
-      : element("span", { className: "message" }, finding.message);
-    const title = element("span", {}, findingCode(finding), finding.message !== heading && message);
-    const link = finding.isAtLayer ? layerLink(layer) : placeLink(finding.place, finding.ran ? { ran: finding.ran } : {});
-    return findingItem(finding, element("div", { className: "bar" }, title, link));
-  });
-  fill(byId("findings"), items);
+  const fewest = findings.slice(0, FIRST_FINDINGS).filter((finding) => finding.severity !== "hint").length;
+  const most = fewest + (remembered().moreFindings ?? 0);
+  const item = (finding) => findingRow(finding, layersByName.get(finding.layer), choose, heading);
+  fill(byId("findings"), findings.slice(0, most).map(item));
 
   const rest = findings.length - most;
-  const more = rest > MORE_FINDINGS ? `Show ${MORE_FINDINGS} more of ${rest}` : `Show ${rest} more`;
+  const noun = findings[most]?.severity === "hint" ? "hint" : "more finding";
+  const more = rest > MORE_FINDINGS ? `Show ${MORE_FINDINGS} of ${counted(rest, noun)}` : `Show ${counted(rest, noun)}`;
   Object.assign(byId("more-findings"), {
-    hidden: findings.length <= FIRST_FINDINGS,
+    hidden: findings.length === fewest,
     textContent: rest > 0 ? more : "Show fewer",
     onclick: () => {
-      remember({ findings: rest > 0 ? most + MORE_FINDINGS : FIRST_FINDINGS });
+      remember({ moreFindings: rest > 0 ? most - fewest + MORE_FINDINGS : 0 });
       showFindings(findings, layersByName, choose, heading);
     },
   });
 }
 
+function findingRow(finding, layer, choose, heading) {
+  const { message, place, ran, isAtLayer } = finding;
+  const text = layer
+    ? element("button", { className: "message", onclick: () => choose(layer) }, breakable(message))
+    : element("span", { className: "message" }, breakable(message));
+  const link = isAtLayer ? layerLink(layer) : placeLink(place, ran ? { ran } : {});
+  const title = element("div", { className: "bar" }, findingCode(finding), link);
+  return findingItem(finding, title, message !== heading && text);
+}
+
 const findingCode = ({ severity, code }) => element("span", { className: "code" }, `${severity}[${code}]`);
 
 function findingItem(finding, ...heading) {
-  const cause = finding.cause && remark(`Cause: ${finding.cause}`);
+  const cause = finding.cause && remark("Cause: ", withCode(finding.cause));
   return element("li", { className: `finding ${finding.severity}` }, ...heading, cause);
 }

@@ -21,7 +21,7 @@ function showLayer(layer, run) {
     element("div", { className: "bar" }, element("h2", { className: "name" }, breakable(layer.name)), layerLink(layer)),
     remark(kind.filter(Boolean).join(" · ")),
     element("dl", {}, terms),
-    layer.before !== null && remark(`Before your last edit, its local SQNR was ${decibels(layer.before)}.`),
+    layer.before !== null && remark(`Before the edit, its local SQNR was ${decibels(layer.before)}.`),
     element("ul", {}, findings),
     tensors,
     element("h3", {}, "Candidates"),

@@ -2,11 +2,15 @@
 
 const OPEN_TABLES = 2;
 
-function showSteps(table) {
-  byId("steps-section").hidden = !table;
-  if (!table) return;
-  const { title, header, rows, text_columns } = table;
-  fill(byId("steps"), [element("p", { className: "quiet" }, title), plainTable(header, rows, text_columns)]);
+/** Where a step changed the model, they are the evidence for the verdict, and so follow it. */
+function showSteps(run) {
+  const section = byId("steps-section");
+  section.hidden = !run?.steps;
+  if (section.hidden) return;
+  byId(run.isChanged ? "answer" : "explorer").after(section);
+  const { title, header, rows, text_columns } = run.steps;
+  fill(byId("steps-title"), title);
+  fill(byId("steps"), plainTable(header, rows, text_columns));
 }
 
 function showLowerings(lowerings) {

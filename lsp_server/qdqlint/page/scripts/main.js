@@ -25,7 +25,8 @@ function showRun(runIndex) {
   const layers = run?.layers ?? [];
   const layersByName = new Map(layers.map((layer) => [layer.name, layer]));
   const findings = report.findings.filter((finding) => (finding.run ?? runIndex) === runIndex);
-  layers.forEach((layer, index) => Object.assign(layer, { index, runIndex, findings: [], before: run.change?.local?.[index] ?? null }));
+  const before = (index) => run.change?.local?.[index] ?? null;
+  layers.forEach((layer, index) => Object.assign(layer, { index, runIndex, findings: [], before: before(index) }));
   findings.forEach((finding) => layersByName.get(finding.layer)?.findings.push(finding));
 
   applyTheme();
@@ -35,17 +36,22 @@ function showRun(runIndex) {
   showFindings(findings, layersByName, chooseAndReveal, run?.verdict.heading);
   showBestFix(run, report);
   showPlans(run, report);
-  showSteps(run?.steps);
+  showSteps(run);
   showLowerings(report.lowerings.filter((lowering) => (lowering.run ?? runIndex) === runIndex));
   document.querySelectorAll(".needs-run").forEach((part) => (part.hidden = !layers.length));
   if (!layers.length) return;
 
   showImpactByOp(run);
-  state.markers = [showImpact(layers, chooseAndReveal), showBlocks(run, choose), showProfile(layers, report.threshold, choose)];
+  state.markers = [
+    showImpact(layers, chooseAndReveal),
+    showBlocks(run, chooseAndReveal),
+    showProfile(layers, report.threshold, chooseAndReveal),
+  ];
   const { layer, tableScroll } = remembered();
   table.show(layers);
   const worst = findings.map((finding) => layersByName.get(finding.layer)).find(Boolean);
-  choose(layersByName.get(layer) ?? worst ?? byImpact(layers)[0] ?? layers[0], { open: false, scroll: tableScroll === undefined });
+  const first = layersByName.get(layer) ?? worst ?? byImpact(layers)[0] ?? layers[0];
+  choose(first, { open: false, scroll: tableScroll === undefined });
 }
 
 function chooseRun(runIndex) {

@@ -1,20 +1,26 @@
 // One fix: what it does, its effect and its diff, and the way to get it into the script.
 
-function planCard(plan, run, report) {
+function planCard(label, plan, run, report) {
   const badge = element("span", { className: `badge ${plan.isMeasured ? "measured" : ""}` }, basisOf(plan));
   return element(
     "div",
     { className: "plan" },
-    element("p", { className: "label" }, plan.isBest ? "Best fix" : "Chosen plan"),
-    element("h2", {}, plan.title),
+    element("p", { className: "label" }, label),
+    element("h2", {}, breakable(plan.title)),
     element("p", { className: "effect" }, badge, plan.effect),
-    plan.notMeasured && remark(`Its trial told nothing: ${plan.notMeasured}`),
+    whyNotMeasured(plan),
     plan.diffs.map(diffBlock),
     plan.obstacle ? obstacleOf(plan) : element("div", { className: "actions" }, actionsFor(plan, run, report)),
   );
 }
 
 const basisOf = (plan) => (plan.isMeasured ? "Measured" : plan.effect ? "Estimated" : "Not measured");
+
+function whyNotMeasured({ notMeasured, isMeasured, isBest, obstacle }) {
+  if (notMeasured) return remark(`It could not be measured: ${notMeasured}`);
+  const flagWouldHelp = isBest && !(editor || isMeasured || obstacle);
+  return flagWouldHelp && remark(withCode("`qdqlint report --verify-fixes` measures it."));
+}
 
 function obstacleOf({ obstacle, snippet }) {
   const text = snippet ? `It has to be written by hand: ${obstacle}.` : `It cannot be applied: ${obstacle}.`;
@@ -34,15 +40,16 @@ function commandsFor({ fixCommand, patchCommand }, { commandFolder, runs }) {
   if (!fixCommand && !patchCommand) return remark("To apply it, open this report in the editor, or edit by hand.");
   const where = `Run it in ${commandFolder}.`;
   if (!fixCommand) {
-    return [copyButton("primary", "Copy command", patchCommand), remark(`It is a git apply of exactly this diff. ${where}`)];
+    const advice = remark(withCode("It gives exactly this diff to `git apply`. "), where);
+    return [copyButton("primary", "Copy command", patchCommand), advice];
   }
-  const others = runs.length > 1 ? ", and does the like for the script's other models" : "";
-  const exact = patchCommand ? " The patch is a git apply of exactly this diff." : "";
+  const others = runs.length > 1 ? ", and fixes for the other models" : "";
+  const exact = patchCommand ? " The patch is a command too, and gives exactly this diff." : "";
   return [
     copyButton("primary", "Copy command", fixCommand),
     patchCommand && copyButton("", "Copy patch", patchCommand),
     element("pre", {}, fixCommand),
-    remark(`${where} It runs trials, and writes this fix or one of its size that measures better${others}.${exact}`),
+    remark(`${where} It searches anew, so it may write another fix of this size that measures better${others}.${exact}`),
   ];
 }
 
@@ -50,6 +57,7 @@ function copyButton(className, text, command) {
   const button = element("button", { className: `button copy ${className}`, ariaLive: "polite" }, text);
   button.onblur = () => fill(button, text);
   button.onclick = async () => {
+    button.style.minWidth = `${button.offsetWidth}px`; // Or the next button would move from under the pointer.
     try {
       await navigator.clipboard.writeText(command);
       fill(button, "Copied");

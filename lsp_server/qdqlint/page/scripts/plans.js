@@ -8,8 +8,7 @@ function showPlans(run, report) {
 
   const rows = new Map(plans.map((plan) => [plan, planRow(plan, measureOf(run), () => choose(plan))]));
   fill(byId("plans"), [...rows.values()]);
-  fill(byId("plans-advice"), plans.length > 0 && "Choose a plan, in the chart or in the list, to see its edit. ≈ marks an estimate.");
-  byId("plans").hidden = !plans.length;
+  byId("plans").hidden = byId("plans-advice").hidden = !plans.length;
   byId("curve-part").hidden = !hasPoints;
   const markOnCurve = hasPoints ? drawCurve(run, choose) : () => {};
   showSearch(run);
@@ -18,7 +17,7 @@ function showPlans(run, report) {
     remember({ plan: plan?.id });
     markOnCurve(plan);
     byId("plan").hidden = !plan;
-    fill(byId("plan"), plan && planCard(plan, run, report));
+    fill(byId("plan"), plan && planCard("Chosen plan", plan, run, report));
     if (plan) rows.get(plan).control.checked = true;
     scrollWithin(byId("plans"), rows.get(plan ?? plans.find((each) => each.isBest)));
   }
@@ -26,14 +25,15 @@ function showPlans(run, report) {
 }
 
 function planRow(plan, measure, onchange) {
-  const best = plan.isBest && element("span", { className: "label" }, "Best");
+  const tag = tagOf(plan) && element("span", { className: "label" }, tagOf(plan));
+  const tone = plan.isMeasured && !plan.obstacle ? "better" : "";
   return element(
     "label",
-    { title: plan.title },
+    {},
     element("input", { type: "radio", name: "plan", onchange }),
     element("span", { className: "figure" }, size(plan.bytes)),
-    element("span", { className: `figure ${plan.isMeasured && !plan.obstacle ? "better" : ""}` }, qualityText(plan, measure)),
-    element("span", { className: "title" }, best, plan.title),
+    element("span", { className: `figure ${tone}` }, qualityText(plan, measure)),
+    element("span", { className: "title" }, tag, plan.title),
   );
 }
 
@@ -41,12 +41,14 @@ function showSearch(run) {
   if (!run.search) return fill(byId("search"));
   const { points, isEarlier } = run.search;
   const measures = run.kl === null ? [BY_SQNR] : [BY_KL, BY_SQNR];
+  const outcome = (point) => (point.meetsGoal ? "chosen" : "nearest to the target");
   const row = (point) => [
-    point.isChosen ? element("strong", {}, `${point.title} (${point.meetsGoal ? "chosen" : "nearest to the target"})`) : point.title,
+    point.isChosen ? element("strong", {}, `${point.title} (${outcome(point)})`) : point.title,
     ...measures.map((measure) => qualityText(point, measure)),
     size(point.bytes),
   ];
   const headings = ["Change", ...(run.kl === null ? [] : ["Divergence"]), "Output", "Size"];
-  const title = `The last search ran ${counted(points.length, "config")}${isEarlier ? ", starting from an earlier run" : ""}`;
+  const start = isEarlier ? ", starting from an earlier run" : "";
+  const title = `The last search ran ${counted(points.length, "config")}${start}`;
   fill(byId("search"), folded("search", title, plainTable(headings, points.map(row)), !isEarlier));
 }

@@ -1,6 +1,6 @@
 // Local and propagated SQNR of every layer, in the order in which the model runs them.
 
-const MOST_DOTS = 300;
+const DOT_PX = 5;
 
 /** The modules that hold every layer, which tell no two of them apart. */
 function sharedPrefix(names) {
@@ -14,7 +14,7 @@ function showProfile(layers, threshold, choose) {
   const zoom = new Zoom(layers.length, () => chosen[0]);
   const last = layers.length - 1;
   const shared = sharedPrefix(layers.map((layer) => layer.name)).length;
-  const isDense = ({ scales: { x } }) => (x ? x.max - x.min : last) > MOST_DOTS;
+  const isDense = ({ scales: { x }, width }) => DOT_PX * (x ? x.max - x.min : last) > width;
 
   // An exact layer has no SQNR to speak of, and at 140 dB it would flatten the rest.
   const isDrawn = (value) => value !== null && value < EXACT_DB;
@@ -23,7 +23,7 @@ function showProfile(layers, threshold, choose) {
     data: among.filter((layer) => isDrawn(layer[key])).map((layer) => ({ x: layer.index, y: layer[key] })),
     borderColor: colour(tint),
     backgroundColor: colour(tint),
-    borderWidth: layers.length > MOST_DOTS ? 1 : 1.5,
+    borderWidth: ({ chart }) => (isDense(chart) ? 1 : 1.5),
     pointRadius: ({ chart }) => (isDense(chart) ? 0 : 2),
   });
   const flagged = layers.filter((layer) => ["error", "warning"].includes(layer.findings[0]?.severity));
@@ -31,7 +31,7 @@ function showProfile(layers, threshold, choose) {
     { ...series("With a warning", "local", "warning", flagged), showLine: false, pointRadius: 4 },
     series("Local", "local", "accent"),
     series("Propagated", "propagated", "second"),
-    { ...series("Local, before your edit", "before", "earlier"), borderDash: [3, 3], pointRadius: 0 },
+    { ...series("Local, before the edit", "before", "earlier"), borderDash: [3, 3], pointRadius: 0 },
     series("Weight", "weight", "good"),
   ].filter((dataset) => dataset.data.length);
   const weights = datasets.find((dataset) => dataset.label === "Weight");

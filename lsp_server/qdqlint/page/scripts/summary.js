@@ -14,11 +14,12 @@ function showScript(report, runIndex, chooseRun) {
 
 function showSummary(report, run) {
   const conditions = [run?.name, run?.flow, run?.inputs, report.measuredAt && moment(report.measuredAt)];
-  fill(byId("conditions"), [...conditions, `qdqlint ${report.version}`].filter(Boolean).join(" · "));
+  const running = report.isRunning && "the script is still running";
+  fill(byId("conditions"), [...conditions, running, `qdqlint\u00a0${report.version}`].filter(Boolean).join(" · "));
 
-  const { breakdown = [], notes = [] } = run ?? {};
+  const [breakdown, notes] = [run?.breakdown ?? [], run?.state === "measured" ? run.notes : []];
   const detail = ([label, text]) => element("li", {}, element("span", { className: "quiet" }, `${label}: `), text);
   fill(byId("breakdown"), breakdown.map(detail));
-  fill(byId("notes"), notes.map((note) => element("li", {}, note)));
+  fill(byId("notes"), notes.map((note) => element("li", {}, withCode(note))));
   byId("notes-section").hidden = !breakdown.length && !notes.length;
 }

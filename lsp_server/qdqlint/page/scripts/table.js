@@ -7,7 +7,7 @@ const COLUMNS = [
   { key: "index", title: "#", width: 54, show: (index) => `${index + 1}`, first: 1 },
   { key: "name", title: "Layer", first: 1 },
   { key: "op", title: "Op", width: 90, first: 1 },
-  { key: "precision", title: "Precision", width: 124, first: 1 },
+  { key: "precision", title: "Precision", width: 140, first: 1 },
   { key: "local", title: "Local", width: 72, show: decibels, first: 1 },
   { key: "propagated", title: "Propagated", width: 106, show: decibels, first: 1 },
   { key: "weight", title: "Weight", width: 76, show: decibels, first: 1 },

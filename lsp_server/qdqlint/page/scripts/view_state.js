@@ -37,8 +37,9 @@ function remember(changes) {
 
 /** A part that opens on a click, and stays as it was left. */
 function folded(key, title, children, isOpen = false) {
-  const details = element("details", { open: remembered().open?.[key] ?? isOpen }, element("summary", {}, title), children);
-  details.ontoggle = () => remember({ open: { ...remembered().open, [key]: details.open } });
+  const onclick = () => remember({ open: { ...remembered().open, [key]: !details.open } });
+  const summary = element("summary", { onclick }, title);
+  const details = element("details", { open: remembered().open?.[key] ?? isOpen }, summary, children);
   return details;
 }
 

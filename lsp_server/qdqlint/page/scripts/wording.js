@@ -32,7 +32,8 @@ function size(bytes) {
   return `${tenths(bytes / unit.bytes)} ${unit.name}`;
 }
 
-const moment = (seconds) => new Date(1000 * seconds).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
+const moment = (seconds) =>
+  new Date(1000 * seconds).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
 
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 
