@@ -16,7 +16,7 @@ from typing import IO, Any
 _PATIENCE_S = 60
 _CAPABILITIES = {
     "window": {"workDoneProgress": True},
-    "textDocument": {"codeAction": {"disabledSupport": True}},
+    "textDocument": {"codeAction": {"disabledSupport": True}, "hover": {"contentFormat": ["markdown"]}},
     "workspace": {"workspaceEdit": {"documentChanges": True}},
 }
 

@@ -87,6 +87,17 @@ def _is_clearly_better(layer: Layer, candidate: Candidate) -> bool:
     return candidate.local_sqnr_db > (layer.local_sqnr_db or layer.weight_sqnr_db or 0.0) + CLEARLY_DB
 
 
+def _shares_its_scale(layer: Layer) -> bool:
+    return any(each.shared_with for each in layer.evidence if each.role == "output")
+
+
+def _keeps_the_shared_range(layer: Layer, candidate: Candidate) -> bool:
+    """Another observer watches the same tensors, so their small values are lost just as before."""
+    is_static = candidate.activation is not None and not candidate.activation.dynamic
+    is_shared = any(each.shared_with for each in layer.evidence)
+    return is_shared and is_static and not _is_clearly_better(layer, candidate)
+
+
 def _is_outdone(layer: Layer, candidate: Candidate) -> bool:
     """Fewer bits for the weight are no way to more accuracy, where the same swap exists without them."""
     others = (each for each in layer.candidates if each.key != FLOAT)
@@ -131,7 +142,7 @@ class Estimator:
                 return [self._merged(layer.definition, layer.op, default.key)]
             return [self.swap(layer, default)]
         own = (each for each in ranked_candidates(layer) if not each.is_global)
-        useful = [each for each in own if layer.wipes or self._is_promising(layer, each)]
+        useful = [each for each in own if self._is_promising(layer, each)]
         best = [each for each in useful if each.key != FLOAT and not _is_outdone(layer, each)]
         always = [each for each in useful if each.key in (FLOAT, "dynamic") or each.key.startswith(CUSTOM)]
         chosen = best[:_BEST] + [each for each in always if each not in best[:_BEST]]
@@ -144,7 +155,7 @@ class Estimator:
     def swap(self, layer: Layer, candidate: Candidate) -> EstimatedEffect:
         """A tensor stays quantized while any layer at either end asks for it, so its readers change too."""
         members = {layer.fqn: candidate} if layer.quantized or candidate.key == "default" else {}
-        if candidate.changes_activations and suffers_in_activations(layer):
+        if candidate.changes_activations and (suffers_in_activations(layer) or _shares_its_scale(layer)):
             keeps_static = candidate.activation is not None and not candidate.activation.dynamic
             for reader in map(self._layers.__getitem__, layer.readers):
                 choices = [candidate.key] if keeps_static else [candidate.key, FLOAT]
@@ -178,6 +189,8 @@ class Estimator:
         return 0.0 if before is None or after is None else 1 - noise_ratio(after - before)
 
     def _is_promising(self, layer: Layer, candidate: Candidate) -> bool:
+        if layer.wipes:  # No estimate of the whole output sees that, so only a trial can tell.
+            return not _keeps_the_shared_range(layer, candidate)
         if candidate.output_sqnr_db is None and layer.impact is None:
             return _is_clearly_better(layer, candidate)
         return self._gain(layer, candidate) >= 1 - noise_ratio(HELPS_DB)

@@ -27,6 +27,8 @@ class Site:
     quantize: Quantize | None = None
     channel_dim: int = -1
     shared_with: tuple[str, ...] = ()
+    shared_observer: int | None = None
+    """The same number for all the sites that one observer watches, where there are several."""
 
     def __getstate__(self) -> dict[str, Any]:
         """Other ranks are told what it is, and have a model of their own to apply it to."""

@@ -85,6 +85,7 @@ class ObserverShadows:
     def __init__(self) -> None:
         self._shadows = Shadows()
         self._recipes: dict[int, list[Recipe]] = {}
+        self._activation_schemes: dict[Hashable, Scheme] = {}
         self._observers: dict[Hashable, _Observed] = {}
         self._first_seen_at: dict[Hashable, tuple[int, int]] = {}
         self._last_weight: tuple[Hashable, Tensor] | None = None
@@ -96,24 +97,28 @@ class ObserverShadows:
             self._shadows.ladders[layer] = Ladder(weight, shape, formats, OBSERVER_EPS)
         self._recipes[layer] = recipes = [each for each in recipes if not each.is_format]
         self._shadows.by_layer[layer] = [_RecipeShadow(self, recipe, weight) for recipe in recipes]
-        if any(scheme and scheme.observer for recipe in recipes for scheme in (recipe.inputs, recipe.output)):
+        if schemes := [x for recipe in recipes for x in (recipe.inputs, recipe.output) if x and x.observer]:
+            self._activation_schemes.update((_identity(each), each) for each in schemes)
             self._shadows.observe = self._observe
 
     def build(self) -> Shadows:
         return self._shadows
 
     def _observe(self, call: Call) -> None:
-        seen = set()
-        for recipe in self._recipes.get(call.layer, ()):
-            tensors = [(recipe.inputs, slot, value) for slot, value in enumerate(call.inputs)]
-            for scheme, slot, value in [*tensors, (recipe.output, -1, call.output)]:
+        seen, recipes = set(), self._recipes.get(call.layer, ())
+        for slot, value in [*enumerate(call.inputs), (-1, call.output)]:
+            site, place = _site(call, slot), (call.layer, slot)
+            schemes = [each.output if slot < 0 else each.inputs for each in recipes]
+            if site and site.shared_observer is not None:  # It counts for other layers' candidates too.
+                schemes = [*schemes, *self._activation_schemes.values()]
+            for scheme in schemes:
                 if scheme and scheme.observer and value.numel():
-                    key = _observer_key(scheme, call, slot)
                     # A tensor that several layers touch is observed by the first one only.
-                    place = call.layer, slot
-                    if key not in seen and self._first_seen_at.setdefault(key, place) == place:
-                        seen.add(key)
-                        self._observed(scheme, key, value.device).observe(value.float().nan_to_num(0, 0, 0))
+                    tensor = _identity(scheme), site or place
+                    if tensor not in seen and self._first_seen_at.setdefault(tensor, place) == place:
+                        seen.add(tensor)
+                        observed = self._observed(scheme, _observer_key(scheme, call, slot), value.device)
+                        observed.observe(value.float().nan_to_num(0, 0, 0))
 
     def _observed(self, scheme: Scheme, key: Hashable, device: torch.device) -> _Observed:
         if key not in self._observers:
@@ -137,7 +142,7 @@ class ObserverShadows:
             return None
         if scheme is KEEP:
             return weight.stored()
-        key = scheme.identity or id(scheme), weight.site
+        key = _identity(scheme), weight.site
         if not self._last_weight or self._last_weight[0] != key:
             self._last_weight = None
             self._last_weight = key, self._round(scheme, weight, key)
@@ -160,8 +165,16 @@ def _site(call: Call, slot: int) -> Site | None:
     return call.output_site if slot < 0 else call.input_sites[slot] if call.input_sites else None
 
 
+def _identity(scheme: Scheme) -> Hashable:
+    return scheme.identity or id(scheme)
+
+
 def _observer_key(scheme: Scheme, call: Call, slot: int) -> Hashable:
-    return scheme.identity or id(scheme), _site(call, slot) or (call.layer, slot)
+    """Tensors that share an observer do so under any other config too, and so keep their common range."""
+    site = _site(call, slot)
+    if site and site.shared_observer is not None:
+        return _identity(scheme), site.shared_observer
+    return _identity(scheme), site or (call.layer, slot)
 
 
 class _RecipeShadow:

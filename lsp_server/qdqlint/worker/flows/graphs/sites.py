@@ -127,8 +127,9 @@ class Sites:
             observer = self.graph.roundings[node].observer
             if observer is not None and not site.qparams.dynamic:
                 sharers[id(observer)][site] = None
-        for sites in sharers.values():
+        for number, sites in enumerate(each for each in sharers.values() if len(each) > 1):
             for site in sites:
+                site.shared_observer = number
                 others = (self.names[other.layer] for other in sites if other.layer != site.layer)
                 site.shared_with = tuple(dict.fromkeys(others))
 
