@@ -22,6 +22,7 @@ class Editor:
         self.versions = {}
         self.client = make_test_lsp_client()
         self.applied = []
+        self.lens_refreshes = 0
         self.refuse_edit = None
         """A function that answers `workspace/applyEdit` in place of applying the edit."""
         self.status = {}
@@ -43,8 +44,11 @@ class Editor:
         def keep_status(params):
             self.status = {each.name: each for each in params.scripts}
 
-        refreshes = (types.WORKSPACE_CODE_LENS_REFRESH, types.WORKSPACE_INLAY_HINT_REFRESH)
-        for method in (*refreshes, types.CLIENT_REGISTER_CAPABILITY):
+        @self.client.feature(types.WORKSPACE_CODE_LENS_REFRESH)
+        def count_refresh(params):
+            self.lens_refreshes += 1
+
+        for method in (types.WORKSPACE_INLAY_HINT_REFRESH, types.CLIENT_REGISTER_CAPABILITY):
             self.client.feature(method)(lambda params: None)
 
     async def start(self, cache, settings=None, program=("-m", "qdqlint"), capabilities=None):

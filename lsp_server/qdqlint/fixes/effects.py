@@ -7,7 +7,7 @@ from operator import attrgetter
 
 from qdqlint.fixes import lowering_effects
 from qdqlint.fixes.controls import breakage
-from qdqlint.fixes.estimates import HELPS_DB, EstimatedEffect
+from qdqlint.fixes.estimates import HELPS_DB, WORTH_SHOWING_DB, EstimatedEffect
 from qdqlint.fixes.plans import float_changes
 from qdqlint.planner.forecast import judged_db, unfitted_pair
 from qdqlint.planner.intervals import kl_interval, sqnr_interval
@@ -15,7 +15,7 @@ from qdqlint.report import Candidate, Conversion, Layer, Output, Report
 from qdqlint.report.layer import FLOAT
 from qdqlint.report.repairs import LIBRARY_REPAIRS
 from qdqlint.rules.fix_types import Fix, SetConfig
-from qdqlint.rules.wording import decibels, listed, number, size
+from qdqlint.rules.wording import decibels, listed, number, size, slices
 
 
 @dataclass(frozen=True)
@@ -67,9 +67,22 @@ def describe_estimate(estimate: EstimatedEffect, report: Report) -> str:
     output = output_change(conversion.output.sqnr_db, estimate.sqnr_db(conversion), about=True)
     if conversion.output.loss == "kl" and (before := conversion.output.kl_divergence) is not None:
         output = f"KL {number(before)} → about {number(before * estimate.remaining)}"
+    if wiped := _wiped_by(estimate.fix, conversion):  # The whole output's figure hardly sees those.
+        output = f"may restore {wiped}" + f", {output}" * (abs(estimate.gain_db) >= WORTH_SHOWING_DB)
     risks = lowering_effects.risks(estimate.fix, report)
     time = _added_time(estimate.fix, conversion.repairs.estimated_s, "about ")
     return ", ".join([output, size(estimate.added_bytes, signed=True), *time, *risks])
+
+
+def _wiped_by(fix: SetConfig, conversion: Conversion) -> str:
+    """The parts of the output that one of the fix's layers wipes out."""
+    layers = conversion.layers if conversion.output.wiped else ()
+    return listed([slices(each) for layer in layers if layer.fqn in fix.layers for each in layer.wipes], 2)
+
+
+def _restored(before: Conversion, after: Conversion) -> str:
+    lost = listed([slices(each) for each in before.output.wiped], 2)
+    return f"restores {'a part of ' * bool(after.output.wiped)}{lost}"
 
 
 def _added_time(fix: SetConfig, time_s: float | None, about: str = "") -> list[str]:
@@ -88,7 +101,7 @@ def measured_effect(fix: Fix, baseline: Report, trial: Report) -> MeasuredEffect
     # Other fixes mend a mistake. They promise no qconfig, and are right whether or not the output gains.
     promised = fix if isinstance(fix, SetConfig) else SetConfig(fix.conversion_index)
     restores = lost_slices(after) < lost_slices(before)
-    parts = [*figures_changed(before, after), *["restores the wiped-out slices"] * restores]
+    parts = [*figures_changed(before, after), *[_restored(before, after)] * restores]
     if unfitted := unfitted_change(before, after):
         parts[0] = f"{unfitted} on unfitted inputs"
     elif is_fitted_by_the_library(promised, after):

@@ -87,15 +87,20 @@ def _is_clearly_better(layer: Layer, candidate: Candidate) -> bool:
     return candidate.local_sqnr_db > (layer.local_sqnr_db or layer.weight_sqnr_db or 0.0) + CLEARLY_DB
 
 
-def _shares_its_scale(layer: Layer) -> bool:
-    return any(each.shared_with for each in layer.evidence if each.role == "output")
+def _is_static(candidate: Candidate) -> bool:
+    return candidate.activation is not None and not candidate.activation.dynamic
 
 
-def _keeps_the_shared_range(layer: Layer, candidate: Candidate) -> bool:
-    """Another observer watches the same tensors, so their small values are lost just as before."""
-    is_static = candidate.activation is not None and not candidate.activation.dynamic
-    is_shared = any(each.shared_with for each in layer.evidence)
-    return is_shared and is_static and not _is_clearly_better(layer, candidate)
+def _sharers(layer: Layer) -> list[str]:
+    """The other layers whose outputs get their scale from the same observer as this one's."""
+    own = (each for each in layer.evidence if each.role == "output" or layer.fqn in each.shared_with)
+    return list(dict.fromkeys(name for each in own for name in each.shared_with if name != layer.fqn))
+
+
+def _only_moves_the_range(layer: Layer, candidate: Candidate) -> bool:
+    """With as many steps for the same values, the small ones are lost just as before."""
+    is_wide = candidate.activation is not None and candidate.activation.dtype == "int16"
+    return _is_static(candidate) and not is_wide and not _is_clearly_better(layer, candidate)
 
 
 def _is_outdone(layer: Layer, candidate: Candidate) -> bool:
@@ -155,13 +160,18 @@ class Estimator:
     def swap(self, layer: Layer, candidate: Candidate) -> EstimatedEffect:
         """A tensor stays quantized while any layer at either end asks for it, so its readers change too."""
         members = {layer.fqn: candidate} if layer.quantized or candidate.key == "default" else {}
-        if candidate.changes_activations and (suffers_in_activations(layer) or _shares_its_scale(layer)):
-            keeps_static = candidate.activation is not None and not candidate.activation.dynamic
+        sharers, gain = _sharers(layer), self._gain(layer, candidate)
+        if candidate.changes_activations and (suffers_in_activations(layer) or sharers):
             for reader in map(self._layers.__getitem__, layer.readers):
-                choices = [candidate.key] if keeps_static else [candidate.key, FLOAT]
+                choices = [candidate.key] if _is_static(candidate) else [candidate.key, FLOAT]
                 if found := next(filter(None, map(reader.candidate, choices)), None):
                     members[reader.fqn] = found
-        return self._costed(members, self._gain(layer, candidate))
+        # One of the layers that share an observer decides on it, so it changes only if they all do.
+        for sharer in map(self._layers.__getitem__, sharers if _is_static(candidate) else ()):
+            if found := sharer.candidate(candidate.key):
+                members |= {sharer.fqn: found} if sharer.quantized else {}
+                gain += self._gain(sharer, found)
+        return self._costed(members, gain)
 
     def _for_siblings(self, definition: Location | None, op: str, key: str) -> EstimatedEffect:
         layers = self._siblings[definition, op]
@@ -190,7 +200,8 @@ class Estimator:
 
     def _is_promising(self, layer: Layer, candidate: Candidate) -> bool:
         if layer.wipes:  # No estimate of the whole output sees that, so only a trial can tell.
-            return not _keeps_the_shared_range(layer, candidate)
+            return not _only_moves_the_range(layer, candidate)
         if candidate.output_sqnr_db is None and layer.impact is None:
             return _is_clearly_better(layer, candidate)
-        return self._gain(layer, candidate) >= 1 - noise_ratio(HELPS_DB)
+        gain = self.swap(layer, candidate).gain if _sharers(layer) else self._gain(layer, candidate)
+        return gain >= 1 - noise_ratio(HELPS_DB)

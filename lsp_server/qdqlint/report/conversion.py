@@ -47,6 +47,8 @@ class Override:
     """The module that `pattern` is relative to."""
     respelled: str | None = None
     """For a pattern that selects no layer, a similar one with which the library selects some."""
+    meant: tuple[str, ...] = ()
+    """The modules that `respelled` selects."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,8 +21,10 @@ from qdqlint.session.diagnostics.diagnosis import grouped
 from qdqlint.session.diagnostics.view import DiagnosisView
 from qdqlint.settings import SettingsError
 from qdqlint.source.entry_points import conversion_lines
+from qdqlint.source.text import Source
 
 _Lens = tuple[int, types.Command]
+_RUN_IS_DUE = "Changed since the run that failed · a run is due"
 
 
 def code_lenses(ls: Server, params: types.CodeLensParams) -> list[types.CodeLens]:
@@ -31,8 +33,8 @@ def code_lenses(ls: Server, params: types.CodeLensParams) -> list[types.CodeLens
         return []
     scripts = [script for script in ls.scripts.using(path) if script.session.record]
     found = [lens for script in scripts for lens in _of_conversions(ls, script, path)]
-    if not found and not scripts:
-        found = [(line, start) for line in conversion_lines(source) for start in _starts(ls, path)]
+    if not found:
+        found = list(_without_results(ls, path, source))
     for script in scripts:
         origin = f"{script.name}: " * (len(scripts) > 1)
         found += [*_of_classes(ls, script, path, origin), *_of_outlines(ls, script, path)]
@@ -46,14 +48,25 @@ def _command(title: str, name: str, *arguments: object) -> types.Command:
     return types.Command(title, name, arguments=list(arguments))
 
 
-def _starts(server: Server, path: str) -> list[types.Command]:
+def _without_results(server: Server, path: str, source: Source) -> Iterator[_Lens]:
+    """For a file with no measured convert call. That of another script's helper is not for running."""
+    scripts, lines = server.scripts.using(path), list(conversion_lines(source))
+    if any(each.path == path and each.run_is_due for each in scripts):
+        yield from ((line, start) for line in lines or [1] for start in _starts(server, path, _RUN_IS_DUE))
+    elif any(each.path == path for each in scripts) or not any(each.session.record for each in scripts):
+        yield from (
+            (line, start) for line in lines for start in _starts(server, path, "Analyze with qdqlint")
+        )
+
+
+def _starts(server: Server, path: str, title: str) -> list[types.Command]:
     uri = server.documents.uri(path)
     try:
         profiles = server.scripts.load_settings(path).profiles_of(path)
     except SettingsError:
         profiles = []  # The command will name the mistake.
     others = [_command(f"Run as {name}", commands.ANALYZE, uri, name) for name in profiles]
-    return [_command("Analyze with qdqlint", commands.ANALYZE, uri), *others]
+    return [_command(title, commands.ANALYZE, uri), *others]
 
 
 def _of_conversions(server: Server, script: Script, path: str) -> Iterator[_Lens]:
@@ -74,7 +87,7 @@ def _of_conversions(server: Server, script: Script, path: str) -> Iterator[_Lens
             yield line, _command(f"{which}{summary} · {state}", commands.REPORT, uri)
     for line in sorted(lines):
         profile = f" as {settings.profile}" * bool(settings.profile)
-        yield line, _command(f"Re-run{profile}", commands.ANALYZE, uri)
+        yield line, _command(_RUN_IS_DUE if script.run_is_due else f"Re-run{profile}", commands.ANALYZE, uri)
         for name in settings.profiles_of(script.path):
             if name != settings.profile:
                 yield line, _command(f"Run as {name}", commands.ANALYZE, uri, name)

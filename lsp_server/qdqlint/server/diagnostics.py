@@ -114,7 +114,8 @@ class DiagnosticPublisher:
         """The last run's failure and the last results, each with a remark for its message."""
         view, failure = script.view, script.failure_view
         latest = [(failure, each, "") for each in failure.diagnostics] if failure else []
-        earlier = [each for each in view.diagnostics if not (failure and each.code == "script-error")]
+        is_outdated = failure or script.run_is_due
+        earlier = [each for each in view.diagnostics if not (is_outdated and each.code == "script-error")]
         # An outline repeats the findings of its model's line, so it has them only while it is open.
         for path in filter(self._documents.is_open, view.diagnosis.outlines):
             earlier += view.diagnostics_in(path)

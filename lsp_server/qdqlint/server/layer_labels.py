@@ -23,7 +23,7 @@ def label_of(view: DiagnosisView, index: int, layer: Layer) -> str:
 
 
 def warning_of(problem: Finding, layer: Layer) -> str:
-    culprit = f"{problem.layer} " * (problem.layer != layer.fqn)
+    culprit = f"{problem.layer} " * (layer.fqn in problem.victims)
     return printable(f"{SIGN} {culprit}{problem.brief or problem.code}")
 
 

@@ -20,6 +20,7 @@ _SQNR_COLUMNS = (
     "SQNR is signal over noise: higher is better, and 6 dB is about one bit. Local: the layer alone, on the "
     "float model's inputs. Propagated: with the error of the layers before it. Weight: its weight alone."
 )
+_OTHERS_COLUMN = "Also changes: layers that would keep its tensors as they are, unless they changed with it."
 
 
 def figures(layers: Sequence[IndexedLayer], conversions: Sequence[Conversion]) -> Iterator[Block]:
@@ -60,28 +61,25 @@ def _candidates(script: Script, index: int, layer: Layer) -> Iterator[Block]:
     estimator, ranked = script.view.diagnosis.estimators[index], ranked_candidates(layer)
     swaps = [estimator.swap(layer, each) for each in ranked]
     best = _best(script, index, layer, ranked)
-    others = [_others(each, swap.fix, layer) for each, swap in zip(ranked, swaps, strict=True)]
+    conversion = script.view.report.conversions[index]
+    pairs = list(zip(ranked, swaps, strict=True))
     local = "local SQNR" + " (estimate)" * (not all(each.local_is_exact for each in ranked))
+    others = [_others(each, swap.fix, layer) for each, swap in pairs]
+    outputs = [None if each.output_sqnr_db is None else swap.sqnr_db(conversion) for each, swap in pairs]
     columns: dict[str, Sequence[str | Paragraph]] = {
         "candidate": [Paragraph("★ best", each.name, " ") if each is best else each.name for each in ranked],
         "also changes": others,
         local: ["exact" if x.local_sqnr_db >= EXACT_DB else decibels(x.local_sqnr_db) for x in ranked],
-        "output (estimate)": [decibels(each.output_sqnr_db) for each in ranked],
+        "output (estimate)": [decibels(each) for each in outputs],
         "KL (estimate)": ["" if each.output_kl is None else number(each.output_kl) for each in ranked],
         "size": [size(each.added_bytes, signed=True) for each in swaps],
         "loss": ["" if each.loss is None else number(each.loss) for each in ranked],
     }
     columns = {heading: cells for heading, cells in columns.items() if any(cells)}
     yield Table(list(columns), list(zip(*columns.values(), strict=True)), text_columns=1 + any(others))
-    now = decibels(script.view.report.conversions[index].output.sqnr_db)
-    text = (
-        f"A candidate is another config for this layer. Output: the model's SQNR with it, against {now} now."
-    )
-    if any(others):
-        text += (
-            " A tensor stays quantized as long as a layer that reads it asks for that, so these change too."
-        )
-    yield Note(text)
+    now = decibels(conversion.output.sqnr_db)
+    legend = f"Each is another config for this layer. Output: the model's SQNR with it, against {now} now."
+    yield Note(legend + f" {_OTHERS_COLUMN}" * any(others))
 
 
 def _others(candidate: Candidate, fix: SetConfig, layer: Layer) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -15,6 +15,7 @@ from qdqlint.fixes.estimates import Estimator
 from qdqlint.printable import printable
 from qdqlint.report import Layer, Location, Report
 from qdqlint.rules.finding import Cause, Finding, Severity
+from qdqlint.rules.fix_types import RenamePattern
 from qdqlint.rules.summary import by_impact, headline
 from qdqlint.rules.wording import listed
 from qdqlint.session.diagnostics.outline import Outline
@@ -191,7 +192,18 @@ class Diagnosis:
     def serious_by_layer(self) -> dict[tuple[int | None, str | None], list[Finding]]:
         """The errors and warnings that concern each, under the same keys and worst first."""
         serious = (each for each in self.findings if each.is_serious)
-        return grouped(((x.conversion_index, name), x) for x in serious for name in (x.layer, *x.victims))
+        return grouped((key, finding) for finding in serious for key in self._concerned_by(finding))
+
+    def _concerned_by(self, finding: Finding) -> Iterator[tuple[int | None, str | None]]:
+        """Also the layers that a misspelled override was meant for, in each model that it serves."""
+        yield from ((finding.conversion_index, name) for name in (finding.layer, *finding.victims))
+        if not isinstance(fix := finding.fix, RenamePattern):
+            return
+        for index, conversion in enumerate(self.report.conversions):
+            for each in conversion.overrides:
+                if (each.location or conversion.location, each.pattern) == (fix.location, fix.old):
+                    names = each.meant or [fix.new]
+                    yield from ((index, layer.fqn) for layer in self._descendants(index, names))
 
     def worst_first(self, layers: Iterable[IndexedLayer]) -> list[IndexedLayer]:
         """An error or a warning counts for more than any share of the output's error."""
@@ -235,9 +247,11 @@ class Diagnosis:
     def layers_within(self, index: int, modules: Iterable[str]) -> list[IndexedLayer]:
         """Worst first."""
         if (key := (index, tuple(modules))) not in self._within:
-            found = {layer.fqn: layer for name in key[1] for layer in self._by_ancestor[index].get(name, ())}
-            self._within[key] = self.worst_first((index, layer) for layer in found.values())
+            self._within[key] = self.worst_first((index, each) for each in self._descendants(*key))
         return self._within[key]
+
+    def _descendants(self, index: int, modules: Iterable[str]) -> Iterable[Layer]:
+        return {x.fqn: x for name in modules for x in self._by_ancestor[index].get(name, ())}.values()
 
     @cached_property
     def _by_ancestor(self) -> list[dict[str, list[Layer]]]:

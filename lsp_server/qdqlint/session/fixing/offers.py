@@ -19,7 +19,7 @@ from qdqlint.report.layer import FLOAT
 from qdqlint.report.output_state import state_of
 from qdqlint.rules import low_sqnr, missing_qconfig, not_delegated, regression
 from qdqlint.rules.finding import Finding
-from qdqlint.rules.fix_types import Fix, RescaleArgument, SetConfig
+from qdqlint.rules.fix_types import Fix, RenamePattern, RescaleArgument, SetConfig
 from qdqlint.rules.wording import with_line
 from qdqlint.session.diagnostics.diagnosis import Diagnostic
 from qdqlint.session.diagnostics.view import DiagnosisView
@@ -90,6 +90,14 @@ class Offers:
         return []
 
     def for_layer(self, index: int, layer: Layer) -> list[Offer]:
+        """First those of other lines' findings that concern it: a typo in its rule, or a wiped-out output."""
+        diagnosis = self._view.diagnosis
+        findings = diagnosis.serious_by_layer.get((index, layer.fqn), ())
+        corrections = [self._written(each.fix) for each in findings if isinstance(each.fix, RenamePattern)]
+        culprits = (diagnosis.layer(index, each.layer) for each in findings if layer.fqn in each.victims)
+        return [*self._ranked(corrections), *self._configs_for(index, next(culprits, None) or layer)]
+
+    def _configs_for(self, index: int, layer: Layer) -> list[Offer]:
         """The model's fixes that help the layer, then its own. None was measured and found not to help."""
         own, conversion = self._own(index, layer), self._view.report.conversions[index]
         if layer.wipes or layer.left_in_float:  # The planner restores no output, and quantizes no more.

@@ -40,7 +40,7 @@ class Recipe:
     weight: Scheme | None = KEEP
     inputs: Scheme | None = KEEP
     output: Scheme | None = KEEP
-    saturates: bool = field(default=False, kw_only=True)
+    keeps_kernel_error: bool = field(default=False, kw_only=True)
     """Whether it keeps the error that the layer's kernel makes beyond rounding."""
     is_format: bool = field(default=False, kw_only=True)
     """Whether it is a step of the weight's ladder, which is scored for the planner and never run."""
@@ -204,7 +204,7 @@ class _RecipeShadow:
         if self._recipe is FLOAT_RECIPE:
             return call.output
         output = self._simulated(self._recipe, call)
-        if self._recipe.saturates and call.alone:
+        if self._recipe.keeps_kernel_error and call.alone:
             return output + call.alone() - self._simulated(_UNCHANGED, call)
         return output
 

@@ -21,7 +21,8 @@ def with_reduced_range(recipes: Sequence[Recipe], layer: Layer, activation: QPar
     observer = HistogramObserver if activation.observer == "histogram" else MinMaxObserver
     scheme = Scheme(qparams, partial(observer, quant_min=0, quant_max=127), identity=qparams)
     reduced = Recipe(REDUCE_RANGE, "7-bit activations", KEEP, scheme, scheme)
-    return [reduced, *(dataclasses.replace(x, saturates=True) if _keeps_kernel(x) else x for x in recipes)]
+    others = (dataclasses.replace(x, keeps_kernel_error=True) if _keeps_kernel(x) else x for x in recipes)
+    return [reduced, *others]
 
 
 def _keeps_kernel(recipe: Recipe) -> bool:

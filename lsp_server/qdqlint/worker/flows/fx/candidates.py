@@ -40,6 +40,7 @@ def recipes_for(
     """`layers` are all those of the model, each with its calls."""
     extra = [_recipe_of(CUSTOM + name, name, qconfig) for name, qconfig in custom.items()]
     saturates = not is_decomposed and kernels_saturate()
+    reused = {layer.fqn for layer, calls in layers if layer.weight_qparams and len(calls) > 1}
     multis = capture.state().part(MultiMappings)
     own = [overrides_of(each, None) for multi in multis for each in multi.qconfig_mappings_list]
 
@@ -59,6 +60,8 @@ def recipes_for(
             recipes += [*_from_multi_mappings(own, address), *extra * (group.weight_node is not None)]
         if saturates and address.qconfig:
             recipes = with_reduced_range(recipes, layer, describe_observer(address.qconfig.activation()))
+        if layer.fqn in reused and not is_decomposed:
+            recipes = list(map(_with_one_scale_for_all_calls, recipes))
         return recipes if is_decomposed else list(map(_as_it_runs, recipes))
 
     return for_layer
@@ -77,6 +80,11 @@ def _standard(layer: Layer, qconfig: Any, is_qat: bool, is_decomposed: bool) -> 
     is_integer = layer.weight_qparams is not None and layer.weight_qparams.dtype != "float16"
     if "dynamic" in keys and is_integer and not is_decomposed:
         yield _FLOAT16
+
+
+def _with_one_scale_for_all_calls(recipe: Recipe) -> Recipe:
+    """Each call has an observer, but the converted module keeps only one's scale, whichever the qconfig."""
+    return dataclasses.replace(recipe, keeps_kernel_error=True) if recipe.output else recipe
 
 
 def _as_it_runs(recipe: Recipe) -> Recipe:

@@ -22,6 +22,8 @@ class Respelling(NamedTuple):
     pattern: str
     reason: str | None = None
     """Why the library does not read the first way as it was meant. None for a mere typo."""
+    layers: tuple[str, ...] = ()
+    """The names of those that it selects."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,7 +104,9 @@ class PlacedOverride:
         override = Override(*said, used=call.config_location, prefix=self.prefix)
         if not entry.respelling:
             return override
-        return replace(override, respelled=entry.respelling.pattern, failure=entry.respelling.reason)
+        pattern, reason, names = entry.respelling
+        meant = tuple(f"{self.prefix}.{name}".strip(".") for name in names)
+        return replace(override, respelled=pattern, failure=reason, meant=meant)
 
     def selects_a_parent(self, name: str, root: nn.Module) -> bool:
         parts = (self.relative(name) or "").split(".") if self.entry.scope in ("name", "regex") else []

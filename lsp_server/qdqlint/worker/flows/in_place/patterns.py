@@ -42,19 +42,24 @@ class Patterns:
         if self._selected(pattern, self._layers):
             return ModuleOverride("name", pattern, location, selects, excludes)
         others = self._selected(pattern, self._modules)
-        if excludes and others and not any(map(matrices, (x for each in others for x in each.modules()))):
+        if (
+            excludes
+            and others
+            and not any(map(matrices, (x for each in others.values() for x in each.modules())))
+        ):
             return None
         return ModuleOverride("regex", pattern, location, selects, excludes, respelling=self._meant(pattern))
 
-    def _selected(self, pattern: str, modules: Mapping[str, nn.Module]) -> list[nn.Module]:
-        return [module for name, module in modules.items() if self._syntax.selects(pattern, name, module)]
+    def _selected(self, pattern: str, modules: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
+        return {name: each for name, each in modules.items() if self._syntax.selects(pattern, name, each)}
 
     def _meant(self, pattern: str) -> Respelling | None:
         """A change of syntax is likelier than a typo, and either is likelier than both."""
         corrected = _WORD.sub(lambda found: self._corrected(found[0]), pattern)
         tries = [*self._syntax.respellings(pattern), Respelling(corrected)]
         tries += self._syntax.respellings(corrected)
-        return next((each for each in tries if self._selected(each.pattern, self._layers)), None)
+        found = (each._replace(layers=tuple(self._selected(each.pattern, self._layers))) for each in tries)
+        return next((each for each in found if each.layers), None)
 
     def _corrected(self, word: str) -> str:
         if any(word in known for known in self._vocabulary.values()):
