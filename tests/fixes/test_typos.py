@@ -51,7 +51,7 @@ def test_a_corrected_pattern_names_the_layers_that_it_selects():
         def respellings(self, pattern):
             return ()
 
-    model = nn.ModuleDict({name: nn.Linear(2, 2) for name in ("query", "value", "values")})
+    model = nn.ModuleDict({name: nn.Linear(2, 2) for name in ("query", "value", "value2")})
     entry = Patterns(Globs(), model).override("valeu*", None, excludes=False)
     override = PlacedOverride(entry, QuantizeCall("", None, None, [entry]), "block", 0).described()
-    assert (override.respelled, override.meant) == ("value*", ("block.value", "block.values"))
+    assert (override.respelled, override.meant) == ("value*", ("block.value", "block.value2"))
