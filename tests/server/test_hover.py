@@ -57,7 +57,7 @@ async def test_a_finding_without_a_fix_says_what_to_do(project, editor):
     project.copy("uncalibrated").analyze()
     editor.open("quantize.py")
     on_a_layer = await editor.hover("quantize.py", line_with(editor, "nn.Sequential("))
-    assert leads(on_a_layer) == ["Error at quantize.py:17", "Cause", "What to do"]
+    assert leads(on_a_layer) == ["Error at quantize.py:17", "Cause", "What to do", "2"]
     assert "Call the model that `prepare` returned" in on_a_layer
     for code in set(rules.RULES) - {script_error.CODE, low_sqnr.CODE}:  # These two never show theirs.
         assert re.fullmatch(r"\w[^|]{80,}\.", rules.advice(code)), f"{code} has a table or an example there"

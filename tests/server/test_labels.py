@@ -67,6 +67,14 @@ async def test_a_layer_that_a_typo_leaves_in_float_is_marked_and_has_the_fix(pro
     assert "⚠" not in (await labels(editor, "convert_pt2e("))[0]
 
 
+@pytest.mark.recorded
+async def test_a_mistake_in_the_whole_model_shows_beside_every_figure(project, editor):
+    project.copy("uncalibrated").analyze()
+    editor.open("quantize.py")
+    for line in ("nn.Sequential(", "convert_pt2e("):
+        assert " · ⚠ bad-calibration" in (await labels(editor, line))[0]
+
+
 @pytest.mark.no_torch
 async def test_the_lens_says_that_a_run_is_due_once_a_failure_may_be_mended(project, editor):
     project.write("run.py", GOOD.replace("size = 1", "size = 1 / 0"))

@@ -20,6 +20,8 @@ class Rule(Protocol):
 
 
 RULES = {code: cast(Rule, import_module(f"{__name__}.{code.replace('-', '_')}")) for code in CODES}
+MISTAKES = ("bad-calibration", "calibration-mismatch", "model-changed", "non-finite")
+"""They concern a whole model and have cures of their own. Another config would at best hide them."""
 
 
 def check(report: Report, settings: Settings) -> list[Finding]:

@@ -11,6 +11,7 @@ from lsprotocol import types
 from qdqlint.printable import printable
 from qdqlint.report import Layer
 from qdqlint.report.figures import EXACT_DB
+from qdqlint.rules import low_sqnr
 from qdqlint.rules.summary import loss_name
 from qdqlint.rules.wording import age, counted, decibels, percent, seconds_until_next_age
 from qdqlint.server import commands
@@ -96,12 +97,14 @@ def _of_conversions(server: Server, script: Script, path: str) -> Iterator[_Lens
 
 
 def _summary(view: DiagnosisView, index: int) -> str:
-    """An output under the threshold speaks for itself. A better one must not hide a problem."""
+    """A low output speaks for its layers' low SQNR. Any other problem is named beside it."""
     output, separator, rest = view.diagnosis.headlines[index].partition(" · ")
     sqnr_db = view.report.conversions[index].output.sqnr_db
     is_low = sqnr_db is not None and sqnr_db < view.diagnosis.settings.sqnr_threshold_db
-    problem = view.error_of_model(index) if is_low else view.problem_of_model(index)
-    return output + (f" · {SIGN} {problem.code}" if problem else "") + separator + rest
+    problem = view.mistake_of_model(index) or view.problem_of_model(index)
+    if not problem or (is_low and problem.code == low_sqnr.CODE):
+        return output + separator + rest
+    return f"{output} · {SIGN} {problem.code}{separator}{rest}"
 
 
 def _age(server: Server, created_at: float) -> str:
@@ -136,7 +139,7 @@ def _verdict(view: DiagnosisView, index: int, layer: Layer) -> str | None:
     if layer.impact is None:
         return None
     figures = f"({decibels(layer.own_sqnr_db)}, {percent(layer.impact)} of the {loss})"
-    return figures + mark(problem or view.error_of_model(index))
+    return figures + mark(view.mistake_of_model(index) or problem)
 
 
 def _of_outlines(server: Server, script: Script, path: str) -> Iterator[_Lens]:

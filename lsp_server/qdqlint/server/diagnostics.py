@@ -33,7 +33,7 @@ _MOST_RELATED = 3
 """VS Code lists them above the hover, where more would push the fix out of sight."""
 _TABLES = (
     *("layers_by_location", "layers_by_definition", "modules_by_definition", "modules_by_class"),
-    *("findings_by_line", "flagged_layers", "serious_by_layer", "estimators", "wiping_layers"),
+    *("findings_by_line", "flagged_layers", "serious_by_layer", "mistakes", "estimators", "wiping_layers"),
 )
 
 

@@ -60,6 +60,6 @@ def _tooltip(view: DiagnosisView, index: int, layer: Layer, count: int) -> str:
         which = f"{layer.fqn}, the worst of {counted(count, 'layer')}" if count > 1 else layer.fqn
         loss = loss_name(view.report.conversions[index])
         text = f"{which}: its precision, its local SQNR (higher is better), and its share of the {loss}."
-        if error := view.error_of_model(index):
-            text += f" The model has an error: {error.message}."
+    if (mistake := view.mistake_of_model(index)) and mistake is not problem:
+        text = f"Mend this first: {mistake.message}. {text}"
     return printable(text)

@@ -17,9 +17,11 @@ def label_of(view: DiagnosisView, index: int, layer: Layer) -> str:
     problem, parts = view.problem_of_layer(index, layer), [precision(layer)]
     if problem and problem.brief:
         return f"{parts[0]} · {warning_of(problem, layer)}"
-    if (figure := layer.own_sqnr_db) is not None:
+    if layer.local and layer.local.is_non_finite:
+        parts.append("NaN or inf")
+    elif (figure := layer.own_sqnr_db) is not None:
         parts += [decibels(figure), *[percent(layer.impact)] * (layer.impact is not None)]
-    return " · ".join(parts) + mark(problem)
+    return " · ".join(parts) + mark(view.mistake_of_model(index) or problem)
 
 
 def warning_of(problem: Finding, layer: Layer) -> str:

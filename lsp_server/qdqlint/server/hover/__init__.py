@@ -66,15 +66,20 @@ def _answer(
             yield from problems.verdict(finding, diagnostic.message)
         yield from problems.remedy(script, finding)
 
+    def from_elsewhere(finding: Finding | None) -> Iterator[Block]:
+        if finding and not _is_among(finding, here):
+            place = problems.place_of(finding, view)
+            yield from problems.verdict(finding, finding.message, place)
+            if not (models and problems.is_about_the_loss(finding)):
+                yield from problems.remedy(script, finding, place)
+
+    for index in (each.conversion_index for each in subjects if each.conversion_index is not None):
+        yield from from_elsewhere(view.mistake_of_model(index))
     for diagnostic in (each for each in here if each.findings[0].is_serious):
         yield from explained(diagnostic)
     for subject in subjects:
         yield from subject.summary
-        if (problem := subject.problem) and not _is_among(problem, here):
-            place = problems.place_of(problem, view)
-            yield from problems.verdict(problem, problem.message, place)
-            if not (models and problems.is_about_the_loss(problem)):
-                yield from problems.remedy(script, problem, place)
+        yield from from_elsewhere(subject.problem)
     for index in models:
         yield from problems.model_fixes(script, index)
     for diagnostic in (each for each in here if not each.findings[0].is_serious):

@@ -8,6 +8,7 @@ from qdqlint.fixes.estimates import ranked_candidates
 from qdqlint.report import Candidate, Conversion, Layer, QParams
 from qdqlint.report.figures import EXACT_DB
 from qdqlint.report.layer import FLOAT
+from qdqlint.report.output_state import state_of
 from qdqlint.rules.fix_types import SetConfig
 from qdqlint.rules.summary import figures_header, figures_of, loss_name
 from qdqlint.rules.wording import capitalized, decibels, listed, number, size
@@ -20,7 +21,7 @@ _SQNR_COLUMNS = (
     "SQNR is signal over noise: higher is better, and 6 dB is about one bit. Local: the layer alone, on the "
     "float model's inputs. Propagated: with the error of the layers before it. Weight: its weight alone."
 )
-_OTHERS_COLUMN = "Also changes: layers that would keep its tensors as they are, unless they changed with it."
+_OTHERS = "Also changes: layers that would keep its tensors as they are, unless they changed with it."
 
 
 def figures(layers: Sequence[IndexedLayer], conversions: Sequence[Conversion]) -> Iterator[Block]:
@@ -65,21 +66,23 @@ def _candidates(script: Script, index: int, layer: Layer) -> Iterator[Block]:
     pairs = list(zip(ranked, swaps, strict=True))
     local = "local SQNR" + " (estimate)" * (not all(each.local_is_exact for each in ranked))
     others = [_others(each, swap.fix, layer) for each, swap in pairs]
-    outputs = [None if each.output_sqnr_db is None else swap.sqnr_db(conversion) for each, swap in pairs]
+    # The estimates start from the whole output's error, of which a mistake's part is no layer's.
+    has_estimates = state_of(conversion.output) == "measured" and not conversion.history.is_changed
+    outputs = [x.output_sqnr_db and swap.sqnr_db(conversion) for x, swap in pairs if has_estimates]
     columns: dict[str, Sequence[str | Paragraph]] = {
         "candidate": [Paragraph("★ best", each.name, " ") if each is best else each.name for each in ranked],
         "also changes": others,
         local: ["exact" if x.local_sqnr_db >= EXACT_DB else decibels(x.local_sqnr_db) for x in ranked],
-        "output (estimate)": [decibels(each) for each in outputs],
+        "output (estimate)": [decibels(each) for each in outputs] * any(outputs),
         "KL (estimate)": ["" if each.output_kl is None else number(each.output_kl) for each in ranked],
         "size": [size(each.added_bytes, signed=True) for each in swaps],
         "loss": ["" if each.loss is None else number(each.loss) for each in ranked],
     }
     columns = {heading: cells for heading, cells in columns.items() if any(cells)}
     yield Table(list(columns), list(zip(*columns.values(), strict=True)), text_columns=1 + any(others))
-    now = decibels(conversion.output.sqnr_db)
-    legend = f"Each is another config for this layer. Output: the model's SQNR with it, against {now} now."
-    yield Note(legend + f" {_OTHERS_COLUMN}" * any(others))
+    output = f"Output: the model's SQNR with it, against {decibels(conversion.output.sqnr_db)} now."
+    legend = ["Each is another config for this layer.", *[output] * any(outputs), *[_OTHERS] * any(others)]
+    yield Note(" ".join(legend))
 
 
 def _others(candidate: Candidate, fix: SetConfig, layer: Layer) -> str:

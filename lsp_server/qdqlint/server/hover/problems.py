@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from qdqlint import rules
 from qdqlint.fixes.estimates import WORTH_SHOWING_DB
 from qdqlint.rules import low_sqnr, regression
+from qdqlint.rules.causes import SATURATION
 from qdqlint.rules.finding import Finding
 from qdqlint.server.markup import Advice, Block, Code, Paragraph
 from qdqlint.server.scripts import Script
@@ -35,7 +36,8 @@ def verdict(finding: Finding, message: str, place: str | None = None) -> Iterato
 
 def is_about_the_loss(finding: Finding) -> bool:
     """Whether its fixes are configs that compete, rather than the correction of a mistake."""
-    return finding.code in (low_sqnr.CODE, regression.CODE) and not finding.fix
+    saturates = finding.cause is not None and finding.cause.kind == SATURATION
+    return finding.code in (low_sqnr.CODE, regression.CODE) and (saturates or not finding.fix)
 
 
 def remedy(script: Script, finding: Finding, place: str | None = None) -> Iterator[Block]:

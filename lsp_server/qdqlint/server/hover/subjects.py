@@ -23,6 +23,7 @@ _EXECUTORCH_STAGES = ("edge", "lowered", "serialized")
 class Subject:
     """Its `summary` goes above the fixes, and its `details` below them."""
 
+    conversion_index: int | None
     summary: Sequence[Block]
     details: Sequence[Block] = ()
     problem: Finding | None = None
@@ -47,19 +48,21 @@ def _layers(script: Script, path: str, line: int) -> Iterator[Subject]:
     if not (layers := view.layers_on(path, line)):
         return
     index, worst = view.worst_of(layers)
-    problem = view.problem_of_layer(index, worst) or view.error_of_model(index)
+    problem = view.problem_of_layer(index, worst)
     conversion = view.report.conversions[index]
     is_flagged = (index, worst.fqn) in view.diagnosis.flagged_layers
     has_verdict = problem or (is_flagged and view.line_of(place_of(worst, conversion), path) == line)
     tables = [*figures(layers, view.report.conversions), *details(script, index, worst)]
-    yield Subject([] if has_verdict else [_without_a_problem(worst, conversion)], tables, problem)
+    yield Subject(index, [] if has_verdict else [_without_a_problem(worst, conversion)], tables, problem)
 
 
 def _without_a_problem(layer: Layer, conversion: Conversion) -> Paragraph:
     parts = [precision(layer)]
     if layer.own_sqnr_db is not None:
-        parts.append(decibels(layer.own_sqnr_db) + " in its weight" * (layer.local is None))
-    if layer.impact is not None:
+        is_finite = not (layer.local and layer.local.is_non_finite)
+        figure = decibels(layer.own_sqnr_db) if is_finite else "NaN or inf"
+        parts.append(figure + " in its weight" * (layer.local is None))
+    if layer.impact is not None and layer.own_sqnr_db is not None:
         parts.append(f"{percent(layer.impact)} of the {loss_name(conversion)}")
     return Paragraph(f"{', '.join(parts)}. It has no warning.", layer.fqn)
 
@@ -70,7 +73,7 @@ def _conversions(view: DiagnosisView, path: str, line: int) -> Iterator[Subject]
             texts = [f"{capitalized(label)}: {text}" for label, text in breakdown(conversion)]
             summary = Paragraph(view.diagnosis.headlines[index], conversion.name)
             rest = [Paragraph(text) for text in (*texts, *conversion.notes)]
-            yield Subject([summary], rest, view.problem_of_model(index))
+            yield Subject(index, [summary], rest, view.problem_of_model(index))
 
 
 def _lowerings(view: DiagnosisView, path: str, line: int) -> Iterator[Subject]:
@@ -79,7 +82,7 @@ def _lowerings(view: DiagnosisView, path: str, line: int) -> Iterator[Subject]:
         if any(view.line_of(place, path) == line for place in (lowering.location, *places)):
             problem = None if lowering.run is None else view.problem_of_model(lowering.run)
             summary = Paragraph(", ".join(lowering_tables.headline(lowering)), lowering.name)
-            yield Subject([summary], list(_stages(lowering)), problem)
+            yield Subject(lowering.run, [summary], list(_stages(lowering)), problem)
 
 
 def _stages(lowering: Lowering) -> Iterator[Block]:
@@ -121,11 +124,11 @@ def _overrides(view: DiagnosisView, path: str, line: int) -> Iterator[Subject]:
 def _group(title: str, verb: str, view: DiagnosisView, index: int, layers: Sequence[IndexedLayer]) -> Subject:
     parts = [counted(len(layers), "layer")]
     if not layers:
-        return Subject([Paragraph(parts[0], title, verb)])
+        return Subject(index, [Paragraph(parts[0], title, verb)])
     parts.append(f"{sum(layer.quantized for _, layer in layers)} quantized")
     parts.append(size(sum(layer.weight_bytes for _, layer in layers)))
     if shares := [layer.impact for _, layer in layers if layer.impact is not None]:
         parts.append(f"{percent(sum(shares))} of the {loss_name(view.report.conversions[index])}")
-    problem = view.problem_of_layer(*view.worst_of(layers)) or view.error_of_model(index)
+    problem = view.problem_of_layer(*view.worst_of(layers))
     summary = Paragraph(", ".join(parts), title, verb)
-    return Subject([summary], list(figures(layers, view.report.conversions)), problem)
+    return Subject(index, [summary], list(figures(layers, view.report.conversions)), problem)

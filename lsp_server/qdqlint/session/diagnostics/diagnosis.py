@@ -16,7 +16,7 @@ from qdqlint.printable import printable
 from qdqlint.report import Layer, Location, Report
 from qdqlint.rules.finding import Cause, Finding, Severity
 from qdqlint.rules.fix_types import RenamePattern
-from qdqlint.rules.summary import by_impact, headline
+from qdqlint.rules.summary import by_impact, headline, is_all_float
 from qdqlint.rules.wording import listed
 from qdqlint.session.diagnostics.outline import Outline
 from qdqlint.settings import Settings
@@ -193,6 +193,14 @@ class Diagnosis:
         """The errors and warnings that concern each, under the same keys and worst first."""
         serious = (each for each in self.findings if each.is_serious)
         return grouped((key, finding) for finding in serious for key in self._concerned_by(finding))
+
+    @cached_property
+    def mistakes(self) -> dict[int | None, list[Finding]]:
+        """For each conversion, the findings that have to be mended before its layers' figures mean much."""
+        idle = {index for index, each in enumerate(self.report.conversions) if is_all_float(each)}
+        serious = (each for each in self.findings if each.is_serious)
+        found = (x for x in serious if x.code in rules.MISTAKES or x.conversion_index in idle)
+        return grouped((each.conversion_index, each) for each in found)
 
     def _concerned_by(self, finding: Finding) -> Iterator[tuple[int | None, str | None]]:
         """Also the layers that a misspelled override was meant for, in each model that it serves."""

@@ -103,10 +103,8 @@ class DiagnosisView:
         serious = takewhile(lambda each: each.is_serious, self.diagnosis.findings)
         return next((x for x in serious if x.conversion_index == index and self._is_shown(x)), None)
 
-    def error_of_model(self, index: int) -> Finding | None:
-        """While there is one, good figures of the layers do not make a good model."""
-        problem = self.problem_of_model(index)
-        return problem if problem and problem.severity == "error" else None
+    def mistake_of_model(self, index: int) -> Finding | None:
+        return next(filter(self._is_shown, self.diagnosis.mistakes.get(index, ())), None)
 
     def _is_shown(self, finding: Finding) -> bool:
         location = finding.location or Location(self.report.script, 1)

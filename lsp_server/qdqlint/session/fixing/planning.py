@@ -10,14 +10,11 @@ from qdqlint.report import Conversion
 from qdqlint.report.gc_pause import gc_paused
 from qdqlint.report.layer import FLOAT
 from qdqlint.report.output_state import state_of
-from qdqlint.rules import bad_calibration, calibration_mismatch, model_changed, non_finite
+from qdqlint.rules import MISTAKES
 from qdqlint.session.diagnostics.diagnosis import Diagnosis
 from qdqlint.session.fixing.stored_plans import plans_from_plain, plans_to_plain
 from qdqlint.session.freshness.conditions import own_code_stamp
 from qdqlint.session.session import Session
-
-_MISTAKES = (bad_calibration.CODE, calibration_mismatch.CODE, model_changed.CODE, non_finite.CODE)
-"""They have cures of their own, and another config would at best hide them."""
 
 
 @gc_paused()
@@ -51,7 +48,7 @@ def plan_curves(diagnosis: Diagnosis) -> dict[int, list[EstimatedEffect]]:
 
 
 def _to_plan(diagnosis: Diagnosis) -> list[int]:
-    mistaken = {each.conversion_index for each in diagnosis.findings if each.code in _MISTAKES}
+    mistaken = {each.conversion_index for each in diagnosis.findings if each.code in MISTAKES}
     conversions = enumerate(diagnosis.report.conversions)
     return [index for index, each in conversions if index not in mistaken and _is_estimated(each)]
 
