@@ -176,6 +176,58 @@ def test_the_case_and_the_mistakes_of_a_skip_list(project):
     assert fix.measured.sqnr_db > before + 0.5
 
 
+def test_an_argument_that_the_config_ignores_is_corrected_unless_that_would_quantize_the_head(project):
+    session = analyzed(
+        project,
+        """
+        saved(llama())
+        config = BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_qaunt_type="nf4",
+            llm_int8_skip_module=["up_proj"],
+            load_in_8bits=True,
+        )
+        logits(load(copy.deepcopy(config)))
+        logits(load({"load_in_8bit": True, "skip_modules": ["lm_head"], "bnb_8bit_quant_type": "nf8"}))
+        logits(load(BitsAndBytesConfig(load_in_8bit=True).to_dict()))
+        """,
+    )
+    dead = {each.quoted: each for each in findings_of(session) if each.code == "unused-override"}
+    assert {name: each.suggestion for name, each in dead.items()} == {
+        "bnb_4bit_qaunt_type": "bnb_4bit_quant_type",
+        "skip_modules": "llm_int8_skip_modules",
+        **dict.fromkeys(("llm_int8_skip_module", "load_in_8bits", "bnb_8bit_quant_type")),
+    }
+    assert "add lm_head" in dead["llm_int8_skip_module"].cause.text
+    script, offers = (project.root / "quantize.py").read_text(encoding="utf-8"), offers_of(session)
+    view = DiagnosisView(Diagnosis(report_of(session), session.settings), on_disk)
+    for name, finding in dead.items():
+        span = view.span(finding.location, name)
+        assert script.split("\n")[span.start.line - 1][span.start.column : span.end.column].strip('"') == name
+        if finding.suggestion:
+            assert offers.for_finding(finding)[0].edits[0].after == script.replace(name, finding.suggestion)
+    before = report_of(session).conversions[0].output.sqnr_db
+    assert measured(session, dead["bnb_4bit_qaunt_type"]).measured.sqnr_db > before + 1
+
+
+def test_a_model_that_is_never_called_gets_its_weights_judged_and_its_float_experts_named(project):
+    session = analyzed(
+        project,
+        """
+        from transformers import MixtralConfig
+
+        sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_local_experts": 4}
+        saved(MixtralConfig(vocab_size=256, num_attention_heads=2, num_key_value_heads=2, **sizes))
+        load(BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")).save_pretrained("nf4")
+        """,
+    )
+    (conversion,) = report_of(session).conversions
+    weights = [each.weight_sqnr_db for each in conversion.layers if each.quantized]
+    assert weights == pytest.approx([20.7] * 4, abs=0.4)  # NF4's error on normal values, in blocks of 64.
+    (experts,) = (each for each in findings_of(session) if each.code == "missing-qconfig")
+    assert experts.layer == "model.layers.0.mlp.experts"
+    assert "MixtralExperts holds 68%" in experts.cause.text
+
+
 def test_a_tied_head_that_the_skip_list_breaks_is_explained(project):
     body = """
         saved(llama(tie_word_embeddings=True))

@@ -8,7 +8,7 @@ from qdqlint.fixes.builder import EditBuilder, NotEditableError
 from qdqlint.fixes.dialects.data.python_data import python_literal
 from qdqlint.fixes.dialects.data.yaml_data import YamlData
 from qdqlint.rules.fix_types import RenamePattern
-from qdqlint.source.ranges import yaml_scalars
+from qdqlint.source.ranges import keywords, yaml_scalars
 from qdqlint.source.yaml_nodes import scalar
 
 
@@ -19,6 +19,10 @@ def rename_pattern(fix: RenamePattern, builder: EditBuilder) -> None:
     found = builder.call(fix.location)
     file = found[0] if found else builder.file(fix.location.path)
     source = file.source
+    if fix.is_argument and (where := builder.moved(fix.location)):
+        for span in keywords(source, where.line, fix.old)[:1]:
+            file.replace(span, fix.new)
+            return
     for nodes in (ast.walk(found[1]) if found else (), source.nodes):
         strings = [node for node in nodes if isinstance(node, ast.Constant) and node.value == fix.old]
         if len(strings) == 1 and not isinstance(source.parent(strings[0]), ast.JoinedStr):

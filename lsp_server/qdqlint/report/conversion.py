@@ -19,7 +19,8 @@ from qdqlint.report.recipe import RecipeStep
 from qdqlint.report.repairs import Repairs
 from qdqlint.report.sample import Sample
 
-Scope = Literal["global", "name", "regex", "type", "operator", "nodes", "filter"]
+Scope = Literal["global", "name", "regex", "type", "operator", "nodes", "filter", "argument"]
+"""An "argument" is one that the config does not know, and takes without a word."""
 
 
 @dataclass(frozen=True, slots=True)

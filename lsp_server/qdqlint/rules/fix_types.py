@@ -50,6 +50,8 @@ class RenamePattern:
     location: Location | None
     old: str
     new: str
+    is_argument: bool = False
+    """Whether it is the name of an argument instead."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@
 The layer that you meant is then not quantized as you intended, and the library does not say so. Correct the
 override or remove it. For a mistyped name, the fix writes the nearest one. For a pattern in another library's
 syntax, it writes one that this library reads. For a qconfig that is set after `prepare`, it moves the line
-ahead of that call.
+ahead of that call. An argument that `BitsAndBytesConfig` does not know is reported too, and corrected.
 
 An override that serves several models is reported only if it does nothing for any of them. The global config
 is reported only if it comes too late, and the exclusion of a module that has nothing to quantize never is.
@@ -78,9 +78,11 @@ def _is_used(override: Override, conversion: Conversion) -> bool:
 def _finding(override: Override, conversion: Conversion, index: int) -> Finding:
     quote = '"' * (override.scope in ("name", "regex"))
     subject = f"the rule for {quote}{override.pattern}{quote}"
-    cause = None
-    if nearest := override.respelled:
-        message = f'{subject} matches no layer; did you mean "{nearest}"?'
+    cause, is_argument = None, override.scope == "argument"
+    if (nearest := override.respelled) or is_argument:
+        unknown = f'the config ignores the argument "{override.pattern}"'
+        message = unknown if is_argument else f"{subject} matches no layer"
+        message += f'; did you mean "{nearest}"?' if nearest else ""
         cause = Cause("ignored", override.failure) if override.failure else None
     elif override.beaten_by is not None:
         message = f"{subject} is overridden by {_describe(conversion.overrides[override.beaten_by])}"
@@ -96,7 +98,7 @@ def _finding(override: Override, conversion: Conversion, index: int) -> Finding:
         message = f"{subject} matches no layer that can be quantized"
         cause = Cause("ignored", override.failure) if override.failure else None
     location = override.location or conversion.location
-    fix = RenamePattern(index, location, override.pattern, nearest) if nearest else None
+    fix = RenamePattern(index, location, override.pattern, nearest, is_argument) if nearest else None
     return Finding(CODE, "warning", location, message, cause, index, quoted=override.pattern, fix=fix)
 
 

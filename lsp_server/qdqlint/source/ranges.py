@@ -32,9 +32,17 @@ def span_of(source: Source, location: Location, quoted: str | None = None) -> Sp
             own = source.span(node)
             span = own if own.end.line == location.line else Span(own.start, span.end)
         if quoted and not isinstance(node, ast.Constant):
-            span = next(iter(yaml_scalars(source, location.line, quoted)), span)
+            spelled = yaml_scalars(source, location.line, quoted) or keywords(source, location.line, quoted)
+            span = next(iter(spelled), span)
         source.underlines[location, quoted] = span
     return span
+
+
+def keywords(source: Source, line: int, name: str) -> list[Span]:
+    """Where a line gives a call an argument by that name."""
+    given = (each for call in source.calls_by_end.values() for each in call.keywords)
+    starts = (source.span(each).start for each in given if each.arg == name and each.lineno == line)
+    return [Span(start, Position(line, start.column + len(name))) for start in starts]
 
 
 def yaml_scalars(source: Source, line: int, value: str) -> list[Span]:

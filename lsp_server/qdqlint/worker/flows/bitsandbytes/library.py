@@ -14,12 +14,17 @@ from qdqlint.report import Layer
 from qdqlint.report.layer import COMPUTE_DTYPE
 from qdqlint.worker.flows.bitsandbytes.formats import INT8, Format, format_of, stored_weight
 from qdqlint.worker.flows.bitsandbytes.modules import is_quantized, register_stand_ins
+from qdqlint.worker.flows.in_place.bare_weights import bare_weights
 from qdqlint.worker.flows.in_place.candidates import WeightCandidate
 from qdqlint.worker.flows.in_place.layers import Quantization
 from qdqlint.worker.flows.in_place.library import InPlaceLibrary
+from qdqlint.worker.flows.in_place.overrides import PlacedOverride
 from qdqlint.worker.flows.in_place.pair import LayerPair
 from qdqlint.worker.flows.in_place.shared_copies import shared_copy
+from qdqlint.worker.flows.in_place.transposed import flipped_for, is_transposed
+from qdqlint.worker.flows.in_place.weight_shares import notable_share
 
+_NOT_REPLACED = "transformers replaces only nn.Linear itself, and {} holds {:.0%} of the model's weights"
 _THRESHOLD = 6.0
 """That of the LLM.int8() paper, and the default of transformers."""
 
@@ -44,15 +49,20 @@ class Bitsandbytes(InPlaceLibrary):
     def quantization(self, reference: Any, counterpart: nn.Module) -> Quantization | None:
         if not is_quantized(counterpart):
             return None
-        like, is_transposed = reference.weight, type(reference).__name__ == "Conv1D"
-
-        def dequantized() -> torch.Tensor:
-            weight = stored_weight(counterpart).to(like.dtype)
-            return weight.T if is_transposed else weight
-
-        return replace(
-            format_of(counterpart, like.dtype).described(dequantized), channel_dim=int(is_transposed)
+        dtype = reference.weight.dtype
+        found = format_of(counterpart, dtype).described(
+            lambda: flipped_for(reference, stored_weight(counterpart).to(dtype))
         )
+        return replace(found, channel_dim=int(is_transposed(reference)))
+
+    def why_unselected(
+        self, pair: LayerPair, pairs: Sequence[LayerPair], overrides: Sequence[PlacedOverride]
+    ) -> str | None:
+        module, name = pair.reference, pair.layer.module
+        is_loaded = any(x.call.dialect == "transformers" and x.relative(name) for x in overrides)
+        is_other = bare_weights(module) or (isinstance(module, nn.Linear) and type(module) is not nn.Linear)
+        share = notable_share(module, pairs) if is_loaded and is_other else None
+        return _NOT_REPLACED.format(type(module).__name__, share) if share else None
 
     def candidates(
         self, pair: LayerPair, layers: Sequence[Layer], custom: Mapping[str, Any]

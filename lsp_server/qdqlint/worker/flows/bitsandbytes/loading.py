@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from types import ModuleType
@@ -17,20 +16,26 @@ from qdqlint.worker.capture.constructions import inherit_origin
 from qdqlint.worker.flows.bitsandbytes.direct_use import Followed
 from qdqlint.worker.flows.bitsandbytes.library import Bitsandbytes
 from qdqlint.worker.flows.bitsandbytes.modules import FloatLayer, is_layer, is_quantized, keep_float
-from qdqlint.worker.flows.config_history import key_locator, recording_construction
 from qdqlint.worker.flows.in_place.loading import follow_quantizer, skipped_names
-from qdqlint.worker.flows.in_place.overrides import ModuleOverride, Respelling
-from qdqlint.worker.flows.in_place.patterns import Patterns
+from qdqlint.worker.flows.in_place.overrides import ModuleOverride
+from qdqlint.worker.flows.in_place.skip_lists import exclusions_of
+from qdqlint.worker.flows.in_place.transposed import is_transposed
+from qdqlint.worker.flows.in_place.unknown_arguments import (
+    UnknownArgument,
+    recording_arguments,
+    unknown_arguments,
+)
 from qdqlint.worker.flows.wrapping import arguments_of, attempt, call_paused, wrap_optional
 
 _DROPPED = "`llm_int8_skip_modules` replaces the default skip list, which keeps {} in float"
+_MEANT_TO_SKIP = "the skip list is `llm_int8_skip_modules`; it replaces the default one, so add {} to it"
 _TIED = (
     "; its weight is tied to another and so cannot be packed, which makes the model fail when it is called"
 )
 
 
 def wrap_config(library: ModuleType) -> None:
-    wrap_optional(library, "BitsAndBytesConfig.post_init", recording_construction)
+    wrap_optional(library, "BitsAndBytesConfig.__init__", recording_arguments)
 
 
 def wrap_weight_loaders(library: ModuleType) -> None:
@@ -59,7 +64,7 @@ class _Skeleton:
 def _replacing_layers(run: Listener, real: Any, quantizer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     before = dict(model.named_modules())
     with run.guarded():
-        kinds = {name for name, x in before.items() if type(x) is nn.Linear or type(x).__name__ == "Conv1D"}
+        kinds = {name for name, x in before.items() if type(x) is nn.Linear or is_transposed(x)}
         capture.state().remember(
             quantizer, _Skeleton(frozenset(kinds), quantizer.get_modules_to_not_convert(model))
         )
@@ -87,27 +92,14 @@ def _dequantizing(run: Listener, real: Any, quantizer: Any, model: Any, *args: A
     return real(quantizer, model, *args, **kwargs)
 
 
-class _SkipList:
-    """An entry is a regex that matches from the start of a name up to a dot, or else the name's end."""
-
-    def selects(self, pattern: str, name: str, module: nn.Module) -> bool:
-        return bool(skipped_names([name], [pattern]))
-
-    def respellings(self, pattern: str) -> Iterator[Respelling]:
-        bare = pattern.removeprefix("re:")
-        yield Respelling(bare, "an entry is a regex as it is, without `re:`")
-        yield Respelling(bare.removesuffix(".weight"), "an entry names a module, and not its weight")
-        reason = "an entry must match the end of a layer's name, or its start up to a dot"
-        yield from (Respelling(each, reason) for each in (f".*{bare}", f".*{bare}.*"))
-
-
 def _read_config(
     quantizer: Any, model: nn.Module, home: Location | None
 ) -> tuple[list[ModuleOverride], set[str]]:
     skeleton = capture.state().fact(quantizer, _Skeleton)
     assert skeleton
-    listed, modules = quantizer.quantization_config.llm_int8_skip_modules, dict(model.named_modules())
-    replaced = {name: module for name, module in modules.items() if is_layer(module)}
+    config = quantizer.quantization_config
+    listed = config.llm_int8_skip_modules
+    replaced = {name: module for name, module in model.named_modules() if is_layer(module)}
     by_default = skipped_names(skeleton.convertible, skeleton.default_skips)
     spared = by_default if listed is None else set()
     unasked = {
@@ -118,16 +110,17 @@ def _read_config(
     def is_offered(name: str, module: nn.Module) -> bool:
         return isinstance(module, FloatLayer) or name in spared or name in unasked
 
-    patterns, locate = Patterns(_SkipList(), model), key_locator(home)
-    entries = (patterns.override(key, locate(key), excludes=True) for key in listed or ())
-    leaves = {name: module for name, module in modules.items() if not any(module.children())}
-    exclusions = [_as_loaded(each, leaves) for each in entries if each]
-    return [*exclusions, ModuleOverride("global", "", home, is_offered, unasked=unasked)], spared
+    ignored = [_advised(each, config, by_default) for each in unknown_arguments(config)]
+    default = ModuleOverride("global", "", home, is_offered, unasked=unasked)
+    return [*exclusions_of(listed or (), model, home), *ignored, default], spared
 
 
-def _as_loaded(entry: ModuleOverride, leaves: dict[str, nn.Module]) -> ModuleOverride:
-    """The script may go on to wrap the layers in adapters, which gives them longer names."""
-    wrappers = tuple(f"{name}." for name, module in leaves.items() if entry.selects(name, module))
-    return replace(
-        entry, selects=lambda name, module: name.startswith(wrappers) or entry.selects(name, module)
+def _advised(argument: UnknownArgument, config: Any, by_default: set[str]) -> UnknownArgument:
+    if argument.meant == "llm_int8_skip_modules":
+        entries = argument.value if isinstance(argument.value, list) else []
+        if lost := sorted(by_default - skipped_names(by_default, map(str, entries))):
+            return replace(argument, advice=_MEANT_TO_SKIP.format(", ".join(lost)))
+    other_width = "4bit" if config.load_in_8bit else "8bit" if config.load_in_4bit else None
+    return (
+        replace(argument, meant=None) if other_width and other_width in (argument.meant or "") else argument
     )

@@ -18,11 +18,10 @@ from qdqlint.worker.flows.in_place.layers import matrices
 from qdqlint.worker.flows.in_place.overrides import ModuleOverride, PlacedOverride
 from qdqlint.worker.flows.in_place.pair import LayerPair
 from qdqlint.worker.flows.in_place.spill import address
+from qdqlint.worker.flows.in_place.weight_shares import notable_share
 
 _CONV1D = "it is a transformers Conv1D, and torchao quantizes only nn.Linear; convert it to one first"
 _ATTENTION = "torchao skips the projections of nn.MultiheadAttention"
-_NOTABLE_SHARE = 0.1
-"""Of all weights. Less is a router or a small projection, which had better stay in float."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,10 +120,7 @@ def why_unselected(
 
 
 def _why_bare(module: nn.Module, pairs: Sequence[LayerPair]) -> str | None:
-    alike = (each.reference for each in pairs if type(each.reference) is type(module))
-    count = sum(value.numel() for each in alike for value in bare_weights(each).values())
-    weights = {address(value): value.numel() for each in pairs for value in matrices(each.reference).values()}
-    if (share := count / sum(weights.values())) < _NOTABLE_SHARE:
+    if not (share := notable_share(module, pairs)):
         return None
     return (
         f"torchao quantizes only nn.Linear unless the config names a parameter, and {type(module).__name__} "
