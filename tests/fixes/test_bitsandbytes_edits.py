@@ -1,5 +1,7 @@
 """Edits of a `BitsAndBytesConfig` and of the library's layers, as text before and after."""
 
+import ast
+
 import pytest
 
 from qdqlint.fixes.builder import NotEditableError
@@ -103,11 +105,41 @@ def test_the_skip_list_keeps_the_head_and_selects_nothing_else(floats, before, a
     assert edited(text, fix_of(floats=floats), loaded(text, has_list="lm_head" in before)) == expected
 
 
+@pytest.mark.parametrize(
+    ("function", "fix", "before", "after"),
+    [
+        (
+            "load",
+            fix_of("to-8", ["up"]),
+            'load(quantization_config={"load_in_4bit": True})',
+            'load(quantization_config={"load_in_8bit": True, "llm_int8_skip_modules": ["lm_head", "up$"], '
+            '"load_in_4bit": False})',
+        ),
+        (
+            "BitsAndBytesConfig",
+            fix_of("nf4"),
+            'options = {"bnb_4bit_quant_type": "fp4"}\nBitsAndBytesConfig(**options)',
+            'options = {"bnb_4bit_quant_type": "nf4"}\nBitsAndBytesConfig(**options)',
+        ),
+        (
+            "BitsAndBytesConfig",
+            fix_of("nf4", ["up"]),
+            "config = BitsAndBytesConfig()\nconfig.llm_int8_skip_modules = None",
+            'config = BitsAndBytesConfig(bnb_4bit_quant_type="nf4")\n'
+            'config.llm_int8_skip_modules = ["lm_head", "up$"]',
+        ),
+    ],
+)
+def test_a_value_is_changed_where_the_script_gives_it(function, fix, before, after):
+    found = edited(f"{before}\n", fix, loaded(before, function=function))
+    assert ast.unparse(ast.parse(found)) == ast.unparse(ast.parse(after))
+
+
 def test_a_config_that_is_not_written_out_gets_code_to_paste():
     text = "from_pretrained(name, quantization_config=options)\n"
     with pytest.raises(NotEditableError) as caught:
-        edited(text, fix_of("threshold", ["up"]), loaded(text, function="from_pretrained"))
-    assert caught.value.snippet == 'llm_int8_threshold=6.0, llm_int8_skip_modules=["lm_head", "up$"]'
+        edited(text, fix_of("threshold", ["up"]), loaded(text, True, "from_pretrained"))
+    assert caught.value.snippet == 'llm_int8_threshold=6.0, llm_int8_skip_modules=["up$", "lm_head"]'
 
 
 def test_no_layer_gets_a_format_of_its_own():

@@ -47,6 +47,8 @@ def cause_of(layer: Layer, conversion: Conversion, layers: Mapping[str, Layer], 
     others = (_explain(layer, evidence, layers) for evidence in suspects if share(evidence) >= _MATTERS)
     if cause := next(filter(None, masks), None) or next(filter(None, others), None):
         return cause
+    if (in_weight >= _MATTERS or not suspects) and (cause := _weight_format(layer)):
+        return cause
     if suspects and share(suspects[0]) > 0:
         top = suspects[0]
         detail = f"{percent(share(top))} of its error is from rounding {_tensor(top)} to {top.qparams.dtype}"
@@ -170,6 +172,17 @@ def _weight_outliers(evidence: Evidence) -> Cause | None:
         f"outliers in the weight reach {number(_peak(evidence))}, while 99% of its values stay within "
         f"{number(evidence.bulk)} ({times(_peak(evidence) / evidence.bulk)})",
     )
+
+
+def _weight_format(layer: Layer) -> Cause | None:
+    if not layer.weight_qparams or layer.weight_qparams.dtype != "fp4":
+        return None
+    text = "its weight is in FP4, the library's default; NF4 has the same size, and "
+    others = [each.local_sqnr_db for each in layer.candidates if each.weight and each.weight.dtype == "nf4"]
+    if not others or layer.local_sqnr_db is None:
+        return Cause("weight-format", f"{text}fits most weights better")
+    is_better = max(others) > layer.local_sqnr_db
+    return Cause("weight-format", f"{text}gives this layer {decibels(max(others))}") if is_better else None
 
 
 def _mask(layer: Layer, evidence: Evidence, layers: Mapping[str, Layer]) -> Cause | None:

@@ -23,6 +23,7 @@ a repaired layer differs on purpose to make up for others. The cause is one of t
 | `bare-op` | In eager mode, an op such as `torch.cat` clips the layer's input. Its line is reported. |
 | `tied-weight` | The config does not quantize the layer, but one that shares its weight. |
 | `default-dropped` | Your skip list replaces the default one, which has the layer. Any SQNR is reported. |
+| `weight-format` | The weight is in bitsandbytes' FP4, and none of the above holds. NF4 has the same size. |
 | `unknown` | None of these holds for a tensor that makes at least a fifth of the layer's error. |
 
 Only one cause is named. Where under 1% of the values are clipped, any other cause comes before `clipping`.
@@ -82,12 +83,12 @@ def check(report: Report, settings: Settings) -> Iterator[Finding]:
 
 
 def _unasked(layer: Layer, reason: str, conversion: Conversion, index: int) -> Finding:
-    """It is reported on the config, which is where the mistake is."""
+    """It is reported on the config, which is where the mistake is, and ahead of other layers there."""
     message = f"{layer.fqn} is quantized unasked"
     if layer.local or layer.weight:
         message += _message(layer, conversion.output, True, False).removeprefix(layer.fqn)
     place = (conversion.config and conversion.config.built) or conversion.location
-    cause, harm = Cause("default-dropped", reason), layer.impact or 0.0
+    cause, harm = Cause("default-dropped", reason), 1 + (layer.impact or 0.0)
     fix = SetConfig(index, {layer.fqn: (FLOAT,)})
     return Finding(
         CODE, "warning", place, message, cause, index, layer.fqn, harm, fix=fix, brief="quantized unasked"

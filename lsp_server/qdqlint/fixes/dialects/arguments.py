@@ -40,7 +40,7 @@ def update_arguments(
             raise NotEditableError(f"the arguments of {function} are unpacked")
     for parameter, value in given.items():
         if value:
-            _update(change, file, value, wanted[parameter])
+            update_value(change, file, value, wanted[parameter])
     if missing:
         file.add_last(call, *(change.builder.use(file, x, call) for x in keywords(missing, file.quote)))
 
@@ -103,7 +103,8 @@ def _is_a_parameter(source: Source, given: ast.expr) -> bool:
     return inline(source, given) in parameters
 
 
-def _update(change: ConfigChange, file: EditableFile, given: ast.expr, update: Update) -> None:
+def update_value(change: ConfigChange, file: EditableFile, given: ast.expr, update: Update) -> None:
+    """Changes `given`, or the list or dict that it names."""
     builder, source, value = change.builder, file.source, resolved(file.source, given)
     if (
         _is_a_parameter(source, given)

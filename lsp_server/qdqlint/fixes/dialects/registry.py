@@ -25,7 +25,7 @@ DIALECTS = {
     "eager": "qdqlint.fixes.dialects.eager",
     "torchao": "qdqlint.fixes.dialects.torchao.dialect",
     "llmcompressor": "qdqlint.fixes.dialects.llmcompressor.dialect",
-    "bitsandbytes": "qdqlint.fixes.dialects.bitsandbytes",
+    "bitsandbytes": "qdqlint.fixes.dialects.bitsandbytes.dialect",
     "modelopt": "qdqlint.fixes.dialects.modelopt.dialect",
 }
 """The module of each flow. It is imported on first use, since `check` must start quickly."""

@@ -21,7 +21,6 @@ from qdqlint.worker.flows.in_place.library import InPlaceLibrary
 from qdqlint.worker.flows.in_place.overrides import PlacedOverride
 from qdqlint.worker.flows.in_place.pair import LayerPair
 from qdqlint.worker.flows.in_place.shared_copies import shared_copy
-from qdqlint.worker.flows.in_place.transposed import flipped_for, is_transposed
 from qdqlint.worker.flows.in_place.weight_shares import notable_share
 
 _NOT_REPLACED = "transformers replaces only nn.Linear itself, and {} holds {:.0%} of the model's weights"
@@ -50,10 +49,8 @@ class Bitsandbytes(InPlaceLibrary):
         if not is_quantized(counterpart):
             return None
         dtype = reference.weight.dtype
-        found = format_of(counterpart, dtype).described(
-            lambda: flipped_for(reference, stored_weight(counterpart).to(dtype))
-        )
-        return replace(found, channel_dim=int(is_transposed(reference)))
+        found = format_of(counterpart, dtype).described(lambda: stored_weight(counterpart).to(dtype))
+        return found.laid_out_like(reference)
 
     def why_unselected(
         self, pair: LayerPair, pairs: Sequence[LayerPair], overrides: Sequence[PlacedOverride]

@@ -11,11 +11,12 @@ from torch import Tensor, nn
 
 from qdqlint.report import Location
 from qdqlint.worker import capture
-from qdqlint.worker.capture import Listener, calls
+from qdqlint.worker.capture import Listener
 from qdqlint.worker.capture.constructions import inherit_origin
 from qdqlint.worker.flows.bitsandbytes.direct_use import Followed
 from qdqlint.worker.flows.bitsandbytes.library import Bitsandbytes
 from qdqlint.worker.flows.bitsandbytes.modules import FloatLayer, is_layer, is_quantized, keep_float
+from qdqlint.worker.flows.in_place.entry_points import reporting_first
 from qdqlint.worker.flows.in_place.loading import follow_quantizer, skipped_names
 from qdqlint.worker.flows.in_place.overrides import ModuleOverride
 from qdqlint.worker.flows.in_place.skip_lists import exclusions_of
@@ -25,13 +26,11 @@ from qdqlint.worker.flows.in_place.unknown_arguments import (
     recording_arguments,
     unknown_arguments,
 )
-from qdqlint.worker.flows.wrapping import arguments_of, attempt, call_paused, wrap_optional
+from qdqlint.worker.flows.wrapping import arguments_of, call_paused, wrap_optional
 
 _DROPPED = "`llm_int8_skip_modules` replaces the default skip list, which keeps {} in float"
 _MEANT_TO_SKIP = "the skip list is `llm_int8_skip_modules`; it replaces the default one, so add {} to it"
-_TIED = (
-    "; its weight is tied to another and so cannot be packed, which makes the model fail when it is called"
-)
+_UNPACKED = "; a head that is tied or new is never packed, which makes the model fail when it is called"
 
 
 def wrap_config(library: ModuleType) -> None:
@@ -45,7 +44,7 @@ def wrap_weight_loaders(library: ModuleType) -> None:
 
 def _wrap_quantizer(name: str, library: ModuleType) -> None:
     wrap_optional(library, f"{name}.preprocess_model", _replacing_layers)
-    wrap_optional(library, f"{name}.dequantize", _dequantizing)
+    wrap_optional(library, f"{name}.dequantize", reporting_first)
     follow_quantizer(library, name, Bitsandbytes(), _read_config)
 
 
@@ -86,12 +85,6 @@ def _loading_weights(run: Listener, real: Any, operation: Any, loaded: Any, *arg
     return call_paused(real, operation, loaded, *args, **kwargs)
 
 
-def _dequantizing(run: Listener, real: Any, quantizer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    """The layers are about to go, and what we know of them."""
-    attempt(run, calls.do_pending_work, model)
-    return real(quantizer, model, *args, **kwargs)
-
-
 def _read_config(
     quantizer: Any, model: nn.Module, home: Location | None
 ) -> tuple[list[ModuleOverride], set[str]]:
@@ -103,7 +96,7 @@ def _read_config(
     by_default = skipped_names(skeleton.convertible, skeleton.default_skips)
     spared = by_default if listed is None else set()
     unasked = {
-        name: _DROPPED.format(name) + _TIED * (not is_quantized(replaced[name]))
+        name: _DROPPED.format(name) + _UNPACKED * (not is_quantized(replaced[name]))
         for name in by_default.intersection(replaced)
     }
 

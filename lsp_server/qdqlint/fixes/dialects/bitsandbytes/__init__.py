@@ -1,0 +1,1 @@
+"""Writes the configs and layers of bitsandbytes."""
