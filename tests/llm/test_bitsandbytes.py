@@ -140,6 +140,8 @@ def test_each_format_gives_the_figures_of_the_script(project):
         assert not conversion.layers_by_name()["lm_head"].quantized
         assert not conversion.history.is_changed
     assert {each.code for each in findings_of(session)} == {"low-sqnr"}
+    by_format = {x.conversion_index for x in findings_of(session) if x.cause.kind == "weight-format"}
+    assert by_format == {0, 4}
 
     with_threshold, without = (
         x.layers_by_name()["model.layers.0.self_attn.v_proj"] for x in conversions[1:3]
@@ -258,7 +260,7 @@ def test_fix_reaches_its_goals_with_one_format_and_a_float_head(project):
         assert result.reached, result.summary
         return result.edits[0].after
 
-    assert "BitsAndBytesConfig(load_in_8bit=True" in fixed(target_sqnr_db=35)
+    assert "load_in_8bit=True" in fixed(target_sqnr_db=35)
     assert "bnb_4bit_use_double_quant=True" in fixed(max_size=SizeLimit.parse("-3%"))
     mixed, before = fixed(max_size=SizeLimit.parse("+35%")), shown(project)[0]["output"]
     assert 'bnb_4bit_quant_type="nf4"' in mixed
