@@ -227,7 +227,7 @@ def test_a_model_that_is_never_called_gets_its_weights_judged_and_its_float_expe
     assert weights == pytest.approx([20.7] * 4, abs=0.4)  # NF4's error on normal values, in blocks of 64.
     (experts,) = (each for each in findings_of(session) if each.code == "missing-qconfig")
     assert experts.layer == "model.layers.0.mlp.experts"
-    assert "MixtralExperts holds 68%" in experts.cause.text
+    assert "MixtralExperts holds 67%" in experts.cause.text  # 98,304 of 147,712.
 
 
 def test_a_tied_head_that_the_skip_list_breaks_is_explained(project):
