@@ -255,6 +255,10 @@ def test_fix_reaches_its_goals_with_one_format_and_a_float_head(project):
         """,
     )
 
+    causes = {each.layer: each.cause.kind for each in findings_of(session)}
+    assert causes.pop("model.layers.1.mlp.down_proj") != "weight-format"
+    assert "weight-format" in causes.values()
+
     def fixed(**goal):
         result = Fixer(session, goal_of(session.settings, **goal), RunCallbacks()).search()
         assert result.reached, result.summary

@@ -47,7 +47,7 @@ def cause_of(layer: Layer, conversion: Conversion, layers: Mapping[str, Layer], 
     others = (_explain(layer, evidence, layers) for evidence in suspects if share(evidence) >= _MATTERS)
     if cause := next(filter(None, masks), None) or next(filter(None, others), None):
         return cause
-    if (in_weight >= _MATTERS or not suspects) and (cause := _weight_format(layer)):
+    if (in_weight >= _MATTERS or not layer.local) and (cause := _weight_format(layer)):
         return cause
     if suspects and share(suspects[0]) > 0:
         top = suspects[0]
@@ -181,8 +181,10 @@ def _weight_format(layer: Layer) -> Cause | None:
     others = [each.local_sqnr_db for each in layer.candidates if each.weight and each.weight.dtype == "nf4"]
     if not others or layer.local_sqnr_db is None:
         return Cause("weight-format", f"{text}fits most weights better")
-    is_better = max(others) > layer.local_sqnr_db
-    return Cause("weight-format", f"{text}gives this layer {decibels(max(others))}") if is_better else None
+    # A layer that fares far worse than its weight suffers from its inputs, in any format.
+    if not (layer.weight_sqnr_db or 0.0) - _CLEARLY_DB < layer.local_sqnr_db < max(others):
+        return None
+    return Cause("weight-format", f"{text}gives this layer {decibels(max(others))}")
 
 
 def _mask(layer: Layer, evidence: Evidence, layers: Mapping[str, Layer]) -> Cause | None:
