@@ -10,7 +10,7 @@ NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 tokenizer = AutoTokenizer.from_pretrained(NAME)
 pages = [" ".join(text.split()) for _, text in sorted(topics.items()) if len(text) > 1500]
 chosen = pages[1::2][:8] if "--fresh" in sys.argv else pages[::2][:8]
-batches = tokenizer(chosen, return_tensors="pt", truncation=True, max_length=128).input_ids.split(2)
+batches = tokenizer(chosen, return_tensors="pt", truncation=True, max_length=64).input_ids.split(2)
 
 original = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
 with torch.no_grad():
