@@ -79,8 +79,8 @@ def window(shared_window, tmp_path):
     yield shared_window
     shared_window.page.screenshot(path=tmp_path / "last-seen.png")
     shared_window.save()
-    for command in ("View: Close All Editor Groups", "Notifications: Clear All Notifications"):
-        shared_window.command(command)
+    shared_window.command("View: Close All Editor Groups")
+    shared_window.page.keyboard.press("Escape")  # It hides the messages.
 
 
 @pytest.fixture
@@ -162,7 +162,7 @@ def test_the_status_bar_and_the_report_follow_the_active_file(window, write):
 def test_the_report_applies_its_best_fix(window, write):
     script = write("apply")
     analyze(window, "apply")
-    window.lens("Report").click()
+    window.page.locator(".editor-actions").get_by_role("button", name="Show Report").click()
     window.report.locator("#answer button.apply").click()
     expect(window.report.locator("#change")).to_be_visible()
     expect(window.status.locator(".codicon-check")).to_be_visible()
@@ -226,7 +226,7 @@ def test_a_librarys_layer_opens_in_the_outline_and_has_its_fixes_there(window, w
     expect(window.line("(fc2): Linear(")).to_contain_text(re.compile(r"int8.*\d\sdB"))
 
     window.hover(window.warnings, "Quick Fix").get_by_text("Quick Fix…").click()
-    expect(window.choices.first).to_contain_text(re.compile(r"per-channel.*output \d"))
+    expect(window.choices.first).to_contain_text(re.compile(r"^ ?Use .*output \d"))
     window.page.keyboard.press("Escape")
     window.click(window.warnings)
     window.page.keyboard.press("Control+.")

@@ -16,7 +16,9 @@ export function registerCommands(
   output: vscode.OutputChannel,
 ): vscode.Disposable[] {
   const withFile = (action: (file: string) => Thenable<unknown>) => async (given?: unknown) => {
-    const file = typeof given === "string" ? given : (activeFile()?.toString() ?? report.activeScript);
+    // A lens gives a string, and a button in an editor's title gives a URI.
+    const isFile = typeof given === "string" || given instanceof vscode.Uri;
+    const file = isFile ? given.toString() : (activeFile()?.toString() ?? report.activeScript);
     if (!file) {
       void vscode.window.showInformationMessage("Open the Python file that quantizes your model first.");
     } else if (await server.ensureRunning()) {
@@ -39,7 +41,17 @@ export function registerCommands(
     [SHOW_EDIT]: showEdit,
     [SHOW_MENU]: () => showMenu(server),
   };
-  return Object.entries(commands).map(([id, run]) => vscode.commands.registerCommand(id, run));
+  return [
+    ...Object.entries(commands).map(([id, run]) => vscode.commands.registerCommand(id, run)),
+    server.onDidChangeStatus(() => showTitleButtons(server)),
+  ];
+}
+
+/** In a narrow editor, the summary pushes the lenses for the report and the fix out of sight. */
+function showTitleButtons({ scripts }: Server): Thenable<unknown> {
+  const files = scripts.filter(({ summary }) => summary).flatMap((script) => script.files);
+  const paths = files.map((uri) => vscode.Uri.parse(uri).fsPath);
+  return vscode.commands.executeCommand("setContext", "qdqlint.filesWithResults", paths);
 }
 
 async function showMenu(server: Server): Promise<void> {

@@ -49,7 +49,9 @@ async function open({ uri, line }: Place): Promise<void> {
   try {
     const document = await vscode.workspace.openTextDocument(file);
     const { range, firstNonWhitespaceCharacterIndex } = document.lineAt(Math.min(line, document.lineCount) - 1);
-    const selection = range.with(range.start.translate(0, firstNonWhitespaceCharacterIndex));
+    // Only its first word: the end of a long line would scroll its start out of sight.
+    const start = range.start.translate(0, firstNonWhitespaceCharacterIndex);
+    const selection = document.getWordRangeAtPosition(start, /\S+/) ?? range;
     await vscode.window.showTextDocument(document, { viewColumn: columnFor(file), selection, preserveFocus: true });
   } catch (error) {
     void vscode.window.showErrorMessage(withoutLinks(`qdqlint could not open ${file.fsPath}: ${String(error)}`));

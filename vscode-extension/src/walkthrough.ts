@@ -1,12 +1,14 @@
 // The buttons of the Getting Started walkthrough, which act on a copy of its example.
 import { existsSync, mkdirSync, readFileSync, writeFileSync } from "node:fs";
 import * as path from "node:path";
+import { setTimeout } from "node:timers/promises";
 import * as vscode from "vscode";
 import { columnFor, isSameFile, unsavedFiles } from "./documents";
 import type { Server } from "./server";
 import { SHOW_REPORT } from "./serverCommands";
 
 const { executeCommand } = vscode.commands;
+const READING_WALKTHROUGHS_MS = 300;
 
 export function registerWalkthrough(context: vscode.ExtensionContext, server: Server): vscode.Disposable[] {
   const example = new Example(context.asAbsolutePath("walkthrough/quantize.py"), context.globalStorageUri.fsPath);
@@ -15,7 +17,7 @@ export function registerWalkthrough(context: vscode.ExtensionContext, server: Se
   const atWarning = (command: string) => async () => (await goToWarning(example.latest())) && executeCommand(command);
 
   const commands = {
-    "qdqlint.getStarted": () => executeCommand("workbench.action.openWalkthrough", `${context.extension.id}#start`),
+    "qdqlint.getStarted": () => openWalkthrough(`${context.extension.id}#start`),
     "qdqlint.example.open": () => show(example.unchanged()),
     "qdqlint.example.analyze": send("qdqlint.analyzeFile"),
     "qdqlint.example.hover": atWarning("editor.action.showHover"),
@@ -74,6 +76,13 @@ class Example {
   private numbered(number: number): vscode.Uri {
     return vscode.Uri.file(path.join(this.storage, `example-${String(number)}`, "quantize.py"));
   }
+}
+
+/** VS Code reads the extensions' walkthroughs only once it has shown one, so the first call may show its own. */
+async function openWalkthrough(id: string): Promise<void> {
+  await executeCommand("workbench.action.openWalkthrough", id);
+  await setTimeout(READING_WALKTHROUGHS_MS);
+  await executeCommand("workbench.action.openWalkthrough", id);
 }
 
 function show(file: vscode.Uri): Thenable<vscode.TextEditor> {
