@@ -32,7 +32,11 @@ CHANGED = History(True, (Step("fuse", "fuse_modules"),), Change(0, 2.4))
         (run([*transformer(), layer("head", 15.0, 0.06)]), "warning", "as a whole"),
         (run(transformer()), "warning", "It takes 5 layers to make up half of the output error."),
         (replace(HEALTHY, output=Output(Error(40.0))), "good", "No problem found"),
-        (replace(HEALTHY, output=Output(Error(40.0), kl_divergence=0.3, loss="kl")), "warning", "is 0.3."),
+        (
+            replace(HEALTHY, output=Output(Error(40.0), kl_divergence=0.3, loss="kl")),
+            "warning",
+            "stem The KL divergence",
+        ),
         (replace(HEALTHY, output=Output()), "warning", "Output not measured"),
         (replace(HEALTHY, output=Output(Error(-140.0))), "error", "NaN or inf"),
         (replace(run([Layer("a", "linear", False)]), output=Output(Error(140.0))), "warning", "nothing was"),

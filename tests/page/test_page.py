@@ -169,6 +169,7 @@ def test_names_keep_their_room_in_a_narrow_panel(show):
     page = show(html(run(LAYERS)))
     for width in (360, 480, 620, 760, 900, 1120):
         page.set_viewport_size({"width": width, "height": 900})
+        settle(page)
         assert page.locator("[data-layer=head] .name").bounding_box()["width"] > 160
 
 

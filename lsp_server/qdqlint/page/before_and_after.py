@@ -15,8 +15,8 @@ from qdqlint.rules.wording import decibels, number, percent, size
 from qdqlint.session.earlier import count_problems
 
 _OTHER_FLOAT_OUTPUT = (
-    "The two runs may differ in their float model or their inputs, so each output figure is against its own "
-    "float model, and the two are not compared."
+    "The float model or its inputs may have changed too. Each output figure is against the float model of "
+    "its own run, so no gain is shown."
 )
 _UNMEASURED = {"not-measured": "not measured", "not-finite": "NaN or inf", "identical": "exact"}
 

@@ -40,7 +40,7 @@ def block_maps(layers: Sequence[Layer]) -> list[BlockMap]:
     for index, layer in enumerate(layers):
         if layer.weight_bytes and (found := _FIRST_NUMBER.search(layer.fqn)):
             stacks[layer.fqn[: found.start()]][index] = layer.fqn[found.start() :]
-    return [found for stack, names in stacks.items() if (found := _best_map(stack, names, layers))]
+    return list(filter(None, (_best_map(stack, names, layers) for stack, names in stacks.items())))
 
 
 def _best_map(stack: str, names: dict[int, str], layers: Sequence[Layer]) -> BlockMap | None:

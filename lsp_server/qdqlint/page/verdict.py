@@ -12,7 +12,7 @@ from qdqlint.report import Conversion
 from qdqlint.report.output_state import state_of
 from qdqlint.rules import low_sqnr
 from qdqlint.rules.finding import Finding
-from qdqlint.rules.summary import headline, is_all_float, loss_name
+from qdqlint.rules.summary import by_impact, headline, is_all_float, loss_name
 from qdqlint.rules.wording import capitalized, counted, decibels, number, percent
 
 _Tone = Literal["error", "warning", "good"]
@@ -40,7 +40,7 @@ def verdict_of(conversion: Conversion, findings: Sequence[Finding], threshold_db
         return Verdict(tone, problems[0].message, quality)
     hurt = list(dict.fromkeys(each.layer for each in problems if each.code == low_sqnr.CODE))
     if state == "measured" and is_poor(conversion, threshold_db) and not _explain_the_loss(conversion, hurt):
-        return Verdict(tone, "Quantization hurts the model as a whole", quality + _spread(conversion))
+        return Verdict(tone, *_blame_by_impact(conversion, quality))
     if hurt:
         others = f" and {counted(len(hurt) - 1, 'other layer')}" * (len(hurt) > 1)
         return Verdict(tone, f"Quantization hurts {hurt[0]}{others}", quality)
@@ -70,7 +70,13 @@ def _quality(conversion: Conversion, threshold_db: float) -> str:
     return text + (", but a part of it is wiped out." if output.wiped else ".")
 
 
-def _spread(conversion: Conversion) -> str:
-    shares = sorted((layer.impact or 0.0 for layer in conversion.layers), reverse=True)
-    count = next((count for count, total in enumerate(accumulate(shares), 1) if total >= _MOST), 0)
-    return f" It takes {count:,} layers to make up half of the {loss_name(conversion)}." * (count > 1)
+def _blame_by_impact(conversion: Conversion, quality: str) -> tuple[str, str]:
+    """The heading and the detail for a poor output that the warnings do not explain."""
+    layers, loss = sorted(conversion.layers, key=by_impact), loss_name(conversion)
+    totals = accumulate(layer.impact or 0.0 for layer in layers)
+    count = next((count for count, total in enumerate(totals, 1) if total >= _MOST), None)
+    if count == 1:
+        share = f"This layer makes {percent(layers[0].impact)} of the {loss}."
+        return f"Quantization hurts {layers[0].fqn}", f"{quality} {share}"
+    spread = f" It takes {count:,} layers to make up half of the {loss}." if count else ""
+    return "Quantization hurts the model as a whole", quality + spread

@@ -58,17 +58,18 @@ const axisTitle = (text) => ({ display: true, text, padding: 2 });
 
 const pixelsOf = (scales, { x, y }) => [scales.x.getPixelForValue(x), scales.y.getPixelForValue(y)];
 
-/** Returns a function that writes beside a point, on the side that has room, and legibly over the data. */
+/** Returns a function that writes legibly over the data, `gap` right of a point, or on its other side if it must. */
 function labelWriter(tint, weight = "normal") {
   const style = { fillStyle: colour(tint), strokeStyle: colour("card"), lineWidth: 4, lineJoin: "round" };
   const font = Chart.helpers.toFont({ ...Chart.defaults.font, weight }).string;
   return ({ ctx, chartArea }, text, x, y, gap) => {
     ctx.save();
     Object.assign(ctx, style, { font, textBaseline: "middle" });
-    const fits = x + gap + ctx.measureText(text).width < chartArea.right;
-    ctx.textAlign = fits ? "left" : "right";
-    ctx.strokeText(text, fits ? x + gap : x - gap, y);
-    ctx.fillText(text, fits ? x + gap : x - gap, y);
+    const end = x + gap + Math.sign(gap) * ctx.measureText(text).width;
+    const offset = end > chartArea.left && end < chartArea.right ? gap : -gap;
+    ctx.textAlign = offset > 0 ? "left" : "right";
+    ctx.strokeText(text, x + offset, y);
+    ctx.fillText(text, x + offset, y);
     ctx.restore();
   };
 }
@@ -80,7 +81,7 @@ function callouts(labels, ringed) {
     id: "callouts",
     afterDatasetsDraw(chart) {
       const { ctx, scales } = chart;
-      labels.forEach((label) => write(chart, label.text, ...pixelsOf(scales, label), 14));
+      labels.forEach((label) => write(chart, label.text, ...pixelsOf(scales, label), label.gap));
       ctx.save();
       Object.assign(ctx, { strokeStyle, lineWidth: 1.5 });
       for (const point of ringed()) {

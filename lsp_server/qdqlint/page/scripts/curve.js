@@ -41,7 +41,8 @@ function drawCurve(run, choose) {
   const qualities = [...datasets.flatMap(({ data }) => data.map(({ y }) => y)), ...targets];
 
   let chosen = [];
-  const labels = plans.filter(tagOf).map((plan) => ({ ...position(plan), text: tagOf(plan) }));
+  // Repairs lie off the curve, where its left is the free side.
+  const labelOf = (plan) => ({ ...position(plan), text: tagOf(plan), gap: plan.isBest ? 14 : -14 });
   const chooseNearest = ({ x, y }, _, { scales }) => {
     const distance = (plan) => {
       const [planX, planY] = pixelsOf(scales, position(plan));
@@ -54,18 +55,13 @@ function drawCurve(run, choose) {
     data: { datasets },
     plugins: [
       marks("y", () => targets, { tint: "good", label: () => `target ${measure.text(targets[0])}` }),
-      callouts(labels, () => chosen.map(position)),
+      callouts(plans.filter(tagOf).map(labelOf), () => chosen.map(position)),
     ],
     options: {
       interaction: { mode: "nearest", intersect: false },
       onClick: chooseNearest,
       scales: {
-        x: {
-          grace: "8%",
-          bounds: "data",
-          title: axisTitle(`Packed size (${unit.name})`),
-          ticks: { maxTicksLimit: 10, includeBounds: false },
-        },
+        x: { grace: "2%", title: axisTitle(`Packed size (${unit.name})`), ticks: { maxTicksLimit: 12 } },
         y: { ...qualityAxis(measure, qualities), title: axisTitle(measure.title) },
       },
       plugins: {

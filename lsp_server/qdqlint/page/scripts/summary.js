@@ -4,7 +4,7 @@ function showScript(report, runIndex, chooseRun) {
   const folder = report.folder && `${report.folder}/`;
   document.title = `${folder}${report.name} · qdqlint`;
   byId("script").title = report.script;
-  fill(byId("script"), element("span", { className: "quiet" }, folder), report.name);
+  fill(byId("script"), element("span", { className: "quiet" }, folder), element("wbr"), report.name);
 
   const picker = byId("runs");
   fill(picker, report.runs.map((run) => element("option", {}, `${run.name} · ${run.headline[0]}`)));

@@ -20,6 +20,7 @@ class LayerTable {
   #shown = [];
   #chosen = null;
   #firstInDom = null;
+  #drawnRowPx = null;
   #rows = new Map();
   #order = remembered().order ?? { key: "index", direction: 1 };
   #scroller = byId("scroller");
@@ -37,7 +38,7 @@ class LayerTable {
       remember({ tableScroll: this.#scroller.scrollTop / this.#rowPx });
       this.#draw();
     };
-    addEventListener("resize", () => this.#redraw());
+    addEventListener("resize", () => this.#draw());
     this.#scroller.onkeydown = (event) => this.#navigate(event);
   }
 
@@ -95,13 +96,9 @@ class LayerTable {
     const [shown, all] = [this.#shown, this.#layers].map((each) => each.length.toLocaleString("en"));
     fill(byId("count"), shown === all ? all : `${shown} of ${all}`);
     byId("no-match").hidden = this.#shown.length > 0;
-    this.#redraw();
-    this.#scroller.scrollTop = scrolledRows * this.#rowPx;
-    this.#draw();
-  }
-
-  #redraw() {
     this.#firstInDom = null;
+    this.#draw(); // It gives the table the height to scroll in.
+    this.#scroller.scrollTop = scrolledRows * this.#rowPx;
     this.#draw();
   }
 
@@ -109,8 +106,8 @@ class LayerTable {
     const step = ROWS_IN_DOM / 3;
     const wanted = step * (Math.floor(this.#scroller.scrollTop / this.#rowPx / step) - 1);
     const first = Math.max(0, Math.min(wanted, this.#shown.length - ROWS_IN_DOM));
-    if (first !== this.#firstInDom) {
-      this.#firstInDom = first;
+    if (first !== this.#firstInDom || this.#rowPx !== this.#drawnRowPx) {
+      [this.#firstInDom, this.#drawnRowPx] = [first, this.#rowPx];
       const layers = this.#shown.slice(first, first + ROWS_IN_DOM);
       this.#rows = new Map(layers.map((layer) => [layer, this.#row(layer)]));
       const below = this.#shown.length - first - layers.length;
