@@ -295,6 +295,19 @@ def test_training_afterwards_leaves_the_figures_as_they_were(project):
     assert estimates[0] == pytest.approx(estimates[1], abs=0.01)
 
 
+def test_a_call_in_training_mode_that_moves_the_statistics_of_a_norm(project):
+    session = analyzed(
+        project,
+        """
+        model = mtq.quantize(conv_net().train(), mtq.INT8_DEFAULT_CFG, run)
+        model(30 * torch.randn(2, 3, 12, 12))
+        run(model.eval())
+        """,
+    )
+    ((finding,),) = (each.findings for each in having(session, "model-changed"))
+    assert (finding.layer, finding.cause.kind) == ("1", "statistics")
+
+
 RECIPE = """\
 metadata:
   recipe_type: ptq

@@ -9,7 +9,7 @@ reported. Mend it before you look at single layers: no qconfig brings the lost f
 | `cause_kind` | evidence |
 |---|---|
 | `training-mode` | The model runs or was traced in training mode, and computes something else in eval mode. |
-| `statistics` | Calibration in training mode has moved the running statistics of a norm. |
+| `statistics` | Calibration or a later call in training mode has moved the running statistics of a norm. |
 | `replaced` | Another module took the layer's place, as when a ReLU that is called twice is fused. |
 | `setting` | A setting of the layer has another value, such as a batch norm's `eps`. |
 | `values` | A weight, a buffer or a scale has other values. |
@@ -59,7 +59,7 @@ def _message(step: Step, change: Change) -> str:
     what, against = f"{step.call} changed what the model computes", "the model before it"
     if change.reason == "training-mode":
         what, against = f"{step.call} leaves the model in training mode, which changes it", "eval mode"
-    elif change.reason == "statistics":
+    elif change.reason == "statistics" and step.kind != "script":
         what = f"calibration after {what}"
     elif change.reason == "state":
         what = f"{what} over several calls in a row"
@@ -82,6 +82,11 @@ def _reason(step: Step, change: Change) -> str:
             )
         case "training-mode":
             return f"{layer} runs as in training, with dropout or batch statistics; switch to eval mode first"
+        case "statistics" if step.kind == "script":
+            return (
+                f"the model is called in training mode, which overwrites the running statistics of {layer}; "
+                "call `eval()` first"
+            )
         case "statistics":
             return (
                 f"the model is in training mode, so calibration overwrites the running statistics of {layer}"

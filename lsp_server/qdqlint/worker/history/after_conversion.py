@@ -162,6 +162,8 @@ class StepsAfterConversion:
             change = Change(self._mode_step(revised, last), sqnr_db, "training-mode")
         elif missing := revised[index].revision.missing_keys:
             change = Change(self._convert + index, sqnr_db, "missing-keys", names=missing[:16])
+        elif not revised[index].revision.call and self._has_moved_statistics(before, after):
+            change = Change(self._convert + index, sqnr_db, "statistics")
         else:
             change = Change(self._convert + index, sqnr_db)
         self.steps[change.step] = dataclasses.replace(
@@ -169,6 +171,14 @@ class StepsAfterConversion:
         )
         if not self.change or change.step <= self.change.step:
             self.change = changed_layer.explained(change, before, after, self._comparer.batch)
+
+    def _has_moved_statistics(self, before: ModelStage, after: ModelStage) -> bool:
+        """Whether a norm has counted a batch in between, which the script gave it in training mode."""
+        if not (isinstance(before, VersionStage) and isinstance(after, VersionStage)):
+            return False
+        training = {name for each in self._revisions if each.is_called for name in each.version.training}
+        members = differing(before.version.digest, after.version.digest)
+        return any(key == "num_batches_tracked" and name in training for name, key in members)
 
     def _measure(self, revised: Sequence[_RevisedStage]) -> None:
         for index, (old, new) in enumerate(pairwise(revised), 1):

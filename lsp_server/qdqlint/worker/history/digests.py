@@ -70,6 +70,12 @@ def is_observer(module: nn.Module) -> bool:
     )
 
 
+def is_inner_quantizer(name: str, module: nn.Module) -> bool:
+    """Whether it is a child that rounds or observes for its layer, and so is no layer itself."""
+    is_of_modelopt = any(cls.__name__ == "TensorQuantizer" for cls in type(module).__mro__)
+    return is_of_modelopt or "activation_post_process" in name
+
+
 def is_setting(value: Any) -> bool:
     """Whether it is a plain value, such as a norm's `eps` or a convolution's `stride`."""
     if type(value) in (tuple, list):

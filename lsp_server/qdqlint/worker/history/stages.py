@@ -20,6 +20,7 @@ from qdqlint.worker.history.digests import (
     Member,
     differing,
     digest_of,
+    is_inner_quantizer,
     is_setting,
     joined,
     state_digest,
@@ -78,7 +79,7 @@ class VersionStage:
                 for method in ("train", "eval"):  # Those of an exported model raise, or change its graph.
                     vars(module).pop(method, None)
                 vars(module)["forward"] = _GraphRunner(module, name, self.mode, watcher).forward
-            elif watcher and not isinstance(module, Passthrough) and "activation_post_process" not in name:
+            elif watcher and not isinstance(module, Passthrough) and not is_inner_quantizer(name, module):
                 watcher.watch(name, module)
         return model
 

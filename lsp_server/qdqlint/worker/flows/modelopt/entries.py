@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
@@ -48,7 +48,7 @@ def entries_of(quant_cfg: Any, model: nn.Module, call: Location | None) -> list[
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The library has said that the dict form is deprecated.
         given = conversion.normalize_quant_cfg_list(quant_cfg)
-    modules, strings, uses, entries = dict(model.named_modules()), StringLocations(call), Counter[str](), []
+    modules, places, entries = dict(model.named_modules()), _places(given, call), []
     owners = {_joined(name, key): name for name, each in modules.items() for key, _ in quantizers_of(each)}
     unknown = [name for name, each in modules.items() if matrices(each) and not any(quantizers_of(each))]
     globs = {enables: Patterns(_Globs(enables), model) for enables in (False, True)}
@@ -58,14 +58,10 @@ def entries_of(quant_cfg: Any, model: nn.Module, call: Location | None) -> list[
         matched = {name: owner for name, owner in owners.items() if matches(name, modules.get(name))}
         if not each.enable and pattern not in _DEFAULTS:  # It also means a router that has no quantizer.
             matched |= {_joined(x, WEIGHT): x for x in unknown if fnmatch(_joined(x, WEIGHT), pattern)}
-        # A stock pattern is in the config whether or not the user has written it somewhere.
-        is_stock = pattern in _stock_patterns()
-        places = strings.up_to_the_call(pattern) or (strings.in_yaml if is_stock else strings.anywhere)(
-            pattern
-        )
-        uses[pattern] += 1
-        place = places[-uses[pattern]] if uses[pattern] <= len(places) else None
-        is_stock = pattern in _DEFAULTS or (is_stock and not (place and matched))
+        place = places[pattern].pop() if places[pattern] else None
+        # Users copy the stock exclusions, most of which are for other models.
+        is_meant = place and (matched or each.enable)
+        is_stock = pattern in _DEFAULTS or (pattern in _stock_patterns() and not is_meant)
         layers = (x for name, x in matched.items() if WEIGHT in name or _joined(x, WEIGHT) not in owners)
         said = pattern, place or call, partial(_is_among, {*matched, *layers}), not each.enable
         entry = Entry("name", *said, quantizers=matched, has_cfg=each.cfg is not None)
@@ -77,6 +73,13 @@ def entries_of(quant_cfg: Any, model: nn.Module, call: Location | None) -> list[
         elif not is_stock and (dead := globs[each.enable].override(pattern, None, entry.excludes)):
             entries.append(replace(entry, scope="regex", respelling=dead.respelling))
     return entries
+
+
+def _places(given: Sequence[Any], call: Location | None) -> dict[str, list[Location]]:
+    """A stock pattern may be in the config without being written, so other code that has it is no source."""
+    strings, patterns = StringLocations(call), {each.quantizer_name for each in given}
+    stock = {x: strings.up_to_the_call(x) or strings.in_yaml(x) for x in patterns & _stock_patterns()}
+    return stock | {x: list(strings.anywhere(x)) for x in patterns - _stock_patterns()}
 
 
 def _is_among(names: set[str], name: str, module: nn.Module) -> bool:
