@@ -300,7 +300,8 @@ def test_a_call_in_training_mode_that_moves_the_statistics_of_a_norm(project):
         project,
         """
         model = mtq.quantize(conv_net().train(), mtq.INT8_DEFAULT_CFG, run)
-        model(30 * torch.randn(2, 3, 12, 12))
+        for _ in range(10):
+            run(model)
         run(model.eval())
         """,
     )
