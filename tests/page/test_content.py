@@ -1,5 +1,6 @@
 """What the page is given to show. None of this needs a browser."""
 
+import math
 import subprocess
 from dataclasses import replace
 from itertools import pairwise, product
@@ -10,7 +11,7 @@ from qdqlint.page.blocks import block_maps
 from qdqlint.page.content import content_of
 from qdqlint.page.diffs import diff_of
 from qdqlint.page.plans import patch_command
-from qdqlint.report import Error, Layer, Output, Report
+from qdqlint.report import Candidate, Error, Layer, Output, Report
 from qdqlint.report.fingerprint import Fingerprint
 from qdqlint.report.history import Change, History, Step
 from qdqlint.report.serialization import from_plain, to_plain
@@ -18,7 +19,7 @@ from qdqlint.session.earlier import earlier_results
 from qdqlint.session.record import Record
 from qdqlint.settings import Settings
 from qdqlint.source.edits import edit_between
-from tests.page.reports import LAYERS, SCRIPT, TEXT, layer, run, subject, transformer, view_of
+from tests.page.reports import INT8, LAYERS, OUTPUT, SCRIPT, TEXT, layer, run, subject, transformer, view_of
 
 HEALTHY = run([layer("stem", 45.0, 1.0)])
 CHANGED = History(True, (Step("fuse", "fuse_modules"),), Change(0, 2.4))
@@ -30,7 +31,7 @@ CHANGED = History(True, (Step("fuse", "fuse_modules"),), Change(0, 2.4))
         (run(LAYERS), "warning", "hurts blocks.10.expand The output is at 16.1 dB, under"),
         (run(LAYERS, history=CHANGED), "error", "fuse_modules changed what the model computes"),
         (run([*transformer(), layer("head", 15.0, 0.06)]), "warning", "as a whole"),
-        (run(transformer()), "warning", "It takes 5 layers to make up half of the output error."),
+        (run(transformer()), "warning", "5 layers to make up half of the output error; model.layers.11.mlp"),
         (replace(HEALTHY, output=Output(Error(40.0))), "good", "No problem found"),
         (
             replace(HEALTHY, output=Output(Error(40.0), kl_divergence=0.3, loss="kl")),
@@ -46,6 +47,20 @@ def test_the_verdict(conversion, tone, words):
     verdict = content_of(subject(conversion))["runs"][0]["verdict"]
     assert verdict["tone"] == tone
     assert words in f"{verdict['heading']} {verdict['detail']}"
+
+
+def test_a_candidate_counts_the_layers_that_share_its_observer():
+    def sharing(name, other, output_db):
+        candidate = Candidate(
+            "min-max", "min-max", 30.0, output_db, activation=INT8, changes_activations=True
+        )
+        evidence = (replace(OUTPUT, shared_with=(other,)),)
+        return layer(name, 15.0, 0.5, evidence=evidence, candidates=(candidate,))
+
+    # Alone, one would halve the error and the other would add a half.
+    layers = [sharing("a", "b", 16.1 + 10 * math.log10(2)), sharing("b", "a", 16.1 - 10 * math.log10(1.5))]
+    (candidate,) = content_of(subject(run(layers)))["runs"][0]["layers"][0]["candidates"]
+    assert (candidate["alsoChanges"], candidate["output"]) == ("b", pytest.approx(16.1))
 
 
 def names_of(pattern, *choices):

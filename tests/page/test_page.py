@@ -190,6 +190,9 @@ def test_a_failure_stands_above_the_old_results(show):
     assert page.text_content("#failure pre") == "head = Linaer()"
     assert "The results below are of another run" in page.text_content("#failure")
     assert page.locator("#failure").bounding_box()["y"] < page.locator("#verdict").bounding_box()["y"]
+    page.evaluate("scrollTo(0, 600)")
+    page.click("#stale button:text-is('the last run failed')")
+    assert page.evaluate("scrollY") == 0
     page.click("button.analyze")
     assert page.evaluate("posted") == [{"type": "analyze"}]
 

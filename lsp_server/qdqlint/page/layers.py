@@ -9,6 +9,7 @@ from qdqlint.page.plain import Json, figure, place
 from qdqlint.report import Candidate, Evidence, Layer
 from qdqlint.rules.finding import place_of
 from qdqlint.rules.summary import precision
+from qdqlint.rules.wording import listed
 from qdqlint.session.diagnostics.view import DiagnosisView
 
 
@@ -27,7 +28,7 @@ def layer_of(view: DiagnosisView, index: int, layer: Layer) -> Json:
         "impact": figure(layer.impact),
         "bytes": layer.weight_bytes,
         "tensors": [_tensor(each) for each in layer.evidence],
-        "candidates": [_candidate(each) for each in layer.candidates],
+        "candidates": [_candidate(view, index, layer, each) for each in layer.candidates],
     }
 
 
@@ -52,11 +53,22 @@ def _tensor(evidence: Evidence) -> Json:
     }
 
 
-def _candidate(candidate: Candidate) -> Json:
+def _candidate(view: DiagnosisView, index: int, layer: Layer, candidate: Candidate) -> Json:
+    """Its output is that of the edit, which may have to change other layers too."""
+    conversion, swap = view.report.conversions[index], view.diagnosis.estimators[index].swap(layer, candidate)
+    others = [name for name in swap.fix.layers if name != layer.fqn]
+    sqnr_db, divergence = candidate.output_sqnr_db, candidate.output_kl
+    if conversion.history.is_changed:  # Most of the output's error is then no layer's.
+        sqnr_db = divergence = None
+    elif divergence is not None and (now := conversion.output.kl_divergence) is not None:
+        sqnr_db, divergence = None if others else sqnr_db, now * swap.remaining
+    elif sqnr_db is not None:
+        sqnr_db = swap.sqnr_db(conversion)
     return {
         "name": candidate.name,
+        "alsoChanges": "all layers" if candidate.is_global else listed(others, 2),
         "local": figure(candidate.local_sqnr_db),
-        "output": figure(candidate.output_sqnr_db),
-        "kl": figure(candidate.output_kl),
+        "output": figure(sqnr_db),
+        "kl": figure(divergence),
         "bytes": candidate.weight_bytes,
     }

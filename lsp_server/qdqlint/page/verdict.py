@@ -78,5 +78,7 @@ def _blame_by_impact(conversion: Conversion, quality: str) -> tuple[str, str]:
     if count == 1:
         share = f"This layer makes {percent(layers[0].impact)} of the {loss}."
         return f"Quantization hurts {layers[0].fqn}", f"{quality} {share}"
-    spread = f" It takes {count:,} layers to make up half of the {loss}." if count else ""
-    return "Quantization hurts the model as a whole", quality + spread
+    if count:
+        largest = f"{layers[0].fqn} has the largest share, {percent(layers[0].impact)}"
+        quality += f" It takes {count:,} layers to make up half of the {loss}; {largest}."
+    return "Quantization hurts the model as a whole", quality

@@ -9,10 +9,14 @@ const FAILURE_HEADINGS = {
   internal: "qdqlint failed",
 };
 
-function showStale({ stale }) {
+/** It stays in view, so it also tells a reader who has scrolled down of a failure. */
+function showStale({ stale, failure }) {
   byId("stale").hidden = !stale;
-  const advice = editor ? "" : " Run qdqlint report again.";
-  const text = element("p", {}, element("strong", {}, "These results are stale: "), `${stale}.${advice}`);
+  const toFailure = element("button", { className: "link", onclick: () => scrollTo(0, 0) }, "the last run failed");
+  const reason = failure?.isOfOtherRun ? toFailure : stale;
+  const advice = editor ? "." : withCode(". Run `qdqlint report` again.");
+  const text = element("p", {}, element("strong", {}, "These results are stale: "), reason, advice);
+  byId("stale").className = failure ? "error" : "warning";
   fill(byId("stale"), stale && [text, analyzeButton()]);
 }
 

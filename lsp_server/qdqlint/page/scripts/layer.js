@@ -43,8 +43,8 @@ function candidates(layer, run) {
   const now = [decibels(layer.local), decibels(run.sqnr), ...divergence(run.kl), size(layer.bytes)];
   const rows = [
     [element("strong", {}, "As it is"), ...now],
-    ...bestFirst.map(({ name, local, output, kl, bytes }) => [
-      name,
+    ...bestFirst.map(({ name, alsoChanges, local, output, kl, bytes }) => [
+      [name, alsoChanges && remark("also changes ", breakable(alsoChanges))],
       against(local, layer.local),
       against(output, run.sqnr),
       ...divergence(kl),

@@ -43,13 +43,14 @@ function commandsFor({ fixCommand, patchCommand }, { commandFolder, runs }) {
     const advice = remark(withCode("It gives exactly this diff to `git apply`. "), where);
     return [copyButton("primary", "Copy command", patchCommand), advice];
   }
+  const difference = "It searches anew, so it may write another fix of this size that measures better";
   const others = runs.length > 1 ? ", and fixes for the other models" : "";
   const exact = patchCommand ? " The patch is a command too, and gives exactly this diff." : "";
   return [
     copyButton("primary", "Copy command", fixCommand),
     patchCommand && copyButton("", "Copy patch", patchCommand),
     element("pre", {}, fixCommand),
-    remark(`${where} It searches anew, so it may write another fix of this size that measures better${others}.${exact}`),
+    remark(`${where} ${difference}${others}.${exact}`),
   ];
 }
 
