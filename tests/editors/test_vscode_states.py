@@ -213,7 +213,7 @@ def test_an_error_stays_for_as_long_as_it_may_hold(window, write, home):
     expect(window.message("outline")).to_be_visible()
     log = "".join(each.read_text() for each in home.glob("data/logs/**/*qdqlint.log"))
     assert "Starting the server" in log
-    assert "pygls" not in log
+    assert not re.search(r"pygls|\[Error", log)
 
 
 def test_a_librarys_layer_opens_in_the_outline_and_has_its_fixes_there(window, write):

@@ -2,6 +2,7 @@ import type * as vscode from "vscode";
 import {
   ApplyWorkspaceEditRequest,
   DidChangeConfigurationNotification,
+  ExecuteCommandRequest,
   LanguageClient,
   RevealOutputChannelOn,
   WorkDoneProgressCancelNotification,
@@ -36,7 +37,11 @@ export function createClient(
       // A function, so that a restart after a crash gets the current settings.
       initializationOptions: () => ({ settings: serverSettings() }),
       middleware: {
-        executeCommand: runServerCommand,
+        // Not through the library's `next`, which would log a refusal as an error.
+        executeCommand: (name, given: unknown[]) =>
+          runServerCommand(name, given, (command, args: unknown[]) =>
+            client.sendRequest(ExecuteCommandRequest.type, { command, arguments: args }),
+          ),
         handleWorkDoneProgress: fixProgress.handle,
         provideCodeActions: showingEdits,
         provideHover: adaptingHovers,

@@ -47,7 +47,7 @@ export function registerCommands(
   ];
 }
 
-/** In a narrow editor, the summary pushes the lenses for the report and the fix out of sight. */
+/** In a narrow editor, the summary pushes the other lenses out of sight. */
 function showTitleButtons({ scripts }: Server): Thenable<unknown> {
   const files = scripts.filter(({ summary }) => summary).flatMap((script) => script.files);
   const paths = files.map((uri) => vscode.Uri.parse(uri).fsPath);
