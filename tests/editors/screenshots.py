@@ -47,7 +47,7 @@ def quick_fix(window):
     window.page.set_viewport_size({"width": 1040, "height": 420})
     window.open("model.py")
     for theme in themes(window):
-        window.quick_fix(window.warnings, "Keep blocks.1.expand in float (")
+        window.quick_fix(window.warnings, "Keep blocks.1.expand in float (output")
         save(window, f"quick-fix-{theme}")
         window.page.keyboard.press("Escape")
 
@@ -64,7 +64,7 @@ def report(window):
     window.open("quantize.py")
     window.lens("layers quantized").click()
     for theme in themes(window):
-        window.report.locator(f"body.vscode-{theme} tr[data-layer]").first.wait_for()
+        window.report.locator(f"body.vscode-{theme} #answer button.apply").wait_for()
         save(window, f"report-{theme}")
 
 

@@ -34,7 +34,7 @@ def test_from_the_lens_to_a_fix_and_the_report(project, tmp_path):
         expect(hover.get_by_text("Best fix")).to_be_in_viewport(ratio=1)
         expect(hover.locator("table").first).to_contain_text("blocks.1.expand")
 
-        fix = window.quick_fix(window.warnings, "Use per-channel weights for blocks.1.expand")
+        fix = window.quick_fix(window.warnings, "Use per-channel weights for blocks.1.expand (output")
         expect(window.position).to_contain_text("Ln 8,")
         window.click(fix)
         expect(window.status).to_contain_text("stale")

@@ -119,7 +119,9 @@ def test_the_walkthrough_leads_to_a_measured_fix_and_overwrites_nothing(window, 
     expect(window.editor.locator(".monaco-hover:visible")).to_contain_text(re.compile("hidden.*Best fix"))
 
     step = window.step("Apply a measured fix", "Show the Fixes")
-    fix = window.page.locator(".action-widget .monaco-list-row.action").first
+    expect(window.page.locator(".action-widget")).to_contain_text("for all layers")
+    # Until its trial is over, a fix shows an estimate.
+    fix = window.quick_fix(window.warnings, "for all layers (output")
     promised = re.search(r"\(output \d+\.\d → (\d+\.\d) dB", fix.inner_text())[1]
     window.click(fix)
     expect(window.status).to_contain_text("stale")
@@ -188,6 +190,17 @@ def test_the_fix_command_shows_its_steps_and_its_whole_result(window, write):
     assert script.read_text() != SCRIPT
 
 
+def test_the_quick_fixes_wait_for_no_trial_and_a_chosen_one_can_be_cancelled(window, write):
+    stuck = 'load()\nwhile "FqnToConfig" in dir():\n    __import__("time").sleep(1)'
+    write("slow", SCRIPT.replace("load()", stuck))
+    analyze(window, "slow")
+    window.open("slow/model.py")
+    # The trial of this fix never ends.
+    window.click(window.quick_fix(window.warnings, "Keep hidden in float (estimate"))
+    window.message("Measuring: Keep hidden").get_by_role("button", name="Cancel").click()
+    expect(window.message("cancelled, so nothing was changed")).to_be_visible()
+
+
 def test_an_error_stays_for_as_long_as_it_may_hold(window, write, home):
     write("errors", SCRIPT.replace("load()", "lod()").replace('"done"', "1 / 0"))
     window.open("errors/quantize.py")
@@ -226,7 +239,7 @@ def test_a_librarys_layer_opens_in_the_outline_and_has_its_fixes_there(window, w
     expect(window.line("(fc2): Linear(")).to_contain_text(re.compile(r"int8.*\d\sdB"))
 
     window.hover(window.warnings, "Quick Fix").get_by_text("Quick Fix…").click()
-    expect(window.choices.first).to_contain_text(re.compile(r"^ ?Use .*output \d"))
+    expect(window.choices.first).to_contain_text(re.compile(r"Use .*output \d+\.\d → \d"))
     window.page.keyboard.press("Escape")
     window.click(window.warnings)
     window.page.keyboard.press("Control+.")
@@ -264,7 +277,7 @@ def test_the_report_keeps_its_view_and_its_lines_through_edits_a_reload_and_a_fa
     expect(report.locator("#change")).to_be_visible()
     expect_the_same_view()
     window.reload()
-    expect(window.report_tab).to_contain_text("quantize.py")
+    expect(window.report_tab).to_contain_text("view/quantize.py")
     expect_the_same_view()
 
     # This run also shows that the interpreter of the User settings has survived the reload.

@@ -108,7 +108,7 @@ class Workbench:
             self.page.keyboard.press("Escape")
             self.click(target)
             self.page.keyboard.press("Control+.")
-            row.wait_for(timeout=4 * _ATTEMPT_MS)
+            row.wait_for(timeout=_ATTEMPT_MS)
 
         self._retry(attempt)
         return row

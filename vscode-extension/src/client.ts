@@ -5,26 +5,35 @@ import {
   ExecuteCommandRequest,
   LanguageClient,
   RevealOutputChannelOn,
-  WorkDoneProgressCancelNotification,
+  type StaticFeature,
 } from "vscode-languageclient/node";
 import { SERVED } from "./documents";
 import { applyEdit, showingEdits } from "./edits";
-import { FixProgress } from "./fixProgress";
-import { adaptingHovers, DIAGNOSTICS_IN_HOVER } from "./hovers";
-import type { ScriptStatus } from "./protocol";
+import type { FixProgress } from "./fixProgress";
+import { adaptingHovers } from "./hovers";
 import { runServerCommand } from "./serverCommands";
 import { firstFolder, SECTION, serverSettings } from "./settings";
+
+const EXPERIMENTAL: StaticFeature = {
+  fillClientCapabilities(capabilities) {
+    capabilities.experimental = {
+      // VS Code puts a diagnostic's message in the hover itself.
+      diagnosticsInHover: true,
+      // It drops a request that takes long as soon as anything changes, and then says that there is no fix.
+      promptQuickFixes: true,
+    };
+  },
+  initialize: () => undefined,
+  clear: () => undefined,
+  getState: () => ({ kind: "static" }),
+};
 
 export function createClient(
   python: string,
   launcher: string,
   output: vscode.OutputChannel,
-  scripts: () => readonly ScriptStatus[],
+  fixProgress: FixProgress,
 ): LanguageClient {
-  const fixProgress = new FixProgress(
-    () => scripts().some(({ task }) => task === "fix"),
-    (token) => client.sendNotification(WorkDoneProgressCancelNotification.type, { token }),
-  );
   const client: LanguageClient = new LanguageClient(
     SECTION,
     "qdqlint",
@@ -48,11 +57,8 @@ export function createClient(
       },
     },
   );
-  client.registerFeature(DIAGNOSTICS_IN_HOVER);
+  client.registerFeature(EXPERIMENTAL);
   client.onRequest(ApplyWorkspaceEditRequest.type, (params) => applyEdit(client, params));
-  client.onDidChangeState(() => {
-    fixProgress.end();
-  });
   return client;
 }
 

@@ -2,7 +2,7 @@ import * as vscode from "vscode";
 import { contributes } from "../package.json";
 import { activeFile } from "./documents";
 import { SHOW_EDIT, showEdit } from "./edits";
-import { pickQuickFix, QUICK_FIX } from "./outlineFixes";
+import { pickQuickFix, QUICK_FIX } from "./fixPicker";
 import { ANALYZE, CANCEL, FIX, OUTLINE } from "./protocol";
 import type { ReportPanel } from "./reportPanel";
 import type { Server } from "./server";

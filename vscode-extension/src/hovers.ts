@@ -1,28 +1,20 @@
 import * as vscode from "vscode";
-import type { Middleware, StaticFeature } from "vscode-languageclient/node";
-import { quickFixLink } from "./outlineFixes";
+import type { Middleware } from "vscode-languageclient/node";
+import { quickFixLink } from "./fixPicker";
 
 const TABLE_ROW = /^\| (?!:?--).* \|$/gm;
 
-/** Tells the server that VS Code puts a diagnostic's message in the hover itself. */
-export const DIAGNOSTICS_IN_HOVER: StaticFeature = {
-  fillClientCapabilities(capabilities) {
-    capabilities.experimental = { ...(capabilities.experimental as object), diagnosticsInHover: true };
-  },
-  initialize: () => undefined,
-  clear: () => undefined,
-  getState: () => ({ kind: "static" }),
-};
-
 export const adaptingHovers: Middleware["provideHover"] = async (document, position, token, next) => {
   const hover = await next(document, position, token);
-  for (const content of hover?.contents ?? []) {
-    if (content instanceof vscode.MarkdownString) {
-      content.value = content.value.replace(TABLE_ROW, spacedRow);
-    }
+  const texts = (hover?.contents ?? []).filter((content) => content instanceof vscode.MarkdownString);
+  for (const text of texts) {
+    text.value = text.value.replace(TABLE_ROW, spacedRow);
   }
-  const link = quickFixLink(document, position.line);
-  return link ? new vscode.Hover([link, ...(hover?.contents ?? [])], hover?.range) : hover;
+  // VS Code's own link comes last, out of sight, and an outline has none.
+  if (texts.some(({ value }) => value.includes("quick fix on this line"))) {
+    hover?.contents.unshift(quickFixLink(position.line));
+  }
+  return hover;
 };
 
 /** VS Code leaves no room between the columns of a table in a hover, and breaks "16.5 dB" in two. */

@@ -12,7 +12,7 @@ export const REPORT = "qdqlint.report";
 
 export interface ScriptStatus {
   uri: string;
-  /** With its folder, where another script has the same name. */
+  /** With as much of its path as tells it from other scripts. */
   name: string;
   /** The files that stand for the script: its sources, recipes and outlines. */
   files: string[];

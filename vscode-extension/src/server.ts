@@ -5,8 +5,10 @@ import {
   type LanguageClient,
   ShowMessageNotification,
   State,
+  WorkDoneProgressCancelNotification,
 } from "vscode-languageclient/node";
 import { createClient, sendSettings } from "./client";
+import { FixProgress } from "./fixProgress";
 import { findInterpreter, type Interpreter, interpreterProblem } from "./interpreter";
 import { showServerMessage } from "./messages";
 import { type ScriptStatus, STATUS } from "./protocol";
@@ -23,6 +25,9 @@ export class Server {
   private readonly statusChanged = new vscode.EventEmitter<void>();
   readonly onDidChangeStatus = this.statusChanged.event;
 
+  private readonly fixProgress = new FixProgress((token) =>
+    this.client?.sendNotification(WorkDoneProgressCancelNotification.type, { token }),
+  );
   private client: LanguageClient | undefined;
   private python: string | undefined;
   private unusedPython: string | undefined;
@@ -90,7 +95,7 @@ export class Server {
     }
     this.output.appendLine(`Starting the server in ${interpreter.command} (from ${interpreter.origin}).`);
     this.python = interpreter.command;
-    this.client = createClient(interpreter.command, this.launcher, this.output, () => this.scripts);
+    this.client = createClient(interpreter.command, this.launcher, this.output, this.fixProgress);
     this.client.onNotification(ShowMessageNotification.type, (message) => {
       void showServerMessage(message, this.scripts, this.output);
     });
@@ -118,6 +123,7 @@ export class Server {
   private setStatus(scripts: readonly ScriptStatus[], problem?: string): void {
     this.scripts = scripts;
     this.problem = problem;
+    this.fixProgress.setIsFix(scripts.some(({ task }) => task === "fix"));
     this.statusChanged.fire();
   }
 

@@ -31,6 +31,8 @@ OPTIONS = types.CodeActionOptions(code_action_kinds=[types.CodeActionKind.QuickF
 _FINDINGS_PER_LINE = 3
 _PATIENCE_S = 60.0
 _PATIENCE_WITHOUT_A_FINDING_S = 10.0
+_PATIENCE_IF_PROMPT_S = 0.1
+"""Enough to queue the trials."""
 
 
 async def code_actions(ls: Server, params: types.CodeActionParams) -> list[types.CodeAction]:
@@ -84,8 +86,11 @@ async def _measure(server: Server, script: Script, path: str, lines: range, wait
             if not (wait and tasks) or any(task.cancelled.is_set() for task in tasks):
                 break
 
+    patience_s = _PATIENCE_S if is_flagged else _PATIENCE_WITHOUT_A_FINDING_S
+    if server.client_opts_for("promptQuickFixes"):
+        patience_s = _PATIENCE_IF_PROMPT_S
     with contextlib.suppress(asyncio.TimeoutError):  # The trials go on, and the offers show as not measured.
-        await asyncio.wait_for(all_measured(), _PATIENCE_S if is_flagged else _PATIENCE_WITHOUT_A_FINDING_S)
+        await asyncio.wait_for(all_measured(), patience_s)
 
 
 def _actions(

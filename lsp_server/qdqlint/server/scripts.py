@@ -43,7 +43,7 @@ class Script:
         self.session = session
         self.path = session.target.script
         self.name = os.path.basename(self.path)
-        """With its folder, while another script has the same name."""
+        """With its folder, unless that is the workspace's and no other script has the same name."""
         self._cache = cache
         self._documents = documents
         self._diagnosis: Diagnosis | None = None
@@ -201,10 +201,10 @@ class Scripts:
         return self._scripts.get(path)
 
     def name_of(self, path: str) -> str:
-        return distinct_names({path, *self._scripts})[path]
+        return distinct_names({path, *self._scripts}, self.folders)[path]
 
     def _rename(self) -> None:
-        for path, name in distinct_names(self._scripts).items():
+        for path, name in distinct_names(self._scripts, self.folders).items():
             self._scripts[path].name = name
 
     def folder_of(self, path: str) -> str | None:
@@ -254,12 +254,13 @@ class Scripts:
             return None
 
 
-def distinct_names(paths: Collection[str]) -> dict[str, str]:
+def distinct_names(paths: Collection[str], workspace_folders: Collection[str]) -> dict[str, str]:
     """Each file's name, with as many of its folders as tell it from the others."""
     parts = {path: Path(path).parts for path in paths}
 
     def name(path: str) -> str:
-        own, length = parts[path], 1
+        # A namesake in another folder may not be known yet.
+        own, length = parts[path], 1 if os.path.dirname(path) in workspace_folders else 2
         while any(each != own and each[-length:] == own[-length:] for each in parts.values()):
             length += 1
         return Path(*own[-length:]).as_posix()

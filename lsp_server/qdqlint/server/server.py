@@ -47,6 +47,11 @@ class Server(LanguageServer):
             found = found and getattr(found, name)
         return found
 
+    def client_opts_for(self, name: str) -> bool:
+        """Whether it has set one of our experimental capabilities."""
+        experimental = self.client_capabilities.experimental
+        return isinstance(experimental, dict) and experimental.get(name) is True
+
     def warn(self, message: str) -> None:
         self.window_show_message(types.ShowMessageParams(types.MessageType.Warning, _plain(message)))
 

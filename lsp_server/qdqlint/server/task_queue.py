@@ -74,6 +74,8 @@ class TaskQueue:
     def submit(self, task: Task) -> Task:
         """Returns the task that will do the work, which for a trial may be one that is under way."""
         own = [each for each in self._live() if each.script == task.script]
+        if task.urgency == Urgency.CHOSEN_FIX:
+            self._make_way_for(task)
         if not task.is_a_trial:
             # A run replaces the script's trials and earlier runs, but a save never ends what was asked for.
             for each in own:
@@ -97,6 +99,16 @@ class TaskQueue:
     def cancel_all(self) -> None:
         for task in self._live():
             self._cancel(task)
+
+    def _make_way_for(self, chosen: Task) -> None:
+        """The trial of a fix that nobody chose may take minutes more."""
+        running = self._running
+        if (
+            running
+            and running.kind == "trial"
+            and (running.script, running.fix) != (chosen.script, chosen.fix)
+        ):
+            self._cancel(running)
 
     def _live(self) -> list[Task]:
         return [task for task in (self._running, *self._queue) if task and not task.cancelled.is_set()]

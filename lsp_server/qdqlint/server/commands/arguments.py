@@ -96,7 +96,7 @@ def _loaded(server: Server, path: str) -> Script:
 
 
 async def _chosen(server: Server, path: str, scripts: Sequence[str]) -> str | None:
-    names = distinct_names(scripts)
+    names = distinct_names(scripts, server.scripts.folders)
     offered = [names[each] for each in scripts[:_MOST_CHOICES]]
     situation = f"{os.path.basename(path)} is used by {counted(len(scripts), 'script')}"
     rest = " For any other, open it." * (len(scripts) > len(offered))

@@ -31,8 +31,7 @@ def hover(ls: Server, params: types.HoverParams) -> types.Hover | None:
 
 def _shows_diagnostics(server: Server) -> bool:
     """Whether the client puts the diagnostics at the cursor above our text. LSP has no way to say so."""
-    experimental = server.client_capabilities.experimental
-    return isinstance(experimental, dict) and experimental.get("diagnosticsInHover") is True
+    return server.client_opts_for("diagnosticsInHover")
 
 
 def _section(script: Script, path: str, line: int, cursor: Position | None) -> list[Block]:

@@ -1,4 +1,4 @@
-// An outline is read-only, and there VS Code offers no quick fix, although those of an outline edit the script.
+// A list of quick fixes for the link in a hover, and for outlines: VS Code opens its own in no read-only file.
 import * as vscode from "vscode";
 import type { Server } from "./server";
 import { withoutIcons } from "./text";
@@ -7,18 +7,14 @@ export const QUICK_FIX = "qdqlint.quickFix";
 
 type Item = vscode.QuickPickItem & { action: vscode.CodeAction };
 
-/** Stands in for the link that VS Code puts in the hover of a diagnostic. */
-export function quickFixLink(document: vscode.TextDocument, line: number): vscode.MarkdownString | undefined {
-  if (document.languageId !== "qdqlint" || !diagnosticsOn(document, line).length) {
-    return undefined;
-  }
+export function quickFixLink(line: number): vscode.MarkdownString {
   const target = `command:${QUICK_FIX}?${encodeURIComponent(JSON.stringify([line]))}`;
   const link = new vscode.MarkdownString(`[$(lightbulb) Quick Fix…](${target})`, true);
   link.isTrusted = { enabledCommands: [QUICK_FIX] };
   return link;
 }
 
-/** Lists at once what is known, and again when the server has measured it. */
+/** While the list is open, measurements take the place of its estimates. */
 export async function pickQuickFix(server: Server, givenLine?: unknown): Promise<void> {
   const editor = vscode.window.activeTextEditor;
   const provider = editor && server.codeActionProvider(editor.document);
@@ -28,9 +24,30 @@ export async function pickQuickFix(server: Server, givenLine?: unknown): Promise
   const { document } = editor;
   const line = typeof givenLine === "number" ? givenLine : editor.selection.active.line;
   const [picker, closed] = [vscode.window.createQuickPick<Item>(), new vscode.CancellationTokenSource()];
-  Object.assign(picker, { title: "qdqlint: Quick Fix", placeholder: "Measuring the fixes…", busy: true });
+
+  const list = async () => {
+    const context = {
+      triggerKind: vscode.CodeActionTriggerKind.Invoke,
+      diagnostics: vscode.languages.getDiagnostics(document.uri).filter(({ range }) => range.start.line === line),
+      only: vscode.CodeActionKind.QuickFix,
+    };
+    const actions = await provider.provideCodeActions(document, document.lineAt(line).range, context, closed.token);
+    if (!closed.token.isCancellationRequested) {
+      fill(picker, (actions ?? []).filter((each) => each instanceof vscode.CodeAction).map(itemOf));
+    }
+  };
+  const revisions = () => server.scripts.map(({ revision }) => revision).join();
+  let listed = revisions();
+  const following = server.onDidChangeStatus(async () => {
+    if (listed !== revisions()) {
+      listed = revisions();
+      await list();
+    }
+  });
+
   picker.onDidHide(() => {
     closed.cancel();
+    following.dispose();
     picker.dispose();
   });
   picker.onDidAccept(() => {
@@ -40,27 +57,16 @@ export async function pickQuickFix(server: Server, givenLine?: unknown): Promise
       void apply(action);
     }
   });
+  picker.title = "qdqlint: Quick Fix";
   picker.show();
-
-  for (const triggerKind of [vscode.CodeActionTriggerKind.Automatic, vscode.CodeActionTriggerKind.Invoke]) {
-    const context = { triggerKind, diagnostics: diagnosticsOn(document, line), only: vscode.CodeActionKind.QuickFix };
-    const actions = await provider.provideCodeActions(document, document.lineAt(line).range, context, closed.token);
-    if (closed.token.isCancellationRequested) {
-      return;
-    }
-    const active = picker.activeItems[0]?.label;
-    picker.items = (actions ?? []).filter((each) => each instanceof vscode.CodeAction).map(itemOf);
-    const same = picker.items.filter(({ label }) => label === active);
-    if (same.length) {
-      picker.activeItems = same;
-    }
-  }
-  picker.busy = false;
-  picker.placeholder = picker.items.length ? "Choose a fix. It edits your script." : "There is no fix for this line.";
+  await list();
 }
 
-function diagnosticsOn(document: vscode.TextDocument, line: number): vscode.Diagnostic[] {
-  return vscode.languages.getDiagnostics(document.uri).filter(({ range }) => range.start.line === line);
+function fill(picker: vscode.QuickPick<Item>, items: Item[]): void {
+  const active = items.filter(({ label }) => label === picker.activeItems[0]?.label);
+  picker.items = items;
+  picker.activeItems = active.length ? active : items.slice(0, 1);
+  picker.placeholder = items.length ? "Choose a fix. It edits your script." : "There is no fix for this line.";
 }
 
 /** The effect gets the second line, since one would cut it off. */
