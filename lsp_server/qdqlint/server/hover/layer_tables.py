@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from qdqlint.fixes.estimates import ranked_candidates
+from qdqlint.fixes.estimates import EstimatedEffect, ranked_candidates
 from qdqlint.report import Candidate, Conversion, Layer, QParams
 from qdqlint.report.figures import EXACT_DB
 from qdqlint.report.layer import FLOAT
@@ -68,7 +68,7 @@ def _candidates(script: Script, index: int, layer: Layer) -> Iterator[Block]:
     others = [_others(each, swap.fix, layer) for each, swap in pairs]
     # The estimates start from the whole output's error, of which a mistake's part is no layer's.
     has_estimates = state_of(conversion.output) == "measured" and not conversion.history.is_changed
-    outputs = [x.output_sqnr_db and swap.sqnr_db(conversion) for x, swap in pairs if has_estimates]
+    outputs = [_output_db(each, swap, conversion) for each, swap in pairs if has_estimates]
     columns: dict[str, Sequence[str | Paragraph]] = {
         "candidate": [Paragraph("★ best", each.name, " ") if each is best else each.name for each in ranked],
         "also changes": others,
@@ -83,6 +83,13 @@ def _candidates(script: Script, index: int, layer: Layer) -> Iterator[Block]:
     output = f"Output: the model's SQNR with it, against {decibels(conversion.output.sqnr_db)} now."
     legend = ["Each is another config for this layer.", *[output] * any(outputs), *[_OTHERS] * any(others)]
     yield Note(" ".join(legend))
+
+
+def _output_db(candidate: Candidate, swap: EstimatedEffect, conversion: Conversion) -> float | None:
+    """The swap counts the other layers that change, but a language model's gain is a part of its KL."""
+    if candidate.output_sqnr_db is None or conversion.output.loss == "kl":
+        return candidate.output_sqnr_db
+    return swap.sqnr_db(conversion)
 
 
 def _others(candidate: Candidate, fix: SetConfig, layer: Layer) -> str:
