@@ -189,6 +189,7 @@ class ModuleTreePair:
         output = hook.call(index, output, describe)
         if (site := pair.output_site) and site.quantize and not pair.whole:
             output = hook.noise(site, output, partial(site.quantize, output))
+        return_freed_memory()
         return [output.clone(), *states]
 
     @contextlib.contextmanager
