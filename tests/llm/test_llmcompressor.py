@@ -257,6 +257,20 @@ def test_dead_rules_are_reported_on_their_lines_with_a_spelling_that_works(proje
     assert any("Set `inputs" in note for note in runs[0].notes)
 
 
+GPT2 = """
+from transformers import GPT2Config, GPT2LMHeadModel
+
+GPT2LMHeadModel(GPT2Config(vocab_size=256, n_embd=128, n_layer=1, n_head=4)).save_pretrained("float")
+oneshot(model="float", recipe=QuantizationModifier(scheme="W8A16", ignore=["lm_head"]), **data)
+"""
+
+
+def test_conv1d_layers_that_stay_in_float_are_reported(project):
+    session, (run,), _ = analyze(project, GPT2)
+    assert [x.op for x in run.layers if "Conv1D" in (x.left_in_float or "")] == ["conv1d"] * 4
+    assert codes(session) == {"missing-qconfig"}
+
+
 ONE_LAYER = f"""
 def quantized(preset=None, **group):
     recipe = QuantizationModifier(config_groups={{"one": {{"targets": ["{DOWN_PROJ}"], **group}}}})
@@ -297,7 +311,7 @@ def test_a_candidates_spelling_gives_its_figures_and_can_be_saved_and_loaded(pro
 
 COMPARED = """
 import qdqlint
-from llmcompressor.modifiers.transform import AWQModifier
+from llmcompressor.modifiers.transform import AWQModifier, SpinQuantModifier
 
 for recipe in [
     [AWQModifier(), QuantizationModifier(scheme="W4A16_ASYM", ignore=["lm_head"])],
@@ -310,13 +324,18 @@ for recipe in [
     qdqlint.compare(original, loaded, batches)
     assert before == {name: value.dtype for name, value in loaded.state_dict().items()}
     show(sqnr(logits(original), logits(loaded)))
+
+recipe = [SpinQuantModifier(rotations=["R1"]), QuantizationModifier(scheme="W8A16", ignore=["lm_head"])]
+qdqlint.compare(tiny(), oneshot(model="float", recipe=recipe, pipeline="datafree", **data), batches)
 """
 
 
 def test_compare_takes_a_loaded_checkpoint_and_leaves_it_packed(project):
     _, runs, shown = analyze(project, COMPARED)
-    for made, compared, sqnr_db in zip(runs[:2], runs[2:], shown, strict=True):
-        assert (compared.flow, compared.inputs.origin) == ("llmcompressor", "argument")
+    *given, rotated = (run for run in runs if run.inputs.origin == "argument")
+    assert [any("rotation" in x for x in run.notes) for run in (*given, rotated)] == [False, False, True]
+    for made, compared, sqnr_db in zip(runs[:2], given, shown, strict=True):
+        assert compared.flow == "llmcompressor"
         assert compared.output.sqnr_db == pytest.approx(sqnr_db, abs=0.1)
         want, got = ([x.local_sqnr_db for x in run.layers if x.quantized] for run in (made, compared))
         assert got == pytest.approx(want, abs=0.5)

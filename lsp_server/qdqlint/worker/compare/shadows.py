@@ -106,7 +106,7 @@ class ShadowRun:
             gradients = [
                 (loss, each, found)
                 for remaining, (loss, each) in enumerate(probes.items(), 1 - len(probes))
-                for found in each.gradients(hook.edges or (), keeps_graph=bool(remaining))
+                for found in map(self._kept, each.gradients(hook.edges or (), keeps_graph=bool(remaining)))
             ]
         except torch.OutOfMemoryError:
             raise
@@ -116,6 +116,12 @@ class ShadowRun:
             probed = [(loss, each, x) for loss, each, found in gradients if (x := found[index]) is not None]
             self._add_call(tokens, plans, call, probed)
         self._finish_batch()
+
+    def _kept(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        """They are a large model's peak of memory, and random probes are far noisier than bfloat16."""
+        if not self._is_partial:
+            return gradients
+        return [x.bfloat16() if x is not None and x.dtype == torch.float32 else x for x in gradients]
 
     def _watched(self) -> set[int]:
         return {*self._shadows.by_layer, *self._inputs.unseen}
@@ -142,7 +148,7 @@ class ShadowRun:
         if ladder and plans and call.output.numel() and not call.output.is_nested:
             gradients: dict[Loss, list[Tensor]] = defaultdict(list)
             for loss, _, gradient in probed:
-                gradients[loss].append(gradient)
+                gradients[loss].append(gradient.to(call.output.dtype))
             self._ladders[call.layer].add(ladder, layer, call, gradients)
         if not (shadows := self._running.get(call.layer)):
             return

@@ -25,7 +25,7 @@ from qdqlint.worker.flows.eager.refolding import refolded
 from qdqlint.worker.flows.in_place.bare_weights import bare_weights
 from qdqlint.worker.flows.in_place.layers import ModuleReader, Quantization, pair_layers
 from qdqlint.worker.flows.in_place.library import InPlaceLibrary
-from qdqlint.worker.flows.in_place.pair import ModuleTreePair, evaluating
+from qdqlint.worker.flows.in_place.pair import LayerPair, ModuleTreePair, evaluating
 from qdqlint.worker.flows.in_place.spill import SpilledTensor, loaded
 from qdqlint.worker.flows.in_place.state import ModelState
 from qdqlint.worker.flows.model_copies import call_model
@@ -36,6 +36,10 @@ from qdqlint.worker.flows.torchao import tensors
 _UNPAIRED = "No module differs from its namesake in the float model, so only the outputs are compared."
 _RESCALED = (
     "Channels were rescaled between layers; the layers are compared with the float model rescaled alike."
+)
+_UNRELATED = (
+    "The weight of {} is no rounding of the float one, as after a rotation. "
+    "The output's figures hold, but those of such layers count that change as error."
 )
 _ROUNDING_STEPS = 4
 """Weights that were rescaled twice, or in another order, differ by this many times their precision."""
@@ -61,11 +65,22 @@ def conversion_of(
         models, flow = _paired(reference, quantized_model, origins, batches[0]), _flow_of(quantized_model)
     notes = (_UNPAIRED,) * (not any(layer.quantized for layer in models.layers))
     notes += (_RESCALED,) * (smoothed is not None)
+    if library and (unrelated := next(filter(_is_unrelated, models.pairs), None)):
+        notes += (_UNRELATED.format(unrelated.layer.fqn),)
     notes += (_REFERENCE,) * any(map(kernels.is_reference, quantized_model.modules()))
     modules = tuple(name for name, _ in float_model.named_modules() if name)
     captured = models.captured(flow, quantized_model, origins, modules=modules, notes=notes)
     as_saved = partial(library.as_saved, quantized_model) if library else None
     return replace(captured, given=batches, as_saved=as_saved)
+
+
+@torch.no_grad()
+def _is_unrelated(pair: LayerPair) -> bool:
+    """Even rounding every value to zero would come closer."""
+    if not pair.weight:
+        return False
+    value = pair.weight.value().float()
+    return bool((pair.weight.stored().to(value) - value).norm() > value.norm())
 
 
 def _library_of(model: nn.Module) -> InPlaceLibrary | None:

@@ -16,11 +16,14 @@ from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.flows.in_place import calibration
 from qdqlint.worker.flows.in_place.layers import Quantization
 from qdqlint.worker.flows.in_place.library import InPlaceLibrary
-from qdqlint.worker.flows.in_place.overrides import QuantizeCall
+from qdqlint.worker.flows.in_place.overrides import PlacedOverride, QuantizeCall
+from qdqlint.worker.flows.in_place.pair import LayerPair
+from qdqlint.worker.flows.in_place.transposed import is_transposed
 from qdqlint.worker.flows.llmcompressor import modules
 from qdqlint.worker.flows.llmcompressor.candidates import candidates_for, spelling_of
 from qdqlint.worker.flows.llmcompressor.recipe import RecipeCall
 
+_CONV1D = 'it is a Conv1D, which the target "Linear" does not select, and llm-compressor cannot quantize'
 _NO_DATASET = "GPTQ needs calibration data; give `oneshot` a `dataset`"
 
 
@@ -48,6 +51,12 @@ class LlmCompressor(InPlaceLibrary):
     def run_alone(self, counterpart: nn.Module, arguments: Batch) -> Any:
         with patch_attr(counterpart, "_forward_pre_hooks", {}):  # The arguments are rotated already.
             return super().run_alone(counterpart, arguments)
+
+    def why_unselected(
+        self, pair: LayerPair, pairs: Sequence[LayerPair], overrides: Sequence[PlacedOverride]
+    ) -> str | None:
+        is_for_linears = any(each.entry.scope == "global" for each in overrides)
+        return _CONV1D if is_for_linears and is_transposed(pair.reference) else None
 
     def amend(self, conversion: Conversion, calls: Sequence[QuantizeCall], batches: BatchStore) -> Conversion:
         recipes = cast(Sequence[RecipeCall], calls)
