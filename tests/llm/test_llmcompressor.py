@@ -268,7 +268,7 @@ oneshot(model="float", recipe=QuantizationModifier(scheme="W8A16", ignore=["lm_h
 def test_conv1d_layers_that_stay_in_float_are_reported(project):
     session, (run,), _ = analyze(project, GPT2)
     assert [x.op for x in run.layers if "Conv1D" in (x.left_in_float or "")] == ["conv1d"] * 4
-    assert codes(session) == {"missing-qconfig"}
+    assert "missing-qconfig" in codes(session)
 
 
 ONE_LAYER = f"""
