@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -79,6 +80,7 @@ class ModuleTreePair:
         self._float_model = float_model
         self._quantized_model = quantized_model
         self._are_hooks_off = False
+        self._last_kept: tuple[weakref.ref[Tensor], Batch] | None = None
         self._is_half_on_cpu = any(map(is_half_on_cpu, float_model.parameters()))
 
     def captured(
@@ -142,7 +144,7 @@ class ModuleTreePair:
 
         @cache
         def kept() -> Batch:
-            return arguments.cloned()  # The model may change its tensors in place later.
+            return self._kept(arguments)
 
         def all_alone() -> list[Tensor]:
             assert pair.alone
@@ -191,6 +193,16 @@ class ModuleTreePair:
             output = hook.noise(site, output, partial(site.quantize, output))
         return_freed_memory()
         return [output.clone(), *states]
+
+    def _kept(self, arguments: Batch) -> Batch:
+        """A copy, since the model may change its tensors in place later. Layers that read one share it."""
+        value = arguments.args[0] if len(arguments.args) == 1 and not arguments.kwargs else None
+        if type(value) is not Tensor or not value.is_cpu or value.is_nested or value.layout != torch.strided:
+            return arguments.cloned()
+        last = self._last_kept
+        if not (last and last[0]() is value and value.equal(last[1].args[0])):
+            last = self._last_kept = weakref.ref(value), arguments.cloned()
+        return last[1]
 
     @contextlib.contextmanager
     def _without_hooks(self, pair: LayerPair) -> Iterator[None]:
