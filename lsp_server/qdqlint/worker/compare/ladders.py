@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Literal
 
@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from qdqlint.report import Layer, QParams
-from qdqlint.report.output import Loss
 from qdqlint.worker.compare.devices import in_float64
 from qdqlint.worker.compare.model_pair import Call, Ladder
 from qdqlint.worker.compare.sensitivity import Sensitivity, by_position, of_call, of_lookup, uniform
@@ -29,17 +28,20 @@ class LadderSums:
         self._looked_up: Tensor | None = None
         """The scores of an embedding, which are taken call by call."""
 
-    def add(self, ladder: Ladder, layer: Layer, call: Call, gradients: Mapping[Loss, list[Tensor]]) -> None:
+    def add(
+        self, ladder: Ladder, layer: Layer, call: Call, gradients: Mapping[Metric, Sequence[Tensor]]
+    ) -> None:
+        """Adds to the metrics that are named. A call's probes may so be added one at a time."""
         if layer.fused:  # A ReLU passes no error where it gives zero.
             gradients = {loss: [x * (call.output != 0) for x in found] for loss, found in gradients.items()}
-        by_metric = [(), gradients.get("squared-error", ()), gradients.get("kl", ())]
+        by_metric, places = list(gradients.values()), list(map(METRICS.index, gradients))
         if layer.op == "embedding" and call.alone and call.output.shape[-1] == ladder.shape[1]:
             # Its outputs are the rows that count.
-            looked_up = of_lookup(call.output, by_metric)
+            looked_up = of_lookup(call.output, by_metric).placed(places, len(METRICS))
             found = _scores(ladder, by_position(call.output), by_position(call.alone()), looked_up)
             self._looked_up = found if self._looked_up is None else self._looked_up + found
         else:
-            own = of_call(layer.op, ladder.shape, call, by_metric)
+            own = of_call(layer.op, ladder.shape, call, by_metric).placed(places, len(METRICS))
             self._sensitivity = own if self._sensitivity is None else self._sensitivity + own
 
     def on_the_host(self) -> LadderSums:

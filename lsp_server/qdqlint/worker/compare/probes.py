@@ -62,7 +62,7 @@ class Probes:
 
     def gradients(
         self, edges: Sequence[GradientEdge | None], keeps_graph: bool = False
-    ) -> Iterator[Sequence[Tensor | None]]:
+    ) -> Iterator[list[Tensor | None]]:
         """For each probe, the gradient at each edge: None where no gradient gets there."""
         inputs: Any = [edge for edge in edges if edge is not None]
         if not self._outputs or not inputs:

@@ -35,6 +35,15 @@ class Sensitivity:
     def to(self, device: torch.device | str) -> Sensitivity:
         return Sensitivity(self.rows.to(device), self.columns.to(device))
 
+    def placed(self, places: Sequence[int], metrics: int) -> Sensitivity:
+        """With its metrics at these places among that many, and zeros for the others."""
+
+        def padded(costs: Tensor) -> Tensor:
+            own = dict(zip(places, costs, strict=True))
+            return torch.stack([own[x] if x in own else torch.zeros_like(costs[0]) for x in range(metrics)])
+
+        return Sensitivity(padded(self.rows), padded(self.columns))
+
 
 def of_call(op: str, shape: Size, call: Call, by_metric: Sequence[_Gradients]) -> Sensitivity:
     """In an op that is neither linear nor a plain convolution, all values of the weight count alike."""

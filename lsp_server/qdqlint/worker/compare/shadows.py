@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -18,7 +18,7 @@ from qdqlint.report.shares import impact_shares
 from qdqlint.worker.compare.candidate_sums import CandidateSums, Figures, LayerErrors, Part
 from qdqlint.worker.compare.devices import in_float64
 from qdqlint.worker.compare.input_groups import InputGroups
-from qdqlint.worker.compare.ladders import LadderSums
+from qdqlint.worker.compare.ladders import METRICS, LadderSums, Metric
 from qdqlint.worker.compare.model_pair import Call, ModelPair, PassHook, Shadow, Shadows
 from qdqlint.worker.compare.probes import Probes, probes_for
 from qdqlint.worker.compare.rank_group import RankGroup
@@ -102,26 +102,41 @@ class ShadowRun:
         outputs = float_pass(self._models, batch, seed, hook, gradients=True)
         tokens = Tokens(self._models.signature, batch)
         probes = probes_for(outputs, tokens.logits_among(outputs), batch_count * _FEWER_PROBES, seed)
+        gradients = []
         try:
-            gradients = [
-                (loss, each, found)
-                for remaining, (loss, each) in enumerate(probes.items(), 1 - len(probes))
-                for found in map(self._kept, each.gradients(hook.edges or (), keeps_graph=bool(remaining)))
-            ]
+            for remaining, (loss, each) in enumerate(probes.items(), 1 - len(probes)):
+                for found in each.gradients(hook.edges or (), keeps_graph=bool(remaining)):
+                    if self._is_partial:
+                        self._shrink(found, loss, calls, plans)
+                    gradients.append((loss, each, found))
         except torch.OutOfMemoryError:
             raise
         except RuntimeError:
             gradients = []  # The main comparison met the same failure, and has said so.
-        for index, call in enumerate(calls):
-            probed = [(loss, each, x) for loss, each, found in gradients if (x := found[index]) is not None]
-            self._add_call(tokens, plans, call, probed)
+        while calls:  # A call caches what it computes, so each is dropped once it has served.
+            probed = [(loss, each, x) for loss, each, found in gradients if (x := found.pop(0)) is not None]
+            self._add_call(tokens, plans, calls.pop(0), probed)
         self._finish_batch()
 
-    def _kept(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
-        """They are a large model's peak of memory, and random probes are far noisier than bfloat16."""
-        if not self._is_partial:
-            return gradients
-        return [x.bfloat16() if x is not None and x.dtype == torch.float32 else x for x in gradients]
+    @torch.no_grad()
+    def _shrink(self, gradients: list[Tensor | None], loss: Loss, calls: Sequence[Call], plans: bool) -> None:
+        """The gradients of all probes would be a large model's peak of memory.
+
+        Formats are scored at once. Shadows keep bfloat16, whose error is far below that of random probes.
+        """
+        for index, call in enumerate(calls):
+            if (gradient := gradients[index]) is not None:
+                if plans:
+                    self._score_formats(call, {loss: [gradient]})
+                if not self._running.get(call.layer):
+                    gradients[index] = None
+                elif gradient.dtype == torch.float32:
+                    gradients[index] = gradient.bfloat16()
+
+    def _score_formats(self, call: Call, gradients: Mapping[Metric, Sequence[Tensor]]) -> None:
+        ladder = self._shadows.ladders.get(call.layer)
+        if ladder and call.output.numel() and not call.output.is_nested:
+            self._ladders[call.layer].add(ladder, self._models.layers[call.layer], call, gradients)
 
     def _watched(self) -> set[int]:
         return {*self._shadows.by_layer, *self._inputs.unseen}
@@ -145,11 +160,9 @@ class ShadowRun:
     def _add_call(self, tokens: Tokens, plans: bool, call: Call, probed: _Probed = ()) -> None:
         self._inputs.add(call)
         layer, ladder = self._models.layers[call.layer], self._shadows.ladders.get(call.layer)
-        if ladder and plans and call.output.numel() and not call.output.is_nested:
-            gradients: dict[Loss, list[Tensor]] = defaultdict(list)
-            for loss, _, gradient in probed:
-                gradients[loss].append(gradient.to(call.output.dtype))
-            self._ladders[call.layer].add(ladder, layer, call, gradients)
+        if plans:
+            metrics = METRICS[:1] if self._is_partial else METRICS  # `_shrink` has scored the others.
+            self._score_formats(call, {x: [g for loss, _, g in probed if loss == x] for x in metrics})
         if not (shadows := self._running.get(call.layer)):
             return
         errors, reference = self._errors[call.layer, plans], tokens.real(call.output)
