@@ -232,11 +232,13 @@ def test_an_error_stays_for_as_long_as_it_may_hold(window, write, home):
 def test_a_librarys_layer_opens_in_the_outline_and_has_its_fixes_there(window, write):
     script = write("library", model=TIMM_MODEL)
     analyze(window, "library")
-    window.lens("Report").click()
+    window.command("qdqlint: Show Model Outline")
+    expect_at(window, "Mlp.qdqlint", 7)
+    expect(window.line("(fc2): Linear(")).to_contain_text(re.compile(r"bias=True,\s…\).*int8.*\d\sdB"))
+    window.command("qdqlint: Show Report")
     for layer, line in (("fc1", 3), ("fc2", 7)):
         window.report.locator(f'tr[data-layer="{layer}"]').click()
         expect_at(window, "Mlp.qdqlint", line)
-    expect(window.line("(fc2): Linear(")).to_contain_text(re.compile(r"int8.*\d\sdB"))
 
     window.hover(window.warnings, "Quick Fix").get_by_text("Quick Fix…").click()
     expect(window.choices.first).to_contain_text(re.compile(r"Use .*output \d+\.\d → \d"))

@@ -63,7 +63,7 @@ def _moved(script: Script, place: Location) -> Location:
 
 
 async def outline(ls: Server, *arguments: Any) -> str | None:
-    """`[script_uri, conversion_index?]`. Opens the outline of a library's model, and returns its URI."""
+    """`[script_uri, conversion_index?]`. Opens an outline at its worst layer, and returns its URI."""
     if not (script := await script_that_ran(ls, arguments)):
         return None
     given = (*arguments[1:], None)[0]
@@ -74,7 +74,8 @@ async def outline(ls: Server, *arguments: Any) -> str | None:
             "Only a model that a library built has an outline. This one's layers are in your own code."
         )
     found.write()  # The cache may have been cleared.
-    reveal(ls, uri := ls.documents.uri(found.path), 1)
+    flagged = (each.line for each in script.view.diagnostics_in(found.path) if each.severity != "hint")
+    reveal(ls, uri := ls.documents.uri(found.path), next(flagged, 1))
     return uri
 
 
