@@ -20,7 +20,6 @@ SETTINGS = {
     "editor.stickyScroll.enabled": False,
     "qdqlint.runOnSave": "always",
     "window.autoDetectColorScheme": True,
-    "window.commandCenter": False,
     "workbench.activityBar.location": "hidden",
     "workbench.layoutControl.enabled": False,
 }
@@ -44,7 +43,7 @@ def main():
 
 
 def quick_fix(window):
-    window.page.set_viewport_size({"width": 1040, "height": 420})
+    window.page.set_viewport_size({"width": 1040, "height": 455})
     window.open("model.py")
     for theme in themes(window):
         window.quick_fix(window.warnings, "Keep blocks.1.expand in float (output")
@@ -53,7 +52,7 @@ def quick_fix(window):
 
 
 def editor(window):
-    window.page.set_viewport_size({"width": 1040, "height": 640})
+    window.page.set_viewport_size({"width": 1040, "height": 675})
     for theme in themes(window):
         window.hover(window.warnings, "propagated")
         save(window, f"editor-{theme}")
