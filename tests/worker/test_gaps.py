@@ -112,13 +112,15 @@ def test_the_range_is_the_same_wherever_it_is_stated():
         )
 
     claimed, oldest = series("pyproject.toml", ">="), series("constraints-oldest.txt", "==")
-    newest = {**series("constraints.txt", "=="), **series("requirements-newest.txt", "==")}
+    newest = series("requirements-llm.txt", "==") | series("constraints.txt", "==")
+    newest |= series("requirements-newest.txt", "==")
     manual = (ROOT / "docs/install.md").read_text(encoding="utf-8")
     supported = {library: first for library, (first, _) in versions.TESTED.items()}
     assert {"pygls", "torch"} <= oldest.keys()
     assert oldest.items() <= {**claimed, **supported}.items()
     assert claimed["executorch"] == supported["executorch"]
     for library, (first, last) in versions.TESTED.items():
-        assert f"| {library} | {first} | {last} |" in manual
+        package = {"modelopt": "nvidia-modelopt"}.get(library, library)
+        assert f"| {package} | {first} | {last} |" in manual
         if library != "executorch":  # Its newest asks for another torch, and is not run in CI.
-            assert f"{newest[library]}.".startswith(f"{last}.")
+            assert f"{newest[package]}.".startswith(f"{last}.")
