@@ -78,6 +78,7 @@ def shared_window(home):
 def window(shared_window, tmp_path):
     yield shared_window
     shared_window.page.screenshot(path=tmp_path / "last-seen.png")
+    shared_window.page.keyboard.press("Escape")  # A menu that a failed test left open takes all clicks.
     shared_window.save()
     shared_window.command("View: Close All Editor Groups")
     shared_window.page.keyboard.press("Escape")  # It hides the messages.
@@ -119,7 +120,7 @@ def test_the_walkthrough_leads_to_a_measured_fix_and_overwrites_nothing(window, 
     expect(window.editor.locator(".monaco-hover:visible")).to_contain_text(re.compile("hidden.*Best fix"))
 
     step = window.step("Apply a measured fix", "Show the Fixes")
-    expect(window.page.locator(".action-widget")).to_contain_text("for all layers")
+    expect(window.page.locator(".action-widget .monaco-list-row.action").first).to_contain_text("all layers")
     # Until its trial is over, a fix shows an estimate.
     fix = window.quick_fix(window.warnings, "for all layers (output")
     promised = re.search(r"\(output \d+\.\d → (\d+\.\d) dB", fix.inner_text())[1]
