@@ -200,6 +200,9 @@ def test_the_quick_fixes_wait_for_no_trial_and_a_chosen_one_can_be_cancelled(win
     window.click(window.quick_fix(window.warnings, "Keep hidden in float (estimate"))
     window.message("Measuring: Keep hidden").get_by_role("button", name="Cancel").click()
     expect(window.message("cancelled, so nothing was changed")).to_be_visible()
+    # The cursor on the warning has asked for more trials.
+    window.command("View: Close All Editor Groups")
+    window.command("qdqlint: Cancel the Run")
 
 
 def test_an_error_stays_for_as_long_as_it_may_hold(window, write, home):

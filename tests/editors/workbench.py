@@ -68,8 +68,12 @@ class Workbench:
     def step(self, title, button):
         """Opens a step of the walkthrough, and clicks its button."""
         step = self.page.locator(".getting-started-step", has_text=title).first
-        step.locator(".step-title").click()
-        step.get_by_role("button", name=button).click()
+
+        def attempt():
+            step.locator(".step-title").click(timeout=_ATTEMPT_MS)
+            step.get_by_role("button", name=button).click(timeout=_ATTEMPT_MS)
+
+        self._retry(attempt)
         return step
 
     def trust_folder(self):

@@ -74,7 +74,7 @@ class TaskQueue:
     def submit(self, task: Task) -> Task:
         """Returns the task that will do the work, which for a trial may be one that is under way."""
         own = [each for each in self._live() if each.script == task.script]
-        if task.urgency == Urgency.CHOSEN_FIX:
+        if task.kind != "trial":
             self._make_way_for(task)
         if not task.is_a_trial:
             # A run replaces the script's trials and earlier runs, but a save never ends what was asked for.
@@ -100,13 +100,13 @@ class TaskQueue:
         for task in self._live():
             self._cancel(task)
 
-    def _make_way_for(self, chosen: Task) -> None:
+    def _make_way_for(self, awaited: Task) -> None:
         """The trial of a fix that nobody chose may take minutes more."""
         running = self._running
         if (
             running
             and running.kind == "trial"
-            and (running.script, running.fix) != (chosen.script, chosen.fix)
+            and (running.script, running.fix) != (awaited.script, awaited.fix)
         ):
             self._cancel(running)
 
