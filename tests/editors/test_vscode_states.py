@@ -269,12 +269,15 @@ def test_the_report_keeps_its_view_and_its_lines_through_edits_a_reload_and_a_fa
 
     report.locator("#filter").fill("h")
     report.locator("#layers th button", has_text="Layer").click()
-    report.locator("#impact-section").evaluate("section => section.scrollIntoView()")
+    section, top = report.locator("#impact-section"), "it => it.getBoundingClientRect().top"
+    section.evaluate("it => it.scrollIntoView()")
+    scrolled_to = section.evaluate(top)
+    assert report.locator("html").evaluate("() => scrollY") > 0
 
     def expect_the_same_view():
         expect(report.locator("#filter")).to_have_value("h")
         expect(rows).to_have_text([re.compile("head"), re.compile("hidden")])
-        assert abs(report.locator("#impact-section").evaluate("it => it.getBoundingClientRect().top")) < 2
+        assert abs(section.evaluate(top) - scrolled_to) < 2
 
     expect_the_same_view()
     window.command("View: Focus First Editor Group")
