@@ -260,6 +260,7 @@ def test_the_report_keeps_its_view_and_its_lines_through_edits_a_reload_and_a_fa
     analyze(window, "view")
     window.lens("Report").click()
     report, rows = window.report, window.report.locator("tr[data-layer]")
+    expect(rows).to_have_count(3)
 
     window.command("View: Focus First Editor Group")
     window.open("view/model.py")

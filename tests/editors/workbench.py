@@ -134,9 +134,9 @@ class Workbench:
             self.page.keyboard.press(key)
             self._input.fill(text, timeout=_ATTEMPT_MS)
             row.wait_for(timeout=_ATTEMPT_MS)
+            row.click(timeout=4 * _ATTEMPT_MS)  # A webview that loads may take the focus, and close the list.
 
         self._retry(attempt)
-        row.click()
 
     def _retry(self, attempt):
         """VS Code drops input that comes before it is ready, and closes a popup when its content changes."""
