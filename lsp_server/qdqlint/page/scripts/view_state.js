@@ -47,12 +47,14 @@ function folded(key, title, children, isOpen = false) {
 function keepScrollPosition() {
   history.scrollRestoration = "manual";
   const top = (section) => section.getBoundingClientRect().top;
-  const { id, offset } = remembered().scroll ?? {};
-  if (byId(id)?.offsetHeight) scrollBy(0, top(byId(id)) - offset);
+  // The first one in view may be gone, as the plans are from a stale page. Then the next one counts.
+  const anchor = remembered().anchors?.find(({ id }) => byId(id)?.offsetHeight);
+  if (anchor) scrollBy(0, top(byId(anchor.id)) - anchor.offset);
 
   addEventListener("scroll", () => {
     const sections = [...document.querySelectorAll("section, aside")];
-    const first = scrollY > 0 && sections.find((section) => section.getBoundingClientRect().bottom > 0);
-    remember({ scroll: first ? { id: first.id, offset: top(first) } : null });
+    // Not one of which only the end is in view: the reader is at the next, and others may come between them.
+    const below = sections.filter((section) => scrollY > 0 && section.getBoundingClientRect().bottom > innerHeight / 4);
+    remember({ anchors: below.map((section) => ({ id: section.id, offset: top(section) })) });
   });
 }
