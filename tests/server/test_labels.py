@@ -38,7 +38,10 @@ async def test_a_wiped_out_part_shows_wherever_the_total_looks_healthy(project, 
     assert await labels(editor, "torch.cat([boxes") == [f"cat: int8 · ⚠ wipes out {LOST}"]
     assert await labels(editor, "self.scores = ") == [f"int8 per-channel · ⚠ cat wipes out {LOST}"]
     assert await labels(editor, "class Head") == [f"worst layer: cat (⚠ wipes out {LOST})"]
-    assert (await labels(editor, "convert_pt2e("))[0].startswith(f"output 49.0 dB (wiped out: {LOST}) · ⚠")
+    summary = (await labels(editor, "convert_pt2e("))[0]
+    assert summary.startswith(f"output 49.0 dB (wiped out: {LOST}) · ⚠")
+    assert "saved" not in summary  # It would push the buttons out of the window.
+    assert "KB saved" in await editor.hover("quantize.py", line_with(editor, "convert_pt2e("))
 
     hover = await editor.hover("quantize.py", line_with(editor, "torch.cat([boxes"))
     assert f"**Best fix**: Keep cat in float (estimate: may restore {LOST}, +0.0 KB)" in hover

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
 from lsprotocol import types
 
@@ -25,6 +26,7 @@ from qdqlint.source.entry_points import conversion_lines
 from qdqlint.source.text import Source
 
 _Lens = tuple[int, types.Command]
+_LONGEST_SUMMARY = 100
 _RUN_IS_DUE = "Changed since the run that failed · a run is due"
 
 
@@ -98,13 +100,19 @@ def _of_conversions(server: Server, script: Script, path: str) -> Iterator[_Lens
 
 def _summary(view: DiagnosisView, index: int) -> str:
     """A low output speaks for its layers' low SQNR. Any other problem is named beside it."""
-    output, separator, rest = view.diagnosis.headlines[index].partition(" · ")
+    output, *rest = view.diagnosis.headlines[index].split(" · ")
     sqnr_db = view.report.conversions[index].output.sqnr_db
     is_low = sqnr_db is not None and sqnr_db < view.diagnosis.settings.sqnr_threshold_db
     problem = view.mistake_of_model(index) or view.problem_of_model(index)
     if not problem or (is_low and problem.code == low_sqnr.CODE):
-        return output + separator + rest
-    return f"{output} · {SIGN} {problem.code}{separator}{rest}"
+        return _fitted(output, rest)
+    return _fitted(f"{output} · {SIGN} {problem.code}", rest)
+
+
+def _fitted(start: str, parts: Sequence[str]) -> str:
+    """A lens does not wrap, and "stale" and the buttons follow it. The hover has the parts that are cut."""
+    longer = accumulate(parts, "{} · {}".format, initial=start)
+    return max((text for text in longer if len(text) <= _LONGEST_SUMMARY), key=len, default=start)
 
 
 def _age(server: Server, created_at: float) -> str:
