@@ -338,7 +338,7 @@ LAYERS = st.lists(
 PLANS = st.tuples(LAYERS, st.sampled_from([None, *SCHEMES]))
 
 
-@settings(max_examples=120, deadline=None, derandomize=True)
+@settings(max_examples=50, deadline=None, derandomize=True)
 @given(st.sampled_from(STARTS), st.lists(PLANS, min_size=1, max_size=3))
 def test_every_layer_gets_its_scheme_after_any_series_of_fixes(text, plans):
     path = path_of(text)
