@@ -11,11 +11,11 @@ from tests.project import Project
 ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
 TELLS = f"""
 import library
-import ctypes, gc, os
+import ctypes, os
 
 torch = getattr(library, "torch", None)
 is_usable = ctypes.CDLL("libcuda.so.1").cuInit(0) == 0 and not (torch and torch.cuda._is_in_bad_fork())
-start = "warm" if gc.get_freeze_count() else "cold"
+start = "warm" if library.imported_by != os.getpid() else "cold"
 print("told:", start, "usable" * is_usable, os.environ.get("{ASK_NVML}"))
 """
 
@@ -36,7 +36,7 @@ def run_after(tmp_path, driver):
     (site := tmp_path / "site-packages").mkdir()
 
     def run(library, **env):
-        (site / "library.py").write_text(library)
+        (site / "library.py").write_text(f"import os\nimported_by = os.getpid()\n{library}")
         project.analyze(env={"PYTHONPATH": str(site), "LD_LIBRARY_PATH": str(driver), **env})
         assert project.output.count("told:") == 1, project.output
         return project.output.partition("told: ")[2].splitlines()[0]
