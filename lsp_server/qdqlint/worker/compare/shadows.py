@@ -54,6 +54,23 @@ class _CallHook(PassHook):
         return output
 
 
+class _BackwardError(Exception):
+    """The model has no backward pass. An error in our own use of the gradients is not one of these."""
+
+
+def _backward_passes(
+    probes: Mapping[Loss, Probes], edges: Sequence[GradientEdge | None]
+) -> Iterator[tuple[Loss, Probes, list[Tensor | None]]]:
+    try:
+        for remaining, (loss, each) in enumerate(probes.items(), 1 - len(probes)):
+            for found in each.gradients(edges, keeps_graph=bool(remaining)):
+                yield loss, each, found
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise _BackwardError from error
+
+
 class ShadowRun:
     """Measures each shadow's local error, and estimates the model's output with it in its layer's place.
 
@@ -104,14 +121,11 @@ class ShadowRun:
         probes = probes_for(outputs, tokens.logits_among(outputs), batch_count * _FEWER_PROBES, seed)
         gradients = []
         try:
-            for remaining, (loss, each) in enumerate(probes.items(), 1 - len(probes)):
-                for found in each.gradients(hook.edges or (), keeps_graph=bool(remaining)):
-                    if self._is_partial:
-                        self._shrink(found, loss, calls, plans)
-                    gradients.append((loss, each, found))
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError:
+            for loss, each, found in _backward_passes(probes, hook.edges or ()):
+                if self._is_partial:
+                    self._shrink(found, loss, calls, plans)
+                gradients.append((loss, each, found))
+        except _BackwardError:
             gradients = []  # The main comparison met the same failure, and has said so.
         while calls:  # A call caches what it computes, so each is dropped once it has served.
             probed = [(loss, each, x) for loss, each, found in gradients if (x := found.pop(0)) is not None]
