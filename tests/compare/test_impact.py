@@ -92,7 +92,7 @@ def test_a_preview_is_near_brute_force_and_changes_no_later_figure():
     measured = measure(Chain(), [x])
     plain, previewed, previews = Measurement(measured.models, 1), Measurement(measured.models, 1), []
     plain.add(Batch((x,)))
-    previewed.add(Batch((x,)), preview=lambda left_s: previews.append(previewed.layers()))
+    previewed.add(Batch((x,)), preview=lambda: previews.append(previewed.layers()))
 
     (rough,) = previews
     assert rough != previewed.layers() == plain.layers()

@@ -117,13 +117,13 @@ def test_the_quick_backward_pass_gives_torchs_gradients(project):
         project,
         HELPERS,
         """
-        from qdqlint.worker.flows.in_place.half_precision import QuickBackward
+        from qdqlint.worker.flows.in_place.linear_kernels import QuickLinears
         quantize_(reference, Int8WeightOnlyConfig())
         for dtype in torch.bfloat16, torch.float16:
             layers = nn.Linear(600, 500), nn.ReLU(inplace=True), nn.Linear(500, 7, bias=False)
             model, x = nn.Sequential(*layers).to(dtype), torch.randn(2, 3, 600).to(dtype).requires_grad_()
             want = model(x)
-            with QuickBackward():
+            with QuickLinears():
                 got = model(x)
             assert got.equal(want) and got.grad_fn.name() != want.grad_fn.name()
             print("gradient", decibels(*(torch.autograd.grad(y, x, want)[0] for y in (want, got))))

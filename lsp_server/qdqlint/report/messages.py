@@ -142,6 +142,8 @@ class Request:
     """The arguments with which to start the ranks."""
     is_rank: bool = False
     """Whether torchrun has started this worker, or its session."""
+    token_batches: tuple[str, ...] = ()
+    """For a trial, those of the run that it is compared with. They take the place of the script's."""
 
     @property
     def is_supervised(self) -> bool:
@@ -168,6 +170,8 @@ class RunMetadata:
     precedent: Allowlist | None = None
     """What an unprotected run used, if the system cannot refuse writes."""
     setup: ImportSetup | None = None
+    token_batches: tuple[str, ...] = ()
+    """What the script gave its one quantized model, as JSON, if that was tokens."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -22,6 +22,7 @@ from qdqlint.worker.process.crash_recorder import CrashRecorder
 from qdqlint.worker.process.shutdown import exit_quickly
 from qdqlint.worker.process.spinning import shorten_spinning
 from qdqlint.worker.process.torchrun import WorkerCommand, run_ranks
+from qdqlint.worker.protection import redirect
 from qdqlint.worker.ranks.death_notifier import RankDeathNotifier
 from qdqlint.worker.run.script_run import ScriptRun
 
@@ -71,12 +72,18 @@ def _answer(request: Request, channel: Channel, command: WorkerCommand, packages
         reason = "the script sets up its own environment or import path"
         channel.send(NeedsColdStart(reason, is_worker_kept=True))
         channel.send(Exited(0))
-    elif request.warm and (obstacle := preload.load(request, channel, work_ahead)):
+    elif request.warm and (obstacle := preload.load(request, channel, _work_ahead)):
         channel.send(NeedsColdStart(obstacle))
         return False
     else:
         return _supervise(request, channel)
     return True
+
+
+def _work_ahead() -> None:
+    """What each run would otherwise do anew."""
+    work_ahead()
+    redirect.file_functions()
 
 
 def _supervise(request: Request, channel: Channel) -> bool:

@@ -74,7 +74,8 @@ class TrialRunner:
         if obstacle := obstacle_to_trial(record, settings, request.cwd):
             return self._refusal(f"The script was not run, because {obstacle}.")
         stop_at = None if to_end else record.milestone
-        request = replace(request, edited_sources=edited, depth=depth, stop_at=stop_at)
+        tokens = () if to_end else record.metadata.token_batches
+        request = replace(request, edited_sources=edited, depth=depth, stop_at=stop_at, token_batches=tokens)
         results = session.execute(request, settings, callbacks)
         report = with_copies(results.report, settings, session.copies)
         changed = _changed_source(record.report, report, edited)

@@ -35,6 +35,7 @@ from qdqlint.worker.compare.rank_group import RankGroup, SingleRank
 from qdqlint.worker.compare.tensors import Batch
 
 _WORTH_EARLY_FIGURES_S = 0.5
+_WORTH_A_PREVIEW_MACS = 1e9
 _OF_THE_CONVERSION = (
     "wiped",
     "float_metric",
@@ -112,6 +113,11 @@ class Analysis:
     def called(self) -> Sequence[StoredBatch]:
         """The batches that the script has given the quantized model."""
         return self._batches.called
+
+    @property
+    def offered(self) -> Sequence[StoredBatch]:
+        """Those that `offer` has taken, in order."""
+        return self._batches.selection.offered.stored
 
     @property
     def output_batches(self) -> Sequence[StoredBatch]:
@@ -237,24 +243,22 @@ class Analysis:
             batches = self._calibration_batches if self._batches.is_calibrated(selected) else planned
             # A batch gets no more probes for being one of few.
             self._measurement.expect(max(batches, self._measuring.batches) if allowed < math.inf else batches)
-            show = partial(self._show_early_figures, selected) if self._is_awaited else None
-            self._outputs.keep(selected, self._measurement.add(selected.load(), seed, show))
+            batch, show = selected.load(), partial(self._show_early_figures, selected)
+            is_awaited = self.on_early_figures is not None and not self._detailed
+            is_slow = is_awaited and self._measurement.macs_of_a_pass(batch, seed) >= _WORTH_A_PREVIEW_MACS
+            self._outputs.keep(selected, self._measurement.add(batch, seed, show if is_slow else None))
             self._detailed.append(selected)
-            if show:
-                show((time.monotonic() - started_at) * (count - index - 1))
+            if is_awaited and (time.monotonic() - started_at) * (count - index - 1) > _WORTH_EARLY_FIGURES_S:
+                show()
         for seed, selected in new.items() if self.captured.fake_quantized else ():
             self._qat.add(selected.load(), seed)
         self._batches.count_as_inputs(self._batches.taken.values())
 
-    @property
-    def _is_awaited(self) -> bool:
-        return self.on_early_figures is not None and not self._detailed
-
-    def _show_early_figures(self, first: StoredBatch, left_s: float) -> None:
-        if self.on_early_figures and left_s > _WORTH_EARLY_FIGURES_S:
-            self._batches.count_as_inputs([first])
-            self._update()
-            self.on_early_figures()
+    def _show_early_figures(self, first: StoredBatch) -> None:
+        assert self.on_early_figures
+        self._batches.count_as_inputs([first])
+        self._update()
+        self.on_early_figures()
 
     def _merge_ranks(self) -> None:
         self._measurement.merge_ranks(self.ranks)

@@ -43,7 +43,7 @@ class BatchSelection:
         self.first_half = self.shuffled[: most // 2 if most else None]
         self._called: list[StoredBatch] = []
         self._held_out: list[StoredBatch] = []
-        self._offered = BatchStore(most_bytes=math.inf)
+        self.offered = BatchStore(most_bytes=math.inf)
         self._bytes_left = self._most * _BYTES_PER_BATCH - sum(each.size for each in self.first_half)
         self._half = self._used = len(self.first_half)
 
@@ -75,17 +75,17 @@ class BatchSelection:
         """Keeps a batch that the quantized model was given. Returns whether it is of use."""
         key = content_key(batch)
         is_held_out = key not in self._calibration.keys and self._has_room_for_held_out
-        kept = len(self._offered)
+        kept = len(self.offered)
         if (
             not (is_held_out or self._has_room_for_called)
-            or not self._offered.add(batch, key)
-            or len(self._offered) == kept
+            or not self.offered.add(batch, key)
+            or len(self.offered) == kept
         ):
             return False
         if self._has_room_for_called:
-            self._called.append(self._offered.stored[-1])
+            self._called.append(self.offered.stored[-1])
         if is_held_out:
-            self._held_out.append(self._offered.stored[-1])
+            self._held_out.append(self.offered.stored[-1])
             self._bytes_left -= batch.size_in_bytes
         return True
 
@@ -101,7 +101,7 @@ class BatchSelection:
     @property
     def is_a_sample(self) -> bool:
         """Whether the script had more, or may have had."""
-        is_full = not self._has_room_for_held_out or self._offered.is_truncated
+        is_full = not self._has_room_for_held_out or self.offered.is_truncated
         return is_full or self._used < self._calibration.count
 
 

@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping
 
 from qdqlint.worker.analysis.script_outputs import ScriptOutputs
 from qdqlint.worker.capture.batches import StoredBatch
-from qdqlint.worker.compare.batch_outputs import BatchOutputs
+from qdqlint.worker.compare.batch_outputs import BatchOutputs, compare_with_quantized
 from qdqlint.worker.compare.measure import Measurement
-from qdqlint.worker.compare.model_pair import ModelPair
+from qdqlint.worker.compare.model_pair import ModelPair, PassHook
+from qdqlint.worker.compare.trace import float_pass
 
 _MOST_KEPT = 64
 
@@ -34,11 +35,14 @@ class OutputCache:
         measurement = Measurement(self._models, 1, measures=())
         for index, (seed, batch) in enumerate(reversed(list(by_seed.items()))):
             progress(index / len(by_seed))
-            if compared := self._known(batch):
-                measurement.add_outputs(compared, seed)
-            else:
-                self.keep(batch, measurement.add(batch.load(), seed))
+            measurement.add_outputs(self._known(batch) or self._run(batch, seed), seed)
         return measurement
+
+    def _run(self, stored: StoredBatch, seed: int) -> BatchOutputs:
+        batch = stored.load()
+        reference = float_pass(self._models, batch, seed, PassHook(), gradients=False)
+        self.keep(stored, compared := compare_with_quantized(self._models, batch, seed, reference))
+        return compared
 
     def _known(self, batch: StoredBatch) -> BatchOutputs | None:
         kept, compared = self._kept.get(batch.key, (None, None))

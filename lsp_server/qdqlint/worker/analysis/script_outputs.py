@@ -71,7 +71,8 @@ class ScriptOutputs:
         if is_quantized and self._quantized:
             self._compare(self._quantized, None)
         outputs = self._tokens(batch).compared(self._captured.compared_output(output, batch))
-        kept = {name: each.detach().clone() for name, each in outputs.items()}
+        waits = not (is_quantized and self._float and self._float.key == key)
+        kept = {name: each.detach().clone() if waits else each.detach() for name, each in outputs.items()}
         call = _ScriptCall((id(module), module.training, user_location()), key, batch, kept)
         self._float, self._quantized = (self._float, call) if is_quantized else (call, self._quantized)
         if self._float and self._quantized and self._float.key == self._quantized.key:

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from qdqlint.report.sample import Sample
+from qdqlint.worker.compare.causality import is_causal
+from qdqlint.worker.compare.model_pair import ModelPair
 from qdqlint.worker.compare.outputs import OutputSums
-from qdqlint.worker.compare.tensors import Outputs
+from qdqlint.worker.compare.tensors import Batch, Outputs, same_randomness
 from qdqlint.worker.compare.tokens import Tokens
 
 _ROUNDING = 1e-4
@@ -39,3 +43,19 @@ class BatchOutputs:
         total, predictions = self.sums.total, self.sums.predictions
         parts = {name: error.mse or 0.0 for name, error in self.sums.output().parts.items()}
         return {**parts, " signal": total.signal, " noise": total.noise, " targets": predictions.targets}
+
+
+def compare_with_quantized(
+    models: ModelPair,
+    batch: Batch,
+    seed: int,
+    reference: Outputs,
+    record: Callable[[int, Tensor], None] = lambda layer, output: None,
+) -> BatchOutputs:
+    """Runs the quantized model on the batch for which the float one gave `reference`."""
+    tokens = Tokens(models.signature, batch)
+    if models.signature.is_causal is None and (logits := tokens.logits_among(reference)):
+        models.signature.is_causal = is_causal(models, batch, seed, logits, reference[logits])
+    with torch.no_grad(), same_randomness(seed, batch):
+        quantized = tokens.compared(models.run_quantized(batch, record))
+    return BatchOutputs.of(reference, quantized, tokens)

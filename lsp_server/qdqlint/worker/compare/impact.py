@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -46,13 +45,6 @@ class Impact:
 
     def add(self, noises: list[Noise], probes: Probes | None, seed: int, keeps_graph: bool = False) -> None:
         """`keeps_graph` leaves the pass to the probes of another loss."""
-        for _ in self.add_in_steps(noises, probes, seed, keeps_graph):
-            pass
-
-    def add_in_steps(
-        self, noises: list[Noise], probes: Probes | None, seed: int, keeps_graph: bool = False
-    ) -> Iterator[None]:
-        """Like `add`, with a pause after each probe."""
         self._seeds.append(seed)
         transfers = TransferQueue()
         transfers.start(self._finding_noisy(noises))
@@ -63,27 +55,11 @@ class Impact:
                     transfers.start(self._adding_probe(probes, noises, gradients))
                     transfers.finish()
                     del gradients  # Or two sets of them would be alive during the next backward pass.
-                    yield
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:
                 self.fail(str(error).partition("\n")[0])
         transfers.finish()
-
-    def copy(self) -> Impact:
-        """Its estimates stay as they are now."""
-        other = copy.copy(self)
-        other.estimates, other.by_site = copy.copy(self.estimates), copy.copy(self.by_site)
-        return other
-
-    def extrapolated(self, earlier: Impact, steps: int) -> Impact:
-        """As it would be after so many steps like the one that it has taken since `earlier`."""
-        other = self.copy()
-        for run, energy in self.estimates.items():
-            other.estimates[run] += (steps - 1) * (energy - earlier.estimates[run])
-        for site, energy in self.by_site.items():
-            other.by_site[site] += (steps - 1) * (energy - earlier.by_site[site])
-        return other
 
     def fail(self, reason: str) -> None:
         # Estimates that lack some batches cannot stand beside exact runs over all of them.

@@ -33,9 +33,11 @@ class LayerSums:
         """Those that it reads or is charged with, in order."""
         self.output_site: Site | None = None
 
-    def add(self, call: Call, transfers: TransferQueue) -> None:
+    def add_sites(self, call: Call) -> None:
         self.sites.update(dict.fromkeys(filter(None, call.input_sites)))
         self.output_site = call.output_site
+
+    def add(self, call: Call, transfers: TransferQueue) -> None:
         if call.alone:
             self.local.add(call.output, call.alone(), self.may_hold_masks, transfers)
         if len(call.inputs) > 1:

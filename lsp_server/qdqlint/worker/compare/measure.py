@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 from typing import get_args
@@ -17,25 +17,21 @@ from qdqlint.report.losses import Losses
 from qdqlint.report.messages import MEASURES, Measure
 from qdqlint.report.output import Loss
 from qdqlint.report.sample import Sample
-from qdqlint.worker.compare.batch_outputs import BatchOutputs
-from qdqlint.worker.compare.causality import is_causal
+from qdqlint.worker.compare.batch_outputs import BatchOutputs, compare_with_quantized
 from qdqlint.worker.compare.impact import Impact
 from qdqlint.worker.compare.impact_verifier import ImpactVerifier
 from qdqlint.worker.compare.layer_sums import LayerSums
 from qdqlint.worker.compare.memory_budget import MemoryBudget
 from qdqlint.worker.compare.model_pair import ModelPair
-from qdqlint.worker.compare.probes import probes_for
+from qdqlint.worker.compare.probes import Probes, RoughProbe, probes_for
 from qdqlint.worker.compare.rank_group import RankGroup, SingleRank
-from qdqlint.worker.compare.tensors import Batch, Outputs, same_randomness
+from qdqlint.worker.compare.tensors import Batch, Outputs
 from qdqlint.worker.compare.tokens import Tokens
 from qdqlint.worker.compare.totals import SummingHook, Totals
 from qdqlint.worker.compare.trace import Noise, float_pass
 
-Preview = Callable[[float], None]
-"""May read rough figures that include the batch in progress. It is told the seconds that this has left."""
-
-_FEW_PROBES = 4
-"""So few are soon over, and may be an exact set, of which none stands for another."""
+_PREVIEWED_LAYERS = 10
+"""A preview has the local error of only so many, those of the largest impact."""
 _KEPT_OUTPUTS = 1 << 19
 """The values of float outputs that are kept in all, each of which spares an exact run its reference pass."""
 _NO_FLOAT_OUTPUT = "The model has no floating-point output to compare, so impact is not measured."
@@ -106,30 +102,42 @@ class Measurement:
         self._totals.samples[seed] = compared.samples
         self._totals.batches += 1
 
-    def add(self, batch: Batch, seed: int | None = None, preview: Preview | None = None) -> BatchOutputs:
-        """`seed` decides the batch's probes, and must differ from that of every other batch."""
+    def add(
+        self, batch: Batch, seed: int | None = None, preview: Callable[[], None] | None = None
+    ) -> BatchOutputs:
+        """`seed` decides the batch's probes, and must differ from that of every other batch.
+
+        `preview` may be called midway, and can then read rough figures of this batch, if it is the first.
+        """
         seed = len(self._seeds) if seed is None else seed
         models, totals = self._models, self._totals
         self._admit(batch, seed)
         tokens = Tokens(models.signature, batch)
-        hook = SummingHook(totals, self._budget.measures, tokens)
+        # Deferred calls take memory, though less than they do for the candidates.
+        preview = preview if self.can_probe_candidates else None
+        hook = SummingHook(totals, self._budget.measures, tokens, defers_local=bool(preview))
         reference = float_pass(models, batch, seed, hook, self._follows_gradients)
-        if models.signature.is_causal is None and (logits := tokens.logits_among(reference)):
-            models.signature.is_causal = is_causal(models, batch, seed, logits, reference[logits])
-        with torch.no_grad(), same_randomness(seed, batch):
-            quantized = tokens.compared(models.run_quantized(batch, hook.quantized_call))
-        self.add_outputs(compared := BatchOutputs.of(reference, quantized, tokens), seed)
-        del quantized
-        hook.transfers.finish()
+        compared = compare_with_quantized(models, batch, seed, reference, hook.quantized_call)
+        self.add_outputs(compared, seed)
         self._seeds.append(seed)
+        outputs = totals.outputs.comparable(reference)
+        if preview and outputs and not tokens.logits_among(outputs):
+            with self._giving_up_impact_without_memory():
+                self._preview(hook, RoughProbe(outputs, seed), seed, preview)
+        hook.add_local()
+        hook.transfers.finish()
         if self.takes("impact"):
             self._keep(reference, seed)
-            try:
-                outputs = totals.outputs.comparable(reference)
-                self._add_impact(hook.trace.noises, outputs, tokens, seed, preview)
-            except torch.OutOfMemoryError:
-                self._budget.give_up("impact", "its backward pass ran out of memory")
+            with self._giving_up_impact_without_memory():
+                self._add_impact(hook.trace.noises, outputs, tokens, seed)
         return compared
+
+    @contextlib.contextmanager
+    def _giving_up_impact_without_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            self._budget.give_up("impact", "its backward pass ran out of memory")
 
     def _admit(self, batch: Batch, seed: int) -> None:
         """The budget's pass also shows whether the model can run with gradients at all."""
@@ -142,33 +150,27 @@ class Measurement:
             for impact in self._impacts.values():
                 impact.fail(str(error).partition("\n")[0])
 
-    def _add_impact(
-        self, noises: list[Noise], outputs: Outputs, tokens: Tokens, seed: int, preview: Preview | None
-    ) -> None:
+    def _add_impact(self, noises: list[Noise], outputs: Outputs, tokens: Tokens, seed: int) -> None:
         probes = probes_for(outputs, tokens.logits_among(outputs), self._batch_count, seed)
         squared, divergence = self._impacts["squared-error"], self._impacts["kl"]
-        steps = squared.add_in_steps(noises, probes.get("squared-error"), seed, keeps_graph="kl" in probes)
-        if preview and probes.keys() == {"squared-error"} and probes["squared-error"].count > _FEW_PROBES:
-            self._preview(steps, probes["squared-error"].count, preview)
-        for _ in steps:
-            pass
+        squared.add(noises, probes.get("squared-error"), seed, keeps_graph="kl" in probes)
         if "kl" in probes:
             if squared.failure:
                 divergence.fail(squared.failure)
             divergence.add(noises, probes["kl"], seed)
 
-    def _preview(self, steps: Iterator[None], count: int, preview: Preview) -> None:
-        """The first probe is the output itself. The others are alike, so one of them can stand for all."""
-        impact = self._impacts["squared-error"]
-        next(steps, None)
-        along, started_at = impact.copy(), time.monotonic()
-        next(steps, None)
-        if not impact.failure:
-            self._impacts["squared-error"] = impact.extrapolated(along, count - 1)
-            try:
-                preview((time.monotonic() - started_at) * (count - 2))
-            finally:
-                self._impacts["squared-error"] = impact
+    def _preview(self, hook: SummingHook, probe: Probes, seed: int, preview: Callable[[], None]) -> None:
+        rough = Impact(self._models.layers)
+        rough.add(hook.trace.noises, probe, seed, keeps_graph=True)
+        if rough.failure:
+            return
+        hook.add_local(rough.ranked()[:_PREVIEWED_LAYERS])
+        hook.transfers.finish()
+        impacts, self._impacts = self._impacts, self._impacts | {"squared-error": rough}
+        try:
+            preview()
+        finally:
+            self._impacts = impacts
 
     def _keep(self, reference: Outputs, seed: int) -> None:
         if (size := sum(output.numel() for output in reference.values())) <= self._room:

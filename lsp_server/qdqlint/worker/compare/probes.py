@@ -32,11 +32,14 @@ _ESTIMATES = 48
 """Samples × probes to aim for."""
 _BY_CHANNEL_ESTIMATES = 32
 """What squaring by channel is worth, in estimates. The more there are, the less it counts."""
+_MOST_BY_CHANNEL = 0.5
 _MOST_PROBES = 8
 _EXACT_UP_TO = 4
 """Outputs of so few values per sample get as many orthogonal probes, which leaves no variance."""
+_MOST_SINGLE_DRAWS = 1 << 20
+"""For a larger output, each random number gives eight signs."""
 _FISHER_ESTIMATES = 32
-_FISHER_BY_CHANNEL = 0.75
+_FISHER_BY_CHANNEL = 0.9
 _FEWER_BESIDE_FISHER = 3
 """A language model's squared error ranks no layers, so it makes do with fewer probes."""
 
@@ -58,7 +61,7 @@ class Probes:
         wanted = -(-_ESTIMATES // (batches * self._samples))
         self.count = 1 << (width - 1).bit_length() if self._is_exact else min(_MOST_PROBES, wanted)
         estimates = batches * self._samples * self.count
-        self._by_channel = 0.0 if self._is_exact else min(0.5, _BY_CHANNEL_ESTIMATES / estimates)
+        self._by_channel = 0.0 if self._is_exact else min(_MOST_BY_CHANNEL, _BY_CHANNEL_ESTIMATES / estimates)
 
     def gradients(
         self, edges: Sequence[GradientEdge | None], keeps_graph: bool = False
@@ -100,20 +103,35 @@ class Probes:
 
     def _directions(self, name: str, generator: torch.Generator) -> Iterator[Tensor]:
         """One output's part in each probe, with a row for each sample."""
+        return self._orthogonal(name, generator, self.count)
+
+    def _orthogonal(self, name: str, generator: torch.Generator, count: int) -> Iterator[Tensor]:
         output = self._outputs[name].detach().float()
         values = output.reshape(self._rows(output), -1)
         signs = _signs(values, generator)
         if name in self._counted:
             counted = self._counted[name].reshape(values.shape)
             values, signs = values.where(counted, 0), signs * counted
-        deflates = self.count > 1 and not self._is_exact
+        deflates = count > 1 and not self._is_exact
         along = torch.nn.functional.normalize(values) if deflates else None
         if along is not None:
             yield along * _signs(along[:, :1], generator)
-        count = self.count - deflates
+        count -= deflates
         for row in range(count):
             direction = signs * _walsh(row, signs) / count**0.5
             yield direction if along is None else direction - along * (direction * along).sum(1, keepdim=True)
+
+
+class RoughProbe(Probes):
+    """The output and one random probe in a single backward pass, which is as unbiased, but varies more."""
+
+    def __init__(self, outputs: Outputs, seed: int) -> None:
+        super().__init__(outputs, 1, seed)
+        self.count, self._is_exact, self._by_channel = 1, False, _MOST_BY_CHANNEL
+
+    def _directions(self, name: str, generator: torch.Generator) -> Iterator[Tensor]:
+        along, across = self._orthogonal(name, generator, 2)
+        yield along + across
 
 
 class FisherProbes(Probes):
@@ -143,6 +161,12 @@ def probes_for(outputs: Outputs, logits: str | None, batches: int, seed: int) ->
 
 def _signs(like: Tensor, generator: torch.Generator) -> Tensor:
     """Drawn on the CPU, so that every device gets the same."""
+    if like.numel() > _MOST_SINGLE_DRAWS:
+        draws = torch.randint(256, (-(-like.numel() // 8),), generator=generator, device="cpu")
+        by_byte = ((torch.arange(256, device="cpu")[:, None] >> torch.arange(8, device="cpu")) & 1) * 2 - 1
+        return (
+            by_byte.to(like).index_select(0, draws.to(like.device)).flatten()[: like.numel()].view(like.shape)
+        )
     bits = torch.randint(2, like.shape, generator=generator, dtype=torch.int8, device="cpu")
     return (bits * 2 - 1).to(like)
 

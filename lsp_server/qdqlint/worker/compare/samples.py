@@ -8,6 +8,7 @@ from torch import Tensor
 from qdqlint.report.sample import Sample
 
 _MOST_PER_BATCH = 16
+_BLOCK_COLUMNS = 1 << 17
 
 
 class RowSums:
@@ -19,8 +20,11 @@ class RowSums:
         self._sums[0] = 1
 
     def add_error(self, reference: Tensor, other: Tensor) -> None:
-        self._add(1, self._energies(reference))
-        self._add(2, self._energies(other.float() - reference.float()))
+        self._add(1, self._energies(self._by_row(reference)))
+        # In blocks, since a language model's logits are its largest tensor.
+        blocks = (self._by_row(each).split(_BLOCK_COLUMNS, 1) for each in (reference, other))
+        errors = (self._energies(y.float() - x.float()) for x, y in zip(*blocks, strict=True))
+        self._add(2, torch.stack(list(errors)).sum(0))
 
     def add_predictions(self, counted: Tensor, agreeing: Tensor, divergences: Tensor | None = None) -> None:
         for field, values in enumerate((counted, agreeing, divergences), 3):
@@ -32,8 +36,8 @@ class RowSums:
         totals = (group.sum(1).tolist() for group in groups)
         return [Sample(round(rows), *rest) for rows, *rest in totals]
 
-    def _energies(self, values: Tensor) -> Tensor:
-        norms: Tensor = torch.linalg.vector_norm(self._by_row(values).float(), dim=1)
+    def _energies(self, rows: Tensor) -> Tensor:
+        norms: Tensor = torch.linalg.vector_norm(rows.float(), dim=1)
         return norms.square()
 
     def _by_row(self, values: Tensor) -> Tensor:

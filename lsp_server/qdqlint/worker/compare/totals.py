@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -83,14 +83,19 @@ class Totals:
 class SummingHook(PassHook):
     """Adds the one float pass over a batch, which all measures share, to the totals.
 
-    It sums up each tensor as it is made, and keeps only what the quantized and the backward pass need.
+    It sums up each tensor as it is made, and keeps only what the quantized and the backward pass need. If it
+    `defers_local`, it also keeps the calls, until `add_local` asks for their error.
     """
 
-    def __init__(self, totals: Totals, measures: Collection[Measure], tokens: Tokens) -> None:
+    def __init__(
+        self, totals: Totals, measures: Collection[Measure], tokens: Tokens, defers_local: bool = False
+    ) -> None:
         self._real = tokens.real
         self._totals = totals
         self._measures = measures
         self._expected: dict[int, deque[Tensor]] = defaultdict(deque)
+        self._defers_local = defers_local
+        self._deferred: dict[int, list[Call]] = defaultdict(list)
         self.trace = NoiseTrace()
         self.transfers = TransferQueue()
 
@@ -111,10 +116,20 @@ class SummingHook(PassHook):
         sums = self._totals.layers[layer]
         sums.outputs += output.numel()
         if "local" in self._measures:
-            sums.add(describe().narrowed(self._real), self.transfers)
+            sums.add_sites(call := describe().narrowed(self._real))
+            self._deferred[layer].append(call)
+            if not self._defers_local:
+                self.add_local([layer])
         if "propagated" in self._measures:
             self._expected[layer].append(output.detach())
         return output
+
+    @torch.no_grad()
+    def add_local(self, layers: Iterable[int] | None = None) -> None:
+        """For these layers, or for all that are left."""
+        for layer in list(self._deferred) if layers is None else layers:
+            for call in self._deferred.pop(layer, ()):
+                self._totals.layers[layer].add(call, self.transfers)
 
     def quantized_call(self, layer: int, output: Tensor) -> None:
         if self._expected[layer] and (value := self._expected[layer].popleft()).shape == output.shape:

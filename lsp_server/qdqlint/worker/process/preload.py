@@ -10,6 +10,7 @@ import sys
 import threading
 from collections.abc import Callable
 
+from qdqlint.report.gc_pause import gc_paused
 from qdqlint.report.messages import Request
 from qdqlint.report.stamps import digest, file_stamp
 from qdqlint.worker.capture import state
@@ -35,7 +36,7 @@ def load(request: Request, channel: Channel, work_ahead: Callable[[], None]) -> 
             if name not in sys.modules and name not in tried and _is_library(name):
                 tried.add(name)
                 # The script will meet the same failure itself, on its own line.
-                with contextlib.suppress(Exception, SystemExit):
+                with contextlib.suppress(Exception, SystemExit), gc_paused():
                     importlib.import_module(name)
         work_ahead()
     thread_pools.before_fork()

@@ -25,6 +25,7 @@ from qdqlint.worker.protection.overlay import Entry, Overlay
 RAISES_FOR_THE_SCRIPT = True
 Real = Callable[..., Any]
 
+_NATIVE_MODULES = ("posix", "nt", "_io")
 _PATH_KEYWORDS = ("path", "file", "src", "dst")
 _MODE_FLAGS = {
     "w": os.O_WRONLY | os.O_CREAT | os.O_TRUNC,
@@ -86,10 +87,9 @@ class Redirect:
             for real in filter(None, (getattr(os, name, None) for name in names.split())):
                 stand_ins[real] = _StandIn(real, method)
                 keep_abilities(real, stand_ins[real])
-        for holder in _holders():
-            for name, value in list(vars(holder).items()):
-                if type(value) is BuiltinFunctionType and value in stand_ins:
-                    setattr(holder, name, stand_ins[value])
+        for holder, name in file_functions():
+            if type(value := vars(holder).get(name)) is BuiltinFunctionType and value in stand_ins:
+                setattr(holder, name, stand_ins[value])
 
     def location(self, name: Any, intent: Intent, dir_fd: int | None = None, follow: bool = True) -> Any:
         """The name to open in place of this one."""
@@ -245,10 +245,26 @@ class Redirect:
         return Listing(entry.path, prefix, [_spelled_like(prefix, each) for each in names])
 
 
+def file_functions() -> list[tuple[Any, str]]:
+    """Where a native function of `os` or `io` is held. A warm worker looks once, for all its runs."""
+    return _file_functions(len(sys.modules))
+
+
+@functools.lru_cache(1)
+def _file_functions(module_count: int) -> list[tuple[Any, str]]:
+    natives = [module for name in _NATIVE_MODULES if (module := sys.modules.get(name))]
+    return [
+        (holder, name)
+        for holder in _holders()
+        for name, value in list(vars(holder).items())
+        if type(value) is BuiltinFunctionType and any(value.__self__ is each for each in natives)
+    ]
+
+
 def _holders() -> Iterator[Any]:
     """The import system takes its functions from the native modules, so those keep theirs."""
     for name, module in list(sys.modules.items()):
-        if name not in ("posix", "nt", "_io") and isinstance(module, type(sys)):
+        if name not in _NATIVE_MODULES and isinstance(module, type(sys)):
             yield module
     yield sys.modules["tempfile"]._TemporaryFileCloser
     if accessor := getattr(sys.modules["pathlib"], "_NormalAccessor", None):  # Python 3.10

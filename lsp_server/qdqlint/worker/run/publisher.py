@@ -58,6 +58,7 @@ class Publisher:
             libraries=preload.library_modules() if final else (),
             milestone=self.results.milestone,
             setup=self.import_setup.setup,
+            token_batches=self.results.token_batches() if final else (),
         )
         if coordinator and together:
             reports, by_rank = zip(*coordinator.gather((report, metadata)), strict=True)

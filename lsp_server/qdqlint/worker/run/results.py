@@ -66,6 +66,14 @@ class RunResults:
         self.histories = self.histories or Histories(self.analyses)
         return self.histories.follow(analysis)
 
+    def token_batches(self) -> tuple[str, ...]:
+        """Only a run that converts one model has them, since they do not name it."""
+        if self.coordinator or self.milestone.conversions != 1 or len(self.analyses) != 1:
+            return ()
+        from qdqlint.worker.analysis.token_batches import as_json
+
+        return as_json(self.analyses[0].offered)
+
     def add_comparison(self, conversion: Conversion) -> None:
         where = conversion.location
         self._occurrences[where] += 1

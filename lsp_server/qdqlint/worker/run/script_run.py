@@ -117,33 +117,52 @@ class ScriptRun:
 
     def converted(self, captured: CapturedConversion) -> None:
         with self._guard.locked():
-            from qdqlint.worker.capture.calls import watch_calls, watch_outputs
-
             self._advance(conversions=1)
             has_peers = self._coordinator is not None and self._coordinator.identity.size > 1
             with self.guarded():
                 analysis = self._results.add_conversion(captured, self.progress)
-                record = self._results.follow(analysis)
-                watch = partial(
-                    watch_calls,
-                    receive=partial(self._offer, analysis),
-                    is_interested=analysis.wants_inputs,
-                    before_call=record.before_call if record else None,
-                )
-                watch(captured.quantized)
-                if record:
-                    record.watch = watch
-                if analysis.script_outputs and not self._coordinator:
-                    watch_outputs(analysis.script_outputs)
                 if self._request.depth != "output" and not self._coordinator:
                     analysis.on_early_figures = self._publisher.publish
-                analysis.start(waits_for_ranks=has_peers)
+                try:
+                    analysis.start(waits_for_ranks=has_peers)
+                finally:  # It takes a snapshot, which the early figures need not wait for.
+                    self._watch(analysis)
             self._stop_or_publish(is_last=self._request.until == "convert")
 
+    def _watch(self, analysis: Analysis) -> None:
+        from qdqlint.worker.capture.calls import watch_calls, watch_outputs
+
+        record = self._results.follow(analysis)
+        watch = partial(
+            watch_calls,
+            receive=partial(self._offer, analysis),
+            is_interested=analysis.wants_inputs,
+            before_call=record.before_call if record else None,
+        )
+        watch(analysis.captured.quantized)
+        if record:
+            record.watch = watch
+        if analysis.script_outputs and not (self._coordinator or self._request.token_batches):
+            watch_outputs(analysis.script_outputs)
+
     def _offer(self, analysis: Analysis, _: object, given: Batch) -> None:
-        """The script has called the quantized model."""
+        """The script has called the quantized model.
+
+        In a trial, its first call shows that the edited model runs. The tokens of the earlier run then
+        stand for all its calls, so that a model which generates is not judged on a text of its own.
+        """
+        from qdqlint.worker.analysis.token_batches import from_json
+
         if not (batch := analysis.captured.replayable(given)):
             return
+        batches = [batch]
+        if self._request.token_batches:
+            with self.recording():
+                batches = [] if analysis.offered else list(map(from_json, self._request.token_batches))
+        for each in batches:
+            self._take(analysis, each)
+
+    def _take(self, analysis: Analysis, batch: Batch) -> None:
         with self._guard.locked():
             is_new = False
             with self.recording():

@@ -21,6 +21,7 @@ from qdqlint.worker.flows.in_place import language_models
 from qdqlint.worker.flows.in_place.bare_weights import WeightUses
 from qdqlint.worker.flows.in_place.candidates import build_shadows
 from qdqlint.worker.flows.in_place.filters import with_filtered_out
+from qdqlint.worker.flows.in_place.heap import reuse_temporaries
 from qdqlint.worker.flows.in_place.layers import pair_layers
 from qdqlint.worker.flows.in_place.library import InPlaceLibrary
 from qdqlint.worker.flows.in_place.overrides import PlacedOverride, QuantizeCall, choice_for
@@ -37,6 +38,7 @@ def conversion_of(
     library: InPlaceLibrary, root: nn.Module, calls: Sequence[tuple[str, QuantizeCall]], batches: BatchStore
 ) -> CapturedConversion:
     """`calls` are in the script's order, each with the name of the module that it was given."""
+    reuse_temporaries()
     (reference, quantized), origins = float_and_quantized(root), origins_of(root)
     quantized = library.runnable(quantized)
     placed = [

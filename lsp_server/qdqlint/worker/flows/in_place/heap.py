@@ -1,4 +1,4 @@
-"""Gives freed memory back to the system.
+"""Decides when freed memory goes back to the system.
 
 glibc seldom reuses a freed tensor's block while a small one lives on beside it. So a loop over the layers
 that keeps a few figures of each grows by all their temporaries, which is several times the model.
@@ -10,6 +10,7 @@ import ctypes
 import sys
 import time
 from dataclasses import dataclass
+from typing import Any
 
 from qdqlint.worker import capture
 from qdqlint.worker.procfs import anonymous_bytes
@@ -18,13 +19,26 @@ _LEAST_SLACK_BYTES = 32 << 20
 _SLACK_SHARE = 0.03
 _PAUSE_S = 0.01
 
-_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+_LARGEST_REUSED_BYTES = 31 << 20
+
+_libc: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
+_trim = getattr(_libc, "malloc_trim", None)
 
 
 @dataclass
 class _Usage:
     needed_bytes: int = 0
     checked_at: float = 0.0
+
+
+def reuse_temporaries() -> None:
+    """glibc keeps twice the largest block that was ever freed, up to 64 MB, and returns the rest at once.
+
+    Below that, a layer that dequantizes its weight gets fresh pages for each of its temporaries.
+    """
+    if _trim:
+        allocate = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(("malloc", _libc))
+        _libc.free(ctypes.c_void_p(allocate(_LARGEST_REUSED_BYTES)))
 
 
 def return_freed_memory() -> None:

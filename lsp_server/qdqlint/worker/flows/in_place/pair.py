@@ -23,10 +23,10 @@ from qdqlint.worker.compare.model_pair import Call, PassHook, Shadows, Site, Wei
 from qdqlint.worker.compare.tensors import Batch, as_float, map_tensors, named_tensors
 from qdqlint.worker.compare.tokens import Signature
 from qdqlint.worker.flows.in_place.detaching import Detaching
-from qdqlint.worker.flows.in_place.half_precision import QuickBackward, is_half_on_cpu
 from qdqlint.worker.flows.in_place.heap import return_freed_memory
 from qdqlint.worker.flows.in_place.input_channels import InputChannels
 from qdqlint.worker.flows.in_place.language_models import replayable
+from qdqlint.worker.flows.in_place.linear_kernels import QuickLinears, gains_from_onednn, is_half_on_cpu
 from qdqlint.worker.flows.in_place.state import ModelState
 
 _Change = Callable[[Batch, list[Tensor]], list[Tensor]]
@@ -82,6 +82,10 @@ class ModuleTreePair:
         self._are_hooks_off = False
         self._last_kept: tuple[weakref.ref[Tensor], Batch] | None = None
         self._is_half_on_cpu = any(map(is_half_on_cpu, float_model.parameters()))
+        self._onednn_backward = gains_from_onednn(float_model)
+        # Where activations are rounded, a sum in another order would flip some of them.
+        rounds = any(each.layer.input_qparams or each.layer.output_qparams for each in pairs)
+        self._onednn_forward = self._onednn_backward and not rounds
 
     def captured(
         self, flow: str, quantized: nn.Module, origins: Mapping[str, Origin], **known: Any
@@ -95,16 +99,15 @@ class ModuleTreePair:
         return CapturedConversion(conversion, self, quantized, lambda: models, replayable=replayable)
 
     def run_float(self, batch: Batch, hook: PassHook) -> Any:
-        hooks = [(pair.reference, partial(self._hooked, hook, i)) for i, pair in enumerate(self.pairs)]
+        watched = [] if type(hook) is PassHook else self.pairs
+        hooks = [(pair.reference, partial(self._hooked, hook, i)) for i, pair in enumerate(watched)]
         with contextlib.ExitStack() as stack:
-            for index, pair in enumerate(self.pairs):
+            for index, pair in enumerate(watched):
                 if pair.input_sites and pair.input_sites[0].layer == index and not pair.whole:
                     before = partial(self._hooked_input, hook, pair.input_sites[0])
                     stack.enter_context(pair.reference.register_forward_pre_hook(before))
             if torch.is_grad_enabled():
                 stack.enter_context(Detaching())
-                if self._is_half_on_cpu:
-                    stack.enter_context(QuickBackward())
             return self._run(self._float_model, batch, hooks)
 
     def _hooked_input(self, hook: PassHook, site: Site, _: nn.Module, args: tuple[Any, ...]) -> Any:
@@ -132,6 +135,9 @@ class ModuleTreePair:
 
         batch = batch.beside(self._float_model.parameters()).cloned()
         with contextlib.ExitStack() as stack:
+            has_quick_backward = self._is_half_on_cpu or self._onednn_backward
+            if self._onednn_forward or (has_quick_backward and torch.is_grad_enabled()):
+                stack.enter_context(QuickLinears(self._onednn_backward, self._onednn_forward))
             stack.enter_context(evaluating(model))
             stack.enter_context(self._state.restored(model.modules()))
             for module, change in hooks:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from types import FunctionType, MethodType
@@ -57,6 +58,8 @@ def shared_copy(
         return copies[id(module)]
 
     def rebound(value: Any) -> Any:
+        if type(value) in (dict, OrderedDict) and not value:  # Most of what a module holds.
+            return value.copy()
         if isinstance(value, nn.Module) and id(value) in members:
             return copy_of(value)
         if isinstance(value, MethodType):
