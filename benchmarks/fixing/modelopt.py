@@ -7,6 +7,7 @@ import subprocess
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from benchmarks.fixing.hand_edits import CASES
 from benchmarks.fixing.judge import Result, judge
@@ -21,6 +22,7 @@ _BITS = (5.75, 6.5, 7.25)
 """With the scales, all-int4 has 5 bits a weight and all-int8 has 8.05."""
 _KEYS = ("int4-g32", "int8-channel")
 _SCRIPT = CASES["smollm2_int4"].script
+_JOB = Path(__file__).with_name("auto_quantize.py")
 _SETUP = ROOT / "scripts" / "setup-llm"
 
 
@@ -31,19 +33,25 @@ def _with_int8(layers: list[str]) -> Script:
     return script.edited("\nsignal, noise, divergences =", f"{int8}\nsignal, noise, divergences =")
 
 
+def _run(method: str, bits: Sequence[float], **variables: str) -> dict[str, Any]:
+    """The time is that of a job for the first size."""
+    request = {"method": method, "bits": bits, "started_at": time.time()}
+    answer: dict[str, Any] = ask(_JOB.stem, request, ROOT / ".tools" / "llm" / "bin" / "python", **variables)[
+        0
+    ]
+    return answer
+
+
 def _auto_quantize(method: str) -> tuple[list[Result], Times]:
-    """The time is that of a job for one size."""
-    job = Path(__file__).with_name("auto_quantize.py")
-    path = path_for(".json", job.read_text(), (ROOT / "requirements-llm.txt").read_text(), method, _BITS)
+    path = path_for(".json", _JOB.read_text(), (ROOT / "requirements-llm.txt").read_text(), method, _BITS)
     if not path.exists():
-        subprocess.run(_SETUP, check=True)
-        request = {"method": method, "bits": _BITS, "started_at": time.time()}
-        store(path, ask(job.stem, request, ROOT / ".tools" / "llm" / "bin" / "python")[0])
+        store(path, _run(method, _BITS))
     answer = json.loads(path.read_text())
     return judge([_with_int8(each) for each in answer["int8_layers"]]), Times(**answer["times"])
 
 
 def show_rivals(methods: Sequence[str]) -> None:
+    subprocess.run(_SETUP, check=True)
     heading("ModelOpt's method", *(f"{bits} bits" for bits in _BITS), "time")
     for method in methods:
         results, times = _auto_quantize(method)
@@ -51,35 +59,28 @@ def show_rivals(methods: Sequence[str]) -> None:
 
 
 def compare(methods: Sequence[str]) -> None:
+    subprocess.run(_SETUP, check=True)
     rivals = {method: _auto_quantize(method) for method in methods}
-    # The smallest of ModelOpt's models, so that `fix` never has more bytes than one that it is compared with.
-    by_size = zip(*(results for results, _ in rivals.values()), strict=True)
+    quickest = min(rivals, key=lambda method: rivals[method][1].wall_s)
     (start,) = judge([_SCRIPT])
-    sizes = [growth(start.packed_bytes, min(each.packed_bytes for each in same)) for same in by_size]
 
-    restricted, times = [], []
-    with project_of(_SCRIPT) as project:
-        for size in sizes:
-            scripts, taken = project.fix_with_only(_KEYS, [size])
-            restricted += scripts
-            times.append(taken)
-    judged = judge(restricted)
-
-    heading("bits", "ModelOpt's method", "ModelOpt", "`fix`", "KL", "time", "target", "`fix` starts from")
+    heading("bits", *(f"`{each}`" for each in rivals), "`fix`", "KL", f"`{quickest}`", "`fix`", "time")
     for index, bits in enumerate(_BITS):
-        ours, our_times = judged[index], times[index]
-        for method, (results, their_times) in rivals.items():
-            theirs = results[index]
-            is_as_good = ours.kl <= theirs.kl and ours.packed_bytes <= theirs.packed_bytes
-            row(
-                bits,
-                method,
-                f"{theirs}, {their_times}",
-                f"{ours}, {our_times}",
-                verdict(f"{ours.kl / theirs.kl:.2f}×", is_as_good),
-                verdict(
-                    f"{our_times.wall_s / their_times.wall_s:.2f}×", our_times.wall_s <= their_times.wall_s
-                ),
-                "at most 1× for both",
-                "the cached analysis" if index else "nothing",
-            )
+        theirs = [results[index] for results, _ in rivals.values()]
+        # `fix` must match the best of ModelOpt's models, in the bytes of the smallest.
+        most_bytes, least_kl = min(each.packed_bytes for each in theirs), min(each.kl for each in theirs)
+        # Timed in turn, since a machine's speed drifts. A worker asks for huge pages, so ModelOpt does too.
+        their_times = Times(**_run(quickest, [bits], THP_MEM_ALLOC_ENABLE="1")["times"])
+        with project_of(_SCRIPT) as project:
+            scripts, times = project.fix_with_only(_KEYS, [growth(start.packed_bytes, most_bytes)])
+        (ours,) = judge(scripts)
+        is_as_good = ours.kl <= least_kl and ours.packed_bytes <= most_bytes
+        row(
+            bits,
+            *theirs,
+            ours,
+            verdict(f"{ours.kl / least_kl:.3f}×", is_as_good),
+            their_times,
+            times,
+            verdict(f"{times.wall_s / their_times.wall_s:.2f}×", times.wall_s <= their_times.wall_s),
+        )

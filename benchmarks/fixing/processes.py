@@ -41,9 +41,11 @@ def run(
     return done.stdout, Times(time.perf_counter() - start, _children_cpu_s() - cpu_start)
 
 
-def ask(module: str, request: object, python: str | Path = sys.executable) -> tuple[Any, Times]:
+def ask(
+    module: str, request: object, python: str | Path = sys.executable, **variables: str
+) -> tuple[Any, Times]:
     """For a module of this package that reads JSON, and prints JSON as its last line."""
-    stdout, times = run(python, "-m", f"{__package__}.{module}", stdin=json.dumps(request))
+    stdout, times = run(python, "-m", f"{__package__}.{module}", stdin=json.dumps(request), **variables)
     return json.loads(stdout.splitlines()[-1]), times
 
 

@@ -19,6 +19,7 @@ from qdqlint.worker.history import watch_steps
 from qdqlint.worker.process import fork_safety, host, import_setup, preload, supervisor
 from qdqlint.worker.process.channel import Channel
 from qdqlint.worker.process.crash_recorder import CrashRecorder
+from qdqlint.worker.process.huge_pages import prefer_huge_pages
 from qdqlint.worker.process.shutdown import exit_quickly
 from qdqlint.worker.process.spinning import shorten_spinning
 from qdqlint.worker.process.torchrun import WorkerCommand, run_ranks
@@ -30,6 +31,7 @@ from qdqlint.worker.run.script_run import ScriptRun
 def serve(channel: Channel, command: WorkerCommand) -> None:
     with _reporting_own_faults(channel):
         shorten_spinning()
+        prefer_huge_pages()
         watch_libraries()
         watch_backends()
         watch_steps()

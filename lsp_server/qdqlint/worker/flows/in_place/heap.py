@@ -28,6 +28,7 @@ _trim = getattr(_libc, "malloc_trim", None)
 @dataclass
 class _Usage:
     needed_bytes: int = 0
+    """The most that was ever in use."""
     checked_at: float = 0.0
 
 
@@ -42,14 +43,12 @@ def reuse_temporaries() -> None:
 
 
 def return_freed_memory() -> None:
-    """Cheap enough for every layer. It waits for some growth, since fresh pages cost time."""
+    """Cheap enough for every layer. It acts only above the peak so far, since fresh pages cost time."""
     usage = capture.state().part(_Usage)
     if not _trim or time.monotonic() < usage.checked_at + _PAUSE_S:
         return
     now = anonymous_bytes()
     if now > usage.needed_bytes + max(_LEAST_SLACK_BYTES, _SLACK_SHARE * usage.needed_bytes):
         _trim(0)
-        usage.needed_bytes = anonymous_bytes()
-    else:
-        usage.needed_bytes = min(usage.needed_bytes, now)
+        usage.needed_bytes = max(usage.needed_bytes, anonymous_bytes())
     usage.checked_at = time.monotonic()
