@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.fixing.hand_edits import CASES
-from benchmarks.fixing.judge import Result, judge
+from benchmarks.fixing.judge import judge
 from benchmarks.fixing.processes import ROOT, Times, ask
 from benchmarks.fixing.project import growth, project_of
 from benchmarks.fixing.script import Script
@@ -24,6 +24,11 @@ _KEYS = ("int4-g32", "int8-channel")
 _SCRIPT = CASES["smollm2_int4"].script
 _JOB = Path(__file__).with_name("auto_quantize.py")
 _SETUP = ROOT / "scripts" / "setup-llm"
+
+
+def _on_all_pages(script: Script) -> Script:
+    """On every page that neither tool has seen. The case's eight cannot tell close plans apart."""
+    return script.edited("pages[1::2][:8]", "pages[1::2] + pages[::2][16:]")
 
 
 def _with_int8(layers: list[str]) -> Script:
@@ -42,20 +47,20 @@ def _run(method: str, bits: Sequence[float], **variables: str) -> dict[str, Any]
     return answer
 
 
-def _auto_quantize(method: str) -> tuple[list[Result], Times]:
+def _auto_quantize(method: str) -> tuple[list[Script], Times]:
     path = path_for(".json", _JOB.read_text(), (ROOT / "requirements-llm.txt").read_text(), method, _BITS)
     if not path.exists():
         store(path, _run(method, _BITS))
     answer = json.loads(path.read_text())
-    return judge([_with_int8(each) for each in answer["int8_layers"]]), Times(**answer["times"])
+    return [_with_int8(each) for each in answer["int8_layers"]], Times(**answer["times"])
 
 
 def show_rivals(methods: Sequence[str]) -> None:
     subprocess.run(_SETUP, check=True)
     heading("ModelOpt's method", *(f"{bits} bits" for bits in _BITS), "time")
     for method in methods:
-        results, times = _auto_quantize(method)
-        row(method, *results, times)
+        scripts, times = _auto_quantize(method)
+        row(method, *judge(scripts), times)
 
 
 def compare(methods: Sequence[str]) -> None:
@@ -64,9 +69,19 @@ def compare(methods: Sequence[str]) -> None:
     quickest = min(rivals, key=lambda method: rivals[method][1].wall_s)
     (start,) = judge([_SCRIPT])
 
-    heading("bits", *(f"`{each}`" for each in rivals), "`fix`", "KL", f"`{quickest}`", "`fix`", "time")
+    heading(
+        "bits",
+        *(f"`{each}`" for each in rivals),
+        "`fix`",
+        "KL",
+        "all pages",
+        f"`{quickest}`",
+        "`fix`",
+        "time",
+    )
     for index, bits in enumerate(_BITS):
-        theirs = [results[index] for results, _ in rivals.values()]
+        edited = [scripts[index] for scripts, _ in rivals.values()]
+        theirs = judge(edited)
         # `fix` must match the best of ModelOpt's models, in the bytes of the smallest.
         most_bytes, least_kl = min(each.packed_bytes for each in theirs), min(each.kl for each in theirs)
         # Timed in turn, since a machine's speed drifts. A worker asks for huge pages, so ModelOpt does too.
@@ -74,12 +89,14 @@ def compare(methods: Sequence[str]) -> None:
         with project_of(_SCRIPT) as project:
             scripts, times = project.fix_with_only(_KEYS, [growth(start.packed_bytes, most_bytes)])
         (ours,) = judge(scripts)
+        *all_theirs, all_ours = (each.kl for each in judge(list(map(_on_all_pages, edited + scripts))))
         is_as_good = ours.kl <= least_kl and ours.packed_bytes <= most_bytes
         row(
             bits,
             *theirs,
             ours,
             verdict(f"{ours.kl / least_kl:.3f}×", is_as_good),
+            f"{all_ours:.4f}; {min(all_theirs):.4f}",
             their_times,
             times,
             verdict(f"{times.wall_s / their_times.wall_s:.2f}×", times.wall_s <= their_times.wall_s),

@@ -21,6 +21,7 @@ _EXAMPLE = Path(__file__).parents[2] / "examples" / "resnet18" / "quantize.py"
 _MODEL = "resnet18.a1_in1k"
 _SAVE_TARGET = 0.35
 _REPEATS = 3
+_QUIET_S = 4
 _PATIENCE_S = 300
 
 
@@ -36,7 +37,7 @@ def rows() -> list[Row]:
         saves = _saves(script, cache)
     return [
         _row("First `check` of the ResNet example, candidates included", first, plain, 1.5),
-        _row("Save after a config edit, to new diagnostics", saves, plain, _SAVE_TARGET),
+        _row("Save after a config edit, to new diagnostics", *saves, _SAVE_TARGET),
         _row("`check` from the cache", cached, plain, 0.03),
     ]
 
@@ -44,8 +45,7 @@ def rows() -> list[Row]:
 def save_row(what: str, model: str) -> Row:
     """`model` is the name of one of timm's."""
     with _copy_of_example(model) as (script, cache):
-        plain = [_time(cache, sys.executable, str(script)) for _ in range(_REPEATS)]
-        return _row(what, _saves(script, cache), plain, _SAVE_TARGET)
+        return _row(what, *_saves(script, cache), _SAVE_TARGET)
 
 
 @contextlib.contextmanager
@@ -77,12 +77,15 @@ def _time(cache: Path, *command: str) -> float:
     return time.perf_counter() - started
 
 
-def _saves(script: Path, cache: Path) -> list[float]:
-    """Switches per-channel weights on and off, in a server that has run the script once."""
+def _saves(script: Path, cache: Path) -> tuple[list[float], list[float]]:
+    """Switches per-channel weights on and off, in a server that has run the script once.
+
+    Gives the times of the saves, and those of a plain run before each, since a machine's speed drifts.
+    """
     client, document = Client(script.parent, cache), {"uri": script.as_uri()}
     original = script.read_text()
     texts = cycle([original.replace("is_per_channel=False", "is_per_channel=True"), original])
-    times_s = []
+    times_s, plain_s = [], []
     try:
         opened = {**document, "languageId": "python", "version": 0, "text": original}
         client.notify("textDocument/didOpen", {"textDocument": opened})
@@ -91,6 +94,7 @@ def _saves(script: Path, cache: Path) -> list[float]:
         )
         for version in range(1, _REPEATS + 1):
             _await_quiet(client)
+            plain_s.append(_time(cache, sys.executable, str(script)))
             before = _messages(client, script)
             script.write_text(text := next(texts))
             change = {"textDocument": {**document, "version": version}, "contentChanges": [{"text": text}]}
@@ -101,7 +105,7 @@ def _saves(script: Path, cache: Path) -> list[float]:
             times_s.append(time.perf_counter() - started)
     finally:
         client.close()
-    return times_s
+    return times_s, plain_s
 
 
 def _messages(client: Client, script: Path) -> list[str]:
@@ -113,8 +117,15 @@ def _are_new(messages: list[str], before: list[str]) -> bool:
 
 
 def _await_quiet(client: Client) -> None:
-    time.sleep(2)
-    _await(lambda: not client.running)
+    """Plans are made between a run and the trials of its fixes, and show no progress."""
+    busy_at = time.monotonic()
+
+    def is_quiet() -> bool:
+        nonlocal busy_at
+        busy_at = time.monotonic() if client.running else busy_at
+        return time.monotonic() > busy_at + _QUIET_S
+
+    _await(is_quiet)
 
 
 def _await(condition: Callable[[], bool]) -> None:

@@ -6,6 +6,7 @@ from torchao.quantization.pt2e import HistogramObserver
 
 from benchmarks.brute_force import output_errors
 from qdqlint.worker.compare.measure import Measurement
+from qdqlint.worker.compare.probes import Probes
 from qdqlint.worker.compare.resumable_pass import ResumablePass
 from qdqlint.worker.compare.tensors import Batch
 from tests.compare.flow import int8, measure
@@ -102,3 +103,12 @@ def test_a_preview_is_near_brute_force_and_changes_no_later_figure():
     )
     exact_db = [each.alone_sqnr_db for each in measured.run.layers]
     assert [each.alone_sqnr_db for each in rough] == pytest.approx(exact_db, abs=2)
+
+
+def test_the_probes_of_a_large_output_are_even_and_independent_signs():
+    output = torch.zeros(1, (1 << 20) + 3, requires_grad=True) + 1
+    edge = torch.autograd.graph.get_gradient_edge(output)
+    ((signs,),) = Probes({"output": output}, batches=1000, seed=0).gradients([edge])
+    assert signs.abs().eq(1).all()
+    assert abs(signs.mean()) < 0.005
+    assert all(abs((signs * signs.roll(shift)).mean()) < 0.005 for shift in range(1, 9))
