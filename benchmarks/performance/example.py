@@ -21,6 +21,7 @@ _EXAMPLE = Path(__file__).parents[2] / "examples" / "resnet18" / "quantize.py"
 _MODEL = "resnet18.a1_in1k"
 _SAVE_TARGET = 0.35
 _REPEATS = 3
+_SAVES = 6
 _QUIET_S = 4
 _PATIENCE_S = 300
 
@@ -92,7 +93,7 @@ def _saves(script: Path, cache: Path) -> tuple[list[float], list[float]]:
         client.request(
             "workspace/executeCommand", {"command": "qdqlint.analyze", "arguments": [script.as_uri()]}
         )
-        for version in range(1, _REPEATS + 1):
+        for version in range(1, _SAVES + 1):
             _await_quiet(client)
             plain_s.append(_time(cache, sys.executable, str(script)))
             before = _messages(client, script)

@@ -14,6 +14,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from qdqlint.report import QParams
+from qdqlint.worker.compare.fake_quant import fake_quantize
 from qdqlint.worker.compare.model_pair import Quantize
 from qdqlint.worker.flows.graphs import ops
 from qdqlint.worker.flows.observers import describe_observer, dtype_name, per_tensor_rounding, with_scales
@@ -71,8 +72,26 @@ def read(quantize: Node, dequantize: Node, attribute: Callable[[str], Any], obse
 
     qparams = _qparams(quantize, constants, observer)
     is_per_tensor = qparams.real_range and qparams.scale and math.isfinite(qparams.scale)
-    is_plain = is_per_tensor and "out_dtype" not in dequantize.kwargs
-    return Rounding(per_tensor_rounding(qparams) if is_plain else replay, qparams, observer)
+    quick = per_tensor_rounding(qparams) if is_per_tensor else _per_channel(quantize, constants, qparams)
+    return Rounding(quick if quick and "out_dtype" not in dequantize.kwargs else replay, qparams, observer)
+
+
+def _per_channel(quantize: Node, constants: dict[Node, Any], qparams: QParams) -> Quantize | None:
+    """To the bit as torch's reference ops, which take three times as long for their temporaries."""
+    if ops.name(quantize) != "quantize_per_channel":
+        return None
+    scales, zero_points = (constants.get(ops.argument(quantize, x)) for x in ("scales", "zero_points"))
+    if not (isinstance(scales, Tensor) and isinstance(zero_points, Tensor)) or zero_points.any():
+        return None
+    if scales.dtype != torch.float32 or not scales.isfinite().all():
+        return None
+    axis = ops.argument(quantize, "axis")
+
+    def rounded(x: Tensor) -> Tensor:
+        by_channel = scales.view([-1 if dim == axis % x.dim() else 1 for dim in range(x.dim())])
+        return fake_quantize(x.float(), by_channel, 0, qparams.quant_min or 0, qparams.quant_max or 0)
+
+    return rounded
 
 
 def _qparams(quantize: Node, constants: dict[Node, Any], observer: Any) -> QParams:
