@@ -1,6 +1,8 @@
 """Ranges in each format, and a real `fix`."""
 
+import contextlib
 import json
+import os
 import re
 import stat
 import subprocess
@@ -154,3 +156,15 @@ def test_an_interrupted_fix_says_what_it_had_found_and_writes_nothing(project, q
     assert (status, script.read_bytes()) == (130, before)
     assert "Trial 1: use per-channel weights for " in errors
     assert re.search(r"The best so far:\nUse .+ for .*\nMeasured: output ", errors), errors
+
+
+@pytest.mark.recorded
+def test_the_edit_is_written_though_nobody_reads_the_summary(project, qdqlint):
+    script = project.copy("weight_range").root / "quantize.py"
+    before = script.read_bytes()
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w", buffering=1) as pipe, contextlib.redirect_stdout(pipe):
+        status, _, _ = qdqlint("fix", "quantize.py", "--target-sqnr", "25")
+    assert status == 141
+    assert script.read_bytes() != before

@@ -55,6 +55,15 @@ def test_every_byte_outside_the_edit_stays(tmp_path, capsysbinary, saving, tool)
     assert contents(tmp_path) == {path: saving.data(FIXED)}
 
 
+@pytest.mark.parametrize("name", ["plain", "crlf", "form feeds", "no last newline"])
+def test_git_applies_the_diff_that_the_json_holds(tmp_path, name):
+    saving = SAVINGS[name]
+    (path := tmp_path / saving.name).write_bytes(saving.data(SCRIPT))
+    edit = edit_of(CONFIGS["x86"], read_source(str(path)), SetConfig(0, {"conv": ("float",)}), path=str(path))
+    subprocess.run(["git", "apply"], input=edit.diff(saving.name).encode(), check=True)
+    assert path.read_bytes() == saving.data(FIXED)
+
+
 def test_a_new_line_ends_like_the_one_that_it_follows(tmp_path):
     text = "# LF\nq = X86InductorQuantizer().set_global(config)\r\nprepare_pt2e(model, q)\n"
     line = 'q.set_module_name_qconfig("conv", None)\r\n'

@@ -58,10 +58,12 @@ def run(options: argparse.Namespace) -> int:
             write(result.edits)
         print(fix_json.render(result, is_written=delivers and not options.diff))
     else:
-        # With --diff, stdout is a patch and nothing else.
-        print(*_lines(result, options), sep="\n", file=sys.stderr if options.diff else sys.stdout)
-        if delivers:
-            deliver(result.edits, as_patch=options.diff)
+        try:
+            # With --diff, stdout is a patch and nothing else.
+            print(*_lines(result, options), sep="\n", file=sys.stderr if options.diff else sys.stdout)
+        finally:  # Under `| head` printing may fail, which must not cost the edit.
+            if delivers:
+                deliver(result.edits, as_patch=options.diff)
     return running.CLEAN if result.reached else running.FINDINGS
 
 

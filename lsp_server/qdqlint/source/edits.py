@@ -48,6 +48,12 @@ class FileEdit:
             text = text[: source.offset(edit.span.start)] + edit.text + text[source.offset(edit.span.end) :]
         return text
 
+    def diff(self, name: str) -> str:
+        """A unified diff of the text, for a file of this name."""
+        old, new = _LINE.findall(self.source.text), _LINE.findall(self.after)
+        lines = difflib.unified_diff(old, new, "/dev/null" if self.is_new else f"a/{name}", f"b/{name}")
+        return "".join(x if x[-1] in "\r\n" else f"{x}\n\\ No newline at end of file\n" for x in lines)
+
 
 def new_file(path: str, text: str) -> FileEdit:
     return FileEdit(path, "", (TextEdit(Span(Position(1, 0), Position(1, 0)), text),), is_new=True)

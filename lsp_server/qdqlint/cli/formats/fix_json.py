@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import json
 import os
 from typing import Any
@@ -29,7 +28,7 @@ def render(result: FixResult, is_written: bool) -> str:
         "written": is_written,
         "summary": result.summary,
         "runs": [_run(search) for search in result.searches],
-        "edits": [{"path": edit.path, "is_new": edit.is_new, "diff": _diff(edit)} for edit in result.edits],
+        "edits": list(map(_edit, result.edits)),
     }
     return json.dumps(_strict(document), allow_nan=False)
 
@@ -72,9 +71,5 @@ def _model(outcome: Outcome, search: Search) -> dict[str, Any]:
     }
 
 
-def _diff(edit: FileEdit) -> str:
-    name = os.path.relpath(edit.path)
-    before, after = (text.splitlines(keepends=True) for text in (edit.source.text, edit.after))
-    return "".join(
-        difflib.unified_diff(before, after, "/dev/null" if edit.is_new else f"a/{name}", f"b/{name}")
-    )
+def _edit(edit: FileEdit) -> dict[str, Any]:
+    return {"path": edit.path, "is_new": edit.is_new, "diff": edit.diff(os.path.relpath(edit.path))}

@@ -37,6 +37,8 @@ class Sensitivity:
 
     def placed(self, places: Sequence[int], metrics: int) -> Sensitivity:
         """With its metrics at these places among that many, and zeros for the others."""
+        if list(places) == list(range(metrics)):
+            return self
 
         def padded(costs: Tensor) -> Tensor:
             own = dict(zip(places, costs, strict=True))
