@@ -9,8 +9,8 @@ from tests.project import report_of
 ON_ANY_CPU = """
 from qdqlint.worker.flows.in_place import linear_kernels
 linear_kernels._is_mkl_slow, linear_kernels._LARGE_WEIGHTS = (lambda: True), LARGE
-used, real = [], linear_kernels._onednn_linear
-linear_kernels._onednn_linear = lambda *args: used.append(1) or real(*args)
+used, real = [], linear_kernels._product_in
+linear_kernels._product_in = lambda *args: used.append(1) or real(*args)
 """
 MODEL = """
 layers = nn.Linear(256, 256), nn.ReLU(inplace=True), nn.Linear(256, 256, bias=False), nn.Linear(256, 3)
@@ -35,8 +35,8 @@ def test_onednn_gives_the_figures_of_torchs_own_kernels(project, config):
     assert quick.output.sqnr_db == pytest.approx(figures(project, "output")[-1], abs=0.001)
     for ours, torchs in zip(quick.layers, plain.layers, strict=True):
         assert ours.local_sqnr_db == pytest.approx(torchs.local_sqnr_db, abs=0.001)
-        assert ours.evidence[0].impact_share == pytest.approx(torchs.evidence[0].impact_share, abs=1e-4)
-        assert ours.impact == pytest.approx(torchs.impact, rel=1e-3)
+        assert ours.evidence[0].impact_share == pytest.approx(torchs.evidence[0].impact_share, abs=2e-3)
+        assert ours.impact == pytest.approx(torchs.impact, rel=0.01)
 
 
 def test_onednn_gives_torchs_gradients(project):
@@ -49,11 +49,12 @@ def test_onednn_gives_torchs_gradients(project):
         model = nn.Sequential(nn.Linear(60, 50), nn.ReLU(inplace=True), nn.Linear(50, 7, bias=False))
         for x in torch.randn(2, 3, 60), torch.randn(60, 4).T, torch.randn(60):
             want = model(x.requires_grad_())
-            with QuickLinears(onednn_backward=True, onednn_forward=True):
+            with QuickLinears(bfloat16_backward=True, onednn_forward=True):
                 got = model(x)
             assert (got.grad_fn.name() != want.grad_fn.name()) == (x.dim() > 1)
             ours, torchs = (torch.autograd.grad(y, x, want)[0] for y in (got, want))
-            print("close", int(got.allclose(want, atol=1e-6) and ours.allclose(torchs, atol=1e-6)))
+            is_close = (ours - torchs).norm() < 0.01 * torchs.norm()  # bfloat16 has eight bits.
+            print("close", int(got.allclose(want, atol=1e-6) and is_close))
         """,
     )
     assert figures(project, "close") == [1, 1, 1]

@@ -13,6 +13,7 @@ from qdqlint.report.messages import Aborted, Exited, NeedsColdStart, Request, St
 from qdqlint.report.scratch import with_scratch
 from qdqlint.worker.backends import watch_backends
 from qdqlint.worker.capture import blame, state
+from qdqlint.worker.capture.kept_file import KeptFile
 from qdqlint.worker.capture.usercode import real_path
 from qdqlint.worker.flows import watch_libraries, work_ahead
 from qdqlint.worker.history import watch_steps
@@ -90,6 +91,9 @@ def _work_ahead() -> None:
 
 def _supervise(request: Request, channel: Channel) -> bool:
     """Runs the script in a fork, and says how that ended. Returns False in the fork."""
+    kept = state().part(KeptFile)
+    if request.warm and not (request.depth == "output" and kept.is_open):
+        kept.start_anew()  # It serves the trials that follow a run.
     recorder = CrashRecorder()
     notifier = RankDeathNotifier() if request.is_rank else None
     child = supervisor.fork(request, channel, leads=not notifier or notifier.identity.leads)

@@ -19,6 +19,7 @@ from qdqlint.worker.analysis.compared_batches import ComparedBatches, by_seed
 from qdqlint.worker.analysis.compute_budget import ComputeBudget
 from qdqlint.worker.analysis.evidence import with_evidence
 from qdqlint.worker.analysis.fitted_inputs import described, fitted_notes
+from qdqlint.worker.analysis.float_outputs import FloatOutputs
 from qdqlint.worker.analysis.inventory import with_inventory
 from qdqlint.worker.analysis.output_cache import OutputCache
 from qdqlint.worker.analysis.repair_options import with_options
@@ -101,8 +102,10 @@ class Analysis:
         """Another one, of the output alone, where the layers are measured on fewer batches."""
         self._qat = QatStage(captured.models, captured.fake_quantized)
         self._budget = ComputeBudget(captured.quantized, depth, measuring.batches)
-        self.script_outputs = ScriptOutputs(captured, self.wants_inputs) if self._budget.may_skip else None
-        self._outputs = OutputCache(captured.models, self.script_outputs)
+        may_skip = self._budget.may_skip
+        float_outputs = FloatOutputs(captured.models, keeps=may_skip)
+        self.script_outputs = ScriptOutputs(captured, float_outputs, self.wants_inputs) if may_skip else None
+        self._outputs = OutputCache(captured.models, float_outputs, self.script_outputs)
 
     @property
     def batches(self) -> Sequence[Batch]:

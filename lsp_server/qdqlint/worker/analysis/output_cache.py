@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
+from qdqlint.worker.analysis.float_outputs import FloatOutputs
 from qdqlint.worker.analysis.script_outputs import ScriptOutputs
 from qdqlint.worker.capture.batches import StoredBatch
 from qdqlint.worker.compare.batch_outputs import BatchOutputs, compare_with_quantized
 from qdqlint.worker.compare.measure import Measurement
-from qdqlint.worker.compare.model_pair import ModelPair, PassHook
-from qdqlint.worker.compare.trace import float_pass
+from qdqlint.worker.compare.model_pair import ModelPair
 
 _MOST_KEPT = 64
 
@@ -17,8 +17,14 @@ _MOST_KEPT = 64
 class OutputCache:
     """Takes a batch's figures from an earlier pass, or from the script's own calls, or else runs it."""
 
-    def __init__(self, models: ModelPair, script: ScriptOutputs | None = None) -> None:
+    def __init__(
+        self,
+        models: ModelPair,
+        float_outputs: FloatOutputs | None = None,
+        script: ScriptOutputs | None = None,
+    ) -> None:
         self._models = models
+        self._float_outputs = float_outputs or FloatOutputs(models)
         self._script = script
         self._kept: dict[bytes, tuple[StoredBatch, BatchOutputs]] = {}
 
@@ -36,11 +42,13 @@ class OutputCache:
         for index, (seed, batch) in enumerate(reversed(list(by_seed.items()))):
             progress(index / len(by_seed))
             measurement.add_outputs(self._known(batch) or self._run(batch, seed), seed)
+        if self._script:
+            self._script.keep_confirmed()
         return measurement
 
     def _run(self, stored: StoredBatch, seed: int) -> BatchOutputs:
         batch = stored.load()
-        reference = float_pass(self._models, batch, seed, PassHook(), gradients=False)
+        reference = self._float_outputs.of(batch, seed)
         self.keep(stored, compared := compare_with_quantized(self._models, batch, seed, reference))
         return compared
 

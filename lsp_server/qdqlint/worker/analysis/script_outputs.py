@@ -13,14 +13,14 @@ from typing import Any
 
 from torch import nn
 
+from qdqlint.worker.analysis.float_outputs import FloatOutputs
 from qdqlint.worker.capture.batches import content_key
 from qdqlint.worker.capture.conversion import CapturedConversion
+from qdqlint.worker.capture.kept_file import Entry
 from qdqlint.worker.capture.usercode import user_location
 from qdqlint.worker.compare.batch_outputs import BatchOutputs
-from qdqlint.worker.compare.model_pair import PassHook
 from qdqlint.worker.compare.tensors import Batch, Outputs
 from qdqlint.worker.compare.tokens import Tokens
-from qdqlint.worker.compare.trace import float_pass
 
 _MOST_CALLS = 64
 
@@ -42,12 +42,16 @@ class _ComparedCall:
     caller: Hashable
     float_caller: Hashable | None
     compared: BatchOutputs
+    proposed: Entry | None
 
 
 class ScriptOutputs:
     """Watches the quantized model, and any other of its class, which may be the script's float copy."""
 
-    def __init__(self, captured: CapturedConversion, is_open: Callable[[], bool]) -> None:
+    def __init__(
+        self, captured: CapturedConversion, float_outputs: FloatOutputs, is_open: Callable[[], bool]
+    ) -> None:
+        self._float_outputs = float_outputs
         self._captured = captured
         self._is_open = is_open
         self._float: _ScriptCall | None = None
@@ -80,10 +84,13 @@ class ScriptOutputs:
             self._float = None
 
     def _compare(self, call: _ScriptCall, float_call: _ScriptCall | None) -> None:
-        self._quantized, models = None, self._captured.models
-        reference = float_call.outputs if float_call else float_pass(models, call.batch, 0, PassHook(), False)
+        self._quantized = None
+        reference = float_call.outputs if float_call else self._float_outputs.of(call.batch, 0)
+        proposed = self._float_outputs.propose(call.batch, reference) if float_call else None
         compared = BatchOutputs.of(reference, call.outputs, self._tokens(call.batch))
-        self._calls[call.key] = _ComparedCall(call.caller, float_call and float_call.caller, compared)
+        self._calls[call.key] = _ComparedCall(
+            call.caller, float_call and float_call.caller, compared, proposed
+        )
 
     def _tokens(self, batch: Batch) -> Tokens:
         return Tokens(self._captured.models.signature, batch)
@@ -105,3 +112,8 @@ class ScriptOutputs:
     def confirmed(self, key: bytes) -> BatchOutputs | None:
         call = None if self._is_refuted else self._calls.get(key)
         return call.compared if call and (call.caller, call.float_caller) in self._confirmed else None
+
+    def keep_confirmed(self) -> None:
+        """Lets later runs have the outputs of the script's float model."""
+        for key in filter(self.confirmed, self._calls):
+            self._float_outputs.approve(self._calls[key].proposed)

@@ -82,10 +82,10 @@ class ModuleTreePair:
         self._are_hooks_off = False
         self._last_kept: tuple[weakref.ref[Tensor], Batch] | None = None
         self._is_half_on_cpu = any(map(is_half_on_cpu, float_model.parameters()))
-        self._onednn_backward = gains_from_onednn(float_model)
+        self._bfloat16_backward = gains_from_onednn(float_model)
         # Where activations are rounded, a sum in another order would flip some of them.
         rounds = any(each.layer.input_qparams or each.layer.output_qparams for each in pairs)
-        self._onednn_forward = self._onednn_backward and not rounds
+        self._onednn_forward = self._bfloat16_backward and not rounds
 
     def captured(
         self, flow: str, quantized: nn.Module, origins: Mapping[str, Origin], **known: Any
@@ -135,9 +135,9 @@ class ModuleTreePair:
 
         batch = batch.beside(self._float_model.parameters()).cloned()
         with contextlib.ExitStack() as stack:
-            has_quick_backward = self._is_half_on_cpu or self._onednn_backward
+            has_quick_backward = self._is_half_on_cpu or self._bfloat16_backward
             if self._onednn_forward or (has_quick_backward and torch.is_grad_enabled()):
-                stack.enter_context(QuickLinears(self._onednn_backward, self._onednn_forward))
+                stack.enter_context(QuickLinears(self._bfloat16_backward, self._onednn_forward))
             stack.enter_context(evaluating(model))
             stack.enter_context(self._state.restored(model.modules()))
             for module, change in hooks:
