@@ -58,3 +58,20 @@ def test_onednn_gives_torchs_gradients(project):
         """,
     )
     assert figures(project, "close") == [1, 1, 1]
+
+
+def test_a_weight_with_gaps_gets_torchs_kernel(project):
+    analyze(
+        project,
+        HELPERS,
+        """
+        from qdqlint.worker.flows.in_place.linear_kernels import QuickLinears
+        quantize_(reference, Int8WeightOnlyConfig())
+        x, padded = torch.randn(3, 60), torch.randn(50, 64)
+        for weight in padded[:, :60].contiguous(), padded[:, :60], padded[:, :60].T.contiguous().T:
+            with torch.no_grad(), torch.profiler.profile() as profile, QuickLinears(onednn_forward=True):
+                nn.functional.linear(x, weight), torch.mm(x, weight.T)
+            print("onednn", sum(each.name == "mkldnn::_linear_pointwise" for each in profile.events()))
+        """,
+    )
+    assert figures(project, "onednn") == [2, 0, 0]

@@ -105,12 +105,15 @@ def _fits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         return False
     if x.is_nested or x.dim() < 2 or torch.is_autocast_enabled("cpu"):
         return False
+    # For other strides, such as those of a padded weight, oneDNN has only a kernel that takes minutes.
+    if not all(each.is_contiguous() for each in tensors[1:]):
+        return False
     return bool(x.numel() and weight.numel()) and (bias is None or bias.shape == weight.shape[:1])
 
 
 def _is_linear(x: Tensor, other: Tensor) -> bool:
     """Whether this product of matrices is that of a linear layer."""
-    return x.dim() == other.dim() == 2 and other.T.is_contiguous() and _fits_onednn(x, other.T, None)
+    return x.dim() == other.dim() == 2 and _fits_onednn(x, other.T, None)
 
 
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
