@@ -113,15 +113,15 @@ class Measurement:
         models, totals = self._models, self._totals
         self._admit(batch, seed)
         tokens = Tokens(models.signature, batch)
-        # Deferred calls take memory, though less than they do for the candidates.
-        preview = preview if self.can_probe_candidates else None
+        # A preview's deferred calls take memory, though less than the candidates do. It cannot estimate KL.
+        preview = preview if self.can_probe_candidates and not self._budget.has_logits else None
         hook = SummingHook(totals, self._budget.measures, tokens, defers_local=bool(preview))
         reference = float_pass(models, batch, seed, hook, self._follows_gradients)
         compared = compare_with_quantized(models, batch, seed, reference, hook.quantized_call)
         self.add_outputs(compared, seed)
         self._seeds.append(seed)
         outputs = totals.outputs.comparable(reference)
-        if preview and outputs and not tokens.logits_among(outputs):
+        if preview and outputs:
             with self._giving_up_impact_without_memory():
                 self._preview(hook, RoughProbe(outputs, seed), seed, preview)
         hook.add_local()

@@ -12,6 +12,7 @@ from torch import Tensor
 from qdqlint.report.messages import Measure
 from qdqlint.worker.compare.model_pair import Call, ModelPair, PassHook, Site
 from qdqlint.worker.compare.tensors import Batch
+from qdqlint.worker.compare.tokens import Tokens
 from qdqlint.worker.compare.trace import float_pass, tracked
 from qdqlint.worker.procfs import anonymous_bytes, number_in
 
@@ -35,6 +36,8 @@ class MemoryBudget:
         self.candidates_fit = True
         self.outputs: Counter[int] = Counter()
         """The values that each layer computed for the last batch that was estimated."""
+        self.has_logits = False
+        """Whether that batch gave a language model's logits."""
 
     def admit(self, models: ModelPair, batch: Batch, seed: int, gradients: bool) -> None:
         """Before a batch is measured: gives up the measures that it would make too large."""
@@ -43,7 +46,9 @@ class MemoryBudget:
             return
         footprint = _Footprint()
         with torch.autograd.graph.saved_tensors_hooks(footprint.save, lambda _: torch.empty(0, device="cpu")):
-            float_pass(models, batch, seed, footprint, gradients)
+            outputs = float_pass(models, batch, seed, footprint, gradients)
+        self.has_logits = Tokens(models.signature, batch).logits_among(outputs) is not None
+        del outputs
         self._estimated, self.outputs = size, footprint.outputs
         if (free := free_bytes(footprint.device, self._limit_mb)) is None:
             return

@@ -125,6 +125,7 @@ def _product_in(dtype: torch.dtype, gradient: Tensor, weight: Tensor) -> Tensor:
     """The weight is converted a block of rows at a time. Autograd rounds the result to the input's dtype."""
     flat, rows = gradient.reshape(-1, len(weight)), max(1, _BLOCK_VALUES // weight.shape[1])
     total = flat.new_zeros(len(flat), weight.shape[1], dtype=torch.float32)
-    for columns, block in zip(flat.split(rows, 1), loaded(weight).split(rows), strict=True):
-        total += columns.to(dtype) @ block.to(dtype)
+    for start in range(0, len(weight), rows):
+        block = loaded(weight[start : start + rows] if len(weight) > rows else weight)
+        total += flat[:, start : start + rows].to(dtype) @ block.to(dtype)
     return total.view(*gradient.shape[:-1], weight.shape[1])
