@@ -6,7 +6,6 @@ pass of our own has given the same for one of its batches.
 
 from __future__ import annotations
 
-import ctypes
 import hashlib
 import os
 from functools import cached_property
@@ -19,7 +18,7 @@ from qdqlint.worker.capture.batches import content_key
 from qdqlint.worker.capture.kept_file import Entry, KeptFile
 from qdqlint.worker.compare.model_pair import ModelPair, PassHook
 from qdqlint.worker.compare.outputs import OutputSums
-from qdqlint.worker.compare.tensors import Batch, Outputs
+from qdqlint.worker.compare.tensors import Batch, Outputs, memory_of
 from qdqlint.worker.compare.trace import float_pass
 
 _ROUNDING = 1e-10
@@ -58,7 +57,7 @@ class FloatOutputs:
         dense = [each.contiguous() for each in outputs.values()]
         forms = [(name, x.shape, str(x.dtype).removeprefix("torch.")) for name, x in outputs.items()]
         label = {"key": _key(batch), "writer": self._writer, "forms": forms}
-        return self._file.append(label, list(map(_memory_of, dense)))
+        return self._file.append(label, list(map(memory_of, dense)))
 
     def approve(self, entry: Entry | None) -> None:
         if entry:
@@ -73,7 +72,7 @@ class FloatOutputs:
             name: torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
             for name, shape, dtype in entry.label["forms"]
         }
-        self._file.read_into(entry, list(map(_memory_of, outputs.values())))
+        self._file.read_into(entry, list(map(memory_of, outputs.values())))
         return outputs
 
 
@@ -86,10 +85,6 @@ def _is_plain(output: Tensor) -> bool:
     """An accelerator computes an output sooner than it could be read."""
     is_dense = type(output) is Tensor and output.layout == torch.strided and not output.is_nested
     return is_dense and output.is_cpu and output.numel() > 0
-
-
-def _memory_of(dense: Tensor) -> memoryview:
-    return memoryview((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())).cast("B")
 
 
 def _are_alike(own: Outputs, kept: Outputs) -> bool:

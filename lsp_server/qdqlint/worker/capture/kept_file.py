@@ -44,11 +44,13 @@ class KeptFile:
         """Only between runs."""
         if self._file:
             self._file.truncate(0)
-        for folder in (each for each in temp_folders() if not (self._file or is_in_memory(each))):
+            return
+        for folder in (each for each in temp_folders() if not is_in_memory(each)):
             with contextlib.suppress(OSError):
                 self._most_bytes = min(_MOST_BYTES, int(_OF_FREE_SPACE * shutil.disk_usage(folder).free))
                 self._file = tempfile.TemporaryFile(buffering=0, dir=folder)  # noqa: SIM115
                 descriptors.reserve_file(self._file)
+                return
 
     @property
     def is_open(self) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import ctypes
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -125,3 +126,8 @@ def same_randomness(seed: int, batch: Batch | None = None) -> Iterator[None]:
         if batch and batch.random_state is not None:
             torch.set_rng_state(batch.random_state)
         yield
+
+
+def memory_of(dense: Tensor) -> memoryview:
+    """The bytes of a contiguous tensor on the CPU, without a copy. The tensor must outlive them."""
+    return memoryview((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())).cast("B")

@@ -7,7 +7,6 @@ time. The files have no name, so they vanish with the process however it ends.
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import dataclasses
 import mmap
 import shutil
@@ -25,7 +24,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from qdqlint.report.temp_folders import is_in_memory, temp_folders
 from qdqlint.worker import capture
 from qdqlint.worker.capture.file_hooks import file_hooks_off
-from qdqlint.worker.compare.tensors import map_tensors
+from qdqlint.worker.compare.tensors import map_tensors, memory_of
 from qdqlint.worker.flows.in_place.heap import return_freed_memory
 
 _FILE_BYTES = 1 << 30
@@ -213,7 +212,7 @@ def spilled(tensor: Tensor) -> Tensor:
     """Writes a plain tensor to disk, and returns its stand-in. Raises `NoRoomError`."""
     return_freed_memory()
     dense = tensor.detach().cpu().contiguous()
-    extent = write(memoryview((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())).cast("B"))
+    extent = write(memory_of(dense))
     source = StorageWeakRef(tensor.untyped_storage())
     values = _Values(extent, tensor.dtype, source, tensor.data_ptr())
     return SpilledTensor(values, torch.empty(tensor.shape, device="meta"), tensor.dtype, tensor.device)
