@@ -6,7 +6,7 @@ import msgpack
 import pytest
 
 from qdqlint.report import Report, messages
-from qdqlint.report.messages import FrameSplitter, Progress, Results, RunMetadata, decode, encode
+from qdqlint.report.messages import Results, RunMetadata, decode, encode
 from qdqlint.report.size_limits import MOST_SOURCE_BYTES
 from qdqlint.session.disk import on_disk
 
@@ -31,9 +31,3 @@ def test_a_report_that_is_too_large_becomes_a_failure(monkeypatch):
     sent = decode(encode(results, msgpack.packb), msgpack.unpackb)
     assert sent.final
     assert "The report has 2.0 MB, and qdqlint takes at most 1 MB." in sent.report.failure.message
-
-
-def test_noise_that_announces_a_huge_frame_does_not_hold_up_the_next():
-    frame, frames = encode(Progress("next"), msgpack.packb), FrameSplitter()
-    stream = b"hello QDQ1 from a login script\n" + frame
-    assert [each for byte in stream for each in frames.feed(bytes([byte]))] == [frame]

@@ -238,12 +238,14 @@ Message = Request | Started | Progress | Results | NeedsColdStart | Aborted | Ca
 _CLASSES: dict[str, Any] = {cls.__name__: cls for cls in Message.__args__}
 _HEADER = struct.Struct(">4sI")
 _MAGIC = b"QDQ1"
+_LINE_END = b"\n"
+"""srun passes on whole lines only. It is part of the frame, since a byte left unread would cancel a run."""
 
 
 def encode(message: Message, pack: Callable[[Any], bytes]) -> bytes:
     body = pack([type(message).__name__, to_plain(message)])
     if len(body) <= MOST_MESSAGE_BYTES:
-        return _HEADER.pack(_MAGIC, len(body)) + body
+        return _HEADER.pack(_MAGIC, len(body)) + body + _LINE_END
     if not isinstance(message, Results):
         raise ValueError(too_large("A message", len(body), MOST_MESSAGE_BYTES))
     reason = f"{too_large('The report', len(body), MOST_MESSAGE_BYTES)} Convert fewer models in one run."
@@ -252,7 +254,7 @@ def encode(message: Message, pack: Callable[[Any], bytes]) -> bytes:
 
 
 def decode(frame: bytes, unpack: Callable[[bytes], Any]) -> Message:
-    name, data = unpack(frame[_HEADER.size :])
+    name, data = unpack(frame[_HEADER.size : -len(_LINE_END)])
     message: Message = from_plain(_CLASSES[name], data)
     return message
 
@@ -271,7 +273,7 @@ class FrameSplitter:
             if size > MOST_MESSAGE_BYTES:  # Printed text that happens to have the magic in it.
                 del self._buffer[: start + len(_MAGIC)]
                 continue
-            end = start + _HEADER.size + size
+            end = start + _HEADER.size + size + len(_LINE_END)
             if len(self._buffer) < end:
                 break
             frames.append(bytes(self._buffer[start:end]))

@@ -120,7 +120,7 @@ class WorkerProcess:
                 self._greeted.wait()
                 write(bundle())
             while data := self._outbox.get():
-                write(data + b"\n")  # srun passes on whole lines only.
+                write(data)
 
     def _read_frames(self, stream: IO[bytes]) -> None:
         frames, heard = FrameSplitter(), b""

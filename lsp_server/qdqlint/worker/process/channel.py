@@ -63,10 +63,7 @@ class Channel:
         return [decode(frame, self._unpack) for frame in self._frames.feed(data)] if data else [None]
 
     def send(self, message: Message) -> None:
-        self.send_frame(encode(message, self.msgpack.Packer(unicode_errors="surrogatepass").pack))
-
-    def send_frame(self, frame: bytes) -> None:
-        self.write(frame + b"\n")  # srun passes on whole lines only.
+        self.write(encode(message, self.msgpack.Packer(unicode_errors="surrogatepass").pack))
 
     def write(self, data: bytes) -> None:
         with self._sending:

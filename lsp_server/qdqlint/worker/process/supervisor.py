@@ -104,7 +104,7 @@ class SupervisedChild:
                 if not data:
                     watched.remove(source)
                 for frame in frames.feed(data):
-                    channel.send_frame(frame)
+                    channel.write(frame)
 
     def _reap(self) -> None:
         """Also the orphans that have come to us, which the script may be waiting to see go."""
