@@ -23,6 +23,7 @@ _BITS = (5.75, 6.5, 7.25)
 _KEYS = ("int4-g32", "int8-channel")
 _SCRIPT = CASES["smollm2_int4"].script
 _JOB = Path(__file__).with_name("auto_quantize.py")
+_PYTHON = ROOT / ".tools" / "llm" / "bin" / "python"
 _SETUP = ROOT / "scripts" / "setup-llm"
 
 
@@ -41,10 +42,8 @@ def _with_int8(layers: list[str]) -> Script:
 def _run(method: str, bits: Sequence[float], **variables: str) -> dict[str, Any]:
     """The time is that of a job for the first size."""
     request = {"method": method, "bits": bits, "started_at": time.time()}
-    answer: dict[str, Any] = ask(_JOB.stem, request, ROOT / ".tools" / "llm" / "bin" / "python", **variables)[
-        0
-    ]
-    return answer
+    answer, _ = ask(_JOB.stem, request, _PYTHON, **variables)
+    return dict(answer)
 
 
 def _auto_quantize(method: str) -> tuple[list[Script], Times]:

@@ -60,10 +60,11 @@ def new_file(path: str, text: str) -> FileEdit:
 
 
 def edit_between(path: str, before: str, after: str) -> FileEdit:
-    """Replaces the lines that differ."""
+    """Replaces the lines that differ, so that an editor keeps its cursor and its folds."""
     source, (old, new) = parsed(before), (_LINE.findall(text) for text in (before, after))
     starts = [source.position(offset) for offset in accumulate(map(len, old), initial=0)]
-    changes = (each for each in difflib.SequenceMatcher(None, old, new).get_opcodes() if each[0] != "equal")
+    matcher = difflib.SequenceMatcher(None, old, new, autojunk=False)
+    changes = (each for each in matcher.get_opcodes() if each[0] != "equal")
     edits = (TextEdit(Span(starts[a], starts[b]), "".join(new[c:d])) for _, a, b, c, d in changes)
     return FileEdit(path, before, tuple(edits))
 

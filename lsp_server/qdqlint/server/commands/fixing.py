@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import difflib
-from collections.abc import Iterator
+import os
 from typing import Any
 
 from qdqlint.printable import printable
@@ -67,15 +66,13 @@ async def _deliver(server: Server, script: Script, result: fixer.FixResult) -> N
         else:
             verdict, tell = with_saving_advice("The edit is applied.", server, result.edits), server.inform
             brief, remarks = f"{effects} {verdict}", [f"{fixer.REST_NOT_RUN}."]
-    diff = (line for edit in result.edits for line in _diff(edit))
+    diff = map(_diff, result.edits)
     heading = printable(f"── The result of fixing {script.name} ──")
     server.log("\n".join([heading, printable(verdict), *result.summary, *remarks, *diff]))
     tell(f"{brief} {_WHERE}")
 
 
-def _diff(edit: FileEdit) -> Iterator[str]:
-    name, before, after = printable(edit.path), edit.before.splitlines(), edit.after.splitlines()
+def _diff(edit: FileEdit) -> str:
     if edit.is_new:
-        yield f"A new file: {name}"
-    else:
-        yield from difflib.unified_diff(before, after, name, name, lineterm="")
+        return f"A new file: {printable(edit.path)}"
+    return edit.diff(printable(os.path.basename(edit.path))).rstrip("\r\n")

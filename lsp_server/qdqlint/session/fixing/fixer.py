@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -22,8 +21,8 @@ from qdqlint.session.session import Session
 from qdqlint.session.workers import RunCallbacks
 from qdqlint.settings import Settings
 from qdqlint.source.anchors import anchors
-from qdqlint.source.edits import FileEdit, TextEdit, new_file
-from qdqlint.source.text import Position, Source, Span
+from qdqlint.source.edits import FileEdit, edit_between, new_file
+from qdqlint.source.text import Source
 
 __all__ = ["REST_NOT_RUN", "CannotFixError", "FixResult", "Fixer", "bring_up_to_date", "goal_of"]
 
@@ -101,7 +100,7 @@ class Fixer:
         if trials.obstacle and not (reached and trials.edited):
             summary.append(printable(f"Some swaps cannot be written for you: {trials.obstacle}."))
             summary.append(trials.obstacle.snippet)
-        edits = [_difference(path, trials.original.get(path), text) for path, text in trials.edited.items()]
+        edits = [_edit_of(path, trials.original.get(path), text) for path, text in trials.edited.items()]
         return FixResult(reached, edits, summary, self._searches, list(map(self._effect, self._searches)))
 
     def verify_to_end(self) -> None:
@@ -185,17 +184,5 @@ def _record_of(search: Search, index: int, results_at: float) -> SearchRecord:
     )
 
 
-def _difference(path: str, before: Source | None, after: str) -> FileEdit:
-    """Whole lines, so that an editor keeps its cursor and its folds."""
-    if before is None:
-        return new_file(path, after)
-    new = Source(after)
-    edits = []
-    matcher = difflib.SequenceMatcher(None, before.lines, new.lines, autojunk=False)
-    for tag, first, last, start, end in matcher.get_opcodes():
-        if tag != "equal":
-            text = after[new.offset(Position(start + 1, 0)) : new.offset(Position(end + 1, 0))]
-            edits.append(TextEdit(Span(Position(first + 1, 0), Position(last + 1, 0)), text))
-    edit = FileEdit(path, before.text, tuple(edits))
-    whole = TextEdit(Span(Position(1, 0), before.position(len(before.text))), after)
-    return edit if edit.after == after else FileEdit(path, before.text, (whole,))
+def _edit_of(path: str, before: Source | None, after: str) -> FileEdit:
+    return edit_between(path, before.text, after) if before else new_file(path, after)

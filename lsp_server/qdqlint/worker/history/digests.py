@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import itertools
 import math
 import zlib
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from qdqlint.worker.compare.tensors import memory_of
 from qdqlint.worker.flows.in_place.shared_copies import is_plain
 from qdqlint.worker.flows.in_place.spill import SpilledTensor, address
 
@@ -60,7 +60,7 @@ def _crc(tensor: Tensor) -> int:
     strides = itertools.count(len(flat) // _MOST_VALUES + 1)
     stride = next(each for each in strides if math.gcd(each, len(flat) or 1) == 1)
     dense = flat[::stride].cpu().contiguous()
-    return zlib.crc32((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())) if dense.nbytes else 0
+    return zlib.crc32(memory_of(dense)) if dense.nbytes else 0
 
 
 def is_observer(module: nn.Module) -> bool:
