@@ -117,6 +117,21 @@ def test_each_candidate_can_be_spelled_and_the_layer_really_gets_it(project):
 
 
 @pytest.mark.recorded
+def test_another_observer_under_a_new_default_for_the_weights_keeps_its_promise(project):
+    session = project.copy("dead_row").replace("quantize.py", DEAD_ROW, "pass").analyze()
+    view = view_of(session)
+    (run,) = view.report.conversions
+    plan = SetConfig(0, {"3": ("percentile",)}, ("per-channel",))
+    edits = writing.edits_for(plan, view.report, EditBuilder(view.source, view.move), None)
+    (after,) = TrialRunner(session).execute({x.path: x.after for x in edits}, RunCallbacks()).conversions
+
+    layer = after.layers_by_name()["3"]
+    assert (layer.weight_qparams.granularity, layer.output_qparams.observer) == ("per-channel", "percentile")
+    assert unmet_promise(plan, run, after) is None
+    assert unmet_promise(plan, run, run) == "3 does not get percentile observer"
+
+
+@pytest.mark.recorded
 def test_a_fix_for_one_model_leaves_another_on_the_same_quantizer_alone(project):
     project.copy("dead_row").replace("quantize.py", "build())", "shared)")
     project.replace("quantize.py", "batches = ", "shared = build()\nbatches = ")

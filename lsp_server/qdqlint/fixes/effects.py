@@ -12,6 +12,7 @@ from qdqlint.fixes.plans import float_changes
 from qdqlint.planner.forecast import judged_db, unfitted_pair
 from qdqlint.planner.intervals import kl_interval, sqnr_interval
 from qdqlint.report import Candidate, Conversion, Layer, Output, Report
+from qdqlint.report.candidate import Keys
 from qdqlint.report.layer import FLOAT
 from qdqlint.report.repairs import LIBRARY_REPAIRS
 from qdqlint.rules.fix_types import Fix, SetConfig
@@ -173,13 +174,20 @@ def unmet_promise(fix: SetConfig, before: Conversion, after: Conversion) -> str 
         if keys[-1] == FLOAT:
             if name in new and new[name].quantized:
                 return f"{name} stays quantized"
-        elif candidate and not (name in new and _has(new[name], candidate)):
+        elif candidate and not _got(old[name], new.get(name), (*fix.everywhere, *keys)):
             return f"{name} does not get {candidate.name}"
     for key in fix.everywhere[-1:]:
-        promised = [(new.get(name), found) for name, layer in old.items() if (found := layer.candidate(key))]
-        if promised and not any(layer and _has(layer, candidate) for layer, candidate in promised):
-            return f"no layer gets {promised[0][1].name}"
+        promised = {name: found for name, layer in old.items() if (found := layer.candidate(key))}
+        if promised and not any(_got(old[name], new.get(name), fix.everywhere) for name in promised):
+            return f"no layer gets {next(iter(promised.values())).name}"
     return None
+
+
+def _got(before: Layer, after: Layer | None, keys: Keys) -> bool:
+    """Whether it has the last key's candidate. Other activations may keep an earlier key's weight."""
+    *earlier, last = filter(None, map(before.candidate, keys))
+    weights = [last.weight, *(each.weight for each in earlier if each.weight and last.changes_activations)]
+    return after is not None and any(_has(after, replace(last, weight=each)) for each in weights)
 
 
 def _has(layer: Layer, candidate: Candidate) -> bool:
