@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 from qdqlint.source.edits import EditableFile, Import
@@ -24,3 +27,15 @@ def test_an_import_joins_its_kin(before, after):
     file = EditableFile("", source := Source(f"{before}use(m)\n"))
     add_imports(file, [Import("lib", "m")], source.tree.body[-1])
     assert file.finish().after == f"{after}use(m)\n"
+
+
+@pytest.mark.parametrize("template", ["from lib import {}\n", "from lib import (\n    {},\n)\n"])
+def test_sorted_imports_stay_sorted_for_ruff(template):
+    gap = ",\n    " if "(" in template else ", "
+    source = Source(template.format(gap.join(["Int8Config", "quantize_"])) + "\nuse()\n")
+    file, names = EditableFile("", source), ["PerGroup", "FqnToConfig", "zeros", "W4", "FXMode", "convert"]
+    add_imports(file, [Import("lib", name) for name in names], source.tree.body[-1])
+    after = file.finish().after
+    assert len(Source(after).tree.body[0].names) == 8
+    ruff = [sys.executable, "-m", "ruff", "check", "--isolated", "--select", "I", "-"]
+    subprocess.run(ruff, input=after, text=True, check=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import sys
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 
 from qdqlint.source.edits import EditableFile, Import
 from qdqlint.source.layout import block_of, stands_alone
@@ -13,11 +14,11 @@ from qdqlint.source.layout import block_of, stands_alone
 def add_imports(file: EditableFile, imports: Iterable[Import], above: ast.stmt) -> None:
     block = block_of(file.source, above)
     earlier, bound = block[: block.index(above)], file.source.top_level_names
-    missing = sorted({each for each in imports if bound.get(each.name or each.module) not in earlier})
+    missing = {each for each in imports if bound.get(each.name or each.module) not in earlier}
     statements = (node for node in earlier if isinstance(node, ast.Import | ast.ImportFrom))
     present = [node for node in statements if stands_alone(file.source, node)]
     by_module: dict[str, list[str]] = {}
-    for each in missing:
+    for each in sorted(missing, key=lambda each: (each.module, isort_key(each.name or ""))):
         by_module.setdefault(each.module, []).extend(filter(None, [each.name]))
     # First, since a name and a new line may both go at the end of one import.
     extended = {each for each, names in by_module.items() if names and _extend(file, present, each, names)}
@@ -40,15 +41,28 @@ def _extend(file: EditableFile, present: Sequence[ast.stmt], module: str, names:
     """Adds the names to an import from that module. False if there is none."""
     for node in present:
         if isinstance(node, ast.ImportFrom) and (node.module, node.level) == (module, 0):
-            before = [each for each in node.names if each.name > names[0]]
-            if before:
-                file.add_items(before[0], names)
-            elif node.names[0].name != "*":
-                last = node.names[-1]
-                gap = "\n" if last.lineno > node.lineno and file.source.segment(node)[-1] == ")" else " "
-                file.insert(file.source.span(last).end, "".join(f",{gap}{name}" for name in names))
+            if node.names[0].name != "*":
+                _add_names(file, node, names)
             return True
     return False
+
+
+def _add_names(file: EditableFile, node: ast.ImportFrom, names: Sequence[str]) -> None:
+    def successor(name: str) -> ast.alias | None:
+        return next((each for each in node.names if isort_key(each.name) > isort_key(name)), None)
+
+    last = node.names[-1]
+    gap = "\n" if last.lineno > node.lineno and file.source.segment(node)[-1] == ")" else " "
+    for following, group in groupby(names, successor):
+        if following:
+            file.add_items(following, list(group))
+        else:
+            file.insert(file.source.span(last).end, "".join(f",{gap}{name}" for name in group))
+
+
+def isort_key(name: str) -> tuple[bool, bool, str]:
+    """Constants, then classes, then functions."""
+    return not name.isupper() or len(name) == 1, name[:1].islower(), name.lower()
 
 
 def _module_of(node: ast.Import | ast.ImportFrom) -> str:

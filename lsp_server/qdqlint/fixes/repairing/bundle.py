@@ -14,6 +14,7 @@ from pathlib import Path
 from qdqlint.fixes.builder import NotEditableError
 from qdqlint.fixes.repairing.definitions import TopLevel, short_digest, top_levels
 from qdqlint.source.edits import Import
+from qdqlint.source.imports import isort_key
 from qdqlint.source.text import Source
 
 MODULE = "qdq_repairs"
@@ -144,7 +145,7 @@ def _import_sections(imports: Iterable[Import]) -> Iterator[str]:
         names[bool(each.name), each.module, renamed].append(each.name or "")
     sections: dict[bool, list[str]] = {True: [], False: []}
     for (is_from, module, _), group in sorted(names.items()):
-        group.sort(key=lambda name: (not name.isupper() or len(name) == 1, name[:1].islower(), name.lower()))
+        group.sort(key=isort_key)
         line = str(Import(module, ", ".join(group) if is_from else None))
         if len(line) > _WIDTH:
             line = "\n".join([f"from {module} import (", *(f"    {name}," for name in group), ")"])
