@@ -34,6 +34,12 @@ def test_patterns_and_lists_give_exactly_their_names(count):
     assert sorted(eval(listing)) == sorted(names_in(Source(listing).tree.body[0].value.elts)) == sorted(names)
 
 
+def test_long_names_do_not_split_a_pattern():
+    block = "model.vision_tower.vision_model.encoder.layers"
+    names = [f"{block}.{i}.attention.self.{x}" for i in range(6) for x in ("query", "key", "value")]
+    assert list(map(str, patterns_of(names))) == [block + ".{0-5}.attention.self.{query,key,value}"]
+
+
 def test_a_plan_is_named_by_its_formats_and_patterns():
     conversion = Conversion("torchao", None, modules=tuple(NAMES))
     layers = {name: ("int8-channel",) for name in NAMES if "down" in name}

@@ -15,6 +15,7 @@ _Parts = tuple[tuple[str, ...], ...]
 _MOST_LISTED = 6
 _WIDEST_REGEX = 68
 """Leaves room on its line for the config."""
+_WIDEST_WHOLE_LIST = 24
 
 
 @dataclass(frozen=True)
@@ -84,9 +85,10 @@ def _having(parts: _Parts, place: int, choices: Sequence[str]) -> _Parts:
 
 
 def _short(parts: _Parts, among: Collection[str]) -> Iterator[_Parts]:
-    """Halves a pattern until it fits on a line."""
+    """Halves the long lists of a pattern until it fits on a line. Long names alone are no reason to."""
     pattern = _widened(parts, among)
-    listed = [place for place, each in enumerate(parts) if each[1:] and place not in pattern.any_index]
+    long = (place for place, each in enumerate(parts) if each[1:] and len(_regex(each)) > _WIDEST_WHOLE_LIST)
+    listed = [place for place in long if place not in pattern.any_index]
     if len(pattern.regex) <= _WIDEST_REGEX or not listed:
         yield parts
         return
@@ -134,7 +136,8 @@ def _regex(choices: Sequence[str]) -> str:
     if is_index(choices[0]) and len(choices) > _MOST_LISTED:
         tens = groupby(map(int, choices), lambda number: number // 10)
         digits = ((ten or "", _ranges((number % 10 for number in each), "")) for ten, each in tens)
-        return f"({'|'.join(f'{ten}[{last}]' if last[1:] else f'{ten}{last}' for ten, last in digits)})"
+        texts = [f"{ten}[{last}]" if last[1:] else f"{ten}{last}" for ten, last in digits]
+        return f"({'|'.join(texts)})" if texts[1:] else texts[0]
     starts, ending = _factored(choices)
     return f"({'|'.join(map(re.escape, starts))}){re.escape(ending)}"
 
