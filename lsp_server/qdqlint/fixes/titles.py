@@ -46,23 +46,27 @@ def title_of(fix: Fix, report: Report) -> str:
 
 
 def config_title(fix: SetConfig, conversion: Conversion) -> str:
+    return capitalized(config_phrase(fix, conversion))
+
+
+def config_phrase(fix: SetConfig, conversion: Conversion) -> str:
     """One line, however many layers the fix names."""
     if fix.repairs:
-        config = config_title(replace(fix, repairs=()), conversion)
-        return capitalized(", and ".join(filter(None, [config, _repair_phrase(fix.repairs, 2)])))
+        config = config_phrase(replace(fix, repairs=()), conversion)
+        return ", and ".join(filter(None, [config, _repair_phrase(fix.repairs, 2)]))
     whole = ", and ".join(phrases(fix, conversion))
     if len(whole) <= _LONGEST_TITLE or not fix.layers or (len(fix.layers) == 1 and not fix.everywhere):
-        return capitalized(whole)
+        return whole
     if default := _default_phrases(fix, conversion):
         exceptions = f"with other configs for {len(fix.layers)} of them{_costs(fix.layers, conversion)}"
-        return capitalized(f"{', and '.join(default)}, {exceptions}")
+        return f"{', and '.join(default)}, {exceptions}"
     groups = sorted(_layers_by_key(fix, conversion).items(), key=lambda each: -len(each[1]))
     parts = [_phrase(key, counted(len(names), "layer"), conversion) for key, names in groups]
     if len(whole := ", and ".join(parts)) <= _LONGEST_TITLE:
-        return capitalized(whole)
+        return whole
     others = len(fix.layers) - len(groups[0][1])
     more = f", and other configs for {others} more" * bool(others)
-    return capitalized(parts[0] + more + _costs(fix.layers, conversion))
+    return parts[0] + more + _costs(fix.layers, conversion)
 
 
 def _costs(exceptions: Mapping[str, Keys], conversion: Conversion) -> str:

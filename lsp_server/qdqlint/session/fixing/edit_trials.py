@@ -7,7 +7,7 @@ from collections import Counter
 from qdqlint.fixes.builder import EditBuilder, NotEditableError
 from qdqlint.fixes.controls import breakage
 from qdqlint.fixes.effects import loss_change
-from qdqlint.fixes.titles import phrases
+from qdqlint.fixes.titles import config_phrase
 from qdqlint.fixes.writing import edits_for
 from qdqlint.printable import printable
 from qdqlint.report import Location, Report
@@ -82,7 +82,7 @@ class EditTrials:
     def run(self, fix: SetConfig, depth: Depth) -> Report | None:
         self._count += 1
         before = self.report.conversions[fix.conversion_index]
-        title = f"Trial {self._count}: {printable(', and '.join(phrases(fix, before, most_names=2)))}"
+        title = f"Trial {self._count}: {printable(config_phrase(fix, before))}"
         edited = self.texts_with(fix)
         is_known = depth == "output" and self._runner.recall(edited) is not None
         repairs_s = (before.repairs.estimated_s or 0.0) * bool(fix.repairs)
