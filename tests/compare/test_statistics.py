@@ -53,6 +53,13 @@ def summed(reference, other):
     return sums
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_normalized_embeddings_have_no_classes_but_sure_probabilities_do(dtype):
+    x = torch.randn(8, 64, generator=torch.Generator().manual_seed(0)).to(dtype)
+    for output, expected in [(torch.nn.functional.normalize(x), None), ((x * 1e4).softmax(1), 1.0)]:
+        assert summed({"output": output}, {"output": output}).output().top1_agreement == expected
+
+
 def test_top1_agreement():
     x, y = pair(200, 10, noise=0.5)
     expected = (x.argmax(1) == y.argmax(1)).double().mean().item()

@@ -39,6 +39,15 @@ def counted_positions(outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: ~masked for name, masked in masks if masked is not None}
 
 
+def _may_be_class_scores(output: Tensor) -> bool:
+    """Not normalized embeddings. Sure probabilities have unit length too, but none is negative."""
+    if output.dim() != 2 or output.shape[1] < 2:
+        return False
+    lengths = output.float().norm(dim=1)
+    tolerance = 1e-4 if output.element_size() > 2 else 1e-2
+    return not bool(((lengths - 1).abs() < tolerance).all() & (output < 0).any())
+
+
 def total_noise(reference: Mapping[str, Tensor], other: Mapping[str, Tensor]) -> float:
     sums = OutputSums(detailed=False)
     sums.add(reference, other)
@@ -79,7 +88,7 @@ class OutputSums:
                 self.mismatched.add(name)
                 continue
             y = y.to(x.device)  # The script may have moved the model between two stages.
-            if index == 0 and x.dim() == 2 and x.shape[1] > 1:
+            if index == 0 and _may_be_class_scores(x):
                 has_classes = x.isfinite().any(1)
                 agreeing = has_classes & (x.argmax(1) == y.argmax(1))
                 self._agreeing += int(agreeing.sum())
