@@ -52,6 +52,14 @@ def test_the_plan_for_a_size_is_within_5_percent_of_the_best_there_is(seed):
     assert 10 ** (-result.output.sqnr_db / 10) <= 1.05 * best
 
 
+def test_a_target_gets_a_new_default_though_naming_most_layers_would_save_a_little():
+    layers = [layer(f"blocks.{index}.up", MILLION, 1e-3) for index in range(20)]
+    layers += [layer("head", MILLION // 16, 0.1), layer("gate", MILLION // 4, 1e-9)]
+    fix = searched(layers, Goal(sqnr_db=22.35))[0].best().fix
+
+    assert (fix.everywhere, fix.layers) == (("int5",), {"head": ("int8",)})
+
+
 def test_a_deep_model_gets_few_rules_and_one_format_for_fused_layers():
     layers = transformer()
     search, trials = searched(layers, Goal(max_size=SizeLimit(5, "bits")))

@@ -31,6 +31,8 @@ MOST_FLOAT_SHARE = 0.9
 SIZE_DB = 40.0
 """What doubling the size is worth, at the rate of 6 dB for each bit of about seven."""
 _DB_PER_PART = 10 / math.log(10)
+_SHORTER_EDIT_DB = 1.0
+"""The most that a plan for a target pays, in size, for a shorter edit."""
 _ACTIVATION_DEFAULTS = 3
 _LEAST_LOSS = 1e-15
 
@@ -116,9 +118,15 @@ class Planner:
         def item(move: Move) -> tuple[float, float]:
             return move.loss, SIZE_DB * move.bytes / present + penalty_db(move, FLOAT_DB)
 
+        def cost_db(plan: Plan) -> float:
+            """A few saved bytes are no reason to name many layers in place of a default."""
+            names_db = min(_SHORTER_EDIT_DB, RULE_DB * len(plan.exceptions))
+            return SIZE_DB * plan.bytes / present + plan.penalty_db + names_db
+
         for table in self._tables:
             capacity = most_loss((table.activation_key, not _is_plain(table)))
-            plans += self._shortest(table, Objective(item, capacity, 0.2, 1.0), FLOAT_DB)
+            found = self._shortest(table, Objective(item, capacity, 0.2, _SHORTER_EDIT_DB), FLOAT_DB)
+            plans += sorted(found, key=cost_db)[:1]
         return [x for x in dict.fromkeys(plans) if x.loss <= most_loss(x.family) * 1.001 and not x.is_empty]
 
     def curve(self, points: int = 12) -> list[Plan]:
