@@ -86,7 +86,9 @@ def _costs(exceptions: Mapping[str, Keys], conversion: Conversion) -> str:
 def phrases(fix: SetConfig, conversion: Conversion, most_names: int = 3) -> list[str]:
     """One for each candidate, such as "keep head and tail in float"."""
     groups = _layers_by_key(fix, conversion).items()
-    exceptions = (_phrase(key, _layers(names, conversion, most_names), conversion) for key, names in groups)
+    exceptions = (
+        _phrase(key, name_layers(names, conversion, most_names), conversion) for key, names in groups
+    )
     repairs = [_repair_phrase(fix.repairs)] if fix.repairs else []
     return [*_default_phrases(fix, conversion), *exceptions, *repairs]
 
@@ -111,7 +113,7 @@ def _layers_by_key(fix: SetConfig, conversion: Conversion) -> dict[str, list[str
     return by_key
 
 
-def _layers(names: Sequence[str], conversion: Conversion, most: int) -> str:
+def name_layers(names: Sequence[str], conversion: Conversion, most: int) -> str:
     if len(names) <= _MOST_WITHOUT_PATTERN:
         return listed(names, most)
     sizes: dict[str, int] = {}

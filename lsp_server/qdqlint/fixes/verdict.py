@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from qdqlint.fixes.effects import figures_changed, is_fitted_by_the_library, others_changed, unfitted_change
 from qdqlint.fixes.outcomes import Outcome
 from qdqlint.fixes.plans import float_changes
+from qdqlint.fixes.titles import name_layers
 from qdqlint.planner.goal import Goal, agreement, held_back
 from qdqlint.planner.intervals import Interval, agreement_interval, kl_interval, sqnr_interval
 from qdqlint.planner.moves import is_float
@@ -137,9 +138,8 @@ def _float(outcome: Outcome, start: Conversion) -> str:
     kept = [name for name in float_layers(result) if name not in returned]
     weightless = (layer for layer in start.layers if layer.quantized and not layer.weight_bytes)
     ops = [layer.op for layer in weightless if not (layer.fqn in after and after[layer.fqn].quantized)]
-    parts = [f"{listed(returned, _MOST_NAMES)} ({percent(outcome.float_share)} of the weights)"] * bool(
-        returned
-    )
+    names = name_layers(returned, start, _MOST_NAMES)
+    parts = [f"{names} ({percent(outcome.float_share)} of the weights)"] * bool(returned)
     parts += [f"{counted(len(ops), 'op')} without a weight ({listed(sorted(set(ops)))})"] * bool(ops)
     parts += [f"as before, {listed(kept)}"] * bool(kept)
     return f"Left in float: {'; '.join(parts) or 'no layer'}."
