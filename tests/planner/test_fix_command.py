@@ -49,6 +49,41 @@ def fix(project, workers, monkeypatch, capsys):
     return run
 
 
+BLOCK_BY_BLOCK = """\
+import torch
+from torch import nn
+from torchao.quantization import IntxWeightOnlyConfig, PerGroup, quantize_
+
+torch.manual_seed(0)
+model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64)) for _ in range(11)))
+with torch.no_grad():
+    for block in model:
+        for linear in block:
+            nn.init.orthogonal_(linear.weight)
+    model[1][0].weight[:, ::8] *= 30
+    batches = torch.randn(4, 8, 64)
+    want = torch.cat([model(batch) for batch in batches])
+    for block in model:
+        quantize_(block, IntxWeightOnlyConfig(weight_dtype=torch.int4, granularity=PerGroup(32))%s)
+    got = torch.cat([model(batch) for batch in batches])
+print(f"output SQNR {20 * torch.log10(want.norm() / (want - got).norm()):.2f} dB")
+"""
+
+
+@pytest.mark.parametrize("chooser", ["", ", lambda x, name: isinstance(x, nn.Linear)"], ids=["all", "filter"])
+def test_a_call_in_a_loop_over_blocks_gets_a_plan_that_it_can_say(project, fix, chooser):
+    project.write("quantize.py", BLOCK_BY_BLOCK % chooser)
+    project.analyze(measures=["propagated"])
+    before_db = project.printed_sqnr()
+
+    status, result = fix("--max-size", "6.5bits", "--no-repairs")
+
+    assert (status, result["written"]) == (0, True)
+    assert "failed" not in json.dumps(result)
+    project.analyze(measures=["propagated"])
+    assert project.printed_sqnr() > before_db + 6
+
+
 def test_with_no_goal_the_edit_is_one_word(project, fix):
     project.copy("dead_row")
 

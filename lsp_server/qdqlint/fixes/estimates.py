@@ -136,6 +136,13 @@ class Estimator:
             found[layer.definition, layer.op].append(layer)
         return found
 
+    @cached_property
+    def _by_name_in_config(self) -> dict[tuple[Location | None, str], list[Layer]]:
+        found = defaultdict(list)
+        for layer in self._conversion.layers:
+            found[self._conversion.name_in_config(layer)].append(layer)
+        return found
+
     def for_layer(self, layer: Layer) -> list[EstimatedEffect]:
         """The layer's best swaps and float, then the best one for its whole line."""
         return self._for_name(layer.fqn)
@@ -171,11 +178,16 @@ class Estimator:
             if found := sharer.candidate(candidate.key):
                 members |= {sharer.fqn: found} if sharer.quantized else {}
                 gain += self._gain(sharer, found)
+        for other in self._by_name_in_config[self._conversion.name_in_config(layer)]:
+            if other.fqn != layer.fqn and (found := other.candidate(candidate.key)):
+                members[other.fqn] = found
+                gain += self._gain(other, found)
         return self._costed(members, gain)
 
     def _for_siblings(self, definition: Location | None, op: str, key: str) -> EstimatedEffect:
         layers = self._siblings[definition, op]
-        parts = [self.swap(layer, found) for layer in layers if (found := layer.candidate(key))]
+        named = {self._conversion.name_in_config(layer): layer for layer in layers}.values()
+        parts = [self.swap(layer, found) for layer in named if (found := layer.candidate(key))]
         keys = {name: keys[0] for part in parts for name, keys in part.fix.layers.items()}
         members = {name: found for name in keys if (found := self._layers[name].candidate(keys[name]))}
         return self._costed(members, sum(part.gain for part in parts))

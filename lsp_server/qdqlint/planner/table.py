@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
@@ -60,9 +60,10 @@ class TableBuilder:
         self._conversion = conversion
         self._library = library
         self._layers = layer_moves(conversion, loss, library, freedom)
-        groups: dict[str, list[LayerMoves]] = defaultdict(list)
+        groups: dict[Hashable, list[LayerMoves]] = defaultdict(list)
         for name, each in self._layers.items():
-            groups[(each.layer.quantized and each.layer.input_group) or name].append(each)
+            first = self._layers[(each.layer.quantized and each.layer.input_group) or name].layer
+            groups[conversion.name_in_config(first)].append(each)
         self._groups = list(groups.values())
         self.followers = {name for name, each in self._layers.items() if self._follows_default(each.layer)}
 

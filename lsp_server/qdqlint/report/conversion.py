@@ -51,6 +51,9 @@ class Override:
     meant: tuple[str, ...] = ()
     """The modules that `respelled` selects."""
 
+    def relative(self, name: str) -> str:
+        return name.removeprefix(self.prefix).removeprefix(".")
+
 
 @dataclass(frozen=True, slots=True)
 class Module:
@@ -132,6 +135,13 @@ class Conversion:
 
     def layers_by_name(self) -> dict[str, Layer]:
         return {layer.fqn: layer for layer in self.layers}
+
+    def name_in_config(self, layer: Layer) -> tuple[Location | None, str]:
+        """With the call that takes the config. In a loop over blocks, one name stands for a layer of each."""
+        override = None if layer.override is None else self.overrides[layer.override]
+        if override and override.prefix and layer.quantized:
+            return override.used, override.relative(layer.fqn)
+        return None, layer.fqn
 
 
 @dataclass(frozen=True, slots=True)

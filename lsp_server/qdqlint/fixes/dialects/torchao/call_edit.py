@@ -31,10 +31,6 @@ _Entries = dict[str, Config | None]
 """None stands for the config that the call has now."""
 
 
-def relative_name(module: str, override: Override) -> str:
-    return module.removeprefix(override.prefix).removeprefix(".")
-
-
 class CallEdit:
     """What changes in one call of `quantize_` or `TorchAoConfig`."""
 
@@ -50,8 +46,14 @@ class CallEdit:
         """A call of one of the model's methods, which has to come first."""
 
     def _names_of(self, modules: Iterable[str]) -> list[str]:
-        inside = (each for each in modules if each.startswith(self._override.prefix))
-        return [relative_name(each, self._override) + ".weight" * self._is_loading for each in inside]
+        """As the call sees them, in whichever of the submodules that it is given."""
+        own = {each.prefix: each for each in self._overrides_of_the_call}.items()
+        inside = (x.relative(name) for name in modules for prefix, x in own if _is_inside(name, prefix))
+        return [name + ".weight" * self._is_loading for name in dict.fromkeys(inside)]
+
+    @property
+    def _overrides_of_the_call(self) -> list[Override]:
+        return [each for each in self._change.conversion.overrides if each.used == self._override.used]
 
     @property
     def default(self) -> Config | None:
@@ -193,8 +195,7 @@ class CallEdit:
 
     def _lay_over(self, file: EditableFile, given: ast.expr) -> None:
         """Around an `FqnToConfig` of the user's that is made elsewhere."""
-        overrides = self._change.conversion.overrides
-        keys = [each.pattern for each in overrides if each.used == self._override.used]
+        keys = [each.pattern for each in self._overrides_of_the_call]
         followers = {name: config for name, config in self._differing().items() if config}
         if len(followers) < len(self._differing()):
             raise NotEditableError("the `_default` entry is not written out in your code")
@@ -211,8 +212,7 @@ class CallEdit:
         written = {key: value for key, value in written_entries(table).items() if isinstance(key, str)}
         keys, is_whole = list(written), len(written) == len(table.keys)
         if not is_whole:
-            overrides = self._change.conversion.overrides
-            keys = [each.pattern for each in overrides if each.used == self._override.used] + keys
+            keys = [each.pattern for each in self._overrides_of_the_call] + keys
         old = written.get(DEFAULT, table.values[-1])
         if self.default and DEFAULT not in written:
             wanted = {name: each for name, each in (self.followers | wanted).items() if each}
@@ -243,6 +243,10 @@ class CallEdit:
             file.add_first(table, list(items.values()))
         if last:
             file.add_last(table, *last)
+
+
+def _is_inside(module: str, prefix: str) -> bool:
+    return not prefix or f"{module}.".startswith(f"{prefix}.")
 
 
 def _has_effects(expression: ast.expr) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from qdqlint.fixes.builder import NotEditableError
 from qdqlint.fixes.dialects.change import ConfigChange
-from qdqlint.fixes.dialects.torchao.call_edit import CallEdit, relative_name
+from qdqlint.fixes.dialects.torchao.call_edit import CallEdit
 from qdqlint.fixes.dialects.torchao.configs import config_for
 from qdqlint.report import Conversion, Layer, Location, Override
 from qdqlint.report.layer import FLOAT
@@ -47,7 +47,7 @@ def write(change: ConfigChange) -> None:
 
 
 def _name(layer: Layer, override: Override, parameter: str | None = None) -> str:
-    name = relative_name(layer.module, override)
+    name = override.relative(layer.module)
     # Under a module's name, transformers would quantize the bias too.
     if parameter or override.dialect == "transformers":
         name = f"{name}.{parameter or 'weight'}".removeprefix(".")
