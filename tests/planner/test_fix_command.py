@@ -55,6 +55,7 @@ from torch import nn
 from torchao.quantization import IntxWeightOnlyConfig, PerGroup, quantize_
 
 torch.manual_seed(0)
+DTYPE = torch.int4
 model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64)) for _ in range(11)))
 with torch.no_grad():
     for block in model:
@@ -64,7 +65,7 @@ with torch.no_grad():
     batches = torch.randn(4, 8, 64)
     want = torch.cat([model(batch) for batch in batches])
     for block in model:
-        quantize_(block, IntxWeightOnlyConfig(weight_dtype=torch.int4, granularity=PerGroup(32))%s)
+        quantize_(block, IntxWeightOnlyConfig(weight_dtype=DTYPE, granularity=PerGroup(32))%s)
     got = torch.cat([model(batch) for batch in batches])
 print(f"output SQNR {20 * torch.log10(want.norm() / (want - got).norm()):.2f} dB")
 """
@@ -80,6 +81,7 @@ def test_a_call_in_a_loop_over_blocks_gets_a_plan_that_it_can_say(project, fix, 
 
     assert (status, result["written"]) == (0, True)
     assert "failed" not in json.dumps(result)
+    assert "With the edit, quantize.py no longer uses `DTYPE`." in result["summary"]
     project.analyze(measures=["propagated"])
     assert project.printed_sqnr() > before_db + 6
 

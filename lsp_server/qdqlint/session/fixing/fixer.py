@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from qdqlint.fixes import lowering_effects, verdict
@@ -12,7 +13,7 @@ from qdqlint.planner.goal import Goal
 from qdqlint.planner.size_limit import SizeLimit
 from qdqlint.printable import printable
 from qdqlint.report import Conversion
-from qdqlint.rules.wording import capitalized, size
+from qdqlint.rules.wording import capitalized, listed, size
 from qdqlint.session.disk import on_disk
 from qdqlint.session.fixing.edit_trials import CannotFixError, EditTrials
 from qdqlint.session.permission import obstacle_to_protection
@@ -23,6 +24,7 @@ from qdqlint.settings import Settings
 from qdqlint.source.anchors import anchors
 from qdqlint.source.edits import FileEdit, edit_between, new_file
 from qdqlint.source.text import Source
+from qdqlint.source.unread import no_longer_read
 
 __all__ = ["REST_NOT_RUN", "CannotFixError", "FixResult", "Fixer", "bring_up_to_date", "goal_of"]
 
@@ -96,11 +98,11 @@ class Fixer:
         reached = all(each.is_met and self._goal.is_met(now, each.outcomes.runs) for each, now in results)
         summary = [line for each in self._searches for line in self._describe(each)]
         summary += [f"The edit {move}." for move in lowering_effects.moves(self._baseline, trials.report)]
-        summary = [printable(line) for line in (*summary, *trials.failures())]
+        edits = [_edit_of(path, trials.original.get(path), text) for path, text in trials.edited.items()]
+        summary = [printable(line) for line in (*summary, *_unread(edits), *trials.failures())]
         if trials.obstacle and not (reached and trials.edited):
             summary.append(printable(f"Some swaps cannot be written for you: {trials.obstacle}."))
             summary.append(trials.obstacle.snippet)
-        edits = [_edit_of(path, trials.original.get(path), text) for path, text in trials.edited.items()]
         return FixResult(reached, edits, summary, self._searches, list(map(self._effect, self._searches)))
 
     def verify_to_end(self) -> None:
@@ -182,6 +184,13 @@ def _record_of(search: Search, index: int, results_at: float) -> SearchRecord:
         results_at,
         search.goal.kl,
     )
+
+
+def _unread(edits: Iterable[FileEdit]) -> Iterator[str]:
+    """A flag that chose the old config would otherwise stop working without a word."""
+    for edit in (each for each in edits if each.source.is_python):
+        if names := [f"`{name}`" for name in no_longer_read(edit.source, Source(edit.after))]:
+            yield f"With the edit, {os.path.basename(edit.path)} no longer uses {listed(names, _MOST_NAMES)}."
 
 
 def _edit_of(path: str, before: Source | None, after: str) -> FileEdit:
