@@ -107,3 +107,8 @@ def test_each_layer_gets_its_format_and_a_second_plan_does_not_nest(name):
         assert real_formats(text) == expected, text
         assert max(map(len, text.splitlines())) <= 100
     assert ast.unparse(ast.parse(text)).count("FqnToConfig(") == 1 + (name == "made elsewhere")
+
+
+def test_a_call_whose_layers_keep_their_format_is_not_edited():
+    fix = SetConfig(0, dict.fromkeys(NAMES, ("int4-g32",)), ("int6-g64",))
+    assert edits_for(fix, report_of(*SCRIPTS["filter"]), builder_for(FILTERED)) == []

@@ -47,6 +47,20 @@ def apply(project, session, fix):
     return session, text
 
 
+def test_without_a_global_qconfig_a_new_default_changes_every_rule_by_type(project):
+    rules = "set_object_type(nn.Conv2d, MIN_MAX).set_object_type(nn.ReLU, MIN_MAX)"
+    session = analyze(project, FAULTY.replace("set_global(MIN_MAX)", rules))
+    before = project.printed_sqnr()
+
+    session, text = apply(project, session, SetConfig(0, {"last": ("histogram",)}, ("per-channel",)))
+
+    first, last = report_of(session).conversions[0].layers[-2:]
+    assert "set_global" not in text
+    assert (first.fused, last.output_qparams.observer) == (("relu",), "histogram")
+    assert [each.weight_qparams.granularity for each in (first, last)] == ["per-channel"] * 2
+    assert project.printed_sqnr() > before + 10
+
+
 def test_an_action_on_a_planted_fault_keeps_its_promise(project):
     session = analyze(project, FAULTY)
     project.check_markers(session)

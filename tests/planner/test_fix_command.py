@@ -77,13 +77,25 @@ def test_a_call_in_a_loop_over_blocks_gets_a_plan_that_it_can_say(project, fix, 
     project.analyze(measures=["propagated"])
     before_db = project.printed_sqnr()
 
-    status, result = fix("--max-size", "6.5bits", "--no-repairs")
+    status, result = fix("--max-size", "6.5bits")
 
     assert (status, result["written"]) == (0, True)
     assert "failed" not in json.dumps(result)
+    assert any("the model is quantized in parts" in line for line in result["summary"])
     assert "With the edit, quantize.py no longer uses `DTYPE`." in result["summary"]
     project.analyze(measures=["propagated"])
     assert project.printed_sqnr() > before_db + 6
+
+
+def test_without_a_global_config_the_edit_changes_the_broad_rule(project, fix):
+    project.copy("dead_row")
+    project.replace("config.py", "set_global(", "set_module_type(torch.nn.Linear, ")
+    project.replace("config.py", "from executorch", "import torch\nfrom executorch")
+
+    assert fix("--no-repairs")[0] == 0
+    text = (project.root / "config.py").read_text()
+    assert re.findall(r"\.set_\w+", text) == [".set_module_type"]
+    assert "torch.nn.Linear, get_symmetric_quantization_config(is_per_channel=True" in text
 
 
 def test_with_no_goal_the_edit_is_one_word(project, fix):

@@ -6,13 +6,15 @@ from dataclasses import replace
 
 import pytest
 
+from qdqlint.fixes.plans import planner_for
 from qdqlint.fixes.search import Search
 from qdqlint.planner.forecast import may_be_chance
 from qdqlint.planner.goal import Goal
+from qdqlint.planner.plan import Plan
 from qdqlint.planner.size_limit import SizeLimit
 from qdqlint.report.repairs import Repairs
 from qdqlint.report.sample import Sample
-from tests.planner.models import BITS, TrueTrials, keys_of, layer, report
+from tests.planner.models import BITS, TrueTrials, keys_of, layer, qparams, report
 
 MILLION = 1 << 20
 
@@ -58,6 +60,15 @@ def test_a_target_gets_a_new_default_though_naming_most_layers_would_save_a_litt
     fix = searched(layers, Goal(sqnr_db=22.35))[0].best().fix
 
     assert (fix.everywhere, fix.layers) == (("int5",), {"head": ("int8",)})
+
+
+def test_a_layer_with_8_bits_does_not_keep_the_others_from_a_new_default():
+    embedding = replace(layer("embedding", MILLION, 1e-9), weight_qparams=qparams(8), weight_bytes=MILLION)
+    layers = [embedding, *(layer(f"blocks.{index}.up", MILLION, 1e-3) for index in range(20))]
+
+    plans = planner_for(report(layers), 0, "squared-error").global_plans
+
+    assert Plan(("int6",), {"embedding": ("int8",)}) in plans
 
 
 def test_a_deep_model_gets_few_rules_and_one_format_for_fused_layers():

@@ -60,10 +60,7 @@ class ModelFixes:
 
 def helps(fix: SetConfig, layer: Layer, conversion: Conversion) -> bool:
     """Whether the fix is estimated to remove a good part of this layer's error."""
-    follows = layer.override is not None and conversion.overrides[layer.override].scope in (
-        "global",
-        "filter",
-    )
+    follows = layer.override in conversion.defaults()
     keys = (*fix.everywhere * follows, *fix.layers.get(layer.fqn, ()))
     ratios = (each.ratios.of(conversion.output.loss) for each in filter(None, map(layer.candidate, keys)))
     return FLOAT in keys or any(x is not None and x < noise_ratio(WORTH_SHOWING_DB) for x in ratios)

@@ -197,7 +197,7 @@ class Planner:
             return table.rows
         weighted = [x for name in self._builder.followers if (x := self._layers[name]).weight_qparams]
         takers = sum(layer.candidate(weight_key) is not None for layer in weighted)
-        if (None, weight_key) in self._bans or 2 * takers < len(weighted):
+        if (None, weight_key) in self._bans:
             return None
         rows = []
         for row in table.rows:
@@ -206,13 +206,18 @@ class Planner:
             if not (row.follows_default and is_offered) or inherited == FLOAT:
                 rows.append(row)
                 continue
-            matching = (x for x in row.moves if (x.activation_key, x.weight_key) == (inherited, weight_key))
-            if not (first := next(matching, None)):
+            by_format = {x.weight_key: x for x in row.moves if x.activation_key == inherited}
+            if weight_key in by_format:
+                first = by_format[weight_key]
+            elif row.present_key in by_format.keys() - self._global_keys - {None}:
+                # Such as an int8 embedding beside int4 layers, which has to be an exception.
+                first, takers = by_format[row.present_key], takers - len(row.layers)
+            else:
                 return None
             # A move that names no format would now get the default's.
             others = (x for x in row.moves[1:] if x is not first and (x.weight_key or x.sets_weight))
             rows.append(replace(row, moves=(first, *others)))
-        return rows
+        return rows if 2 * takers >= len(weighted) else None
 
     def _plan(
         self,
@@ -226,7 +231,8 @@ class Planner:
         chosen: dict[str, Move] = {}
         rules = set()
         for row, move in zip(rows, moves, strict=True):
-            if move is not row.moves[0] or move.activation_key == FLOAT:
+            refuses = move.activation_key == FLOAT or move.weight_key not in (None, weight_key)
+            if move is not row.moves[0] or refuses:
                 chosen |= {name: move for name in row.layers if self._layers[name].quantized}
                 rules.add((row.pattern, move.keys))
         exceptions = {name: self._beyond(default, name, move.keys) for name, move in chosen.items()}

@@ -33,6 +33,8 @@ class Row:
     layers: tuple[str, ...]
     moves: tuple[Move, ...]
     follows_default: bool
+    present_key: str | None = None
+    """That of the format which all of its layers have now."""
 
     @property
     def pattern(self) -> str:
@@ -57,7 +59,6 @@ class TableBuilder:
     """Makes the tables of one conversion."""
 
     def __init__(self, conversion: Conversion, loss: Loss, library: Library, freedom: Freedom) -> None:
-        self._conversion = conversion
         self._library = library
         self._layers = layer_moves(conversion, loss, library, freedom)
         groups: dict[Hashable, list[LayerMoves]] = defaultdict(list)
@@ -65,7 +66,8 @@ class TableBuilder:
             first = self._layers[(each.layer.quantized and each.layer.input_group) or name].layer
             groups[conversion.name_in_config(first)].append(each)
         self._groups = list(groups.values())
-        self.followers = {name for name, each in self._layers.items() if self._follows_default(each.layer)}
+        defaults = set(conversion.defaults())
+        self.followers = {x.fqn for x in conversion.layers if x.quantized and x.override in defaults}
 
     def default_activation_keys(self) -> list[str]:
         keys = (key for name in self.followers for key in self._layers[name].activation_keys)
@@ -83,12 +85,6 @@ class TableBuilder:
         ends_static = self._ends_static(activation_key)
         rows = (self._row(x, activation_key, ends_static, bans, mixes_activations) for x in self._groups)
         return Table(activation_key, tuple(rows))
-
-    def _follows_default(self, layer: Layer) -> bool:
-        if not layer.quantized or layer.override is None:
-            return False
-        override = self._conversion.overrides[layer.override]
-        return override.scope == "global" or (override.scope == "filter" and not override.excludes)
 
     def _ends_static(self, key: str | None) -> bool:
         found = [each for name in self.followers if key and (each := self._layers[name].candidates.get(key))]
@@ -109,10 +105,12 @@ class TableBuilder:
         first = reduce(Move.beside, defaults)
         shared = (keys for keys in others[0] if keys != first.keys and all(keys in x for x in others))
         names = tuple(each.layer.fqn for each in group)
+        present_keys = {each.present_key for each in group}
         return Row(
             names,
             (first, *(reduce(Move.beside, (moves[keys] for moves in others)) for keys in shared)),
             self.followers.issuperset(names),
+            present_keys.pop() if len(present_keys) == 1 else None,
         )
 
     def _default_move(self, each: LayerMoves, key: str | None, ends_static: bool) -> Move:

@@ -136,6 +136,14 @@ class Conversion:
     def layers_by_name(self) -> dict[str, Layer]:
         return {layer.fqn: layer for layer in self.layers}
 
+    def defaults(self) -> list[int]:
+        """The indices of the overrides that a new default changes. Broad rules stand in for a global one."""
+        rules = [(index, each) for index, each in enumerate(self.overrides) if not each.excludes]
+        general = [index for index, each in rules if each.scope in ("global", "filter")]
+        if self.flow not in ("pt2e", "fx") or any(self.overrides[index].taken for index in general):
+            return general
+        return [index for index, each in rules if each.scope == "type" or len(each.taken) > 1] or general
+
     def name_in_config(self, layer: Layer) -> tuple[Location | None, str]:
         """With the call that takes the config. In a loop over blocks, one name stands for a layer of each."""
         override = None if layer.override is None else self.overrides[layer.override]

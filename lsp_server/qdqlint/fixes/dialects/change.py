@@ -49,6 +49,11 @@ class ConfigChange:
     def layers(self) -> dict[str, Layer]:
         return self.conversion.layers_by_name()
 
+    @cached_property
+    def defaults(self) -> list[Override]:
+        """The overrides that `everywhere` changes."""
+        return [self.conversion.overrides[index] for index in self.conversion.defaults()]
+
     def _layer(self, name: str, position: int) -> Layer | None:
         there = self.conversion.layers[position : position + 1]
         return there[0] if there and there[0].fqn == name else self.layers.get(name)

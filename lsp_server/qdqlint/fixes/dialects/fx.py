@@ -49,6 +49,8 @@ def write(change: ConfigChange) -> None:
     with or_paste(lambda: _snippet(change)):
         point = _locate(change)
     added = {}
+    if change.everywhere:
+        _change_broad_rules(change)
     for selector, qconfig in _overrides(change, point).items():
         if earlier := list(_earlier_qconfigs(point, *selector)):
             point.file.rewrite(max(earlier, key=point.file.source.span), point.use(qconfig))
@@ -63,6 +65,21 @@ def write(change: ConfigChange) -> None:
         point.finish()
     elif added:
         point.wrap(Code.join(".", [_changeable(change, point, ORIGINAL), *starmap(_call, added.items())]))
+
+
+def _broad_rules(change: ConfigChange) -> list[Override]:
+    return [each for each in change.defaults if each.scope != "global"]
+
+
+def _change_broad_rules(change: ConfigChange) -> None:
+    """All of them, since the types that a fusion joins must have equal qconfigs."""
+    rules = _broad_rules(change)
+    given = dict.fromkeys(filter(None, (_given_qconfig(change, each) for each in rules)))
+    if rules and (not given or any(change.is_exported(*each) for each in given)):
+        raise NotEditableError("the rules of the mapping are not this script's own")
+    for file, old in given:
+        new = _changed(change, QConfig.parse(file.source, old), change.everywhere, change.conversion.layers)
+        file.rewrite(old, change.builder.use(file, new, old))
 
 
 def _statements(mapping: str, overrides: Mapping[_Selector, Code], file: EditableFile | None) -> list[Code]:
@@ -103,23 +120,32 @@ def _overrides(change: ConfigChange, point: InsertionPoint | None) -> dict[_Sele
 
     layers, found = change.conversion.layers, {}
     default = next((each for each in reversed(change.conversion.overrides) if each.scope == "global"), None)
-    if change.everywhere:
+    if change.everywhere and not _broad_rules(change):
         found["set_global", Code("")] = qconfig(default, change.everywhere, layers)
     for layer, own_keys in change.swaps:
         override = change.override_of(layer) or default
-        keys = change.everywhere + own_keys if override is default else own_keys
+        follows = any(override is each for each in (default, *change.defaults))
+        keys = change.everywhere + own_keys if follows else own_keys
         code = qconfig(override, keys, [layer] if all(map(layer.candidate, keys)) else [layer, *layers])
         found |= dict.fromkeys(_selectors(layer, point.file.quote if point else '"'), code)
     return found
 
 
+def _given_qconfig(change: ConfigChange, override: Override) -> tuple[EditableFile, ast.expr] | None:
+    """None unless the user's own code sets the override."""
+    setter = _SETTERS[override.scope]
+    if not (found := change.builder.call(override.location, [setter])):
+        return None
+    file, call = found
+    given = _qconfig_argument(call) if getattr(call.func, "attr", None) == setter else None
+    return (file, given) if given else None
+
+
 def _current(change: ConfigChange, override: Override | None, point: InsertionPoint) -> QConfig:
     """The qconfig of `override`, as code that holds at `point`."""
-    found = override and change.builder.call(override.location, [_SETTERS[override.scope]])
-    if override and found and getattr(found[1].func, "attr", None) == _SETTERS[override.scope]:
-        file, call = found
-        given = _qconfig_argument(call)
-        if given and not _varies(file.source, given) and point.can_copy(file, given):
+    if found := override and _given_qconfig(change, override):
+        file, given = found
+        if not _varies(file.source, given) and point.can_copy(file, given):
             return QConfig.parse(file.source, given)
     mapping = Code(point.variable or inline(point.file.source, point.expression))
     is_a_mapping = change.config.dialect != "fx-dict" and isinstance(point.expression, ast.Name)

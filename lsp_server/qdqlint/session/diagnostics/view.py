@@ -115,7 +115,7 @@ class DiagnosisView:
         """The indices of those that are converted there, or whose global config is made there."""
         found = []
         for index, each in enumerate(self.report.conversions):
-            places = [each.location, *(x.location for x in each.overrides if x.scope == "global")]
+            places = [each.location, *(each.overrides[x].location for x in each.defaults())]
             places += [each.config.built, each.config.used] if each.config else []
             if any((line := self.line_of(place, path)) and line in lines for place in places):
                 found.append(index)

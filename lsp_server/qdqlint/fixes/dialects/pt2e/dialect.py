@@ -64,13 +64,14 @@ class _Writer:
     def __init__(self, change: ConfigChange) -> None:
         self._change = change
         self._is_arm = change.config.dialect in arm.QUANTIZERS
-        overrides = [each for each in change.conversion.overrides if each.scope == "global"]
-        self._global = max(reversed(overrides), key=lambda each: len(each.taken), default=None)
+        overrides = change.conversion.overrides
+        self._defaults = [each for each in change.defaults if each.scope != "filter"]
+        general = self._defaults or [each for each in overrides if each.scope == "global"]
+        self._global = max(reversed(general), key=lambda each: len(each.taken), default=None)
 
     def _follows_default(self, override: Override | None) -> bool:
         """The members of a composite do too, such as those that an earlier fix wrote."""
-        is_general = override is not None and override.scope == "global" and not override.excludes
-        return is_general or override is self._global
+        return any(override is each for each in (self._global, *self._defaults))
 
     def change_global(self) -> None:
         change, edited = self._change, set[ast.expr]()
@@ -173,7 +174,8 @@ class _Writer:
             return own
         if (found := self._config_argument(override)) and (copy := self._copy(*found, keys, dialect, point)):
             return copy
-        if override is self._global and point.variable and (self._is_arm or change.config.dialect == dialect):
+        is_global = override is self._global and (not override or override.scope == "global")
+        if is_global and point.variable and (self._is_arm or change.config.dialect == dialect):
             return configs.changed(change, Code(f"{point.variable}.global_config"), own_keys, dialect)
         reason = f"the config that {layer.fqn} has now is not at hand in your code"
         raise NotEditableError(reason, self._snippet().snippet)

@@ -60,6 +60,10 @@ class CallEdit:
         counts = Counter(filter(None, self.followers.values()))
         return counts.most_common(1)[0][0] if counts else None
 
+    @property
+    def changes_a_layer(self) -> bool:
+        return any(each and not each.is_present for each in (self.followers | self.exceptions).values())
+
     def _differing(self) -> _Entries:
         """The layers that do not get the default."""
         default, followers = self.default, self.followers if self.default else {}
@@ -203,7 +207,11 @@ class CallEdit:
         names = Variables(self._change.builder, file, given, is_wanted=len(entries) > 1)
         items = dict(zip(entries, self._items(file, entries, given, names), strict=True))
         first = [items.pop(key) for key in entries if is_regex(key)]
-        rest = f"**{primary(file.source, given)}.fqn_to_config"
+        match given:
+            case ast.Call(ast.Name("FqnToConfig"), [ast.DictComp() | ast.Name() as table], []):
+                rest = f"**{inline(file.source, table)}"
+            case _:
+                rest = f"**{primary(file.source, given)}.fqn_to_config"
         self._write_table(file, given, [*first, rest, *items.values()], names)
 
     def _extend(self, file: EditableFile, table: ast.Dict) -> None:

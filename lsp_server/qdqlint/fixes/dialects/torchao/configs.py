@@ -42,6 +42,8 @@ class Config:
     key: str = field(compare=False)
     unchanged: tuple[bool, ...] = field(default=(False,) * 3, compare=False)
     """Whether the width, the groups and the symmetry are those that the layer has now."""
+    is_present: bool = field(default=False, compare=False)
+    """Whether the layer would stay as it is."""
 
     @property
     def variable(self) -> str:
@@ -65,7 +67,9 @@ def config_for(change: ConfigChange, layer: Layer, key: str, override: Override)
     if not (candidate and candidate.weight and layer.weight_qparams):
         return Config(code, key)
     pairs = zip(_format(candidate.weight), _format(layer.weight_qparams), strict=True)
-    return Config(code, key, tuple(new == old for new, old in pairs))
+    unchanged = tuple(new == old for new, old in pairs)
+    is_format = any(each.key == key for each in layer.formats)
+    return Config(code, key, unchanged, is_format and all(unchanged))
 
 
 def _format(weight: QParams) -> tuple[object, ...]:

@@ -42,7 +42,7 @@ def write(change: ConfigChange) -> None:
             call.exceptions[_name(layer, override, parameter)] = config
         call.setup = call.setup or (candidate.setup if candidate else None)
     for call in calls.values():
-        if call.exceptions or call.default:
+        if call.changes_a_layer:
             call.write()
 
 

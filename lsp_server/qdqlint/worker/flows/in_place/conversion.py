@@ -31,6 +31,7 @@ from qdqlint.worker.flows.in_place.state import ModelState
 from qdqlint.worker.flows.model_copies import call_model
 from qdqlint.worker.flows.overrides import ConfigChoice, Match, resolve, winner
 
+_IN_PARTS = "the model is quantized in parts, and its inputs fit only the whole; use one call for all of it"
 _NO_ROOM = "Float weights stay in memory, since no temporary folder takes them ({}). TMPDIR can name another."
 
 
@@ -58,11 +59,12 @@ def conversion_of(
     notes = (*(note for call in made for note in call.notes), *no_room[:1])
     known = {"location": last.location, "overrides": overrides, "config": config, "notes": notes}
     captured, trained = models.captured(library.flow, root, origins, **known), library.fake_quantized(root)
-    # The batches are those of the whole model, and do not fit a part of it.
-    keys = library.repairs(made) if last.variables and not calls[-1][0] else ()
+    keys = library.repairs(made) if last.variables else ()
+    obstacle = _IN_PARTS if calls[-1][0] else None
+    repairable = Repairable(keys, biases_of(reference), variables=last.variables, obstacle=lambda: obstacle)
     return dataclasses.replace(
         captured,
-        repairable=Repairable(keys, biases_of(reference), variables=last.variables) if keys else None,
+        repairable=repairable if keys else None,
         repaired=repairs_in(root),
         description=library.amend(captured.description, made, batches),
         calibration=batches,
