@@ -294,6 +294,32 @@ def test_qat_compares_the_converted_model_with_both_others(project):
     assert unmet_promise(fix, run, runs_of(apply(project, spelled(session, fix)))[0]) is None
 
 
+BROAD_RULES = {
+    "by type": """
+        model = Tagger().eval()
+        spec = tq.default_dynamic_qconfig
+        small = tq.quantize_dynamic(model, {nn.Linear: spec, nn.LSTM: tq.float16_dynamic_qconfig})
+        show(model, small)
+        tell([str(each.weight().qscheme()) for each in (small.embed, small.out)])
+        assert small.lstm.dtype == torch.float16
+        """,
+    "on a part": """
+        model = nn.Sequential(fused(), nn.Linear(8, 8))
+        model[0].qconfig = tq.default_qconfig
+        small = tq.quantize(model, calibrate, ())
+        show(model, small)
+        tell([str(each.weight().qscheme()) for each in (small[0].conv, small[0].head)])
+        """,
+}
+
+
+@pytest.mark.parametrize("name", BROAD_RULES)
+def test_without_a_global_qconfig_a_new_default_changes_the_rules_that_can_take_it(project, name):
+    session = analyze(project, BROAD_RULES[name])
+    apply(project, spelled(session, SetConfig(0, everywhere=("per-channel",))))
+    assert told(project.output)[0] == ["torch.per_channel_affine"] * 2
+
+
 def test_a_model_without_a_name_gets_a_snippet(project):
     session = analyze(project, DEAD_FILTER, "tq.quantize((lambda: model)(), calibrate, ())")
     with pytest.raises(NotEditableError, match="no name") as caught:

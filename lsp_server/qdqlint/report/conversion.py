@@ -140,7 +140,7 @@ class Conversion:
         """The indices of the overrides that a new default changes. Broad rules stand in for a global one."""
         rules = [(index, each) for index, each in enumerate(self.overrides) if not each.excludes]
         general = [index for index, each in rules if each.scope in ("global", "filter")]
-        if self.flow not in ("pt2e", "fx") or any(self.overrides[index].taken for index in general):
+        if self.flow not in ("pt2e", "fx", "eager") or any(self.overrides[index].taken for index in general):
             return general
         return [index for index, each in rules if each.scope == "type" or len(each.taken) > 1] or general
 

@@ -15,7 +15,7 @@ from qdqlint.fixes.dialects.change import ConfigChange
 from qdqlint.fixes.dialects.qconfig import LIBRARY, QConfig, named, observer_for
 from qdqlint.fixes.name_lists import NAME, is_in_a_written_loop, remove_from_loops, statements_for
 from qdqlint.fixes.syntax import argument, model_name, own_statement
-from qdqlint.report import Conversion, Layer
+from qdqlint.report import Conversion, Layer, Override
 from qdqlint.report.candidate import Keys
 from qdqlint.report.layer import CUSTOM, FLOAT, FUSE_NORM, REDUCE_RANGE
 from qdqlint.source.edits import EditableFile, Import, string_literal
@@ -106,8 +106,8 @@ def _snippet(change: ConfigChange, fused: list[Layer]) -> Code:
 
 
 def _global_layers(change: ConfigChange) -> list[Layer]:
-    layers = change.conversion.layers
-    return [each for each in layers if (override := change.override_of(each)) and override.scope == "global"]
+    defaults = change.conversion.defaults()
+    return [each for each in change.conversion.layers if each.override in defaults]
 
 
 def _typical_layer(change: ConfigChange) -> Layer:
@@ -119,10 +119,17 @@ def _typical_layer(change: ConfigChange) -> Layer:
 def _change_global(change: ConfigChange, file: EditableFile, call: ast.Call, model: str) -> list[Code]:
     """Edits in place where it can, and returns the lines that have to be added."""
     keys, layer = change.everywhere, _typical_layer(change)
-    if _rewrite_assignment(change, layer, keys):
+    broad = _broad_rules(change)
+    assigned = {rule.location: taker for rule, taker in broad if rule.dialect == "eager"}
+    for taker in assigned.values():
+        if not (found := _assignment(change, taker)):
+            raise NotEditableError(f"the qconfig of {taker.fqn} is not set by a plain assignment")
+        _rewrite_qconfig(change, *found, keys, taker)
+    named_in_spec = {rule.pattern for rule, _ in broad if rule.dialect != "eager"}
+    if not named_in_spec and (assigned or _rewrite_assignment(change, layer, keys)):
         return []
     value = _changed(change, QConfig(Code(f"{model}.qconfig")), keys, layer)
-    if (override := change.override_of(layer)) and override.dialect == "eager":
+    if not broad and (override := change.override_of(layer)) and override.dialect == "eager":
         return [value.inside(f"{model}.qconfig = ")]
     match spec := argument(call, 1, "qconfig_spec"):
         case ast.Call(ast.Attribute(ast.Name("dict"), "fromkeys"), [_, old]):
@@ -130,6 +137,10 @@ def _change_global(change: ConfigChange, file: EditableFile, call: ast.Call, mod
         case ast.Set(kinds) if not any(isinstance(each, ast.Starred) for each in kinds):
             entries = Code.join(", ", (value.inside(f"{inline(file.source, each)}: ") for each in kinds))
             change.builder.wrap(file, spec, entries.inside("{", "}"))
+        case ast.Dict(kinds_and_names, qconfigs) if broad:
+            for key, old in zip(kinds_and_names, qconfigs, strict=True):
+                if key and _pattern_of(key) in named_in_spec:
+                    change.builder.wrap(file, old, value)
         case ast.Dict(kinds_and_names, qconfigs) if all(kinds_and_names):
             # An entry for one layer is an exception, and None keeps its layers in float.
             for key, old in zip(kinds_and_names, qconfigs, strict=True):
@@ -143,9 +154,23 @@ def _change_global(change: ConfigChange, file: EditableFile, call: ast.Call, mod
                 change.builder.wrap(file, spec, table)
             else:
                 file.add_last(call, f"qconfig_spec={change.builder.use(file, table, call)}")
+        case _ if broad:
+            raise NotEditableError("the `qconfig_spec` is not written out in that call")
         case _:
             file.surround(spec, "dict.fromkeys(", f", {change.builder.use(file, value, call)})")
     return []
+
+
+def _broad_rules(change: ConfigChange) -> list[tuple[Override, Layer]]:
+    """Those that stand in for a global qconfig, each with a layer that can take the new default."""
+    takers = {x.override: x for x in _global_layers(change) if any(map(x.candidate, change.everywhere))}
+    rules = ((change.override_of(layer), layer) for layer in takers.values())
+    return [(rule, layer) for rule, layer in rules if rule and rule.scope != "global"]
+
+
+def _pattern_of(key: ast.expr) -> object:
+    """A module's name, or a class's."""
+    return key.value if isinstance(key, ast.Constant) else ast.unparse(key).rpartition(".")[2]
 
 
 def _assignment(change: ConfigChange, layer: Layer) -> tuple[EditableFile, ast.Assign] | None:
@@ -168,10 +193,15 @@ def _rewrite_assignment(change: ConfigChange, layer: Layer, keys: Keys) -> bool:
         or sum(x.location == override.location for x in change.conversion.overrides) > 1
     ):
         return False
-    file, old = found[0], found[1].value
-    new = _changed(change, QConfig.parse(file.source, old), keys, layer)
-    file.rewrite(old, change.builder.use(file, new, old))
+    _rewrite_qconfig(change, *found, keys, layer)
     return True
+
+
+def _rewrite_qconfig(
+    change: ConfigChange, file: EditableFile, at: ast.Assign, keys: Keys, layer: Layer
+) -> None:
+    new = _changed(change, QConfig.parse(file.source, at.value), keys, layer)
+    file.rewrite(at.value, change.builder.use(file, new, at.value))
 
 
 def _needs_stubs(layer: Layer, keys: Keys) -> bool:
