@@ -109,7 +109,7 @@ def test_the_fix_for_four_bit_convolutions_keeps_every_layer_quantized_and_lower
     offers.measure(offers.for_diagnostic(found), RunCallbacks())
     (offer,) = offers.for_diagnostic(found)
     assert offer.title.startswith(f"Use int8 per-channel weights for {layers} (output ")
-    assert offer.title.endswith("XNNPACK can then lower it)")
+    assert offer.title.endswith("lets XNNPACK lower the model)")
 
     (edit,) = offer.edits
     project.write("quantize.py", f"{edit.after}{LOWERING}tell(runs_on_xnnpack(quantized, x))\n")

@@ -10,8 +10,10 @@ from qdqlint.fixes.plans import planner_for
 from qdqlint.fixes.search import Search
 from qdqlint.planner.forecast import may_be_chance
 from qdqlint.planner.goal import Goal
+from qdqlint.planner.moves import Freedom, Library
 from qdqlint.planner.plan import Plan
 from qdqlint.planner.size_limit import SizeLimit
+from qdqlint.planner.table import TableBuilder
 from qdqlint.report.repairs import Repairs
 from qdqlint.report.sample import Sample
 from tests.planner.models import BITS, TrueTrials, keys_of, layer, qparams, report
@@ -69,6 +71,17 @@ def test_a_layer_with_8_bits_does_not_keep_the_others_from_a_new_default():
     plans = planner_for(report(layers), 0, "squared-error").global_plans
 
     assert Plan(("int6",), {"embedding": ("int8",)}) in plans
+
+
+def test_a_format_is_no_exception_to_a_default_that_is_a_whole_config():
+    plain = layer("fc", MILLION, 1e-3)
+    dynamic = replace(plain.formats[-1], key="dynamic", changes_activations=True)
+    (conversion,) = report([replace(plain, candidates=(dynamic,))]).conversions
+    builder = TableBuilder(conversion, "squared-error", Library(lambda key: key == "dynamic"), Freedom())
+
+    (row,) = builder.table("dynamic", (), mixes_activations=True).rows
+
+    assert [move.keys for move in row.moves] == [("dynamic",)]
 
 
 def test_a_deep_model_gets_few_rules_and_one_format_for_fused_layers():

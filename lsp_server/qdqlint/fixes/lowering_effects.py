@@ -12,13 +12,13 @@ from qdqlint.rules.wording import counted, listed
 
 
 def moves(baseline: Report, trial: Report) -> list[str]:
-    """For a title: "moves head off the accelerator, changes 1 partition to 2"."""
+    """For a title, or to follow "The edit": "moves head off the accelerator, changes 1 partition to 2"."""
     effects = []
     for old, new in zip(baseline.conversions, trial.conversions, strict=False):
-        effects += ["XNNPACK can then lower it"] * becomes_lowerable(old, new)
+        effects += ["lets XNNPACK lower the model"] * becomes_lowerable(old, new)
         known = {layer.fqn for layer, _ in limits_of(old)}
         if lost := [layer.fqn for layer, _ in limits_of(new) if layer.fqn not in known]:
-            effects.append(f"XNNPACK then cannot lower {listed(lost, 2)}")
+            effects.append(f"keeps XNNPACK from lowering {listed(lost, 2)}")
     for before, after in zip(baseline.lowerings, trial.lowerings, strict=False):
         if not (before.delegation and after.delegation):
             continue

@@ -8,9 +8,9 @@ from typing import Protocol
 
 from qdqlint.fixes.effects import unmet_promise
 from qdqlint.fixes.outcomes import Outcome, Outcomes
-from qdqlint.fixes.plans import fix_of, float_changes, planner_for
+from qdqlint.fixes.plans import fix_of, float_changes, planner_for, weight_share
 from qdqlint.planner.forecast import Forecast
-from qdqlint.planner.moves import Freedom, weight_count
+from qdqlint.planner.moves import Freedom
 from qdqlint.planner.plan import Plan
 from qdqlint.report import Conversion, Report
 from qdqlint.report.candidate import Keys
@@ -86,11 +86,9 @@ class PlanTrials:
     def _outcome(self, plan: Plan, fix: SetConfig, report: Report) -> Outcome:
         start = self._outcomes.start
         returned = float_changes(fix, start, report.conversions[fix.conversion_index]).asked
-        counts = {layer.fqn: weight_count(layer) for layer in start.layers}
-        share = sum(counts[name] for name in returned) / max(1, sum(counts.values()))
         off_the_backend = max(0, _not_delegated(report) - _not_delegated(self._outcomes[0].report))
         penalty_db = self.base.penalty_db + plan.penalty_db + _OFF_THE_BACKEND_DB * off_the_backend
-        return Outcome(fix, report, penalty_db, share)
+        return Outcome(fix, report, penalty_db, weight_share(returned, start))
 
     def _is_void(self, plan: Plan, fix: SetConfig, result: Conversion) -> bool:
         start = self._outcomes.start

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from qdqlint.fixes.dialects.registry import dialect_of
-from qdqlint.planner.moves import Freedom, Library, is_float
+from qdqlint.planner.moves import Freedom, Library, is_float, weight_count
 from qdqlint.planner.plan import Plan
 from qdqlint.planner.planner import Planner
 from qdqlint.report import Conversion, Report
@@ -26,6 +27,12 @@ def planner_for(report: Report, index: int, loss: Loss, freedom: Freedom | None 
 
 def fix_of(plan: Plan, index: int) -> SetConfig:
     return SetConfig(index, plan.exceptions, plan.default, repairs=plan.repairs)
+
+
+def weight_share(names: Iterable[str], conversion: Conversion) -> float:
+    """The part of the quantized weights that these layers hold."""
+    counts = {layer.fqn: weight_count(layer) for layer in conversion.layers}
+    return sum(counts[name] for name in names) / max(1, sum(counts.values()))
 
 
 @dataclass(frozen=True)

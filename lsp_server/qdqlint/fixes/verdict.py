@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from qdqlint.fixes.effects import figures_changed, is_fitted_by_the_library, others_changed, unfitted_change
 from qdqlint.fixes.outcomes import Outcome
-from qdqlint.fixes.plans import float_changes
+from qdqlint.fixes.plans import float_changes, weight_share
 from qdqlint.fixes.titles import name_layers
 from qdqlint.planner.goal import Goal, agreement, held_back
 from qdqlint.planner.intervals import Interval, agreement_interval, kl_interval, sqnr_interval
@@ -77,12 +77,12 @@ def _is_flattered(conversion: Conversion) -> bool:
     return bool(is_fitted and unfitted and headline_db and abs(unfitted.value - headline_db) > _SAME_DB)
 
 
-def details(outcome: Outcome, goal: Goal, runs: Sequence[Conversion]) -> Iterator[str]:
-    """The sentences that follow the comparison. `runs` are the search's, the start first."""
+def details(outcome: Outcome, goal: Goal, runs: Sequence[Conversion], unedited: Conversion) -> Iterator[str]:
+    """The sentences that follow the comparison. `runs` start after the edits for earlier models."""
     start, result = runs[0], outcome.conversion
     yield from _certainty(result, goal, runs)
-    yield _size(start, result)
-    yield _float(outcome, start)
+    yield _size(unedited, result)
+    yield _float(outcome, unedited)
     if (
         outcome.fix.layers
         and not outcome.fix.everywhere
@@ -134,12 +134,13 @@ def _size(start: Conversion, result: Conversion) -> str:
 
 def _float(outcome: Outcome, start: Conversion) -> str:
     result = outcome.conversion
-    returned, after = float_changes(outcome.fix, start, result).asked, result.layers_by_name()
+    changes, after = float_changes(outcome.fix, start, result), result.layers_by_name()
+    returned = changes.asked + changes.unasked
     kept = [name for name in float_layers(result) if name not in returned]
     weightless = (layer for layer in start.layers if layer.quantized and not layer.weight_bytes)
     ops = [layer.op for layer in weightless if not (layer.fqn in after and after[layer.fqn].quantized)]
     names = name_layers(returned, start, _MOST_NAMES)
-    parts = [f"{names} ({percent(outcome.float_share)} of the weights)"] * bool(returned)
+    parts = [f"{names} ({percent(weight_share(returned, start))} of the weights)"] * bool(returned)
     parts += [f"{counted(len(ops), 'op')} without a weight ({listed(sorted(set(ops)))})"] * bool(ops)
     parts += [f"as before, {listed(kept)}"] * bool(kept)
     return f"Left in float: {'; '.join(parts) or 'no layer'}."

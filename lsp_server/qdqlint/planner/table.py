@@ -134,8 +134,11 @@ class TableBuilder:
         return (each.move(FLOAT) if falls else None) or each.present
 
     def _weight_moves(self, each: LayerMoves, inherited: str | None) -> Iterator[Move]:
-        if inherited is None or self._library.is_whole_config(inherited):
+        is_whole = self._library.is_whole_config
+        if inherited is None:
             yield from each.weight_moves(None)
+        elif is_whole(inherited):  # A mere format would be laid over that config, and not replace it.
+            yield from (move for move in each.weight_moves(None) if is_whole(move.keys[0]))
         elif each.combines(inherited):
             moves = each.weight_moves(inherited)
             yield from (replace(move, changes_activations=False) for move in moves)

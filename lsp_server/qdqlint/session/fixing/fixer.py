@@ -160,7 +160,7 @@ class Fixer:
         index = best.fix.conversion_index
         yield from (f"{capitalized(line)}." for line in phrases(best.fix, start, _MOST_NAMES))
         yield self._effect(search)
-        yield from verdict.details(best, self._goal, search.outcomes.runs)
+        yield from verdict.details(best, self._goal, search.outcomes.runs, self._baseline.conversions[index])
         yield from verdict.repairs(best, search.outcomes, self._goal)
         yield from verdict.delegation(self._baseline, best.report, index)
         most_bytes = self._goal.most_bytes(start)
