@@ -1,6 +1,7 @@
 """ModelOpt's configs, as text before and after."""
 
 import random
+from dataclasses import replace
 from fnmatch import fnmatchcase
 
 import pytest
@@ -23,15 +24,18 @@ ONE, AWQ = SetConfig(0, {"layers.0.q_proj": ("float",)}), SetConfig(0, everywher
 OFF = '{"quantizer_name": "layers.0.q_proj.*", "enable": False}'
 
 
-def edited(text, fix, dialect="list"):
+def edited(text, fix, dialect="list", prefixes=("",)):
     used = place(text, "quantize")
     lines = (number for number, line in enumerate(text.splitlines(), 1) if "*weight_quantizer" in line)
     default = Override("global", "*weight_quantizer", Location(PATH, next(lines, used.line)), taken=(*NAMES,))
     candidates = tuple(Candidate(key, key, 0.0, spelling=repr(each)) for key, each in SPELLINGS.items())
     known = {"weight_qparams": QParams("int4"), "weight_bytes": 1, "candidates": candidates, "override": 0}
     layers = (*(Layer(x, "linear", True, x, **known) for x in NAMES), Layer("head", "linear", False, "head"))
-    config = ConfigSource(dialect, used=used)
-    conversion = Conversion("modelopt", used, layers=layers, overrides=(default,), config=config)
+    config, overrides = (
+        ConfigSource(dialect, used=used),
+        [replace(default, used=used, prefix=x) for x in prefixes],
+    )
+    conversion = Conversion("modelopt", used, layers=layers, overrides=(*overrides,), config=config)
     return text_after(edits_for(fix, Report(PATH, (conversion,)), builder_for(text)))
 
 
@@ -155,3 +159,12 @@ def test_globs_match_their_names_and_no_others(member):
 def test_globs_are_few():
     chosen = [x for x in NAMES if x[-6] in "qk" or x in ("layers.2.down_proj", "layers.3.down_proj")]
     assert globs_of(chosen, set(NAMES) - set(chosen)) == ["*[qk]_proj", "layers.[23].down_proj"]
+
+
+@pytest.mark.parametrize(
+    ("prefixes", "name"), [(["layers"], "1.q_proj"), ([f"layers.{i}" for i in range(12)], "q_proj")]
+)
+def test_a_config_for_a_submodule_names_layers_from_there(prefixes, name):
+    fix = SetConfig(0, {"layers.1.q_proj": ("float",)})
+    after = edited(f"import mtq\nmtq.quantize(part, {STOCK})\n", fix, prefixes=prefixes)
+    assert f'{{"quantizer_name": "{name}.*", "enable": False}}' in after

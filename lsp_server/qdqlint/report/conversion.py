@@ -51,6 +51,10 @@ class Override:
     meant: tuple[str, ...] = ()
     """The modules that `respelled` selects."""
 
+    def reaches(self, name: str) -> bool:
+        """Whether that module is inside the one that the config was given for."""
+        return not self.prefix or f"{name}.".startswith(f"{self.prefix}.")
+
     def relative(self, name: str) -> str:
         return name.removeprefix(self.prefix).removeprefix(".")
 

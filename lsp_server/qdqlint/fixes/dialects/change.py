@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 from qdqlint.fixes.builder import EditBuilder
 from qdqlint.fixes.callers.others import OtherScripts, top_level_statement
 from qdqlint.fixes.code import Code, UserFunction
+from qdqlint.fixes.dialects.submodules import by_call
 from qdqlint.fixes.syntax import scope_of
 from qdqlint.report import Layer, Override, Report
 from qdqlint.report.layer import CUSTOM, REDUCE_RANGE
@@ -21,6 +24,7 @@ class ConfigChange:
     """A `SetConfig` with the conversion that it is for, and the builder that takes its edits."""
 
     def __init__(self, fix: SetConfig, report: Report, builder: EditBuilder, candidates: str | None) -> None:
+        self._fix = fix
         self.report = report
         self.builder = builder
         self._others = OtherScripts(report)
@@ -53,6 +57,13 @@ class ConfigChange:
     def defaults(self) -> list[Override]:
         """The overrides that `everywhere` changes."""
         return [self.conversion.overrides[index] for index in self.conversion.defaults()]
+
+    def by_call(self) -> Iterator[ConfigChange]:
+        """The same change for each call that quantized a submodule, in the names that its config uses."""
+        index, runs = self._fix.conversion_index, self.report.conversions
+        for fix, conversion in by_call(self._fix, self.conversion):
+            report = replace(self.report, runs=(*runs[:index], conversion, *runs[index + 1 :]))
+            yield ConfigChange(fix, report, self.builder, self._candidates)
 
     def _layer(self, name: str, position: int) -> Layer | None:
         there = self.conversion.layers[position : position + 1]

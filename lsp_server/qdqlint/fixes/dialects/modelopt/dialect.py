@@ -33,6 +33,11 @@ def is_whole_config(key: str, conversion: Conversion) -> bool:
 
 
 def write(change: ConfigChange) -> None:
+    for each in change.by_call():
+        _write_call(each)
+
+
+def _write_call(change: ConfigChange) -> None:
     defaults = _defaults(change)
     exceptions = {layer.module: _settings(layer, keys) for layer, keys in change.swaps}
     algorithms = [x.pop(ALGORITHM) for x in (*defaults.values(), *exceptions.values()) if ALGORITHM in x]

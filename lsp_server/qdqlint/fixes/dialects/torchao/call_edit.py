@@ -47,8 +47,8 @@ class CallEdit:
 
     def _names_of(self, modules: Iterable[str]) -> list[str]:
         """As the call sees them, in whichever of the submodules that it is given."""
-        own = {each.prefix: each for each in self._overrides_of_the_call}.items()
-        inside = (x.relative(name) for name in modules for prefix, x in own if _is_inside(name, prefix))
+        own = {each.prefix: each for each in self._overrides_of_the_call}.values()
+        inside = (each.relative(name) for name in modules for each in own if each.reaches(name))
         return [name + ".weight" * self._is_loading for name in dict.fromkeys(inside)]
 
     @property
@@ -251,10 +251,6 @@ class CallEdit:
             file.add_first(table, list(items.values()))
         if last:
             file.add_last(table, *last)
-
-
-def _is_inside(module: str, prefix: str) -> bool:
-    return not prefix or f"{module}.".startswith(f"{prefix}.")
 
 
 def _has_effects(expression: ast.expr) -> bool:
