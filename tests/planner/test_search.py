@@ -16,6 +16,7 @@ from qdqlint.planner.size_limit import SizeLimit
 from qdqlint.planner.table import TableBuilder
 from qdqlint.report.repairs import Repairs
 from qdqlint.report.sample import Sample
+from qdqlint.session.fixing.fixer import FixResult
 from tests.planner.models import BITS, TrueTrials, keys_of, layer, qparams, report
 
 MILLION = 1 << 20
@@ -82,6 +83,17 @@ def test_a_format_is_no_exception_to_a_default_that_is_a_whole_config():
     (row,) = builder.table("dynamic", (), mixes_activations=True).rows
 
     assert [move.keys for move in row.moves] == [("dynamic",)]
+
+
+def test_a_search_whose_edits_all_fail_does_not_say_that_nothing_is_better():
+    def why_no_edit(layers):
+        trials = TrueTrials(layers)
+        trials.run = lambda fix, depth: None
+        (search := Search(report(layers), 0, Goal(), trials)).run()
+        return FixResult(True, [], [], [search], []).why_no_edit
+
+    assert why_no_edit([layer("fc", 4096, 1e-3)]) == "No plan could be both written and run"
+    assert why_no_edit([layer("fc", MILLION, 1e-3)]) == "No better model of this size was found"
 
 
 def test_a_deep_model_gets_few_rules_and_one_format_for_fused_layers():

@@ -47,8 +47,17 @@ class FixResult:
 
     @property
     def why_no_edit(self) -> str:
-        has_target = any(each.goal.has_target for each in self.searches)
-        return "The target is met already" if has_target else "No better model of this size was found"
+        if any(each.goal.has_target for each in self.searches):
+            return "The target is met already"
+        tried = [
+            outcome
+            for each in self.searches
+            for plan, outcome in each.plans.tried.items()
+            if not plan.is_empty
+        ]
+        if tried and not any(tried):
+            return "No plan could be both written and run"
+        return "No better model of this size was found"
 
 
 def goal_of(
