@@ -37,7 +37,7 @@ NAMES = [f"layers.{i}.{kind}_proj" for i in range(12) for kind in ("q", "k", "v"
 FORMATS = {f"int{bits}-g{group}": (bits, group) for bits in (4, 6, 8) for group in (32, 64)}
 
 
-def report_of(text, scope, pattern):
+def report_of(text, scope, pattern, runs=1):
     def weight(bits, group):
         return QParams(f"int{bits}", "per-group", symmetric=True, group_size=group)
 
@@ -53,7 +53,7 @@ def report_of(text, scope, pattern):
         used,
         layers=tuple(dataclasses.replace(layer, fqn=name, module=name) for name in NAMES),
         modules=(*NAMES, "head", "layers", *(f"layers.{i}" for i in range(12))),
-        overrides=(Override(scope, pattern, used, "quantize_", covered=tuple(NAMES), used=used),),
+        overrides=(Override(scope, pattern, used, "quantize_", covered=tuple(NAMES), used=used),) * runs,
         config=ConfigSource("quantize_", used, used, used),
     )
     return Report(PATH, (conversion,), sources={PATH: text})
@@ -112,3 +112,12 @@ def test_each_layer_gets_its_format_and_a_second_plan_does_not_nest(name):
 def test_a_call_whose_layers_keep_their_format_is_not_edited():
     fix = SetConfig(0, dict.fromkeys(NAMES, ("int4-g32",)), ("int6-g64",))
     assert edits_for(fix, report_of(*SCRIPTS["filter"]), builder_for(FILTERED)) == []
+
+
+def test_a_call_that_runs_with_one_filter_after_another_quantizes_no_layer_twice():
+    text = HEAD + "for kind in KINDS:\n    quantize_(model, config, lambda _, name: name.endswith(kind))\n"
+    fix = SetConfig(0, {NAMES[0]: ("int8-g64",), NAMES[1]: ("float",)})
+    (edit,) = edits_for(fix, report_of(text, "filter", "filter_fn", runs=4), builder_for(text))
+
+    formats, plain = real_formats(edit.after), real_formats(text)
+    assert formats == plain | {NAMES[0]: "int8-g64", NAMES[1]: plain["head"]}

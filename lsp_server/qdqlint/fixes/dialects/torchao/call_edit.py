@@ -134,9 +134,7 @@ class CallEdit:
         return [f"{key_literal(key, file.quote)}: {value(config)}" for key, config in entries.items()]
 
     def _write_table(self, file: EditableFile, given: ast.expr, items: list[str], names: Variables) -> None:
-        table = f"{{{', '.join(items)}}}"
-        if names.can_add:
-            table = names.name(Code("{\n" + "".join(f"    {item},\n" for item in items) + "}"), "by_layer")
+        table = _dict_of(items, names, "by_layer")
         file.rewrite(given, self._change.builder.use(file, Code(f"FqnToConfig({table})", (_BY_NAME,)), given))
 
     def _replace(self, file: EditableFile, call: ast.Call, given: ast.expr) -> None:
@@ -150,10 +148,10 @@ class CallEdit:
         others = (each for other in self._change.report.conversions for each in other.overrides)
         is_reused = sum(each.used == self._override.used for each in others) > 1
         if self._override.scope == "filter" and is_reused:
-            names = Variables(builder, file, given, is_wanted=False)
-            config = builder.use(file, default.code, given) if default else inline(file.source, given)
-            exact = {exact_key(name): each for name, each in differing.items()}
-            items = [self._filtered(file, call, filter_fn, config), *self._items(file, exact, given, names)]
+            names = Variables(builder, file, given, is_wanted=len(differing) > 2)
+            config = names.name(default.code, default.variable) if default else inline(file.source, given)
+            exact = self._items(file, {exact_key(x): each for x, each in differing.items()}, given, names)
+            items = self._filtered(file, call, filter_fn, config, exact, names)
         else:
             entries = self._grouped(differing)
             rest = dict.fromkeys(self._default_keys(differing, entries), default)
@@ -174,15 +172,27 @@ class CallEdit:
         keys = self._selector.keys(covered).items()
         return [key for key, own in keys if key not in entries and not differing.keys() >= set(own)]
 
-    def _filtered(self, file: EditableFile, call: ast.Call, filter_fn: ast.expr | None, config: str) -> str:
-        """For a call that serves several models. `FqnToConfig` admits no filter, so it chooses the names."""
+    def _filtered(
+        self,
+        file: EditableFile,
+        call: ast.Call,
+        filter_fn: ast.expr | None,
+        config: str,
+        exceptions: list[str],
+        names: Variables,
+    ) -> list[str]:
+        """For a call that runs several times. `FqnToConfig` admits no filter, so it chooses the names."""
         model = argument(call, 0, "model")
         if not (filter_fn and model) or _has_effects(model):
             raise NotEditableError("the model that `filter_fn` applies to has no name here")
         name, module = (unused_name(file.source, each, within=call) for each in ("name", "module"))
         test = primary(file.source, filter_fn)
         modules = f"{primary(file.source, model)}.named_modules()"
-        return f"**{{{name}: {config} for {name}, {module} in {modules} if {test}({module}, {name})}}"
+        if sum(each.prefix == self._override.prefix for each in self._overrides_of_the_call) > 1:
+            # Each run takes other layers of one model, and none may be quantized twice.
+            config, exceptions = f"{_dict_of(exceptions, names, 'exceptions')}.get({name}, {config})", []
+        chosen = f"**{{{name}: {config} for {name}, {module} in {modules} if {test}({module}, {name})}}"
+        return [chosen, *exceptions]
 
     def _ahead_of(self, keys: list[str], by_name: _Entries) -> _Entries:
         """Entries that win over `keys`, if their patterns come first and their names replace equal ones."""
@@ -251,6 +261,12 @@ class CallEdit:
             file.add_first(table, list(items.values()))
         if last:
             file.add_last(table, *last)
+
+
+def _dict_of(items: list[str], names: Variables, variable: str) -> str:
+    if not names.can_add:
+        return f"{{{', '.join(items)}}}"
+    return names.name(Code("{\n" + "".join(f"    {item},\n" for item in items) + "}"), variable)
 
 
 def _has_effects(expression: ast.expr) -> bool:
