@@ -29,13 +29,8 @@ from qdqlint.source.text import Span
 _NAME_SETTERS = {"xnnpack": "set_module_name", "x86": "set_module_name_qconfig"}
 _SETTERS = (
     *("set_global", *_NAME_SETTERS.values(), "set_module_type", "set_module_type_qconfig"),
-    *(
-        "set_operator_type",
-        "set_function_type_qconfig",
-        "set_node_finder",
-        "set_node_name",
-        "set_node_target",
-    ),
+    *("set_operator_type", "set_function_type_qconfig"),
+    *("set_node_finder", "set_node_name", "set_node_target"),
 )
 
 
