@@ -114,6 +114,7 @@ def test_a_call_whose_layers_keep_their_format_is_not_edited():
     assert edits_for(fix, report_of(*SCRIPTS["filter"]), builder_for(FILTERED)) == []
 
 
+@pytest.mark.torch
 def test_a_call_that_runs_with_one_filter_after_another_quantizes_no_layer_twice():
     text = HEAD + "for kind in KINDS:\n    quantize_(model, config, lambda _, name: name.endswith(kind))\n"
     fix = SetConfig(0, {NAMES[0]: ("int8-g64",), NAMES[1]: ("float",)})
