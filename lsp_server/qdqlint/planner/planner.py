@@ -197,7 +197,7 @@ class Planner:
             return table.rows
         weighted = [x for name in self._builder.followers if (x := self._layers[name]).weight_qparams]
         takers = sum(layer.candidate(weight_key) is not None for layer in weighted)
-        if (None, weight_key) in self._bans:
+        if (None, weight_key) in self._bans or 2 * takers < len(weighted):
             return None
         rows = []
         for row in table.rows:

@@ -9,8 +9,6 @@ from qdqlint.fixes.dialects.torchao.configs import config_for
 from qdqlint.report import Conversion, Layer, Location, Override
 from qdqlint.report.layer import FLOAT
 
-_FOLLOWING = ("global", "filter")
-
 
 def is_whole_config(key: str, conversion: Conversion) -> bool:
     return True
@@ -26,9 +24,10 @@ def write(change: ConfigChange) -> None:
             calls[override.used] = CallEdit(change, override)
         return calls[override.used], override
 
+    defaults = set(change.conversion.defaults())
     for key in change.everywhere[-1:]:
         for layer in change.conversion.layers:
-            if (found := change.override_of(layer)) and found.scope in _FOLLOWING and not found.excludes:
+            if layer.override in defaults:
                 call, override = call_for(layer)
                 if layer.candidate(key):
                     call.followers[_name(layer, override)] = config_for(change, layer, key, override)
