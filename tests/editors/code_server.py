@@ -6,7 +6,9 @@ import os
 import re
 import signal
 import subprocess
+import threading
 import time
+from pathlib import Path
 
 from playwright.sync_api import expect, sync_playwright
 
@@ -25,6 +27,8 @@ QUIET_SETTINGS = {
     "search.exclude": {"**/.venv": True},
     "telemetry.telemetryLevel": "off",
     "workbench.enableExperiments": False,
+    # Or a step of the walkthrough takes the focus 250 ms late, and closes what its button has opened.
+    "workbench.reduceMotion": "on",
     "workbench.secondarySideBar.defaultVisibility": "hidden",
     "workbench.startupEditor": "none",
     "workbench.tips.enabled": False,
@@ -52,6 +56,20 @@ def vscode(folder, home, settings, **page_options):
             expect.set_options(timeout=None)
             page.screenshot(path=home / "last-seen.png")
             browser.close()
+
+
+def stall_server(home, seconds):
+    """Stops the language server of the window under `home` for a while, as a busy machine does."""
+    (pid,) = _processes_with(f"\0-I\0{home}/extensions/")
+    os.kill(pid, signal.SIGSTOP)
+    threading.Timer(seconds, os.kill, (pid, signal.SIGCONT)).start()
+
+
+def _processes_with(arguments):
+    for file in Path("/proc").glob("[0-9]*/cmdline"):
+        with contextlib.suppress(OSError):  # It has ended since.
+            if arguments.encode() in file.read_bytes():
+                yield int(file.parent.name)
 
 
 @contextlib.contextmanager

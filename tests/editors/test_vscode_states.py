@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.editors.code_server import TRUSTING, vscode
+from tests.editors.code_server import TRUSTING, stall_server, vscode
 from tests.editors.tools import ROOT, make_users_venv
 
 pytestmark = pytest.mark.editors
@@ -119,12 +119,14 @@ def test_the_walkthrough_leads_to_a_measured_fix_and_overwrites_nothing(window, 
     window.step("Read the warning", "Show the Warning")
     expect(window.editor.locator(".monaco-hover:visible")).to_contain_text(re.compile("hidden.*Best fix"))
 
+    window.go_to_line(1)
+    stall_server(home, seconds=3)
     step = window.step("Apply a measured fix", "Show the Fixes")
-    expect(window.page.locator(".action-widget .monaco-list-row.action").first).to_contain_text("all layers")
     # Until its trial is over, a fix shows an estimate.
-    fix = window.quick_fix(window.warnings, "for all layers (output")
-    promised = re.search(r"\(output \d+\.\d → (\d+\.\d) dB", fix.inner_text())[1]
-    window.click(fix)
+    fix, measured = window.choices.first, re.compile(r"for all layers\s*output \d+\.\d → (\d+\.\d) dB")
+    expect(fix).to_contain_text(measured)
+    promised = measured.search(fix.inner_text())[1]
+    fix.click()
     expect(window.status).to_contain_text("stale")
     expect(step.locator(".complete")).to_have_count(0)
     window.save()

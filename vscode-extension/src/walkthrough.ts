@@ -4,6 +4,7 @@ import * as path from "node:path";
 import { setTimeout } from "node:timers/promises";
 import * as vscode from "vscode";
 import { columnFor, isSameFile, unsavedFiles } from "./documents";
+import { QUICK_FIX } from "./fixPicker";
 import type { Server } from "./server";
 import { SHOW_REPORT } from "./serverCommands";
 
@@ -21,7 +22,8 @@ export function registerWalkthrough(context: vscode.ExtensionContext, server: Se
     "qdqlint.example.open": () => show(example.unchanged()),
     "qdqlint.example.analyze": send("qdqlint.analyzeFile"),
     "qdqlint.example.hover": atWarning("editor.action.showHover"),
-    "qdqlint.example.fix": atWarning("editor.action.quickFix"),
+    // Not VS Code's own menu, which stays shut if the server answers late after a move of the cursor.
+    "qdqlint.example.fix": atWarning(QUICK_FIX),
     "qdqlint.example.report": send(SHOW_REPORT),
   };
   const checkSteps = async () => {
