@@ -98,6 +98,16 @@ def test_without_a_global_config_the_edit_changes_the_broad_rule(project, fix):
     assert "torch.nn.Linear, get_symmetric_quantization_config(is_per_channel=True" in text
 
 
+def test_it_is_no_success_if_no_plan_can_be_written(project, fix):
+    unpacked = LOW_BITS.replace("quantize_(quantized, Intx", "quantize_(*(quantized, Intx")
+    project.write("quantize.py", unpacked.replace("PerGroup(64)))", "PerGroup(64))))"))
+
+    status, result = fix("--max-size", "9bits", "--no-repairs")
+
+    assert (status, result["written"]) == (2, False)
+    assert any("the arguments of quantize_ are unpacked" in line for line in result["summary"])
+
+
 def test_with_no_goal_the_edit_is_one_word(project, fix):
     project.copy("dead_row")
 

@@ -64,7 +64,9 @@ def run(options: argparse.Namespace) -> int:
         finally:  # Under `| head` printing may fail, which must not cost the edit.
             if delivers:
                 deliver(result.edits, as_patch=options.diff)
-    return running.CLEAN if result.reached else running.FINDINGS
+    if not result.reached:
+        return running.FINDINGS
+    return running.CANNOT_ANALYZE if result.every_plan_failed else running.CLEAN
 
 
 def _search(options: argparse.Namespace) -> FixResult:
@@ -105,7 +107,7 @@ def _lines(result: FixResult, options: argparse.Namespace) -> list[str]:
     from qdqlint.session.fixing.fixer import REST_NOT_RUN
 
     if not result.reached:
-        return ["The target is out of reach, so nothing was changed. The best found:", *result.summary]
+        return [f"{result.why_no_edit}, so nothing was changed. The best found:", *result.summary]
     if not result.edits:
         return [*result.summary, f"{result.why_no_edit}, so nothing was changed."]
     if options.verify_to_end:

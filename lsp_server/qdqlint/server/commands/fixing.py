@@ -51,8 +51,8 @@ async def fix(ls: Server, *arguments: Any) -> None:
 async def _deliver(server: Server, script: Script, result: fixer.FixResult) -> None:
     """A notification shows only a line or two, so the whole result goes to the log."""
     effects, tell, remarks = " ".join(result.effects[:_MOST_EFFECTS]), server.warn, []
-    if not result.reached:
-        verdict = "The target is out of reach, so nothing was changed."
+    if not result.reached or result.every_plan_failed:
+        verdict = f"{result.why_no_edit}, so nothing was changed."
         brief = f"{verdict} The best found: {effects}"
     elif not result.edits:
         verdict, tell = f"{result.why_no_edit}, so nothing was changed.", server.inform

@@ -46,17 +46,21 @@ class FixResult:
     """The lines of `summary` that say what was measured."""
 
     @property
+    def every_plan_failed(self) -> bool:
+        """The search then says nothing on whether the goal can be met."""
+        tried = (pair for each in self.searches for pair in each.plans.tried.items())
+        outcomes = [outcome for plan, outcome in tried if not plan.is_empty]
+        return bool(outcomes) and not any(outcomes)
+
+    @property
     def why_no_edit(self) -> str:
+        """Also for a best result that is not delivered, since it misses the goal."""
+        if self.every_plan_failed:
+            return "No plan could be both written and run"
+        if not self.reached:
+            return "The target is out of reach"
         if any(each.goal.has_target for each in self.searches):
             return "The target is met already"
-        tried = [
-            outcome
-            for each in self.searches
-            for plan, outcome in each.plans.tried.items()
-            if not plan.is_empty
-        ]
-        if tried and not any(tried):
-            return "No plan could be both written and run"
         return "No better model of this size was found"
 
 
