@@ -31,10 +31,8 @@ def edited(text, fix, dialect="list", prefixes=("",)):
     candidates = tuple(Candidate(key, key, 0.0, spelling=repr(each)) for key, each in SPELLINGS.items())
     known = {"weight_qparams": QParams("int4"), "weight_bytes": 1, "candidates": candidates, "override": 0}
     layers = (*(Layer(x, "linear", True, x, **known) for x in NAMES), Layer("head", "linear", False, "head"))
-    config, overrides = (
-        ConfigSource(dialect, used=used),
-        [replace(default, used=used, prefix=x) for x in prefixes],
-    )
+    config = ConfigSource(dialect, used=used)
+    overrides = [replace(default, used=used, prefix=x) for x in prefixes]
     conversion = Conversion("modelopt", used, layers=layers, overrides=(*overrides,), config=config)
     return text_after(edits_for(fix, Report(PATH, (conversion,)), builder_for(text)))
 

@@ -15,6 +15,7 @@ from qdqlint.source.anchors import anchors
 from qdqlint.source.edits import string_literal
 from qdqlint.source.ranges import callee
 from qdqlint.source.text import Source
+from tests.fixes.edited import builder_for, place, text_after
 
 PATH = "/project/quantize.py"
 LAYERS = (
@@ -192,3 +193,21 @@ def test_any_layer_name_stays_text_in_generated_code(name, quote):
     literal = string_literal(name, quote)
     assert ast.literal_eval(literal) == name
     assert literal.isascii()
+
+
+@pytest.mark.parametrize("setter", ["set_function_type_qconfig", "set_module_type_qconfig"])
+def test_a_new_default_changes_the_rule_by_type_of_an_x86_quantizer(setter):
+    config = "get_default_x86_inductor_quantization_config"
+    text = f"quantizer = X86InductorQuantizer()\nquantizer.{setter}(linear, {config}())\n"
+    text += "prepare_pt2e(model, quantizer)\n"
+    built, rule, used = (place(text, each) for each in ("X86InductorQuantizer", setter, "prepare_pt2e"))
+    override = Override("type", "linear", rule, "x86", taken=("conv", "head"))
+    source = ConfigSource("x86", built, rule, used)
+    conversion = Conversion("pt2e", None, layers=LAYERS, overrides=(override,), config=source)
+
+    edits = writing.edits_for(
+        SetConfig(0, everywhere=("dynamic",)), Report(PATH, (conversion,)), builder_for(text)
+    )
+
+    wanted = text.replace(f"{config}()", f"{config}(is_dynamic=True)")
+    assert ast.unparse(ast.parse(text_after(edits))) == ast.unparse(ast.parse(wanted))

@@ -303,6 +303,14 @@ BROAD_RULES = {
         tell([str(each.weight().qscheme()) for each in (small.embed, small.out)])
         assert small.lstm.dtype == torch.float16
         """,
+    "by type, in a variable": """
+        model = Tagger().eval()
+        spec = {nn.Linear: tq.default_dynamic_qconfig, nn.LSTM: tq.float16_dynamic_qconfig}
+        small = tq.quantize_dynamic(model, spec)
+        show(model, small)
+        tell([str(each.weight().qscheme()) for each in (small.embed, small.out)])
+        assert small.lstm.dtype == torch.float16
+        """,
     "on a part": """
         model = nn.Sequential(fused(), nn.Linear(8, 8))
         model[0].qconfig = tq.default_qconfig
@@ -318,6 +326,25 @@ def test_without_a_global_qconfig_a_new_default_changes_the_rules_that_can_take_
     session = analyze(project, BROAD_RULES[name])
     apply(project, spelled(session, SetConfig(0, everywhere=("per-channel",))))
     assert told(project.output)[0] == ["torch.per_channel_affine"] * 2
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        '{nn.Linear: tq.default_dynamic_qconfig, "out": None}',
+        '{nn.Linear: tq.default_dynamic_qconfig} | {"out": None}',
+    ],
+)
+def test_a_new_default_keeps_what_a_spec_in_a_variable_leaves_in_float(project, spec):
+    script = f"""
+        model = Tagger().eval()
+        spec = {spec}
+        small = tq.quantize_dynamic(model, spec)
+        show(model, small)
+        tell([str(small.embed.weight().qscheme()), type(small.out) is nn.Linear])
+        """
+    apply(project, spelled(analyze(project, script), SetConfig(0, everywhere=("per-channel",))))
+    assert told(project.output)[0] == ["torch.per_channel_affine", True]
 
 
 def test_a_model_without_a_name_gets_a_snippet(project):

@@ -81,7 +81,7 @@ def is_in_reach(file: EditableFile, value: ast.expr, use: ast.expr) -> bool:
 def own_value(change: ConfigChange, file: EditableFile, given: ast.expr) -> ast.expr:
     """Where the config `given` is made, if a change there reaches no other call. Else `given` itself."""
     source, made = file.source, resolved(file.source, given)
-    if made is given or not isinstance(made, ast.Call) or _is_a_parameter(source, given):
+    if made is given or not isinstance(made, ast.Call | ast.Dict) or _is_a_parameter(source, given):
         return given
     reads = (
         x for x in source.nodes if isinstance(x, ast.Name) and x.id == ast.unparse(given) and x is not given

@@ -58,6 +58,12 @@ class ConfigChange:
         """The overrides that `everywhere` changes."""
         return [self.conversion.overrides[index] for index in self.conversion.defaults()]
 
+    @cached_property
+    def followers(self) -> list[Layer]:
+        """The layers that those overrides decide."""
+        defaults = set(self.conversion.defaults())
+        return [layer for layer in self.conversion.layers if layer.override in defaults]
+
     def by_call(self) -> Iterator[ConfigChange]:
         """The same change for each call that quantized a submodule, in the names that its config uses."""
         index, runs = self._fix.conversion_index, self.report.conversions

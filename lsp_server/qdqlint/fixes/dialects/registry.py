@@ -22,7 +22,7 @@ class Dialect(Protocol):
 DIALECTS = {
     "pt2e": "qdqlint.fixes.dialects.pt2e.dialect",
     "fx": "qdqlint.fixes.dialects.fx",
-    "eager": "qdqlint.fixes.dialects.eager",
+    "eager": "qdqlint.fixes.dialects.eager.dialect",
     "torchao": "qdqlint.fixes.dialects.torchao.dialect",
     "llmcompressor": "qdqlint.fixes.dialects.llmcompressor.dialect",
     "bitsandbytes": "qdqlint.fixes.dialects.bitsandbytes.dialect",

@@ -72,9 +72,10 @@ def _with_default(
     """
     wanted: dict[str, Scheme | None] = {}
     default, spellings = None, Counter[str]()
+    followers = {layer.fqn for layer in change.followers}
     for layer in (each for each in layers if each.quantized):
-        group, override, candidate = groups.group_of(layer), change.override_of(layer), layer.candidate(key)
-        if group and override and override.scope == "global" and candidate and candidate.spelling:
+        group, candidate = groups.group_of(layer), layer.candidate(key)
+        if group and layer.fqn in followers and candidate and candidate.spelling:
             default, wanted[layer.module] = group, Scheme.of(candidate.spelling)
             spellings[candidate.spelling] += 1
         elif group:

@@ -69,8 +69,7 @@ def _settings(layer: Layer, keys: Sequence[str]) -> _Settings:
 
 
 def _defaults(change: ConfigChange) -> _ByLayer:
-    overrides = ((x, change.override_of(x)) for x in change.conversion.layers if x.quantized)
-    followers = [layer for layer, override in overrides if override and override.scope == "global"]
+    followers = [layer for layer in change.followers if layer.quantized]
     found = {layer.module: _settings(layer, change.everywhere) for layer in followers}
     if any(_INPUT in each for each in found.values()):  # A pooling rounds its input only for the next layer.
         found |= {layer.module: {_INPUT: None} for layer in followers if not layer.weight_bytes}

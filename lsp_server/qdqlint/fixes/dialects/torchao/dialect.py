@@ -24,15 +24,13 @@ def write(change: ConfigChange) -> None:
             calls[override.used] = CallEdit(change, override)
         return calls[override.used], override
 
-    defaults = set(change.conversion.defaults())
     for key in change.everywhere[-1:]:
-        for layer in change.conversion.layers:
-            if layer.override in defaults:
-                call, override = call_for(layer)
-                if layer.candidate(key):
-                    call.followers[_name(layer, override)] = config_for(change, layer, key, override)
-                elif layer.quantized or layer.left_in_float:  # A new default might suit its shape.
-                    call.followers[_name(layer, override)] = None
+        for layer in change.followers:
+            call, override = call_for(layer)
+            if layer.candidate(key):
+                call.followers[_name(layer, override)] = config_for(change, layer, key, override)
+            elif layer.quantized or layer.left_in_float:  # A new default might suit its shape.
+                call.followers[_name(layer, override)] = None
     for layer, keys in change.swaps:
         call, override = call_for(layer)
         key = FLOAT if FLOAT in keys else keys[-1]

@@ -12,6 +12,7 @@ import dataclasses
 from qdqlint.fixes.builder import NotEditableError, or_paste
 from qdqlint.fixes.code import NONE, Code, Definition
 from qdqlint.fixes.dialects.change import ConfigChange
+from qdqlint.fixes.dialects.eager.spec import change_spec
 from qdqlint.fixes.dialects.qconfig import LIBRARY, QConfig, named, observer_for
 from qdqlint.fixes.name_lists import NAME, is_in_a_written_loop, remove_from_loops, statements_for
 from qdqlint.fixes.syntax import argument, model_name, own_statement
@@ -23,7 +24,6 @@ from qdqlint.source.layout import block_of, inline
 
 _ENTRY_POINTS = ("prepare", "prepare_qat", "quantize", "quantize_qat", "quantize_dynamic")
 _DYNAMIC = {"per-channel": "per_channel_dynamic_qconfig", "float16": "float16_dynamic_qconfig"}
-_DYNAMIC_TYPES = {name.lower(): name for name in ("Linear", "LSTM", "GRU", "LSTMCell", "GRUCell", "RNNCell")}
 
 _KEEP_FLOAT = Definition(
     "keep_float",
@@ -105,13 +105,8 @@ def _snippet(change: ConfigChange, fused: list[Layer]) -> Code:
     return Code.join("\n", [*_fusing(change, fused, "model", '"'), *lines])
 
 
-def _global_layers(change: ConfigChange) -> list[Layer]:
-    defaults = change.conversion.defaults()
-    return [each for each in change.conversion.layers if each.override in defaults]
-
-
 def _typical_layer(change: ConfigChange) -> Layer:
-    if not (layers := _global_layers(change)):
+    if not (layers := change.followers):
         raise NotEditableError("no qconfig is set on the whole model")
     return next((each for each in layers if each.candidate(change.everywhere[-1])), layers[0])
 
@@ -131,46 +126,15 @@ def _change_global(change: ConfigChange, file: EditableFile, call: ast.Call, mod
     value = _changed(change, QConfig(Code(f"{model}.qconfig")), keys, layer)
     if not broad and (override := change.override_of(layer)) and override.dialect == "eager":
         return [value.inside(f"{model}.qconfig = ")]
-    match spec := argument(call, 1, "qconfig_spec"):
-        case ast.Call(ast.Attribute(ast.Name("dict"), "fromkeys"), [_, old]):
-            change.builder.wrap(file, old, value)
-        case ast.Set(kinds) if not any(isinstance(each, ast.Starred) for each in kinds):
-            entries = Code.join(", ", (value.inside(f"{inline(file.source, each)}: ") for each in kinds))
-            change.builder.wrap(file, spec, entries.inside("{", "}"))
-        case ast.Dict(kinds_and_names, qconfigs) if broad:
-            for key, old in zip(kinds_and_names, qconfigs, strict=True):
-                if key and _pattern_of(key) in named_in_spec:
-                    change.builder.wrap(file, old, value)
-        case ast.Dict(kinds_and_names, qconfigs) if all(kinds_and_names):
-            # An entry for one layer is an exception, and None keeps its layers in float.
-            for key, old in zip(kinds_and_names, qconfigs, strict=True):
-                if not (isinstance(key, ast.Constant) and key.value) and not isinstance(old, ast.Constant):
-                    change.builder.wrap(file, old, value)
-        case None | ast.Constant(None):
-            names = dict.fromkeys(_DYNAMIC_TYPES.get(each.op, "Linear") for each in _global_layers(change))
-            entries = Code.join(", ", (value.inside(f"torch.nn.{name}: ") for name in names))
-            table = entries.inside("{", "}", Import("torch"))
-            if spec:
-                change.builder.wrap(file, spec, table)
-            else:
-                file.add_last(call, f"qconfig_spec={change.builder.use(file, table, call)}")
-        case _ if broad:
-            raise NotEditableError("the `qconfig_spec` is not written out in that call")
-        case _:
-            file.surround(spec, "dict.fromkeys(", f", {change.builder.use(file, value, call)})")
+    change_spec(change, file, call, value, named_in_spec)
     return []
 
 
 def _broad_rules(change: ConfigChange) -> list[tuple[Override, Layer]]:
     """Those that stand in for a global qconfig, each with a layer that can take the new default."""
-    takers = {x.override: x for x in _global_layers(change) if any(map(x.candidate, change.everywhere))}
+    takers = {x.override: x for x in change.followers if any(map(x.candidate, change.everywhere))}
     rules = ((change.override_of(layer), layer) for layer in takers.values())
     return [(rule, layer) for rule, layer in rules if rule and rule.scope != "global"]
-
-
-def _pattern_of(key: ast.expr) -> object:
-    """A module's name, or a class's."""
-    return key.value if isinstance(key, ast.Constant) else ast.unparse(key).rpartition(".")[2]
 
 
 def _assignment(change: ConfigChange, layer: Layer) -> tuple[EditableFile, ast.Assign] | None:

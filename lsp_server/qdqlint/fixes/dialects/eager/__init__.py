@@ -1,0 +1,1 @@
+"""Edits for the eager mode of `torch.ao.quantization`."""
