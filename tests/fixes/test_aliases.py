@@ -23,6 +23,29 @@ def test_a_string_stays_as_it_is():
     assert f'get_submodule("{NEW}").qconfig = tq.{NEW}\n' in edited(ALIAS + CALL, layer=NEW)
 
 
+@pytest.mark.parametrize("own", [f"{NEW} = 3\n", f"def {NEW}():\n    pass\n"])
+def test_a_name_that_the_file_defines_itself_is_spelled_in_full(own):
+    after = edited(own + CALL)
+    assert "import torch.ao.quantization\n" in after
+    assert f".qconfig = torch.ao.quantization.{NEW}\n" in after
+
+
+def test_the_module_is_imported_beside_other_names_from_it():
+    fix = SetConfig(0, {"conv": ("per-channel",), "head": ("float",)})
+    text = "FqnToConfig = 3\n" + CONFIGS["torchao"].text
+    after = edit_of(CONFIGS["torchao"], text, fix).after
+    assert "import torchao.quantization\n" in after
+    assert "torchao.quantization.FqnToConfig(" in after
+    assert "import Int4WeightOnlyConfig, Int8WeightOnlyConfig, quantize_\n" in after
+
+
+def test_a_helper_spells_such_a_name_in_full_too():
+    text = CONFIGS["xnnpack, returned"].text + "class Quantizer:\n    pass\n"
+    after = edit_of(CONFIGS["xnnpack, returned"], text, SetConfig(0, {"conv": ("float",)})).after
+    assert "class KeepFloat(torchao.quantization.pt2e.quantizer.Quantizer):" in after
+    assert "import torchao.quantization.pt2e.quantizer\n" in after
+
+
 @pytest.mark.parametrize(
     "text",
     [

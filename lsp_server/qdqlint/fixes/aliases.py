@@ -1,31 +1,45 @@
-"""Spells a library's names as the user's file does, such as `tq.QConfig` after `import ... as tq`."""
+"""Spells a library's names as the user's file needs them, such as `tq.QConfig` after `import ... as tq`."""
 
 from __future__ import annotations
 
 import ast
 import re
+from collections.abc import Mapping
 
-from qdqlint.fixes.code import Code
+from qdqlint.fixes.code import Code, Definition, Need
 from qdqlint.source.edits import Import
 from qdqlint.source.text import Source
 
 _STRING_OR_NAME = re.compile(r"""(["'])(?:\\.|(?!\1).)*\1|(?<![\w.])\w+\b(?!=)""")
 
 
-def with_aliases(code: Code, source: Source, above: ast.stmt) -> Code:
+def respelled(code: Code, source: Source, above: ast.stmt) -> Code:
     """`above` is the top-level statement that gets the code."""
-    aliases = _aliases(source, above)
-    qualified = {
-        need: f"{aliases[need.module]}.{need.name}"
-        for need in code.needs
-        if isinstance(need, Import)
-        and need.name
-        and need.module in aliases
-        and need.name not in source.top_level_names
-    }
-    by_name = {need.name: text for need, text in qualified.items()}
-    text = _STRING_OR_NAME.sub(lambda found: by_name.get(found[0], found[0]), code.text)
-    return Code(text, tuple(need for need in code.needs if need not in qualified))
+    return _respelled(code, source, _aliases(source, above))
+
+
+def _respelled(code: Code, source: Source, aliases: Mapping[str, str]) -> Code:
+    needs: list[Need] = []
+    spellings: dict[str, str] = {}
+    for need in code.needs:
+        match need:
+            case Definition(name, text, imports):
+                new = _respelled(Code(text, imports), source, aliases)
+                needs.append(Definition(name, new.text, tuple(x for x in new.needs if isinstance(x, Import))))
+            case Import(module, str(name)) if not _is_imported(name, source) and module in aliases:
+                spellings[name] = f"{aliases[module]}.{name}"
+            case Import(module, str(name)) if (
+                not _is_imported(name, source) and name in source.top_level_names
+            ):
+                spellings[name] = f"{module}.{name}"  # The user has a `Quantizer` of their own, for one.
+                needs.append(Import(module))
+            case _:
+                needs.append(need)
+    return Code(_STRING_OR_NAME.sub(lambda found: spellings.get(found[0], found[0]), code.text), tuple(needs))
+
+
+def _is_imported(name: str, source: Source) -> bool:
+    return isinstance(source.top_level_names.get(name), ast.ImportFrom)
 
 
 def _aliases(source: Source, above: ast.stmt) -> dict[str, str]:

@@ -10,7 +10,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import cast
 
-from qdqlint.fixes.aliases import with_aliases
+from qdqlint.fixes.aliases import respelled
 from qdqlint.fixes.code import ORIGINAL, Code, Definition, Need, UserFunction, split_needs
 from qdqlint.report import Location
 from qdqlint.report.yaml_text import is_yaml
@@ -95,7 +95,7 @@ class EditBuilder:
     def use(self, file: EditableFile, code: Code, above: ast.AST) -> str:
         """The text of `code`, whose needs will be met ahead of the top-level statement around `above`."""
         statement = cast(ast.stmt, [above, *file.source.ancestors(above)][-2])
-        code = with_aliases(code, file.source, statement)
+        code = respelled(code, file.source, statement)
         needs = (import_of(each, file) if isinstance(each, UserFunction) else each for each in code.needs)
         self._needs.setdefault(file, []).extend(filter(None, needs))
         self._first_use[file] = min(statement, self._first_use.get(file, statement), key=attrgetter("lineno"))

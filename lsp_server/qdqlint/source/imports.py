@@ -22,7 +22,9 @@ def add_imports(file: EditableFile, imports: Iterable[Import], above: ast.stmt) 
         by_module.setdefault(each.module, []).extend(filter(None, [each.name]))
     # First, since a name and a new line may both go at the end of one import.
     extended = {each for each, names in by_module.items() if names and _extend(file, present, each, names)}
-    for module, names in (each for each in by_module.items() if each[0] not in extended):
+    whole: list[tuple[str, list[str]]] = [(each.module, []) for each in missing if not each.name]
+    lines = (each for each in by_module.items() if each[1] and each[0] not in extended)
+    for module, names in sorted([*whole, *lines]):
         line = f"from {module} import {', '.join(names)}" if names else f"import {module}"
         is_standard = _is_standard(module)
         related = [node for node in present if _is_standard(_module_of(node)) == is_standard]
