@@ -31,7 +31,7 @@ def _restricted(report: Report, keys: Collection[str]) -> Report:
 def _fixed_text(session: Session, keys: Collection[str], max_size: str) -> str:
     goal = goal_of(session.settings, max_size=SizeLimit.parse(max_size), allows_repairs=False)
     result = Fixer(session, goal, RunCallbacks()).search()
-    fix = result.searches[0].best().fix
+    fix = result.models[0].after.fix
     if others := set(fix.everywhere or ()).union(*fix.layers.values()).difference(keys):
         raise RuntimeError(f"the plan uses other formats: {others}")
     return result.edits[0].after if result.edits else Path(session.target.script).read_text()

@@ -6,6 +6,7 @@ import random
 
 import pytest
 
+from qdqlint.fixes.builder import NotEditableError
 from qdqlint.fixes.writing import edits_for
 from qdqlint.report import Candidate, ConfigSource, Conversion, Layer, Override, QParams, Report
 from qdqlint.rules.fix_types import SetConfig
@@ -122,3 +123,17 @@ def test_a_call_that_runs_with_one_filter_after_another_quantizes_no_layer_twice
 
     formats, plain = real_formats(edit.after), real_formats(text)
     assert formats == plain | {NAMES[0]: "int8-g64", NAMES[1]: plain["head"]}
+
+
+@pytest.mark.torch
+def test_the_code_to_paste_leaves_in_float_what_a_hidden_filter_did():
+    options = 'options = dict(filter_fn=lambda module, name: name.endswith("_proj"))\n'
+    text = HEAD + options + "quantize_(model, config, **options)\n"
+    default = SetConfig(0, everywhere=("int6-g32",))
+    assert edited(text, default) == text.replace("int4", "int6")
+
+    with pytest.raises(NotEditableError, match="unpacked") as refusal:
+        edited(text, dataclasses.replace(default, layers={NAMES[0]: ("int8-g64",)}))
+
+    wanted = dict.fromkeys(NAMES, "int6-g32") | {NAMES[0]: "int8-g64", "head": "float"}
+    assert real_formats(HEAD + refusal.value.snippet) == wanted

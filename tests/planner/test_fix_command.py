@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from qdqlint.cli.main import main
-from qdqlint.session.workers import Workers
 
 LOW_BITS = """\
 import copy
@@ -33,22 +32,6 @@ print(f"output SQNR {20 * torch.log10(want.norm() / (want - got).norm()):.2f} dB
 """
 
 
-@pytest.fixture
-def fix(project, workers, monkeypatch, capsys):
-    """Runs the command in this process, on the suite's warm worker. Gives its status and its JSON."""
-    project.write("pyproject.toml", "[tool.qdqlint]\nenv = { PYTEST_CURRENT_TEST = '' }\n")
-    monkeypatch.chdir(project.root)
-    monkeypatch.setenv("QDQLINT_CACHE_DIR", str(project.cache.folder))
-    monkeypatch.setattr("qdqlint.cli.running.Workers", lambda warm: workers)
-    monkeypatch.setattr(Workers, "close", lambda self: None)
-
-    def run(*flags):
-        status = main(["fix", "quantize.py", "--format", "json", *flags])
-        return status, json.loads(capsys.readouterr().out)
-
-    return run
-
-
 BLOCK_BY_BLOCK = """\
 import torch
 from torch import nn
@@ -72,6 +55,7 @@ print(f"output SQNR {20 * torch.log10(want.norm() / (want - got).norm()):.2f} dB
 
 
 @pytest.mark.parametrize("chooser", ["", ", lambda x, name: isinstance(x, nn.Linear)"], ids=["all", "filter"])
+@pytest.mark.system
 def test_a_call_in_a_loop_over_blocks_gets_a_plan_that_it_can_say(project, fix, chooser):
     project.write("quantize.py", BLOCK_BY_BLOCK % chooser)
     project.analyze(measures=["propagated"])
@@ -87,6 +71,7 @@ def test_a_call_in_a_loop_over_blocks_gets_a_plan_that_it_can_say(project, fix, 
     assert project.printed_sqnr() > before_db + 6
 
 
+@pytest.mark.system
 def test_without_a_global_config_the_edit_changes_the_broad_rule(project, fix):
     project.copy("dead_row")
     project.replace("config.py", "set_global(", "set_module_type(torch.nn.Linear, ")
@@ -98,6 +83,7 @@ def test_without_a_global_config_the_edit_changes_the_broad_rule(project, fix):
     assert "torch.nn.Linear, get_symmetric_quantization_config(is_per_channel=True" in text
 
 
+@pytest.mark.system
 def test_it_is_no_success_if_no_plan_can_be_written(project, fix):
     unpacked = LOW_BITS.replace("quantize_(quantized, Intx", "quantize_(*(quantized, Intx")
     project.write("quantize.py", unpacked.replace("PerGroup(64)))", "PerGroup(64))))"))

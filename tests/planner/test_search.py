@@ -16,7 +16,7 @@ from qdqlint.planner.size_limit import SizeLimit
 from qdqlint.planner.table import TableBuilder
 from qdqlint.report.repairs import Repairs
 from qdqlint.report.sample import Sample
-from qdqlint.session.fixing.fixer import FixResult
+from qdqlint.session.fixing.fixer import FixResult, ModelResult
 from tests.planner.models import BITS, TrueTrials, keys_of, layer, qparams, report
 
 MILLION = 1 << 20
@@ -90,9 +90,9 @@ def test_a_search_whose_edits_all_fail_does_not_say_that_nothing_is_better():
         trials = TrueTrials(layers)
         trials.run = lambda fix, depth: None
         (search := Search(report(layers), 0, Goal(), trials)).run()
-        return FixResult(True, [], [], [search], []).why_no_edit
+        return FixResult(True, [], [], [ModelResult(search, search.best(), search.best())], []).why_no_edit
 
-    assert why_no_edit([layer("fc", 4096, 1e-3)]) == "No plan could be both written and run"
+    assert why_no_edit([layer("fc", 4096, 1e-3)]) == "No plan could be both written and confirmed"
     assert why_no_edit([layer("fc", MILLION, 1e-3)]) == "No better model of this size was found"
 
 

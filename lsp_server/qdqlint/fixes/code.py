@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -58,13 +59,21 @@ class Code:
         imports |= {
             Import(each.file.stem, each.name) for each in self.needs if isinstance(each, UserFunction)
         }
-        parts = ["\n".join(sorted(map(str, imports))), *(each.code for each in definitions), self.text]
+        parts = ["\n".join(_import_lines(imports)), *(each.code for each in definitions), self.text]
         return "\n\n".join(filter(None, parts))
 
 
 NONE = Code("None")
 ORIGINAL = Code("\0")
 """Stands for the user's own expression, in code that is given to `EditBuilder.wrap`."""
+
+
+def _import_lines(imports: Collection[Import]) -> list[str]:
+    names: dict[str, list[str]] = defaultdict(list)
+    for each in sorted(imports, key=str):
+        names[each.module].extend(filter(None, [each.name]))
+    merged = (Import(module, ", ".join(group)) for module, group in names.items() if group)
+    return [*sorted(str(each) for each in imports if not each.name), *map(str, merged)]
 
 
 def split_needs(needs: Collection[Need]) -> tuple[list[Definition], set[Import]]:

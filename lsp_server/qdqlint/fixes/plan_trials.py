@@ -28,7 +28,7 @@ class Trials(Protocol):
     def can_write(self, fix: SetConfig) -> bool: ...
 
     def run(self, fix: SetConfig, depth: Depth) -> Report | None:
-        """None if the edited script fails."""
+        """None if the edited script fails, or if the edit harms another of its models."""
 
     def void(self, reason: str) -> None:
         """The last trial ran, but did not do what its fix says."""

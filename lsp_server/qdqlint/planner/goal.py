@@ -43,6 +43,8 @@ class Goal:
     maximizes_metric: bool = True
     allows_float: bool = False
     allows_repairs: bool = True
+    unedited: Conversion | None = None
+    """What a size is relative to, where the edit for an earlier model has changed this one."""
 
     @property
     def has_target(self) -> bool:
@@ -59,6 +61,7 @@ class Goal:
         return "squared-error" if is_by_sqnr else conversion.output.loss
 
     def most_bytes(self, start: Conversion) -> float:
+        start = self.unedited or start
         if self.max_size:
             return self.max_size.bytes_for(start)
         return math.inf if self.has_target else free_bytes(start)

@@ -50,6 +50,8 @@ class Override:
     """For a pattern that selects no layer, a similar one with which the library selects some."""
     meant: tuple[str, ...] = ()
     """The modules that `respelled` selects."""
+    built: Location | None = None
+    """In torchao, the call that made a config that is not by name."""
 
     def reaches(self, name: str) -> bool:
         """Whether that module is inside the one that the config was given for."""

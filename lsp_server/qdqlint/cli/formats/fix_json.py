@@ -15,7 +15,7 @@ from qdqlint.planner.goal import agreement
 from qdqlint.planner.size_limit import average_bits
 from qdqlint.report.json_form import SCHEMA
 from qdqlint.report.serialization import plain_writer
-from qdqlint.session.fixing.fixer import FixResult
+from qdqlint.session.fixing.fixer import FixResult, ModelResult
 from qdqlint.source.edits import FileEdit
 
 _strict = plain_writer(only_finite=True)
@@ -27,24 +27,24 @@ def render(result: FixResult, is_written: bool) -> str:
         "reached": result.reached,
         "written": is_written,
         "summary": result.summary,
-        "runs": [_run(search) for search in result.searches],
+        "runs": list(map(_run, result.models)),
         "edits": list(map(_edit, result.edits)),
     }
     return json.dumps(_strict(document), allow_nan=False)
 
 
-def _run(search: Search) -> dict[str, Any]:
-    best = search.best()
+def _run(model: ModelResult) -> dict[str, Any]:
+    search, best = model.search, model.after
     return {
-        "name": search.start.name,
-        "reached": search.is_met,
+        "name": model.before.conversion.name,
+        "reached": model.is_met,
         "title": config_title(best.fix, search.start) or None,
         "default": best.fix.everywhere,
         "exceptions": dict(best.fix.layers),
         "repairs": best.fix.repairs,
         "repairs_s": best.conversion.repairs.applied_s,
         "max_bytes": search.goal.most_bytes(search.start),
-        "before": _model(search.outcomes[0], search),
+        "before": _model(model.before, search),
         "after": _model(best, search),
         "curve": curve_of(search),
     }

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 
 from qdqlint.fixes.builder import EditBuilder, NotEditableError
 from qdqlint.fixes.controls import breakage
-from qdqlint.fixes.effects import loss_change
+from qdqlint.fixes.effects import harm_to_other_models, loss_change
 from qdqlint.fixes.titles import config_phrase
 from qdqlint.fixes.writing import edits_for
 from qdqlint.printable import printable
@@ -35,10 +36,14 @@ class CannotFixError(Exception):
 
 
 class EditTrials:
-    """Lays each fix over the accepted ones. `report` and `edited` are of the script with those."""
+    """Lays each fix over the accepted ones. `report` and `edited` are of the script with those.
 
-    def __init__(self, session: Session, callbacks: RunCallbacks) -> None:
+    `limits` are the most bytes that each model may have.
+    """
+
+    def __init__(self, session: Session, callbacks: RunCallbacks, limits: Sequence[float]) -> None:
         assert session.record
+        self._limits = limits
         self._session = session
         self._callbacks = callbacks
         self._runner = TrialRunner(session)
@@ -101,6 +106,9 @@ class EditTrials:
             self._say("failed")
             return None
         self._say(loss_change(before.output, trial.conversions[fix.conversion_index].output))
+        if harm := harm_to_other_models(fix.conversion_index, self.report, trial, self._limits):
+            self.void(f"the edit also {harm}")
+            return None
         return trial
 
     def void(self, reason: str) -> None:

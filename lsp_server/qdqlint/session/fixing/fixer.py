@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from qdqlint.fixes import lowering_effects, verdict
+from qdqlint.fixes.outcomes import Outcome
 from qdqlint.fixes.search import Search
 from qdqlint.fixes.titles import config_title, phrases
 from qdqlint.planner.goal import Goal
 from qdqlint.planner.size_limit import SizeLimit
 from qdqlint.printable import printable
-from qdqlint.report import Conversion
+from qdqlint.report import Conversion, Report
 from qdqlint.rules.wording import capitalized, listed, size
 from qdqlint.session.disk import on_disk
 from qdqlint.session.fixing.edit_trials import CannotFixError, EditTrials
@@ -33,6 +34,24 @@ _MOST_NAMES = 12
 
 
 @dataclass(frozen=True)
+class ModelResult:
+    """One conversion without any edit, and with the edits for all of them, which may share a config."""
+
+    search: Search
+    before: Outcome
+    after: Outcome
+
+    @property
+    def is_met(self) -> bool:
+        return self.search.outcomes.is_met(self.after)
+
+    @property
+    def every_plan_failed(self) -> bool:
+        """The search then says nothing on whether the goal can be met."""
+        return any(not plan.is_empty for plan in self.search.plans.tried) and len(self.search.outcomes) == 1
+
+
+@dataclass(frozen=True)
 class FixResult:
     """The edit that `fix` found, and the lines that tell the user of it."""
 
@@ -40,26 +59,23 @@ class FixResult:
     edits: list[FileEdit]
     """Those of the best result, whether or not it reaches the goal."""
     summary: list[str]
-    searches: list[Search]
-    """One for each conversion."""
+    models: list[ModelResult]
     effects: list[str]
     """The lines of `summary` that say what was measured."""
 
     @property
     def every_plan_failed(self) -> bool:
-        """The search then says nothing on whether the goal can be met."""
-        tried = (pair for each in self.searches for pair in each.plans.tried.items())
-        outcomes = [outcome for plan, outcome in tried if not plan.is_empty]
-        return bool(outcomes) and not any(outcomes)
+        """Those of one model, while no other model got an edit."""
+        return not self.edits and any(each.every_plan_failed for each in self.models)
 
     @property
     def why_no_edit(self) -> str:
         """Also for a best result that is not delivered, since it misses the goal."""
         if self.every_plan_failed:
-            return "No plan could be both written and run"
+            return "No plan could be both written and confirmed"
         if not self.reached:
             return "The target is out of reach"
-        if any(each.goal.has_target for each in self.searches):
+        if any(each.search.goal.has_target for each in self.models):
             return "The target is met already"
         return "No better model of this size was found"
 
@@ -98,7 +114,7 @@ class Fixer:
         self._callbacks = callbacks
         self._record = session.record
         self._baseline = session.record.report
-        self._trials = EditTrials(session, callbacks)
+        self._trials = EditTrials(session, callbacks, list(map(goal.most_bytes, self._baseline.conversions)))
         self._searches: list[Search] = []
 
     def search(self) -> FixResult:
@@ -107,16 +123,16 @@ class Fixer:
         for index in range(len(self._baseline.conversions)):
             self._search_conversion(index)
         self._check_texts()
-        results = zip(self._searches, trials.report.conversions, strict=True)
-        reached = all(each.is_met and self._goal.is_met(now, each.outcomes.runs) for each, now in results)
-        summary = [line for each in self._searches for line in self._describe(each)]
+        models = [self._result(each, trials.report) for each in self._searches]
+        reached = all(each.is_met for each in models)
+        summary = [line for each in models for line in self._describe(each)]
         summary += [f"The edit {move}." for move in lowering_effects.moves(self._baseline, trials.report)]
         edits = [_edit_of(path, trials.original.get(path), text) for path, text in trials.edited.items()]
         summary = [printable(line) for line in (*summary, *_unread(edits), *trials.failures())]
         if trials.obstacle and not (reached and trials.edited):
             summary.append(printable(f"Some swaps cannot be written for you: {trials.obstacle}."))
             summary.append(trials.obstacle.snippet)
-        return FixResult(reached, edits, summary, self._searches, list(map(self._effect, self._searches)))
+        return FixResult(reached, edits, summary, models, list(map(self._effect, models)))
 
     def verify_to_end(self) -> None:
         """Runs the whole script with the edit that `search` found."""
@@ -127,7 +143,12 @@ class Fixer:
     def best_so_far(self) -> list[str]:
         """For a search that was interrupted."""
         improved = (each for each in self._searches if each.best() is not each.outcomes[0])
-        return [printable(line) for each in improved for line in self._describe(each)]
+        models = (self._result(each, each.best().report) for each in improved)
+        return [printable(line) for each in models for line in self._describe(each)]
+
+    def _result(self, search: Search, edited: Report) -> ModelResult:
+        before = replace(search.outcomes[0], report=self._baseline)
+        return ModelResult(search, before, replace(search.best(), report=edited))
 
     def _check_start(self) -> None:
         for each in self._baseline.conversions:
@@ -151,7 +172,8 @@ class Fixer:
         if trials.edited and self._wants_a_search(trials.report.conversions[index]):
             trials.measure_candidates()
         self._callbacks.progress("Planning", None)
-        self._searches.append(search := Search(trials.report, index, self._goal, trials))
+        goal = replace(self._goal, unedited=self._baseline.conversions[index])
+        self._searches.append(search := Search(trials.report, index, goal, trials))
         try:
             search.run()
         finally:
@@ -163,23 +185,22 @@ class Fixer:
     def _wants_a_search(self, conversion: Conversion) -> bool:
         return not (self._goal.has_target and self._goal.is_met(conversion, [conversion]))
 
-    def _effect(self, search: Search) -> str:
-        best, conversions = search.best(), self._baseline.conversions
-        heading = search.start.name if len(conversions) > 1 else "Measured"
-        return f"{heading}: {verdict.comparison(conversions[best.fix.conversion_index], best.conversion)}."
+    def _effect(self, model: ModelResult) -> str:
+        before, after = model.before.conversion, model.after.conversion
+        heading = before.name if len(self._baseline.conversions) > 1 else "Measured"
+        return f"{heading}: {verdict.comparison(before, after)}."
 
-    def _describe(self, search: Search) -> Iterator[str]:
-        best, start = search.best(), search.start
-        index = best.fix.conversion_index
-        yield from (f"{capitalized(line)}." for line in phrases(best.fix, start, _MOST_NAMES))
-        yield self._effect(search)
-        yield from verdict.details(best, self._goal, search.outcomes.runs, self._baseline.conversions[index])
+    def _describe(self, model: ModelResult) -> Iterator[str]:
+        search, best = model.search, model.after
+        yield from (f"{capitalized(line)}." for line in phrases(best.fix, search.start, _MOST_NAMES))
+        yield self._effect(model)
+        yield from verdict.details(best, self._goal, search.outcomes.runs, model.before.conversion)
         yield from verdict.repairs(best, search.outcomes, self._goal)
-        yield from verdict.delegation(self._baseline, best.report, index)
-        most_bytes = self._goal.most_bytes(start)
+        yield from verdict.delegation(self._baseline, best.report, best.fix.conversion_index)
+        most_bytes = search.outcomes.most_bytes
         if best.conversion.weight_bytes > most_bytes and (curve := search.plans.planner.curve()):
             yield f"The limit is {size(most_bytes)}, and the smallest plan has {size(curve[0].bytes)}."
-        if not (search.is_met or self._goal.allows_float or self._goal.max_size):
+        if not (model.is_met or model.every_plan_failed or self._goal.allows_float or self._goal.max_size):
             yield "A plan that returns over nine tenths of the weights to float needs `--allow-float`."
 
 

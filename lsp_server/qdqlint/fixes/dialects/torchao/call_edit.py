@@ -25,6 +25,7 @@ from qdqlint.fixes.syntax import argument, resolved, unused_name
 from qdqlint.report import Override
 from qdqlint.source.edits import EditableFile, Import
 from qdqlint.source.layout import inline, primary
+from qdqlint.source.ranges import callee
 
 _BY_NAME = Import(HOME, "FqnToConfig")
 _Entries = dict[str, Config | None]
@@ -77,13 +78,16 @@ class CallEdit:
         return {key: config for config, names in groups.items() for key in self._selector.keys(names)}
 
     def _snippet(self) -> Code:
-        entries = self._grouped(self._differing()) | {DEFAULT: self.default}
+        if not (differing := self._differing()) and self.default:
+            return self.default.code
+        entries = self._grouped(differing)
+        entries |= dict.fromkeys(self._default_keys(differing, entries), self.default)
         items = (
             (config.code if config else Code("config")).inside(f"    {key_literal(key, chr(34))}: ", ",\n")
             for key, config in entries.items()
-            if key != DEFAULT or config
         )
-        return Code.join("", items).inside("FqnToConfig({\n", "})", _BY_NAME)
+        table = Code.join("", items).inside("FqnToConfig({\n", "})", _BY_NAME)
+        return table if self._is_loading else table.inside("quantize_(model, ", ", filter_fn=None)")
 
     def write(self) -> None:
         override = self._override
@@ -93,10 +97,12 @@ class CallEdit:
             function = "TorchAoConfig" if self._is_loading else "quantize_"
             file, call = users_call(self._change, override.used, function)
             given = argument(call, 0, "quant_type") if self._is_loading else argument(call, 1, "config")
-            if not given or any(each.arg is None for each in call.keywords):
+            hides_the_filter = override.scope == "filter" and not argument(call, 2, "filter_fn")
+            if not given or (hides_the_filter and self._differing()):
                 raise NotEditableError(f"the arguments of {function} are unpacked")
             if self.setup:
                 self._write_setup(file, call)
+            given = self._own_config(file) or given
             table = written_table(file, given)
             if table and not self._change.is_exported(file, table):
                 self._extend(file, table)
@@ -106,6 +112,25 @@ class CallEdit:
                 self._replace(file, call, given)
             elif self.default:
                 self._change_default(file, given, self.default)
+
+    def _own_config(self, file: EditableFile) -> ast.expr | None:
+        """Where this model's config is made, if the call also takes other configs for other models."""
+        own, conversions = self._override, self._change.report.conversions
+        others = (
+            each for other in conversions if other is not self._change.conversion for each in other.overrides
+        )
+        is_shared = any(each.used == own.used and each.built != own.built for each in others)
+        if not is_shared:
+            return None
+        if own.scope == "filter" and self._differing():
+            raise NotEditableError(
+                "a config by name admits no `filter_fn`, which the call needs for other models"
+            )
+        found = self._change.builder.call(own.built)
+        if not (found and found[0] is file and callee(found[1]).endswith("Config")):
+            return None
+        is_the_only_one = all(each.built == own.built for each in self._overrides_of_the_call)
+        return found[1] if is_the_only_one and not self._change.is_exported(*found) else None
 
     def _write_setup(self, file: EditableFile, call: ast.Call) -> None:
         model = None if self._is_loading else argument(call, 0, "model")

@@ -37,7 +37,9 @@ _SPARED = "transformers keeps {} in float by default."
 def wrap_quantize(library: ModuleType) -> None:
     if has(library, "_is_linear"):
         wrap_entry_point(library, "quantize_", Torchao())
-    wrap_optional(library, "FqnToConfig.__post_init__", recording_construction)
+    classes = (each for each in vars(library).values() if isinstance(each, type))
+    for config in {each for each in classes if each.__name__.endswith("Config")}:
+        wrap_optional(config, "__post_init__", recording_construction)
 
 
 @dataclass(frozen=True)

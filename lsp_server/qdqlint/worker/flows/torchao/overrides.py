@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from torch import nn
 
-from qdqlint.report import Location
+from qdqlint.report import Location, Override
 from qdqlint.report.conversion import Scope
 from qdqlint.worker.flows.config_history import history_of, key_locator
 from qdqlint.worker.flows.in_place.bare_weights import bare_weights
@@ -29,6 +29,10 @@ class _TorchaoOverride(ModuleOverride):
     group_size: int | None = None
     is_loading: bool = False
     by_name: bool = True
+    built: Location | None = None
+
+    def amended(self, override: Override) -> Override:
+        return replace(override, built=self.built)
 
     def rank(self, name: str, module: nn.Module) -> int:
         if self.scope in ("global", "filter"):
@@ -60,7 +64,7 @@ def overrides_of(
     `by_name` is whether that function may go by their names.
     """
 
-    def override(scope: Scope, key: str, where: Location | None, value: Any) -> ModuleOverride:
+    def override(scope: Scope, key: str, where: Location | None, value: Any) -> _TorchaoOverride:
         def selects(name: str, module: nn.Module) -> bool:
             if scope in ("global", "filter"):
                 return name in offered
@@ -70,7 +74,8 @@ def overrides_of(
         return _TorchaoOverride(scope, key, where, selects, value is None, group_size, is_loading, by_name)
 
     if not hasattr(config, "fqn_to_config"):
-        return [override("filter" if is_filtered else "global", "filter_fn" * is_filtered, location, config)]
+        only = override("filter" if is_filtered else "global", "filter_fn" * is_filtered, location, config)
+        return [replace(only, built=history_of(config).built)]
     locate = key_locator(history_of(config).built or location)
     return [override(_scope(key), key, locate(key), value) for key, value in config.fqn_to_config.items()]
 

@@ -1,0 +1,95 @@
+"""`qdqlint fix` where one line quantizes several models. The script prints the SQNR of each."""
+
+from dataclasses import replace
+
+import pytest
+
+from qdqlint.fixes.effects import harm_to_other_models
+from qdqlint.report import Error, Output
+from tests.planner.models import layer, qparams, report
+from tests.worker.scripts import told
+
+SWEEP = """\
+import copy
+
+import torch
+from torch import nn
+from torchao.quantization import IntxWeightOnlyConfig, PerGroup, quantize_
+
+torch.manual_seed(0)
+batches = torch.randn(4, 8, 128)
+large = IntxWeightOnlyConfig(torch.int8, PerGroup(64))
+small = IntxWeightOnlyConfig(torch.int4, PerGroup(64))
+for outlier, config in ((1, large), (4, small)):
+    model = nn.Sequential(nn.Linear(128, 128))
+    model[0].weight.data[:, ::32] *= outlier
+    quantized = copy.deepcopy(model)
+    quantize_(quantized, config)
+    with torch.no_grad():
+        want, got = (torch.cat([each(batch) for batch in batches]) for each in (model, quantized))
+    print("oracle", (20 * torch.log10(want.norm() / (want - got).norm())).item())
+"""
+
+
+def fixed(project, fix, script):
+    """The SQNR of each model before and after, as `fix` tells them, held against the edited script."""
+    project.write("quantize.py", script)
+    status, result = fix("--target-sqnr", "21", "--no-repairs")
+    project.analyze(measures=["propagated"])
+    before, after = ([run[when]["sqnr_db"] for run in result["runs"]] for when in ("before", "after"))
+    assert status == 0
+    assert after == pytest.approx(told(project.output), abs=0.05)
+    assert before[0] > 21 > before[1]
+    assert after[1] > 21
+    return before, after
+
+
+def test_each_config_of_a_loop_is_changed_where_it_is_made(project, fix):
+    before, after = fixed(project, fix, SWEEP)
+    assert after[0] == pytest.approx(before[0])
+
+
+@pytest.mark.system
+def test_a_filter_leaves_room_for_a_new_default(project, fix):
+    before, after = fixed(project, fix, SWEEP.replace(", config)", ', config, lambda _, name: name == "0")'))
+    assert after[0] == pytest.approx(before[0])
+
+
+@pytest.mark.system
+def test_a_model_that_shares_the_config_gets_its_figures_with_the_edit(project, fix):
+    before, after = fixed(project, fix, SWEEP.replace("(1, large)", "(1, small)"))
+    assert after[0] > before[0] + 1
+
+
+@pytest.mark.system
+def test_no_edit_is_written_that_makes_another_model_worse(project, fix):
+    computed = "quantize_(quantized, IntxWeightOnlyConfig(config.weight_dtype, PerGroup(64)))"
+    project.write("quantize.py", script := SWEEP.replace("quantize_(quantized, config)", computed))
+
+    status, result = fix("--target-sqnr", "21", "--max-size", "8.6bits", "--no-repairs")
+
+    assert any("the edit also makes Sequential at quantize.py:15 worse" in line for line in result["summary"])
+    assert (status, (project.root / "quantize.py").read_text()) == (1, script)
+
+
+@pytest.mark.parametrize(
+    ("bits", "sqnr_db", "limit", "harm"),
+    [
+        (6, 20, 100, None),
+        (4, 20, 100, "makes model worse"),
+        (4, 20, 50, None),
+        (8, 40, 70, "takes model over its size limit"),
+        (8, 40, 80, None),
+    ],
+    ids=["its config stays", "worse", "it has to shrink", "too large", "better"],
+)
+def test_what_harms_another_model(bits, sqnr_db, limit, harm):
+    def with_second_model(bits, sqnr_db):
+        whole = report([layer("fc", 80, 1e-3)])
+        (first,) = whole.conversions
+        own = replace(first.layers[0], weight_qparams=qparams(bits), weight_bytes=10 * bits)
+        second = replace(first, model="", location=None, layers=(own,), output=Output(Error(sqnr_db)))
+        return replace(whole, runs=(first, second))
+
+    before, after = with_second_model(6, 30), with_second_model(bits, sqnr_db)
+    assert harm_to_other_models(0, before, after, [0, limit]) == harm
