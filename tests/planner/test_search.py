@@ -96,6 +96,30 @@ def test_a_search_whose_edits_all_fail_does_not_say_that_nothing_is_better():
     assert why_no_edit([layer("fc", MILLION, 1e-3)]) == "No better model of this size was found"
 
 
+def test_where_no_exception_can_be_written_a_new_default_reaches_the_target():
+    layers = transformer(blocks=3)
+    trials = TrueTrials(layers)
+    trials.can_write = lambda fix: not fix.layers
+    target_db = report(layers).conversions[0].output.sqnr_db + 9
+
+    (search := Search(report(layers), 0, Goal(sqnr_db=target_db), trials)).run()
+
+    assert search.is_met
+    assert (search.best().fix.everywhere, search.best().fix.layers) == (("int6",), {})
+
+
+def test_one_exception_that_cannot_be_written_rules_out_no_other():
+    layers = [layer(name, MILLION // 16, 0.1) for name in ("head", "gate")]
+    layers += [layer(f"blocks.{index}.up", MILLION, 1e-5) for index in range(20)]
+    trials = TrueTrials(layers)
+    trials.can_write = lambda fix: "gate" not in fix.layers
+
+    (search := Search(report(layers), 0, Goal(), trials)).run()
+
+    assert keys_of(search.best().fix, "head")[-1] == "int8"
+    assert "gate" not in search.best().fix.layers
+
+
 def test_a_deep_model_gets_few_rules_and_one_format_for_fused_layers():
     layers = transformer()
     search, trials = searched(layers, Goal(max_size=SizeLimit(5, "bits")))

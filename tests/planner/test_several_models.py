@@ -4,8 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from qdqlint.fixes.effects import harm_to_other_models
-from qdqlint.report import Error, Output
+from qdqlint.fixes.effects import side_effect
 from tests.planner.models import layer, qparams, report
 from tests.worker.scripts import told
 
@@ -68,28 +67,35 @@ def test_no_edit_is_written_that_makes_another_model_worse(project, fix):
 
     status, result = fix("--target-sqnr", "21", "--max-size", "8.6bits", "--no-repairs")
 
-    assert any("the edit also makes Sequential at quantize.py:15 worse" in line for line in result["summary"])
+    assert any("Sequential at quantize.py:15, which gets worse" in line for line in result["summary"])
     assert (status, (project.root / "quantize.py").read_text()) == (1, script)
+
+
+@pytest.mark.system
+def test_a_model_that_never_runs_keeps_no_other_from_its_fix(project, fix):
+    project.write("quantize.py", SWEEP + "quantize_(nn.Sequential(nn.Linear(64, 64)), large)\n")
+
+    status, result = fix("--no-repairs")
+
+    assert (status, result["written"], len(result["runs"])) == (0, True, 2)
+    assert any(line.startswith("Sequential at quantize.py:19 has no output") for line in result["summary"])
 
 
 @pytest.mark.parametrize(
     ("bits", "sqnr_db", "limit", "harm"),
     [
         (6, 20, 100, None),
-        (4, 20, 100, "makes model worse"),
+        (4, 20, 100, "gets worse"),
         (4, 20, 50, None),
-        (8, 40, 70, "takes model over its size limit"),
+        (8, 40, 70, "outgrows its size limit"),
         (8, 40, 80, None),
     ],
     ids=["its config stays", "worse", "it has to shrink", "too large", "better"],
 )
 def test_what_harms_another_model(bits, sqnr_db, limit, harm):
-    def with_second_model(bits, sqnr_db):
-        whole = report([layer("fc", 80, 1e-3)])
-        (first,) = whole.conversions
-        own = replace(first.layers[0], weight_qparams=qparams(bits), weight_bytes=10 * bits)
-        second = replace(first, model="", location=None, layers=(own,), output=Output(Error(sqnr_db)))
-        return replace(whole, runs=(first, second))
+    def model(bits, sqnr_db):
+        (conversion,) = report([layer("fc", 80, 10 ** (-sqnr_db / 10))]).conversions
+        own = replace(conversion.layers[0], weight_qparams=qparams(bits), weight_bytes=10 * bits)
+        return replace(conversion, layers=(own,))
 
-    before, after = with_second_model(6, 30), with_second_model(bits, sqnr_db)
-    assert harm_to_other_models(0, before, after, [0, limit]) == harm
+    assert side_effect(model(6, 30), model(bits, sqnr_db), limit) == harm

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
 
@@ -206,18 +205,16 @@ def _has(layer: Layer, candidate: Candidate) -> bool:
     return any(each and kind(each) == kind(promised) for each in (*layer.input_qparams, layer.output_qparams))
 
 
-def harm_to_other_models(index: int, before: Report, after: Report, limits: Sequence[float]) -> str | None:
-    """One line of a script may configure several models. `limits` are the most bytes that each may have."""
-    for other, (old, new) in enumerate(zip(before.conversions, after.conversions, strict=True)):
-        if other == index or not others_changed(SetConfig(other), old, new):
-            continue
-        if new.weight_bytes > max(old.weight_bytes, limits[other]):
-            return f"takes {old.name} over its size limit"
-        old_db, new_db = old.output.quality_db, new.output.quality_db
-        is_worse = old_db is not None and new_db is not None and new_db < old_db - HELPS_DB
-        if is_worse and old.weight_bytes <= limits[other]:  # Else it has to shrink in any case.
-            return f"makes {old.name} worse"
-    return None
+def side_effect(before: Conversion, after: Conversion, most_bytes: float) -> str | None:
+    """The harm, if any, that a fix for one model does to another, which the same line may configure."""
+    if not others_changed(SetConfig(0), before, after):
+        return None
+    if after.weight_bytes > max(before.weight_bytes, most_bytes):
+        return "outgrows its size limit"
+    old_db, new_db = before.output.quality_db, after.output.quality_db
+    is_worse = old_db is not None and new_db is not None and new_db < old_db - HELPS_DB
+    has_to_shrink = before.weight_bytes > most_bytes
+    return "gets worse" if is_worse and not has_to_shrink else None
 
 
 def others_changed(fix: SetConfig, before: Conversion, after: Conversion) -> list[str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Protocol
 
@@ -64,11 +64,9 @@ class PlanTrials:
     def run(self, plan: Plan, is_estimated: bool = True) -> Outcome | None:
         """None if the plan cannot be had, after ruling out what is to blame."""
         self.tried[plan] = None
-        own = fix_of(plan, self.base.fix.conversion_index)
-        fix = self.base.fix.then(own)
+        fix = self._fix_of(plan)
         if not self._trials.can_write(fix):
-            default_alone = self.base.fix.then(replace(own, layers={}, repairs=()))
-            self._rule_out(plan, default=bool(plan.default) and not self._trials.can_write(default_alone))
+            self._rule_out_unwritable(plan)
             return None
         self.left -= 1
         if not (report := self._trials.run(fix, "output")):
@@ -82,6 +80,24 @@ class PlanTrials:
             error_db = self.forecast.correct(plan, self._outcomes.quality_db(outcome))
             self.largest_miss_db = max(self.largest_miss_db, abs(error_db))
         return outcome
+
+    def _fix_of(self, plan: Plan) -> SetConfig:
+        return self.base.fix.then(fix_of(plan, self.base.fix.conversion_index))
+
+    def _rule_out_unwritable(self, plan: Plan) -> None:
+        """Writing costs no trial, so each part is tried alone."""
+
+        def can_write(exceptions: Mapping[str, Keys]) -> bool:
+            return self._trials.can_write(self._fix_of(replace(plan, exceptions=exceptions)))
+
+        if plan.repairs or (plan.default and not can_write({})):
+            self._rule_out(plan, default=True)
+            return
+        alone = {name: keys for name, keys in plan.exceptions.items() if not can_write({name: keys})}
+        for name, keys in (alone or plan.exceptions).items():
+            # Float is the plainest exception. Where it fails too, the layer cannot be named at all.
+            is_nameless = name in alone and keys != (FLOAT,) and not can_write({name: (FLOAT,)})
+            self.planner.ban_exception(name, None if is_nameless else keys[0])
 
     def _outcome(self, plan: Plan, fix: SetConfig, report: Report) -> Outcome:
         start = self._outcomes.start

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import product
 
 from qdqlint.planner.cancellation import QuadraticLoss
 from qdqlint.planner.moves import Freedom, Library, Move, weight_count
@@ -52,15 +53,20 @@ class Planner:
         self._builder = TableBuilder(conversion, loss, library, freedom)
         self._weights = sum(map(weight_count, conversion.layers)) or 1
         self._bans: set[Ban] = set()
+        self._banned_exceptions: set[tuple[str, str | None]] = set()
         offered = [x for layer in conversion.layers for x in (*layer.candidates, *layer.formats)]
         self._global_keys = {each.key for each in offered if each.is_global}
         self._has_one_format = all(each.is_global or each.key == FLOAT for each in offered)
 
     def ban(self, bans: Iterable[Ban]) -> None:
-        """Rules out what could not be written, or did not do in a trial what it should."""
+        """Rules out a default that could not be written, or what did not do in a trial what it should."""
         self._bans.update(bans)
         for name in ("_plain_tables", "_tables", "global_plans"):
             vars(self).pop(name, None)
+
+    def ban_exception(self, name: str, key: str | None) -> None:
+        """One that cannot be written, though the default may give that key. None stands for any key."""
+        self._banned_exceptions.add((name, key))
 
     @cached_property
     def _plain_tables(self) -> list[Table]:
@@ -185,10 +191,16 @@ class Planner:
     def _under(self, table: Table, weight_key: str | None) -> Sequence[Row] | None:
         """The rows with that format as the default, and with the exceptions that can be written."""
         rows = self._with_default(table, weight_key)
-        return list(map(self._without_global_formats, rows)) if rows and self._global_keys else rows
+        is_limited = self._global_keys or self._banned_exceptions
+        return list(map(self._with_writable_exceptions, rows)) if rows and is_limited else rows
 
-    def _without_global_formats(self, row: Row) -> Row:
-        exceptions = (move for move in row.moves[1:] if move.weight_key not in self._global_keys)
+    def _with_writable_exceptions(self, row: Row) -> Row:
+        exceptions = (
+            move
+            for move in row.moves[1:]
+            if move.weight_key not in self._global_keys
+            and self._banned_exceptions.isdisjoint(product(row.layers, (None, *move.keys)))
+        )
         return replace(row, moves=(row.moves[0], *exceptions))
 
     def _with_default(self, table: Table, weight_key: str | None) -> Sequence[Row] | None:

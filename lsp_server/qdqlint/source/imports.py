@@ -18,13 +18,15 @@ def add_imports(file: EditableFile, imports: Iterable[Import], above: ast.stmt) 
     statements = (node for node in earlier if isinstance(node, ast.Import | ast.ImportFrom))
     present = [node for node in statements if stands_alone(file.source, node)]
     by_module: dict[str, list[str]] = {}
-    for each in sorted(missing, key=lambda each: (each.module, isort_key(each.name or ""))):
-        by_module.setdefault(each.module, []).extend(filter(None, [each.name]))
+    for each in sorted(missing, key=lambda each: isort_key(each.name or "")):
+        if each.name:
+            by_module.setdefault(each.module, []).append(each.name)
     # First, since a name and a new line may both go at the end of one import.
-    extended = {each for each, names in by_module.items() if names and _extend(file, present, each, names)}
-    whole: list[tuple[str, list[str]]] = [(each.module, []) for each in missing if not each.name]
-    lines = (each for each in by_module.items() if each[1] and each[0] not in extended)
-    for module, names in sorted([*whole, *lines]):
+    lines = [
+        (module, names) for module, names in by_module.items() if not _extend(file, present, module, names)
+    ]
+    lines += [(each.module, []) for each in missing if not each.name]
+    for module, names in sorted(lines):
         line = f"from {module} import {', '.join(names)}" if names else f"import {module}"
         is_standard = _is_standard(module)
         related = [node for node in present if _is_standard(_module_of(node)) == is_standard]

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator
 
 from qdqlint.fixes.builder import EditBuilder, NotEditableError
 from qdqlint.fixes.controls import breakage
-from qdqlint.fixes.effects import harm_to_other_models, loss_change
+from qdqlint.fixes.effects import loss_change, side_effect
 from qdqlint.fixes.titles import config_phrase
 from qdqlint.fixes.writing import edits_for
+from qdqlint.planner.goal import Goal
 from qdqlint.printable import printable
 from qdqlint.report import Location, Report
 from qdqlint.report.messages import Depth
@@ -36,14 +37,11 @@ class CannotFixError(Exception):
 
 
 class EditTrials:
-    """Lays each fix over the accepted ones. `report` and `edited` are of the script with those.
+    """Lays each fix over the accepted ones. `report` and `edited` are of the script with those."""
 
-    `limits` are the most bytes that each model may have.
-    """
-
-    def __init__(self, session: Session, callbacks: RunCallbacks, limits: Sequence[float]) -> None:
+    def __init__(self, session: Session, callbacks: RunCallbacks, goal: Goal) -> None:
         assert session.record
-        self._limits = limits
+        self._goal = goal
         self._session = session
         self._callbacks = callbacks
         self._runner = TrialRunner(session)
@@ -106,10 +104,18 @@ class EditTrials:
             self._say("failed")
             return None
         self._say(loss_change(before.output, trial.conversions[fix.conversion_index].output))
-        if harm := harm_to_other_models(fix.conversion_index, self.report, trial, self._limits):
-            self.void(f"the edit also {harm}")
+        if harm := next(self._side_effects(fix, trial), None):
+            self.void(harm)
             return None
         return trial
+
+    def _side_effects(self, fix: SetConfig, trial: Report) -> Iterator[str]:
+        for index, unedited in enumerate(self._baseline.conversions):
+            pair = self.report.conversions[index], trial.conversions[index]
+            if index != fix.conversion_index and (
+                harm := side_effect(*pair, self._goal.most_bytes(unedited))
+            ):
+                yield f"the edit also changes {unedited.name}, which {harm}"
 
     def void(self, reason: str) -> None:
         self._failures[reason] += 1

@@ -114,18 +114,20 @@ class Fixer:
         self._callbacks = callbacks
         self._record = session.record
         self._baseline = session.record.report
-        self._trials = EditTrials(session, callbacks, list(map(goal.most_bytes, self._baseline.conversions)))
+        self._trials = EditTrials(session, callbacks, goal)
         self._searches: list[Search] = []
 
     def search(self) -> FixResult:
         self._check_start()
         trials = self._trials
-        for index in range(len(self._baseline.conversions)):
-            self._search_conversion(index)
+        for index, conversion in enumerate(self._baseline.conversions):
+            if not self._goal.unmeasured(conversion.output):
+                self._search_conversion(index)
         self._check_texts()
         models = [self._result(each, trials.report) for each in self._searches]
         reached = all(each.is_met for each in models)
         summary = [line for each in models for line in self._describe(each)]
+        summary += [f"{reason} No plan was made for it." for reason in self._unmeasured()]
         summary += [f"The edit {move}." for move in lowering_effects.moves(self._baseline, trials.report)]
         edits = [_edit_of(path, trials.original.get(path), text) for path, text in trials.edited.items()]
         summary = [printable(line) for line in (*summary, *_unread(edits), *trials.failures())]
@@ -156,8 +158,15 @@ class Fixer:
                 raise CannotFixError(
                     f"{each.name} is badly calibrated, which no swap can mend; see `qdqlint check`."
                 )
+        unmeasured = list(self._unmeasured())
+        binds_every_model = self._goal.has_target or self._goal.max_size
+        if unmeasured and (binds_every_model or len(unmeasured) == len(self._baseline.conversions)):
+            raise CannotFixError(unmeasured[0])
+
+    def _unmeasured(self) -> Iterator[str]:
+        for each in self._baseline.conversions:
             if missing := self._goal.unmeasured(each.output):
-                raise CannotFixError(" ".join([f"{each.name} has no {missing}.", *each.notes]))
+                yield " ".join([f"{each.name} has no {missing}.", *each.notes])
 
     def _check_texts(self) -> None:
         """Trials read from the disk whatever they do not edit."""
