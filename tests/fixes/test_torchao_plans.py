@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import random
+import re
 
 import pytest
 
@@ -108,6 +109,21 @@ def test_each_layer_gets_its_format_and_a_second_plan_does_not_nest(name):
         assert real_formats(text) == expected, text
         assert max(map(len, text.splitlines())) <= 100
     assert ast.unparse(ast.parse(text)).count("FqnToConfig(") == 1 + (name == "made elsewhere")
+
+
+@pytest.mark.parametrize("alias", ["", "ao."])
+def test_a_second_plan_reuses_the_variables_of_the_first_and_leaves_no_name_wrong(alias):
+    head = "import torchao.quantization as ao\n" if alias else "from torchao.quantization import quantize_\n"
+    text = f"import torch\n{head}{alias}quantize_(model, other())\n"
+    first = SetConfig(0, {NAMES[0]: ("int8-g64",), NAMES[7]: ("int4-g64",)}, ("int6-g32",))
+    second = SetConfig(0, {NAMES[9]: ("int8-g64",)}, ("int8-g32",))
+
+    text = edited(edited(text, first, "global", ""), second, "global", "_default")
+
+    configs = re.findall(r"^(int\w+) = .*?torch\.(int\d).*?PerGroup\((\d+)", text, re.MULTILINE | re.DOTALL)
+    assert sorted(name for name, *_ in configs) == ["int4_g64", "int8_g32", "int8_g64"]
+    assert all(name == f"{dtype}_g{group}" for name, dtype, group in configs)
+    assert '"_default": int8_g32' in text
 
 
 def test_a_call_whose_layers_keep_their_format_is_not_edited():

@@ -1,5 +1,6 @@
 """`qdqlint fix` where one line quantizes several models. The script prints the SQNR of each."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -45,6 +46,14 @@ def fixed(project, fix, script):
 
 def test_each_config_of_a_loop_is_changed_where_it_is_made(project, fix):
     before, after = fixed(project, fix, SWEEP)
+    assert after[0] == pytest.approx(before[0])
+
+
+@pytest.mark.system
+def test_a_config_by_name_is_changed_where_it_is_made(project, fix):
+    by_name = SWEEP.replace("import Intx", "import FqnToConfig, Intx").replace(", config)", ", config, None)")
+    by_name = re.sub(r"= (Intx.*)", r'= FqnToConfig({"0": \1})', by_name)
+    before, after = fixed(project, fix, by_name)
     assert after[0] == pytest.approx(before[0])
 
 

@@ -7,15 +7,16 @@ import re
 from collections.abc import Mapping
 
 from qdqlint.fixes.code import Code, Definition, Need
+from qdqlint.fixes.syntax import top_level_statement
 from qdqlint.source.edits import Import
 from qdqlint.source.text import Source
 
 _STRING_OR_NAME = re.compile(r"""(["'])(?:\\.|(?!\1).)*\1|(?<![\w.])\w+\b(?!=)""")
 
 
-def respelled(code: Code, source: Source, above: ast.stmt) -> Code:
-    """`above` is the top-level statement that gets the code."""
-    return _respelled(code, source, _aliases(source, above))
+def respelled(code: Code, source: Source, place: ast.AST) -> Code:
+    """`place` is the node that gets the code."""
+    return _respelled(code, source, _aliases(source, top_level_statement(source, place)))
 
 
 def _respelled(code: Code, source: Source, aliases: Mapping[str, str]) -> Code:

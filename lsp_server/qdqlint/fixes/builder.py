@@ -8,10 +8,10 @@ from collections.abc import Callable, Collection, Iterator
 from keyword import iskeyword
 from operator import attrgetter
 from pathlib import Path
-from typing import cast
 
 from qdqlint.fixes.aliases import respelled
 from qdqlint.fixes.code import ORIGINAL, Code, Definition, Need, UserFunction, split_needs
+from qdqlint.fixes.syntax import top_level_statement
 from qdqlint.report import Location
 from qdqlint.report.yaml_text import is_yaml
 from qdqlint.source.edits import EditableFile, FileEdit, Import
@@ -94,7 +94,7 @@ class EditBuilder:
 
     def use(self, file: EditableFile, code: Code, above: ast.AST) -> str:
         """The text of `code`, whose needs will be met ahead of the top-level statement around `above`."""
-        statement = cast(ast.stmt, [above, *file.source.ancestors(above)][-2])
+        statement = top_level_statement(file.source, above)
         code = respelled(code, file.source, statement)
         needs = (import_of(each, file) if isinstance(each, UserFunction) else each for each in code.needs)
         self._needs.setdefault(file, []).extend(filter(None, needs))

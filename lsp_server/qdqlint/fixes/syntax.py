@@ -6,6 +6,7 @@ import ast
 from collections.abc import Iterable
 from functools import lru_cache
 from itertools import count, takewhile
+from typing import cast
 
 from qdqlint.source.layout import stands_alone
 from qdqlint.source.ranges import callee
@@ -39,6 +40,10 @@ def is_call_of(source: Source, call: ast.Call, function: str) -> bool:
 
 def scope_of(source: Source, node: ast.AST) -> ast.AST:
     return next(each for each in source.ancestors(node) if isinstance(each, _SCOPES))
+
+
+def top_level_statement(source: Source, node: ast.AST) -> ast.stmt:
+    return cast(ast.stmt, [node, *source.ancestors(node)][-2])
 
 
 def own_statement(source: Source, node: ast.AST) -> ast.stmt | None:

@@ -51,7 +51,7 @@ class Override:
     meant: tuple[str, ...] = ()
     """The modules that `respelled` selects."""
     built: Location | None = None
-    """In torchao, the call that made a config that is not by name."""
+    """In torchao, the call that made the config."""
 
     def reaches(self, name: str) -> bool:
         """Whether that module is inside the one that the config was given for."""

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from qdqlint.fixes.builder import EditBuilder, NotEditableError
 from qdqlint.fixes.callers.branches import Branches
-from qdqlint.fixes.callers.others import OtherScripts, is_main_block, top_level_statement
-from qdqlint.fixes.syntax import argument, is_call_of
+from qdqlint.fixes.callers.others import OtherScripts, is_main_block
+from qdqlint.fixes.syntax import argument, is_call_of, top_level_statement
 from qdqlint.report import Report
 from qdqlint.source.edits import EditableFile, FileEdit, edit_between, string_literal
 from qdqlint.source.layout import punctuation

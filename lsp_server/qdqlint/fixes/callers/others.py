@@ -26,10 +26,6 @@ def is_main_block(statement: ast.AST) -> bool:
     return isinstance(statement, ast.If) and ast.unparse(statement.test) == "__name__ == '__main__'"
 
 
-def top_level_statement(source: Source, node: ast.AST) -> ast.AST:
-    return [node, *source.ancestors(node)][-2]
-
-
 class OtherScripts:
     """Goes by names alone, so it may see a use where there is none, which only costs a longer edit."""
 

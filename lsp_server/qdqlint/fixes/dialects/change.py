@@ -9,10 +9,10 @@ from functools import cached_property
 from pathlib import Path
 
 from qdqlint.fixes.builder import EditBuilder
-from qdqlint.fixes.callers.others import OtherScripts, top_level_statement
+from qdqlint.fixes.callers.others import OtherScripts
 from qdqlint.fixes.code import Code, UserFunction
 from qdqlint.fixes.dialects.submodules import by_call
-from qdqlint.fixes.syntax import scope_of
+from qdqlint.fixes.syntax import scope_of, top_level_statement
 from qdqlint.report import Layer, Override, Report
 from qdqlint.report.layer import CUSTOM, REDUCE_RANGE
 from qdqlint.report.repairs import LIBRARY_REPAIRS

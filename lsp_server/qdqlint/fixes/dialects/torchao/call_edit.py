@@ -18,6 +18,7 @@ from qdqlint.fixes.dialects.torchao.table import (
     exact_key,
     is_regex,
     key_literal,
+    names_a_format,
     written_table,
 )
 from qdqlint.fixes.patterns import module_names
@@ -28,6 +29,7 @@ from qdqlint.source.layout import inline, primary
 from qdqlint.source.ranges import callee
 
 _BY_NAME = Import(HOME, "FqnToConfig")
+_MOST_INLINE = 80
 _Entries = dict[str, Config | None]
 """None stands for the config that the call has now."""
 
@@ -180,7 +182,7 @@ class CallEdit:
         else:
             entries = self._grouped(differing)
             rest = dict.fromkeys(self._default_keys(differing, entries), default)
-            names = Variables(builder, file, given, is_wanted=len(entries) + len(rest) > 2)
+            names = Variables(builder, file, given, is_wanted=_is_long(entries | rest))
             items = self._items(file, entries | rest, given, names)
         self._write_table(file, given, items, names)
         if filter_fn:
@@ -257,14 +259,16 @@ class CallEdit:
         if not is_whole:
             keys = [each.pattern for each in self._overrides_of_the_call] + keys
         old = written.get(DEFAULT, table.values[-1])
+        entries: _Entries = {}
         if self.default and DEFAULT not in written:
             wanted = {name: each for name, each in (self.followers | wanted).items() if each}
+        elif self.default and names_a_format(old):  # A change in place would leave that name wrong.
+            entries[DEFAULT] = self.default
         elif self.default and None not in wanted.values():
             self._change_default(file, old, self.default)
         elif self.default:
             builder.wrap(file, old, self.default.code)
         # An entry all of whose layers change takes the commonest of their configs.
-        entries: _Entries = {}
         won = defaultdict(list)
         for name in selector.names if is_whole else ():
             won[selector.winner(keys, name)].append(name)
@@ -286,6 +290,11 @@ class CallEdit:
             file.add_first(table, list(items.values()))
         if last:
             file.add_last(table, *last)
+
+
+def _is_long(entries: _Entries) -> bool:
+    """Whether they would no longer read well inside the call."""
+    return len(entries) > 2 or sum(len(each.code.text) for each in entries.values() if each) > _MOST_INLINE
 
 
 def _dict_of(items: list[str], names: Variables, variable: str) -> str:

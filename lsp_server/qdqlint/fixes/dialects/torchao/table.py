@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
+from qdqlint.fixes.aliases import respelled
 from qdqlint.fixes.builder import EditBuilder
 from qdqlint.fixes.code import NONE, Code
 from qdqlint.fixes.dialects.arguments import is_in_reach
@@ -77,6 +78,11 @@ def written_table(file: EditableFile, given: ast.expr) -> ast.Dict | None:
     return table if isinstance(table, ast.Dict) and table.values and is_in_reach(file, table, given) else None
 
 
+def names_a_format(value: ast.expr) -> bool:
+    """Whether it is a variable such as `int5_g128`, which an earlier fix has added."""
+    return isinstance(value, ast.Name) and bool(re.match(r"int\d_", value.id))
+
+
 class Variables:
     """Gives each config a name, ahead of the statement that holds `use`."""
 
@@ -98,7 +104,7 @@ class Variables:
 
     def name(self, code: Code, wanted: str) -> str:
         """The code itself where it gets no name."""
-        meaning = ast.unparse(ast.parse(code.text))
+        meaning = ast.unparse(ast.parse(respelled(code, self._file.source, self._use).text))
         for name, statement in self._earlier.items():
             if ast.unparse(statement.value) == meaning:
                 self._names[code.text] = name

@@ -63,20 +63,22 @@ def overrides_of(
 
     `by_name` is whether that function may go by their names.
     """
+    built = history_of(config).built
 
-    def override(scope: Scope, key: str, where: Location | None, value: Any) -> _TorchaoOverride:
+    def override(scope: Scope, key: str, where: Location | None, value: Any) -> ModuleOverride:
         def selects(name: str, module: nn.Module) -> bool:
             if scope in ("global", "filter"):
                 return name in offered
             return any(map(partial(_matches, key), (name, *_parameter_paths(name, module))))
 
         group_size = _group_size(getattr(value, "base_config", value))
-        return _TorchaoOverride(scope, key, where, selects, value is None, group_size, is_loading, by_name)
+        return _TorchaoOverride(
+            scope, key, where, selects, value is None, group_size, is_loading, by_name, built
+        )
 
     if not hasattr(config, "fqn_to_config"):
-        only = override("filter" if is_filtered else "global", "filter_fn" * is_filtered, location, config)
-        return [replace(only, built=history_of(config).built)]
-    locate = key_locator(history_of(config).built or location)
+        return [override("filter" if is_filtered else "global", "filter_fn" * is_filtered, location, config)]
+    locate = key_locator(built or location)
     return [override(_scope(key), key, locate(key), value) for key, value in config.fqn_to_config.items()]
 
 
