@@ -126,6 +126,18 @@ def document(arguments, indent=""):
     return "".join(f"{indent}{line}\n" for line in lines)
 
 
+def test_a_recipe_for_a_submodule_names_layers_from_there():
+    report = report_for(PATH, text := call('scheme="W4A16"'))
+    (conversion,) = report.conversions
+    overrides = tuple(replace(each, prefix="model.layers") for each in conversion.overrides)
+    report = replace(report, runs=(replace(conversion, overrides=overrides),))
+
+    _, arguments = read(PATH, edited(SetConfig(0, {DOWN[1]: ("float",)}), text, report=report))
+
+    inside = [name.removeprefix("model.layers.") for name in NAMES[:-1]]
+    assert [name for name in inside if not decided(arguments, name)[1]] == ["1.mlp.down_proj"]
+
+
 @pytest.mark.parametrize(
     ("fix", "before", "after"),
     [

@@ -39,19 +39,23 @@ def write(change: ConfigChange) -> None:
     steps = {step.location: step for step in change.config.steps}
     if not steps:
         raise NotEditableError("its recipe has no modifier that qdqlint saw")
-    layers: dict[Location | None, list[Layer]] = {location: [] for location in steps}
-    for layer in change.conversion.layers:
-        override = change.override_of(layer)
-        layers[override.used if override and override.used in steps else [*steps][-1]].append(layer)
-    names = module_names(change.conversion)
+    by_step = {each.config.used: each for each in change.by_call()}
     for location, step in steps.items():
-        groups = Groups(step, layers[location], names)
+        own = by_step.get(location, change)
+        layers = [layer for layer in own.conversion.layers if _deciding_step(own, layer) == location]
+        groups = Groups(step, layers, module_names(own.conversion))
         old = groups.arguments()
-        _assign(change, groups, layers[location])
-        rounds_a_linear = any(x.weight_qparams and x.op == "linear" for x in layers[location])
+        _assign(own, groups, layers)
+        rounds_a_linear = any(x.weight_qparams and x.op == "linear" for x in layers)
         kind = _GPTQ if GPTQ in change.repairs and step.kind == _PLAIN and rounds_a_linear else step.kind
         if (new := groups.arguments()) != old or kind != step.kind:
             _write_step(change, step, kind, old, new)
+
+
+def _deciding_step(change: ConfigChange, layer: Layer) -> Location | None:
+    """The last one, for a layer that none selects."""
+    override, steps = change.override_of(layer), [step.location for step in change.config.steps]
+    return override.used if override and override.used in steps else steps[-1]
 
 
 def _assign(change: ConfigChange, groups: Groups, layers: list[Layer]) -> None:
