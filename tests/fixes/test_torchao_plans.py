@@ -126,6 +126,17 @@ def test_a_second_plan_reuses_the_variables_of_the_first_and_leaves_no_name_wron
     assert '"_default": int8_g32' in text
 
 
+def test_a_new_default_leaves_a_flag_its_choice_of_configs():
+    text = HEAD + "configs = dict(small=config, large=other())\nquantize_(model, configs[args.scheme])\n"
+    (conversion,) = report_of(text, "global", "").conversions
+    override = dataclasses.replace(conversion.overrides[0], built=place(text, "IntxWeightOnlyConfig"))
+    report = Report(PATH, (dataclasses.replace(conversion, overrides=(override,)),))
+
+    (edit,) = edits_for(SetConfig(0, everywhere=("int6-g32",)), report, builder_for(text))
+
+    assert edit.after == text.replace("int4", "int6")
+
+
 def test_a_call_whose_layers_keep_their_format_is_not_edited():
     fix = SetConfig(0, dict.fromkeys(NAMES, ("int4-g32",)), ("int6-g64",))
     assert edits_for(fix, report_of(*SCRIPTS["filter"]), builder_for(FILTERED)) == []

@@ -58,6 +58,15 @@ def test_a_config_by_name_is_changed_where_it_is_made(project, fix):
 
 
 @pytest.mark.system
+def test_a_config_is_changed_in_another_file_than_that_of_the_call(project, fix):
+    helper = "def shrink(model, config):\n    quantize_(model, config)\n"
+    project.write("helper.py", f"from torchao.quantization import quantize_\n{helper}")
+    script = SWEEP.replace(", quantize_", "\nfrom helper import shrink").replace("quantize_(", "shrink(")
+    before, after = fixed(project, fix, script)
+    assert after[0] == pytest.approx(before[0])
+
+
+@pytest.mark.system
 def test_a_filter_leaves_room_for_a_new_default(project, fix):
     before, after = fixed(project, fix, SWEEP.replace(", config)", ', config, lambda _, name: name == "0")'))
     assert after[0] == pytest.approx(before[0])

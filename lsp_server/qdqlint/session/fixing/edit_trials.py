@@ -115,7 +115,7 @@ class EditTrials:
             if index != fix.conversion_index and (
                 harm := side_effect(*pair, self._goal.most_bytes(unedited))
             ):
-                yield f"the edit also changes {unedited.name}, which {harm}"
+                yield f"the edit also changes {unedited.name}, which {harm}; give each model its own config"
 
     def void(self, reason: str) -> None:
         self._failures[reason] += 1

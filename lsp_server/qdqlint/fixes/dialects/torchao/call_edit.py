@@ -11,6 +11,7 @@ from qdqlint.fixes.code import Code
 from qdqlint.fixes.dialects.arguments import own_value, users_call, written_entries
 from qdqlint.fixes.dialects.change import ConfigChange
 from qdqlint.fixes.dialects.torchao.configs import HOME, Config, beside, change_in_place
+from qdqlint.fixes.dialects.torchao.origin import is_by_name, origin_to_edit
 from qdqlint.fixes.dialects.torchao.table import (
     DEFAULT,
     Selector,
@@ -26,7 +27,6 @@ from qdqlint.fixes.syntax import argument, resolved, unused_name
 from qdqlint.report import Override
 from qdqlint.source.edits import EditableFile, Import
 from qdqlint.source.layout import inline, primary
-from qdqlint.source.ranges import callee
 
 _BY_NAME = Import(HOME, "FqnToConfig")
 _MOST_INLINE = 80
@@ -104,35 +104,20 @@ class CallEdit:
                 raise NotEditableError(f"the arguments of {function} are unpacked")
             if self.setup:
                 self._write_setup(file, call)
-            given = self._own_config(file) or given
-            table = written_table(file, given)
-            if table and not self._change.is_exported(file, table):
-                self._extend(file, table)
-            elif override.pattern and override.scope != "filter":
-                self._lay_over(file, given)
-            elif self._differing():
-                self._replace(file, call, given)
-            elif self.default:
-                self._change_default(file, given, self.default)
-
-    def _own_config(self, file: EditableFile) -> ast.expr | None:
-        """Where this model's config is made, if the call also takes other configs for other models."""
-        own, conversions = self._override, self._change.report.conversions
-        others = (
-            each for other in conversions if other is not self._change.conversion for each in other.overrides
-        )
-        is_shared = any(each.used == own.used and each.built != own.built for each in others)
-        if not is_shared:
-            return None
-        if own.scope == "filter" and self._differing():
-            raise NotEditableError(
-                "a config by name admits no `filter_fn`, which the call needs for other models"
+            home, given = origin_to_edit(self._change, override, file, given, bool(self._differing())) or (
+                file,
+                given,
             )
-        found = self._change.builder.call(own.built)
-        if not (found and found[0] is file and callee(found[1]).endswith("Config")):
-            return None
-        is_the_only_one = all(each.built == own.built for each in self._overrides_of_the_call)
-        return found[1] if is_the_only_one and not self._change.is_exported(*found) else None
+            table = written_table(home, given)
+            if table and not self._change.is_exported(home, table):
+                self._extend(home, table)
+            elif is_by_name(override):
+                self._lay_over(home, given)
+            elif self._differing():
+                self._replace(home, call, given)
+                self._drop_filter(file, call)
+            elif self.default:
+                self._change_default(home, given, self.default)
 
     def _write_setup(self, file: EditableFile, call: ast.Call) -> None:
         model = None if self._is_loading else argument(call, 0, "model")
@@ -171,23 +156,27 @@ class CallEdit:
         if default and made is not given and None not in differing.values():
             change_in_place(builder, file, made, default)
             default = None
-        filter_fn = None if self._is_loading else argument(call, 2, "filter_fn")
         others = (each for other in self._change.report.conversions for each in other.overrides)
         is_reused = sum(each.used == self._override.used for each in others) > 1
         if self._override.scope == "filter" and is_reused:
             names = Variables(builder, file, given, is_wanted=len(differing) > 2)
             config = names.name(default.code, default.variable) if default else inline(file.source, given)
             exact = self._items(file, {exact_key(x): each for x, each in differing.items()}, given, names)
-            items = self._filtered(file, call, filter_fn, config, exact, names)
+            items = self._filtered(file, call, config, exact, names)
         else:
             entries = self._grouped(differing)
             rest = dict.fromkeys(self._default_keys(differing, entries), default)
             names = Variables(builder, file, given, is_wanted=_is_long(entries | rest))
             items = self._items(file, entries | rest, given, names)
         self._write_table(file, given, items, names)
-        if filter_fn:
+
+    def _drop_filter(self, file: EditableFile, call: ast.Call) -> None:
+        """`quantize_` takes an `FqnToConfig` only with `filter_fn=None`."""
+        if self._is_loading:
+            return
+        if filter_fn := argument(call, 2, "filter_fn"):
             file.replace(file.source.span(filter_fn), "None")
-        elif not self._is_loading:
+        else:
             file.add_last(call, "filter_fn=None")
 
     def _default_keys(self, differing: _Entries, entries: _Entries) -> list[str]:
@@ -203,13 +192,12 @@ class CallEdit:
         self,
         file: EditableFile,
         call: ast.Call,
-        filter_fn: ast.expr | None,
         config: str,
         exceptions: list[str],
         names: Variables,
     ) -> list[str]:
         """For a call that runs several times. `FqnToConfig` admits no filter, so it chooses the names."""
-        model = argument(call, 0, "model")
+        model, filter_fn = argument(call, 0, "model"), argument(call, 2, "filter_fn")
         if not (filter_fn and model) or _has_effects(model):
             raise NotEditableError("the model that `filter_fn` applies to has no name here")
         name, module = (unused_name(file.source, each, within=call) for each in ("name", "module"))
