@@ -126,15 +126,46 @@ def test_a_second_plan_reuses_the_variables_of_the_first_and_leaves_no_name_wron
     assert '"_default": int8_g32' in text
 
 
-def test_a_new_default_leaves_a_flag_its_choice_of_configs():
-    text = HEAD + "configs = dict(small=config, large=other())\nquantize_(model, configs[args.scheme])\n"
+def with_default(text, key):
+    """The script's first config is the one that ran, and `int8` is a config of another class."""
     (conversion,) = report_of(text, "global", "").conversions
     override = dataclasses.replace(conversion.overrides[0], built=place(text, "IntxWeightOnlyConfig"))
-    report = Report(PATH, (dataclasses.replace(conversion, overrides=(override,)),))
+    int8 = Candidate("int8", "int8", 0.0, spelling="Int8WeightOnlyConfig()")
+    layers = tuple(dataclasses.replace(each, candidates=(int8,)) for each in conversion.layers)
+    report = Report(PATH, (dataclasses.replace(conversion, overrides=(override,), layers=layers),))
+    (edit,) = edits_for(SetConfig(0, everywhere=(key,)), report, builder_for(text))
+    return edit.after
 
-    (edit,) = edits_for(SetConfig(0, everywhere=("int6-g32",)), report, builder_for(text))
 
-    assert edit.after == text.replace("int4", "int6")
+BY_FLAG = HEAD + "configs = dict(small=config, large=other())\nquantize_(model, configs[args.scheme])\n"
+
+
+def test_a_new_default_leaves_a_flag_its_choice_of_configs():
+    assert with_default(BY_FLAG, "int6-g32") == BY_FLAG.replace("int4", "int6")
+
+
+@pytest.mark.parametrize(
+    "text", [BY_FLAG, HEAD + "quantize_(model, config)\n"], ids=["by flag", "by variable"]
+)
+def test_a_config_keeps_its_class_only_if_its_fields_are_read(text):
+    assert "config = Int8WeightOnlyConfig()" in with_default(text, "int8")
+
+    after = with_default(text + "print(config.weight_dtype)\n", "int8")
+
+    assert "config = IntxWeightOnlyConfig(weight_dtype=torch.int4" in after
+    assert "quantize_(model, Int8WeightOnlyConfig())" in after
+
+
+def test_a_line_that_makes_a_config_for_each_flag_stays():
+    made = "configs = {size: IntxWeightOnlyConfig(torch.int4, PerGroup(size)) for size in (32, 64)}\n"
+    assert made in with_default(made + "quantize_(model, configs[args.size])\n", "int6-g32")
+
+
+def test_no_exception_is_written_where_unpacked_arguments_may_have_a_filter():
+    with pytest.raises(NotEditableError, match="unpacked"):
+        edited(
+            HEAD + "quantize_(model, config, **more)\n", SetConfig(0, {NAMES[0]: ("float",)}), "global", ""
+        )
 
 
 def test_a_call_whose_layers_keep_their_format_is_not_edited():

@@ -31,13 +31,14 @@ for outlier, config in ((1, large), (4, small)):
 """
 
 
-def fixed(project, fix, script):
+def fixed(project, fix, script, changed_later=()):
     """The SQNR of each model before and after, as `fix` tells them, held against the edited script."""
     project.write("quantize.py", script)
     status, result = fix("--target-sqnr", "21", "--no-repairs")
     project.analyze(measures=["propagated"])
     before, after = ([run[when]["sqnr_db"] for run in result["runs"]] for when in ("before", "after"))
     assert status == 0
+    assert [run["changed_later"] for run in result["runs"]] == [[*changed_later], []]
     assert after == pytest.approx(told(project.output), abs=0.05)
     assert before[0] > 21 > before[1]
     assert after[1] > 21
@@ -74,7 +75,7 @@ def test_a_filter_leaves_room_for_a_new_default(project, fix):
 
 @pytest.mark.system
 def test_a_model_that_shares_the_config_gets_its_figures_with_the_edit(project, fix):
-    before, after = fixed(project, fix, SWEEP.replace("(1, large)", "(1, small)"))
+    before, after = fixed(project, fix, SWEEP.replace("(1, large)", "(1, small)"), changed_later=["0"])
     assert after[0] > before[0] + 1
 
 
@@ -102,13 +103,14 @@ def test_a_model_that_never_runs_keeps_no_other_from_its_fix(project, fix):
 @pytest.mark.parametrize(
     ("bits", "sqnr_db", "limit", "harm"),
     [
-        (6, 20, 100, None),
+        (6, 30, 100, None),
+        (6, 20, 100, "gets worse"),
         (4, 20, 100, "gets worse"),
         (4, 20, 50, None),
         (8, 40, 70, "outgrows its size limit"),
         (8, 40, 80, None),
     ],
-    ids=["its config stays", "worse", "it has to shrink", "too large", "better"],
+    ids=["the same", "worse in the same format", "worse", "it has to shrink", "too large", "better"],
 )
 def test_what_harms_another_model(bits, sqnr_db, limit, harm):
     def model(bits, sqnr_db):

@@ -66,7 +66,7 @@ def run(options: argparse.Namespace) -> int:
                 deliver(result.edits, as_patch=options.diff)
     if not result.reached:
         return running.FINDINGS
-    return running.CANNOT_ANALYZE if result.every_plan_failed else running.CLEAN
+    return running.CANNOT_ANALYZE if result.is_inconclusive else running.CLEAN
 
 
 def _search(options: argparse.Namespace) -> FixResult:

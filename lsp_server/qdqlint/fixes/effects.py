@@ -117,7 +117,7 @@ def measured_effect(fix: Fix, baseline: Report, trial: Report) -> MeasuredEffect
         parts.append(f"also changes {listed(others, 2)}")
     for index, (old, new) in enumerate(zip(baseline.conversions, trial.conversions, strict=True)):
         old_db, new_db = old.output.sqnr_db, new.output.sqnr_db
-        if index != fix.conversion_index and (old_db != new_db or others_changed(SetConfig(index), old, new)):
+        if index != fix.conversion_index and (old_db != new_db or reconfigured(old, new)):
             parts.append(f"also changes {old.name}: {loss_change(old.output, new.output)}")
 
     objection = unmet_promise(promised, before, after)
@@ -207,8 +207,9 @@ def _has(layer: Layer, candidate: Candidate) -> bool:
 
 def side_effect(before: Conversion, after: Conversion, most_bytes: float) -> str | None:
     """The harm, if any, that a fix for one model does to another, which the same line may configure."""
-    if not others_changed(SetConfig(0), before, after):
-        return None
+    old, new = before.fingerprint, after.fingerprint
+    if old and new and old.differs_from(new) and not reconfigured(before, after):
+        return None  # It only gets other inputs, from the model that was fixed.
     if after.weight_bytes > max(before.weight_bytes, most_bytes):
         return "outgrows its size limit"
     old_db, new_db = before.output.quality_db, after.output.quality_db
@@ -219,6 +220,11 @@ def side_effect(before: Conversion, after: Conversion, most_bytes: float) -> str
 
 def others_changed(fix: SetConfig, before: Conversion, after: Conversion) -> list[str]:
     """The layers whose config changed although the fix does not name them."""
+    return [name for name in reconfigured(before, after) if name not in fix.layers]
+
+
+def reconfigured(before: Conversion, after: Conversion) -> list[str]:
+    """The layers whose formats differ."""
 
     def config(layer: Layer | None) -> tuple[str, ...]:
         if not layer or not layer.quantized:
@@ -228,5 +234,4 @@ def others_changed(fix: SetConfig, before: Conversion, after: Conversion) -> lis
     new = after.layers_by_name()
     # Pooling and the like take their quantization from their input, and change with it.
     own = (layer for layer in before.layers if layer.weight_bytes or len(layer.input_qparams) > 1)
-    unnamed = (layer for layer in own if layer.fqn not in fix.layers)
-    return [layer.fqn for layer in unnamed if config(layer) != config(new.get(layer.fqn))]
+    return [layer.fqn for layer in own if config(layer) != config(new.get(layer.fqn))]

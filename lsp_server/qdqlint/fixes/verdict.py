@@ -79,15 +79,14 @@ def _is_flattered(conversion: Conversion) -> bool:
 
 def details(outcome: Outcome, goal: Goal, runs: Sequence[Conversion], unedited: Conversion) -> Iterator[str]:
     """The sentences that follow the comparison. `runs` start after the edits for earlier models."""
-    start, result = runs[0], outcome.conversion
-    yield from _certainty(result, goal, runs)
-    yield _size(unedited, result)
+    yield from _certainty(outcome.conversion, goal, runs)
+    yield _size(unedited, outcome.conversion)
     yield _float(outcome, unedited)
-    if (
-        outcome.fix.layers
-        and not outcome.fix.everywhere
-        and (others := others_changed(outcome.fix, start, result))
-    ):
+
+
+def unnamed_changes(outcome: Outcome, start: Conversion) -> Iterator[str]:
+    fix = outcome.fix
+    if fix.layers and not fix.everywhere and (others := others_changed(fix, start, outcome.conversion)):
         yield f"These rules also change {listed(others, _MOST_NAMES)}."
 
 

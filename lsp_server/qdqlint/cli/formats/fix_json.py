@@ -41,6 +41,7 @@ def _run(model: ModelResult) -> dict[str, Any]:
         "title": config_title(best.fix, search.start) or None,
         "default": best.fix.everywhere,
         "exceptions": dict(best.fix.layers),
+        "changed_later": model.changed_later,
         "repairs": best.fix.repairs,
         "repairs_s": best.conversion.repairs.applied_s,
         "max_bytes": search.goal.most_bytes(search.start),

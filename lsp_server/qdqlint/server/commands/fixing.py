@@ -51,7 +51,7 @@ async def fix(ls: Server, *arguments: Any) -> None:
 async def _deliver(server: Server, script: Script, result: fixer.FixResult) -> None:
     """A notification shows only a line or two, so the whole result goes to the log."""
     effects, tell, remarks = " ".join(result.effects[:_MOST_EFFECTS]), server.warn, []
-    if not result.reached or result.every_plan_failed:
+    if not result.reached or result.is_inconclusive:
         verdict = f"{result.why_no_edit}, so nothing was changed."
         brief = f"{verdict} The best found: {effects}"
     elif not result.edits:

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from qdqlint.fixes import lowering_effects, verdict
+from qdqlint.fixes.effects import reconfigured
 from qdqlint.fixes.outcomes import Outcome
 from qdqlint.fixes.search import Search
-from qdqlint.fixes.titles import config_title, phrases
+from qdqlint.fixes.titles import config_title, name_layers, phrases
 from qdqlint.planner.goal import Goal
 from qdqlint.planner.size_limit import SizeLimit
 from qdqlint.printable import printable
@@ -46,6 +47,11 @@ class ModelResult:
         return self.search.outcomes.is_met(self.after)
 
     @property
+    def changed_later(self) -> list[str]:
+        """The layers that do not keep what their own plan gave them."""
+        return reconfigured(self.search.best().conversion, self.after.conversion)
+
+    @property
     def every_plan_failed(self) -> bool:
         """The search then says nothing on whether the goal can be met."""
         return any(not plan.is_empty for plan in self.search.plans.tried) and len(self.search.outcomes) == 1
@@ -64,14 +70,15 @@ class FixResult:
     """The lines of `summary` that say what was measured."""
 
     @property
-    def every_plan_failed(self) -> bool:
-        """Those of one model, while no other model got an edit."""
-        return not self.edits and any(each.every_plan_failed for each in self.models)
+    def is_inconclusive(self) -> bool:
+        """Whether nothing is delivered, and failed plans may be the reason."""
+        lacking = (each for each in self.models if not (each.is_met and self.edits))
+        return any(each.every_plan_failed for each in lacking)
 
     @property
     def why_no_edit(self) -> str:
         """Also for a best result that is not delivered, since it misses the goal."""
-        if self.every_plan_failed:
+        if self.is_inconclusive:
             return "No plan could be both written and confirmed"
         if not self.reached:
             return "The target is out of reach"
@@ -201,7 +208,12 @@ class Fixer:
 
     def _describe(self, model: ModelResult) -> Iterator[str]:
         search, best = model.search, model.after
+        if names := reconfigured(model.before.conversion, search.start):
+            yield f"The edit for an earlier model changes {name_layers(names, search.start, _MOST_NAMES)}."
         yield from (f"{capitalized(line)}." for line in phrases(best.fix, search.start, _MOST_NAMES))
+        yield from verdict.unnamed_changes(search.best(), search.start)
+        if names := model.changed_later:
+            yield f"The edit for a later model then changes {name_layers(names, search.start, _MOST_NAMES)}."
         yield self._effect(model)
         yield from verdict.details(best, self._goal, search.outcomes.runs, model.before.conversion)
         yield from verdict.repairs(best, search.outcomes, self._goal)

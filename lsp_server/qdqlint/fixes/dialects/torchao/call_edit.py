@@ -10,8 +10,8 @@ from qdqlint.fixes.builder import NotEditableError, or_paste
 from qdqlint.fixes.code import Code
 from qdqlint.fixes.dialects.arguments import own_value, users_call, written_entries
 from qdqlint.fixes.dialects.change import ConfigChange
-from qdqlint.fixes.dialects.torchao.configs import HOME, Config, beside, change_in_place
-from qdqlint.fixes.dialects.torchao.origin import is_by_name, origin_to_edit
+from qdqlint.fixes.dialects.torchao.configs import HOME, Config, beside, change_in_place, loses_a_field
+from qdqlint.fixes.dialects.torchao.origin import is_by_name, place_to_edit
 from qdqlint.fixes.dialects.torchao.table import (
     DEFAULT,
     Selector,
@@ -23,7 +23,7 @@ from qdqlint.fixes.dialects.torchao.table import (
     written_table,
 )
 from qdqlint.fixes.patterns import module_names
-from qdqlint.fixes.syntax import argument, resolved, unused_name
+from qdqlint.fixes.syntax import argument, resolved, unpacks, unused_name
 from qdqlint.report import Override
 from qdqlint.source.edits import EditableFile, Import
 from qdqlint.source.layout import inline, primary
@@ -99,21 +99,21 @@ class CallEdit:
             function = "TorchAoConfig" if self._is_loading else "quantize_"
             file, call = users_call(self._change, override.used, function)
             given = argument(call, 0, "quant_type") if self._is_loading else argument(call, 1, "config")
-            hides_the_filter = override.scope == "filter" and not argument(call, 2, "filter_fn")
-            if not given or (hides_the_filter and self._differing()):
+            has_exceptions = bool(self._differing())
+            may_hide_a_filter = unpacks(call) and not (self._is_loading or argument(call, 2, "filter_fn"))
+            if not given or (may_hide_a_filter and has_exceptions):
                 raise NotEditableError(f"the arguments of {function} are unpacked")
             if self.setup:
                 self._write_setup(file, call)
-            home, given = origin_to_edit(self._change, override, file, given, bool(self._differing())) or (
-                file,
-                given,
+            home, given = place_to_edit(
+                self._change, override, file, given, None if has_exceptions else self.default
             )
             table = written_table(home, given)
             if table and not self._change.is_exported(home, table):
                 self._extend(home, table)
             elif is_by_name(override):
                 self._lay_over(home, given)
-            elif self._differing():
+            elif has_exceptions:
                 self._replace(home, call, given)
                 self._drop_filter(file, call)
             elif self.default:
@@ -127,9 +127,14 @@ class CallEdit:
             raise NotEditableError(f"the model also needs a call of `{self.setup}`, and has no name here")
         self._change.builder.insert(file, statement, Code(f"{primary(file.source, model)}.{self.setup}"))
 
+    def _made(self, file: EditableFile, given: ast.expr, default: Config) -> ast.expr:
+        """The value of the variable `given`, if that can become `default`. Else `given` itself."""
+        made = own_value(self._change, file, given)
+        return given if loses_a_field(file.source, made, default) else made
+
     def _change_default(self, file: EditableFile, given: ast.expr, default: Config) -> None:
         builder = self._change.builder
-        if (made := own_value(self._change, file, given)) is given and isinstance(given, ast.Name):
+        if (made := self._made(file, given, default)) is given and isinstance(given, ast.Name):
             builder.wrap(file, given, beside(file, resolved(file.source, given), default))
         else:
             change_in_place(builder, file, made, default)
@@ -152,7 +157,7 @@ class CallEdit:
     def _replace(self, file: EditableFile, call: ast.Call, given: ast.expr) -> None:
         """Puts an `FqnToConfig` in the place of a plain config."""
         builder, default, differing = self._change.builder, self.default, self._differing()
-        made = own_value(self._change, file, given)
+        made = self._made(file, given, default) if default else given
         if default and made is not given and None not in differing.values():
             change_in_place(builder, file, made, default)
             default = None

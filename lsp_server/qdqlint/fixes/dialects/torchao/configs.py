@@ -15,6 +15,7 @@ from qdqlint.report.layer import CUSTOM, FLOAT
 from qdqlint.source.edits import EditableFile, Import
 from qdqlint.source.layout import inline
 from qdqlint.source.ranges import callee
+from qdqlint.source.text import Source
 
 HOME = "torchao.quantization"
 _SYMMETRIC = "MappingType.SYMMETRIC"
@@ -115,6 +116,19 @@ def change_in_place(builder: EditBuilder, file: EditableFile, made: ast.expr, co
             builder.wrap(file, old, _spelled(text))
     if missing:
         file.add_last(made, *missing)
+
+
+def loses_a_field(source: Source, made: ast.expr, new: Config | None) -> bool:
+    """Whether `source` may read a field of the config `made` that `new`, or an `FqnToConfig`, could lack.
+
+    A trial would not show it, since it ends before the rest of the script.
+    """
+    if not isinstance(made, ast.Call) or (new and new.code.text.startswith(f"{callee(made)}(")):
+        return False
+    fields = {"group_size", *_FORMAT_PARAMETERS.get(callee(made), ()), *(each.arg for each in made.keywords)}
+    arguments = {ast.unparse(each) for each in ast.walk(made) if isinstance(each, ast.Attribute)}
+    reads = (each for each in source.nodes if isinstance(each, ast.Attribute) and each.attr in fields)
+    return any(ast.unparse(each) not in arguments for each in reads)
 
 
 def _says(old: ast.expr, text: str, is_unchanged: bool) -> bool:

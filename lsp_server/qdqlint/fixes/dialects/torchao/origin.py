@@ -6,6 +6,7 @@ import ast
 
 from qdqlint.fixes.builder import FoundCall, NotEditableError
 from qdqlint.fixes.dialects.change import ConfigChange
+from qdqlint.fixes.dialects.torchao.configs import Config, loses_a_field
 from qdqlint.fixes.syntax import resolved
 from qdqlint.report import Override
 from qdqlint.source.edits import EditableFile
@@ -17,23 +18,30 @@ def is_by_name(override: Override) -> bool:
     return bool(override.pattern) and override.scope != "filter"
 
 
-def origin_to_edit(
-    change: ConfigChange, override: Override, file: EditableFile, given: ast.expr, has_exceptions: bool
-) -> FoundCall | None:
-    """Where the config was made, if an edit of the argument `given` would take the place of other configs.
+def place_to_edit(
+    change: ConfigChange, override: Override, file: EditableFile, given: ast.expr, default: Config | None
+) -> tuple[EditableFile, ast.expr]:
+    """The argument `given`, or where its config was made if the argument also stands for other configs.
 
     Those are the configs of a loop's other models, or whatever else a parameter or a flag can choose.
+    `default` is the new config, or None for a change with exceptions.
     """
-    others = (each for each in change.report.conversions if each is not change.conversion)
-    if any(x.used == override.used and x.built != override.built for each in others for x in each.overrides):
-        if override.scope == "filter" and has_exceptions:
-            raise NotEditableError("a config by name admits no `filter_fn`, which other models need there")
-        return _own_origin(change, override)
-    # Other code may read the config's fields, so its class must stay.
-    is_chosen = not isinstance(resolved(file.source, given), ast.Call)
-    return (
-        _own_origin(change, override) if is_chosen and not (has_exceptions or is_by_name(override)) else None
+    others = (
+        x for each in change.report.conversions if each is not change.conversion for x in each.overrides
     )
+    is_shared = any(each.used == override.used and each.built != override.built for each in others)
+    is_chosen = not isinstance(resolved(file.source, given), ast.Call)
+    if is_shared and override.scope == "filter" and not default:
+        raise NotEditableError("a config by name admits no `filter_fn`, which other models need there")
+    is_wanted = is_shared or (is_chosen and default and not is_by_name(override))
+    if not (is_wanted and (origin := _own_origin(change, override))):
+        return file, given
+    home, made = origin
+    if is_by_name(override) or not any(loses_a_field(each.source, made, default) for each in (home, file)):
+        return origin
+    if is_shared:
+        raise NotEditableError("your code reads fields of the config, which the new one would not have")
+    return file, given
 
 
 def _own_origin(change: ConfigChange, override: Override) -> FoundCall | None:
@@ -41,6 +49,9 @@ def _own_origin(change: ConfigChange, override: Override) -> FoundCall | None:
     found = change.builder.call(override.built)
     if not (found and callee(found[1]).endswith("Config")) or change.is_exported(*found):
         return None
+    names = (each.id for each in ast.walk(found[1]) if isinstance(each, ast.Name))
+    if not all(name in found[0].source.top_level_names for name in names):
+        return None  # With a parameter or a loop's variable, that line makes other configs too.
     everywhere = (each for conversion in change.report.conversions for each in conversion.overrides)
     takers = {each.used for each in everywhere if each.built == override.built}
     configs = {each.built for each in change.conversion.overrides if each.used == override.used}

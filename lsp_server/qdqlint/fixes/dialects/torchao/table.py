@@ -79,7 +79,7 @@ def written_table(file: EditableFile, given: ast.expr) -> ast.Dict | None:
 
 
 def names_a_format(value: ast.expr) -> bool:
-    """Whether it is a variable such as `int5_g128`, which an earlier fix has added."""
+    """Whether it is a variable such as `int5_g128`."""
     return isinstance(value, ast.Name) and bool(re.match(r"int\d_", value.id))
 
 
