@@ -77,7 +77,7 @@ def test_a_fix_is_one_override_that_replaces_the_one_before(name, keys, override
     for earlier in ([], [SetConfig(0, {name: ("min-max",)})]):
         text = edited(*earlier, SetConfig(0, {name: keys}))
         assert f"False))\nquantizer.{override}\nprepared" in text
-        assert (A16 in text.split("\n\n")[0]) == ("int16" in keys)
+        assert (A16 in Source(text).top_level_names) == ("int16" in keys)
 
 
 def test_16_bits_everywhere_replace_the_global_config():

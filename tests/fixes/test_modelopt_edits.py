@@ -44,6 +44,7 @@ CASES = {
         f"import mtq\nmtq.quantize(m, {STOCK})",
         """
         import copy
+
         import mtq
         config = copy.deepcopy(mtq.INT4_AWQ_CFG)
         config["quant_cfg"] += [

@@ -86,8 +86,8 @@ INSERTIONS = {
         {"code": "with torch.no_grad():\n    fold($argument)", "imports": ("torch", "tools:fold")},
         """
         import os
-        from tools import fold #+
         import torch #+
+        from tools import fold #+
         def main(net):
             with torch.no_grad(): #+
                 fold(net) #+

@@ -39,3 +39,19 @@ def test_sorted_imports_stay_sorted_for_ruff(template):
     assert len(Source(after).tree.body[0].names) == 8
     ruff = [sys.executable, "-m", "ruff", "check", "--isolated", "--select", "I", "-"]
     subprocess.run(ruff, input=after, text=True, check=True)
+
+
+def test_new_lines_of_imports_are_where_ruff_wants_them():
+    source = Source('"""Doc."""\n\nimport timm\nfrom lib.a.z import convert\nfrom other import v2\n\nuse()\n')
+    file = EditableFile("", source)
+    wanted = [
+        Import("dataclasses"),
+        Import("itertools", "islice"),
+        Import("lib.a", "A"),
+        Import("lib.b", "B"),
+    ]
+    add_imports(file, wanted, source.tree.body[-1])
+    after = file.finish().after
+    assert len(Source(after).tree.body) == len(source.tree.body) + len(wanted)
+    ruff = [sys.executable, "-m", "ruff", "check", "--isolated", "--select", "I", "-"]
+    subprocess.run(ruff, input=after, text=True, check=True)

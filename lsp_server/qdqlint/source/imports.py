@@ -22,23 +22,34 @@ def add_imports(file: EditableFile, imports: Iterable[Import], above: ast.stmt) 
         if each.name:
             by_module.setdefault(each.module, []).append(each.name)
     # First, since a name and a new line may both go at the end of one import.
-    lines = [
-        (module, names) for module, names in by_module.items() if not _extend(file, present, module, names)
-    ]
-    lines += [(each.module, []) for each in missing if not each.name]
-    for module, names in sorted(lines):
-        line = f"from {module} import {', '.join(names)}" if names else f"import {module}"
-        is_standard = _is_standard(module)
-        related = [node for node in present if _is_standard(_module_of(node)) == is_standard]
-        package = module.partition(".")[0]
-        related = [node for node in related if _module_of(node).partition(".")[0] == package] or related
-        key = bool(names), module
-        smaller = [node for node in related if (isinstance(node, ast.ImportFrom), _module_of(node)) <= key]
-        future = [node for node in present if _module_of(node) == "__future__"]
-        if smaller or (future and not related[1:]) or (present and not is_standard):
-            file.add_after((smaller or related or present)[-1], line)
-        else:
-            file.add_before(next((node for node in related or present if node not in future), above), line)
+    left = (each for each in by_module.items() if not _extend(file, present, *each))
+    lines = [Import(module, ", ".join(names)) for module, names in left]
+    lines += (each for each in missing if not each.name)
+    lines.sort(key=lambda each: (not _is_standard(each.module), bool(each.name), each.module))
+    last_standard = next((each for each in reversed(lines) if _is_standard(each.module)), None)
+    for each in lines:
+        _add_line(file, present, each, above, is_last_standard=each is last_standard)
+
+
+def _add_line(
+    file: EditableFile,
+    present: Sequence[ast.Import | ast.ImportFrom],
+    new: Import,
+    above: ast.stmt,
+    is_last_standard: bool,
+) -> None:
+    is_standard, package = _is_standard(new.module), new.module.partition(".")[0]
+    section = [node for node in present if _is_standard(_module_of(node)) == is_standard]
+    siblings = [node for node in section if _module_of(node).partition(".")[0] == package]
+    related, key = siblings or section, (bool(new.name), new.module)
+    smaller = [node for node in related if (isinstance(node, ast.ImportFrom), _module_of(node)) <= key]
+    future = [node for node in present if _module_of(node) == "__future__"]
+    if smaller or (future and not related[1:]) or (present and not (is_standard or siblings)):
+        file.add_after((smaller or related or present)[-1], str(new))
+    else:
+        following = next((node for node in related or present if node not in future), above)
+        ends_a_new_section = is_last_standard and bool(present) and not section
+        file.add_before(following, str(new) + "\n" * ends_a_new_section)
 
 
 def _extend(file: EditableFile, present: Sequence[ast.stmt], module: str, names: Sequence[str]) -> bool:
