@@ -7,6 +7,7 @@ import pytest
 from lsprotocol import types
 
 from qdqlint.fixes.effects import unmet_promise
+from qdqlint.planner.goal import Goal
 from qdqlint.rules.fix_types import SetConfig
 from qdqlint.session.diagnostics.diagnosis import Diagnosis
 from qdqlint.session.diagnostics.view import DiagnosisView
@@ -170,7 +171,7 @@ def test_mixed_groups_with_gptq_are_saved_so_that_they_load(project):
 
     keys = {"mlp.down": "int8-channel", "mlp.up": "int6-g64-asymmetric", "self_attn.o": "float"}
     fix = SetConfig(0, {LAYER(name): (key,) for name, key in keys.items()}, ("int4-g32",), repairs=("gptq",))
-    ((path, text),) = EditTrials(session, RunCallbacks()).texts_with(fix).items()
+    ((path, text),) = EditTrials(session, RunCallbacks(), Goal()).texts_with(fix).items()
     save([edit_between(path, on_disk(path).text, text)])
     assert recipe.read_bytes().startswith("# For serving.\r\n".encode("utf-8-sig"))
     assert b"\n" not in recipe.read_bytes().replace(b"\r\n", b"")
