@@ -29,6 +29,11 @@ def test_an_import_joins_its_kin(before, after):
     assert file.finish().after == f"{after}use(m)\n"
 
 
+def check_import_order(text):
+    ruff = [sys.executable, "-m", "ruff", "check", "--isolated", "--select", "I", "-"]
+    subprocess.run(ruff, input=text, text=True, check=True)
+
+
 @pytest.mark.parametrize("template", ["from lib import {}\n", "from lib import (\n    {},\n)\n"])
 def test_sorted_imports_stay_sorted_for_ruff(template):
     gap = ",\n    " if "(" in template else ", "
@@ -37,8 +42,7 @@ def test_sorted_imports_stay_sorted_for_ruff(template):
     add_imports(file, [Import("lib", name) for name in names], source.tree.body[-1])
     after = file.finish().after
     assert len(Source(after).tree.body[0].names) == 8
-    ruff = [sys.executable, "-m", "ruff", "check", "--isolated", "--select", "I", "-"]
-    subprocess.run(ruff, input=after, text=True, check=True)
+    check_import_order(after)
 
 
 def test_new_lines_of_imports_are_where_ruff_wants_them():
@@ -53,5 +57,4 @@ def test_new_lines_of_imports_are_where_ruff_wants_them():
     add_imports(file, wanted, source.tree.body[-1])
     after = file.finish().after
     assert len(Source(after).tree.body) == len(source.tree.body) + len(wanted)
-    ruff = [sys.executable, "-m", "ruff", "check", "--isolated", "--select", "I", "-"]
-    subprocess.run(ruff, input=after, text=True, check=True)
+    check_import_order(after)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 
 from qdqlint.fixes.code import Code, Definition, Need
 from qdqlint.fixes.syntax import top_level_statement
@@ -27,11 +28,11 @@ def _respelled(code: Code, source: Source, aliases: Mapping[str, str]) -> Code:
             case Definition(name, text, imports):
                 new = _respelled(Code(text, imports), source, aliases)
                 needs.append(Definition(name, new.text, tuple(x for x in new.needs if isinstance(x, Import))))
-            case Import(module, str(name)) if not _is_imported(name, source) and module in aliases:
+            case Import(name=str(name)) if isinstance(source.top_level_names.get(name), ast.ImportFrom):
+                needs.append(need)
+            case Import(module, str(name)) if module in aliases:
                 spellings[name] = f"{aliases[module]}.{name}"
-            case Import(module, str(name)) if (
-                not _is_imported(name, source) and name in source.top_level_names
-            ):
+            case Import(module, str(name)) if name in source.top_level_names:
                 spellings[name] = f"{module}.{name}"  # The user has a `Quantizer` of their own, for one.
                 needs.append(Import(module))
             case _:
@@ -39,11 +40,8 @@ def _respelled(code: Code, source: Source, aliases: Mapping[str, str]) -> Code:
     return Code(_STRING_OR_NAME.sub(lambda found: spellings.get(found[0], found[0]), code.text), tuple(needs))
 
 
-def _is_imported(name: str, source: Source) -> bool:
-    return isinstance(source.top_level_names.get(name), ast.ImportFrom)
-
-
-def _aliases(source: Source, above: ast.stmt) -> dict[str, str]:
+@lru_cache(maxsize=16)
+def _aliases(source: Source, above: ast.stmt) -> Mapping[str, str]:
     """By module. One that the file also takes names from, or whose alias it reuses, has none."""
     assert source.tree
     earlier = [each for each in source.tree.body if each.lineno < above.lineno]

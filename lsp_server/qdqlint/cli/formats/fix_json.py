@@ -44,7 +44,7 @@ def _run(model: ModelResult) -> dict[str, Any]:
         "changed_later": model.changed_later,
         "repairs": best.fix.repairs,
         "repairs_s": best.conversion.repairs.applied_s,
-        "max_bytes": search.goal.most_bytes(search.start),
+        "max_bytes": search.outcomes.most_bytes,
         "before": _model(model.before, search),
         "after": _model(best, search),
         "curve": curve_of(search),
