@@ -21,8 +21,7 @@ def test_from_the_lens_to_a_fix_and_the_report(project, tmp_path):
     # On a loaded machine, the script is too slow to be run on save unasked.
     with vscode(project.root, tmp_path / "home", TRUSTING | {"qdqlint.runOnSave": "always"}) as window:
         window.open("quantize.py")
-        window.lens("Analyze with qdqlint").click()
-        expect(window.lens("16.1 dB")).to_be_visible()
+        window.click_lens("Analyze with qdqlint", until=window.lens("16.1 dB"))
         expect(window.status.locator(".codicon-warning")).to_be_visible()
 
         window.open("model.py")
@@ -47,7 +46,7 @@ def test_from_the_lens_to_a_fix_and_the_report(project, tmp_path):
         assert "is_per_channel=True" in (project.root / "quantize.py").read_text()
 
         window.open("quantize.py")
-        window.lens(re.compile(r"29\.\d\sdB")).click()
+        window.click_lens(re.compile(r"29\.\d\sdB"), until=window.report_tab)
         window.report.locator('tr[data-layer="head"]').click()
         expect(window.page.locator(".editor-group-container").first.locator(".tab.active")).to_have_text(
             "model.py"
@@ -83,6 +82,6 @@ def test_trust_comes_first_and_a_wrong_interpreter_is_named(project, tmp_path):
         expect(window.message("/my/laptop/python")).to_contain_text("from the workspace's .venv")
         expect(window.lens("Analyze with qdqlint")).to_be_visible()
         assert not (project.root / "ran").exists()
-        window.lens("Analyze with qdqlint").click()
-        hover = window.hover(window.editor.locator(".squiggly-error"), "script-error")
+        window.click_lens("Analyze with qdqlint", until=window.errors.first)
+        hover = window.hover(window.errors, "script-error")
         expect(hover).to_contain_text(".venv/bin/python -m pip install torch")

@@ -97,8 +97,7 @@ def write(home):
 
 def analyze(window, folder):
     window.open(f"{folder}/quantize.py")
-    window.lens("Analyze with qdqlint").click()
-    expect(window.lens("Re-run")).to_be_visible()
+    window.click_lens("Analyze with qdqlint", until=window.lens("Re-run"))
 
 
 def expect_at(window, name, line):
@@ -116,8 +115,8 @@ def test_the_walkthrough_leads_to_a_measured_fix_and_overwrites_nothing(window, 
     expect(window.message("no warning now")).to_be_visible()
     step = window.step("Analyze it", "Analyze the Example")
     expect(step.locator(".complete")).to_be_visible()
-    window.step("Read the warning", "Show the Warning")
-    expect(window.editor.locator(".monaco-hover:visible")).to_contain_text(re.compile("hidden.*Best fix"))
+    hover = window.editor.locator(".monaco-hover:visible", has_text=re.compile("hidden.*Best fix"))
+    window.step("Read the warning", "Show the Warning", until=hover)
 
     window.go_to_line(1)
     stall_server(home, seconds=3)
@@ -147,7 +146,7 @@ def test_the_status_bar_and_the_report_follow_the_active_file(window, write):
     write("left")
     write("right", SCRIPT.replace("granularity=PerTensor()", ""))
     analyze(window, "left")
-    window.lens("Report").click()
+    window.click_lens("Report", until=window.report_tab)
     expect(window.report.locator("#verdict")).to_contain_text("hidden")
 
     window.command("View: Focus First Editor Group")
@@ -175,9 +174,11 @@ def test_the_report_applies_its_best_fix(window, write):
 
 
 def test_the_fix_command_shows_its_steps_and_its_whole_result(window, write):
-    script = write("goal")
+    # Slow enough for the steps to be seen.
+    text = SCRIPT.replace("load()", 'load()\n__import__("time").sleep(2)')
+    script = write("goal", text)
     analyze(window, "goal")
-    window.lens("Fix…").click()
+    window.click_lens("Fix…", until=window.choices.first)
     window.choose("Best model up to a size")
     window.answer("large")
     expect(window.page.locator(".quick-input-message")).to_contain_text("Enter a size")
@@ -187,10 +188,10 @@ def test_the_fix_command_shows_its_steps_and_its_whole_result(window, write):
     result = window.message("Measured: output")
     is_whole = "text => text.scrollWidth <= text.clientWidth && getComputedStyle(text).whiteSpace != 'nowrap'"
     assert result.locator(".notification-list-item-message").evaluate(is_whole)
-    assert script.read_text() == SCRIPT
+    assert script.read_text() == text
     result.get_by_role("button", name="Save and Analyze").click()
     expect(window.status.locator(".codicon-check")).to_be_visible()
-    assert script.read_text() != SCRIPT
+    assert script.read_text() != text
 
 
 def test_the_quick_fixes_wait_for_no_trial_and_a_chosen_one_can_be_cancelled(window, write):
@@ -212,14 +213,14 @@ def test_an_error_stays_for_as_long_as_it_may_hold(window, write, home):
     window.open("errors/quantize.py")
     window.command("qdqlint: Show Report")
     expect(window.message("has no results yet")).to_be_visible()
-    window.lens("Analyze with qdqlint").click()
+    window.click_lens("Analyze with qdqlint", until=window.errors)
     window.hover(window.errors, "NameError")
 
     window.replace_line(5, "model = load()")
     window.save()
     expect(window.errors).to_have_count(0)
     expect(window.status).to_contain_text("run due")
-    window.lens("due").click()
+    window.click_lens("due", until=window.errors)
     window.hover(window.errors, "ZeroDivisionError")
 
     # A run on save ends before the line of this error.
@@ -260,7 +261,7 @@ def test_a_librarys_layer_opens_in_the_outline_and_has_its_fixes_there(window, w
 def test_the_report_keeps_its_view_and_its_lines_through_edits_a_reload_and_a_failure(window, write):
     write("view")
     analyze(window, "view")
-    window.lens("Report").click()
+    window.click_lens("Report", until=window.report_tab)
     report, rows = window.report, window.report.locator("tr[data-layer]")
     expect(rows).to_have_count(3)
 

@@ -31,12 +31,17 @@ class Workbench:
 
     def open(self, name):
         """`name` may start with folders."""
-        self._pick("Control+P", name, PurePosixPath(name).name, *PurePosixPath(name).parts[:-1])
-        self.editor.and_(self.page.locator(f'[data-uri$="/{name}"]')).wait_for()
+        opened = self.editor.and_(self.page.locator(f'[data-uri$="/{name}"]'))
+
+        def attempt():
+            self._pick("Control+P", name, self._matches(*PurePosixPath(name).parts))
+            opened.wait_for(timeout=_ATTEMPT_MS)
+
+        self._retry(attempt)
         self.editor.locator(".view-line").first.wait_for()
 
     def command(self, title):
-        self._pick("F1", f">{title}", title)
+        self._pick("F1", f">{title}", self._matches(title))
 
     def choose(self, label):
         self.choices.filter(has_text=label).first.click()
@@ -46,7 +51,7 @@ class Workbench:
         self._input.press("Enter")
 
     def go_to_line(self, number):
-        self._pick("Control+P", f":{number}", f"line {number}")
+        self._pick("Control+P", f":{number}", self.choices.filter(has_text=f"line {number}"))
 
     def replace_line(self, number, text):
         self.go_to_line(number)
@@ -65,13 +70,15 @@ class Workbench:
     def message(self, text):
         return self.page.locator(".notifications-toasts .notification-list-item", has_text=text).first
 
-    def step(self, title, button):
-        """Opens a step of the walkthrough, and clicks its button."""
+    def step(self, title, button, until=None):
+        """Opens a step of the walkthrough, and clicks its button, until the element `until` shows."""
         step = self.page.locator(".getting-started-step", has_text=title).first
 
         def attempt():
             step.locator(".step-title").click(timeout=_ATTEMPT_MS)
             step.get_by_role("button", name=button).click(timeout=_ATTEMPT_MS)
+            if until:
+                until.wait_for(timeout=_ATTEMPT_MS)
 
         self._retry(attempt)
         return step
@@ -90,6 +97,17 @@ class Workbench:
 
     def lens(self, text):
         return self.editor.locator(".codelens-decoration a", has_text=text).first
+
+    def click_lens(self, text, until):
+        """Clicks until the element `until` shows: a lens that is drawn anew loses the click."""
+
+        def attempt():
+            # During a run, a second click would start it again.
+            if not (until.is_visible() or self.status.locator(".codicon-sync").is_visible()):
+                self.lens(text).click(timeout=_ATTEMPT_MS)
+            until.wait_for(timeout=_ATTEMPT_MS)
+
+        self._retry(attempt)
 
     def hover(self, target, text):
         """Rests the mouse on `target`, until a hover shows `text`."""
@@ -122,13 +140,20 @@ class Workbench:
         target.hover(force=True, position={"x": 4, "y": 4})
         target.click(force=True)
 
-    def _pick(self, key, text, *labels):
-        rows = self.choices
+    def _matches(self, *labels):
+        """For a moment after the typing, the list still has its earlier rows. Those have no highlight."""
+        rows = self.choices.filter(has=self.page.locator(".highlight"))
         for label in labels:
             rows = rows.filter(has_text=label)
+        return rows
+
+    def _pick(self, key, text, rows):
         row = rows.first
 
         def attempt():
+            if self._input.is_visible():
+                # An open list keeps its rows: it would never show a command or a file that came later.
+                self.page.keyboard.press("Escape")
             # A click takes the keys back from a webview.
             self.page.locator(".part.titlebar").click(position={"x": 100, "y": 10}, timeout=_ATTEMPT_MS)
             self.page.keyboard.press(key)

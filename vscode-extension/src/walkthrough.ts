@@ -17,14 +17,29 @@ export function registerWalkthrough(context: vscode.ExtensionContext, server: Se
     executeCommand(command, (await show(example.latest())).document.uri.toString());
   const atWarning = (command: string) => async () => (await goToWarning(example.latest())) && executeCommand(command);
 
-  const commands = {
-    "qdqlint.getStarted": () => openWalkthrough(`${context.extension.id}#start`),
+  const buttons = {
     "qdqlint.example.open": () => show(example.unchanged()),
     "qdqlint.example.analyze": send("qdqlint.analyzeFile"),
     "qdqlint.example.hover": atWarning("editor.action.showHover"),
     // Not VS Code's own menu, which stays shut if the server answers late after a move of the cursor.
     "qdqlint.example.fix": atWarning(QUICK_FIX),
     "qdqlint.example.report": send(SHOW_REPORT),
+  };
+  let wasClicked = false;
+  const registerButton = ([id, run]: [string, () => unknown]) =>
+    vscode.commands.registerCommand(id, () => {
+      wasClicked = true;
+      return run();
+    });
+  // VS Code reads the extensions' walkthroughs only once it has shown one, so the first call may show its own.
+  const getStarted = async () => {
+    const open = () => executeCommand("workbench.action.openWalkthrough", `${context.extension.id}#start`);
+    await open();
+    await setTimeout(READING_WALKTHROUGHS_MS);
+    // A click shows that ours is there, and a second call would take the focus from what the click has opened.
+    if (!wasClicked) {
+      await open();
+    }
   };
   const checkSteps = async () => {
     const results = server.scripts.filter(({ uri, summary, stale }) => summary && !stale && example.isCopy(uri));
@@ -33,7 +48,8 @@ export function registerWalkthrough(context: vscode.ExtensionContext, server: Se
     await executeCommand("setContext", "qdqlint.example.fixed", isFixed);
   };
   return [
-    ...Object.entries(commands).map(([id, run]) => vscode.commands.registerCommand(id, run)),
+    vscode.commands.registerCommand("qdqlint.getStarted", getStarted),
+    ...Object.entries(buttons).map(registerButton),
     server.onDidChangeStatus(checkSteps),
   ];
 }
@@ -78,13 +94,6 @@ class Example {
   private numbered(number: number): vscode.Uri {
     return vscode.Uri.file(path.join(this.storage, `example-${String(number)}`, "quantize.py"));
   }
-}
-
-/** VS Code reads the extensions' walkthroughs only once it has shown one, so the first call may show its own. */
-async function openWalkthrough(id: string): Promise<void> {
-  await executeCommand("workbench.action.openWalkthrough", id);
-  await setTimeout(READING_WALKTHROUGHS_MS);
-  await executeCommand("workbench.action.openWalkthrough", id);
 }
 
 function show(file: vscode.Uri): Thenable<vscode.TextEditor> {
