@@ -59,7 +59,7 @@ def _compare_seed(seed: int) -> None:
     start, largest = packed_bytes(variables["quantized"]), max(points)[0]
     limits = [round(start + part * (largest - start)) for part in _PARTS_OF_THE_WAY]
     with project_of(script) as project:
-        plans, _ = project.fix_with_only(list(_FORMATS), [growth(start, each) for each in limits])
+        plans = [project.fix_with_only(list(_FORMATS), growth(start, each)).script for each in limits]
     for limit, plan in zip(limits, plans, strict=True):
         fixed, _ = run_fresh(plan)
         size, ours = packed_bytes(fixed["quantized"]), loss(fixed["got"])

@@ -20,7 +20,7 @@ from benchmarks.fixing.table import heading, row, verdict
 METHODS = ("gradient", "aumann_shapley")
 _BITS = (5.75, 6.5, 7.25)
 """With the scales, all-int4 has 5 bits a weight and all-int8 has 8.05."""
-_KEYS = ("int4-g32", "int8-channel")
+_FORMATS = ("int4-g32", "int8-channel")
 _SCRIPT = CASES["smollm2_int4"].script
 _JOB = Path(__file__).with_name("auto_quantize.py")
 _PYTHON = ROOT / ".tools" / "llm" / "bin" / "python"
@@ -86,7 +86,8 @@ def compare(methods: Sequence[str]) -> None:
         # Timed in turn, since a machine's speed drifts. A worker asks for huge pages, so ModelOpt does too.
         their_times = Times(**_run(quickest, [bits], THP_MEM_ALLOC_ENABLE="1")["times"])
         with project_of(_SCRIPT) as project:
-            scripts, times = project.fix_with_only(_KEYS, [growth(start.packed_bytes, most_bytes)])
+            fixed = project.fix_with_only(_FORMATS, growth(start.packed_bytes, most_bytes))
+        scripts, times = [fixed.script], fixed.times
         (ours,) = judge(scripts)
         *all_theirs, all_ours = (each.kl for each in judge(list(map(_on_all_pages, edited + scripts))))
         is_as_good = ours.kl <= least_kl and ours.packed_bytes <= most_bytes

@@ -7,11 +7,11 @@ import json
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.fixing.processes import Times, ask, run
+from benchmarks.fixing.processes import Times, run
 from benchmarks.fixing.script import MAIN, Script
 
 
@@ -42,21 +42,16 @@ class Project:
         title = result["runs"][0]["title"] if result["written"] else "no edit"
         return Fixed(self._script.as_now_in(self._folder), title, times, result["runs"][0])
 
-    def fix_with_only(self, keys: Sequence[str], max_sizes: Sequence[str]) -> tuple[list[Script], Times]:
-        """An edited script for each size, with no formats but `keys`."""
-        request = {
-            "script": str(self._reset()),
-            "cache": str(self._cache),
-            "keys": keys,
-            "max_sizes": max_sizes,
-        }
-        texts, times = ask("restricted_fix", request)
-        return [replace(self._script, files=self._script.files | {MAIN: text}) for text in texts], times
+    def fix_with_only(self, formats: Sequence[str], max_size: str) -> Fixed:
+        fixed = self.fix("--weight-formats", ",".join(formats), "--max-size", max_size, "--no-repairs")
+        if fixed.run["after"]["float_layers"] != fixed.run["before"]["float_layers"]:
+            raise RuntimeError("the plan returns a layer to float, which the other side may not")
+        return fixed
 
-    def _reset(self) -> Path:
+    def _reset(self) -> None:
         for path in self._folder.glob("*.py"):
             path.unlink()
-        return self._script.write(self._folder)
+        self._script.write(self._folder)
 
 
 @contextlib.contextmanager

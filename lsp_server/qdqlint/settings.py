@@ -7,7 +7,7 @@ import math
 import os
 import sys
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -16,6 +16,7 @@ from qdqlint import expectations
 from qdqlint.expectations import Expectations, read_expectations
 from qdqlint.misspellings import SURELY_MEANT, did_you_mean, nearest
 from qdqlint.printable import printable
+from qdqlint.report import weight_formats
 from qdqlint.report.baseline import BaselineConversion
 from qdqlint.report.lowering import Tolerance
 from qdqlint.report.messages import MEASURES, Measure, MeasureSettings
@@ -87,6 +88,7 @@ class Settings:
     batches: int = 8
     """0 stands for `"all"`."""
     measures: tuple[Measure, ...] = MEASURES
+    weight_formats: tuple[str, ...] = ()
     inputs: str | None = None
     metric: str | None = None
     metric_goal: Literal["max", "min"] = "max"
@@ -119,7 +121,7 @@ class Settings:
     def measuring(self) -> MeasureSettings:
         tolerance = Tolerance(self.atol, self.rtol, self.qtol)
         functions = self.inputs, self.metric, self.candidates, self.loss
-        return MeasureSettings(self.batches, *functions, tolerance, self.measures)
+        return MeasureSettings(self.batches, *functions, tolerance, self.measures, self.weight_formats)
 
     def overridden(self, table: Mapping[str, Any], origin: str, base: Path) -> Settings:
         """These settings with `table` over them. Its relative paths start at `base`."""
@@ -244,6 +246,8 @@ def _parsed(name: str, value: Any, base: Path) -> Any:
         raise ValueError(f"must lie between 0 and 1, not {value!r}")
     if name == "ignore" and (unknown := [code for code in parsed if code not in CODES]):
         raise ValueError(f"names the unknown code `{unknown[0]}`{did_you_mean(unknown[0], CODES)}")
+    if name == "weight_formats":
+        return _weight_formats(parsed)
     if name in _FUNCTIONS:
         file, _, function = parsed.rpartition(":")
         if not file.endswith(".py") or not function.isidentifier():
@@ -262,6 +266,15 @@ def _parsed(name: str, value: Any, base: Path) -> Any:
             raise ValueError(f"must lead to absolute paths, not {relative[0]!r}")
         return {os.path.realpath(_absolute(local, base)): remote for local, remote in parsed.items()}
     return parsed
+
+
+def _weight_formats(written: Iterable[str]) -> tuple[str, ...]:
+    """Sorted, so that another order does not make the results stale."""
+    names = sorted({each.strip().lower() for each in written})
+    if unknown := [each for each in names if not weight_formats.NAME.fullmatch(each)]:
+        examples = "int8, int8-channel, int4-g32 or int4-g128-asymmetric"
+        raise ValueError(f"names the unknown format `{printable(unknown[0])}`; write one as {examples}")
+    return tuple(names)
 
 
 def _absolute(path: str, base: Path) -> str:

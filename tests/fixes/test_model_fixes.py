@@ -34,6 +34,7 @@ FLAGS = (
     "python",
     "timeout",
     "batches",
+    "weight_formats",
     "launcher",
     "torchrun",
     "path_map",

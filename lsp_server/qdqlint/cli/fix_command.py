@@ -8,7 +8,7 @@ import shlex
 
 from qdqlint.report import Conversion
 
-_SHARED = ("profile", "python", "timeout", "batches", "launcher", "torchrun")
+_SHARED = ("profile", "python", "timeout", "batches", "weight-formats", "launcher", "torchrun")
 
 
 class FixCommand:
@@ -16,7 +16,7 @@ class FixCommand:
 
     def __init__(self, options: argparse.Namespace) -> None:
         self._words = ["-m", options.module] if options.module else [options.script]
-        given = [(name, getattr(options, name)) for name in _SHARED]
+        given = [(name, getattr(options, name.replace("-", "_"))) for name in _SHARED]
         given += [("path-map", pair) for pair in options.path_map or ()]
         self._words += [f"--{name}={value}" for name, value in given if value is not None]
         self._words += ["--allow-writes"] * bool(options.allow_writes)

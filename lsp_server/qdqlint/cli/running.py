@@ -49,6 +49,11 @@ def add_script_arguments(parser: argparse.ArgumentParser) -> None:
         help="compare on at most this many batches, or on `all`",
     )
     parser.add_argument(
+        "--weight-formats",
+        metavar="NAMES",
+        help="the only formats that a fix may give a weight, as in int4-g32,int8-channel; '' for all",
+    )
+    parser.add_argument(
         "--launcher", metavar="COMMAND", help="start the worker through this, such as 'ssh host'; '' for none"
     )
     parser.add_argument(
@@ -83,6 +88,7 @@ def open_session(options: argparse.Namespace, reruns: bool = False) -> Iterator[
         "python": options.python,
         "timeout-s": options.timeout,
         "batches": options.batches,
+        "weight-formats": _names(options.weight_formats),
         "allow-writes": options.allow_writes,
         "args": options.script_args,
         "launcher": _words(options.launcher, "--launcher"),
@@ -120,6 +126,10 @@ def _words(command: str | None, flag: str) -> list[str] | None:
         return None if command is None else shlex.split(command)
     except ValueError as error:
         raise UsageError(f"{flag} cannot be split into words: {error}") from None
+
+
+def _names(listed: str | None) -> list[str] | None:
+    return None if listed is None else listed.replace(",", " ").split()
 
 
 def _mapping(pair: str) -> tuple[str, str]:

@@ -31,6 +31,7 @@ class MeasureSettings:
     loss: str | None = None
     tolerance: Tolerance = field(default_factory=Tolerance)
     measures: tuple[Measure, ...] = MEASURES
+    weight_formats: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

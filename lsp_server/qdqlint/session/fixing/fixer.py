@@ -15,6 +15,7 @@ from qdqlint.planner.goal import Goal
 from qdqlint.planner.size_limit import SizeLimit
 from qdqlint.printable import printable
 from qdqlint.report import Conversion, Report
+from qdqlint.report.weight_formats import unused_note
 from qdqlint.rules.wording import capitalized, listed, size
 from qdqlint.session.disk import on_disk
 from qdqlint.session.fixing.edit_trials import CannotFixError, EditTrials
@@ -217,6 +218,8 @@ class Fixer:
         yield self._effect(model)
         yield from verdict.details(best, self._goal, search.outcomes.runs, model.before.conversion)
         yield from verdict.repairs(best, search.outcomes, self._goal)
+        if unused := unused_note(self._session.settings.weight_formats, search.start.layers):
+            yield unused
         yield from verdict.delegation(self._baseline, best.report, best.fix.conversion_index)
         most_bytes = search.outcomes.most_bytes
         if best.conversion.weight_bytes > most_bytes and (curve := search.plans.planner.curve()):

@@ -6,11 +6,12 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from qdqlint.report import Conversion
+from qdqlint.report import Conversion, weight_formats
 from qdqlint.report.messages import MeasureSettings
 from qdqlint.worker.analysis.batch_selection import LazyBatches
 from qdqlint.worker.analysis.candidate_batches import chosen_seeds, is_large
@@ -39,6 +40,8 @@ class CandidateAnalysis:
 
     def added_to(self, result: Conversion) -> Conversion:
         models, calibration, found = self.captured.models, self.captured.calibration, self._shadows()
+        allows = partial(weight_formats.allows, self.measuring.weight_formats)
+        found.narrow(lambda index, candidate: allows(result.layers[index], candidate))
         loss = self._loss if self.measuring.loss else None
         seeds = set().union(*self.ranks.gather(list(self.batches)))
         if is_partial := not loss and is_large(result.layers, found):
@@ -61,7 +64,13 @@ class CandidateAnalysis:
         if output.loss == "squared-error" and self.ranks.size == 1:
             planned = {seed: self.batches[seed].load for seed in sorted(self.planning)}
             terms = cross_terms(models, result.layers, found.ladders, planned)
-        layers = shadows.attach(result.layers, output)
+        # Some shadows learn their weight's format only as they run.
+        layers = tuple(
+            dataclasses.replace(each, candidates=tuple(filter(partial(allows, each), each.candidates)))
+            for each in shadows.attach(result.layers, output)
+        )
+        if unused := weight_formats.unused_note(self.measuring.weight_formats, layers):
+            notes += (unused,)
         return dataclasses.replace(result, layers=layers, notes=notes, cross_terms=terms)
 
     def _shadows(self) -> Shadows:

@@ -111,6 +111,15 @@ class Shadows:
     """Shows a calibration call to the shadows' observers, if they have any."""
     ladders: dict[int, Ladder] = field(default_factory=dict)
 
+    def narrow(self, keeps: Callable[[int, Candidate], bool]) -> None:
+        """Drops the other formats of each layer's ladder, and the shadows that are the same configs."""
+        for index, ladder in self.ladders.items():
+            kept = tuple(each for each in ladder.formats if keeps(index, each))
+            dropped = {each.spelling for each in ladder.formats if each.spelling and not keeps(index, each)}
+            self.ladders[index] = replace(ladder, formats=kept)
+            if shadows := self.by_layer.get(index):
+                self.by_layer[index] = [each for each in shadows if each.candidate.spelling not in dropped]
+
 
 class ModelPair(Protocol):
     """The float and the quantized model, with their layers matched. Each flow makes one.
