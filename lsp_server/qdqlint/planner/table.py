@@ -66,8 +66,7 @@ class TableBuilder:
             first = self._layers[(each.layer.quantized and each.layer.input_group) or name].layer
             groups[conversion.name_in_config(first)].append(each)
         self._groups = list(groups.values())
-        defaults = set(conversion.defaults())
-        self.followers = {x.fqn for x in conversion.layers if x.quantized and x.override in defaults}
+        self.followers = {layer.fqn for layer in conversion.followers() if layer.quantized}
 
     def default_activation_keys(self) -> list[str]:
         keys = (key for name in self.followers for key in self._layers[name].activation_keys)

@@ -150,6 +150,11 @@ class Conversion:
             return general
         return [index for index, each in rules if each.scope == "type" or len(each.taken) > 1] or general
 
+    def followers(self) -> list[Layer]:
+        """The layers that those overrides decide."""
+        defaults = set(self.defaults())
+        return [layer for layer in self.layers if layer.override in defaults]
+
     def name_in_config(self, layer: Layer) -> tuple[Location | None, str]:
         """With the call that takes the config. In a loop over blocks, one name stands for a layer of each."""
         override = None if layer.override is None else self.overrides[layer.override]

@@ -60,9 +60,7 @@ class ConfigChange:
 
     @cached_property
     def followers(self) -> list[Layer]:
-        """The layers that those overrides decide."""
-        defaults = set(self.conversion.defaults())
-        return [layer for layer in self.conversion.layers if layer.override in defaults]
+        return self.conversion.followers()
 
     def by_call(self) -> Iterator[ConfigChange]:
         """The same change for each call that quantized a submodule, in the names that its config uses."""
