@@ -83,10 +83,34 @@ def test_without_a_global_config_the_edit_changes_the_broad_rule(project, fix):
     assert "torch.nn.Linear, get_symmetric_quantization_config(is_per_channel=True" in text
 
 
+def with_call(call):
+    return re.sub(r"quantize_\(quantized, (.*)\)\n", rf"{call}\n", LOW_BITS)
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(
+    "call",
+    [
+        r"options = dict(config=\1)\nquantize_(quantized, **options)",
+        r"from functools import partial\nshrink = partial(quantize_, config=\1)\nshrink(quantized)",
+    ],
+)
+def test_a_call_that_hides_its_config_gets_a_new_default_where_that_is_made(project, fix, call):
+    project.write("quantize.py", with_call(call))
+
+    status, result = fix("--max-size", "6.5bits", "--no-repairs")
+
+    project.analyze(measures=["propagated"])
+    (run,), printed = result["runs"], float(re.findall(r"output SQNR (\S+) dB", project.output)[-1])
+    assert status == 0
+    assert "weight_dtype=torch.int6" in (project.root / "quantize.py").read_text()
+    assert run["before"]["sqnr_db"] + 10 < printed == pytest.approx(run["after"]["sqnr_db"], abs=0.05)
+
+
 @pytest.mark.system
 def test_it_is_no_success_if_no_plan_can_be_written(project, fix):
-    unpacked = LOW_BITS.replace("quantize_(quantized, Intx", "quantize_(*(quantized, Intx")
-    project.write("quantize.py", unpacked.replace("PerGroup(64)))", "PerGroup(64))))"))
+    make = "make = lambda size: IntxWeightOnlyConfig(torch.int4, PerGroup(size))"
+    project.write("quantize.py", with_call(f"{make}\nquantize_(*(quantized, make(64)))"))
 
     status, result = fix("--max-size", "9bits", "--no-repairs")
 

@@ -11,7 +11,7 @@ from qdqlint.fixes.code import Code
 from qdqlint.fixes.dialects.arguments import own_value, users_call, written_entries
 from qdqlint.fixes.dialects.change import ConfigChange
 from qdqlint.fixes.dialects.torchao.configs import HOME, Config, beside, change_in_place, loses_a_field
-from qdqlint.fixes.dialects.torchao.origin import is_by_name, place_to_edit
+from qdqlint.fixes.dialects.torchao.origin import is_by_name, origin_to_change, place_to_edit
 from qdqlint.fixes.dialects.torchao.table import (
     DEFAULT,
     Selector,
@@ -96,13 +96,15 @@ class CallEdit:
         with or_paste(self._snippet):
             if override.dialect == "rescaling":
                 raise NotEditableError("AWQ and SmoothQuant fix a layer's config in their prepare step")
-            function = "TorchAoConfig" if self._is_loading else "quantize_"
-            file, call = users_call(self._change, override.used, function)
-            given = argument(call, 0, "quant_type") if self._is_loading else argument(call, 1, "config")
             has_exceptions = bool(self._differing())
-            may_hide_a_filter = unpacks(call) and not (self._is_loading or argument(call, 2, "filter_fn"))
-            if not given or (may_hide_a_filter and has_exceptions):
-                raise NotEditableError(f"the arguments of {function} are unpacked")
+            try:
+                file, call, given = self._users_call()
+            except NotEditableError:
+                default = None if has_exceptions or self.setup else self.default
+                if not (default and (origin := origin_to_change(self._change, override, default))):
+                    raise
+                change_in_place(self._change.builder, *origin, default)
+                return
             if self.setup:
                 self._write_setup(file, call)
             home, given = place_to_edit(
@@ -118,6 +120,16 @@ class CallEdit:
                 self._drop_filter(file, call)
             elif self.default:
                 self._change_default(home, given, self.default)
+
+    def _users_call(self) -> tuple[EditableFile, ast.Call, ast.expr]:
+        """With its argument for the config."""
+        function = "TorchAoConfig" if self._is_loading else "quantize_"
+        file, call = users_call(self._change, self._override.used, function)
+        given = argument(call, 0, "quant_type") if self._is_loading else argument(call, 1, "config")
+        may_hide_a_filter = unpacks(call) and not (self._is_loading or argument(call, 2, "filter_fn"))
+        if not given or (may_hide_a_filter and self._differing()):
+            raise NotEditableError(f"the arguments of {function} are unpacked")
+        return file, call, given
 
     def _write_setup(self, file: EditableFile, call: ast.Call) -> None:
         model = None if self._is_loading else argument(call, 0, "model")

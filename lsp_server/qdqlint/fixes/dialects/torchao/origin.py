@@ -44,6 +44,22 @@ def place_to_edit(
     return file, given
 
 
+def origin_to_change(change: ConfigChange, override: Override, default: Config) -> FoundCall | None:
+    """Where a new default can go if the call is a library's, or does not show its config."""
+    if is_by_name(override) or not (origin := _own_origin(change, override)):
+        return None
+    file, made = origin
+    return origin if _is_of_torchao(file, made) and not loses_a_field(file.source, made, default) else None
+
+
+def _is_of_torchao(file: EditableFile, made: ast.Call) -> bool:
+    """Another library's config may be what made torchao's."""
+    match file.source.top_level_names.get(ast.unparse(made.func).partition(".")[0]):
+        case ast.ImportFrom(str(module)) | ast.Import([ast.alias(module)]):
+            return module.partition(".")[0] == "torchao"
+    return False
+
+
 def _own_origin(change: ConfigChange, override: Override) -> FoundCall | None:
     """None unless it is written out, and is the one config of this call and of no other."""
     found = change.builder.call(override.built)
