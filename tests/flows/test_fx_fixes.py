@@ -47,9 +47,18 @@ def apply(project, session, fix):
     return session, text
 
 
-def test_without_a_global_qconfig_a_new_default_changes_every_rule_by_type(project):
-    rules = "set_object_type(nn.Conv2d, MIN_MAX).set_object_type(nn.ReLU, MIN_MAX)"
-    session = analyze(project, FAULTY.replace("set_global(MIN_MAX)", rules))
+@pytest.mark.parametrize(
+    "rules",
+    [
+        "QConfigMapping().set_object_type(nn.Conv2d, MIN_MAX).set_object_type(nn.ReLU, MIN_MAX)",
+        '{"object_type": [(nn.Conv2d, MIN_MAX), (nn.ReLU, MIN_MAX)]}',
+    ],
+)
+def test_without_a_global_qconfig_a_new_default_changes_every_rule_by_type(project, rules):
+    script = FAULTY.replace("mapping = QConfigMapping().set_global(MIN_MAX)", f"rules = {rules}")
+    direct = "prepared = prepare_fx(copy.deepcopy(model), rules, (batches[0],))\n[*map(prepared, batches)]\n"
+    script = script.replace("calibrated(model, mapping, batches)", "prepared")
+    session = analyze(project, script.replace("quantized = ", f"{direct}quantized = "))
     before = project.printed_sqnr()
 
     session, text = apply(project, session, SetConfig(0, {"last": ("histogram",)}, ("per-channel",)))
@@ -59,6 +68,26 @@ def test_without_a_global_qconfig_a_new_default_changes_every_rule_by_type(proje
     assert (first.fused, last.output_qparams.observer) == (("relu",), "histogram")
     assert [each.weight_qparams.granularity for each in (first, last)] == ["per-channel"] * 2
     assert project.printed_sqnr() > before + 10
+
+
+def test_a_new_default_leaves_the_rule_for_embeddings(project):
+    session = analyze(
+        project,
+        """
+        model, batches = nn.Sequential(nn.Embedding(50, 32), nn.Linear(32, 32)), torch.randint(50, (2, 8))
+        model[1].weight.data[0] *= 40
+        mapping = QConfigMapping().set_object_type(nn.Embedding, tq.float_qparams_weight_only_qconfig)
+        mapping.set_object_type(nn.Linear, tq.default_dynamic_qconfig)
+        quantized = convert_fx(calibrated(model, mapping, batches))
+        print(f"output SQNR {sqnr(model, quantized, batches):.2f} dB, {quantized.get_submodule('0')}")
+        """,
+    )
+    before = project.printed_sqnr()
+
+    apply(project, session, SetConfig(0, {}, ("per-channel",)))
+
+    assert "QuantizedEmbedding" in project.output.splitlines()[-1]
+    assert project.printed_sqnr() > before + 3
 
 
 def test_an_action_on_a_planted_fault_keeps_its_promise(project):

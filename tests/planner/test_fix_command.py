@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from qdqlint.cli.main import main
+from tests.project import report_of
 
 LOW_BITS = """\
 import copy
@@ -208,3 +209,21 @@ def test_a_bad_goal_is_refused_before_anything_runs(project, monkeypatch, capsys
 
     assert main(["fix", "quantize.py", *flags]) == 2
     assert "Running" not in capsys.readouterr().err
+
+
+@pytest.mark.system
+def test_no_trial_is_spent_on_an_embedding_whose_quantizer_has_no_config(project, fix):
+    project.copy("dead_row")
+    project.replace("quantize.py", "nn.Linear(32, 64),", "nn.Embedding(32, 64),")
+    project.replace("quantize.py", "torch.randn(16, 32)", "torch.randint(32, (16,))")
+    project.replace("quantize.py", "build())", "ComposableQuantizer([EmbeddingQuantizer(), build()]))")
+    home = "from torchao.quantization.pt2e.quantizer"
+    imports = f"{home} import ComposableQuantizer\n{home}.embedding_quantizer import EmbeddingQuantizer\n"
+    project.replace("quantize.py", "from torch import nn\n", f"from torch import nn\n{imports}")
+
+    status, result = fix("--no-repairs")
+
+    embedding = report_of(project.analyze()).conversions[0].layers[0]
+    assert (status, result["written"]) == (0, True)
+    assert "failed" not in " ".join(result["summary"])
+    assert (embedding.quantized, embedding.candidates) == (True, ())

@@ -53,11 +53,12 @@ def test_a_candidate_of_a_graph_with_another_format_is_not_offered(project):
 
     def keys(names):
         (conversion,) = report_of(project.analyze(weight_formats=names)).conversions
-        return {each.key for each in conversion.layers_by_name()["blocks.1.expand"].candidates}
+        layer = conversion.layers_by_name()["blocks.1.expand"]
+        return {each.key for each in (*layer.candidates, *layer.formats)}
 
-    assert "per-channel" in keys(["int8-channel"])
-    assert "per-channel" not in (narrow := keys(["int8-tensor"]))
-    assert "float" in narrow
+    watched = {"per-channel", "int5-weights", "int6-weights", "float"}
+    assert keys(["int8-channel"]) & watched == {"per-channel", "float"}
+    assert keys(["int6"]) & watched == {"int6-weights", "float"}
 
 
 @pytest.mark.parametrize("name", ["in4", "int4-32", "int4-asymmetric", "int4_g32", ""])

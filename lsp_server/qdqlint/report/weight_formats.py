@@ -15,7 +15,7 @@ NAME = re.compile(r"([a-z]*(int|fp|nf)\d+|b?float\d\w*)(-(tensor|channel|g[1-9]\
 
 def name_of(weight: QParams) -> str:
     scales = f"g{weight.group_size}" if weight.group_size else weight.granularity.removeprefix("per-")
-    return f"{weight.dtype}-{scales}{'-asymmetric' * (weight.symmetric is False)}"
+    return f"{_dtype_of(weight)}-{scales}{'-asymmetric' * (weight.symmetric is False)}"
 
 
 def allows(names: Collection[str], layer: Layer, candidate: Candidate) -> bool:
@@ -37,4 +37,10 @@ def unused_note(names: Sequence[str], layers: Sequence[Layer]) -> str | None:
 
 
 def _names_for(weight: QParams) -> set[str]:
-    return {weight.dtype.partition("_")[0], weight.dtype, name_of(weight)}
+    dtype = _dtype_of(weight)
+    return {dtype.partition("_")[0], dtype, name_of(weight)}
+
+
+def _dtype_of(weight: QParams) -> str:
+    """A graph stores narrower weights as int8. Seven bits are only an int8 kernel's reduced range."""
+    return f"int{weight.bits}" if weight.dtype == "int8" and weight.bits < 7 else weight.dtype

@@ -10,6 +10,7 @@ from itertools import starmap
 
 from qdqlint.fixes.builder import NotEditableError, or_paste
 from qdqlint.fixes.code import NONE, ORIGINAL, Code
+from qdqlint.fixes.dialects.arguments import own_value, written_entries
 from qdqlint.fixes.dialects.change import ConfigChange
 from qdqlint.fixes.dialects.insertion_point import InsertionPoint, locate
 from qdqlint.fixes.dialects.qconfig import LIBRARY, OBSERVERS, QConfig, named, observer_for
@@ -35,6 +36,7 @@ _SETTERS = {
     "operator": _BY_ORDER,
 }
 _TABLES = {"name": "module_name_qconfigs", "regex": "module_name_regex_qconfigs"}
+_DICT_KEYS = {"type": "object_type", "name": "module_name", "regex": "module_name_regex"}
 _TORCH_LAYER = re.compile(r"Linear|Conv(Transpose)?[123]d|LayerNorm|PReLU|Embedding")
 
 _Selector = tuple[str, Code]
@@ -72,14 +74,20 @@ def _broad_rules(change: ConfigChange) -> list[Override]:
 
 
 def _change_broad_rules(change: ConfigChange) -> None:
-    """All of them, since the types that a fusion joins must have equal qconfigs."""
-    rules = _broad_rules(change)
+    """Also those with no layer, since the types that a fusion joins must have equal qconfigs."""
+    rules = [each for each in _broad_rules(change) if not _has_no_use_for_it(change, each)]
     given = dict.fromkeys(filter(None, (_given_qconfig(change, each) for each in rules)))
     if rules and (not given or any(change.is_exported(*each) for each in given)):
         raise NotEditableError("the rules of the mapping are not this script's own")
     for file, old in given:
         new = _changed(change, QConfig.parse(file.source, old), change.everywhere, change.conversion.layers)
         file.rewrite(old, change.builder.use(file, new, old))
+
+
+def _has_no_use_for_it(change: ConfigChange, rule: Override) -> bool:
+    """As with the rule for embeddings, which any other qconfig would leave in float."""
+    layers = [each for each in change.followers if change.override_of(each) is rule and each.weight_qparams]
+    return bool(layers) and not any(each.candidate(key) for each in layers for key in change.everywhere)
 
 
 def _statements(mapping: str, overrides: Mapping[_Selector, Code], file: EditableFile | None) -> list[Code]:
@@ -133,12 +141,28 @@ def _overrides(change: ConfigChange, point: InsertionPoint | None) -> dict[_Sele
 
 def _given_qconfig(change: ConfigChange, override: Override) -> tuple[EditableFile, ast.expr] | None:
     """None unless the user's own code sets the override."""
+    if change.config.dialect == "fx-dict":
+        return _qconfig_in_dict(change, override)
     setter = _SETTERS[override.scope]
     if not (found := change.builder.call(override.location, [setter])):
         return None
     file, call = found
     given = _qconfig_argument(call) if getattr(call.func, "attr", None) == setter else None
     return (file, given) if given else None
+
+
+def _qconfig_in_dict(change: ConfigChange, override: Override) -> tuple[EditableFile, ast.expr] | None:
+    point = _locate(change)
+    table = own_value(change, point.file, point.expression)
+    if not (isinstance(table, ast.Dict) and override.scope in _DICT_KEYS):
+        return None
+    rules = written_entries(table).get(_DICT_KEYS[override.scope])
+    for rule in reversed(rules.elts) if isinstance(rules, ast.List | ast.Tuple) else ():
+        match rule:
+            case ast.Tuple([ast.Constant(key) | ast.Name(key) | ast.Attribute(_, key), qconfig]):
+                if key == override.pattern:
+                    return point.file, qconfig
+    return None
 
 
 def _current(change: ConfigChange, override: Override | None, point: InsertionPoint) -> QConfig:

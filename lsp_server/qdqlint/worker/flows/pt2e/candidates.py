@@ -30,6 +30,8 @@ _EXPRESSIBLE = {
     "x86": {"per-channel", "dynamic", "float", *ACTIVATION_KEYS},
     "arm": {"per-channel", "float", *ACTIVATION_KEYS},
 }
+_WITHOUT_EMBEDDINGS = ("xnnpack", "x86")
+"""Beside these, `EmbeddingQuantizer` takes embeddings. It has no config, and lets none stay in float."""
 
 
 def recipes_for(overrides: Sequence[RecordedOverride], custom: dict[str, Any]) -> RecipesFor:
@@ -41,6 +43,8 @@ def recipes_for(overrides: Sequence[RecordedOverride], custom: dict[str, Any]) -
             recipes = [_recipe_of("default", "quantized like the others", source.config)]
         elif layer.quantized or layer.output_qparams:
             quantizer = source.quantizer if source else None
+            if layer.op == "embedding" and group.weight and dialect_of(quantizer) in _WITHOUT_EMBEDDINGS:
+                return []
             standard = _standard(layer, group, quantizer)
             formats = _formats(layer, standard, dialect_of(quantizer))
             recipes = [_where_it_quantizes(recipe, layer, group) for recipe in standard] + formats
