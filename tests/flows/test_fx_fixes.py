@@ -1,6 +1,9 @@
+import platform
+
 import pytest
 
 from qdqlint.fixes.builder import EditBuilder, NotEditableError
+from qdqlint.fixes.effects import unmet_promise
 from qdqlint.fixes.writing import edits_for
 from qdqlint.rules.fix_types import SetConfig
 from qdqlint.session.diagnostics.diagnosis import Diagnosis
@@ -88,6 +91,31 @@ def test_a_new_default_leaves_the_rule_for_embeddings(project):
 
     assert "QuantizedEmbedding" in project.output.splitlines()[-1]
     assert project.printed_sqnr() > before + 3
+
+
+DYNAMIC = """
+model, batches = nn.Sequential(nn.Linear(32, 32)), torch.randn(2, 8, 32)
+mapping = QConfigMapping().set_global(tq.default_dynamic_qconfig)
+quantized = convert_fx(calibrated(model, mapping, batches))
+print(f"output SQNR {sqnr(model, quantized, batches):.2f} dB")
+"""
+
+
+def test_qnnpack_is_offered_no_fp16_weights(project):
+    (layer,) = report_of(analyze(project, DYNAMIC)).conversions[0].layers
+    assert [each.key for each in layer.candidates] == ["per-channel", "float"]
+
+
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="only FBGEMM has fp16 kernels")
+def test_fp16_weights_count_as_what_was_promised(project):
+    session = analyze(project, f'torch.backends.quantized.engine = "x86"{DYNAMIC}')
+    (before,), fix = report_of(session).conversions, SetConfig(0, {"0": ("float16",)})
+
+    (after,) = report_of(apply(project, session, fix)[0]).conversions
+
+    assert project.printed_sqnr() > 65
+    assert unmet_promise(fix, before, after) is None
+    assert unmet_promise(fix, before, before) == "0 does not get fp16 weights"
 
 
 def test_an_action_on_a_planted_fault_keeps_its_promise(project):

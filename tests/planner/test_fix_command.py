@@ -227,3 +227,46 @@ def test_no_trial_is_spent_on_an_embedding_whose_quantizer_has_no_config(project
     assert (status, result["written"]) == (0, True)
     assert "failed" not in " ".join(result["summary"])
     assert (embedding.quantized, embedding.candidates) == (True, ())
+
+
+RECURRENT = """\
+import copy
+
+import torch
+from torch import nn
+from torch.ao.quantization import QConfigMapping, default_dynamic_qconfig
+from torch.ao.quantization.quantize_fx import convert_fx, prepare_fx
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn, self.head = nn.LSTM(64, 64), nn.Linear(64, 64)
+
+    def forward(self, x):
+        return self.head(self.rnn(x)[0])
+
+
+torch.manual_seed(0)
+model, batches = Net().eval(), torch.randn(4, 6, 8, 64)
+model.rnn.weight_ih_l0.data[7] *= 60
+mapping = QConfigMapping().set_global(default_dynamic_qconfig)
+quantized = convert_fx(prepare_fx(copy.deepcopy(model), mapping, (batches[0],)))
+with torch.no_grad():
+    want, got = (torch.cat([each(batch) for batch in batches]) for each in (model, quantized))
+print(f"output SQNR {20 * torch.log10(want.norm() / (want - got).norm()):.2f} dB")
+"""
+
+
+@pytest.mark.system
+def test_an_rnn_that_fx_hides_counts_in_the_size_and_gets_a_new_default(project, fix):
+    project.write("quantize.py", RECURRENT)
+
+    status, result = fix("--no-repairs")
+
+    project.analyze(measures=["propagated"])
+    (run,), weights = result["runs"], 2 * 256 * 64 + 64 * 64
+    assert status == 0
+    assert run["before"]["packed_bytes"] == pytest.approx(weights, abs=16)
+    assert run["before"]["sqnr_db"] + 10 < project.printed_sqnr()
+    assert run["after"]["sqnr_db"] == pytest.approx(project.printed_sqnr(), abs=0.05)

@@ -200,7 +200,8 @@ def _has(layer: Layer, candidate: Candidate) -> bool:
     if not candidate.changes_activations:
         return layer.quantized
     if promised is None:
-        return not layer.input_qparams
+        # An fp16 kernel is told of its input, but takes it as it is.
+        return all(each.dtype == "float16" and each.dynamic for each in layer.input_qparams)
     kind = attrgetter("label") if promised.dynamic else attrgetter("label", "observer", "symmetric")
     return any(each and kind(each) == kind(promised) for each in (*layer.input_qparams, layer.output_qparams))
 

@@ -52,7 +52,7 @@ def write(change: ConfigChange) -> None:
         point = _locate(change)
     added = {}
     if change.everywhere:
-        _change_broad_rules(change)
+        _change_in_place(change)
     for selector, qconfig in _overrides(change, point).items():
         if earlier := list(_earlier_qconfigs(point, *selector)):
             point.file.rewrite(max(earlier, key=point.file.source.span), point.use(qconfig))
@@ -73,9 +73,17 @@ def _broad_rules(change: ConfigChange) -> list[Override]:
     return [each for each in change.defaults if each.scope != "global"]
 
 
-def _change_broad_rules(change: ConfigChange) -> None:
+def _rules_in_place(change: ConfigChange) -> list[Override]:
+    """Those that a new default changes where they stand. Without any, it is a call of `set_global`."""
+    is_a_dict = change.config.dialect == "fx-dict"
+    return _broad_rules(change) or [
+        each for each in change.defaults if is_a_dict and _qconfig_in_dict(change, each)
+    ]
+
+
+def _change_in_place(change: ConfigChange) -> None:
     """Also those with no layer, since the types that a fusion joins must have equal qconfigs."""
-    rules = [each for each in _broad_rules(change) if not _has_no_use_for_it(change, each)]
+    rules = [each for each in _rules_in_place(change) if not _has_no_use_for_it(change, each)]
     given = dict.fromkeys(filter(None, (_given_qconfig(change, each) for each in rules)))
     if rules and (not given or any(change.is_exported(*each) for each in given)):
         raise NotEditableError("the rules of the mapping are not this script's own")
@@ -87,7 +95,8 @@ def _change_broad_rules(change: ConfigChange) -> None:
 def _has_no_use_for_it(change: ConfigChange, rule: Override) -> bool:
     """As with the rule for embeddings, which any other qconfig would leave in float."""
     layers = [each for each in change.followers if change.override_of(each) is rule and each.weight_qparams]
-    return bool(layers) and not any(each.candidate(key) for each in layers for key in change.everywhere)
+    takers = (each for each in layers if each.obstacle or any(map(each.candidate, change.everywhere)))
+    return bool(layers) and not any(takers)
 
 
 def _statements(mapping: str, overrides: Mapping[_Selector, Code], file: EditableFile | None) -> list[Code]:
@@ -128,7 +137,7 @@ def _overrides(change: ConfigChange, point: InsertionPoint | None) -> dict[_Sele
 
     layers, found = change.conversion.layers, {}
     default = next((each for each in reversed(change.conversion.overrides) if each.scope == "global"), None)
-    if change.everywhere and not _broad_rules(change):
+    if change.everywhere and not (_rules_in_place if point else _broad_rules)(change):
         found["set_global", Code("")] = qconfig(default, change.everywhere, layers)
     for layer, own_keys in change.swaps:
         override = change.override_of(layer) or default
@@ -154,9 +163,10 @@ def _given_qconfig(change: ConfigChange, override: Override) -> tuple[EditableFi
 def _qconfig_in_dict(change: ConfigChange, override: Override) -> tuple[EditableFile, ast.expr] | None:
     point = _locate(change)
     table = own_value(change, point.file, point.expression)
-    if not (isinstance(table, ast.Dict) and override.scope in _DICT_KEYS):
-        return None
-    rules = written_entries(table).get(_DICT_KEYS[override.scope])
+    entries = written_entries(table) if isinstance(table, ast.Dict) else {}
+    if override.scope == "global":
+        return (point.file, entries[""]) if "" in entries else None
+    rules = entries.get(_DICT_KEYS.get(override.scope))
     for rule in reversed(rules.elts) if isinstance(rules, ast.List | ast.Tuple) else ():
         match rule:
             case ast.Tuple([ast.Constant(key) | ast.Name(key) | ast.Attribute(_, key), qconfig]):

@@ -13,6 +13,7 @@ from qdqlint.report.layer import CUSTOM, FLOAT, FUSE_NORM
 from qdqlint.worker.compare.model_pair import Shadows
 from qdqlint.worker.compare.observed import FLOAT_RECIPE, KEEP, ObserverShadows, Recipe, Scheme
 from qdqlint.worker.compare.saturation import kernels_saturate
+from qdqlint.worker.flows.eager.kernels import has_float16_kernels
 from qdqlint.worker.flows.eager.reduced_range import with_reduced_range
 from qdqlint.worker.flows.in_place.pair import LayerPair
 from qdqlint.worker.flows.recipes import OBSERVER_KEYS, scheme_of, standard_recipes
@@ -50,7 +51,7 @@ def _standard(layer: Layer, is_qat: bool) -> Iterator[Recipe]:
             yield dataclasses.replace(recipe, inputs=KEEP)
     if layer.fusible:
         yield _FUSED
-    if any(each.dynamic for each in layer.input_qparams):
+    if has_float16_kernels() and any(each.dynamic for each in layer.input_qparams):
         yield _FLOAT16
     if weight:
         yield _BETWEEN_STUBS if output else FLOAT_RECIPE

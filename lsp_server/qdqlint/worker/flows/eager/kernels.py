@@ -102,6 +102,10 @@ def _packed_qparams(weights: list[Tensor]) -> QParams:
     return dataclasses.replace(qparams, symmetric=qparams.dtype == "int8" and not zero_points.any())
 
 
+def has_float16_kernels() -> bool:
+    return torch.backends.quantized.engine in ("x86", "fbgemm")
+
+
 def dynamic_input() -> QParams:
     """Dynamic kernels give up one bit against overflow, except QNNPACK's."""
     levels = 255 if torch.backends.quantized.engine == "qnnpack" else 127

@@ -17,6 +17,7 @@ from qdqlint.worker import capture
 from qdqlint.worker.compare.observed import FLOAT_RECIPE, KEEP, Recipe, Scheme
 from qdqlint.worker.compare.saturation import kernels_saturate
 from qdqlint.worker.flows.config_history import RecordedOverride
+from qdqlint.worker.flows.eager.kernels import has_float16_kernels
 from qdqlint.worker.flows.eager.reduced_range import with_reduced_range
 from qdqlint.worker.flows.fx.mappings import MultiMappings, overrides_of
 from qdqlint.worker.flows.fx.overrides import MappingOverrides, NodeAddress, matches_of
@@ -41,6 +42,9 @@ def recipes_for(
     extra = [_recipe_of(CUSTOM + name, name, qconfig) for name, qconfig in custom.items()]
     saturates = not is_decomposed and kernels_saturate()
     reused = {layer.fqn for layer, calls in layers if layer.weight_qparams and len(calls) > 1}
+    # As a default, fp16 would also double the weights of an opaque layer, which has no candidates to say so.
+    hides_weights = any(layer.obstacle and layer.weight_qparams for layer, _ in layers)
+    offers_half = has_float16_kernels() and not (is_decomposed or hides_weights)
     multis = capture.state().part(MultiMappings)
     own = [overrides_of(each, None) for multi in multis for each in multi.qconfig_mappings_list]
 
@@ -55,7 +59,7 @@ def recipes_for(
         if layer.left_in_float and address.qconfig is None:
             recipes = list(like_the_others(layer))
         elif layer.quantized or layer.output_qparams:
-            recipes = list(_standard(layer, address.qconfig, is_qat, is_decomposed))
+            recipes = list(_standard(layer, address.qconfig, is_qat, offers_half))
         if layer.quantized or group.weight_node:
             recipes += [*_from_multi_mappings(own, address), *extra * (group.weight_node is not None)]
         if saturates and address.qconfig:
@@ -67,7 +71,7 @@ def recipes_for(
     return for_layer
 
 
-def _standard(layer: Layer, qconfig: Any, is_qat: bool, is_decomposed: bool) -> Iterator[Recipe]:
+def _standard(layer: Layer, qconfig: Any, is_qat: bool, offers_half: bool) -> Iterator[Recipe]:
     activation = describe_observer(qconfig.activation()) if qconfig and layer.quantized else None
     if activation is None or "FixedQParams" in (activation.observer or ""):
         yield FLOAT_RECIPE
@@ -78,7 +82,7 @@ def _standard(layer: Layer, qconfig: Any, is_qat: bool, is_decomposed: bool) -> 
     recipes = standard_recipes(observers, layer.weight_qparams, activation if layer.input_qparams else None)
     yield from (recipe for recipe in recipes if recipe.key in keys)
     is_integer = layer.weight_qparams is not None and layer.weight_qparams.dtype != "float16"
-    if "dynamic" in keys and is_integer and not is_decomposed:
+    if "dynamic" in keys and is_integer and offers_half:
         yield _FLOAT16
 
 

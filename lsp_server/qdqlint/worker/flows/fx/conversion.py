@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
-from typing import Any
 
 from torch import fx, nn
 
@@ -15,7 +14,9 @@ from qdqlint.report import ConfigSource, Layer
 from qdqlint.worker.capture.batches import BatchStore
 from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.capture.replaced_tensors import unrepaired
+from qdqlint.worker.compare.fake_quant import stored_bytes
 from qdqlint.worker.flows.config_history import ConfigHistory, RecordedOverride, with_late_config
+from qdqlint.worker.flows.eager import kernels
 from qdqlint.worker.flows.fx.candidates import recipes_for
 from qdqlint.worker.flows.fx.graph import TracedGraph
 from qdqlint.worker.flows.fx.overrides import MappingOverrides
@@ -63,7 +64,7 @@ def conversion_of(
 
     sites, mapping = Sites(graph), MappingOverrides(preparation.overrides, graph, reference)
     described = describe_layers(sites, source, preparation.folded)
-    overrides, layers = mapping.resolve([_look_inside(x, replica.model) for x in described], sites.calls)
+    overrides, layers = mapping.resolve([_look_inside(x, reference, replica) for x in described], sites.calls)
     with_calls = list(zip(layers, sites.calls, strict=True))
     candidates = partial(recipes_for, mapping, with_calls, state.is_qat, is_decomposed)
     hidden = [layer.fqn for layer in layers if layer.obstacle == "opaque" and layer.quantized]
@@ -82,10 +83,21 @@ def conversion_of(
     return with_late_config(dataclasses.replace(captured, fake_quantized=trained), preparation.history)
 
 
-def _look_inside(layer: Layer, converted: nn.Module) -> Layer:
+def _look_inside(layer: Layer, prepared: nn.Module, replica: Replica) -> Layer:
     """An opaque module is quantized if it holds quantized modules, whatever happens around it."""
     if layer.obstacle != "opaque" or layer.functional:
         return layer
-    module: Any = dict(converted.named_modules()).get(layer.fqn, nn.Module())
+    original, module = (
+        dict(x.named_modules()).get(layer.fqn, nn.Module()) for x in (prepared, replica.model)
+    )
     is_quantized = any(".quantized." in type(each).__module__ for each in module.modules())
-    return dataclasses.replace(layer, quantized=layer.quantized or is_quantized)
+    layer = dataclasses.replace(layer, quantized=layer.quantized or is_quantized)
+    return _with_weights(layer, original, module) if isinstance(original, kernels.RECURRENT) else layer
+
+
+def _with_weights(layer: Layer, original: nn.Module, converted: nn.Module) -> Layer:
+    """The graph does not show those of a recurrent module, which may be most of the model's size."""
+    matrices = kernels.matrices(original).values()
+    _, qparams = kernels.stored_weight(converted, len(matrices)) or (None, None)
+    size = sum(stored_bytes(each, qparams, 0) for each in matrices)
+    return dataclasses.replace(layer, weight_qparams=qparams, weight_bytes=size)
