@@ -140,7 +140,7 @@ def test_modules_that_the_graph_does_not_open_are_named(project):
             def __init__(self):
                 super().__init__()
                 self.words = nn.Embedding(50, 8)
-                self.rnn = nn.LSTM(8, 8, batch_first=True)  # expect: unshadowable-op rnn
+                self.rnn = nn.LSTM(8, 8, batch_first=True)
                 self.branchy = Branchy()  # expect: unshadowable-op branchy
                 self.custom = Custom()  # expect: unshadowable-op custom
                 self.head = nn.Linear(8, 8)
@@ -173,6 +173,44 @@ def test_modules_that_the_graph_does_not_open_are_named(project):
     ]
     assert layers["words"].weight_sqnr_db > 40
     assert layers["head"].local_sqnr_db > 30
+
+
+@pytest.mark.parametrize(
+    ("module", "result"),
+    [
+        ("nn.LSTM(32, 32, 2, batch_first=True)", "[0][:, -1]"),
+        pytest.param("nn.GRU(32, 32, batch_first=True)", "[1][0]", marks=pytest.mark.system),
+    ],
+)
+def test_a_dynamic_rnn_is_measured_as_a_whole(project, module, result):
+    session = analyze(
+        project,
+        f"""
+        class Tagger(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.rnn = {module}  # expect: low-sqnr rnn
+                self.head = nn.Linear(32, 32, bias=False)
+
+            def forward(self, x):
+                return self.head(self.rnn(x){result})
+
+        model, rows = Tagger().eval(), torch.randn(4, 16, 6, 32)
+        model.rnn.weight_ih_l0.data[7] *= 100
+        mapping = QConfigMapping().set_global(tq.default_dynamic_qconfig)
+        quantized = convert_fx(calibrated(model, mapping, rows))
+        sqnr(model, quantized, rows)
+        alone = copy.deepcopy(model)
+        alone.rnn = quantized.rnn
+        tell(sqnr(lambda x: model.rnn(x)[0], lambda x: alone.rnn(x)[0], rows))
+        tell(sqnr(model, alone, rows))
+        """,
+    )
+    project.check_markers(session)
+    rnn = report_of(session).conversions[0].layers_by_name()["rnn"]
+    assert [rnn.local_sqnr_db, rnn.alone_sqnr_db] == pytest.approx(told(project.output), abs=0.1)
+    assert rnn.propagated.sqnr_db == pytest.approx(rnn.local_sqnr_db, abs=0.01)
+    assert rnn.candidate("per-channel").local_sqnr_db > rnn.local_sqnr_db + 10
 
 
 def test_figures_agree_with_the_numeric_suite(project):

@@ -259,7 +259,7 @@ print(f"output SQNR {20 * torch.log10(want.norm() / (want - got).norm()):.2f} dB
 
 
 @pytest.mark.system
-def test_an_rnn_that_fx_hides_counts_in_the_size_and_gets_a_new_default(project, fix):
+def test_an_rnn_under_fx_counts_in_the_size_and_gets_its_fix(project, fix):
     project.write("quantize.py", RECURRENT)
 
     status, result = fix("--no-repairs")

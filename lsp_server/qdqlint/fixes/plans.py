@@ -21,6 +21,7 @@ def planner_for(report: Report, index: int, loss: Loss, freedom: Freedom | None 
     library = Library(
         lambda key: not dialect or dialect.is_whole_config(key, conversion),
         is_lowered or any(each.dialect == "xnnpack" for each in conversion.overrides),
+        spares_unfit_layers=conversion.flow != "fx",
     )
     return Planner(conversion, loss, library, freedom or Freedom())
 

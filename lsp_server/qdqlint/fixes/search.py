@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from operator import attrgetter
 
 from qdqlint.fixes.effects import lost_slices
 from qdqlint.fixes.estimates import Estimator
@@ -52,12 +51,9 @@ class Search:
         most_bytes = self.outcomes.most_bytes
         if not self.goal.has_target:
             self._restore_wiped_outputs()
-            self._try_a_default_on_opaque_layers(most_bytes)
             self._improve(most_bytes)
             self._repair(most_bytes)
             return
-        if not self.is_met:
-            self._try_a_default_on_opaque_layers(most_bytes)
         if not self.is_met:
             self._reach_target()
         if not self.is_met:
@@ -169,14 +165,6 @@ class Search:
                     replace(outcome, report=first.report), self.outcomes, self._trials, plans.left
                 )
                 return
-
-    def _try_a_default_on_opaque_layers(self, most_bytes: float) -> None:
-        """No estimate sees inside them, so only a trial shows what it gains."""
-        if any(each.obstacle == "opaque" and each.weight_qparams for each in self.start.followers()):
-            plans = self.plans
-            fitting = (x for x in plans.planner.global_plans if x.family == PLAIN and x.bytes <= most_bytes)
-            if plan := min(plans.untried(fitting), key=attrgetter("loss"), default=None):
-                plans.run(plan, is_estimated=False)
 
     def _best_merit_db(self, most_bytes: float) -> float:
         fitting = (each for each in self.outcomes if each.conversion.weight_bytes <= most_bytes)

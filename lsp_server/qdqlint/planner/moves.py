@@ -69,6 +69,8 @@ class Library:
     is_whole_config: Callable[[str], bool]
     """Whether a candidate replaces a layer's config, so that it cannot be combined with another."""
     is_for_xnnpack: bool = False
+    spares_unfit_layers: bool = True
+    """Whether a layer that cannot take a whole config keeps its own, when that becomes the default."""
 
 
 @dataclass(frozen=True)

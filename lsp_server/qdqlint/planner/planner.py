@@ -207,8 +207,7 @@ class Planner:
         """None unless most layers can take that format."""
         if weight_key is None:
             return table.rows
-        followers = map(self._layers.__getitem__, self._builder.followers)
-        weighted = [layer for layer in followers if layer.weight_qparams and not layer.obstacle]
+        weighted = [x for name in self._builder.followers if (x := self._layers[name]).weight_qparams]
         takers = sum(layer.candidate(weight_key) is not None for layer in weighted)
         if (None, weight_key) in self._bans or 2 * takers < len(weighted):
             return None

@@ -129,7 +129,8 @@ class TableBuilder:
         if key in each.candidates and (move := each.move(key)):
             return replace(move, changes_activations=False)
         # The library would leave such a layer in float without a word, so the plan says it and pays for it.
-        falls = ends_static and not self._library.is_whole_config(key) and FLOAT in each.candidates
+        is_spared = self._library.spares_unfit_layers and self._library.is_whole_config(key)
+        falls = ends_static and not is_spared and FLOAT in each.candidates
         return (each.move(FLOAT) if falls else None) or each.present
 
     def _weight_moves(self, each: LayerMoves, inherited: str | None) -> Iterator[Move]:

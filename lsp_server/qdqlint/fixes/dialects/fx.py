@@ -37,7 +37,7 @@ _SETTERS = {
 }
 _TABLES = {"name": "module_name_qconfigs", "regex": "module_name_regex_qconfigs"}
 _DICT_KEYS = {"type": "object_type", "name": "module_name", "regex": "module_name_regex"}
-_TORCH_LAYER = re.compile(r"Linear|Conv(Transpose)?[123]d|LayerNorm|PReLU|Embedding")
+_TORCH_LAYER = re.compile(r"Linear|Conv(Transpose)?[123]d|LayerNorm|PReLU|Embedding|(LSTM|GRU|RNN)(Cell)?")
 
 _Selector = tuple[str, Code]
 """A method of the mapping, and its arguments before the qconfig."""
@@ -95,8 +95,7 @@ def _change_in_place(change: ConfigChange) -> None:
 def _has_no_use_for_it(change: ConfigChange, rule: Override) -> bool:
     """As with the rule for embeddings, which any other qconfig would leave in float."""
     layers = [each for each in change.followers if change.override_of(each) is rule and each.weight_qparams]
-    takers = (each for each in layers if each.obstacle or any(map(each.candidate, change.everywhere)))
-    return bool(layers) and not any(takers)
+    return bool(layers) and not any(each.candidate(key) for each in layers for key in change.everywhere)
 
 
 def _statements(mapping: str, overrides: Mapping[_Selector, Code], file: EditableFile | None) -> list[Code]:

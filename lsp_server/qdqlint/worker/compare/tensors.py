@@ -104,6 +104,12 @@ def as_float(tensor: Tensor) -> Tensor:
     return tensor.dequantize() if tensor.is_quantized else tensor
 
 
+def float_tensors(output: Any) -> list[Tensor]:
+    """With the quantized ones that stand for such."""
+    tensors = (tensor for _, tensor in named_tensors(output, ""))
+    return [tensor for tensor in tensors if tensor.is_floating_point() or tensor.is_quantized]
+
+
 def float_outputs(output: Any) -> Outputs:
     tensors = ((name, as_float(tensor)) for name, tensor in named_tensors(output, "output"))
     return {name: tensor for name, tensor in tensors if tensor.is_floating_point() and tensor.numel()}

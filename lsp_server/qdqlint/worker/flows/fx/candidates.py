@@ -28,6 +28,7 @@ from qdqlint.worker.flows.overrides import strongest
 from qdqlint.worker.flows.recipes import ACTIVATION_KEYS, scheme_of, standard_recipes
 
 _UNDER_QAT = {"per-channel", "float"}
+_RECURRENT = ("lstm", "gru", "rnn")
 _FLOAT16 = Recipe("float16", "fp16 weights", Scheme(QParams("float16")), None, None)
 
 
@@ -42,9 +43,7 @@ def recipes_for(
     extra = [_recipe_of(CUSTOM + name, name, qconfig) for name, qconfig in custom.items()]
     saturates = not is_decomposed and kernels_saturate()
     reused = {layer.fqn for layer, calls in layers if layer.weight_qparams and len(calls) > 1}
-    # As a default, fp16 would also double the weights of an opaque layer, which has no candidates to say so.
-    hides_weights = any(layer.obstacle and layer.weight_qparams for layer, _ in layers)
-    offers_half = has_float16_kernels() and not (is_decomposed or hides_weights)
+    offers_half = has_float16_kernels() and not is_decomposed
     multis = capture.state().part(MultiMappings)
     own = [overrides_of(each, None) for multi in multis for each in multi.qconfig_mappings_list]
 
@@ -82,7 +81,7 @@ def _standard(layer: Layer, qconfig: Any, is_qat: bool, offers_half: bool) -> It
     recipes = standard_recipes(observers, layer.weight_qparams, activation if layer.input_qparams else None)
     yield from (recipe for recipe in recipes if recipe.key in keys)
     is_integer = layer.weight_qparams is not None and layer.weight_qparams.dtype != "float16"
-    if "dynamic" in keys and is_integer and offers_half:
+    if ("dynamic" in keys or layer.op.startswith(_RECURRENT)) and is_integer and offers_half:
         yield _FLOAT16
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
+from typing import Any
 
 from torch import fx, nn
 
@@ -16,11 +17,11 @@ from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.capture.replaced_tensors import unrepaired
 from qdqlint.worker.compare.fake_quant import stored_bytes
 from qdqlint.worker.flows.config_history import ConfigHistory, RecordedOverride, with_late_config
-from qdqlint.worker.flows.eager import kernels
 from qdqlint.worker.flows.fx.candidates import recipes_for
 from qdqlint.worker.flows.fx.graph import TracedGraph
 from qdqlint.worker.flows.fx.overrides import MappingOverrides
 from qdqlint.worker.flows.fx.pair import KernelPair
+from qdqlint.worker.flows.fx.recurrent import RecurrentLayer
 from qdqlint.worker.flows.fx.replica import Replica, observed_state
 from qdqlint.worker.flows.graphs.exports import Export
 from qdqlint.worker.flows.graphs.layers import describe_layers
@@ -64,11 +65,12 @@ def conversion_of(
 
     sites, mapping = Sites(graph), MappingOverrides(preparation.overrides, graph, reference)
     described = describe_layers(sites, source, preparation.folded)
-    overrides, layers = mapping.resolve([_look_inside(x, reference, replica) for x in described], sites.calls)
+    described, recurrent = _look_inside(described, reference, replica.model)
+    overrides, layers = mapping.resolve(described, sites.calls)
     with_calls = list(zip(layers, sites.calls, strict=True))
     candidates = partial(recipes_for, mapping, with_calls, state.is_qat, is_decomposed)
     hidden = [layer.fqn for layer in layers if layer.obstacle == "opaque" and layer.quantized]
-    captured = KernelPair(sites, layers, candidates).captured(
+    captured = KernelPair(sites, layers, candidates, recurrent).captured(
         converted,
         source,
         batches,
@@ -83,21 +85,26 @@ def conversion_of(
     return with_late_config(dataclasses.replace(captured, fake_quantized=trained), preparation.history)
 
 
-def _look_inside(layer: Layer, prepared: nn.Module, replica: Replica) -> Layer:
+def _look_inside(
+    layers: Sequence[Layer], prepared: nn.Module, converted: nn.Module
+) -> tuple[list[Layer], dict[int, RecurrentLayer]]:
     """An opaque module is quantized if it holds quantized modules, whatever happens around it."""
-    if layer.obstacle != "opaque" or layer.functional:
-        return layer
-    original, module = (
-        dict(x.named_modules()).get(layer.fqn, nn.Module()) for x in (prepared, replica.model)
-    )
-    is_quantized = any(".quantized." in type(each).__module__ for each in module.modules())
-    layer = dataclasses.replace(layer, quantized=layer.quantized or is_quantized)
-    return _with_weights(layer, original, module) if isinstance(original, kernels.RECURRENT) else layer
-
-
-def _with_weights(layer: Layer, original: nn.Module, converted: nn.Module) -> Layer:
-    """The graph does not show those of a recurrent module, which may be most of the model's size."""
-    matrices = kernels.matrices(original).values()
-    _, qparams = kernels.stored_weight(converted, len(matrices)) or (None, None)
-    size = sum(stored_bytes(each, qparams, 0) for each in matrices)
-    return dataclasses.replace(layer, weight_qparams=qparams, weight_bytes=size)
+    originals, counterparts = (dict(each.named_modules()) for each in (prepared, converted))
+    described, recurrent = list(layers), {}
+    for index, layer in enumerate(layers):
+        if layer.obstacle != "opaque" or layer.functional or layer.fqn not in originals:
+            continue
+        original, module = originals[layer.fqn], counterparts.get(layer.fqn, nn.Module())
+        if found := RecurrentLayer.of(index, original, module):
+            recurrent[index], qparams = found, found.weight.site.qparams
+            known: Any = {
+                "weight_qparams": qparams,
+                "weight_bytes": stored_bytes(found.weight.value(), qparams, 0),
+            }
+            described[index] = dataclasses.replace(layer, quantized=True, obstacle=None, **known)
+        elif any(".quantized." in type(each).__module__ for each in module.modules()):
+            described[index] = dataclasses.replace(layer, quantized=True)
+        else:
+            size = sum(stored_bytes(each, None, 0) for each in module.parameters() if each.dim() > 1)
+            described[index] = dataclasses.replace(layer, weight_bytes=size)
+    return described, recurrent

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -14,9 +14,10 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from qdqlint.report import Layer
-from qdqlint.worker.compare.model_pair import Call
-from qdqlint.worker.compare.tensors import Batch, as_float
+from qdqlint.worker.compare.model_pair import Call, PassHook
+from qdqlint.worker.compare.tensors import Batch, as_float, float_tensors
 from qdqlint.worker.flows.fx.graph import TracedGraph
+from qdqlint.worker.flows.fx.recurrent import RecurrentLayer
 from qdqlint.worker.flows.graphs import ops
 from qdqlint.worker.flows.graphs.graph import placeholder_values
 from qdqlint.worker.flows.graphs.groups import OpGroup
@@ -29,7 +30,13 @@ _QUANTIZED_DTYPES = {"uint8": torch.quint8, "int8": torch.qint8}
 class KernelPair(GraphPair):
     """The model pair of a traced graph, whose quantized side is the replica."""
 
-    def __init__(self, sites: Sites, layers: Sequence[Layer], candidates: Candidates) -> None:
+    def __init__(
+        self,
+        sites: Sites,
+        layers: Sequence[Layer],
+        candidates: Candidates,
+        recurrent: Mapping[int, RecurrentLayer],
+    ) -> None:
         super().__init__(sites, layers, candidates)
         assert isinstance(sites.graph, TracedGraph)
         replica, sources = sites.graph.replica, sites.graph.sources
@@ -43,6 +50,23 @@ class KernelPair(GraphPair):
                 self._layer_at[_after_rounding(node) if group.quantizes_its_output else node] = group.layer
                 if group.weight and len(group.inputs) == 1 and self._is_a_kernel(node):
                     self._kernels[group] = node
+        self._recurrent: dict[Node, RecurrentLayer] = {}
+        self.weights = [*self.weights, *(each.weight for each in recurrent.values())]
+        for group in (each for each in self.groups if each.layer in recurrent and each.obstacle):
+            self._recurrent[group.root], group.weight = recurrent[group.layer], recurrent[group.layer].weight
+            if node := replica.nodes.get(sources[group.root].name):
+                self._layer_at[node] = group.layer
+            for operand in group.inputs:  # The kernel rounds it itself.
+                if (site := sites.noisy.get(operand)) and site.qparams.dynamic:
+                    del sites.noisy[operand]
+
+    def _evaluate_in_float(self, node: Node, values: dict[Node, Any], hook: PassHook) -> Any:
+        result = super()._evaluate_in_float(node, values, hook)
+        if not (layer := self._recurrent.get(node)):
+            return result
+        args: Any = map_arg(node.args, values.__getitem__)
+        kwargs: Any = map_arg(node.kwargs, values.__getitem__)
+        return layer.hooked(hook, Batch(args, dict(kwargs)), result)
 
     def _is_a_kernel(self, node: Node) -> bool:
         if not all(each.op == "get_attr" for each in node.all_input_nodes[1:]):
@@ -106,6 +130,6 @@ class _Recorder(fx.Interpreter):
 
     def run_node(self, n: Node) -> Any:
         value = super().run_node(n)
-        if n in self._layer_at and isinstance(value, Tensor):
-            self._record(self._layer_at[n], value)
+        if n in self._layer_at and (outputs := float_tensors(value)):
+            self._record(self._layer_at[n], outputs[0])
         return value

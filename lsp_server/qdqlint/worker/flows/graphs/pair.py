@@ -92,7 +92,7 @@ class GraphPair:
         for node in self._steps:
             if group := self._starts.get(node):
                 operands[group] = {x: self._keep(values[x]) for x in group.operands if x in values}
-            value = self._graph.evaluate(node, values, owns_input=node in self._fused)
+            value = self._evaluate_in_float(node, values, hook)
             if site := self._sites.noisy.get(node):
                 assert site.quantize
                 noise = partial(hook.noise, site, quantized=partial(site.quantize, value))
@@ -103,6 +103,9 @@ class GraphPair:
                 value = self._hooked(node, value, partial(self._finish_call, group, known, hook))
             self._graph.store(node, value, values)
         return self._graph.result(values, comparable_only)
+
+    def _evaluate_in_float(self, node: Node, values: _Values, hook: PassHook) -> Any:
+        return self._graph.evaluate(node, values, owns_input=node in self._fused)
 
     def _keep(self, value: Any) -> Any:
         """A later in-place op must not reach what a hook holds."""

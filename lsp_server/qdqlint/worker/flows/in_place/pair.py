@@ -20,7 +20,7 @@ from qdqlint.worker.capture.constructions import Origin, tree_of
 from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.capture.usercode import is_user_file, location_of, stack, user_location
 from qdqlint.worker.compare.model_pair import Call, PassHook, Shadows, Site, Weight
-from qdqlint.worker.compare.tensors import Batch, as_float, map_tensors, named_tensors
+from qdqlint.worker.compare.tensors import Batch, as_float, float_tensors, map_tensors
 from qdqlint.worker.compare.tokens import Signature
 from qdqlint.worker.flows.in_place.detaching import Detaching
 from qdqlint.worker.flows.in_place.heap import return_freed_memory
@@ -127,7 +127,7 @@ class ModuleTreePair:
 
     def _run(self, model: nn.Module, batch: Batch, hooks: Sequence[tuple[nn.Module, _Change]]) -> Any:
         def after(change: _Change, _: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
-            outputs = [] if self._are_hooks_off else _real_tensors(output)
+            outputs = [] if self._are_hooks_off else float_tensors(output)
             if not outputs or (changed := change(Batch(args, kwargs), outputs)) is outputs:
                 return None
             replacements = dict(zip(map(id, outputs), changed, strict=True))
@@ -155,7 +155,7 @@ class ModuleTreePair:
         def all_alone() -> list[Tensor]:
             assert pair.alone
             with self._without_hooks(pair):
-                found = _real_tensors(pair.alone(kept().cloned()))
+                found = float_tensors(pair.alone(kept().cloned()))
             return [as_float(each).to(exact.dtype) for each in found]
 
         # In half precision, a kernel's own arithmetic adds an error that is not the weight's.
@@ -179,7 +179,7 @@ class ModuleTreePair:
             replaced |= {} if bias is None else {"bias": bias}
             with self._without_hooks(pair):
                 found = torch.func.functional_call(pair.reference, replaced, args, batch.kwargs)
-            return _real_tensors(found)[0]
+            return float_tensors(found)[0]
 
         def describe() -> Call:
             sites = (pair.input_sites or (None,))[: len(inputs())]
@@ -226,11 +226,6 @@ def calling_line(boundary: Callable[..., Any]) -> Location | None:
     """The innermost line of the user's on the stack, inside the running function `boundary`."""
     inside = takewhile(lambda frame: frame.f_code is not boundary.__code__, stack(sys._getframe()))
     return next((location_of(frame) for frame in inside if is_user_file(frame.f_code.co_filename)), None)
-
-
-def _real_tensors(output: Any) -> list[Tensor]:
-    tensors = (tensor for _, tensor in named_tensors(output, ""))
-    return [tensor for tensor in tensors if tensor.is_floating_point() or tensor.is_quantized]
 
 
 @contextlib.contextmanager
