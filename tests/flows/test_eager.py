@@ -169,6 +169,7 @@ def test_each_action_for_a_planted_fault_keeps_its_promise(project, script, culp
 def test_swaps_add_up_and_a_second_one_replaces_the_first(project):
     session = analyze(project, DEAD_FILTER, STATIC)
     assert serious(session)[0].cause.kind == "weight-range"
+    (first,) = runs_of(session)
     for key in ("histogram", "per-channel", "percentile"):
         session = apply(project, spelled(session, SetConfig(0, {"conv": (key,)})))
     conv = runs_of(session)[0].layers_by_name()["conv"]
@@ -176,6 +177,8 @@ def test_swaps_add_up_and_a_second_one_replaces_the_first(project):
 
     assert text.count('get_submodule("conv").qconfig') == text.count("activation=") == 1
     assert (conv.weight_qparams.granularity, conv.output_qparams.observer) == ("per-channel", "percentile")
+    both = SetConfig(0, {"conv": ("percentile",)}, everywhere=("per-channel",))
+    assert unmet_promise(both, first, runs_of(session)[0]) is None
 
 
 def test_an_lstm_is_charged_through_its_last_state(project):

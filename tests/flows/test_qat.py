@@ -67,6 +67,9 @@ def test_the_three_stages_of_qat(project, flow):
     assert healthy.output.fake_against_float.sqnr_db == pytest.approx(fake, abs=0.1)
     assert min(healthy.output.converted_against_fake.sqnr_db, 60) == pytest.approx(min(mismatch, 60), abs=0.1)
     assert not any(layer.obstacle for layer in healthy.layers)
+    # A plain observer in the place of a fake quantizer would train the model without quantization.
+    keys = {each.key for layer in healthy.layers for each in layer.candidates}
+    assert keys & {"per-channel", "min-max", "histogram", "percentile"} == {"per-channel"}
 
     (found,) = (each for each in diagnostics_of(session) if each.code == "stage-mismatch")
     assert (found.line, found.severity) == (stale.location.line, "error")

@@ -186,7 +186,8 @@ def unmet_promise(fix: SetConfig, before: Conversion, after: Conversion) -> str 
 def _got(before: Layer, after: Layer | None, keys: Keys) -> bool:
     """Whether it has the last key's candidate. Other activations may keep an earlier key's weight."""
     *earlier, last = filter(None, map(before.candidate, keys))
-    weights = [last.weight, *(each.weight for each in earlier if each.weight and last.changes_activations)]
+    keeps_the_weight = last.changes_activations or last.weight == before.weight_qparams
+    weights = [last.weight, *(each.weight for each in earlier if each.weight and keeps_the_weight)]
     return after is not None and any(_has(after, replace(last, weight=each)) for each in weights)
 
 

@@ -49,6 +49,10 @@ class ConfigChange:
     def _has_a_global_config(self) -> bool:
         return any(each.scope == "global" and each.taken for each in self.conversion.overrides)
 
+    @property
+    def is_qat(self) -> bool:
+        return self.conversion.output.fake_against_float is not None
+
     @cached_property
     def layers(self) -> dict[str, Layer]:
         return self.conversion.layers_by_name()

@@ -216,11 +216,10 @@ def _changed(change: ConfigChange, qconfig: QConfig, keys: Keys, layers: Sequenc
         elif key in _WHOLE:
             qconfig = QConfig(named(_WHOLE[key]))
         elif key == "per-channel":
-            qconfig = qconfig.per_channel(is_qat=change.conversion.output.fake_against_float is not None)
+            qconfig = qconfig.per_channel(change.is_qat)
         elif key == REDUCE_RANGE:
-            is_qat = change.conversion.output.fake_against_float is not None
             outputs = (layer.output_qparams for layer in layers if layer.weight_qparams)
-            qconfig = qconfig.with_reduced_range(None if is_qat else next(outputs, None))
+            qconfig = qconfig.with_reduced_range(None if change.is_qat else next(outputs, None))
         elif key.startswith(_MULTI) and found:
             qconfig = _described(qconfig, found.weight, found.activation)
         elif found and found.activation and key != "default":

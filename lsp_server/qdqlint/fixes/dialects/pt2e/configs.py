@@ -180,6 +180,8 @@ def changed(
             config = change.custom_config(key)
         elif key in _STEPS:
             helper, arguments = _STEPS[key]
+            if change.is_qat and "Observer" in arguments.text:
+                raise NotEditableError("a plain observer would switch fake quantization off")
             config = config.inside(f"{helper.name}(", f", {arguments.text})", helper, *arguments.needs)
         else:
             raise NotEditableError(f"this quantizer has no way to say {key}")

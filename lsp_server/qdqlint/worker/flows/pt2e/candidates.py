@@ -18,6 +18,7 @@ from qdqlint.worker.flows.graphs.pair import RecipesFor
 from qdqlint.worker.flows.pt2e.quantizers import dialect_of
 from qdqlint.worker.flows.recipes import (
     ACTIVATION_KEYS,
+    OBSERVER_KEYS,
     is_same_grid,
     scheme_of,
     standard_recipes,
@@ -30,6 +31,8 @@ _EXPRESSIBLE = {
     "x86": {"per-channel", "dynamic", "float", *ACTIVATION_KEYS},
     "arm": {"per-channel", "float", *ACTIVATION_KEYS},
 }
+_NOT_UNDER_QAT = {*OBSERVER_KEYS, "int4-groups", "weight-only"}
+"""They are written with plain observers, which would switch fake quantization off."""
 _WITHOUT_EMBEDDINGS = ("xnnpack", "x86")
 """Beside these, `EmbeddingQuantizer` takes embeddings. It has no config, and lets none stay in float."""
 
@@ -46,6 +49,8 @@ def recipes_for(overrides: Sequence[RecordedOverride], custom: dict[str, Any]) -
             if layer.op == "embedding" and group.weight and dialect_of(quantizer) in _WITHOUT_EMBEDDINGS:
                 return []
             standard = _standard(layer, group, quantizer)
+            if source and getattr(source.config, "is_qat", False):
+                standard = [each for each in standard if each.key not in _NOT_UNDER_QAT]
             formats = _formats(layer, standard, dialect_of(quantizer))
             recipes = [_where_it_quantizes(recipe, layer, group) for recipe in standard] + formats
         return recipes + extra if recipes and group.weight_node else recipes
