@@ -355,3 +355,19 @@ def test_a_model_without_a_name_gets_a_snippet(project):
     with pytest.raises(NotEditableError, match="no name") as caught:
         spelled(session, SetConfig(0, {"conv": ("per-channel",)}))
     assert 'model.get_submodule("conv").qconfig = ' in caught.value.snippet
+
+
+def test_a_bag_whose_kernel_ignores_its_mode_is_not_blamed_on_rounding(project):
+    session = analyze(
+        project,
+        """
+        ids = torch.randint(50, (16, 8))
+        for mode in ("mean", "sum"):
+            model = nn.Sequential(nn.EmbeddingBag(50, 16, mode=mode))
+            quantized = tq.quantize_dynamic(model, {nn.EmbeddingBag: tq.float_qparams_weight_only_qconfig})
+            with torch.no_grad():
+                tell(sqnr(model[0].weight[ids].sum(1), quantized(ids)))
+        """,
+    )
+    assert min(told(project.output)) > 40
+    assert [each.cause.kind for each in serious(session)] == ["ignored-mode"]

@@ -37,6 +37,7 @@ def cause_of(layer: Layer, conversion: Conversion, layers: Mapping[str, Layer], 
     if cause := (
         _bare_op(layer)
         or _saturation(layer)
+        or _summed_bag(layer)
         or (_tied_weight(layer, conversion, layers) if in_weight >= _MATTERS else None)
         or (_unfused_norm(layer) if in_output >= _MATTERS and in_output >= in_weight else None)
         or (_called_twice(layer) if in_output >= _MATTERS else None)
@@ -112,6 +113,20 @@ def _saturation(layer: Layer) -> Cause | None:
         SATURATION,
         "this CPU's kernel adds pairs of 8-bit products in 16 bits, and saturates: the same integers give "
         f"{decibels(layer.unsaturated_sqnr_db)} in exact arithmetic; `reduce_range=True` avoids that",
+    )
+
+
+def _summed_bag(layer: Layer) -> Cause | None:
+    """A lookup is about as exact as its rows, unless the kernel computes something else."""
+    local_db, weight_db = layer.local_sqnr_db, layer.weight_sqnr_db
+    if layer.op != "embeddingbag" or local_db is None or weight_db is None:
+        return None
+    if local_db > min(_CLEARLY_DB, weight_db - _CLEARLY_DB):
+        return None
+    return Cause(
+        "ignored-mode",
+        f"its weight is at {decibels(weight_db)}, but torch's quantized `EmbeddingBag` sums its rows "
+        'whatever `mode` says; keep it in float, or use `mode="sum"` and divide by the size of each bag',
     )
 
 
