@@ -213,6 +213,24 @@ def test_a_dynamic_rnn_is_measured_as_a_whole(project, module, result):
     assert rnn.candidate("per-channel").local_sqnr_db > rnn.local_sqnr_db + 10
 
 
+def test_a_bag_whose_kernel_ignores_its_mode_is_blamed(project):
+    session = analyze(
+        project,
+        """
+        bag = nn.EmbeddingBag(50, 16, mode="mean")  # expect: low-sqnr 0
+        model, rows = nn.Sequential(bag), torch.randint(50, (2, 16, 8))
+        mapping = QConfigMapping().set_global(tq.float_qparams_weight_only_qconfig)
+        tell(sqnr(model, convert_fx(calibrated(model, mapping, rows)), rows))
+        """,
+    )
+    project.check_markers(session)
+    (layer,) = report_of(session).conversions[0].layers
+    assert [layer.local_sqnr_db] == pytest.approx(told(project.output), abs=0.01)
+    assert [each.cause.kind for each in diagnostics_of(session) if each.code == "low-sqnr"] == [
+        "ignored-mode"
+    ]
+
+
 def test_figures_agree_with_the_numeric_suite(project):
     converted, shadowed = runs_of(
         project,

@@ -17,6 +17,7 @@ _MATTERS = 0.2
 """The least part of a layer's error that a tensor must make to be named as its cause."""
 _CLEARLY_DB = 6.0
 _JOINS = {"cat", "concat", "concatenate", "stack"}
+_TORCH_ROWS = ("uint8 per-channel", "uint4 per-channel")
 _SUMS = {"add", "sub"}
 SATURATION = "kernel-saturation"
 BARE_OP = "bare-op"
@@ -117,9 +118,10 @@ def _saturation(layer: Layer) -> Cause | None:
 
 
 def _summed_bag(layer: Layer) -> Cause | None:
-    """A lookup is about as exact as its rows, unless the kernel computes something else."""
-    local_db, weight_db = layer.local_sqnr_db, layer.weight_sqnr_db
-    if layer.op != "embeddingbag" or local_db is None or weight_db is None:
+    """With torch's scale for each row, a lookup is as exact as its weight, if the kernel is right."""
+    local_db, weight_db, weight = layer.local_sqnr_db, layer.weight_sqnr_db, layer.weight_qparams
+    is_torchs = layer.op.startswith("embedding") and weight and weight.label in _TORCH_ROWS
+    if not is_torchs or local_db is None or weight_db is None:
         return None
     if local_db > min(_CLEARLY_DB, weight_db - _CLEARLY_DB):
         return None

@@ -9,7 +9,7 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 from torch.fx import Node
 from torch.fx.node import map_arg
 
@@ -44,12 +44,15 @@ class KernelPair(GraphPair):
         self._quantized_inputs = replica.quantized_inputs
         self._layer_at: dict[Node, int] = {}
         self._kernels: dict[OpGroup, Node] = {}
+        self._lookups: dict[OpGroup, nn.Module] = {}
         for group in self._ends.values():
             found = (replica.nodes.get(sources[node].name) for node in reversed(group.nodes))
             if node := next(filter(None, found), None):
                 self._layer_at[_after_rounding(node) if group.quantizes_its_output else node] = group.layer
                 if group.weight and len(group.inputs) == 1 and self._is_a_kernel(node):
                     self._kernels[group] = node
+                elif group.weight and group.op == "embedding" and node.op == "call_module":
+                    self._lookups[group] = self._model.get_submodule(str(node.target))
         self._recurrent: dict[Node, RecurrentLayer] = {}
         self.weights = [*self.weights, *(each.weight for each in recurrent.values())]
         for group in (each for each in self.groups if each.layer in recurrent and each.obstacle):
@@ -90,6 +93,20 @@ class KernelPair(GraphPair):
             return as_float(self._run_kernel(self._kernels[group], x))
 
         return dataclasses.replace(call, alone=alone)
+
+    def _rerun_stored(
+        self, group: OpGroup, operands: dict[Node, Any], inputs: Sequence[Tensor] | None
+    ) -> Tensor:
+        """The kernel of a bag is more than the float op with another weight: it ignores `mode`."""
+        if group not in self._lookups:
+            return super()._rerun_stored(group, operands, inputs)
+
+        def value(node: Node) -> Any:
+            return operands[node] if node in operands else self._graph.constant(node)
+
+        args: Any = map_arg(group.root.args[1:], value)
+        kwargs: Any = map_arg(group.root.kwargs, value)
+        return as_float(self._lookups[group](*args, **kwargs))
 
     def _run_kernel(self, node: Node, x: Tensor) -> Any:
         def value(operand: Node) -> Any:
