@@ -15,7 +15,7 @@ from qdqlint.worker.capture.constructions import Origin
 from qdqlint.worker.compare.model_pair import PassHook, Site
 from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.flows.eager import kernels
-from qdqlint.worker.flows.eager.copies import FunctionalModule
+from qdqlint.worker.flows.eager.functional_module import FunctionalModule
 from qdqlint.worker.flows.eager.kernel_inputs import CallRecorder, ModuleCalls, TensorScale
 from qdqlint.worker.flows.in_place.layers import ModuleReader, Quantization, pair_layers, side_by_side
 from qdqlint.worker.flows.in_place.pair import LayerPair, ModuleTreePair
