@@ -28,6 +28,8 @@ def allows(names: Collection[str], layer: Layer, candidate: Candidate) -> bool:
 
 
 def unused_note(names: Sequence[str], layers: Sequence[Layer]) -> str | None:
+    if not names:
+        return None
     weights = [layer.weight_qparams for layer in layers]
     weights += [each.weight for layer in layers for each in (*layer.candidates, *layer.formats)]
     known = {name for weight in filter(None, weights) for name in _names_for(weight)}

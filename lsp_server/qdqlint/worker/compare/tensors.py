@@ -100,6 +100,17 @@ def map_tensors(change: Callable[[Any], Any], value: Any, leaf: type = Tensor) -
     return value
 
 
+def with_replaced(value: Any, old: Iterable[Tensor], new: Iterable[Tensor]) -> Any:
+    replacements = dict(zip(map(id, old), new, strict=True))
+    return map_tensors(lambda tensor: replacements.get(id(tensor), tensor), value)
+
+
+def split_like(weight: Tensor, matrices: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The parts of a weight that has such matrices side by side."""
+    parts = weight.split([each.shape[1] for each in matrices.values()], 1)
+    return {name: part.contiguous() for name, part in zip(matrices, parts, strict=True)}
+
+
 def as_float(tensor: Tensor) -> Tensor:
     return tensor.dequantize() if tensor.is_quantized else tensor
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from qdqlint.worker.compare.model_pair import Call, PassHook, Site, Weight
-from qdqlint.worker.compare.tensors import Batch, float_tensors, map_tensors
+from qdqlint.worker.compare.tensors import Batch, float_tensors, split_like, with_replaced
 from qdqlint.worker.flows.eager import kernels
 from qdqlint.worker.flows.in_place.layers import side_by_side
 
@@ -59,14 +59,12 @@ class RecurrentLayer:
         # A model may read the last state, and never the first output.
         noisy = [hook.noise(site, each, partial(alone, position)) for position, each in enumerate(outputs)]
         noisy[0] = hook.call(site.layer, noisy[0], describe)
-        replacements = {id(old): new.clone() for old, new in zip(outputs, noisy, strict=True)}
-        return map_tensors(lambda tensor: replacements.get(id(tensor), tensor), result)
+        return with_replaced(result, outputs, (each.clone() for each in noisy))
 
     @torch.no_grad()
     def _rerun(self, arguments: Batch, inputs: Sequence[Tensor], weight: Tensor | None) -> Tensor:
         matrices = kernels.matrices(self.module)
         if weight is not None:
-            parts = weight.split([each.shape[1] for each in matrices.values()], 1)
-            matrices = {name: part.contiguous() for name, part in zip(matrices, parts, strict=True)}
+            matrices = split_like(weight, matrices)
         args = (*inputs, *arguments.args[len(inputs) :])
         return float_tensors(torch.func.functional_call(self.module, matrices, args, arguments.kwargs))[0]

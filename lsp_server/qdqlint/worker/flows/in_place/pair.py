@@ -20,7 +20,7 @@ from qdqlint.worker.capture.constructions import Origin, tree_of
 from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.capture.usercode import is_user_file, location_of, stack, user_location
 from qdqlint.worker.compare.model_pair import Call, PassHook, Shadows, Site, Weight
-from qdqlint.worker.compare.tensors import Batch, as_float, float_tensors, map_tensors
+from qdqlint.worker.compare.tensors import Batch, as_float, float_tensors, split_like, with_replaced
 from qdqlint.worker.compare.tokens import Signature
 from qdqlint.worker.flows.in_place.detaching import Detaching
 from qdqlint.worker.flows.in_place.heap import return_freed_memory
@@ -62,8 +62,7 @@ class LayerPair:
         names = self.weight_names
         if len(names) == 1:
             return {names[0]: weight}
-        parts = weight.split([self.reference.get_parameter(name).shape[1] for name in names], 1)
-        return {name: part.contiguous() for name, part in zip(names, parts, strict=True)}
+        return split_like(weight, {name: self.reference.get_parameter(name) for name in names})
 
 
 class ModuleTreePair:
@@ -130,8 +129,7 @@ class ModuleTreePair:
             outputs = [] if self._are_hooks_off else float_tensors(output)
             if not outputs or (changed := change(Batch(args, kwargs), outputs)) is outputs:
                 return None
-            replacements = dict(zip(map(id, outputs), changed, strict=True))
-            return map_tensors(lambda tensor: replacements.get(id(tensor), tensor), output)
+            return with_replaced(output, outputs, changed)
 
         batch = batch.beside(self._float_model.parameters()).cloned()
         with contextlib.ExitStack() as stack:
