@@ -14,7 +14,7 @@ from qdqlint.report.history import History
 from qdqlint.report.messages import MEASURES, Depth, MeasureSettings
 from qdqlint.report.size_limits import MOST_LAYERS
 from qdqlint.worker.analysis.batch_selection import LazyBatches
-from qdqlint.worker.analysis.candidates import CandidateAnalysis
+from qdqlint.worker.analysis.candidates import CandidateAnalysis, early_scores
 from qdqlint.worker.analysis.compared_batches import ComparedBatches, by_seed
 from qdqlint.worker.analysis.compute_budget import ComputeBudget
 from qdqlint.worker.analysis.evidence import with_evidence
@@ -29,6 +29,7 @@ from qdqlint.worker.capture.batches import StoredBatch
 from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.capture.failures import UserCodeError
 from qdqlint.worker.capture.script import load_function
+from qdqlint.worker.compare.format_scores import FormatScores
 from qdqlint.worker.compare.measure import Measurement
 from qdqlint.worker.compare.model_pair import ModelPair
 from qdqlint.worker.compare.qat_stage import QatStage
@@ -96,6 +97,8 @@ class Analysis:
         """The batches that the layers are measured on."""
         self._finished = False
         self._is_trial = depth == "output"
+        self._has_candidates = depth == "candidates"
+        self._scores: FormatScores | None = None
         measures = () if self._is_trial else measuring.measures
         self._measurement = Measurement(captured.models, 1, measures, memory_limit_mb)
         self._of_all_batches = self._measurement
@@ -240,6 +243,10 @@ class Analysis:
         allowed = share * self._budget.batches(lambda: self._measurement.macs_of_a_pass(first.load(), seed))
         count = int(min(len(new), allowed - len(self._detailed)))
         chosen = sorted(new, key=lambda seed: seed not in self._batches.planning)[:count]
+        # The formats of a large model get few batches, so its first one may well be all.
+        scored = next((each for each in chosen if each in self._batches.planning), None)
+        if scored is not None and self._has_candidates and self._budget.may_skip:
+            self._scores = early_scores(self.captured.models, self._measuring)
         for index, seed in enumerate(each for each in new if each in chosen):
             self._progress("Comparing the models", index / count)
             selected, started_at = new[seed], time.monotonic()
@@ -249,7 +256,10 @@ class Analysis:
             batch, show = selected.load(), partial(self._show_early_figures, selected)
             is_awaited = self.on_early_figures is not None and not self._detailed
             is_slow = is_awaited and self._measurement.macs_of_a_pass(batch, seed) >= _WORTH_A_PREVIEW_MACS
-            self._outputs.keep(selected, self._measurement.add(batch, seed, show if is_slow else None))
+            scores = self._scores if seed == scored else None
+            self._outputs.keep(
+                selected, self._measurement.add(batch, seed, show if is_slow else None, scores)
+            )
             self._detailed.append(selected)
             if is_awaited and (time.monotonic() - started_at) * (count - index - 1) > _WORTH_EARLY_FIGURES_S:
                 show()
@@ -314,7 +324,9 @@ class Analysis:
         if not self._batches.inputs.batches or not self._measurement.takes("local"):
             return
         measured = self._measurement, self._batches.taken, self._batches.planning
-        candidates = CandidateAnalysis(self.captured, self._measuring, *measured, self.ranks, self._progress)
+        candidates = CandidateAnalysis(
+            self.captured, self._measuring, *measured, self.ranks, self._progress, self._scores
+        )
         self.result = candidates.added_to(self.result)
 
 

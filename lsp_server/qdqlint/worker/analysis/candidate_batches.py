@@ -19,13 +19,19 @@ def is_large(layers: Sequence[Layer], shadows: Shadows) -> bool:
 
 
 def chosen_seeds(
-    layers: Sequence[Layer], shadows: Shadows, planning: Collection[int], measured: Collection[int]
+    layers: Sequence[Layer],
+    shadows: Shadows,
+    planning: Collection[int],
+    measured: Collection[int],
+    scored: Collection[int],
 ) -> set[int]:
     """A weight's error shows in a few hundred tokens, but a static range may clip in any batch.
 
     So with observers all planning batches count, and one other, which calibration may not have seen.
+    Without, those come first whose formats are `scored` already.
     """
     positions = [each.macs / each.weight_count for each in layers if each.macs and each.weight_count]
     if shadows.observe or not positions:
         return {*planning, *sorted(set(measured).difference(planning))[:1]}
-    return set(sorted(planning)[: math.ceil(_ENOUGH_POSITIONS * len(measured) / median(positions))])
+    count = math.ceil(_ENOUGH_POSITIONS * len(measured) / median(positions))
+    return set(sorted(planning, key=lambda seed: (seed not in scored, seed))[:count])

@@ -20,10 +20,24 @@ from qdqlint.worker.capture.batches import StoredBatch
 from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.capture.script import load_function
 from qdqlint.worker.compare.cross_terms import cross_terms
+from qdqlint.worker.compare.format_scores import FormatScores
 from qdqlint.worker.compare.measure import Measurement
-from qdqlint.worker.compare.model_pair import Shadows
+from qdqlint.worker.compare.model_pair import ModelPair, Shadows
 from qdqlint.worker.compare.rank_group import RankGroup
-from qdqlint.worker.compare.shadows import ShadowRun
+from qdqlint.worker.compare.shadows import ShadowRun, rounds_activations
+
+
+def early_scores(models: ModelPair, measuring: MeasureSettings) -> FormatScores | None:
+    """To fill while the layers are measured. Where only weights are rounded, that may spare a pass."""
+    if any(map(rounds_activations, models.layers)):
+        return None
+    shadows = _narrowed(models.shadows({}), models, measuring)
+    return FormatScores(models.layers, shadows.ladders) if shadows.ladders else None
+
+
+def _narrowed(shadows: Shadows, models: ModelPair, measuring: MeasureSettings) -> Shadows:
+    shadows.narrow(lambda index, x: weight_formats.allows(measuring.weight_formats, models.layers[index], x))
+    return shadows
 
 
 @dataclass(frozen=True)
@@ -37,19 +51,20 @@ class CandidateAnalysis:
     planning: frozenset[int]
     ranks: RankGroup
     progress: Callable[[str, float | None], None]
+    scores: FormatScores | None = None
 
     def added_to(self, result: Conversion) -> Conversion:
-        models, calibration, found = self.captured.models, self.captured.calibration, self._shadows()
-        allows = partial(weight_formats.allows, self.measuring.weight_formats)
-        found.narrow(lambda index, candidate: allows(result.layers[index], candidate))
+        models, calibration = self.captured.models, self.captured.calibration
+        found = _narrowed(self._shadows(), models, self.measuring)
         loss = self._loss if self.measuring.loss else None
         seeds = set().union(*self.ranks.gather(list(self.batches)))
         if is_partial := not loss and is_large(result.layers, found):
-            seeds = chosen_seeds(result.layers, found, self.planning, seeds)
-        shadows = ShadowRun(models, found, loss, is_partial)
+            scored = set().union(*self.ranks.gather(self.scores.seeds if self.scores else ()))
+            seeds = chosen_seeds(result.layers, found, self.planning, seeds, scored)
+        shadows = ShadowRun(models, found, loss, is_partial, self.scores)
         self.progress("Calibrating candidates", None)
         shadows.calibrate(calibration if len(calibration) else LazyBatches(list(self.batches.values())))
-        own = [seed for seed in self.batches if seed in seeds]
+        own = [seed for seed in self.batches if seed in seeds and shadows.needs(seed)]
         for index, seed in enumerate(own):
             self.progress("Comparing candidates", index / len(own))
             batch, plans = self.batches[seed].load(), seed in self.planning
@@ -64,6 +79,7 @@ class CandidateAnalysis:
         if output.loss == "squared-error" and self.ranks.size == 1:
             planned = {seed: self.batches[seed].load for seed in sorted(self.planning)}
             terms = cross_terms(models, result.layers, found.ladders, planned)
+        allows = partial(weight_formats.allows, self.measuring.weight_formats)
         # Some shadows learn their weight's format only as they run.
         layers = tuple(
             dataclasses.replace(each, candidates=tuple(filter(partial(allows, each), each.candidates)))

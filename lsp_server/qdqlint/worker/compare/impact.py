@@ -11,7 +11,7 @@ from torch import Tensor
 
 from qdqlint.report import Layer
 from qdqlint.worker.compare.model_pair import Site
-from qdqlint.worker.compare.probes import Probes
+from qdqlint.worker.compare.probes import GradientListener, Probes
 from qdqlint.worker.compare.statistics import energy_parts, total
 from qdqlint.worker.compare.trace import Noise
 from qdqlint.worker.compare.transfers import Computation, TransferQueue
@@ -43,7 +43,14 @@ class Impact:
         self.failure: str | None = None
         """Why there are no gradients."""
 
-    def add(self, noises: list[Noise], probes: Probes | None, seed: int, keeps_graph: bool = False) -> None:
+    def add(
+        self,
+        noises: list[Noise],
+        probes: Probes | None,
+        seed: int,
+        keeps_graph: bool = False,
+        listener: GradientListener | None = None,
+    ) -> None:
         """`keeps_graph` leaves the pass to the probes of another loss."""
         self._seeds.append(seed)
         transfers = TransferQueue()
@@ -51,8 +58,11 @@ class Impact:
         if probes and not self.failure:
             self.probes = max(self.probes, probes.count)
             try:
-                for gradients in probes.gradients([noise.edge for noise in noises], keeps_graph):
-                    transfers.start(self._adding_probe(probes, noises, gradients))
+                edges = [*(noise.edge for noise in noises), *(listener.edges if listener else ())]
+                for gradients in probes.gradients(edges, keeps_graph):
+                    if listener:
+                        listener.receive(gradients[len(noises) :])
+                    transfers.start(self._adding_probe(probes, noises, gradients[: len(noises)]))
                     transfers.finish()
                     del gradients  # Or two sets of them would be alive during the next backward pass.
             except torch.OutOfMemoryError:

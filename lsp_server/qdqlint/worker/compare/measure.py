@@ -18,6 +18,7 @@ from qdqlint.report.messages import MEASURES, Measure
 from qdqlint.report.output import Loss
 from qdqlint.report.sample import Sample
 from qdqlint.worker.compare.batch_outputs import BatchOutputs, compare_with_quantized
+from qdqlint.worker.compare.format_scores import FormatScores, ScoringHook
 from qdqlint.worker.compare.impact import Impact
 from qdqlint.worker.compare.impact_verifier import ImpactVerifier
 from qdqlint.worker.compare.layer_sums import LayerSums
@@ -103,11 +104,16 @@ class Measurement:
         self._totals.batches += 1
 
     def add(
-        self, batch: Batch, seed: int | None = None, preview: Callable[[], None] | None = None
+        self,
+        batch: Batch,
+        seed: int | None = None,
+        preview: Callable[[], None] | None = None,
+        scores: FormatScores | None = None,
     ) -> BatchOutputs:
         """`seed` decides the batch's probes, and must differ from that of every other batch.
 
         `preview` may be called midway, and can then read rough figures of this batch, if it is the first.
+        `scores` get the batch too, if there is memory for that.
         """
         seed = len(self._seeds) if seed is None else seed
         models, totals = self._models, self._totals
@@ -116,7 +122,8 @@ class Measurement:
         # A preview's deferred calls take memory, though less than the candidates do. It cannot estimate KL.
         preview = preview if self.can_probe_candidates and not self._budget.has_logits else None
         hook = SummingHook(totals, self._budget.measures, tokens, defers_local=bool(preview))
-        reference = float_pass(models, batch, seed, hook, self._follows_gradients)
+        scoring = ScoringHook(scores, hook) if scores and self.can_probe_candidates else None
+        reference = float_pass(models, batch, seed, scoring or hook, self._follows_gradients)
         compared = compare_with_quantized(models, batch, seed, reference, hook.quantized_call)
         self.add_outputs(compared, seed)
         self._seeds.append(seed)
@@ -129,7 +136,9 @@ class Measurement:
         if self.takes("impact"):
             self._keep(reference, seed)
             with self._giving_up_impact_without_memory():
-                self._add_impact(hook.trace.noises, outputs, tokens, seed)
+                self._add_impact(hook.trace.noises, outputs, tokens, seed, scoring)
+        if scores and scoring:
+            scores.finish_batch(seed)
         return compared
 
     @contextlib.contextmanager
@@ -150,14 +159,17 @@ class Measurement:
             for impact in self._impacts.values():
                 impact.fail(str(error).partition("\n")[0])
 
-    def _add_impact(self, noises: list[Noise], outputs: Outputs, tokens: Tokens, seed: int) -> None:
+    def _add_impact(
+        self, noises: list[Noise], outputs: Outputs, tokens: Tokens, seed: int, scoring: ScoringHook | None
+    ) -> None:
         probes = probes_for(outputs, tokens.logits_among(outputs), self._batch_count, seed)
         squared, divergence = self._impacts["squared-error"], self._impacts["kl"]
-        squared.add(noises, probes.get("squared-error"), seed, keeps_graph="kl" in probes)
+        listeners = {loss: scoring.listener(loss) for loss in probes} if scoring else {}
+        squared.add(noises, probes.get("squared-error"), seed, "kl" in probes, listeners.get("squared-error"))
         if "kl" in probes:
             if squared.failure:
                 divergence.fail(squared.failure)
-            divergence.add(noises, probes["kl"], seed)
+            divergence.add(noises, probes["kl"], seed, listener=listeners.get("kl"))
 
     def _preview(self, hook: SummingHook, probe: Probes, seed: int, preview: Callable[[], None]) -> None:
         rough = Impact(self._models.layers)

@@ -16,7 +16,8 @@ softmax p. So probes with the covariance ½F estimate that divergence in the sam
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -42,6 +43,14 @@ _FISHER_ESTIMATES = 32
 _FISHER_BY_CHANNEL = 0.9
 _FEWER_BESIDE_FISHER = 3
 """A language model's squared error ranks no layers, so it makes do with fewer probes."""
+
+
+@dataclass(frozen=True)
+class GradientListener:
+    """Gets each probe's gradients at its own `edges`, from backward passes that run anyway."""
+
+    edges: Sequence[GradientEdge | None]
+    receive: Callable[[Sequence[Tensor | None]], None]
 
 
 class Probes:

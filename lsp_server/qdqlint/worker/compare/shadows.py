@@ -17,8 +17,8 @@ from qdqlint.report.output import Loss
 from qdqlint.report.shares import impact_shares
 from qdqlint.worker.compare.candidate_sums import CandidateSums, Figures, LayerErrors, Part
 from qdqlint.worker.compare.devices import in_float64
-from qdqlint.worker.compare.input_groups import InputGroups
-from qdqlint.worker.compare.ladders import METRICS, LadderSums, Metric
+from qdqlint.worker.compare.format_scores import FormatScores
+from qdqlint.worker.compare.ladders import METRICS
 from qdqlint.worker.compare.model_pair import Call, ModelPair, PassHook, Shadow, Shadows
 from qdqlint.worker.compare.probes import Probes, probes_for
 from qdqlint.worker.compare.rank_group import RankGroup
@@ -75,10 +75,16 @@ class ShadowRun:
     """Measures each shadow's local error, and estimates the model's output with it in its layer's place.
 
     A run that `is_partial` gets only some of the batches, and runs no shadow that a format can stand for.
+    `scores` may have some batches already.
     """
 
     def __init__(
-        self, models: ModelPair, shadows: Shadows, loss: UserLoss | None, is_partial: bool = False
+        self,
+        models: ModelPair,
+        shadows: Shadows,
+        loss: UserLoss | None,
+        is_partial: bool = False,
+        scores: FormatScores | None = None,
     ) -> None:
         self._models = models
         self._shadows = shadows
@@ -88,9 +94,7 @@ class ShadowRun:
         self._transfers = TransferQueue()
         self._errors: dict[tuple[int, bool], LayerErrors] = defaultdict(LayerErrors)
         """By layer, and by whether plans are chosen on the batches."""
-        self._ladders: dict[int, LadderSums] = defaultdict(LadderSums)
-        self._inputs = InputGroups(models.layers)
-        self._input_groups: dict[int, str] = {}
+        self._scores = scores or FormatScores(models.layers, shadows.ladders)
 
     def _to_run(self, index: int) -> list[Shadow]:
         shadows, ladder = self._shadows.by_layer[index], self._shadows.ladders.get(index)
@@ -98,7 +102,11 @@ class ShadowRun:
             return shadows
         rest = [each for each in shadows if not _twin(each.candidate, ladder.formats)]
         is_float_alone = all(each.candidate.key == FLOAT for each in rest)
-        return [] if is_float_alone and not _rounds_activations(self._models.layers[index]) else rest
+        return [] if is_float_alone and not rounds_activations(self._models.layers[index]) else rest
+
+    def needs(self, seed: int) -> bool:
+        """Whether a pass over that batch has anything to add."""
+        return seed not in self._scores.seeds or any(self._running.values())
 
     def calibrate(self, batches: Iterable[Batch]) -> None:
         if self._shadows.observe:
@@ -108,9 +116,9 @@ class ShadowRun:
 
     def add_without_probes(self, batch: Batch, seed: int, plans: bool = True) -> None:
         """Keeps no activation, and estimates the output from local error alone."""
-        add = partial(self._add_call, Tokens(self._models.signature, batch), plans)
+        add = partial(self._add_call, Tokens(self._models.signature, batch), seed, plans)
         float_pass(self._models, batch, seed, _CallHook(self._watched(), add), gradients=False)
-        self._finish_batch()
+        self._finish_batch(seed)
 
     def add(self, batch: Batch, seed: int, batch_count: int, plans: bool = True) -> None:
         """`plans` says whether plans are chosen on this batch."""
@@ -123,60 +131,53 @@ class ShadowRun:
         try:
             for loss, each, found in _backward_passes(probes, hook.edges or ()):
                 if self._is_partial:
-                    self._shrink(found, loss, calls, plans)
+                    self._shrink(found, loss, calls, plans and seed not in self._scores.seeds)
                 gradients.append((loss, each, found))
         except _BackwardError:
             gradients = []  # The main comparison met the same failure, and has said so.
         while calls:  # A call caches what it computes, so each is dropped once it has served.
             probed = [(loss, each, x) for loss, each, found in gradients if (x := found.pop(0)) is not None]
-            self._add_call(tokens, plans, calls.pop(0), probed)
-        self._finish_batch()
+            self._add_call(tokens, seed, plans, calls.pop(0), probed)
+        self._finish_batch(seed)
 
     @torch.no_grad()
-    def _shrink(self, gradients: list[Tensor | None], loss: Loss, calls: Sequence[Call], plans: bool) -> None:
+    def _shrink(
+        self, gradients: list[Tensor | None], loss: Loss, calls: Sequence[Call], scores: bool
+    ) -> None:
         """The gradients of all probes would be a large model's peak of memory.
 
         Formats are scored at once. Shadows keep bfloat16, whose error is far below that of random probes.
         """
         for index, call in enumerate(calls):
             if (gradient := gradients[index]) is not None:
-                if plans:
-                    self._score_formats(call, {loss: [gradient]})
+                if scores:
+                    self._scores.add(call, {loss: [gradient]})
                 if not self._running.get(call.layer):
                     gradients[index] = None
                 elif gradient.dtype == torch.float32:
                     gradients[index] = gradient.bfloat16()
 
-    def _score_formats(self, call: Call, gradients: Mapping[Metric, Sequence[Tensor]]) -> None:
-        ladder = self._shadows.ladders.get(call.layer)
-        if ladder and call.output.numel() and not call.output.is_nested:
-            self._ladders[call.layer].add(ladder, self._models.layers[call.layer], call, gradients)
-
     def _watched(self) -> set[int]:
-        return {*self._shadows.by_layer, *self._inputs.unseen}
+        return {*self._shadows.by_layer, *self._scores.inputs.unseen}
 
-    def _finish_batch(self) -> None:
+    def _finish_batch(self, seed: int) -> None:
         self._transfers.finish()
-        self._input_groups = self._inputs.by_layer()
+        self._scores.finish_batch(seed)
 
     def merge_ranks(self, ranks: RankGroup) -> None:
-        ladders = {index: each.on_the_host() for index, each in self._ladders.items()}
-        by_rank = ranks.gather((self._errors, ladders, self._input_groups))
-        self._errors, self._ladders = defaultdict(LayerErrors), defaultdict(LadderSums)
-        for errors, ladders, groups in by_rank:
-            self._input_groups = self._input_groups | groups
+        self._scores.merge_ranks(ranks)
+        by_rank, self._errors = ranks.gather(self._errors), defaultdict(LayerErrors)
+        for errors in by_rank:
             for key, each in errors.items():
                 self._errors[key] = LayerErrors.merged((self._errors[key], each))
-            for index, sums in ladders.items():
-                self._ladders[index].merge(sums)
 
     @torch.no_grad()
-    def _add_call(self, tokens: Tokens, plans: bool, call: Call, probed: _Probed = ()) -> None:
-        self._inputs.add(call)
+    def _add_call(self, tokens: Tokens, seed: int, plans: bool, call: Call, probed: _Probed = ()) -> None:
+        self._scores.inputs.add(call)
         layer, ladder = self._models.layers[call.layer], self._shadows.ladders.get(call.layer)
-        if plans:
+        if plans and seed not in self._scores.seeds:
             metrics = METRICS[:1] if self._is_partial else METRICS  # `_shrink` has scored the others.
-            self._score_formats(call, {x: [g for loss, _, g in probed if loss == x] for x in metrics})
+            self._scores.add(call, {x: [g for loss, _, g in probed if loss == x] for x in metrics})
         if not (shadows := self._running.get(call.layer)):
             return
         errors, reference = self._errors[call.layer, plans], tokens.real(call.output)
@@ -197,7 +198,7 @@ class ShadowRun:
         if probed and (ladder or not all(each.candidate.changes_activations for each in shadows)):
             base = _with_inherited_error(call)
             add_impact(Part.CHARGED, alone, base)
-        if ladder and plans and call.rerun and _rounds_activations(layer):
+        if ladder and plans and call.rerun and rounds_activations(layer):
             rounded = call.rerun(call.inputs, ladder.weight.stored())
             add_local(Part.WEIGHT, rounded)
             add_impact(Part.WEIGHT, rounded, call.output)
@@ -226,11 +227,11 @@ class ShadowRun:
             planned, others = self._errors[index, True], self._errors[index, False]
             errors = LayerErrors.merged((planned, others))
             figures, formats = Figures(layers[index], output, shares[index], errors, planned), []
-            if (ladder := self._shadows.ladders.get(index)) and (x := self._ladders[index].ratios(ladder)):
-                formats = figures.of_formats(ladder.formats, x)
+            if ratios := self._scores.ratios(index):
+                formats = figures.of_formats(self._scores.ladders[index].formats, ratios)
             candidates = tuple(self._candidates(index, figures, formats))
             filled[index] = dataclasses.replace(layers[index], candidates=candidates, formats=tuple(formats))
-        for index, first in self._input_groups.items():
+        for index, first in self._scores.input_groups.items():
             filled[index] = dataclasses.replace(filled[index], input_group=first)
         return tuple(filled)
 
@@ -254,7 +255,7 @@ def _twin(candidate: Candidate, formats: Iterable[Candidate]) -> Candidate | Non
     return next((each for each in formats if each.spelling and each.spelling == candidate.spelling), None)
 
 
-def _rounds_activations(layer: Layer) -> bool:
+def rounds_activations(layer: Layer) -> bool:
     return bool(layer.input_qparams or layer.output_qparams)
 
 
