@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -14,7 +13,7 @@ from torch.autograd.graph import GradientEdge
 from qdqlint.report import Layer
 from qdqlint.report.output import Loss
 from qdqlint.worker.compare.input_groups import InputGroups
-from qdqlint.worker.compare.ladders import LadderSums, Metric
+from qdqlint.worker.compare.ladders import LadderSums, Metric, reduced_for_scores
 from qdqlint.worker.compare.model_pair import Call, Ladder, PassHook, Site
 from qdqlint.worker.compare.probes import GradientListener
 from qdqlint.worker.compare.rank_group import RankGroup
@@ -74,9 +73,7 @@ class ScoringHook(PassHook):
         call = describe()
         scores.inputs.add(call)
         scores.add(call, {"local": ()})
-        # These two hold on to what they have computed, and only an embedding's score needs one.
-        alone = call.alone if scores.layers[layer].op == "embedding" else None
-        self._calls.append(dataclasses.replace(call, alone=alone, rerun=None))
+        self._calls.append(reduced_for_scores(scores.layers[layer], call))
         output, edge = tracked(output)
         self._edges.append(edge)
         return output

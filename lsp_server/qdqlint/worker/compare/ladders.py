@@ -72,6 +72,13 @@ class LadderSums:
         return [dict(zip(METRICS, row, strict=True)) for row in (scores[1:] / now).tolist()]
 
 
+def reduced_for_scores(layer: Layer, call: Call) -> Call:
+    """Without the tensors that `LadderSums.add` does not read. Of most outputs it needs only the shape."""
+    if layer.fused or layer.op == "embedding" or call.output.is_nested:
+        return call
+    return Call(call.layer, call.inputs, call.output.new_zeros(()).expand(call.output.shape))
+
+
 def _like_the_stored(ladder: Ladder) -> Iterator[int]:
     """The rows of the scores that are for the weight's present format."""
     fields = attrgetter("quant_min", "quant_max", "granularity", "group_size", "symmetric")
