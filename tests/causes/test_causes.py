@@ -137,6 +137,51 @@ def test_saturation_in_eager_mode(project):
     assert mended(project, session, finding)[1] > before + 10
 
 
+WRONG_KERNEL = """
+import copy
+import torch
+from torch import nn
+from torch.ao import quantization as tq
+from torch.ao.quantization.quantize_fx import convert_fx, prepare_fx
+
+torch.manual_seed(0)
+usual_engine, torch.backends.quantized.engine = torch.backends.quantized.engine, "qnnpack"
+x = nn.functional.interpolate(torch.randn(16, 8, 3, 3), size=8, mode="bilinear") * 2 + 1
+model = nn.Sequential(tq.QuantStub(), nn.Conv2d(8, 8, 3), nn.{layer}, nn.Conv2d(8, 8, 1), tq.DeQuantStub())
+want = model.eval()(x)
+{prepare}
+prepared(x)
+quantized = {convert}(prepared)
+print(f"output SQNR {{20 * torch.log10(want.norm() / (want - quantized(x)).norm()):.2f}} dB")
+torch.backends.quantized.engine = usual_engine
+"""
+FLOWS = {
+    "tq.convert": "model.qconfig = tq.default_qconfig\nprepared = tq.prepare(model)",
+    "convert_fx": 'mapping = tq.get_default_qconfig_mapping("qnnpack")\n'
+    "prepared = prepare_fx(model, mapping, (x,))",
+}
+
+
+@pytest.mark.parametrize("convert", FLOWS)
+@pytest.mark.parametrize(
+    "layer",
+    [
+        "AvgPool2d(3, 2, 1, count_include_pad=False)",
+        pytest.param("PReLU()", marks=pytest.mark.system),
+        pytest.param("InstanceNorm2d(8, affine=True, track_running_stats=True)", marks=pytest.mark.system),
+    ],
+)
+def test_a_wrong_kernel_is_named_and_kept_in_float(project, convert, layer):
+    """The pool is right on the engine that the script goes on to."""
+    session = analyze(project, WRONG_KERNEL.format(layer=layer, prepare=FLOWS[convert], convert=convert))
+    (finding,), before = serious(session), project.printed_sqnr()
+    assert has_its_own_headline(project, session)
+    assert (finding.layer, finding.cause.kind) == ("2", "kernel-mismatch")
+    action, after = mended(project, session, finding)
+    assert action.lower().endswith("keep 2 and 3 in float" if convert == "convert_fx" else "keep 2 in float")
+    assert before < 16 < 26 < after
+
+
 @pytest.mark.parametrize("receiver", ["prepared", "model"])
 def test_a_late_qconfig_is_moved(project, receiver):
     session = analyze(

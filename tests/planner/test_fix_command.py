@@ -270,3 +270,40 @@ def test_an_rnn_under_fx_counts_in_the_size_and_gets_its_fix(project, fix):
     assert run["before"]["packed_bytes"] == pytest.approx(weights, abs=16)
     assert run["before"]["sqnr_db"] + 10 < project.printed_sqnr()
     assert run["after"]["sqnr_db"] == pytest.approx(project.printed_sqnr(), abs=0.05)
+
+
+ONLY_FOR_ITS_READER = """\
+import torch
+from torch import nn
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
+
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(256, 64), nn.ReLU(), nn.Linear(64, 4)).eval()
+model[0].bias.data[3], model[2].weight.data[:, 3] = 100, 0
+batches = torch.randn(4, 16, 256)
+quantizer = x86.X86InductorQuantizer()
+quantizer.set_global(x86.get_default_x86_inductor_quantization_config())
+prepared = prepare_pt2e(torch.export.export(model, (batches[0],)).module(), quantizer)
+for batch in batches:
+    prepared(batch)
+quantized = convert_pt2e(prepared)
+want, got = (torch.cat([each(batch) for batch in batches]) for each in (model, quantized))
+print(f"output SQNR {20 * torch.log10(want.norm() / (want - got).norm()):.2f} dB")
+"""
+
+
+def test_a_tensor_that_only_its_reader_quantizes_is_fixed_at_that_reader(project, fix):
+    project.write("quantize.py", ONLY_FOR_ITS_READER)
+    status, result = fix("--target-sqnr", "30", "--no-repairs")
+    project.analyze()
+    assert (status, result["runs"][0]["after"]["float_layers"]) == (0, ["2"])
+    assert project.printed_sqnr() > 30
+
+
+@pytest.mark.system
+def test_a_target_out_of_reach_reports_a_larger_model_if_only_that_is_better(project, fix):
+    script = ONLY_FOR_ITS_READER.replace("nn.Linear(64, 4)", "nn.Linear(64, 48)")
+    project.write("quantize.py", script)
+    status, result = fix("--target-sqnr", "100", "--no-repairs")
+    assert (status, result["runs"][0]["after"]["float_layers"]) == (1, ["2"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
 
@@ -11,7 +12,7 @@ from qdqlint.fixes.estimates import HELPS_DB, WORTH_SHOWING_DB, EstimatedEffect
 from qdqlint.fixes.plans import float_changes
 from qdqlint.planner.forecast import judged_db, unfitted_pair
 from qdqlint.planner.intervals import kl_interval, sqnr_interval
-from qdqlint.report import Candidate, Conversion, Layer, Output, Report
+from qdqlint.report import Candidate, Conversion, Layer, Output, QParams, Report
 from qdqlint.report.candidate import Keys
 from qdqlint.report.layer import FLOAT
 from qdqlint.report.repairs import LIBRARY_REPAIRS
@@ -188,7 +189,20 @@ def _got(before: Layer, after: Layer | None, keys: Keys) -> bool:
     *earlier, last = filter(None, map(before.candidate, keys))
     keeps_the_weight = last.changes_activations or last.weight == before.weight_qparams
     weights = [last.weight, *(each.weight for each in earlier if each.weight and keeps_the_weight)]
-    return after is not None and any(_has(after, replace(last, weight=each)) for each in weights)
+    variants = (
+        replace(last, weight=x, activation=y) for x in weights for y in _laid_over(before, last, earlier)
+    )
+    return after is not None and any(_has(after, each) for each in variants)
+
+
+def _laid_over(layer: Layer, last: Candidate, earlier: Sequence[Candidate]) -> Iterator[QParams | None]:
+    """The last candidate's activations, also with what it leaves as it is taken from an earlier one."""
+    yield (own := last.activation)
+    now = next(iter(layer.input_qparams), layer.output_qparams)
+    for other in filter(None, (each.activation for each in earlier)):
+        if own and now:
+            kept = (x for x in ("observer", "symmetric") if getattr(own, x) == getattr(now, x))
+            yield replace(own, **{name: getattr(other, name) for name in kept})
 
 
 def _has(layer: Layer, candidate: Candidate) -> bool:

@@ -88,12 +88,6 @@ def _is_static(candidate: Candidate) -> bool:
     return candidate.activation is not None and not candidate.activation.dynamic
 
 
-def _sharers(layer: Layer) -> list[str]:
-    """The other layers whose outputs get their scale from the same observer as this one's."""
-    own = (each for each in layer.evidence if each.role == "output" or layer.fqn in each.shared_with)
-    return list(dict.fromkeys(name for each in own for name in each.shared_with if name != layer.fqn))
-
-
 def _only_moves_the_range(layer: Layer, candidate: Candidate) -> bool:
     """With as many steps for the same values, the small ones are lost just as before."""
     is_wide = candidate.activation is not None and candidate.activation.dtype == "int16"
@@ -164,7 +158,7 @@ class Estimator:
     def swap(self, layer: Layer, candidate: Candidate) -> EstimatedEffect:
         """A tensor stays quantized while any layer at either end asks for it, so its readers change too."""
         members = {layer.fqn: candidate} if layer.quantized or candidate.key == "default" else {}
-        sharers, gain = _sharers(layer), self._gain(layer, candidate)
+        sharers, gain = layer.sharers, self._gain(layer, candidate)
         if candidate.changes_activations and (suffers_in_activations(layer) or sharers):
             for reader in map(self._layers.__getitem__, layer.readers):
                 choices = [candidate.key] if _is_static(candidate) else [candidate.key, FLOAT]
@@ -212,5 +206,5 @@ class Estimator:
             return not _only_moves_the_range(layer, candidate)
         if candidate.output_sqnr_db is None and layer.impact is None:
             return _is_clearly_better(layer, candidate)
-        gain = self.swap(layer, candidate).gain if _sharers(layer) else self._gain(layer, candidate)
+        gain = self.swap(layer, candidate).gain if layer.sharers else self._gain(layer, candidate)
         return gain >= 1 - noise_ratio(HELPS_DB)

@@ -28,6 +28,7 @@ _SMALLER_BY_DB = 1.2
 _DOUBT_DB = 1.0
 _FAR_OFF_DB = 3.0
 _IN_REACH_DB = 20.0
+_GROWTHS = (1.25, 2.0)
 
 
 class Search:
@@ -57,7 +58,7 @@ class Search:
         if not self.is_met:
             self._reach_target()
         if not self.is_met:
-            self._improve(min(most_bytes, self._largest_size()))
+            self._come_near(most_bytes)
         if self._is_in_reach():
             self._repair(most_bytes)
         if self._is_in_reach() and self._measure_again():
@@ -66,9 +67,13 @@ class Search:
     def _is_in_reach(self) -> bool:
         return not self.is_met and self.outcomes.shortfall_db(self.best()) < _IN_REACH_DB
 
-    def _largest_size(self) -> float:
-        """With a byte for each weight and a little more, which leaves most of them quantized."""
-        return 1.25 * sum(max(layer.weight_bytes, weight_count(layer)) for layer in self.start.layers)
+    def _come_near(self, most_bytes: float) -> None:
+        """Looks for the best model that leaves most weights quantized. It grows more only if it has to."""
+        at_eight_bits = sum(max(layer.weight_bytes, weight_count(layer)) for layer in self.start.layers)
+        for growth in _GROWTHS:
+            self._improve(min(most_bytes, growth * at_eight_bits))
+            if self.best() is not self.outcomes[0]:
+                return
 
     def _improve(self, most_bytes: float) -> None:
         """Tries the plans of that size, the most promising first, while one may beat the best so far."""

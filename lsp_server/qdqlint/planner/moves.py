@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,7 +11,7 @@ from qdqlint.report import Candidate, Conversion, Layer, QParams
 from qdqlint.report.backend_limits import xnnpack_limit
 from qdqlint.report.candidate import Keys
 from qdqlint.report.figures import noise_ratio
-from qdqlint.report.layer import CUSTOM, FLOAT
+from qdqlint.report.layer import CUSTOM, FLOAT, REDUCE_RANGE
 from qdqlint.report.output import Loss
 
 _WIDE_INTEGER_COST = 0.1
@@ -111,13 +112,24 @@ def format_of(weight: QParams | None) -> tuple[object, ...]:
 
 
 class LayerMoves:
-    """The moves of one layer. `share` is its part of the model's loss, and `macs` the model's compute."""
+    """The moves of one layer. `share` is its part of the model's loss, and `macs` the model's compute.
+
+    `inherited` is the part of that share which lies in its input, though another layer is blamed for it.
+    """
 
     def __init__(
-        self, layer: Layer, share: float, macs: int, loss: Loss, library: Library, freedom: Freedom
+        self,
+        layer: Layer,
+        share: float,
+        macs: int,
+        loss: Loss,
+        library: Library,
+        freedom: Freedom,
+        inherited: float = 0.0,
     ) -> None:
         self.layer = layer
         self.share = share
+        self._inherited = inherited
         self._macs = layer.macs / macs
         self._loss = loss
         self._library = library
@@ -171,10 +183,16 @@ class LayerMoves:
             return None
         if (ratio := self._ratio(keys)) is None:
             return None
+        kept = 0.0 if first.changes_activations else self._inherited
+        loss = kept + (self.share - kept) * ratio
+        if self._is_an_observer(first):
+            # Its ratio may come from an input whose error is another layer's, so the weight's has to stay.
+            by_format = 1 - (self._ratio(keys[1:]) or 0.0) if keys[1:] else 0.0
+            loss = max(loss, (self.share - self._inherited) * (layer.impact_share_of("weight") - by_format))
         return Move(
             activation_key,
             weight_key,
-            self.share * ratio,
+            loss,
             last.weight_bytes if layer.weight_qparams else layer.weight_bytes,
             self._macs * max(0.0, float_part(inputs) - float_part(layer.input_qparams)),
             weight_count(layer) * goes_float,
@@ -185,6 +203,11 @@ class LayerMoves:
 
     def weight_moves(self, activation_key: str | None) -> Iterator[Move]:
         return filter(None, (self.move(activation_key, key) for key in self.weight_keys))
+
+    def _is_an_observer(self, candidate: Candidate) -> bool:
+        """Whether it only gives static activations other ranges."""
+        is_static = candidate.changes_activations and not ends_static_activations(candidate)
+        return is_static and candidate.key != REDUCE_RANGE and not self._sets_weight(candidate)
 
     def _sets_weight(self, candidate: Candidate) -> bool:
         return candidate.key.startswith(CUSTOM) or (
@@ -218,7 +241,24 @@ def layer_moves(
     if any(layer.non_finite for layer in layers):
         losses = [float(layer.non_finite is not None) for layer in layers]
     whole, macs = sum(losses) or 1.0, sum(layer.macs for layer in layers) or 1
+    by_name, inherited = conversion.layers_by_name(), defaultdict[str, float](float)
+    shares = {layer.fqn: part / whole for layer, part in zip(layers, losses, strict=True)}
+    for layer in layers:
+        if layer.quantizes_for_readers and len(layer.readers) == 1:
+            # Its only reader decides how its output is rounded, and can end that alone.
+            passed_on = shares[layer.fqn] * layer.impact_share_of("output")
+            shares[layer.fqn] -= passed_on
+            inherited[layer.readers[0]] += passed_on
+            by_name[layer.fqn] = _without_its_output(layer)
     return {
-        layer.fqn: LayerMoves(layer, part / whole, macs, loss, library, freedom)
-        for layer, part in zip(layers, losses, strict=True)
+        name: LayerMoves(
+            by_name[name], share + inherited[name], macs, loss, library, freedom, inherited[name]
+        )
+        for name, share in shares.items()
     }
+
+
+def _without_its_output(layer: Layer) -> Layer:
+    rest = 1 - layer.impact_share_of("output") or 1.0
+    others = (replace(x, impact_share=x.impact_share / rest) for x in layer.evidence if x.role != "output")
+    return replace(layer, readers=(), evidence=tuple(others))

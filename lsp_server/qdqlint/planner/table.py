@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
 
@@ -24,6 +24,7 @@ from qdqlint.report.output import Loss
 Ban = tuple[str | None, str]
 """A layer, and a key that it must not get. None in the layer's place stands for the default."""
 _ACTIVATIONS_MATTER = 0.2
+_BROKEN_DB = 15.0
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,20 @@ class Table:
 
 
 def suffers_in_activations(layer: Layer) -> bool:
-    weight = sum(each.impact_share for each in layer.evidence if each.role == "weight")
-    return bool(layer.wipes) or weight < 1 - _ACTIVATIONS_MATTER
+    if (
+        layer.has_wrong_kernel
+    ):  # Between quantized tensors, FX gives an op without a weight its kernel anyway.
+        return not layer.weight_qparams
+    return bool(layer.wipes) or layer.impact_share_of("weight") < 1 - _ACTIVATIONS_MATTER
+
+
+def _is_broken(layer: Layer) -> bool:
+    return layer.has_wrong_kernel and (layer.local_sqnr_db or 0.0) < _BROKEN_DB
+
+
+def _at_no_price(move: Move) -> Move:
+    """The speed of a kernel that gives wrong results is worth nothing."""
+    return replace(move, slowdown=0.0, floats=0)
 
 
 class TableBuilder:
@@ -153,20 +166,22 @@ class TableBuilder:
                 if ends_static or not each.candidates[own].changes_activations:
                     yield move
                 elif whole := self._with_readers(each, own, move):
-                    yield whole
+                    yield _at_no_price(whole) if _is_broken(each.layer) else whole
 
     def _with_readers(self, each: LayerMoves, key: str, move: Move) -> Move | None:
         """A tensor stays quantized while any layer at either end asks for it, so its readers change too."""
         layer = each.layer
         if not (suffers_in_activations(layer) or move.weight_key):
             # Where the weight does the harm, the readers are left alone, and the output's error with them.
-            kept = sum(x.impact_share for x in layer.evidence if x.role == "output") * bool(layer.readers)
+            kept = layer.impact_share_of("output") * bool(layer.readers)
             if not any(other.loss < each.share / 2 for other in each.weight_moves(None)):
                 return replace(move, loss=max(move.loss, kept * each.share)) if layer.quantized else None
-        choices: Sequence[str] = [key]
         if ends_static_activations(each.candidates[key]):
-            choices = ["dynamic", FLOAT]
-        for reader in map(self._layers.__getitem__, layer.readers):
+            choices, others = ["dynamic", FLOAT], list(layer.readers)
+        else:  # An observer that layers share changes only if all of them do.
+            sharers = (name for name in layer.sharers if self._layers[name].layer.quantized)
+            choices, others = [key], list(dict.fromkeys((*layer.readers, *sharers)))
+        for reader in map(self._layers.__getitem__, others):
             moves = (reader.move(choice) for choice in choices if choice in reader.candidates)
             if found := next(filter(None, moves), None):
                 added = found.bytes - reader.layer.weight_bytes

@@ -173,6 +173,8 @@ class Layer:
     unfused_norm: UnfusedNorm | None = None
     unsaturated_sqnr_db: float | None = None
     """Where its kernel saturates, the local SQNR that the same integers give in exact arithmetic."""
+    simulated_sqnr_db: float | None = None
+    """The same, where its kernel is far off for another reason."""
     clipped_by: BareOp | None = None
     """The op that has clipped an input on its way here."""
     tied_to: tuple[str, ...] = ()
@@ -187,6 +189,8 @@ class Layer:
 
     readers: tuple[str, ...] = ()
     """Layers that would go on quantizing this one's output if it stopped doing so itself."""
+    quantizes_for_readers: bool = False
+    """Whether the layer is quantized, but its output only because its readers ask for that."""
     override: int | None = None
     """The index of the conversion's override that this layer's config comes from or would come from."""
     call_orders: tuple[CallOrder, ...] = ()
@@ -198,6 +202,20 @@ class Layer:
     filtered_out: FilteredOut | None = None
     obstacle: Obstacle | None = None
     """What keeps the op from being compared in isolation."""
+
+    def impact_share_of(self, role: Role) -> float:
+        return min(1.0, sum(each.impact_share for each in self.evidence if each.role == role))
+
+    @property
+    def sharers(self) -> list[str]:
+        """The other layers whose outputs get their scale from the same observer as this one's."""
+        own = (each for each in self.evidence if each.role == "output" or self.fqn in each.shared_with)
+        return list(dict.fromkeys(name for each in own for name in each.shared_with if name != self.fqn))
+
+    @property
+    def has_wrong_kernel(self) -> bool:
+        """No other qconfig and no repair mends that."""
+        return self.simulated_sqnr_db is not None
 
     @property
     def local_sqnr_db(self) -> float | None:

@@ -39,6 +39,7 @@ def cause_of(layer: Layer, conversion: Conversion, layers: Mapping[str, Layer], 
         _bare_op(layer)
         or _saturation(layer)
         or _summed_bag(layer)
+        or _kernel_mismatch(layer)
         or (_tied_weight(layer, conversion, layers) if in_weight >= _MATTERS else None)
         or (_unfused_norm(layer) if in_output >= _MATTERS and in_output >= in_weight else None)
         or (_called_twice(layer) if in_output >= _MATTERS else None)
@@ -114,6 +115,17 @@ def _saturation(layer: Layer) -> Cause | None:
         SATURATION,
         "this CPU's kernel adds pairs of 8-bit products in 16 bits, and saturates: the same integers give "
         f"{decibels(layer.unsaturated_sqnr_db)} in exact arithmetic; `reduce_range=True` avoids that",
+    )
+
+
+def _kernel_mismatch(layer: Layer) -> Cause | None:
+    if layer.simulated_sqnr_db is None:
+        return None
+    return Cause(
+        "kernel-mismatch",
+        "torch's quantized kernel does not compute what the float layer does: with the same scales, exact "
+        f"arithmetic gives {decibels(layer.simulated_sqnr_db)}; keep it in float, or see whether another "
+        "`torch.backends.quantized.engine` gets it right",
     )
 
 

@@ -20,6 +20,7 @@ a repaired layer differs on purpose to make up for others. The cause is one of t
 | `shared-observer` | Another layer or call on the same observer makes the range at least 4× too wide. |
 | `unfused-norm` | Rounding before the next batch norm costs at least 6 dB more than rounding after it. |
 | `kernel-saturation` | The kernel saturates on this CPU, and at least doubles the layer's error. |
+| `kernel-mismatch` | For another reason, torch's kernel makes at least 4× the error of exact arithmetic. |
 | `ignored-mode` | An `EmbeddingBag` is far less exact than its weight, since torch's kernel only sums. |
 | `bare-op` | In eager mode, an op such as `torch.cat` clips the layer's input. Its line is reported. |
 | `tied-weight` | The config does not quantize the layer, but one that shares its weight. |

@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from qdqlint.report import Conversion, weight_formats
+from qdqlint.report.layer import FLOAT
 from qdqlint.report.messages import MeasureSettings
 from qdqlint.worker.analysis.batch_selection import LazyBatches
 from qdqlint.worker.analysis.candidate_batches import chosen_seeds, is_large
@@ -56,6 +57,9 @@ class CandidateAnalysis:
     def added_to(self, result: Conversion) -> Conversion:
         models, calibration = self.captured.models, self.captured.calibration
         found = _narrowed(self._shadows(), models, self.measuring)
+        for index, layer in enumerate(result.layers):
+            if layer.has_wrong_kernel:
+                found.keep_only(index, FLOAT)
         loss = self._loss if self.measuring.loss else None
         seeds = set().union(*self.ranks.gather(list(self.batches)))
         if is_partial := not loss and is_large(result.layers, found):

@@ -12,6 +12,7 @@ from torch import Tensor
 from qdqlint.report import Conversion, Layer
 from qdqlint.report.figures import noise_ratio, sqnr_db
 from qdqlint.report.layer import UnfusedNorm
+from qdqlint.report.losses import Losses
 from qdqlint.worker.compare.fake_quant import by_own_range
 from qdqlint.worker.compare.model_pair import Call, ModelPair, PassHook, Site
 from qdqlint.worker.compare.outputs import OutputSums
@@ -22,8 +23,10 @@ from qdqlint.worker.compare.trace import float_pass
 
 _SUSPECT_DB = 30.0
 _BATCHES = 2
+_LEAST_NOISE = 1e-30
 _BEYOND_ROUNDING = 2.0
 """A kernel is at fault if it makes this many times the error of the same integers in exact arithmetic."""
+_FAR_BEYOND_ROUNDING = 4.0
 
 
 def with_layer_causes(
@@ -40,23 +43,37 @@ def with_layer_causes(
         hook.begin_pass()
         float_pass(models, batch, seed, hook, gradients=False)
 
-    faulty = [index for index in sorted(suspects) if hook.sums[index].is_kernel_at_fault]
+    faulty = [index for index in sorted(suspects) if hook.sums[index].excess > _BEYOND_ROUNDING]
     saturates = bool(faulty) and kernels_saturate()
     for index in suspects:
         sums = hook.sums[index]
         # A kernel has one output scale, whatever the observers of its calls chose.
         has_one_scale = len({site.qparams for site in sums.output_sites}) == 1 or index in faulty
-        is_saturated = saturates and index in faulty and sums.has_eight_bits and len(sums.output_sites) == 1
+        is_single = len(sums.output_sites) == 1
+        is_saturated = saturates and index in faulty and sums.has_eight_bits and is_single
         layers[index] = dataclasses.replace(
             layers[index],
             call_peaks=tuple(sums.peaks.values()) if len(sums.peaks) > 1 and has_one_scale else (),
             unfused_norm=sums.unfused_norm(),
             unsaturated_sqnr_db=_decibels(sums.simulated) if is_saturated else None,
         )
+        if is_single and sums.excess > _FAR_BEYOND_ROUNDING and not is_saturated:
+            layers[index] = _with_wrong_kernel(layers[index], sums)
     if faulty and conversion.output.loss == "squared-error":
         alone = {index: _alone_sqnr_db(models, index, sample) for index in faulty}
         layers = _with_impact(layers, alone, is_exact=len(sample) == conversion.inputs.batches)
     return tuple(layers)
+
+
+def _with_wrong_kernel(layer: Layer, sums: _SuspectSums) -> Layer:
+    """Rounding its tensors explains only a part of its error."""
+    evidence = tuple(
+        dataclasses.replace(
+            x, local_share=x.local_share / sums.excess, impact_share=x.impact_share / sums.excess
+        )
+        for x in layer.evidence
+    )
+    return dataclasses.replace(layer, simulated_sqnr_db=_decibels(sums.simulated), evidence=evidence)
 
 
 def _is_suspect(layer: Layer) -> bool:
@@ -88,8 +105,9 @@ class _SuspectSums:
     fused: ErrorSums = dataclasses.field(default_factory=ErrorSums)
 
     @property
-    def is_kernel_at_fault(self) -> bool:
-        return self.kernel.noise > _BEYOND_ROUNDING * self.simulated.noise
+    def excess(self) -> float:
+        """The kernel's error over that of exact arithmetic."""
+        return self.kernel.noise / max(self.simulated.noise, _LEAST_NOISE)
 
     def unfused_norm(self) -> UnfusedNorm | None:
         return (
@@ -124,19 +142,19 @@ class _CloserLook(PassHook):
             sums.output_sites.update(filter(None, [call.output_site]))
             if layer in self._weights:
                 self._latest = None if self._layers[layer].fused else call
-                if self._has_kernels:
-                    self._add_kernel(call)
+            if self._has_kernels and (layer in self._weights or len(call.inputs) == 1):
+                self._add_kernel(call)
         return output
 
     def _add_kernel(self, call: Call) -> None:
         given, made, sums = next(iter(call.input_sites), None), call.output_site, self.sums[call.layer]
         if not (call.alone and call.rerun and given and given.quantize and made and made.quantize):
             return
-        x, grid = given.quantize(call.inputs[0]), given.qparams
-        simulated = made.quantize(call.rerun([x, *call.inputs[1:]], self._weights[call.layer].stored()))
+        x, grid, weight = given.quantize(call.inputs[0]), given.qparams, self._weights.get(call.layer)
+        simulated = made.quantize(call.rerun([x, *call.inputs[1:]], weight.stored() if weight else None))
         sums.simulated.add(call.output, simulated, may_hold_masks=False)
         sums.kernel.add(call.output, call.alone(), may_hold_masks=False)
-        if grid.scale and grid.zero_point is not None:
+        if weight and grid.scale and grid.zero_point is not None:
             sums.has_eight_bits |= x.max().item() / grid.scale + grid.zero_point > 127.5
 
     def _add_norm(self, before: Call, norm: Call) -> None:
@@ -175,7 +193,12 @@ def _alone_sqnr_db(models: ModelPair, layer: int, batches: Sequence[Batch]) -> f
 def _with_impact(layers: list[Layer], alone_db: Mapping[int, float], is_exact: bool) -> list[Layer]:
     """Impact comes from simulated rounding, which knows nothing of what a kernel adds."""
     for index, decibels in alone_db.items():
-        layers[index] = dataclasses.replace(layers[index], alone_sqnr_db=decibels, alone_is_exact=is_exact)
+        layer, planned = layers[index], layers[index].planning_losses
+        if planned.squared_error and layer.alone_sqnr_db is not None:
+            planned = Losses(planned.squared_error * noise_ratio(decibels - layer.alone_sqnr_db))
+        layers[index] = dataclasses.replace(
+            layer, alone_sqnr_db=decibels, alone_is_exact=is_exact, planning_losses=planned
+        )
     noises = [0.0 if each.alone_sqnr_db is None else noise_ratio(each.alone_sqnr_db) for each in layers]
     total = sum(noises)
     return [

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import nn
 
 from qdqlint.report import Conversion
@@ -40,3 +42,14 @@ class CapturedConversion:
     """The model whose state dict has the saved size, for a library that packs only as it saves."""
     repairable: Repairable | None = None
     repaired: AppliedRepairs | None = None
+    engine: str = field(default_factory=lambda: str(torch.backends.quantized.engine))
+
+    @contextlib.contextmanager
+    def on_its_engine(self) -> Iterator[None]:
+        """A script may go on to another engine, whose kernels a copy of this model would then get."""
+        quantized: Any = torch.backends.quantized
+        current, quantized.engine = quantized.engine, self.engine
+        try:
+            yield
+        finally:
+            quantized.engine = current

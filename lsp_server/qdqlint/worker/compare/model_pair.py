@@ -120,6 +120,11 @@ class Shadows:
             if shadows := self.by_layer.get(index):
                 self.by_layer[index] = [each for each in shadows if each.candidate.spelling not in dropped]
 
+    def keep_only(self, layer: int, key: str) -> None:
+        self.ladders.pop(layer, None)
+        if shadows := self.by_layer.get(layer):
+            self.by_layer[layer] = [each for each in shadows if each.candidate.key == key]
+
 
 class ModelPair(Protocol):
     """The float and the quantized model, with their layers matched. Each flow makes one.

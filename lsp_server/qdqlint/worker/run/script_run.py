@@ -273,24 +273,27 @@ class ScriptRun:
         if self._coordinator:
             self.progress("Waiting for the other ranks")
             analyses, lowerings, guard.failure = results.join_ranks(self._coordinator, guard.failure)
-        shared = [analysis for analysis in analyses if analysis.ranks.size > 1]
         for analysis in analyses:
-            self._measure(analysis.finish, analysis in shared)
+            self._analyze(analysis, analysis.finish)
         for analysis in analyses if histories else ():
             assert histories
             self.progress("Checking the steps")
-            self._measure(partial(histories.conclude, analysis), analysis in shared)
+            self._analyze(analysis, partial(histories.conclude, analysis))
         for analysis in () if self._coordinator and self._coordinator.identity.size > 1 else analyses:
-            self._measure(analysis.add_repairs, is_shared=False)
+            self._analyze(analysis, analysis.add_repairs)
         if self._request.depth == "candidates":
             publish(together=True)
             for analysis in analyses:
-                self._measure(analysis.add_candidates, analysis in shared)
+                self._analyze(analysis, analysis.add_candidates)
         for work in lowerings.measurements(self.progress) if lowerings else ():
             if not self._coordinator:
                 publish()
             self._measure(work, is_shared=False)
         publish(together=True, final=True)
+
+    def _analyze(self, analysis: Analysis, work: Callable[[], None]) -> None:
+        with analysis.captured.on_its_engine():
+            self._measure(work, is_shared=analysis.ranks.size > 1)
 
     def _measure(self, work: Callable[[], None], is_shared: bool) -> None:
         """A failure in work that ranks share would leave the others waiting, so it ends them all."""

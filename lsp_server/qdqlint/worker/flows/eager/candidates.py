@@ -13,6 +13,7 @@ from qdqlint.report.layer import CUSTOM, FLOAT, FUSE_NORM
 from qdqlint.worker.compare.model_pair import Shadows
 from qdqlint.worker.compare.observed import FLOAT_RECIPE, KEEP, ObserverShadows, Recipe, Scheme
 from qdqlint.worker.compare.saturation import kernels_saturate
+from qdqlint.worker.flows.eager.functional_module import FunctionalModule
 from qdqlint.worker.flows.eager.kernels import has_float16_kernels
 from qdqlint.worker.flows.eager.reduced_range import with_reduced_range
 from qdqlint.worker.flows.in_place.pair import LayerPair
@@ -32,6 +33,8 @@ def build_shadows(
         layer = pair.layer
         if layer.quantized and layer.module in configurable:
             recipes = list(_standard(layer, is_qat))
+            if _can_go_between_stubs(pair):
+                recipes.append(_BETWEEN_STUBS)
             for name, qconfig in custom.items() if pair.weight else ():
                 output = scheme_of(qconfig.activation) if layer.output_qparams else KEEP
                 recipes.append(Recipe(CUSTOM + name, name, scheme_of(qconfig.weight), KEEP, output))
@@ -53,5 +56,11 @@ def _standard(layer: Layer, is_qat: bool) -> Iterator[Recipe]:
         yield _FUSED
     if has_float16_kernels() and any(each.dynamic for each in layer.input_qparams):
         yield _FLOAT16
-    if weight:
-        yield _BETWEEN_STUBS if output else FLOAT_RECIPE
+    if weight and not output:
+        yield FLOAT_RECIPE
+
+
+def _can_go_between_stubs(pair: LayerPair) -> bool:
+    """A layer without a weight gains by that only if its kernel is wrong."""
+    takes_one_tensor = len(pair.input_sites) == 1 and not isinstance(pair.reference, FunctionalModule)
+    return bool(pair.layer.output_qparams and (pair.layer.weight_qparams or takes_one_tensor))

@@ -39,29 +39,37 @@ class KernelPair(GraphPair):
     ) -> None:
         super().__init__(sites, layers, candidates)
         assert isinstance(sites.graph, TracedGraph)
-        replica, sources = sites.graph.replica, sites.graph.sources
-        self._model = replica.model
-        self._quantized_inputs = replica.quantized_inputs
+        self._replica, self._sources = sites.graph.replica, sites.graph.sources
+        self._model = self._replica.model
         self._layer_at: dict[Node, int] = {}
         self._kernels: dict[OpGroup, Node] = {}
         self._lookups: dict[OpGroup, nn.Module] = {}
-        for group in self._ends.values():
-            found = (replica.nodes.get(sources[node].name) for node in reversed(group.nodes))
-            if node := next(filter(None, found), None):
-                self._layer_at[_after_rounding(node) if group.quantizes_its_output else node] = group.layer
-                if group.weight and len(group.inputs) == 1 and self._is_a_kernel(node):
-                    self._kernels[group] = node
-                elif group.weight and group.op == "embedding" and node.op == "call_module":
-                    self._lookups[group] = self._model.get_submodule(str(node.target))
         self._recurrent: dict[Node, RecurrentLayer] = {}
+        for group in self._ends.values():
+            self._add_group(group)
         self.weights = [*self.weights, *(each.weight for each in recurrent.values())]
         for group in (each for each in self.groups if each.layer in recurrent and each.obstacle):
-            self._recurrent[group.root], group.weight = recurrent[group.layer], recurrent[group.layer].weight
-            if node := replica.nodes.get(sources[group.root].name):
-                self._layer_at[node] = group.layer
-            for operand in group.inputs:  # The kernel rounds it itself.
-                if (site := sites.noisy.get(operand)) and site.qparams.dynamic:
-                    del sites.noisy[operand]
+            self._add_recurrent(group, recurrent[group.layer])
+
+    def _converted(self, node: Node) -> Node | None:
+        return self._replica.nodes.get(self._sources[node].name)
+
+    def _add_group(self, group: OpGroup) -> None:
+        if not (node := next(filter(None, map(self._converted, reversed(group.nodes))), None)):
+            return
+        self._layer_at[_after_rounding(node) if group.quantizes_its_output else node] = group.layer
+        if len(group.inputs) == 1 and self._is_a_kernel(group, node):
+            self._kernels[group] = node
+        elif group.weight and group.op == "embedding" and node.op == "call_module":
+            self._lookups[group] = self._model.get_submodule(str(node.target))
+
+    def _add_recurrent(self, group: OpGroup, layer: RecurrentLayer) -> None:
+        self._recurrent[group.root], group.weight = layer, layer.weight
+        if node := self._converted(group.root):
+            self._layer_at[node] = group.layer
+        for operand in group.inputs:  # The kernel rounds it itself.
+            if (site := self._sites.noisy.get(operand)) and site.qparams.dynamic:
+                del self._sites.noisy[operand]
 
     def _evaluate_in_float(self, node: Node, values: dict[Node, Any], hook: PassHook) -> Any:
         result = super()._evaluate_in_float(node, values, hook)
@@ -71,13 +79,24 @@ class KernelPair(GraphPair):
         kwargs: Any = map_arg(node.kwargs, values.__getitem__)
         return layer.hooked(hook, Batch(args, dict(kwargs)), result)
 
-    def _is_a_kernel(self, node: Node) -> bool:
+    def _is_a_kernel(self, group: OpGroup, node: Node) -> bool:
         if not all(each.op == "get_attr" for each in node.all_input_nodes[1:]):
             return False
+        if not group.weight:
+            return len(group.nodes) == 1 and not group.weight_node and self._gets_integers(group, node)
         if node.op != "call_module":
             return str(node.target).startswith("quantized.")
         home = type(self._model.get_submodule(str(node.target))).__module__
         return ".quantized." in home and ".reference." not in home
+
+    def _gets_integers(self, group: OpGroup, node: Node) -> bool:
+        """Lowering leaves a `dequantize` ahead of each op that it has no kernel for."""
+        site, source = group.input_sites[0], next(iter(node.all_input_nodes), None)
+        if not (self._replica.is_lowered and site and site.qparams.scale is not None and source):
+            return False
+        return (
+            "dequantize" not in (source.target, node.target) and node.target is not torch.quantize_per_tensor
+        )
 
     def _call(self, group: OpGroup, operands: dict[Node, Any], output: Tensor) -> Call:
         call = super()._call(group, operands, output)
@@ -120,7 +139,7 @@ class KernelPair(GraphPair):
     ) -> Any:
         inputs = placeholder_values(self._model.graph.nodes, batch.beside(self._graph.tensors()).cloned())
         for index, (node, value) in enumerate(inputs.items()):
-            if index in self._quantized_inputs and value.is_floating_point():
+            if index in self._replica.quantized_inputs and value.is_floating_point():
                 inputs[node] = torch.quantize_per_tensor_dynamic(value, torch.quint8, False)
         return _Recorder(self._model, self._layer_at, record).run(initial_env=inputs)
 

@@ -81,6 +81,8 @@ def _describe(graph: SwitchableGraph, calls: list[OpGroup], export: Export, fold
         weight_qparams=weight_qparams,
         output_qparams=group.output_site.qparams if group.output_site else None,
         weight_bytes=size,
+        quantizes_for_readers=bool(group.is_quantized and group.output_site)
+        and not group.quantizes_its_output,
         obstacle=group.obstacle,
     )
 
