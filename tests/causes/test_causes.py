@@ -59,10 +59,12 @@ def has_its_own_headline(project, session):
     return report_of(session).conversions[0].output.sqnr_db == pytest.approx(project.printed_sqnr(), abs=0.1)
 
 
-def mended(project, session, finding):
-    """Applies the first offer, checks its promise, and returns its action and what the script then prints."""
+def mended(project, session, finding, action=""):
+    """Applies the first such offer and checks its promise. Returns its action and what the script prints."""
     offers = Offers(session, DiagnosisView(Diagnosis(report_of(session), session.settings), on_disk))
-    offers.measure(offers.for_finding(finding)[:1], RunCallbacks())
+    offers.measure(
+        [x for x in offers.for_finding(finding) if x.action.startswith(action)][:1], RunCallbacks()
+    )
     best = next(each for each in offers.for_finding(finding) if each.measured)
     after = analyze(project, best.edits[0].after)
     assert best.measured.sqnr_db == pytest.approx(project.printed_sqnr(), abs=0.1)
@@ -177,9 +179,38 @@ def test_a_wrong_kernel_is_named_and_kept_in_float(project, convert, layer):
     (finding,), before = serious(session), project.printed_sqnr()
     assert has_its_own_headline(project, session)
     assert (finding.layer, finding.cause.kind) == ("2", "kernel-mismatch")
-    action, after = mended(project, session, finding)
-    assert action.lower().endswith("keep 2 and 3 in float" if convert == "convert_fx" else "keep 2 in float")
-    assert before < 16 < 26 < after
+    action = "Keep 2 and 3 in float" if convert == "convert_fx" else "Keep 2 in float"
+    assert before < 16 < 26 < mended(project, session, finding, action)[1]
+
+
+TWO_HEADS = """
+import torch
+from torch import nn
+from torch.ao.quantization import get_default_qconfig_mapping
+from torch.ao.quantization.quantize_fx import convert_fx, prepare_fx
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.large, self.first, self.last = (nn.Conv2d(8, 8, 1, bias=False) for _ in range(3))
+        self.slope = nn.PReLU()
+        self.last.weight.data /= 100
+
+    def forward(self, x):
+        return self.large(x), self.last(self.slope(self.first(x)))
+
+torch.manual_seed(0)
+x = nn.functional.interpolate(torch.randn(16, 8, 3, 3), size=8, mode="bilinear")
+prepared = prepare_fx(Net().eval(), get_default_qconfig_mapping(torch.backends.quantized.engine), (x,))
+prepared(x)
+convert_fx(prepared)
+"""
+
+
+def test_a_wrong_kernel_is_blamed_for_the_output_that_it_wipes_out(project):
+    (conversion,) = report_of(analyze(project, TWO_HEADS)).conversions
+    assert conversion.output.sqnr_db > 25
+    assert [layer.fqn for layer in conversion.layers if layer.wipes] == ["slope"]
 
 
 @pytest.mark.parametrize("receiver", ["prepared", "model"])

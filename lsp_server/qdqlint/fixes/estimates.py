@@ -159,7 +159,8 @@ class Estimator:
         """A tensor stays quantized while any layer at either end asks for it, so its readers change too."""
         members = {layer.fqn: candidate} if layer.quantized or candidate.key == "default" else {}
         sharers, gain = layer.sharers, self._gain(layer, candidate)
-        if candidate.changes_activations and (suffers_in_activations(layer) or sharers):
+        is_shared = bool(sharers) and not layer.has_wrong_kernel
+        if candidate.changes_activations and (suffers_in_activations(layer) or is_shared):
             for reader in map(self._layers.__getitem__, layer.readers):
                 choices = [candidate.key] if _is_static(candidate) else [candidate.key, FLOAT]
                 if found := next(filter(None, map(reader.candidate, choices)), None):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import partial
 
 from qdqlint.fixes.effects import lost_slices
 from qdqlint.fixes.estimates import Estimator
@@ -78,16 +79,17 @@ class Search:
     def _improve(self, most_bytes: float) -> None:
         """Tries the plans of that size, the most promising first, while one may beat the best so far."""
         plans = self.plans
-        found = plans.planner.within_size(most_bytes)
+        within = partial(plans.planner.within_size, has_target=self.goal.has_target)
+        found = within(most_bytes)
         while plans.left and (untried := plans.untried(found)):
             plan = max(untried, key=self._estimated_merit_db)
             least_gain_db = _WORTH_A_TRIAL_DB * (len(self.outcomes) > 1)
             if self._estimated_merit_db(plan) < self._best_merit_db(most_bytes) + least_gain_db:
                 return
             if not (outcome := plans.run(plan)):
-                found = plans.planner.within_size(most_bytes)
+                found = within(most_bytes)
             elif (excess := outcome.conversion.weight_bytes - most_bytes) > 0:
-                found = plans.planner.within_size(min(most_bytes, plan.bytes) - excess)
+                found = within(min(most_bytes, plan.bytes) - excess)
             elif self.goal.has_target and self.is_met:
                 self._reach_target()
                 return

@@ -21,7 +21,7 @@ from qdqlint.planner.plan import (
     penalty_db,
 )
 from qdqlint.planner.shortening import Objective, Shortener, solve_rows
-from qdqlint.planner.table import Ban, Row, Table, TableBuilder
+from qdqlint.planner.table import Ban, Row, Table, TableBuilder, is_broken
 from qdqlint.report import Conversion
 from qdqlint.report.candidate import Keys
 from qdqlint.report.layer import FLOAT
@@ -96,9 +96,10 @@ class Planner:
                     plans.append(self._plan(table, key, rows, [row.moves[0] for row in rows], FLOAT_DB))
         return [plan for plan in plans if not plan.is_empty]
 
-    def within_size(self, most_bytes: float) -> list[Plan]:
-        """The plans of least loss. Float is used freely only where the size leaves room to spend."""
-        may_spend = most_bytes > free_bytes(self.conversion)
+    def within_size(self, most_bytes: float, has_target: bool = False) -> list[Plan]:
+        """The plans of least loss. Float is used freely only for a target, or with room to spend."""
+        may_spend = has_target or most_bytes > free_bytes(self.conversion)
+        rounds = 3 if may_spend or any(map(is_broken, self.conversion.layers)) else 1
         float_db = FLOAT_DB if may_spend else RELUCTANT_FLOAT_DB
         plans = [plan for plan in self.global_plans if plan.bytes <= most_bytes]
         reference = 1.0
@@ -107,7 +108,7 @@ class Planner:
             if _is_plain(table):
                 moves = solve_rows(table.rows, _least_loss(most_bytes, _LEAST_LOSS, float_db))
                 reference = sum(move.loss for move in moves) if moves else 1.0
-            for _ in range(3 if may_spend and not _is_plain(table) else 1):
+            for _ in range(1 if _is_plain(table) else rounds):
                 found = self._shortest(table, _least_loss(most_bytes, reference, float_db), float_db)
                 plans += found
                 if not found or (reached := min(plan.loss for plan in found)) > 0.8 * reference:

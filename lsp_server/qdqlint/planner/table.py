@@ -59,7 +59,7 @@ def suffers_in_activations(layer: Layer) -> bool:
     return bool(layer.wipes) or layer.impact_share_of("weight") < 1 - _ACTIVATIONS_MATTER
 
 
-def _is_broken(layer: Layer) -> bool:
+def is_broken(layer: Layer) -> bool:
     return layer.has_wrong_kernel and (layer.local_sqnr_db or 0.0) < _BROKEN_DB
 
 
@@ -163,10 +163,9 @@ class TableBuilder:
                 continue
             combined = each.weight_moves(own) if each.combines(own) else ()
             for move in filter(None, (each.move(own), *combined)):
-                if ends_static or not each.candidates[own].changes_activations:
-                    yield move
-                elif whole := self._with_readers(each, own, move):
-                    yield _at_no_price(whole) if _is_broken(each.layer) else whole
+                is_alone = ends_static or not each.candidates[own].changes_activations
+                if whole := move if is_alone else self._with_readers(each, own, move):
+                    yield _at_no_price(whole) if is_broken(each.layer) else whole
 
     def _with_readers(self, each: LayerMoves, key: str, move: Move) -> Move | None:
         """A tensor stays quantized while any layer at either end asks for it, so its readers change too."""

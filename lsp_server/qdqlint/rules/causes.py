@@ -121,11 +121,13 @@ def _saturation(layer: Layer) -> Cause | None:
 def _kernel_mismatch(layer: Layer) -> Cause | None:
     if layer.simulated_sqnr_db is None:
         return None
+    other_way = "see whether another `torch.backends.quantized.engine` gets it right"
+    if layer.op == "prelu":
+        other_way = "if it has a single slope, give it one for each channel"
     return Cause(
         "kernel-mismatch",
         "torch's quantized kernel does not compute what the float layer does: with the same scales, exact "
-        f"arithmetic gives {decibels(layer.simulated_sqnr_db)}; keep it in float, or see whether another "
-        "`torch.backends.quantized.engine` gets it right",
+        f"arithmetic gives {decibels(layer.simulated_sqnr_db)}; keep it in float, or {other_way}",
     )
 
 

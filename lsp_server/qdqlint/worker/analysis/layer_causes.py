@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
-import torch
 from torch import Tensor
 
 from qdqlint.report import Conversion, Layer
-from qdqlint.report.figures import noise_ratio, sqnr_db
+from qdqlint.report.figures import sqnr_db
 from qdqlint.report.layer import UnfusedNorm
-from qdqlint.report.losses import Losses
+from qdqlint.worker.analysis.kernel_impact import with_kernel_impact
 from qdqlint.worker.compare.fake_quant import by_own_range
 from qdqlint.worker.compare.model_pair import Call, ModelPair, PassHook, Site
-from qdqlint.worker.compare.outputs import OutputSums
 from qdqlint.worker.compare.saturation import kernels_saturate
 from qdqlint.worker.compare.statistics import ErrorSums
 from qdqlint.worker.compare.tensors import Batch
@@ -60,8 +58,9 @@ def with_layer_causes(
         if is_single and sums.excess > _FAR_BEYOND_ROUNDING and not is_saturated:
             layers[index] = _with_wrong_kernel(layers[index], sums)
     if faulty and conversion.output.loss == "squared-error":
-        alone = {index: _alone_sqnr_db(models, index, sample) for index in faulty}
-        layers = _with_impact(layers, alone, is_exact=len(sample) == conversion.inputs.batches)
+        layers = with_kernel_impact(
+            dataclasses.replace(conversion, layers=tuple(layers)), models, faulty, sample
+        )
     return tuple(layers)
 
 
@@ -167,41 +166,3 @@ class _CloserLook(PassHook):
         sums.through_norm.add(norm.output, norm.rerun([site.quantize(before.output), *norm.inputs[1:]], None))
         own = norm.output_site and norm.output_site.quantize
         sums.fused.add(norm.output, own(norm.output) if own else by_own_range(norm.output, site.qparams))
-
-
-@dataclasses.dataclass(frozen=True)
-class _OneKernel(PassHook):
-    """Puts the real kernel of one layer into the float model."""
-
-    layer: int
-
-    def call(self, layer: int, output: Tensor, describe: Callable[[], Call]) -> Tensor:
-        return alone() if layer == self.layer and (alone := describe().alone) else output
-
-
-@torch.no_grad()
-def _alone_sqnr_db(models: ModelPair, layer: int, batches: Sequence[Batch]) -> float:
-    sums = OutputSums(detailed=False)
-    for seed, batch in enumerate(batches):
-        reference, changed = (
-            float_pass(models, batch, seed, x, False) for x in (PassHook(), _OneKernel(layer))
-        )
-        sums.add(reference, changed)
-    return _decibels(sums.total)
-
-
-def _with_impact(layers: list[Layer], alone_db: Mapping[int, float], is_exact: bool) -> list[Layer]:
-    """Impact comes from simulated rounding, which knows nothing of what a kernel adds."""
-    for index, decibels in alone_db.items():
-        layer, planned = layers[index], layers[index].planning_losses
-        if planned.squared_error and layer.alone_sqnr_db is not None:
-            planned = Losses(planned.squared_error * noise_ratio(decibels - layer.alone_sqnr_db))
-        layers[index] = dataclasses.replace(
-            layer, alone_sqnr_db=decibels, alone_is_exact=is_exact, planning_losses=planned
-        )
-    noises = [0.0 if each.alone_sqnr_db is None else noise_ratio(each.alone_sqnr_db) for each in layers]
-    total = sum(noises)
-    return [
-        layer if layer.impact is None else dataclasses.replace(layer, impact=noise / total)
-        for layer, noise in zip(layers, noises, strict=True)
-    ]

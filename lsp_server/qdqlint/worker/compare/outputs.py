@@ -24,7 +24,7 @@ from qdqlint.worker.compare.tokens import Tokens
 
 _PROJECTIONS = 4
 _FINGERPRINTED_VALUES = 4096
-_WIPED_DB = 6.0
+WIPED_DB = 6.0
 """An error of half the signal's size."""
 _GOOD_TOTAL_DB = 15.0
 _FEWEST_VALUES = 16
@@ -183,14 +183,14 @@ class OutputSums:
         wiped = {
             name: WipedSlices(name, None, (), error.sqnr_db)
             for name, error in output.parts.items()
-            if error.sqnr_db < _WIPED_DB and self._parts[name].signal > 0
+            if error.sqnr_db < WIPED_DB and self._parts[name].signal > 0
         }
         for (name, dim), sums in self._slices.items():
             if name in wiped or name in self.mismatched or sums is None:
                 continue
             nonzero, first_moment, signal, noise, count = sums
             variance = signal / count - (first_moment / count).square()
-            lost = noise > signal * 10 ** (-_WIPED_DB / 10)
+            lost = noise > signal * 10 ** (-WIPED_DB / 10)
             # Beside slices of its own kind, one that is mostly zero or happens to be small is no loss.
             lost &= variance * _SPREAD_RATIO**2 < variance.max()
             if (lost & (nonzero >= _FEWEST_VALUES) & (nonzero >= _LEAST_DENSITY * count)).any():
