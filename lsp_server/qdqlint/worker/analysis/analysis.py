@@ -287,8 +287,8 @@ class Analysis:
             notes.append(f"The `measures` setting leaves out: {', '.join(left_out)}.")
         whole, layers = self._of_all_batches, self._measurement.layers(self._batches.planning)
         output = whole.output()
-        if self._is_bounded and not self._is_trial:
-            measured, batches = len(self._measurement.samples()), self._batches.inputs.batches
+        measured, batches = len(self._measurement.samples()), self._batches.inputs.batches
+        if self._is_bounded and measured and not self._is_trial:
             notes.append(_FEWER_BATCHES.format(measured, batches))
             layers = tuple(_on_all_batches(each, batches / measured) for each in layers)
             # The layers name the slices that they wipe.

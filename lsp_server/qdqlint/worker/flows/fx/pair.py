@@ -83,20 +83,23 @@ class KernelPair(GraphPair):
         if not all(each.op == "get_attr" for each in node.all_input_nodes[1:]):
             return False
         if not group.weight:
-            return len(group.nodes) == 1 and not group.weight_node and self._gets_integers(group, node)
+            is_one_op = len(group.nodes) == 1 and not (group.weight_node or group.obstacle)
+            return is_one_op and self._home_of(node).startswith("torch") and self._gets_integers(group, node)
         if node.op != "call_module":
             return str(node.target).startswith("quantized.")
-        home = type(self._model.get_submodule(str(node.target))).__module__
-        return ".quantized." in home and ".reference." not in home
+        return ".quantized." in self._home_of(node) and ".reference." not in self._home_of(node)
+
+    def _home_of(self, node: Node) -> str:
+        """The Python module that defines a node's op. A tensor's method has none."""
+        op = type(self._model.get_submodule(str(node.target))) if node.op == "call_module" else node.target
+        return getattr(op, "__module__", None) or ""
 
     def _gets_integers(self, group: OpGroup, node: Node) -> bool:
         """Lowering leaves a `dequantize` ahead of each op that it has no kernel for."""
         site, source = group.input_sites[0], next(iter(node.all_input_nodes), None)
         if not (self._replica.is_lowered and site and site.qparams.scale is not None and source):
             return False
-        return (
-            "dequantize" not in (source.target, node.target) and node.target is not torch.quantize_per_tensor
-        )
+        return source.target != "dequantize" and node.target is not torch.quantize_per_tensor
 
     def _call(self, group: OpGroup, operands: dict[Node, Any], output: Tensor) -> Call:
         call = super()._call(group, operands, output)
