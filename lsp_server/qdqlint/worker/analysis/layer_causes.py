@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from qdqlint.report import Conversion, Layer
+from qdqlint.report import Conversion, Layer, QParams
 from qdqlint.report.figures import sqnr_db
 from qdqlint.report.layer import UnfusedNorm
 from qdqlint.worker.analysis.kernel_impact import with_kernel_impact
@@ -84,6 +84,12 @@ def _is_norm(layer: Layer) -> bool:
     return layer.op.replace("_", "").startswith("batchnorm")
 
 
+def _goes_over_seven_bits(x: Tensor, grid: QParams) -> bool:
+    if not grid.scale or grid.zero_point is None:
+        return False
+    return x.max().item() / grid.scale + grid.zero_point > 127.5
+
+
 def _decibels(sums: ErrorSums) -> float:
     return sqnr_db(sums.signal, sums.noise)
 
@@ -141,20 +147,21 @@ class _CloserLook(PassHook):
             sums.output_sites.update(filter(None, [call.output_site]))
             if layer in self._weights:
                 self._latest = None if self._layers[layer].fused else call
-            if self._has_kernels and (layer in self._weights or len(call.inputs) == 1):
+            if self._has_kernels:
                 self._add_kernel(call)
         return output
 
     def _add_kernel(self, call: Call) -> None:
-        given, made, sums = next(iter(call.input_sites), None), call.output_site, self.sums[call.layer]
-        if not (call.alone and call.rerun and given and given.quantize and made and made.quantize):
+        made, sums, weight = call.output_site, self.sums[call.layer], self._weights.get(call.layer)
+        pairs = zip(call.input_sites, call.inputs, strict=False)
+        inputs = [site.quantize(x) for site, x in pairs if site and site.quantize]
+        if not (call.alone and call.rerun and made and made.quantize and 0 < len(inputs) == len(call.inputs)):
             return
-        x, grid, weight = given.quantize(call.inputs[0]), given.qparams, self._weights.get(call.layer)
-        simulated = made.quantize(call.rerun([x, *call.inputs[1:]], weight.stored() if weight else None))
+        simulated = made.quantize(call.rerun(inputs, weight.stored() if weight else None))
         sums.simulated.add(call.output, simulated, may_hold_masks=False)
         sums.kernel.add(call.output, call.alone(), may_hold_masks=False)
-        if weight and grid.scale and grid.zero_point is not None:
-            sums.has_eight_bits |= x.max().item() / grid.scale + grid.zero_point > 127.5
+        if weight and (given := call.input_sites[0]):
+            sums.has_eight_bits |= _goes_over_seven_bits(inputs[0], given.qparams)
 
     def _add_norm(self, before: Call, norm: Call) -> None:
         site, sums = before.output_site, self.sums[before.layer]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -17,14 +16,13 @@ from qdqlint.report import Layer
 from qdqlint.worker.compare.model_pair import Call, PassHook
 from qdqlint.worker.compare.tensors import Batch, as_float, float_tensors
 from qdqlint.worker.flows.fx.graph import TracedGraph
+from qdqlint.worker.flows.fx.kernel import Kernel
 from qdqlint.worker.flows.fx.recurrent import RecurrentLayer
 from qdqlint.worker.flows.graphs import ops
 from qdqlint.worker.flows.graphs.graph import placeholder_values
 from qdqlint.worker.flows.graphs.groups import OpGroup
 from qdqlint.worker.flows.graphs.pair import Candidates, GraphPair
 from qdqlint.worker.flows.graphs.sites import Sites
-
-_QUANTIZED_DTYPES = {"uint8": torch.quint8, "int8": torch.qint8}
 
 
 class KernelPair(GraphPair):
@@ -42,7 +40,7 @@ class KernelPair(GraphPair):
         self._replica, self._sources = sites.graph.replica, sites.graph.sources
         self._model = self._replica.model
         self._layer_at: dict[Node, int] = {}
-        self._kernels: dict[OpGroup, Node] = {}
+        self._kernels: dict[OpGroup, Kernel] = {}
         self._lookups: dict[OpGroup, nn.Module] = {}
         self._recurrent: dict[Node, RecurrentLayer] = {}
         for group in self._ends.values():
@@ -58,8 +56,8 @@ class KernelPair(GraphPair):
         if not (node := next(filter(None, map(self._converted, reversed(group.nodes))), None)):
             return
         self._layer_at[_after_rounding(node) if group.quantizes_its_output else node] = group.layer
-        if len(group.inputs) == 1 and self._is_a_kernel(group, node):
-            self._kernels[group] = node
+        if self._replica.is_lowered and (kernel := Kernel.of(group, node, self._model)):
+            self._kernels[group] = kernel
         elif group.weight and group.op == "embedding" and node.op == "call_module":
             self._lookups[group] = self._model.get_submodule(str(node.target))
 
@@ -79,42 +77,10 @@ class KernelPair(GraphPair):
         kwargs: Any = map_arg(node.kwargs, values.__getitem__)
         return layer.hooked(hook, Batch(args, dict(kwargs)), result)
 
-    def _is_a_kernel(self, group: OpGroup, node: Node) -> bool:
-        if not all(each.op == "get_attr" for each in node.all_input_nodes[1:]):
-            return False
-        if not group.weight:
-            is_one_op = len(group.nodes) == 1 and not (group.weight_node or group.obstacle)
-            return is_one_op and self._home_of(node).startswith("torch") and self._gets_integers(group, node)
-        if node.op != "call_module":
-            return str(node.target).startswith("quantized.")
-        return ".quantized." in self._home_of(node) and ".reference." not in self._home_of(node)
-
-    def _home_of(self, node: Node) -> str:
-        """The Python module that defines a node's op. A tensor's method has none."""
-        op = type(self._model.get_submodule(str(node.target))) if node.op == "call_module" else node.target
-        return getattr(op, "__module__", None) or ""
-
-    def _gets_integers(self, group: OpGroup, node: Node) -> bool:
-        """Lowering leaves a `dequantize` ahead of each op that it has no kernel for."""
-        site, source = group.input_sites[0], next(iter(node.all_input_nodes), None)
-        if not (self._replica.is_lowered and site and site.qparams.scale is not None and source):
-            return False
-        return source.target != "dequantize" and node.target is not torch.quantize_per_tensor
-
     def _call(self, group: OpGroup, operands: dict[Node, Any], output: Tensor) -> Call:
         call = super()._call(group, operands, output)
-        site = call.input_sites[0] if group in self._kernels else None
-        if site is None:
-            return call
-
-        def alone() -> Tensor:
-            x, qparams = call.inputs[0], site.qparams
-            if qparams.scale is not None and qparams.zero_point is not None:
-                dtype = _QUANTIZED_DTYPES[qparams.dtype]
-                x = torch.quantize_per_tensor(x, qparams.scale, qparams.zero_point, dtype)
-            return as_float(self._run_kernel(self._kernels[group], x))
-
-        return dataclasses.replace(call, alone=alone)
+        kernel = self._kernels.get(group)
+        return dataclasses.replace(call, alone=partial(kernel.run, call.inputs)) if kernel else call
 
     def _rerun_stored(
         self, group: OpGroup, operands: dict[Node, Any], inputs: Sequence[Tensor] | None
@@ -129,13 +95,6 @@ class KernelPair(GraphPair):
         args: Any = map_arg(group.root.args[1:], value)
         kwargs: Any = map_arg(group.root.kwargs, value)
         return as_float(self._lookups[group](*args, **kwargs))
-
-    def _run_kernel(self, node: Node, x: Tensor) -> Any:
-        def value(operand: Node) -> Any:
-            return x if operand is node.all_input_nodes[0] else attrgetter(str(operand.target))(self._model)
-
-        kernel: Any = self._model.get_submodule(str(node.target)) if node.op == "call_module" else node.target
-        return kernel(*map_arg(node.args, value), **map_arg(node.kwargs, value))
 
     def run_quantized(
         self, batch: Batch, record: Callable[[int, Tensor], None], comparable_only: bool = True
