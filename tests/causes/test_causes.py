@@ -146,6 +146,11 @@ from torch import nn
 from torch.ao import quantization as tq
 from torch.ao.quantization.quantize_fx import convert_fx, prepare_fx
 
+class Calling(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.forward = function
+
 torch.manual_seed(0)
 usual_engine, torch.backends.quantized.engine = torch.backends.quantized.engine, "qnnpack"
 x = nn.functional.interpolate(torch.randn(16, 8, 3, 3), size=8, mode="bilinear") * 2 + 1
@@ -181,6 +186,24 @@ def test_a_wrong_kernel_is_named_and_kept_in_float(project, convert, layer):
     assert (finding.layer, finding.cause.kind) == ("2", "kernel-mismatch")
     action = "Keep 2 and 3 in float" if convert == "convert_fx" else "Keep 2 in float"
     assert before < 16 < 26 < mended(project, session, finding, action)[1]
+
+
+@pytest.mark.parametrize(
+    ("convert", "layer", "found"),
+    [
+        ("tq.convert", "ReLU6(inplace=True)", ("2", "kernel-mismatch")),
+        ("convert_fx", "ReLU6()", ("2", "kernel-mismatch")),
+        ("convert_fx", "Calling(lambda x: torch.add(x, x.sigmoid(), alpha=9))", ("2.add", "kernel-mismatch")),
+        ("tq.convert", "Calling(nn.functional.relu6)", (None, "unexplained-error")),
+    ],
+)
+def test_an_op_that_is_wrong_only_in_the_quantized_model_is_found(project, convert, layer, found):
+    """QNNPACK's clamp ignores that a convolution puts channels last, and lowering drops `alpha`."""
+    text = WRONG_KERNEL.format(layer=layer, prepare=FLOWS[convert], convert=convert)
+    session = analyze(project, text.replace("nn.Calling", "Calling"))
+    assert has_its_own_headline(project, session)
+    assert project.printed_sqnr() < 15
+    assert [(each.layer, each.cause.kind) for each in serious(session)] == [found]
 
 
 TWO_HEADS = """

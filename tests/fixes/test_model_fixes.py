@@ -93,7 +93,7 @@ def test_check_ends_on_the_fix_although_no_layer_is_to_blame(monkeypatch, capsys
     )
     assert (command, verdict) == (
         "qdqlint fix 'my model.py' --max-size +50% -- --bits 4",
-        "No warnings.",
+        "No warnings, but the output of model is under 20 dB.",
     )
     (run,) = json.loads(json_format.render(view, offers, FixCommand(OPTIONS), False))["runs"]
     assert (run["best_fix"], run["step_up"]["command"]) == (None, command)

@@ -8,6 +8,7 @@ from typing import Protocol, cast
 
 from qdqlint.report import Report
 from qdqlint.rules.finding import Finding
+from qdqlint.rules.unexplained_error import UNEXPLAINED
 from qdqlint.settings import CODES, Settings
 
 
@@ -20,8 +21,12 @@ class Rule(Protocol):
 
 
 RULES = {code: cast(Rule, import_module(f"{__name__}.{code.replace('-', '_')}")) for code in CODES}
-MISTAKES = ("bad-calibration", "calibration-mismatch", "model-changed", "non-finite")
-"""They concern a whole model and have cures of their own. Another config would at best hide them."""
+_MISTAKES = ("bad-calibration", "calibration-mismatch", "model-changed", "non-finite")
+
+
+def is_a_mistake(finding: Finding) -> bool:
+    """One concerns a whole model, and has a cure of its own. Another config would at best hide it."""
+    return finding.code in _MISTAKES or bool(finding.cause and finding.cause.kind == UNEXPLAINED)
 
 
 def check(report: Report, settings: Settings) -> list[Finding]:

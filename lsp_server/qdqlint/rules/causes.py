@@ -19,6 +19,12 @@ _CLEARLY_DB = 6.0
 _JOINS = {"cat", "concat", "concatenate", "stack"}
 _TORCH_ROWS = ("uint8 per-channel", "uint4 per-channel")
 _SUMS = {"add", "sub"}
+_OTHER_ENGINE = "see whether another `torch.backends.quantized.engine` gets it right"
+_CONTIGUOUS = "on QNNPACK, call `.contiguous()` on its input"
+_AROUND_A_KERNEL = {
+    "prelu": "if it has a single slope, give it one for each channel",
+    **dict.fromkeys(("relu6", "hardtanh", "clamp"), _CONTIGUOUS),
+}
 SATURATION = "kernel-saturation"
 BARE_OP = "bare-op"
 
@@ -121,9 +127,7 @@ def _saturation(layer: Layer) -> Cause | None:
 def _kernel_mismatch(layer: Layer) -> Cause | None:
     if layer.simulated_sqnr_db is None:
         return None
-    other_way = "see whether another `torch.backends.quantized.engine` gets it right"
-    if layer.op == "prelu":
-        other_way = "if it has a single slope, give it one for each channel"
+    other_way = _AROUND_A_KERNEL.get(layer.op, _OTHER_ENGINE)
     return Cause(
         "kernel-mismatch",
         "torch's quantized kernel does not compute what the float layer does: with the same scales, exact "

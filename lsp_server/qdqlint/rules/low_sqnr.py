@@ -26,6 +26,7 @@ a repaired layer differs on purpose to make up for others. The cause is one of t
 | `tied-weight` | The config does not quantize the layer, but one that shares its weight. |
 | `default-dropped` | Your skip list replaces the default one, which has the layer. Any SQNR is reported. |
 | `weight-format` | The weight is in bitsandbytes' FP4, and none of the above holds. NF4 has the same size. |
+| `unexplained-error` | The output is 15 dB worse than all layers explain. It is reported where that starts. |
 | `unknown` | None of these holds for a tensor that makes at least a fifth of the layer's error. |
 
 Only one cause is named. Where under 1% of the values are clipped, any other cause comes before `clipping`.
@@ -42,6 +43,7 @@ from qdqlint.report.layer import FLOAT, REDUCE_RANGE
 from qdqlint.rules.causes import BARE_OP, SATURATION, cause_of
 from qdqlint.rules.finding import Cause, Finding, Severity, place_of
 from qdqlint.rules.fix_types import SetConfig
+from qdqlint.rules.unexplained_error import unexplained_error
 from qdqlint.rules.wording import decibels, listed, percent, slices
 from qdqlint.settings import Settings
 
@@ -56,32 +58,44 @@ def check(report: Report, settings: Settings) -> Iterator[Finding]:
             output.total and output.total.is_non_finite
         ):
             continue
-        layers = conversion.layers_by_name()
-        is_repaired = bool(conversion.repairs.applied) and (output.sqnr_db or 0.0) >= threshold
-        for layer in conversion.layers:
-            if layer.quantized_unasked:
-                yield _unasked(layer, layer.quantized_unasked, conversion, index)
-                continue
-            own_db = layer.local_sqnr_db if conversion.inputs.batches else layer.weight_sqnr_db
-            breaks_output = layer.alone_sqnr_db is not None and layer.alone_sqnr_db < threshold
-            is_low = own_db is not None and own_db < threshold and not _only_passes_on(layer)
-            if layer.non_finite or not (is_low or breaks_output or layer.wipes):
-                continue
-            negligible = layer.impact is not None and layer.impact < settings.negligible_impact
-            matters = bool(layer.wipes or ((breaks_output or not negligible) and not is_repaired))
-            severity: Severity = "warning" if matters else "hint"
-            message = _message(layer, output, is_low, breaks_output)
-            cause, place = cause_of(layer, conversion, layers, matters), place_of(layer, conversion)
-            if cause.kind == BARE_OP and layer.clipped_by:
-                place = layer.clipped_by.location or place
-            harm = (layer.impact or 0.0) + len(layer.wipes)
-            fix = (
-                SetConfig(index, {layer.fqn: (REDUCE_RANGE,)})
-                if cause.kind == SATURATION and matters
-                else None
-            )
-            finding = Finding(CODE, severity, place, message, cause, index, layer.fqn, harm, fix=fix)
-            yield replace(finding, brief=_brief(layer, is_low), victims=_victims(layer, layers, threshold))
+        findings = list(_of_layers(conversion, index, settings))
+        yield from findings
+        if not any(each.is_serious for each in findings) and (
+            found := unexplained_error(conversion, threshold)
+        ):
+            yield _unexplained(*found, conversion, index)
+
+
+def _unexplained(layer: Layer, cause: Cause, conversion: Conversion, index: int) -> Finding:
+    """It names no layer to fix, since no qconfig is at fault."""
+    message = f"the error grows to {decibels(layer.propagated_sqnr_db)} at {layer.fqn} or just ahead of it"
+    return Finding(CODE, "warning", place_of(layer, conversion), message, cause, index, harm=1.0)
+
+
+def _of_layers(conversion: Conversion, index: int, settings: Settings) -> Iterator[Finding]:
+    output, threshold = conversion.output, settings.sqnr_threshold_db
+    layers = conversion.layers_by_name()
+    is_repaired = bool(conversion.repairs.applied) and (output.sqnr_db or 0.0) >= threshold
+    for layer in conversion.layers:
+        if layer.quantized_unasked:
+            yield _unasked(layer, layer.quantized_unasked, conversion, index)
+            continue
+        own_db = layer.local_sqnr_db if conversion.inputs.batches else layer.weight_sqnr_db
+        breaks_output = layer.alone_sqnr_db is not None and layer.alone_sqnr_db < threshold
+        is_low = own_db is not None and own_db < threshold and not _only_passes_on(layer)
+        if layer.non_finite or not (is_low or breaks_output or layer.wipes):
+            continue
+        negligible = layer.impact is not None and layer.impact < settings.negligible_impact
+        matters = bool(layer.wipes or ((breaks_output or not negligible) and not is_repaired))
+        severity: Severity = "warning" if matters else "hint"
+        message = _message(layer, output, is_low, breaks_output)
+        cause, place = cause_of(layer, conversion, layers, matters), place_of(layer, conversion)
+        if cause.kind == BARE_OP and layer.clipped_by:
+            place = layer.clipped_by.location or place
+        harm = (layer.impact or 0.0) + len(layer.wipes)
+        fix = SetConfig(index, {layer.fqn: (REDUCE_RANGE,)}) if cause.kind == SATURATION and matters else None
+        finding = Finding(CODE, severity, place, message, cause, index, layer.fqn, harm, fix=fix)
+        yield replace(finding, brief=_brief(layer, is_low), victims=_victims(layer, layers, threshold))
 
 
 def _unasked(layer: Layer, reason: str, conversion: Conversion, index: int) -> Finding:

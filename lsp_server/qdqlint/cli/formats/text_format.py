@@ -83,9 +83,7 @@ def _lines(
     counts = Counter(each.severity for each in view.diagnostics)
     found = [counted(counts[severity], severity) for severity in ("error", "warning") if counts[severity]]
     origin = "" if cached_at is None else f" (cached {age(time.time() - cached_at)})"
-    verdict = (
-        f"Found {' and '.join(found)}" if found else f"No warnings{_reservation(view.report.conversions)}"
-    )
+    verdict = f"Found {' and '.join(found)}" if found else f"No warnings{_reservation(view)}"
     yield [(f"{verdict}{origin}.", "")]
 
 
@@ -116,16 +114,18 @@ def _caveats(offer: Offer) -> Iterator[tuple[str, ...]]:
         yield "by hand", str(offer.obstacle), *offer.obstacle.snippet.splitlines()
 
 
-def _reservation(conversions: Sequence[Conversion]) -> str:
+def _reservation(view: DiagnosisView) -> str:
     """Why the lack of warnings does not show that the models are well quantized."""
-    doubts = []
-    for conversion in conversions:
+    doubts, threshold_db = [], view.diagnosis.settings.sqnr_threshold_db
+    for conversion in view.report.conversions:
         state = state_of(conversion.output)
         if state in ("not-finite", "not-measured"):
             what = "is NaN or inf" if state == "not-finite" else "was not measured"
             doubts.append(f"the output of {conversion.name} {what}")
         elif state == "identical" and is_all_float(conversion):
             doubts.append(f"nothing was quantized in {conversion.name}")
+        elif state == "measured" and (conversion.output.sqnr_db or 0.0) < threshold_db:
+            doubts.append(f"the output of {conversion.name} is under {threshold_db:g} dB")
     return f", but {listed(doubts)}" * bool(doubts)
 
 

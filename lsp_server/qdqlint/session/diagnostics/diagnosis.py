@@ -199,7 +199,7 @@ class Diagnosis:
         """For each conversion, the findings that have to be mended before its layers' figures mean much."""
         idle = {index for index, each in enumerate(self.report.conversions) if is_all_float(each)}
         serious = (each for each in self.findings if each.is_serious)
-        found = (x for x in serious if x.code in rules.MISTAKES or x.conversion_index in idle)
+        found = (x for x in serious if rules.is_a_mistake(x) or x.conversion_index in idle)
         return grouped((each.conversion_index, each) for each in found)
 
     def _concerned_by(self, finding: Finding) -> Iterator[tuple[int | None, str | None]]:

@@ -10,7 +10,7 @@ from qdqlint.report import Conversion
 from qdqlint.report.gc_pause import gc_paused
 from qdqlint.report.layer import FLOAT
 from qdqlint.report.output_state import state_of
-from qdqlint.rules import MISTAKES
+from qdqlint.rules import is_a_mistake
 from qdqlint.session.diagnostics.diagnosis import Diagnosis
 from qdqlint.session.fixing.stored_plans import plans_from_plain, plans_to_plain
 from qdqlint.session.freshness.conditions import own_code_stamp
@@ -48,7 +48,7 @@ def plan_curves(diagnosis: Diagnosis) -> dict[int, list[EstimatedEffect]]:
 
 
 def _to_plan(diagnosis: Diagnosis) -> list[int]:
-    mistaken = {each.conversion_index for each in diagnosis.findings if each.code in MISTAKES}
+    mistaken = {each.conversion_index for each in diagnosis.findings if is_a_mistake(each)}
     conversions = enumerate(diagnosis.report.conversions)
     return [index for index, each in conversions if index not in mistaken and _is_estimated(each)]
 

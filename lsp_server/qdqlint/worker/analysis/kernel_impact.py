@@ -24,8 +24,12 @@ def with_kernel_impact(
     """Runs the float model once for each of the `faulty` layers, with the real kernel of that one."""
     layers, wiped = list(conversion.layers), conversion.output.wiped
     harms = {index: _harm_of(models, index, batches, wiped) for index in faulty}
+    signal, is_exact = _planning_signal(layers), len(batches) == conversion.inputs.batches
     for index, harm in harms.items():
-        layers[index] = _alone_at(layers[index], harm.sqnr_db, len(batches) == conversion.inputs.batches)
+        planned = Losses(signal and signal * noise_ratio(harm.sqnr_db))
+        layers[index] = replace(
+            layers[index], alone_sqnr_db=harm.sqnr_db, alone_is_exact=is_exact, planning_losses=planned
+        )
     for slices in wiped:
         least_db, worst = min((harm.in_slices_db[slices], index) for index, harm in harms.items())
         if least_db < WIPED_DB:
@@ -39,11 +43,11 @@ def with_kernel_impact(
     ]
 
 
-def _alone_at(layer: Layer, decibels: float, is_exact: bool) -> Layer:
-    planned = layer.planning_losses
-    if planned.squared_error and layer.alone_sqnr_db is not None:
-        planned = Losses(planned.squared_error * noise_ratio(decibels - layer.alone_sqnr_db))
-    return replace(layer, alone_sqnr_db=decibels, alone_is_exact=is_exact, planning_losses=planned)
+def _planning_signal(layers: Sequence[Layer]) -> float | None:
+    """About the output's energy on the batches that plans are chosen on."""
+    known = [(x.planning_losses.squared_error or 0.0, x.alone_sqnr_db) for x in layers]
+    noise = sum(noise_ratio(decibels) for _, decibels in known if decibels is not None)
+    return sum(loss for loss, _ in known) / noise if noise else None
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,10 +19,11 @@ from qdqlint.worker.compare.fake_quant import fake_quantize
 from qdqlint.worker.compare.statistics import energy
 from qdqlint.worker.compare.tensors import Batch, same_randomness
 from qdqlint.worker.flows.eager.bare_ops import BareOpWatcher
-from qdqlint.worker.flows.eager.kernels import has_static_output, takes_quantized
+from qdqlint.worker.flows.eager.kernels import float_form, has_static_output, takes_quantized
 from qdqlint.worker.flows.eager.mistakes import explain
 from qdqlint.worker.flows.in_place.pair import calling_line
 from qdqlint.worker.flows.in_place.state import ModelState
+from qdqlint.worker.flows.layouts import is_channels_last, with_channels_last
 from qdqlint.worker.flows.model_copies import call_model
 from qdqlint.worker.flows.observers import dtype_name, over_whole_dtype, with_scales
 
@@ -63,6 +65,9 @@ class ModuleCalls:
     lines: dict[Location, None] = field(default_factory=dict)
     clipped: dict[TensorScale, BareOp] = field(default_factory=dict)
     """The scales of the inputs that an op between modules has clipped."""
+    gets_channels_last: bool = False
+    is_wrong: bool = False
+    """Whether it should lose nothing, but gave other values than in float."""
 
 
 class CallRecorder:
@@ -70,6 +75,7 @@ class CallRecorder:
 
     def __init__(self, model: nn.Module, first: Batch | None) -> None:
         self.model = model
+        self._wrong: set[nn.Module] = set()
         self._tried: set[bytes] = set()
         self.by_module: dict[nn.Module, ModuleCalls] = {}
         self._bare_ops = BareOpWatcher(partial(calling_line, CallRecorder.add))
@@ -83,6 +89,8 @@ class CallRecorder:
             for module in self.model.modules():
                 if not isinstance(module, torch.jit.ScriptModule):
                     hooks.enter_context(module.register_forward_hook(self._note, with_kwargs=True))
+                if in_float := float_form(module):
+                    hooks.enter_context(module.register_forward_pre_hook(partial(self._check, in_float)))
             is_static = any(map(has_static_output, self.model.modules()))
             watching = self._bare_ops if is_static else contextlib.nullcontext()
             try:
@@ -93,12 +101,22 @@ class CallRecorder:
                 raise UserCodeError(f"The converted model cannot run: {reason}") from error
         self._tried.add(key)
 
+    def _check(self, in_float: Callable[[Tensor], Any], module: nn.Module, args: tuple[Any, ...]) -> None:
+        """Ahead of the call, which may change its input."""
+        if len(args) == 1 and TensorScale.of(args[0]):
+            copy = args[0].clone()
+            got = module.forward(with_channels_last(copy) if is_channels_last(args[0]) else copy)
+            if (scale := TensorScale.of(got)) and not _is_rounded(got, in_float(args[0].dequantize()), scale):
+                self._wrong.add(module)
+
     def _note(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         calls = self.by_module.setdefault(module, ModuleCalls(output=TensorScale.of(output)))
         calls.inputs[tuple(map(TensorScale.of, (*args, *kwargs.values())))] = None
         for value in (*args, *kwargs.values()):
             if (op := self._bare_ops.clipper_of(value)) and (scale := TensorScale.of(value)):
                 calls.clipped[scale] = op
+        calls.gets_channels_last |= any(map(is_channels_last, args))
+        calls.is_wrong = module in self._wrong
         calls.method = calls.method or kwargs.get("method")
         if line := calling_line(CallRecorder.add):
             calls.lines[line] = None
@@ -120,8 +138,15 @@ class CallRecorder:
             torch.quantize_per_tensor(x, *scale) if scale and not x.is_quantized else x
             for scale, x in zip(scales, values, strict=True)
         ]
+        if calls and calls.gets_channels_last:
+            given = [with_channels_last(x) if TensorScale.of(x) else x for x in given]
         count = len(arguments.args)
         return module(*given[:count], **dict(zip(arguments.kwargs, given[count:], strict=True)))
+
+
+def _is_rounded(got: Tensor, exact: Tensor, scale: TensorScale) -> bool:
+    """Whether it is off by no more than a step, on average."""
+    return energy(got.dequantize() - scale.round(exact)) <= got.numel() * scale.scale**2
 
 
 def _own_scale(value: Any) -> TensorScale | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -33,6 +34,14 @@ def is_kernel(module: nn.Module) -> bool:
     if isinstance(module, FunctionalModule):
         return isinstance(module.real, quantized.QFunctional)
     return "quantized" in _home(module) and not isinstance(module, _CONTAINERS + _LOSSLESS)
+
+
+def float_form(module: nn.Module) -> Callable[[Tensor], Any] | None:
+    """For torch's activations and pools that `convert` gives no scale, what they compute in float."""
+    if isinstance(module, quantized.ReLU6):
+        return nn.functional.relu6
+    is_plain = type(module).__module__ in ("torch.nn.modules.activation", "torch.nn.modules.pooling")
+    return module.forward if is_plain and not module.training and not list(module.parameters()) else None
 
 
 def is_dynamic(module: nn.Module) -> bool:

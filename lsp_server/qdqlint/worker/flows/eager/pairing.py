@@ -91,7 +91,11 @@ class _KernelReader(ModuleReader):
         matrices, is_kernel = kernels.matrices(reference), kernels.is_kernel(counterpart)
         if not matrices:
             calls = self._recorder.by_module.get(counterpart, ModuleCalls())
-            rounds = is_kernel or (calls.output and type(reference).__name__.startswith(_ROUNDING))
+            rounds = (
+                is_kernel
+                or calls.is_wrong
+                or (calls.output and type(reference).__name__.startswith(_ROUNDING))
+            )
             # Clipping is charged to its reader, and after the last op there is no other.
             is_last_reader = calls.clipped and isinstance(reference, DeQuantStub)
             return Quantization() if rounds or is_last_reader else None

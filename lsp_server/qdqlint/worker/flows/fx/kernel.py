@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
@@ -15,6 +15,7 @@ from torch.fx.node import map_arg
 from qdqlint.report import QParams
 from qdqlint.worker.compare.tensors import as_float
 from qdqlint.worker.flows.graphs.groups import OpGroup
+from qdqlint.worker.flows.layouts import with_channels_last
 
 _QUANTIZED_DTYPES = {"uint8": torch.quint8, "int8": torch.qint8}
 _CONVERSIONS = ("dequantize", torch.quantize_per_tensor)
@@ -39,10 +40,12 @@ class Kernel:
         kernel = Kernel(model, node, inputs)
         return kernel if (kernel._is_quantized_op if group.weight else kernel._gets_integers(group)) else None
 
-    def run(self, values: Sequence[Tensor]) -> Tensor:
+    def run(self, values: Sequence[Tensor], channels_last: Container[Node]) -> Tensor:
+        """`channels_last` has the nodes whose values lie so in the lowered model."""
         given = {
             node: _quantized(x, grid) for (node, grid), x in zip(self.inputs.items(), values, strict=True)
         }
+        given |= {node: with_channels_last(x) for node, x in given.items() if node in channels_last}
 
         def value(operand: Node) -> Any:
             return given[operand] if operand in given else attrgetter(str(operand.target))(self.model)

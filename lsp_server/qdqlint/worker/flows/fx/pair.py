@@ -14,7 +14,7 @@ from torch.fx.node import map_arg
 
 from qdqlint.report import Layer
 from qdqlint.worker.compare.model_pair import Call, PassHook
-from qdqlint.worker.compare.tensors import Batch, as_float, float_tensors
+from qdqlint.worker.compare.tensors import Batch, as_float, float_tensors, same_randomness
 from qdqlint.worker.flows.fx.graph import TracedGraph
 from qdqlint.worker.flows.fx.kernel import Kernel
 from qdqlint.worker.flows.fx.recurrent import RecurrentLayer
@@ -23,6 +23,7 @@ from qdqlint.worker.flows.graphs.graph import placeholder_values
 from qdqlint.worker.flows.graphs.groups import OpGroup
 from qdqlint.worker.flows.graphs.pair import Candidates, GraphPair
 from qdqlint.worker.flows.graphs.sites import Sites
+from qdqlint.worker.flows.layouts import is_channels_last
 
 
 class KernelPair(GraphPair):
@@ -43,6 +44,7 @@ class KernelPair(GraphPair):
         self._kernels: dict[OpGroup, Kernel] = {}
         self._lookups: dict[OpGroup, nn.Module] = {}
         self._recurrent: dict[Node, RecurrentLayer] = {}
+        self._channels_last: set[Node] | None = None
         for group in self._ends.values():
             self._add_group(group)
         self.weights = [*self.weights, *(each.weight for each in recurrent.values())]
@@ -69,6 +71,20 @@ class KernelPair(GraphPair):
             if (site := self._sites.noisy.get(operand)) and site.qparams.dynamic:
                 del self._sites.noisy[operand]
 
+    def run_float(self, batch: Batch, hook: PassHook, comparable_only: bool = True) -> Any:
+        if self._channels_last is None and type(hook) is not PassHook:
+            self._channels_last = self._find_channels_last(batch)
+        return super().run_float(batch, hook, comparable_only)
+
+    @torch.no_grad()
+    def _find_channels_last(self, batch: Batch) -> set[Node]:
+        """It takes a pass, so it is done only for the kernels without a weight, which keep a layout."""
+        found: set[Node] = set()
+        if any(not group.weight for group in self._kernels):
+            with same_randomness(0, batch):
+                self._run_lowered(batch, lambda node, x: found.add(node) if is_channels_last(x) else None)
+        return found
+
     def _evaluate_in_float(self, node: Node, values: dict[Node, Any], hook: PassHook) -> Any:
         result = super()._evaluate_in_float(node, values, hook)
         if not (layer := self._recurrent.get(node)):
@@ -80,7 +96,11 @@ class KernelPair(GraphPair):
     def _call(self, group: OpGroup, operands: dict[Node, Any], output: Tensor) -> Call:
         call = super()._call(group, operands, output)
         kernel = self._kernels.get(group)
-        return dataclasses.replace(call, alone=partial(kernel.run, call.inputs)) if kernel else call
+        return (
+            dataclasses.replace(call, alone=partial(kernel.run, call.inputs, self._channels_last or ()))
+            if kernel
+            else call
+        )
 
     def _rerun_stored(
         self, group: OpGroup, operands: dict[Node, Any], inputs: Sequence[Tensor] | None
@@ -99,11 +119,18 @@ class KernelPair(GraphPair):
     def run_quantized(
         self, batch: Batch, record: Callable[[int, Tensor], None], comparable_only: bool = True
     ) -> Any:
+        def receive(node: Node, value: Any) -> None:
+            if node in self._layer_at and (outputs := float_tensors(value)):
+                record(self._layer_at[node], outputs[0])
+
+        return self._run_lowered(batch, receive)
+
+    def _run_lowered(self, batch: Batch, receive: Callable[[Node, Any], None]) -> Any:
         inputs = placeholder_values(self._model.graph.nodes, batch.beside(self._graph.tensors()).cloned())
         for index, (node, value) in enumerate(inputs.items()):
             if index in self._replica.quantized_inputs and value.is_floating_point():
                 inputs[node] = torch.quantize_per_tensor_dynamic(value, torch.quint8, False)
-        return _Recorder(self._model, self._layer_at, record).run(initial_env=inputs)
+        return _Recorder(self._model, receive).run(initial_env=inputs)
 
 
 def _after_rounding(node: Node) -> Node:
@@ -118,16 +145,12 @@ def _is_named(prefix: str, node: Node) -> bool:
 
 
 class _Recorder(fx.Interpreter):
-    def __init__(
-        self, model: fx.GraphModule, layer_at: dict[Node, int], record: Callable[[int, Tensor], None]
-    ) -> None:
+    def __init__(self, model: fx.GraphModule, receive: Callable[[Node, Any], None]) -> None:
         super().__init__(model)
         self.extra_traceback = False
-        self._layer_at = layer_at
-        self._record = record
+        self._receive = receive
 
     def run_node(self, n: Node) -> Any:
         value = super().run_node(n)
-        if n in self._layer_at and (outputs := float_tensors(value)):
-            self._record(self._layer_at[n], outputs[0])
+        self._receive(n, value)
         return value
