@@ -307,3 +307,10 @@ def test_a_target_out_of_reach_reports_a_larger_model_if_only_that_is_better(pro
     project.write("quantize.py", script)
     status, result = fix("--target-sqnr", "100", "--no-repairs")
     assert (status, result["runs"][0]["after"]["float_layers"]) == (1, ["2"])
+
+
+def test_a_poor_model_that_nothing_helps_is_not_left_without_a_word(project, fix):
+    project.write("quantize.py", ONLY_FOR_ITS_READER.replace("= 100, 0", "= 1000, 0"))
+    status, result = fix("--max-size", "+0%", "--no-repairs")
+    assert (status, result["written"]) == (0, False)
+    assert result["summary"][-1].endswith("is still poor. `qdqlint check` says why.")

@@ -145,3 +145,29 @@ def test_a_model_that_cannot_be_saved_says_why(project):
     (run,) = runs_of(project, body)
     assert (run.inventory.saved_bytes, run.output.sqnr_db > 30) == (None, True)
     assert any(note.startswith("The saved size is not measured: ") for note in run.notes)
+
+
+RECURRENT = """
+class Net(nn.Module):
+    def __init__(self, rnn, result):
+        super().__init__()
+        self.first, self.rnn, self.result = nn.Linear(64, 16), rnn, result
+
+    def forward(self, x):
+        return self.result(self.rnn(self.first(x)))
+
+batches = noise(4, 64)
+for net in (
+    Net(nn.GRU(16, 8, bidirectional=True), lambda found: found[0]),
+    Net(nn.LSTM(16, 8, 2), lambda found: found[1][0] + found[0][-1]),
+    Net(nn.GRUCell(16, 8), lambda found: found),
+):
+    quantize(net.eval(), batches)
+    tell(sum(4 * each.numel() for each in net.rnn.parameters() if each.dim() == 2))
+"""
+
+
+def test_a_recurrent_layer_that_pt2e_leaves_in_float_counts_in_the_packed_size(project):
+    runs = runs_of(project, RECURRENT)
+    sizes = [[x.weight_bytes for x in run.layers if x.weight_bytes and not x.quantized] for run in runs]
+    assert sizes == [[each] for each in told(project.output)]

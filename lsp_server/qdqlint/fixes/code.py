@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from qdqlint.source.edits import Import
+from qdqlint.source.imports import merged_imports
 
 
 @dataclass(frozen=True)
@@ -59,21 +59,17 @@ class Code:
         imports |= {
             Import(each.file.stem, each.name) for each in self.needs if isinstance(each, UserFunction)
         }
-        parts = ["\n".join(_import_lines(imports)), *(each.code for each in definitions), self.text]
+        parts = [
+            "\n".join(map(str, merged_imports(imports))),
+            *(each.code for each in definitions),
+            self.text,
+        ]
         return "\n\n".join(filter(None, parts))
 
 
 NONE = Code("None")
 ORIGINAL = Code("\0")
 """Stands for the user's own expression, in code that is given to `EditBuilder.wrap`."""
-
-
-def _import_lines(imports: Collection[Import]) -> list[str]:
-    names: dict[str, list[str]] = defaultdict(list)
-    for each in sorted(imports, key=str):
-        names[each.module].extend(filter(None, [each.name]))
-    merged = (Import(module, ", ".join(group)) for module, group in names.items() if group)
-    return [*sorted(str(each) for each in imports if not each.name), *map(str, merged)]
 
 
 def split_needs(needs: Collection[Need]) -> tuple[list[Definition], set[Import]]:

@@ -59,6 +59,8 @@ def config_phrase(fix: SetConfig, conversion: Conversion) -> str:
         return whole
     if default := _default_phrases(fix, conversion):
         exceptions = f"with other configs for {len(fix.layers)} of them{_costs(fix.layers, conversion)}"
+        if set(fix.layers.values()) == {(FLOAT,)}:
+            exceptions = f"but keep {len(fix.layers)} of them in float"
         return f"{', and '.join(default)}, {exceptions}"
     groups = sorted(_layers_by_key(fix, conversion).items(), key=lambda each: -len(each[1]))
     parts = [_phrase(key, counted(len(names), "layer"), conversion) for key, names in groups]

@@ -46,15 +46,13 @@ class RepairChooser:
         self._possible = set(conversion.repairs.possible) - set(conversion.repairs.applied)
         if (conversion.output.sqnr_db or 0.0) + sqnr_db(1, self._activations) > _TIGHT_RANGES_DB:
             self._possible -= _OF_ACTIVATIONS.keys()
-        self._with_wrong_kernels = [
-            x.fqn for x in conversion.layers if x.has_wrong_kernel and (x.impact or 0.0) > _MATTERS
-        ]
+        self._with_wrong_kernels = [layer for layer in conversion.layers if layer.has_wrong_kernel]
         uneven = (x for x, part in parts if x.role == "weight" and part > _MATTERS / 10)
         self._has_uneven_weights = any(each.channel_ratio > _CAUSED_BY_UNEVEN_CHANNELS for each in uneven)
 
     def variants(self, plan: Plan) -> list[Plan]:
         """The plan with each set of repairs that is worth a trial."""
-        if any(name not in plan.exceptions for name in self._with_wrong_kernels):
+        if sum(x.impact or 0.0 for x in self._with_wrong_kernels if x.fqn not in plan.exceptions) > _MATTERS:
             return []
         weights, activations = self._losses(plan)
         for_weights = self._possible.intersection([*_OF_WEIGHTS] if weights > _MATTERS else [])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import groupby
 
 from qdqlint.source.edits import EditableFile, Import
@@ -17,18 +17,23 @@ def add_imports(file: EditableFile, imports: Iterable[Import], above: ast.stmt) 
     missing = {each for each in imports if bound.get(each.name or each.module) not in earlier}
     statements = (node for node in earlier if isinstance(node, ast.Import | ast.ImportFrom))
     present = [node for node in statements if stands_alone(file.source, node)]
-    by_module: dict[str, list[str]] = {}
-    for each in sorted(missing, key=lambda each: isort_key(each.name or "")):
-        if each.name:
-            by_module.setdefault(each.module, []).append(each.name)
     # First, since a name and a new line may both go at the end of one import.
-    left = (each for each in by_module.items() if not _extend(file, present, *each))
-    lines = [Import(module, ", ".join(names)) for module, names in left]
-    lines += (each for each in missing if not each.name)
-    lines.sort(key=lambda each: (not _is_standard(each.module), bool(each.name), each.module))
+    merged = merged_imports(missing)
+    lines = [x for x in merged if not (x.name and _extend(file, present, x.module, x.name.split(", ")))]
     last_standard = next((each for each in reversed(lines) if _is_standard(each.module)), None)
     for each in lines:
         _add_line(file, present, each, above, is_last_standard=each is last_standard)
+
+
+def merged_imports(imports: Collection[Import]) -> list[Import]:
+    """One for all the names of a module, in isort's order."""
+    by_module: dict[str, list[str]] = {}
+    for each in imports:
+        if each.name:
+            by_module.setdefault(each.module, []).append(each.name)
+    merged = [Import(module, ", ".join(sorted(names, key=isort_key))) for module, names in by_module.items()]
+    merged += (each for each in imports if not each.name)
+    return sorted(merged, key=lambda each: (not _is_standard(each.module), bool(each.name), each.module))
 
 
 def _add_line(

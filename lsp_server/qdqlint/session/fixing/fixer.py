@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from qdqlint.fixes import lowering_effects, verdict
 from qdqlint.fixes.effects import reconfigured
+from qdqlint.fixes.model_fixes import is_poor
 from qdqlint.fixes.outcomes import Outcome
 from qdqlint.fixes.search import Search
 from qdqlint.fixes.titles import config_title, name_layers, phrases
@@ -137,6 +138,7 @@ class Fixer:
         summary = [line for each in models for line in self._describe(each)]
         summary += [f"{reason} No plan was made for it." for reason in self._unmeasured()]
         summary += [f"The edit {move}." for move in lowering_effects.moves(self._baseline, trials.report)]
+        summary += self._still_poor(models)
         edits = [_edit_of(path, trials.original.get(path), text) for path, text in trials.edited.items()]
         summary = [printable(line) for line in (*summary, *_unread(edits), *trials.failures())]
         if trials.obstacle and not (reached and trials.edited):
@@ -159,6 +161,13 @@ class Fixer:
     def _result(self, search: Search, edited: Report) -> ModelResult:
         before = replace(search.outcomes[0], report=self._baseline)
         return ModelResult(search, before, replace(search.best(), report=edited))
+
+    def _still_poor(self, models: Iterable[ModelResult]) -> Iterator[str]:
+        """Without a target, a model that nothing helps would otherwise look as if it needed nothing."""
+        threshold_db = self._session.settings.sqnr_threshold_db
+        for search in (each.search for each in models if not self._goal.has_target):
+            if search.best() is search.outcomes[0] and is_poor(search.start, threshold_db):
+                yield f"{search.start.name} is still poor. `qdqlint check` says why."
 
     def _check_start(self) -> None:
         for each in self._baseline.conversions:

@@ -17,7 +17,6 @@ from qdqlint.worker.capture.constructions import Origin, origins_of
 from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.compare.fake_quant import stored_bytes
 from qdqlint.worker.compare.tensors import Batch, float_outputs, same_randomness
-from qdqlint.worker.flows.eager import kernels
 from qdqlint.worker.flows.eager.copies import quantized_copy
 from qdqlint.worker.flows.eager.kernel_inputs import CallRecorder
 from qdqlint.worker.flows.eager.pairing import EagerPair
@@ -29,6 +28,7 @@ from qdqlint.worker.flows.in_place.pair import LayerPair, ModuleTreePair, evalua
 from qdqlint.worker.flows.in_place.spill import SpilledTensor, loaded
 from qdqlint.worker.flows.in_place.state import ModelState
 from qdqlint.worker.flows.model_copies import call_model
+from qdqlint.worker.flows.native import kernels
 from qdqlint.worker.flows.pt2e import unfolding
 from qdqlint.worker.flows.rescaling import rescaled, without_input_factors
 from qdqlint.worker.flows.torchao import tensors

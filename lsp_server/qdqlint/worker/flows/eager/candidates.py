@@ -13,10 +13,10 @@ from qdqlint.report.layer import CUSTOM, FLOAT, FUSE_NORM
 from qdqlint.worker.compare.model_pair import Shadows
 from qdqlint.worker.compare.observed import FLOAT_RECIPE, KEEP, ObserverShadows, Recipe, Scheme
 from qdqlint.worker.compare.saturation import kernels_saturate
-from qdqlint.worker.flows.eager.functional_module import FunctionalModule
-from qdqlint.worker.flows.eager.kernels import has_float16_kernels
-from qdqlint.worker.flows.eager.reduced_range import with_reduced_range
 from qdqlint.worker.flows.in_place.pair import LayerPair
+from qdqlint.worker.flows.native.functional_module import FunctionalModule
+from qdqlint.worker.flows.native.kernels import has_float16_kernels
+from qdqlint.worker.flows.native.reduced_range import with_reduced_range
 from qdqlint.worker.flows.recipes import OBSERVER_KEYS, scheme_of, standard_recipes
 
 _FLOAT16 = Recipe("float16", "float16 weights", Scheme(QParams("float16")), None, None)

@@ -18,7 +18,6 @@ from qdqlint.worker.capture.calibration import calibration_of
 from qdqlint.worker.capture.constructions import Origin
 from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.capture.replaced_tensors import unrepaired
-from qdqlint.worker.flows.eager import kernels
 from qdqlint.worker.flows.eager.candidates import build_shadows
 from qdqlint.worker.flows.eager.copies import float_copy, quantized_copy
 from qdqlint.worker.flows.eager.fusible import fusible_modules
@@ -28,6 +27,7 @@ from qdqlint.worker.flows.eager.pairing import EagerPair
 from qdqlint.worker.flows.in_place.pair import LayerPair
 from qdqlint.worker.flows.in_place.shared_copies import shared_copy
 from qdqlint.worker.flows.model_copies import call_model, frozen_copy
+from qdqlint.worker.flows.native import kernels
 from qdqlint.worker.flows.observers import describe_calibration, describe_observer, is_observer, state_of
 from qdqlint.worker.flows.wrapping import Describe, with_repairs
 

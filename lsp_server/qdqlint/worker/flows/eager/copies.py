@@ -9,8 +9,8 @@ from torch import nn
 from torch.ao.nn.quantized import FloatFunctional, QFunctional
 from torch.ao.quantization.quantize import _remove_qconfig
 
-from qdqlint.worker.flows.eager.functional_module import FunctionalModule
 from qdqlint.worker.flows.model_copies import frozen_copy
+from qdqlint.worker.flows.native.functional_module import FunctionalModule
 
 
 def float_copy(prepared: nn.Module) -> nn.Module:

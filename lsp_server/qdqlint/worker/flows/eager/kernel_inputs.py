@@ -19,12 +19,12 @@ from qdqlint.worker.compare.fake_quant import fake_quantize
 from qdqlint.worker.compare.statistics import energy
 from qdqlint.worker.compare.tensors import Batch, same_randomness
 from qdqlint.worker.flows.eager.bare_ops import BareOpWatcher
-from qdqlint.worker.flows.eager.kernels import float_form, has_static_output, takes_quantized
 from qdqlint.worker.flows.eager.mistakes import explain
 from qdqlint.worker.flows.in_place.pair import calling_line
 from qdqlint.worker.flows.in_place.state import ModelState
-from qdqlint.worker.flows.layouts import is_channels_last, with_channels_last
 from qdqlint.worker.flows.model_copies import call_model
+from qdqlint.worker.flows.native.kernels import float_form, has_static_output, takes_quantized
+from qdqlint.worker.flows.native.layouts import is_channels_last, with_channels_last
 from qdqlint.worker.flows.observers import dtype_name, over_whole_dtype, with_scales
 
 

@@ -11,7 +11,7 @@ from types import FrameType, TracebackType
 from torch import Tensor, nn
 
 from qdqlint.worker.capture.usercode import is_user_file
-from qdqlint.worker.flows.eager.kernels import is_dynamic, takes_quantized
+from qdqlint.worker.flows.native.kernels import is_dynamic, takes_quantized
 
 _ABOUT_QUANTIZED = re.compile(
     r"Quantized(CPU|CUDA)|quantized (tensor|number)|\bqu?int(8|32)\b", re.IGNORECASE

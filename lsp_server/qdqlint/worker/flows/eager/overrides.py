@@ -22,8 +22,8 @@ from qdqlint.worker import capture
 from qdqlint.worker.capture.patching import observe
 from qdqlint.worker.capture.usercode import is_user_file, user_location
 from qdqlint.worker.flows.config_history import ConfigHistory, RecordedOverride, history_of
-from qdqlint.worker.flows.eager.kernels import is_fused
 from qdqlint.worker.flows.in_place.pair import LayerPair
+from qdqlint.worker.flows.native.kernels import is_fused
 from qdqlint.worker.flows.overrides import ConfigChoice, Match, resolve, winner
 
 _QUANTIZABLE = ("linear", "conv")

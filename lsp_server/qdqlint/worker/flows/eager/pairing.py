@@ -14,11 +14,11 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from qdqlint.worker.capture.constructions import Origin
 from qdqlint.worker.compare.model_pair import PassHook, Site
 from qdqlint.worker.compare.tensors import Batch
-from qdqlint.worker.flows.eager import kernels
-from qdqlint.worker.flows.eager.functional_module import FunctionalModule
 from qdqlint.worker.flows.eager.kernel_inputs import CallRecorder, ModuleCalls, TensorScale
 from qdqlint.worker.flows.in_place.layers import ModuleReader, Quantization, pair_layers, side_by_side
 from qdqlint.worker.flows.in_place.pair import LayerPair, ModuleTreePair
+from qdqlint.worker.flows.native import kernels
+from qdqlint.worker.flows.native.functional_module import FunctionalModule
 
 _ROUNDING = ("AvgPool", "AdaptiveAvgPool", "Sigmoid", "Hardsigmoid", "Tanh", "GELU", "Upsample")
 """Modules that `convert` leaves alone, and that round their result if they get a quantized tensor."""

@@ -13,10 +13,10 @@ from torch.nn.utils import fusion
 
 from qdqlint.worker.compare.statistics import energy
 from qdqlint.worker.compare.tensors import Batch, float_outputs, same_randomness
-from qdqlint.worker.flows.eager import kernels
 from qdqlint.worker.flows.eager.copies import float_copy
 from qdqlint.worker.flows.in_place.pair import evaluating
 from qdqlint.worker.flows.model_copies import call_model
+from qdqlint.worker.flows.native import kernels
 
 _FOLDABLE = (nn.Linear, nn.modules.conv._ConvNd)
 _SAME_FUNCTION = 1e-6

@@ -17,12 +17,12 @@ from qdqlint.worker import capture
 from qdqlint.worker.compare.observed import FLOAT_RECIPE, KEEP, Recipe, Scheme
 from qdqlint.worker.compare.saturation import kernels_saturate
 from qdqlint.worker.flows.config_history import RecordedOverride
-from qdqlint.worker.flows.eager.kernels import has_float16_kernels
-from qdqlint.worker.flows.eager.reduced_range import with_reduced_range
 from qdqlint.worker.flows.fx.mappings import MultiMappings, overrides_of
 from qdqlint.worker.flows.fx.overrides import MappingOverrides, NodeAddress, matches_of
 from qdqlint.worker.flows.graphs.groups import OpGroup
 from qdqlint.worker.flows.graphs.pair import RecipesFor
+from qdqlint.worker.flows.native.kernels import has_float16_kernels
+from qdqlint.worker.flows.native.reduced_range import with_reduced_range
 from qdqlint.worker.flows.observers import describe_observer
 from qdqlint.worker.flows.overrides import strongest
 from qdqlint.worker.flows.recipes import ACTIVATION_KEYS, scheme_of, standard_recipes

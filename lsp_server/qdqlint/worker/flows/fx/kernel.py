@@ -15,7 +15,7 @@ from torch.fx.node import map_arg
 from qdqlint.report import QParams
 from qdqlint.worker.compare.tensors import as_float
 from qdqlint.worker.flows.graphs.groups import OpGroup
-from qdqlint.worker.flows.layouts import with_channels_last
+from qdqlint.worker.flows.native.layouts import with_channels_last
 
 _QUANTIZED_DTYPES = {"uint8": torch.quint8, "int8": torch.qint8}
 _CONVERSIONS = ("dequantize", torch.quantize_per_tensor)

@@ -23,7 +23,7 @@ from qdqlint.worker.flows.graphs.graph import placeholder_values
 from qdqlint.worker.flows.graphs.groups import OpGroup
 from qdqlint.worker.flows.graphs.pair import Candidates, GraphPair
 from qdqlint.worker.flows.graphs.sites import Sites
-from qdqlint.worker.flows.layouts import is_channels_last
+from qdqlint.worker.flows.native.layouts import is_channels_last
 
 
 class KernelPair(GraphPair):

@@ -94,6 +94,7 @@ def find_groups(graph: SwitchableGraph, producers: set[Node]) -> list[OpGroup]:
         computes = not rearranges and ops.is_float_tensor(node)
         group = OpGroup([node], weight, obstacle)
         wanted = weight or node in producers or is_arithmetic or (computes and group.input_specs)
+        wanted = wanted or recurrent_weights(graph, node)
         if obstacle or (wanted and node not in graph.constants):
             if not obstacle and (weight or is_arithmetic) and ops.name(node) not in ops.JOINS:
                 group.nodes += _fused_after(graph, node)
@@ -121,6 +122,16 @@ def _weight_node(graph: SwitchableGraph, node: Node) -> Node | None:
         return None
     weight = node.args[position]
     return weight if isinstance(weight, Node) and weight in graph.constants else None
+
+
+def recurrent_weights(graph: SwitchableGraph, node: Node) -> list[Node]:
+    """The matrices of a recurrent op. Of several results, the first that is used stands for the op."""
+    op = node.all_input_nodes[0] if node.target is operator.getitem else node
+    if ops.name(op) not in ops.RECURRENT or op.op != "call_function":
+        return []
+    items = (each for each in op.users if each.target is operator.getitem and each.users)
+    constants = (each for each in op.all_input_nodes if each in graph.attributes)
+    return [x for x in constants if graph.constant(x).dim() == 2] if node is next(items, op) else []
 
 
 def _fused_after(graph: SwitchableGraph, node: Node) -> list[Node]:

@@ -21,7 +21,7 @@ from qdqlint.worker.compare.fake_quant import stored_bytes
 from qdqlint.worker.flows.graphs import ops
 from qdqlint.worker.flows.graphs.exports import Export
 from qdqlint.worker.flows.graphs.graph import SwitchableGraph
-from qdqlint.worker.flows.graphs.groups import OpGroup, main_call, source_of
+from qdqlint.worker.flows.graphs.groups import OpGroup, main_call, recurrent_weights, source_of
 from qdqlint.worker.flows.graphs.sites import Sites
 
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+)', re.MULTILINE)
@@ -61,7 +61,7 @@ def _describe(graph: SwitchableGraph, calls: list[OpGroup], export: Export, fold
     group = main_call(calls)
     origin = _origin(group, export)
     weight_qparams = group.weight.site.qparams if group.weight else None
-    size = 0
+    size = sum(stored_bytes(graph.constant(each), None, 0) for each in recurrent_weights(graph, group.root))
     if group.weight_node:
         weight = graph.constant(group.weight_node)
         size = stored_bytes(weight, weight_qparams, ops.weight_channel_dim(group.root))

@@ -14,8 +14,8 @@ from torch.ao.nn.intrinsic.modules.fused import _FusedModule
 from qdqlint.report import QParams
 from qdqlint.report.figures import Granularity
 from qdqlint.worker.compare.devices import in_float64
-from qdqlint.worker.flows.eager.functional_module import FunctionalModule
 from qdqlint.worker.flows.in_place.layers import side_by_side
+from qdqlint.worker.flows.native.functional_module import FunctionalModule
 from qdqlint.worker.flows.observers import dtype_name, with_scales
 
 RECURRENT = (nn.RNNBase, nn.RNNCellBase)
