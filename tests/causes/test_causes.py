@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from qdqlint.page.verdict import verdict_of
 from qdqlint.session.diagnostics.diagnosis import Diagnosis
 from qdqlint.session.diagnostics.view import DiagnosisView
 from qdqlint.session.disk import on_disk
@@ -204,6 +205,8 @@ def test_an_op_that_is_wrong_only_in_the_quantized_model_is_found(project, conve
     assert has_its_own_headline(project, session)
     assert project.printed_sqnr() < 15
     assert [(each.layer, each.cause.kind) for each in serious(session)] == [found]
+    verdict = verdict_of(report_of(session).conversions[0], serious(session), 20)
+    assert (found[0] or "at 3 or just ahead of it") in verdict.heading
 
 
 TWO_HEADS = """

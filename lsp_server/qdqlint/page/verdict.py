@@ -36,7 +36,7 @@ def verdict_of(conversion: Conversion, findings: Sequence[Finding], threshold_db
     problems = [each for each in findings if each.severity in ("error", "warning")]
     is_error = state == "not-finite" or any(each.severity == "error" for each in problems)
     tone: _Tone = "error" if is_error else "warning"
-    if problems and (problems[0].code != low_sqnr.CODE or problems[0].fix):
+    if problems and (problems[0].code != low_sqnr.CODE or problems[0].fix or not problems[0].layer):
         return Verdict(tone, problems[0].message, quality)
     hurt = list(dict.fromkeys(each.layer for each in problems if each.code == low_sqnr.CODE))
     if state == "measured" and is_poor(conversion, threshold_db) and not _explain_the_loss(conversion, hurt):

@@ -37,7 +37,8 @@ def verdict(finding: Finding, message: str, place: str | None = None) -> Iterato
 def is_about_the_loss(finding: Finding) -> bool:
     """Whether its fixes are configs that compete, rather than the correction of a mistake."""
     saturates = finding.cause is not None and finding.cause.kind == SATURATION
-    return finding.code in (low_sqnr.CODE, regression.CODE) and (saturates or not finding.fix)
+    is_of_rounding = finding.code in (low_sqnr.CODE, regression.CODE) and not rules.is_a_mistake(finding)
+    return is_of_rounding and (saturates or not finding.fix)
 
 
 def remedy(script: Script, finding: Finding, place: str | None = None) -> Iterator[Block]:
@@ -48,7 +49,7 @@ def remedy(script: Script, finding: Finding, place: str | None = None) -> Iterat
     elif finding.code != low_sqnr.CODE:
         yield Advice(rules.advice(finding.code))
     elif finding.is_serious:
-        yield Advice(_NO_FIX)
+        yield from [Advice(_NO_FIX)] * (not rules.is_a_mistake(finding))
     elif not _is_a_victim(finding, script.view):
         yield Paragraph(_HARMLESS)
 
