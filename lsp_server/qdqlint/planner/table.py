@@ -52,9 +52,8 @@ class Table:
 
 
 def suffers_in_activations(layer: Layer) -> bool:
-    if (
-        layer.has_wrong_kernel
-    ):  # Between quantized tensors, FX gives an op without a weight its kernel anyway.
+    if layer.has_wrong_kernel:
+        # Between quantized tensors, FX gives an op without a weight its kernel anyway.
         return not layer.weight_qparams
     return bool(layer.wipes) or layer.impact_share_of("weight") < 1 - _ACTIVATIONS_MATTER
 
