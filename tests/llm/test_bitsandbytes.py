@@ -470,4 +470,6 @@ def test_adapters_that_train_on_a_quantized_model_are_no_fault_and_learn_what_th
     assert not findings_of(session)
     (conversion,) = report_of(session).conversions
     assert conversion.layers_by_name()["model.layers.0.self_attn.q_proj.base_layer"].local_sqnr_db > 35
+    # The adapters start at zero, so figures from before the training hold only the rounding to int8.
+    assert conversion.output.sqnr_db > 30
     assert shown(project) == [json.loads(project.run_plain().removeprefix("figures "))]

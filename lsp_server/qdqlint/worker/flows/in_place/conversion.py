@@ -26,7 +26,7 @@ from qdqlint.worker.flows.in_place.layers import pair_layers
 from qdqlint.worker.flows.in_place.library import InPlaceLibrary
 from qdqlint.worker.flows.in_place.overrides import PlacedOverride, QuantizeCall, choice_for
 from qdqlint.worker.flows.in_place.pair import LayerPair, ModuleTreePair, calling_line, evaluating
-from qdqlint.worker.flows.in_place.snapshots import float_and_quantized, float_state
+from qdqlint.worker.flows.in_place.snapshots import float_and_quantized, float_state, track_copy
 from qdqlint.worker.flows.in_place.state import ModelState
 from qdqlint.worker.flows.model_copies import call_model
 from qdqlint.worker.flows.overrides import ConfigChoice, Match, resolve, winner
@@ -42,6 +42,7 @@ def conversion_of(
     reuse_temporaries()
     (reference, quantized), origins = float_and_quantized(root), origins_of(root)
     quantized = library.runnable(quantized)
+    track_copy(root, quantized)
     placed = [
         PlacedOverride(entry, call, prefix, index)
         for index, (prefix, call) in enumerate(calls)

@@ -66,6 +66,22 @@ class _Copied(weakref.WeakSet[nn.Module]):
     """The script's modules that have got such a copy since it last began to train."""
 
 
+def _tracked(module: nn.Module, copy: nn.Module) -> nn.Module:
+    copies = capture.state().fact(module, _SharedCopies) or _SharedCopies()
+    copies.add(copy)
+    capture.state().remember(module, copies)
+    capture.state().part(_Copied).add(module)
+    return copy
+
+
+def track_copy(root: nn.Module, copy: nn.Module) -> None:
+    """Keeps the script's training from a copy of `root` that `float_and_quantized` did not make."""
+    modules = dict(root.named_modules())
+    for name, each in copy.named_modules():
+        if name in modules:
+            _tracked(modules[name], each)
+
+
 def unshare_trainable() -> None:
     """Gives our copies weights of their own, ahead of a training step that would change a conversion."""
     state, kept = capture.state(), dict[tuple[int, object], Tensor]()
@@ -211,18 +227,11 @@ def float_and_quantized(root: nn.Module) -> tuple[nn.Module, nn.Module]:
         tied = {name: originals[id(x)] for name, x in module._parameters.items() if id(x) in originals}
         return replace(state, parameters={**tied, **state.parameters}) if tied else state
 
-    def tracked(module: nn.Module, copy: nn.Module) -> nn.Module:
-        copies = capture.state().fact(module, _SharedCopies) or _SharedCopies()
-        copies.add(copy)
-        capture.state().remember(module, copies)
-        capture.state().part(_Copied).add(module)
-        return copy
-
     def with_state(module: nn.Module, copy: nn.Module) -> nn.Module:
         capture.state().remember(copy, state_of(module))
-        return tracked(module, copy)
+        return _tracked(module, copy)
 
-    reference = shared_copy(root, lambda module, copy: tracked(module, _undo(state_of(module), copy)))
+    reference = shared_copy(root, lambda module, copy: _tracked(module, _undo(state_of(module), copy)))
     return reference, shared_copy(root, with_state)
 
 
