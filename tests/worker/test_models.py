@@ -82,7 +82,7 @@ SCRIPTS = {
         class Net(nn.Module):
             def __init__(self):
                 super().__init__()
-                self.a, self.b = nn.Linear(8, 8), nn.Linear(8, 8)
+                self.a, self.b = nn.Linear(8, 8), nn.Linear(8, 8)  # expect: low-sqnr
 
             def forward(self, x):
                 x.clamp_(-2, 2)

@@ -29,8 +29,8 @@ def unexplained_error(conversion: Conversion, threshold_db: float) -> tuple[Laye
             return layer, Cause(
                 UNEXPLAINED,
                 f"all layers together would leave the output at an estimated {decibels(explained_db)}, so "
-                "the rest comes from this one's kernel, or from an op ahead of it that gets a quantized "
-                "tensor; run that op in float",
+                "the rest comes from this one's kernel, or from an op ahead of it; run that op in float, "
+                "or out of place if it writes into a tensor",
             )
         least_db = min(least_db, propagated_db)
     return None
