@@ -124,7 +124,7 @@ def _reservation(view: DiagnosisView) -> str:
             doubts.append(f"the output of {conversion.name} {what}")
         elif state == "identical" and is_all_float(conversion):
             doubts.append(f"nothing was quantized in {conversion.name}")
-        elif state == "measured" and (conversion.output.sqnr_db or 0.0) < threshold_db:
+        elif _is_under(conversion, threshold_db):
             doubts.append(f"the output of {conversion.name} is under {threshold_db:g} dB")
     return f", but {listed(doubts)}" * bool(doubts)
 
@@ -152,15 +152,18 @@ def _layer_table(conversion: Conversion) -> Iterator[_Line]:
         yield [("  ".join(cells), "dim" if row is rows[0] else "")]
 
 
+def _is_under(conversion: Conversion, threshold_db: float) -> bool:
+    return state_of(conversion.output) == "measured" and (conversion.output.sqnr_db or 0.0) < threshold_db
+
+
 def _no_single_cause(view: DiagnosisView, index: int) -> list[str]:
     threshold_db = view.diagnosis.settings.sqnr_threshold_db
     conversion = view.report.conversions[index]
-    output_db = conversion.output.sqnr_db if state_of(conversion.output) == "measured" else None
     is_explained = conversion.history.is_changed or any(
         each.conversion_index == index and each.severity in ("warning", "error")
         for each in view.diagnosis.findings
     )
-    if output_db is None or output_db >= threshold_db or is_explained:
+    if is_explained or not _is_under(conversion, threshold_db):
         return []
     return [f"The output is under {threshold_db:g} dB, but no single layer is to blame. Try `qdqlint fix`."]
 

@@ -49,7 +49,8 @@ def remedy(script: Script, finding: Finding, place: str | None = None) -> Iterat
     elif finding.code != low_sqnr.CODE:
         yield Advice(rules.advice(finding.code))
     elif finding.is_serious:
-        yield from [Advice(_NO_FIX)] * (not rules.is_a_mistake(finding))
+        if not rules.is_a_mistake(finding):
+            yield Advice(_NO_FIX)
     elif not _is_a_victim(finding, script.view):
         yield Paragraph(_HARMLESS)
 

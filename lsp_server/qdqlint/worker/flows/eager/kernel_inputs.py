@@ -66,8 +66,6 @@ class ModuleCalls:
     clipped: dict[TensorScale, BareOp] = field(default_factory=dict)
     """The scales of the inputs that an op between modules has clipped."""
     gets_channels_last: bool = False
-    is_wrong: bool = False
-    """Whether it should lose nothing, but gave other values than in float."""
 
 
 class CallRecorder:
@@ -75,7 +73,8 @@ class CallRecorder:
 
     def __init__(self, model: nn.Module, first: Batch | None) -> None:
         self.model = model
-        self._wrong: set[nn.Module] = set()
+        self.wrong: set[nn.Module] = set()
+        """The modules that should lose nothing, but gave other values than in float."""
         self._tried: set[bytes] = set()
         self.by_module: dict[nn.Module, ModuleCalls] = {}
         self._bare_ops = BareOpWatcher(partial(calling_line, CallRecorder.add))
@@ -107,7 +106,7 @@ class CallRecorder:
             copy = args[0].clone()
             got = module.forward(with_channels_last(copy) if is_channels_last(args[0]) else copy)
             if (scale := TensorScale.of(got)) and not _is_rounded(got, in_float(args[0].dequantize()), scale):
-                self._wrong.add(module)
+                self.wrong.add(module)
 
     def _note(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         calls = self.by_module.setdefault(module, ModuleCalls(output=TensorScale.of(output)))
@@ -116,7 +115,6 @@ class CallRecorder:
             if (op := self._bare_ops.clipper_of(value)) and (scale := TensorScale.of(value)):
                 calls.clipped[scale] = op
         calls.gets_channels_last |= any(map(is_channels_last, args))
-        calls.is_wrong = module in self._wrong
         calls.method = calls.method or kwargs.get("method")
         if line := calling_line(CallRecorder.add):
             calls.lines[line] = None

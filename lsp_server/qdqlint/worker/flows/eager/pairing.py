@@ -93,7 +93,7 @@ class _KernelReader(ModuleReader):
             calls = self._recorder.by_module.get(counterpart, ModuleCalls())
             rounds = (
                 is_kernel
-                or calls.is_wrong
+                or counterpart in self._recorder.wrong
                 or (calls.output and type(reference).__name__.startswith(_ROUNDING))
             )
             # Clipping is charged to its reader, and after the last op there is no other.

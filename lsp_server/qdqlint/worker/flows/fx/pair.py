@@ -95,12 +95,9 @@ class KernelPair(GraphPair):
 
     def _call(self, group: OpGroup, operands: dict[Node, Any], output: Tensor) -> Call:
         call = super()._call(group, operands, output)
-        kernel = self._kernels.get(group)
-        return (
-            dataclasses.replace(call, alone=partial(kernel.run, call.inputs, self._channels_last or ()))
-            if kernel
-            else call
-        )
+        if not (kernel := self._kernels.get(group)):
+            return call
+        return dataclasses.replace(call, alone=partial(kernel.run, call.inputs, self._channels_last or ()))
 
     def _rerun_stored(
         self, group: OpGroup, operands: dict[Node, Any], inputs: Sequence[Tensor] | None
