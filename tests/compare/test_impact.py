@@ -105,6 +105,35 @@ def test_a_preview_is_near_brute_force_and_changes_no_later_figure():
     assert [each.alone_sqnr_db for each in rough] == pytest.approx(exact_db, abs=2)
 
 
+class WritesInPlace(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(16, 16)
+
+    def forward(self, x):
+        y = self.linear(x)
+        y += x
+        return y.relu_()
+
+
+def test_a_preview_of_a_deep_model_describes_its_worst_layers_in_full():
+    torch.manual_seed(0)
+    x = torch.randn(8, 64, 16)
+    models = measure(nn.Sequential(*(WritesInPlace() for _ in range(16))), [x]).models
+    plain, previewed, previews = Measurement(models, 1), Measurement(models, 1), []
+    plain.add(Batch((x,)))
+    previewed.add(Batch((x,)), preview=lambda: previews.append(previewed.layers()))
+
+    def figures(layer):
+        return layer.local, layer.weight, [(x.role, x.low, x.high, x.local_share) for x in layer.evidence]
+
+    pairs = sorted(zip(previews[0], plain.layers(), strict=True), key=lambda each: -each[0].impact)
+    assert all(figures(rough) == figures(final) for rough, final in pairs[:10])
+    assert not any(rough.local or rough.weight for rough, _ in pairs[10:])
+    assert any(final.weight for _, final in pairs[10:])
+    assert previewed.layers() == plain.layers()
+
+
 def test_the_probes_of_a_large_output_are_even_and_independent_signs():
     output = torch.zeros(1, (1 << 20) + 3, requires_grad=True) + 1
     edge = torch.autograd.graph.get_gradient_edge(output)

@@ -133,6 +133,7 @@ class Analysis:
     def start(self, waits_for_ranks: bool = False) -> None:
         self._batches.start()
         if waits_for_ranks:
+            self._measurement.add_weights()
             return
         if self._batches.are_the_scripts:
             self._add_batches(self._batches.take(), self._calibration_batches, share=0.5)
@@ -237,6 +238,7 @@ class Analysis:
     def _add_batches(self, new: dict[int, StoredBatch], planned: int, share: float = 1.0) -> None:
         """Measures the layers on as many as this `share` of the budget allows, planning batches first."""
         if not new:
+            self._measurement.add_weights()
             return
         self._progress("Comparing the models", None)
         seed, first = next(iter(new.items()))

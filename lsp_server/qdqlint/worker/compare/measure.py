@@ -32,7 +32,7 @@ from qdqlint.worker.compare.totals import SummingHook, Totals
 from qdqlint.worker.compare.trace import Noise, float_pass
 
 _PREVIEWED_LAYERS = 10
-"""A preview has the local error of only so many, those of the largest impact."""
+"""A preview has the own errors and ranges of only so many, those of the largest impact."""
 _KEPT_OUTPUTS = 1 << 19
 """The values of float outputs that are kept in all, each of which spares an exact run its reference pass."""
 _NO_FLOAT_OUTPUT = "The model has no floating-point output to compare, so impact is not measured."
@@ -70,9 +70,8 @@ class Measurement:
         self._references: dict[int, Outputs] = {}
         self._room = _KEPT_OUTPUTS
         self._wiped_by: dict[WipedSlices, int | None] = {}
-        if self.takes("weight"):
-            with torch.no_grad():
-                self._totals.add_weights(models.weights)
+        self._waiting_weights = list(models.weights) if self.takes("weight") else []
+        self._totals.describe_weights(self._waiting_weights)
 
     def takes(self, measure: Measure) -> bool:
         return measure in self._budget.measures
@@ -98,6 +97,12 @@ class Measurement:
         self._admit(batch, seed)
         return sum(count * self._totals.layers[layer].fan_in for layer, count in self._budget.outputs.items())
 
+    def add_weights(self, layers: Collection[int] | None = None) -> None:
+        """Those of these layers, or all that are left. The first batch adds them too."""
+        waiting = self._waiting_weights
+        self._waiting_weights = [] if layers is None else [x for x in waiting if x.site.layer not in layers]
+        self._totals.add_weights([x for x in waiting if layers is None or x.site.layer in layers])
+
     def add_outputs(self, compared: BatchOutputs, seed: int) -> None:
         self._totals.outputs.merge(compared.sums)
         self._totals.samples[seed] = compared.samples
@@ -121,7 +126,9 @@ class Measurement:
         tokens = Tokens(models.signature, batch)
         # A preview's deferred calls take memory, though less than the candidates do. It cannot estimate KL.
         preview = preview if self.can_probe_candidates and not self._budget.has_logits else None
-        hook = SummingHook(totals, self._budget.measures, tokens, defers_local=bool(preview))
+        if not preview:
+            self.add_weights()
+        hook = SummingHook(totals, self._budget.measures, tokens, defers=bool(preview))
         scoring = ScoringHook(scores, hook) if scores and self.can_probe_candidates else None
         reference = float_pass(models, batch, seed, scoring or hook, self._follows_gradients)
         compared = compare_with_quantized(models, batch, seed, reference, hook.quantized_call)
@@ -131,8 +138,8 @@ class Measurement:
         if preview and outputs:
             with self._giving_up_impact_without_memory():
                 self._preview(hook, RoughProbe(outputs, seed), seed, preview)
-        hook.add_local()
-        hook.transfers.finish()
+        self.add_weights()
+        hook.add_deferred()
         if self.takes("impact"):
             self._keep(reference, seed)
             with self._giving_up_impact_without_memory():
@@ -176,8 +183,9 @@ class Measurement:
         rough.add(hook.trace.noises, probe, seed, keeps_graph=True)
         if rough.failure:
             return
-        hook.add_local(rough.ranked()[:_PREVIEWED_LAYERS])
-        hook.transfers.finish()
+        worst = rough.ranked()[:_PREVIEWED_LAYERS]
+        self.add_weights(worst)
+        hook.add_deferred(worst)
         impacts, self._impacts = self._impacts, self._impacts | {"squared-error": rough}
         try:
             preview()
@@ -192,6 +200,7 @@ class Measurement:
     def merge_ranks(self, ranks: RankGroup) -> None:
         """Merges the statistics of all ranks, after the last batch."""
         self._ranks = ranks
+        self.add_weights()
         first, *others = ranks.gather((self._totals, self._impacts, self._budget))
         self._totals, self._impacts, self._budget = first
         for totals, impacts, budget in others:

@@ -74,7 +74,10 @@ class PassHook:
     """Sees a float pass, and may change its values. This one changes nothing."""
 
     def noise(self, site: Site, value: Tensor, quantized: Callable[[], Tensor]) -> Tensor:
-        """`value` would be `quantized()` if this site were switched on. The pass goes on with the result."""
+        """`value` would be `quantized()` if this site were switched on. The pass goes on with the result.
+
+        Where the site rounds a tensor, nothing writes to `value` afterwards.
+        """
         return value
 
     def call(self, layer: int, output: Tensor, describe: Callable[[], Call]) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -37,15 +38,19 @@ class Totals:
         self.has_unlike_ranks = False
         """Whether the merged totals are of models with different scales."""
 
+    def describe_weights(self, weights: Iterable[Weight]) -> None:
+        for weight in weights:
+            site, shape = weight.site, weight.value().shape
+            self.layers[site.layer].sites[site] = None
+            self.layers[site.layer].fan_in = math.prod(shape) // (shape[site.channel_dim] if shape else 1)
+
+    @torch.no_grad()
     def add_weights(self, weights: Sequence[Weight]) -> None:
         transfers, errors = TransferQueue(), [ErrorSums() for _ in weights]
         for weight, error in zip(weights, errors, strict=True):
             site, value = weight.site, weight.value().detach()
             error.add(value, weight.stored(), may_hold_masks=False, transfers=transfers)
             transfers.start(self.ranges_of(site).adding_weight(value), holds=value.numel())
-            self.layers[site.layer].sites[site] = None
-            channels = value.shape[site.channel_dim] if value.dim() else 1
-            self.layers[site.layer].fan_in = math.prod(value.shape) // channels
         transfers.finish()
         for weight, error in zip(weights, errors, strict=True):
             self.layers[weight.site.layer].weight.merge(error)
@@ -84,18 +89,19 @@ class SummingHook(PassHook):
     """Adds the one float pass over a batch, which all measures share, to the totals.
 
     It sums up each tensor as it is made, and keeps only what the quantized and the backward pass need. If it
-    `defers_local`, it also keeps the calls, until `add_local` asks for their error.
+    `defers`, it keeps the tensors instead, until `add_deferred` asks for their layer's figures.
     """
 
     def __init__(
-        self, totals: Totals, measures: Collection[Measure], tokens: Tokens, defers_local: bool = False
+        self, totals: Totals, measures: Collection[Measure], tokens: Tokens, defers: bool = False
     ) -> None:
         self._real = tokens.real
         self._totals = totals
         self._measures = measures
         self._expected: dict[int, deque[Tensor]] = defaultdict(deque)
-        self._defers_local = defers_local
-        self._deferred: dict[int, list[Call]] = defaultdict(list)
+        self._defers = defers
+        self._deferred: dict[int | Site, list[Callable[[], None]]] = defaultdict(list)
+        """By the layer or the site whose sums it adds to."""
         self.trace = NoiseTrace()
         self.transfers = TransferQueue()
 
@@ -107,8 +113,7 @@ class SummingHook(PassHook):
         if site.role == "weight":
             self.transfers.start(sums.adding_weight_noise(self._real(error)), error.numel())
         elif site.quantize:
-            adding = self._totals.ranges_of(site).adding(self._real(value.detach()), self._real(error))
-            self.transfers.start(adding, error.numel())
+            self._add(site, partial(self._add_ranges, site, value.detach(), error))
         return self.trace.keep(site, value, error) if "impact" in self._measures else value
 
     @torch.no_grad()
@@ -117,19 +122,10 @@ class SummingHook(PassHook):
         sums.outputs += output.numel()
         if "local" in self._measures:
             sums.add_sites(call := describe().narrowed(self._real))
-            self._deferred[layer].append(call)
-            if not self._defers_local:
-                self.add_local([layer])
+            self._add(layer, partial(sums.add, call, self.transfers))
         if "propagated" in self._measures:
             self._expected[layer].append(output.detach())
         return output
-
-    @torch.no_grad()
-    def add_local(self, layers: Iterable[int] | None = None) -> None:
-        """For these layers, or for all that are left."""
-        for layer in list(self._deferred) if layers is None else layers:
-            for call in self._deferred.pop(layer, ()):
-                self._totals.layers[layer].add(call, self.transfers)
 
     def quantized_call(self, layer: int, output: Tensor) -> None:
         if self._expected[layer] and (value := self._expected[layer].popleft()).shape == output.shape:
@@ -137,3 +133,23 @@ class SummingHook(PassHook):
             sums.propagated.add(
                 self._real(value), self._real(as_float(output)), sums.may_hold_masks, self.transfers
             )
+
+    @torch.no_grad()
+    def add_deferred(self, layers: Collection[int] | None = None) -> None:
+        """For these layers and the sites that they touch, or for all that are left."""
+        keys: list[int | Site] = list(self._deferred if layers is None else layers)
+        keys += [site for layer in layers or () for site in self._totals.layers[layer].sites]
+        for key in keys:
+            for add in self._deferred.pop(key, ()):
+                add()
+        self.transfers.finish()
+
+    def _add(self, key: int | Site, add: Callable[[], None]) -> None:
+        if self._defers:
+            self._deferred[key].append(add)
+        else:
+            add()
+
+    def _add_ranges(self, site: Site, value: Tensor, error: Tensor) -> None:
+        adding = self._totals.ranges_of(site).adding(self._real(value), self._real(error))
+        self.transfers.start(adding, error.numel())

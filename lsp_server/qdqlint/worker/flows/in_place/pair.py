@@ -113,7 +113,8 @@ class ModuleTreePair:
         if self._are_hooks_off or not site.quantize or not args or not isinstance(args[0], Tensor):
             return None
         value = args[0].clone()  # The model may change its own in place later.
-        return hook.noise(site, value, partial(site.quantize, value)), *args[1:]
+        seen = hook.noise(site, value, partial(site.quantize, value))
+        return seen.clone(), *args[1:]  # The layer may too, while the hook still holds it.
 
     def run_quantized(self, batch: Batch, record: Callable[[int, Tensor], None]) -> Any:
         def recording(index: int, arguments: Batch, outputs: list[Tensor]) -> list[Tensor]:
