@@ -15,6 +15,7 @@ _SIZE_LEEWAY = 1.01
 _TIE_DB = 0.05
 _CLEARLY_BETTER_DB = 1.0
 _LOWERED_LEEWAY = 1.03
+_NO_FLAGS = "no flags"
 
 
 @dataclass(frozen=True)
@@ -40,15 +41,16 @@ def _hand_results(name: str) -> dict[str, Result]:
 
 
 def _contests(name: str) -> list[Contest]:
+    """The last is of `fix` as a user runs it. The others show what its choice of formats does alone."""
     case, hand = CASES[name], _hand_results(name)
     start = hand[AS_IT_IS].packed_bytes
     with project_of(case.script) as project:
-        runs = [("none", _SIZE_LEEWAY * start, project.fix("--no-repairs"))]
+        runs = [("formats alone", _SIZE_LEEWAY * start, project.fix("--no-repairs"))]
         for edit in case.sizes_of:
             size = hand[edit].packed_bytes
-            runs.append(
-                (f"size of {edit}", size, project.fix("--no-repairs", "--max-size", growth(start, size)))
-            )
+            fixed = project.fix("--no-repairs", "--max-size", growth(start, size))
+            runs.append((f"formats alone, size of {edit}", size, fixed))
+        runs.append((_NO_FLAGS, _SIZE_LEEWAY * start, project.fix()))
     contests = []
     for (goal, budget, fixed), ours in zip(runs, judge([fixed.script for *_, fixed in runs]), strict=True):
         no_larger = (
@@ -106,9 +108,10 @@ def compare(names: Sequence[str]) -> None:
                 "as good, and no larger",
             )
     if set(names) == set(CASES):
-        winners = {each.case for each in contests if each.fits and each.lead_db >= _CLEARLY_BETTER_DB}
-        count = verdict(f"{len(winners)} cases lead by {_CLEARLY_BETTER_DB:.0f} dB", len(winners) >= 2)
-        row("all", "", "", "", "", count, "at least 2")
+        plain = [each for each in contests if each.goal == _NO_FLAGS and CASES[each.case].counts]
+        leads = sum(each.fits and each.lead_db >= _CLEARLY_BETTER_DB for each in plain)
+        count = verdict(f"{leads} of {len(plain)} lead by {_CLEARLY_BETTER_DB:.0f} dB", leads >= 2)
+        row(", ".join(each.case for each in plain), _NO_FLAGS, "", "", "", count, "at least 2")
     if lowered := [each for each in contests if CASES[each.case].lowers]:
         heading("case", "goal", "hand edit on XNNPACK", "`fix` on XNNPACK", "result", "target")
         for each in lowered:

@@ -17,6 +17,8 @@ class Case:
     edits: dict[str, Script]
     sizes_of: tuple[str, ...] = ()
     lowers: bool = False
+    counts: bool = True
+    """Whether a clear lead counts towards the target, which takes one case of each model."""
 
     @property
     def script(self) -> Script:
@@ -37,7 +39,7 @@ def _resnet18_4bit() -> Case:
     ranges = {"int5": (-16, 15), "int6": (-32, 31), "int8": (-127, 127)}
     news = {name: f"weight_qmin={low}, weight_qmax={high}" for name, (low, high) in ranges.items()}
     script = Script.of_case("resnet18_4bit", "photos.py")
-    return Case(_edits(script, "weight_qmin=-8, weight_qmax=7", news), ("int5", "int6"))
+    return Case(_edits(script, "weight_qmin=-8, weight_qmax=7", news), ("int5", "int6"), counts=False)
 
 
 def _static_transformer(name: str, helper: str, *sizes_of: str) -> Case:
@@ -51,7 +53,7 @@ def _distilbert_dynamic() -> Case:
         "float16": "{torch.nn.Linear}, dtype=torch.float16",
     }
     script = Script.of_case("distilbert_dynamic", "reviews.py")
-    return Case(_edits(script, "{torch.nn.Linear}, dtype=torch.qint8", news), ("per-channel",))
+    return Case(_edits(script, "{torch.nn.Linear}, dtype=torch.qint8", news), ("per-channel",), counts=False)
 
 
 def _smollm2_int4() -> Case:
