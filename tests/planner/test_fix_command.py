@@ -313,4 +313,19 @@ def test_a_poor_model_that_nothing_helps_is_not_left_without_a_word(project, fix
     project.write("quantize.py", ONLY_FOR_ITS_READER.replace("= 100, 0", "= 1000, 0"))
     status, result = fix("--max-size", "+0%", "--no-repairs")
     assert (status, result["written"]) == (0, False)
-    assert result["summary"][-1].endswith("is still poor. `qdqlint check` says why.")
+    assert "is still poor. `qdqlint check` says why" in result["summary"][-1]
+
+
+def test_a_better_model_that_stays_poor_comes_with_the_target_that_mends_it(project, fix):
+    project.write("quantize.py", LOW_BITS.replace("torch.int4", "torch.int2"))
+    status, result = fix("--no-repairs")
+    project.analyze(measures=["propagated"])
+    assert (status, result["written"]) == (0, True)
+    assert project.printed_sqnr() < 20
+
+    (target,) = re.findall(r"is still poor.*`qdqlint fix (.*)`", result["summary"][-1])
+    status, result = fix(*target.split(), "--no-repairs")
+    project.analyze(measures=["propagated"])
+    assert status == 0
+    assert "poor" not in " ".join(result["summary"])
+    assert project.printed_sqnr() > 20

@@ -20,7 +20,7 @@ _MOST_LAYERS = 1000
 """A larger model is offered only changes of the default, since its exceptions take seconds to plan."""
 _DOUBTED_GAIN = 0.25
 """Each choice in a longer edit also picks up the estimates' noise, so this part of its gain is doubted."""
-_POOR_KL = 0.05
+POOR_KL = 0.05
 _GROWTH_DB = 10.0
 """What a step up has to gain for each doubling of the size."""
 
@@ -31,7 +31,7 @@ def is_poor(conversion: Conversion, threshold_db: float) -> bool:
 
 
 def _enough_db(conversion: Conversion, threshold_db: float) -> float:
-    return sqnr_db(1, _POOR_KL) if conversion.output.loss == "kl" else threshold_db
+    return sqnr_db(1, POOR_KL) if conversion.output.loss == "kl" else threshold_db
 
 
 def model_fixes(report: Report, index: int, threshold_db: float) -> ModelFixes:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from qdqlint.fixes import lowering_effects, verdict
 from qdqlint.fixes.effects import reconfigured
-from qdqlint.fixes.model_fixes import is_poor
+from qdqlint.fixes.model_fixes import POOR_KL, is_poor
 from qdqlint.fixes.outcomes import Outcome
 from qdqlint.fixes.search import Search
 from qdqlint.fixes.titles import config_title, name_layers, phrases
@@ -163,11 +163,15 @@ class Fixer:
         return ModelResult(search, before, replace(search.best(), report=edited))
 
     def _still_poor(self, models: Iterable[ModelResult]) -> Iterator[str]:
-        """Without a target, a model that nothing helps would otherwise look as if it needed nothing."""
+        """Without a target, the best model of its size would otherwise pass for a good one."""
         threshold_db = self._session.settings.sqnr_threshold_db
-        for search in (each.search for each in models if not self._goal.has_target):
-            if search.best() is search.outcomes[0] and is_poor(search.start, threshold_db):
-                yield f"{search.start.name} is still poor. `qdqlint check` says why."
+        for model in () if self._goal.has_target else models:
+            if is_poor(result := model.after.conversion, threshold_db):
+                target = f"kl {POOR_KL:g}" if result.output.loss == "kl" else f"sqnr {threshold_db:g}"
+                yield (
+                    f"{model.before.conversion.name} is still poor. `qdqlint check` says why, "
+                    f"and `qdqlint fix --target-{target}` looks for a larger model that is not."
+                )
 
     def _check_start(self) -> None:
         for each in self._baseline.conversions:
