@@ -322,6 +322,27 @@ def test_qat_shows_a_mismatch_between_training_and_deployment(project):
     assert precisions(report_of(session).conversions[0]) == ["int8 per-channel", "int4 groups of 32", None]
 
 
+def test_training_a_float_head_after_qat_is_no_mismatch(project):
+    session = analyze(
+        project,
+        """
+        from torchao.quantization.qat import QATConfig
+        model, config = copy.deepcopy(reference), IntxWeightOnlyConfig(torch.int8, PerGroup(32))
+        quantize_(model, QATConfig(config, step="prepare"), lambda _, name: name == "first")
+        fake = model(x)
+        quantize_(model, QATConfig(config, step="convert"), lambda _, name: name == "first")
+        assert torch.allclose(model(x), fake, atol=1e-5)
+        optimizer = torch.optim.SGD(model.last.parameters(), lr=1)
+        for batch in torch.randn(3, 16, 64):
+            model(batch).square().mean().backward()
+            optimizer.step()
+        assert not torch.allclose(model(x), fake, atol=1e-3)
+        """,
+    )
+    (run,) = report_of(session).conversions
+    assert run.output.converted_against_fake.sqnr_db > 60
+
+
 def test_compiled_models_are_compared_uncompiled(project):
     session = analyze(
         project,

@@ -41,8 +41,10 @@ def conversion_of(
     """`calls` are in the script's order, each with the name of the module that it was given."""
     reuse_temporaries()
     (reference, quantized), origins = float_and_quantized(root), origins_of(root)
-    quantized = library.runnable(quantized)
+    quantized, trained = library.runnable(quantized), library.fake_quantized(root)
     track_copy(root, quantized)
+    if trained is not None:
+        track_copy(root, trained)
     placed = [
         PlacedOverride(entry, call, prefix, index)
         for index, (prefix, call) in enumerate(calls)
@@ -59,7 +61,7 @@ def conversion_of(
     no_room = [_NO_ROOM.format(reason) for each in root.modules() if (reason := float_state(each).no_room)]
     notes = (*(note for call in made for note in call.notes), *no_room[:1])
     known = {"location": last.location, "overrides": overrides, "config": config, "notes": notes}
-    captured, trained = models.captured(library.flow, root, origins, **known), library.fake_quantized(root)
+    captured = models.captured(library.flow, root, origins, **known)
     keys = library.repairs(made) if last.variables else ()
     obstacle = _IN_PARTS if calls[-1][0] else None
     repairable = Repairable(keys, biases_of(reference), variables=last.variables, obstacle=lambda: obstacle)
