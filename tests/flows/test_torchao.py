@@ -237,6 +237,21 @@ def test_a_generation_is_replayed_as_one_sequence(project):
     assert ["Conv1D" in reason for reason in reasons.values()] == [True] * 4
 
 
+def test_a_new_default_names_no_layer_that_the_old_one_never_selected(project):
+    session = analyze(
+        project,
+        LANGUAGE,
+        """
+        gpt2 = GPT2LMHeadModel(GPT2Config(n_embd=32, n_layer=1, n_head=2, vocab_size=96)).eval()
+        quantize_(gpt2, IntxWeightOnlyConfig(torch.int4, PerGroup(32)))
+        gpt2(tokens)
+        """,
+    )
+    fix, builder = SetConfig(0, everywhere=("int6-g32",)), EditBuilder(on_disk, lambda location: location)
+    (edit,) = writing.edits_for(fix, report_of(session), builder, None)
+    assert edit.after == edit.before.replace("int4", "int6")
+
+
 def test_from_pretrained_is_measured_and_edited(project):
     session = analyze(
         project,

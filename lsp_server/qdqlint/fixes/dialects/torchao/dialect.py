@@ -29,7 +29,8 @@ def write(change: ConfigChange) -> None:
             call, override = call_for(layer)
             if layer.candidate(key):
                 call.followers[_name(layer, override)] = config_for(change, layer, key, override)
-            elif layer.quantized or layer.left_in_float:  # A new default might suit its shape.
+            elif layer.quantized or (layer.left_in_float and layer.fqn in override.covered):
+                # The old default skipped it for its shape, which a new one might suit.
                 call.followers[_name(layer, override)] = None
     for layer, keys in change.swaps:
         call, override = call_for(layer)
