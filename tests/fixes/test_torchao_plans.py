@@ -168,6 +168,13 @@ def test_no_exception_is_written_where_unpacked_arguments_may_have_a_filter():
         )
 
 
+def test_a_call_gets_no_new_default_that_none_of_its_layers_would_follow():
+    layers = {name: ("int8-g64" if "down" in name else "int4-g64",) for name in NAMES}
+    text = HEAD + "quantize_(model, config)\n"
+    with_a_default = edited(text, SetConfig(0, layers, ("int6-g32",)), "global", "")
+    assert with_a_default == edited(text, SetConfig(0, layers), "global", "")
+
+
 def test_a_call_whose_layers_keep_their_format_is_not_edited():
     fix = SetConfig(0, dict.fromkeys(NAMES, ("int4-g32",)), ("int6-g64",))
     assert edits_for(fix, report_of(*SCRIPTS["filter"]), builder_for(FILTERED)) == []

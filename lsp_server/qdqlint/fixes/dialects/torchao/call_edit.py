@@ -60,7 +60,7 @@ class CallEdit:
 
     @property
     def default(self) -> Config | None:
-        counts = Counter(filter(None, self.followers.values()))
+        counts = Counter(x for name, x in self.followers.items() if x and name not in self.exceptions)
         return counts.most_common(1)[0][0] if counts else None
 
     @property
