@@ -283,6 +283,21 @@ def test_from_pretrained_is_measured_and_edited(project):
     ]
 
 
+def test_an_edit_has_no_rule_for_the_head_that_transformers_spares(project):
+    session = analyze(
+        project,
+        LANGUAGE,
+        """
+        LlamaForCausalLM(LlamaConfig(**sizes)).save_pretrained("float")
+        config = TorchAoConfig(IntxWeightOnlyConfig(torch.int4))
+        LlamaForCausalLM.from_pretrained("float", quantization_config=config)(tokens)
+        """,
+    )
+    session = apply(project, session, SetConfig(0, {"model.layers.0.mlp.up_proj": ("int8",)}))
+    assert precisions(report_of(session).conversions[0]).count("int4 per-channel") == 6
+    assert messages(session, "unused-override") == []
+
+
 def test_rescaled_layers_are_compared_at_their_borders(project):
     session = analyze(
         project,

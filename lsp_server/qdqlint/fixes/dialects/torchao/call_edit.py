@@ -200,10 +200,12 @@ class CallEdit:
         """`_default` would take what a filter left out, and under transformers the biases too."""
         if self._override.scope != "filter" and not self._is_loading:
             return [DEFAULT]
-        layers = self._change.layers
-        covered = self._names_of(layers[x].module if x in layers else x for x in self._override.covered)
-        keys = self._selector.keys(covered).items()
-        return [key for key, own in keys if key not in entries and not differing.keys() >= set(own)]
+        covered = [self._change.layers[name] for name in self._override.covered]
+        # transformers spares the head whatever a key says.
+        meant = self._names_of(each.module for each in covered if each.quantized or each.left_in_float)
+        rest = set(meant) - differing.keys()
+        keys = self._selector.keys(self._names_of(each.module for each in covered)).items()
+        return [key for key, own in keys if key not in entries and rest.intersection(own)]
 
     def _filtered(
         self,
