@@ -6,8 +6,10 @@ from dataclasses import replace
 
 import pytest
 
+from qdqlint.fixes.outcomes import Outcome, Outcomes
 from qdqlint.fixes.plans import planner_for
 from qdqlint.fixes.search import Search
+from qdqlint.fixes.verdict import doubts
 from qdqlint.planner.forecast import may_be_chance
 from qdqlint.planner.goal import Goal
 from qdqlint.planner.moves import Freedom, Library
@@ -16,6 +18,7 @@ from qdqlint.planner.size_limit import SizeLimit
 from qdqlint.planner.table import TableBuilder
 from qdqlint.report.repairs import Repairs
 from qdqlint.report.sample import Sample
+from qdqlint.rules.fix_types import SetConfig
 from qdqlint.session.fixing.fixer import FixResult, ModelResult
 from tests.planner.models import BITS, TrueTrials, keys_of, layer, qparams, report
 
@@ -200,16 +203,37 @@ def test_few_predictions_are_judged_by_the_smooth_measure(count, is_met):
     assert Goal(metric=0.95).is_met(runs[1], runs) == is_met
 
 
-@pytest.mark.parametrize(
-    ("held_back", "is_chance"), [((0.5, 1.3, 0.6, 1.2), True), ((0.9, 0.89, 0.91, 0.9), False)]
-)
-def test_a_small_gain_counts_only_if_the_held_back_inputs_bear_it_out(held_back, is_chance):
-    def run(noises):
-        (conversion,) = report([layer("a", 8, sum(noises) / 400)]).conversions
-        samples = (Sample(1, 100.0, x, is_held_back=True, place=(0, row)) for row, x in enumerate(noises))
-        return replace(conversion, samples=tuple(samples))
+def noisy(noises, held_back):
+    """A report with a sample for each noise, of which the last are held back."""
+    whole, first = report([layer("a", 8, sum(noises) / len(noises) / 100)]), len(noises) - held_back
+    samples = (Sample(1, 100.0, x, is_held_back=i >= first, place=(0, i)) for i, x in enumerate(noises))
+    return replace(whole, runs=(replace(whole.conversions[0], samples=tuple(samples)),))
 
-    assert may_be_chance(run(held_back), run([1.0] * 4), "squared-error") == is_chance
+
+@pytest.mark.parametrize(
+    ("noises", "held_back", "is_chance"),
+    [
+        ((0.5, 1.3, 0.6, 1.2), 4, True),
+        ((0.9, 0.89, 0.91, 0.9), 4, False),
+        ((0.1, 0.1, 0.1, 2.5), 4, False),
+        ((0.1, 0.1, 0.1, 2.5) * 4, 8, True),
+        ((0.1, 0.1, 0.1, 2.5) * 32, 8, False),
+        ((0.01,) * 15 + (6.0,), 8, False),
+    ],
+    ids=["small", "small and even", "modest on few", "modest", "modest on very many", "large"],
+)
+def test_a_gain_that_is_not_large_counts_only_if_the_inputs_bear_it_out(noises, held_back, is_chance):
+    (result,), (start,) = (noisy(each, held_back).conversions for each in (noises, [1.0] * len(noises)))
+    assert may_be_chance(result, start, "squared-error") == is_chance
+
+
+@pytest.mark.parametrize(("noises", "is_taken"), [((0.5, 1.3, 0.6, 1.2), False), ((0.9,) * 4, True)])
+def test_a_gain_that_may_be_chance_is_named_and_not_taken(noises, is_taken):
+    outcomes = Outcomes(Outcome(SetConfig(0), noisy([1.0] * 4, 4)), Goal())
+    outcomes.append(Outcome(SetConfig(0, {"a": ("float",)}), noisy(noises, 4)))
+
+    assert outcomes.best() is outcomes[is_taken]
+    assert ["may be chance" in line for line in doubts(outcomes)] == ([] if is_taken else [True])
 
 
 @pytest.mark.parametrize(("gain", "is_kept"), [(4.0, True), (0.5, False)])

@@ -69,6 +69,12 @@ class Outcomes(list[Outcome]):
 
         return max((each for each in self if self.is_real(each.float_share)), key=nearness)
 
+    def doubted(self) -> Outcome | None:
+        """The one that would be best, if its gain could be told from chance."""
+        met = [] if self.goal.has_target else list(filter(self.is_met, self))
+        seemingly_best = max(met, key=self.merit_db, default=None)
+        return None if seemingly_best is self.best() else seemingly_best
+
     def wanted_db(self) -> float:
         """The quality at which the targets are met, as seen from the outcome that was nearest to them."""
         pairs = [(self.shortfall_db(each), self.quality_db(each)) for each in self]

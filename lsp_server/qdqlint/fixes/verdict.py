@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from qdqlint.fixes.effects import figures_changed, is_fitted_by_the_library, others_changed, unfitted_change
-from qdqlint.fixes.outcomes import Outcome
+from qdqlint.fixes.outcomes import Outcome, Outcomes
 from qdqlint.fixes.plans import float_changes, weight_share
-from qdqlint.fixes.titles import name_layers
+from qdqlint.fixes.titles import config_phrase, name_layers
 from qdqlint.planner.goal import Goal, agreement, held_back
 from qdqlint.planner.intervals import Interval, agreement_interval, kl_interval, sqnr_interval
 from qdqlint.planner.moves import is_float
@@ -88,6 +88,13 @@ def unnamed_changes(outcome: Outcome, start: Conversion) -> Iterator[str]:
     fix = outcome.fix
     if fix.layers and not fix.everywhere and (others := others_changed(fix, start, outcome.conversion)):
         yield f"These rules also change {listed(others, _MOST_NAMES)}."
+
+
+def doubts(outcomes: Outcomes) -> Iterator[str]:
+    """Why a trial that looked better was not taken."""
+    if doubted := outcomes.doubted():
+        edit = config_phrase(doubted.fix, outcomes.start)
+        yield f"Not taken, since on these inputs its gain may be chance: {edit}."
 
 
 def _certainty(result: Conversion, goal: Goal, runs: Sequence[Conversion]) -> Iterator[str]:

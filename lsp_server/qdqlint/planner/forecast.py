@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from qdqlint.planner.intervals import gain_interval, kl_interval, sqnr_interval
 from qdqlint.planner.plan import Family, Plan
@@ -15,6 +16,9 @@ from qdqlint.report.sample import Sample
 
 _MOST_INTERPLAY_DB = 4.0
 _SMALL_GAIN_DB = 1.0
+_MODEST_GAIN_DB = 3.0
+_MANY_SAMPLES = 16
+"""With fewer, even a real gain of that size has an interval that holds zero."""
 
 
 def quality_db(conversion: Conversion, loss: Loss) -> float:
@@ -46,12 +50,19 @@ def judged_db(result: Conversion, start: Conversion, loss: Loss) -> float:
 
 
 def may_be_chance(result: Conversion, start: Conversion, loss: Loss) -> bool:
-    """Whether a gain is small, and the held-back inputs do not bear it out."""
-    before, after = ({x.place: x for x in each.samples if x.is_held_back} for each in (start, result))
+    """Whether the held-back inputs do not bear out a small gain, nor all inputs together a modest one."""
+    before, after = ({x.place: x for x in each.samples} for each in (start, result))
     shared = sorted(before.keys() & after.keys())
-    gain = gain_interval([before[x] for x in shared], [after[x] for x in shared], loss)
-    is_small = judged_db(result, start, loss) < quality_db(start, loss) + _SMALL_GAIN_DB
-    return bool(is_small and gain and (gain.value if gain.low is None else gain.low) <= 0)
+
+    def is_in_doubt(places: Sequence[tuple[int, int]]) -> bool:
+        gain = gain_interval([before[x] for x in places], [after[x] for x in places], loss)
+        return bool(gain and (gain.value if gain.low is None else gain.low) <= 0)
+
+    if not is_in_doubt([x for x in shared if before[x].is_held_back and after[x].is_held_back]):
+        return False
+    gain_db = judged_db(result, start, loss) - quality_db(start, loss)
+    is_modest = gain_db < _MODEST_GAIN_DB and len(shared) >= _MANY_SAMPLES
+    return gain_db < _SMALL_GAIN_DB or (is_modest and is_in_doubt(shared))
 
 
 class Forecast:

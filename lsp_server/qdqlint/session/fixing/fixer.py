@@ -230,6 +230,7 @@ class Fixer:
             yield f"The edit for a later model then changes {name_layers(names, search.start, _MOST_NAMES)}."
         yield self._effect(model)
         yield from verdict.details(best, self._goal, search.outcomes.runs, model.before.conversion)
+        yield from verdict.doubts(search.outcomes)
         yield from verdict.repairs(best, search.outcomes, self._goal)
         if unused := unused_note(self._session.settings.weight_formats, search.start.layers):
             yield unused
