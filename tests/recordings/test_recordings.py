@@ -25,6 +25,7 @@ _TOLERANCES = {
     "clipping_share": {"abs_tol": 0.1},
     "_share": {"abs_tol": 0.02},
     "impact": {"abs_tol": 0.02},
+    ".noise": {"rel_tol": 0.5},  # Of one input, where a single flipped rounding shows.
     "": {"rel_tol": 0.05, "abs_tol": 1e-9},
 }
 """By the end of a field's name: about twice what other kernels change. Other integers have to be equal."""
