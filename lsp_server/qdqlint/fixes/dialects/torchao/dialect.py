@@ -30,7 +30,7 @@ def write(change: ConfigChange) -> None:
             if layer.candidate(key):
                 call.followers[_name(layer, override)] = config_for(change, layer, key, override)
             elif layer.quantized or (layer.left_in_float and layer.fqn in override.covered):
-                # The old default skipped it for its shape, which a new one might suit.
+                # It keeps the old default, even if that skipped it: the new one might suit its shape.
                 call.followers[_name(layer, override)] = None
     for layer, keys in change.swaps:
         call, override = call_for(layer)

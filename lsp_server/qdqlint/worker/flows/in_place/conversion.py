@@ -40,11 +40,11 @@ def conversion_of(
 ) -> CapturedConversion:
     """`calls` are in the script's order, each with the name of the module that it was given."""
     reuse_temporaries()
-    (reference, quantized), origins = float_and_quantized(root), origins_of(root)
-    quantized, trained = library.runnable(quantized), library.fake_quantized(root)
-    track_copy(root, quantized)
-    if trained is not None:
-        track_copy(root, trained)
+    (reference, tracked), origins = float_and_quantized(root), origins_of(root)
+    quantized, trained = library.runnable(tracked), library.fake_quantized(root)
+    for made_by_library in (quantized, trained):
+        if made_by_library is not None and made_by_library is not tracked:
+            track_copy(root, made_by_library)
     placed = [
         PlacedOverride(entry, call, prefix, index)
         for index, (prefix, call) in enumerate(calls)
