@@ -76,6 +76,19 @@ def test_an_unfused_linear_takes_one_line():
     assert edited(PLAIN, swap("head", "per-channel")) == PLAIN.replace("prepared =", f"{line}prepared =")
 
 
+def test_a_factory_under_an_alias_still_takes_arguments():
+    text = PLAIN.replace(f"{CONFIG}\n", f"{CONFIG} as int8\n").replace(f"{CONFIG}()", "int8()")
+    after = edited(text, SetConfig(0, {"head": ("dynamic",)}, ("per-channel",)))
+    assert ".set_global(int8(is_per_channel=True))" in after
+    assert 'set_module_name("head", int8(is_per_channel=True, is_dynamic=True))' in after
+
+
+def test_layers_whose_keys_mean_the_same_share_a_member():
+    text = PLAIN.replace(f"{CONFIG}()", "own")
+    fix = SetConfig(0, {"conv": ("per-channel", "min-max"), "block.add": ("min-max", "per-channel")})
+    assert 'in_layers("conv", "block.add")' in edited(text, fix)
+
+
 def test_a_convolution_takes_a_composite_with_its_import():
     text = edited(PLAIN, swap("conv", "per-channel"))
     assert "import ComposableQuantizer\n\n\ndef in_layers(" in text

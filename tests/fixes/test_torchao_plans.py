@@ -80,6 +80,17 @@ def test_a_new_default_under_a_filter_is_one_word():
     assert edited(FILTERED, SetConfig(0, everywhere=("int6-g32",))) == FILTERED.replace("int4", "int6")
 
 
+def test_a_config_under_an_alias_keeps_it_and_its_other_options():
+    text = FILTERED.replace("IntxWeightOnlyConfig,", "IntxWeightOnlyConfig as Intx,")
+    text = text.replace("IntxWeightOnlyConfig(", "Intx(").replace("(32))", "(32), scale_dtype=torch.half)")
+
+    assert edited(text, SetConfig(0, everywhere=("int6-g32",))) == text.replace("int4", "int6")
+    after = edited(text, SetConfig(0, {NAMES[0]: ("int8-g64",)}))
+    wanted = "Intx(weight_dtype=torch.int8, granularity=PerGroup(64), scale_dtype=torch.half)"
+    assert wanted in ast.unparse(ast.parse(after))
+    assert after.count("IntxWeightOnlyConfig") == 1
+
+
 def test_exceptions_are_written_by_pattern_with_each_config_named_once():
     layers = {name: ("int8-g64",) for name in NAMES if "down" in name}
     layers |= {f"layers.{i}.{kind}_proj": ("int8-g64",) for i in (0, 1, 11) for kind in "qkv"}
@@ -173,6 +184,40 @@ def test_a_call_gets_no_new_default_that_none_of_its_layers_would_follow():
     text = HEAD + "quantize_(model, config)\n"
     with_a_default = edited(text, SetConfig(0, layers, ("int6-g32",)), "global", "")
     assert with_a_default == edited(text, SetConfig(0, layers), "global", "")
+
+
+def test_the_commonest_exception_becomes_the_default_of_a_call_that_has_no_other_layers():
+    text = HEAD + "quantize_(model, config)\n"
+    down = {name: ("int8-g64",) for name in NAMES if "down" in name}
+    by_name = edited(text, SetConfig(0, dict.fromkeys(NAMES, ("int4-g64",)) | down), "global", "")
+    assert by_name == edited(text, SetConfig(0, down, ("int4-g64",)), "global", "")
+
+
+THREE_FORMATS = SetConfig(0, {NAMES[0]: ("int8-g64",), NAMES[5]: ("int6-g64",), NAMES[10]: ("int4-g64",)})
+
+
+@pytest.mark.parametrize(
+    ("given", "inside"),
+    [
+        ("config", []),
+        ("IntxWeightOnlyConfig(DTYPE, PerGroup(32))", []),
+        ("IntxWeightOnlyConfig(DTYPE, PerGroup(size))", ["base_config", "by_layer"]),
+        ("IntxWeightOnlyConfig(DTYPE, PerGroup(sizes.pop()))", ["base_config", "by_layer"]),
+        ("choose()", ["base_config", "by_layer"]),
+    ],
+)
+def test_a_config_is_made_ahead_of_a_loop_unless_it_may_differ_between_rounds(given, inside):
+    loop = f"for size in (32, 64):\n    with torch.no_grad():\n        quantize_(model, {given})\n"
+    after = edited(f"{HEAD}DTYPE = torch.int4\nsizes = [32, 64]\n{loop}", THREE_FORMATS, "global", "")
+
+    ahead, _, body = after.partition("for size in")
+    assert re.findall(r"^ +(\w+) = ", body, re.MULTILINE) == inside
+    assert all(f"\n{name} = " in ahead for name in ("int8_g64", "int6_g64", "int4_g64"))
+
+
+def test_a_config_stays_behind_an_import_inside_the_loop():
+    loop = "for _ in range(2):\n    from torchao.quantization import PerGroup\n    quantize_(model, config)\n"
+    assert "\n    int8_g64 = " in edited(HEAD + loop, THREE_FORMATS, "global", "")
 
 
 def test_a_call_whose_layers_keep_their_format_is_not_edited():

@@ -1,13 +1,14 @@
 """The planner and the search together, on models whose losses add up exactly."""
 
 import itertools
+import math
 import random
 from dataclasses import replace
 
 import pytest
 
 from qdqlint.fixes.outcomes import Outcome, Outcomes
-from qdqlint.fixes.plans import planner_for
+from qdqlint.fixes.plans import fix_of, planner_for
 from qdqlint.fixes.search import Search
 from qdqlint.fixes.verdict import doubts
 from qdqlint.planner.forecast import may_be_chance
@@ -132,6 +133,21 @@ def test_a_deep_model_gets_few_rules_and_one_format_for_fused_layers():
     assert len({(name.split(".")[-1], keys) for name, keys in fix.layers.items()}) <= 14
     assert all(len({keys_of(fix, f"layers.{block}.{kind}") for kind in "qkv"}) == 1 for block in range(30))
     assert search.best().conversion.output.sqnr_db > search.start.output.sqnr_db + 6.02 + 1
+
+
+@pytest.mark.parametrize(("flow", "formats"), [("pt2e", 1), ("fx", 2)])
+def test_ops_that_a_rule_cannot_tell_apart_get_one_format(flow, formats):
+    ops = [layer("attn.q", MILLION // 16, 0.1), layer("attn.out", MILLION // 16, 1e-9)]
+    layers = [replace(each, module="attn", functional=True) for each in ops]
+    layers += [layer(f"blocks.{index}.up", MILLION, 1e-5) for index in range(20)]
+    whole = report(layers)
+    whole = replace(whole, runs=(replace(whole.conversions[0], flow=flow),))
+
+    plans = planner_for(whole, 0, "squared-error").within_size(1.01 * whole.conversions[0].weight_bytes)
+
+    fix = fix_of(min(plans, key=lambda each: 10 * math.log10(each.loss) + each.penalty_db), 0)
+    assert keys_of(fix, "attn.q")[-1] == "int8"
+    assert len({keys_of(fix, each.fqn) for each in ops}) == formats
 
 
 def test_a_layer_that_the_user_left_in_float_stays_so():

@@ -20,7 +20,7 @@ def respelled(code: Code, source: Source, place: ast.AST) -> Code:
     return _respelled(code, source, _aliases(source, top_level_statement(source, place)))
 
 
-def _respelled(code: Code, source: Source, aliases: Mapping[str, str]) -> Code:
+def _respelled(code: Code, source: Source, aliases: Mapping[Import, str]) -> Code:
     needs: list[Need] = []
     spellings: dict[str, str] = {}
     for need in code.needs:
@@ -30,8 +30,10 @@ def _respelled(code: Code, source: Source, aliases: Mapping[str, str]) -> Code:
                 needs.append(Definition(name, new.text, tuple(x for x in new.needs if isinstance(x, Import))))
             case Import(name=str(name)) if isinstance(source.top_level_names.get(name), ast.ImportFrom):
                 needs.append(need)
-            case Import(module, str(name)) if module in aliases:
-                spellings[name] = f"{aliases[module]}.{name}"
+            case Import(name=str(name)) if need in aliases:
+                spellings[name] = aliases[need]
+            case Import(module, str(name)) if Import(module) in aliases:
+                spellings[name] = f"{aliases[Import(module)]}.{name}"
             case Import(module, str(name)) if name in source.top_level_names:
                 spellings[name] = f"{module}.{name}"  # The user has a `Quantizer` of their own, for one.
                 needs.append(Import(module))
@@ -41,15 +43,20 @@ def _respelled(code: Code, source: Source, aliases: Mapping[str, str]) -> Code:
 
 
 @lru_cache(maxsize=16)
-def _aliases(source: Source, above: ast.stmt) -> Mapping[str, str]:
-    """By module. One that the file also takes names from, or whose alias it reuses, has none."""
+def _aliases(source: Source, above: ast.stmt) -> Mapping[Import, str]:
+    """A module that the file also takes names from has none, and nor has anything whose alias it reuses."""
     assert source.tree
     earlier = [each for each in source.tree.body if each.lineno < above.lineno]
-    names = (alias for each in earlier if isinstance(each, ast.Import) for alias in each.names)
-    aliases = {alias.name: alias.asname for alias in names if alias.asname}
+    taken_from = {each.module for each in earlier if isinstance(each, ast.ImportFrom)}
+    aliases: dict[Import, str] = {}
+    for statement in earlier:
+        match statement:
+            case ast.Import(names):
+                aliases |= {Import(x.name): x.asname for x in names if x.asname and x.name not in taken_from}
+            case ast.ImportFrom(str(module), names, 0):
+                aliases |= {Import(module, x.name): x.asname for x in names if x.asname}
     if not aliases:
         return {}
-    taken_from = {each.module for each in earlier if isinstance(each, ast.ImportFrom)}
     reused = {each.arg for each in ast.walk(source.tree) if isinstance(each, ast.arg)}
     reused |= {x.id for x in source.nodes if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)}
-    return {module: name for module, name in aliases.items() if not (module in taken_from or name in reused)}
+    return {imported: name for imported, name in aliases.items() if name not in reused}

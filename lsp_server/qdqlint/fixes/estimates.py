@@ -158,7 +158,7 @@ class Estimator:
     def swap(self, layer: Layer, candidate: Candidate) -> EstimatedEffect:
         """A tensor stays quantized while any layer at either end asks for it, so its readers change too."""
         members = {layer.fqn: candidate} if layer.quantized or candidate.key == "default" else {}
-        sharers, gain = layer.sharers, self._gain(layer, candidate)
+        sharers, gains = layer.sharers, {layer.fqn: self._gain(layer, candidate)}
         is_shared = bool(sharers) and not layer.has_wrong_kernel
         if candidate.changes_activations and (suffers_in_activations(layer) or is_shared):
             for reader in map(self._layers.__getitem__, layer.readers):
@@ -169,12 +169,12 @@ class Estimator:
         for sharer in map(self._layers.__getitem__, sharers if _is_static(candidate) else ()):
             if found := sharer.candidate(candidate.key):
                 members |= {sharer.fqn: found} if sharer.quantized else {}
-                gain += self._gain(sharer, found)
+                gains[sharer.fqn] = self._gain(sharer, found)
         for other in self._by_name_in_config[self._conversion.name_in_config(layer)]:
             if other.fqn != layer.fqn and (found := other.candidate(candidate.key)):
                 members[other.fqn] = found
-                gain += self._gain(other, found)
-        return self._costed(members, gain)
+                gains[other.fqn] = self._gain(other, found)
+        return self._costed(members, sum(gains.values()))
 
     def _for_siblings(self, definition: Location | None, op: str, key: str) -> EstimatedEffect:
         layers = self._siblings[definition, op]

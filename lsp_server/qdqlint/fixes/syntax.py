@@ -9,7 +9,7 @@ from itertools import count, takewhile
 from typing import cast
 
 from qdqlint.source.layout import stands_alone
-from qdqlint.source.ranges import callee
+from qdqlint.source.ranges import callee, unaliased_callee
 from qdqlint.source.text import Source
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.Module)
@@ -33,9 +33,7 @@ def unpacks(call: ast.Call) -> bool:
 
 def is_call_of(source: Source, call: ast.Call, function: str) -> bool:
     """Also under an alias."""
-    imports = (node for node in source.nodes if isinstance(node, ast.ImportFrom))
-    aliases = (alias.asname for node in imports for alias in node.names if alias.name == function)
-    return callee(call) == function or callee(call) in aliases
+    return function in (callee(call), unaliased_callee(source, call))
 
 
 def scope_of(source: Source, node: ast.AST) -> ast.AST:

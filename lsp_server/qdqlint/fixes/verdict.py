@@ -19,6 +19,7 @@ from qdqlint.report.backend_limits import limits_of
 from qdqlint.rules.wording import counted, decibels, listed, number, percent, size
 
 _MOST_NAMES = 12
+_MOST_KEPT_NAMES = 3
 _SAME_DB = 0.01
 _SAME_PERPLEXITY = 1e-3
 _LARGER_AS_SAVED = 1.05
@@ -148,7 +149,7 @@ def _float(outcome: Outcome, start: Conversion) -> str:
     names = name_layers(returned, start, _MOST_NAMES)
     parts = [f"{names} ({percent(weight_share(returned, start))} of the weights)"] * bool(returned)
     parts += [f"{counted(len(ops), 'op')} without a weight ({listed(sorted(set(ops)))})"] * bool(ops)
-    parts += [f"as before, {listed(kept)}"] * bool(kept)
+    parts += [f"as before, {name_layers(kept, result, _MOST_KEPT_NAMES)}"] * bool(kept)
     return f"Left in float: {'; '.join(parts) or 'no layer'}."
 
 

@@ -78,6 +78,7 @@ class TableBuilder:
             first = self._layers[(each.layer.quantized and each.layer.input_group) or name].layer
             groups[conversion.name_in_config(first)].append(each)
         self._groups = list(groups.values())
+        self._group_of = {each.layer.fqn: group for group in self._groups for each in group}
         self.followers = {layer.fqn for layer in conversion.followers() if layer.quantized}
 
     def default_activation_keys(self) -> list[str]:
@@ -178,8 +179,10 @@ class TableBuilder:
             choices, others = ["dynamic", FLOAT], list(layer.readers)
         else:  # An observer that layers share changes only if all of them do.
             sharers = (name for name in layer.sharers if self._layers[name].layer.quantized)
-            choices, others = [key], list(dict.fromkeys((*layer.readers, *sharers)))
-        for reader in map(self._layers.__getitem__, others):
+            choices, others = [key], [*layer.readers, *sharers]
+        groups = (self._group_of[name] for name in others)
+        grouped = {x.layer.fqn: x for group in groups if each not in group for x in group}
+        for reader in grouped.values():
             moves = (reader.move(choice) for choice in choices if choice in reader.candidates)
             if found := next(filter(None, moves), None):
                 added = found.bytes - reader.layer.weight_bytes

@@ -160,7 +160,8 @@ class Conversion:
         override = None if layer.override is None else self.overrides[layer.override]
         if override and override.prefix and layer.quantized:
             return override.used, override.relative(layer.fqn)
-        return None, layer.fqn
+        is_by_op = self.flow == "pt2e" and layer.functional and layer.quantized
+        return None, layer.selector if is_by_op else layer.fqn
 
 
 @dataclass(frozen=True, slots=True)

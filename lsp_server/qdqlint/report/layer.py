@@ -213,6 +213,13 @@ class Layer:
         return list(dict.fromkeys(name for each in own for name in each.shared_with if name != self.fqn))
 
     @property
+    def selector(self) -> str:
+        """Its name in a rule for an exported graph, which is the same for all of a module's adds."""
+        if self.fqn == self.module:
+            return self.fqn
+        return f"{self.module}.{self.op.rstrip('0123456789')}".lstrip(".")
+
+    @property
     def has_wrong_kernel(self) -> bool:
         """No other qconfig and no repair mends that."""
         return self.simulated_sqnr_db is not None

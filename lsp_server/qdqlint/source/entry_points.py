@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 
-from qdqlint.source.ranges import callee
+from qdqlint.source.ranges import unaliased_callee
 from qdqlint.source.text import Source
 
 _UNMISTAKABLE = {
@@ -19,17 +19,12 @@ _COMMON_WORDS = {"convert": "quantization", "quantize": "quantization", "compare
 def conversion_lines(source: Source | None) -> list[int]:
     if source is None or not any(name in source.text for name in (*_UNMISTAKABLE, *_COMMON_WORDS)):
         return []
-    imported = {}
-    for node in source.nodes:
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            imported.update({alias.asname or alias.name: prefix + alias.name for alias in node.names})
 
     def converts(call: ast.Call) -> bool:
-        name = imported.get(callee(call), callee(call)).rpartition(".")[2]
+        name = unaliased_callee(source, call)
         if name not in _COMMON_WORDS:
             return name in _UNMISTAKABLE
         first, dot, rest = ast.unparse(call.func).partition(".")
-        return f"{imported.get(first, first)}{dot}{rest}".endswith(f"{_COMMON_WORDS[name]}.{name}")
+        return f"{source.imported.get(first, first)}{dot}{rest}".endswith(f"{_COMMON_WORDS[name]}.{name}")
 
     return sorted({call.lineno for call in source.calls_by_end.values() if converts(call)})

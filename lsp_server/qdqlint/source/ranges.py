@@ -15,6 +15,12 @@ def callee(call: ast.Call) -> str:
     return call.func.attr if isinstance(call.func, ast.Attribute) else getattr(call.func, "id", "")
 
 
+def unaliased_callee(source: Source, call: ast.Call) -> str:
+    """`c` for `d(...)`, after `from a import c as d`."""
+    name = callee(call)
+    return source.imported.get(name, name).rpartition(".")[2] if isinstance(call.func, ast.Name) else name
+
+
 def call_at(source: Source, location: Location, names: Collection[str] = ()) -> ast.Call | None:
     """`names` help where only the line is known."""
     if location.call_end and (call := source.calls_by_end.get(location.call_end)):

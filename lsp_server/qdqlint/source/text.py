@@ -139,6 +139,16 @@ class Source:
         return "'" if marks.count("'") > marks.count('"') else '"'
 
     @cached_property
+    def imported(self) -> dict[str, str]:
+        """The full name of what each import binds, in any scope."""
+        found: dict[str, str] = {}
+        for node in self.nodes:
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                found |= {alias.asname or alias.name: prefix + alias.name for alias in node.names}
+        return found
+
+    @cached_property
     def top_level_names(self) -> dict[str, ast.stmt]:
         """Each with the first statement that imports, defines or assigns it."""
         statements = reversed(self.tree.body) if self.tree else ()

@@ -13,7 +13,6 @@ from qdqlint.fixes.builder import NotEditableError
 from qdqlint.fixes.code import NONE, Code, Definition
 from qdqlint.fixes.dialects.change import ConfigChange
 from qdqlint.fixes.dialects.insertion_point import InsertionPoint
-from qdqlint.fixes.dialects.pt2e.composite import selector_of
 from qdqlint.fixes.dialects.pt2e.configs import ARM_A8W8, ARM_A16W8, WEIGHT_FORMATS, changed
 from qdqlint.fixes.name_lists import NAME, having
 from qdqlint.fixes.syntax import argument
@@ -83,7 +82,7 @@ def override_for(layer: Layer, config: Code | None, source: ConfigSource) -> Cod
 
 
 def pasted(layer: Layer, override: Code) -> Code:
-    return having(override, string_literal(selector_of(layer))).inside("quantizer.")
+    return having(override, string_literal(layer.selector)).inside("quantizer.")
 
 
 def write_overrides(overrides: Mapping[str, Code], point: InsertionPoint) -> None:

@@ -57,15 +57,8 @@ class KeepFloat(Quantizer):
 )
 
 
-def selector_of(layer: Layer) -> str:
-    """The name by which `in_layers` finds the layer."""
-    if layer.fqn == layer.module:
-        return layer.fqn
-    return f"{layer.module}.{layer.op.rstrip('0123456789')}".lstrip(".")
-
-
 def member_for(dialect: str, config: Code | None, layers: Sequence[Layer], quote: str) -> list[Code]:
-    names = list(dict.fromkeys(map(selector_of, layers)))
+    names = list(dict.fromkeys(layer.selector for layer in layers))
     if dialect == "x86" and all(layer.fqn == layer.module for layer in layers):
         start = "X86InductorQuantizer()\n.set_module_name_qconfig("
         needed = Import(X86, "X86InductorQuantizer")

@@ -10,12 +10,12 @@ from qdqlint.fixes.builder import NotEditableError
 from qdqlint.fixes.code import Code, Definition, Need
 from qdqlint.fixes.dialects.change import ConfigChange
 from qdqlint.fixes.dialects.qconfig import percentile_observer
-from qdqlint.fixes.syntax import unpacks
+from qdqlint.fixes.syntax import is_call_of, unpacks
 from qdqlint.report.backend_limits import INT8_WEIGHTS
 from qdqlint.report.candidate import Keys
 from qdqlint.report.layer import CUSTOM
 from qdqlint.source.edits import Import
-from qdqlint.source.ranges import callee
+from qdqlint.source.text import Source
 
 
 @dataclass(frozen=True)
@@ -156,11 +156,12 @@ def peeled(expression: ast.expr) -> tuple[ast.expr, Keys]:
     return expression, ()
 
 
-def factory_of(expression: ast.expr, dialect: str) -> Factory | None:
+def factory_of(source: Source, expression: ast.expr, dialect: str) -> Factory | None:
     """The factory that `expression` calls, if its arguments are plain enough to be changed."""
     if not isinstance(expression, ast.Call) or unpacks(expression):
         return None
-    return next((each for each in _FACTORIES.get(dialect, ()) if each.name.name == callee(expression)), None)
+    known = _FACTORIES.get(dialect, ())
+    return next((each for each in known if is_call_of(source, expression, str(each.name.name))), None)
 
 
 def switches(keys: Keys, factory: Factory, dialect: str) -> dict[str, str]:
@@ -195,6 +196,9 @@ def _expanded(keys: Keys, dialect: str) -> list[str]:
         for each in (*_IMPLIED.get(key, ()), key):
             # X86's weights are per-channel as they come.
             is_so = (dialect == "x86" and each != key) or not set(found).isdisjoint(WEIGHT_FORMATS)
-            if each != "default" and not (each == "per-channel" and is_so):
+            if each.startswith(CUSTOM):
+                found = [each]
+            elif each != "default" and not (each == "per-channel" and is_so):
                 found = [*(x for x in found if x != each and x not in _UNDONE.get(each, ())), each]
-    return found
+    # The weights come first, so that equal configs have equal code.
+    return sorted(found, key=lambda key: key in _STEPS and _STEPS[key][0] is _WITH_ACTIVATIONS)

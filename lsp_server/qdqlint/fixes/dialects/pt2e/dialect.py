@@ -95,7 +95,7 @@ class _Writer:
             return
         core, earlier = configs.peeled(given)
         made, keys = resolved(file.source, core), earlier + change.everywhere
-        factory = None if change.is_exported(file, made) else configs.factory_of(made, dialect)
+        factory = None if change.is_exported(file, made) else configs.factory_of(file.source, made, dialect)
         if factory and isinstance(made, ast.Call) and (made is given or made not in edited):
             edited.add(made)
             _set_arguments(file, made, factory, configs.switches(keys, factory, dialect))
@@ -116,7 +116,7 @@ class _Writer:
                 raise NotEditableError("the Arm quantizer is a member of another one")
         needs_members = not self._is_arm and (point.is_shared or bool(composite.existing_members(point)))
         if not point.is_shared:
-            point.remove_from_loops({composite.selector_of(layer) for layer, _ in change.swaps})
+            point.remove_from_loops({layer.selector for layer, _ in change.swaps})
         if len(change.swaps) > MOST_SPELLED_OUT and not needs_members:
             point = point.with_a_variable("quantizer")
         if self._is_arm:
@@ -128,7 +128,7 @@ class _Writer:
     def _arm_overrides(self, point: InsertionPoint) -> Iterator[tuple[str, Code]]:
         for layer, keys in self._change.swaps:
             config = self._config(layer, keys, point)
-            yield composite.selector_of(layer), arm.override_for(layer, config, self._change.config)
+            yield layer.selector, arm.override_for(layer, config, self._change.config)
 
     def _write_overrides_and_members(self, point: InsertionPoint, needs_members: bool) -> None:
         members: dict[tuple[str, Code | None], list[Layer]] = defaultdict(list)
@@ -147,7 +147,7 @@ class _Writer:
                 by_name[layer.fqn] = (config or NONE).inside(f"{method}({NAME}, ", ")")
         point.add_calls(by_name)
         if members:
-            names = {composite.selector_of(layer) for layers in members.values() for layer in layers}
+            names = {layer.selector for layers in members.values() for layer in layers}
             codes = (composite.member_for(*key, layers, point.file.quote) for key, layers in members.items())
             composite.add_members(point, [code for each in codes for code in each], names)
 
@@ -187,7 +187,7 @@ class _Writer:
         """The config `given` with `keys` applied. None if its code would mean something else at `point`."""
         given, earlier = configs.peeled(given)
         source, made, keys = file.source, resolved(file.source, given), earlier + keys
-        if isinstance(made, ast.Call) and (factory := configs.factory_of(made, dialect)):
+        if isinstance(made, ast.Call) and (factory := configs.factory_of(source, made, dialect)):
             values = dict(zip(factory.parameters, made.args, strict=False))
             values.update((keyword.arg, keyword.value) for keyword in made.keywords if keyword.arg)
             if all(point.can_copy(file, value) for value in values.values()):

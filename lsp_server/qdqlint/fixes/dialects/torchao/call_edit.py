@@ -15,16 +15,16 @@ from qdqlint.fixes.dialects.torchao.origin import is_by_name, origin_to_change, 
 from qdqlint.fixes.dialects.torchao.table import (
     DEFAULT,
     Selector,
-    Variables,
     exact_key,
     is_regex,
     key_literal,
-    names_a_format,
     written_table,
 )
+from qdqlint.fixes.dialects.torchao.variables import Variables, names_a_format
 from qdqlint.fixes.patterns import module_names
 from qdqlint.fixes.syntax import argument, resolved, unpacks, unused_name
 from qdqlint.report import Override
+from qdqlint.report.layer import FLOAT
 from qdqlint.source.edits import EditableFile, Import
 from qdqlint.source.layout import inline, primary
 
@@ -91,8 +91,21 @@ class CallEdit:
         table = Code.join("", items).inside("FqnToConfig({\n", "})", _BY_NAME)
         return table if self._is_loading else table.inside("quantize_(model, ", ", filter_fn=None)")
 
+    def _adopt_a_default(self) -> None:
+        """Where every layer of a call is an exception, their commonest config replaces the call's own."""
+        change, own = self._change, self._overrides_of_the_call
+        covered = self._names_of(change.layers[name].module for each in own for name in each.covered)
+        users = (x for x in change.report.conversions if any(y.used == own[0].used for y in x.overrides))
+        if is_by_name(self._override) or len(list(users)) > 1 or not self.exceptions.keys() >= set(covered):
+            return
+        configs = Counter(x for x in map(self.exceptions.get, covered) if x and x.key != FLOAT)
+        for commonest in (config for config, count in configs.most_common(1) if count > 1):
+            self.followers = {name: commonest for name in covered if self.exceptions[name] == commonest}
+            self.exceptions = {name: x for name, x in self.exceptions.items() if name not in self.followers}
+
     def write(self) -> None:
         override = self._override
+        self._adopt_a_default()
         with or_paste(self._snippet):
             if override.dialect == "rescaling":
                 raise NotEditableError("AWQ and SmoothQuant fix a layer's config in their prepare step")

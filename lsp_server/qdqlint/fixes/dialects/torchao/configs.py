@@ -14,7 +14,7 @@ from qdqlint.report import Layer, Override, QParams
 from qdqlint.report.layer import CUSTOM, FLOAT
 from qdqlint.source.edits import EditableFile, Import
 from qdqlint.source.layout import inline
-from qdqlint.source.ranges import callee
+from qdqlint.source.ranges import callee, unaliased_callee
 from qdqlint.source.text import Source
 
 HOME = "torchao.quantization"
@@ -86,14 +86,14 @@ def _spelled(spelling: str) -> Code:
     return Code(spelling, tuple(Import("torch") if name == "torch" else Import(HOME, name) for name in names))
 
 
-def _format_arguments(config: Config, made: ast.expr) -> dict[str, str] | None:
+def _format_arguments(source: Source, config: Config, made: ast.expr) -> dict[str, str] | None:
     """Those of `config`, if the user's call `made` can take them and keep its other arguments."""
     new = ast.parse(config.code.text, mode="eval").body
     if not (isinstance(made, ast.Call) and isinstance(new, ast.Call)) or unpacks(made):
         return None
-    defaults = _FORMAT_PARAMETERS.get(callee(made))
+    defaults = _FORMAT_PARAMETERS.get(kind := unaliased_callee(source, made))
     given = {str(each.arg): ast.unparse(each.value) for each in new.keywords}
-    if not defaults or callee(new) != callee(made) or new.args or not given.keys() <= defaults.keys():
+    if not defaults or callee(new) != kind or new.args or not given.keys() <= defaults.keys():
         return None
     # Another algorithm for the scales may know only one mapping.
     is_bound = argument(made, None, "intx_choose_qparams_algorithm") and not config.unchanged[2]
@@ -102,7 +102,7 @@ def _format_arguments(config: Config, made: ast.expr) -> dict[str, str] | None:
 
 def change_in_place(builder: EditBuilder, file: EditableFile, made: ast.expr, config: Config) -> None:
     """Makes the user's expression mean `config`, by changing only some arguments where that will do."""
-    if not (arguments := _format_arguments(config, made)):
+    if not (arguments := _format_arguments(file.source, config, made)):
         if inline(file.source, made) != config.code.text:
             builder.wrap(file, made, config.code)
         return
@@ -110,7 +110,7 @@ def change_in_place(builder: EditBuilder, file: EditableFile, made: ast.expr, co
     missing = []
     for position, (name, text) in enumerate(arguments.items()):
         if not (old := argument(made, position, name)):
-            if text != _FORMAT_PARAMETERS[callee(made)][name]:
+            if text != _FORMAT_PARAMETERS[unaliased_callee(file.source, made)][name]:
                 missing.append(f"{name}={builder.use(file, _spelled(text), made)}")
         elif not _says(old, text, config.unchanged[position]):
             builder.wrap(file, old, _spelled(text))
@@ -123,9 +123,12 @@ def loses_a_field(source: Source, made: ast.expr, new: Config | None) -> bool:
 
     A trial would not show it, since it ends before the rest of the script.
     """
-    if not isinstance(made, ast.Call) or (new and new.code.text.startswith(f"{callee(made)}(")):
+    if not isinstance(made, ast.Call):
         return False
-    fields = {"group_size", *_FORMAT_PARAMETERS.get(callee(made), ()), *(each.arg for each in made.keywords)}
+    kind = unaliased_callee(source, made)
+    if new and new.code.text.startswith(f"{kind}("):
+        return False
+    fields = {"group_size", *_FORMAT_PARAMETERS.get(kind, ()), *(each.arg for each in made.keywords)}
     arguments = {ast.unparse(each) for each in ast.walk(made) if isinstance(each, ast.Attribute)}
     reads = (each for each in source.nodes if isinstance(each, ast.Attribute) and each.attr in fields)
     return any(ast.unparse(each) not in arguments for each in reads)
@@ -139,7 +142,7 @@ def _says(old: ast.expr, text: str, is_unchanged: bool) -> bool:
 
 def beside(file: EditableFile, made: ast.expr, config: Config) -> Code:
     """The code of `config`, with the further options of the user's own, such as its packing."""
-    if not (arguments := _format_arguments(config, made)):
+    if not (arguments := _format_arguments(file.source, config, made)):
         return config.code
     assert isinstance(made, ast.Call)
     known = file.source.top_level_names.keys()

@@ -10,7 +10,7 @@ from qdqlint.fixes.dialects.torchao.configs import Config, loses_a_field
 from qdqlint.fixes.syntax import resolved
 from qdqlint.report import Override
 from qdqlint.source.edits import EditableFile
-from qdqlint.source.ranges import callee
+from qdqlint.source.ranges import unaliased_callee
 
 
 def is_by_name(override: Override) -> bool:
@@ -63,7 +63,9 @@ def _is_of_torchao(file: EditableFile, made: ast.Call) -> bool:
 def _own_origin(change: ConfigChange, override: Override) -> FoundCall | None:
     """None unless it is written out, and is the one config of this call and of no other."""
     found = change.builder.call(override.built)
-    if not (found and callee(found[1]).endswith("Config")) or change.is_exported(*found):
+    if not (found and unaliased_callee(found[0].source, found[1]).endswith("Config")):
+        return None
+    if change.is_exported(*found):
         return None
     names = (each.id for each in ast.walk(found[1]) if isinstance(each, ast.Name))
     if not all(name in found[0].source.top_level_names for name in names):

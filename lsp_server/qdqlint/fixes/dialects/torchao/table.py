@@ -1,4 +1,4 @@
-"""The dict of an `FqnToConfig`: its keys, which of them wins a layer, and names for its values."""
+"""The dict of an `FqnToConfig`: its keys and which of them wins a layer."""
 
 from __future__ import annotations
 
@@ -7,19 +7,14 @@ import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from qdqlint.fixes.aliases import respelled
-from qdqlint.fixes.builder import EditBuilder
-from qdqlint.fixes.code import NONE, Code
 from qdqlint.fixes.dialects.arguments import is_in_reach
 from qdqlint.fixes.patterns import patterns_of
-from qdqlint.fixes.syntax import argument, own_statement, resolved, unused_name
+from qdqlint.fixes.syntax import argument, resolved
 from qdqlint.source.edits import EditableFile, string_literal
-from qdqlint.source.layout import block_of, stands_alone
-from qdqlint.source.ranges import callee
+from qdqlint.source.ranges import callee, unaliased_callee
 
 DEFAULT = "_default"
 _REGEX = "re:"
-_OUR_VARIABLE = re.compile(r"int\d_\w+|\w+_config(_\d+)?")
 
 
 @dataclass(frozen=True)
@@ -69,59 +64,10 @@ def key_literal(key: str, quote: str) -> str:
 def written_table(file: EditableFile, given: ast.expr) -> ast.Dict | None:
     """The dict that the config is made of, if the file writes it out."""
     made = resolved(file.source, given)
-    if not isinstance(made, ast.Call) or not callee(made).endswith("FqnToConfig"):
+    if not isinstance(made, ast.Call) or not unaliased_callee(file.source, made).endswith("FqnToConfig"):
         return None
     table = argument(made, 0, "fqn_to_config", "module_fqn_to_config")
     table = table and resolved(file.source, table)
     if isinstance(table, ast.Call) and callee(table) == "OrderedDict":
         table = argument(table, 0)
     return table if isinstance(table, ast.Dict) and table.values and is_in_reach(file, table, given) else None
-
-
-def names_a_format(value: ast.expr) -> bool:
-    """Whether it is a variable such as `int5_g128`."""
-    return isinstance(value, ast.Name) and bool(re.match(r"int\d_", value.id))
-
-
-class Variables:
-    """Gives each config a name, ahead of the statement that holds `use`."""
-
-    def __init__(self, builder: EditBuilder, file: EditableFile, use: ast.expr, is_wanted: bool) -> None:
-        self._builder, self._file, self._use = builder, file, use
-        self._statement = own_statement(file.source, use)
-        self.can_add = is_wanted and self._statement is not None
-        self._names: dict[str, str] = {}
-        self._earlier = self._earlier_variables()
-
-    def _earlier_variables(self) -> dict[str, ast.Assign]:
-        source, found = self._file.source, {}
-        for each in block_of(source, self._statement) if self._statement else ():
-            match each:
-                case ast.Assign([ast.Name(name) as target], value) if _OUR_VARIABLE.fullmatch(name):
-                    if each.lineno < self._use.lineno and resolved(source, target) is value:
-                        found[name] = each
-        return found
-
-    def name(self, code: Code, wanted: str) -> str:
-        """The code itself where it gets no name."""
-        meaning = ast.unparse(ast.parse(respelled(code, self._file.source, self._use).text))
-        for name, statement in self._earlier.items():
-            if ast.unparse(statement.value) == meaning:
-                self._names[code.text] = name
-        if code.text in self._names:
-            return self._names[code.text]
-        if code == NONE or not (self.can_add and self._statement):
-            return self._builder.use(self._file, code, self._use)
-        name = self._names[code.text] = unused_name(self._file.source, wanted, self._names.values())
-        self._builder.insert(self._file, self._statement, code.inside(f"{name} = "))
-        return name
-
-    def remove_unused(self, dropped: Collection[ast.expr]) -> None:
-        """Those that an earlier fix added, and that only the `dropped` values read."""
-        source = self._file.source
-        for name, statement in self._earlier.items():
-            reads = [each for each in source.nodes if isinstance(each, ast.Name) and each.id == name]
-            reads.remove(statement.targets[0])  # type: ignore[arg-type]
-            is_unused = reads and all(each in dropped for each in reads) and name not in self._names.values()
-            if is_unused and statement.lineno > 1 and stands_alone(source, statement):
-                self._file.remove(statement)
