@@ -269,6 +269,7 @@ def test_from_pretrained_is_measured_and_edited(project):
     assert agrees_with_the_script(project, session)
     (dead,) = messages(session, "unused-override")
     assert '"o_porj" matches no layer' in dead
+    assert "quantized as it loads" in report_of(session).conversions[0].repairs.limit
     mlp = "model.layers.0.mlp"
     session = apply(
         project, session, SetConfig(0, {f"{mlp}.up_proj": ("int8",), f"{mlp}.down_proj": ("float",)})

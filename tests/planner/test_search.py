@@ -10,7 +10,7 @@ import pytest
 from qdqlint.fixes.outcomes import Outcome, Outcomes
 from qdqlint.fixes.plans import fix_of, planner_for
 from qdqlint.fixes.search import Search
-from qdqlint.fixes.verdict import doubts
+from qdqlint.fixes.verdict import comparison, doubts
 from qdqlint.planner.forecast import may_be_chance
 from qdqlint.planner.goal import Goal
 from qdqlint.planner.moves import Freedom, Library
@@ -250,6 +250,42 @@ def test_a_gain_that_may_be_chance_is_named_and_not_taken(noises, is_taken):
 
     assert outcomes.best() is outcomes[is_taken]
     assert ["may be chance" in line for line in doubts(outcomes)] == ([] if is_taken else [True])
+
+
+def with_an_outlier(layers, spoiled):
+    """A search in whose first `spoiled` trials one input goes wrong."""
+    trials = TrueTrials(layers)
+    true_run = trials.run
+
+    def run(fix, depth):
+        result = true_run(fix, depth)
+        if len(trials.fixes) > spoiled:
+            return result
+        (noise,) = {each.noise for each in result.conversions[0].samples}
+        (conversion,) = report(result.conversions[0].layers, noise * (7 + 400) / 8).conversions
+        noises = [400 * noise] + [noise] * 7
+        samples = tuple(replace(x, noise=y) for x, y in zip(conversion.samples, noises, strict=True))
+        return replace(result, runs=(replace(conversion, samples=samples),))
+
+    trials.run = run
+    (search := Search(report(layers), 0, Goal(max_size=SizeLimit(5, "bits")), trials)).run()
+    return search
+
+
+def test_one_input_that_spoils_a_trial_does_not_end_the_search():
+    search = with_an_outlier(transformer(4), spoiled=1)
+    assert search.best().conversion.output.sqnr_db > search.start.output.sqnr_db + 6
+
+
+def test_a_plan_that_one_input_spoils_is_named_and_not_taken():
+    search = with_an_outlier(transformer(4), spoiled=99)
+    assert search.best() is search.outcomes[0]
+    assert ["it helps 7 of 8" in line for line in doubts(search.outcomes)] == [True]
+
+
+def test_a_model_without_an_edit_is_not_compared_with_itself():
+    (start,) = report([layer("fc", MILLION, 1e-3)]).conversions
+    assert comparison(start, start) == "output 30.0 dB with no edit"
 
 
 @pytest.mark.parametrize(("gain", "is_kept"), [(4.0, True), (0.5, False)])

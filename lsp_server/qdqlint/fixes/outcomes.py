@@ -8,6 +8,7 @@ from qdqlint.fixes.effects import lost_slices
 from qdqlint.fixes.estimates import HELPS_DB
 from qdqlint.planner.forecast import judged_db, may_be_chance
 from qdqlint.planner.goal import Goal
+from qdqlint.planner.outliers import Outliers, outliers_of
 from qdqlint.planner.planner import MOST_FLOAT_SHARE, SIZE_DB, free_bytes
 from qdqlint.report import Conversion, Report
 from qdqlint.rules.fix_types import SetConfig
@@ -83,6 +84,15 @@ class Outcomes(list[Outcome]):
 
     def quality_db(self, outcome: Outcome) -> float:
         return judged_db(outcome.conversion, self.start, self.loss)
+
+    def typical_db(self, outcome: Outcome) -> float:
+        """The quality to expect of similar plans, in which the same inputs need not go wrong."""
+        outliers = self.outliers(outcome)
+        return self.quality_db(outcome) + (outliers.cost_db if outliers else 0.0)
+
+    def outliers(self, outcome: Outcome) -> Outliers | None:
+        """A target has to hold with them, so under one they count like any input."""
+        return None if self.goal.has_target else outliers_of(outcome.conversion, self.start, self.loss)
 
     def merit_db(self, outcome: Outcome) -> float:
         """A fix has to gain a little to be worth making."""

@@ -77,7 +77,7 @@ class PlanTrials:
         self.tried[plan] = outcome = self._outcome(plan, fix, report)
         self._outcomes.append(outcome)
         if is_estimated:
-            error_db = self.forecast.correct(plan, self._outcomes.quality_db(outcome))
+            error_db = self.forecast.correct(plan, self._outcomes.typical_db(outcome))
             self.largest_miss_db = max(self.largest_miss_db, abs(error_db))
         return outcome
 

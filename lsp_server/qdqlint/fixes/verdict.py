@@ -51,6 +51,8 @@ def float_layers(conversion: Conversion) -> list[str]:
 
 
 def comparison(before: Conversion, after: Conversion) -> str:
+    if after is before:
+        return _figures(before.output)
     if _is_flattered(after) and (change := unfitted_change(before, after)):
         added = size(after.weight_bytes - before.weight_bytes, signed=True)
         return f"{change} on inputs that the repairs were not fitted to, {added}"
@@ -64,6 +66,18 @@ def comparison(before: Conversion, after: Conversion) -> str:
         before_after = f"{number(old.perplexity)} → {number(new.perplexity)}"
         parts.append(f"perplexity {before_after} (float: {number(old.float_perplexity)})")
     return ", ".join(parts)
+
+
+def _figures(output: Output) -> str:
+    """Of a model that has no edit."""
+    parts = [f"output {decibels(output.sqnr_db)}"]
+    if output.loss == "kl" and output.kl_divergence is not None:
+        parts.insert(0, f"KL {number(output.kl_divergence)}")
+    if output.quantized_metric is not None and output.float_metric is not None:
+        parts.append(f"metric {number(output.quantized_metric)} (float: {number(output.float_metric)})")
+    elif agreement(output) is not None:
+        parts.append(f"top-1 agreement {percent(agreement(output))}")
+    return f"{', '.join(parts)} with no edit"
 
 
 def _have_the_same_text(old: Output, new: Output) -> bool:
@@ -96,6 +110,10 @@ def doubts(outcomes: Outcomes) -> Iterator[str]:
     if doubted := outcomes.doubted():
         edit = config_phrase(doubted.fix, outcomes.start)
         yield f"Not taken, since on these inputs its gain may be chance: {edit}."
+    typical = max(outcomes, key=outcomes.typical_db)
+    if outcomes.best() is outcomes[0] and (outliers := outcomes.outliers(typical)):
+        edit, helped = config_phrase(typical.fix, outcomes.start), f"{outliers.improved} of {outliers.inputs}"
+        yield f"Not taken, since a few inputs outweigh it, though it helps {helped}: {edit}."
 
 
 def _certainty(result: Conversion, goal: Goal, runs: Sequence[Conversion]) -> Iterator[str]:
@@ -132,7 +150,8 @@ def _bounded(interval: Interval, show: Callable[[float], str]) -> str:
 
 def _size(start: Conversion, result: Conversion) -> str:
     packed, saved = result.weight_bytes, result.inventory.saved_bytes
-    text = f"Size: {size(start.weight_bytes)} → {size(packed)} packed"
+    before = f"{size(start.weight_bytes)} → " * (result is not start)
+    text = f"Size: {before}{size(packed)} packed"
     if bits := average_bits(result, start):
         text += f", {bits:.2f} bits a weight"
     is_larger = saved and saved > _LARGER_AS_SAVED * packed

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from operator import attrgetter
 
 from qdqlint.report.figures import sqnr_db
 from qdqlint.report.output import Loss
@@ -38,8 +37,8 @@ def kl_interval(samples: Sequence[Sample]) -> Interval | None:
 
 def gain_interval(before: Sequence[Sample], after: Sequence[Sample], loss: Loss) -> Interval | None:
     """In dB, for the same samples of two models. Pairing them takes out how the inputs differ."""
-    of = attrgetter("divergence" if loss == "kl" else "noise")
-    return _in_db(_ratio([(of(new), of(old)) for old, new in zip(before, after, strict=True)]))
+    pairs = zip(before, after, strict=True)
+    return _in_db(_ratio([(new.loss(loss), old.loss(loss)) for old, new in pairs]))
 
 
 def agreement_interval(samples: Sequence[Sample]) -> Interval | None:

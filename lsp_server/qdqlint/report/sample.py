@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from qdqlint.report.output import Loss
+
 
 @dataclass(frozen=True, slots=True)
 class Sample:
@@ -23,3 +25,6 @@ class Sample:
     """Whether a repair was fitted to it."""
     place: tuple[int, int] = (0, 0)
     """The seed of its batch and its first row, by which another run finds the same sample."""
+
+    def loss(self, kind: Loss) -> float:
+        return self.divergence if kind == "kl" else self.noise

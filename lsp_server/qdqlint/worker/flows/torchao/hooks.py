@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from qdqlint.report import Calibration, Conversion, Location
-from qdqlint.report.repairs import ACTIVATION_RANGES, REPAIRS
+from qdqlint.report.repairs import ACTIVATION_RANGES, REPAIRS, Repairs
 from qdqlint.worker import capture
 from qdqlint.worker.capture.batches import BatchStore
 from qdqlint.worker.capture.patching import call_around, has
@@ -31,6 +31,7 @@ from qdqlint.worker.flows.torchao.overrides import overrides_of, why_unselected
 from qdqlint.worker.flows.wrapping import wrap_optional
 
 _RESCALED = "Weights and inputs are rescaled inside the layers; they are compared with that scaling undone."
+_LOADED = "the model is quantized as it loads; load it in float and call `quantize_`"
 _SPARED = "transformers keeps {} in float by default."
 
 
@@ -118,7 +119,9 @@ class Torchao(InPlaceLibrary):
         spared = (x.fqn for x in conversion.layers if x.module in last.spared and x.op == "linear")
         notes = [_RESCALED] * is_rescaled + list(map(_SPARED.format, spared))
         calibration = Calibration(batches.count, batches.samples, len(last.changed)) if is_rescaled else None
-        return replace(conversion, calibration=calibration, notes=(*notes, *conversion.notes))
+        repairs = Repairs(limit=_LOADED) if last.dialect == "transformers" else conversion.repairs
+        notes += conversion.notes
+        return replace(conversion, calibration=calibration, notes=tuple(notes), repairs=repairs)
 
 
 def _choosing(chooser: Callable[..., Any], chosen: set[str], module: nn.Module, name: str) -> Any:
