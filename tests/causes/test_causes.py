@@ -140,6 +140,19 @@ def test_saturation_in_eager_mode(project):
     assert mended(project, session, finding)[1] > before + 10
 
 
+@on_x86
+@pytest.mark.system
+def test_a_kernel_that_is_as_wrong_on_seven_bits_does_not_saturate(project):
+    """x86's transposed convolution is wrong where it changes the number of channels."""
+    limit = script("kernel_saturation").partition("import torch")[0]
+    setup = "torch.backends.quantized.engine = 'x86'\nmodel[3] = nn.ConvTranspose2d(16, 8, 2, 2)\n"
+    setup += "model[3].qconfig = model[2].qconfig = model[1].qconfig = tq.default_qconfig._replace("
+    setup += "activation=tq.MinMaxObserver)"
+    session = analyze(project, limit + EAGER.format(setup=setup))
+    assert project.printed_sqnr() < 5
+    assert (serious(session)[0].layer, serious(session)[0].cause.kind) == ("3", "kernel-mismatch")
+
+
 WRONG_KERNEL = """
 import copy
 import torch

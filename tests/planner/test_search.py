@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from qdqlint.fixes.outcomes import Outcome, Outcomes
-from qdqlint.fixes.plans import fix_of, planner_for
+from qdqlint.fixes.plans import fix_of, laid_over, planner_for
 from qdqlint.fixes.search import Search
 from qdqlint.fixes.verdict import comparison, doubts
 from qdqlint.planner.forecast import may_be_chance
@@ -148,6 +148,18 @@ def test_ops_that_a_rule_cannot_tell_apart_get_one_format(flow, formats):
     fix = fix_of(min(plans, key=lambda each: 10 * math.log10(each.loss) + each.penalty_db), 0)
     assert keys_of(fix, "attn.q")[-1] == "int8"
     assert len({keys_of(fix, each.fqn) for each in ops}) == formats
+
+
+@pytest.mark.parametrize(("default", "kept"), [("dynamic", {"fc"}), ("int8", {"fc", "add"})])
+def test_a_default_that_leaves_an_op_in_float_replaces_the_rule_that_did(default, kept):
+    linear = layer("fc", MILLION, 1e-3)
+    dynamic = replace(linear.formats[-1], key="dynamic", changes_activations=True)
+    add = replace(linear, fqn="add", op="add", weight_qparams=None, formats=())
+    (conversion,) = report([replace(linear, candidates=(dynamic,)), add]).conversions
+
+    fix = laid_over(SetConfig(0, dict.fromkeys(("fc", "add"), ("float",))), Plan((default,)), conversion)
+
+    assert (fix.everywhere, fix.layers.keys()) == ((default,), kept)
 
 
 def test_a_layer_that_the_user_left_in_float_stays_so():

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from qdqlint.fixes.effects import unmet_promise
 from qdqlint.fixes.outcomes import Outcome, Outcomes
-from qdqlint.fixes.plans import fix_of, float_changes, planner_for, weight_share
+from qdqlint.fixes.plans import float_changes, laid_over, planner_for, weight_share
 from qdqlint.planner.forecast import Forecast
 from qdqlint.planner.moves import Freedom
 from qdqlint.planner.plan import Plan
@@ -82,7 +82,7 @@ class PlanTrials:
         return outcome
 
     def _fix_of(self, plan: Plan) -> SetConfig:
-        return self.base.fix.then(fix_of(plan, self.base.fix.conversion_index))
+        return laid_over(self.base.fix, plan, self._outcomes.start)
 
     def _rule_out_unwritable(self, plan: Plan) -> None:
         """Writing costs no trial, so each part is tried alone."""

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from qdqlint.fixes.dialects.registry import dialect_of
-from qdqlint.planner.moves import Freedom, Library, is_float, weight_count
+from qdqlint.planner.moves import Freedom, Library, ends_static_activations, is_float, weight_count
 from qdqlint.planner.plan import Plan
 from qdqlint.planner.planner import Planner
 from qdqlint.report import Conversion, Report
@@ -28,6 +28,16 @@ def planner_for(report: Report, index: int, loss: Loss, freedom: Freedom | None 
 
 def fix_of(plan: Plan, index: int) -> SetConfig:
     return SetConfig(index, plan.exceptions, plan.default, repairs=plan.repairs)
+
+
+def laid_over(base: SetConfig, plan: Plan, conversion: Conversion) -> SetConfig:
+    """A default that ends static activations leaves an op without a weight in float anyway."""
+    followers = conversion.followers()
+    defaults = (found for layer in followers for key in plan.default if (found := layer.candidate(key)))
+    if any(map(ends_static_activations, defaults)):
+        spared = {layer.fqn for layer in followers if not layer.weight_qparams}
+        base = replace(base, layers={name: x for name, x in base.layers.items() if name not in spared})
+    return base.then(fix_of(plan, base.conversion_index))
 
 
 def weight_share(names: Iterable[str], conversion: Conversion) -> float:

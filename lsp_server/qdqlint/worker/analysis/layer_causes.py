@@ -25,6 +25,7 @@ _LEAST_NOISE = 1e-30
 _BEYOND_ROUNDING = 2.0
 """A kernel is at fault if it makes this many times the error of the same integers in exact arithmetic."""
 _FAR_BEYOND_ROUNDING = 4.0
+_ROUNDING_STEPS = 2.0
 
 
 def with_layer_causes(
@@ -48,7 +49,7 @@ def with_layer_causes(
         # A kernel has one output scale, whatever the observers of its calls chose.
         has_one_scale = len({site.qparams for site in sums.output_sites}) == 1 or index in faulty
         is_single = len(sums.output_sites) == 1
-        is_saturated = saturates and index in faulty and sums.has_eight_bits and is_single
+        is_saturated = saturates and index in faulty and sums.needs_eight_bits_to_fail and is_single
         layers[index] = dataclasses.replace(
             layers[index],
             call_peaks=tuple(sums.peaks.values()) if len(sums.peaks) > 1 and has_one_scale else (),
@@ -84,10 +85,12 @@ def _is_norm(layer: Layer) -> bool:
     return layer.op.replace("_", "").startswith("batchnorm")
 
 
-def _goes_over_seven_bits(x: Tensor, grid: QParams) -> bool:
+def _in_seven_bits(x: Tensor, grid: QParams) -> Tensor | None:
+    """With its integers over 127 mirrored to below that. None if it has none."""
     if not grid.scale or grid.zero_point is None:
-        return False
-    return x.max().item() / grid.scale + grid.zero_point > 127.5
+        return None
+    limit = (127.5 - grid.zero_point) * grid.scale
+    return limit - (x - limit).abs() if x.max().item() > limit else None
 
 
 def _decibels(sums: ErrorSums) -> float:
@@ -103,8 +106,8 @@ class _SuspectSums:
     output_sites: set[Site] = dataclasses.field(default_factory=set)
     kernel: ErrorSums = dataclasses.field(default_factory=ErrorSums)
     simulated: ErrorSums = dataclasses.field(default_factory=ErrorSums)
-    has_eight_bits: bool = False
-    """Whether its input, as integers, goes over 127."""
+    steps_off_in_seven_bits: float | None = None
+    """The kernel's RMS distance from exact arithmetic, where its input was made too small to saturate it."""
     norm: str | None = None
     through_norm: ErrorSums = dataclasses.field(default_factory=ErrorSums)
     fused: ErrorSums = dataclasses.field(default_factory=ErrorSums)
@@ -113,6 +116,10 @@ class _SuspectSums:
     def excess(self) -> float:
         """The kernel's error over that of exact arithmetic."""
         return self.kernel.noise / max(self.simulated.noise, _LEAST_NOISE)
+
+    @property
+    def needs_eight_bits_to_fail(self) -> bool:
+        return self.steps_off_in_seven_bits is not None and self.steps_off_in_seven_bits <= _ROUNDING_STEPS
 
     def unfused_norm(self) -> UnfusedNorm | None:
         return (
@@ -160,8 +167,14 @@ class _CloserLook(PassHook):
         simulated = made.quantize(call.rerun(inputs, weight.stored() if weight else None))
         sums.simulated.add(call.output, simulated, may_hold_masks=False)
         sums.kernel.add(call.output, call.alone(), may_hold_masks=False)
-        if weight and (given := call.input_sites[0]):
-            sums.has_eight_bits |= _goes_over_seven_bits(inputs[0], given.qparams)
+        given, step = call.input_sites[0], made.qparams.scale
+        is_due = sums.steps_off_in_seven_bits is None and sums.excess > _BEYOND_ROUNDING
+        if not (is_due and weight and given and step and call.kernel):
+            return
+        if (small := _in_seven_bits(inputs[0], given.qparams)) is not None:
+            others = [small, *inputs[1:]]
+            error = call.kernel(others) - made.quantize(call.rerun(others, weight.stored()))
+            sums.steps_off_in_seven_bits = error.square().mean().sqrt().item() / step
 
     def _add_norm(self, before: Call, norm: Call) -> None:
         site, sums = before.output_site, self.sums[before.layer]

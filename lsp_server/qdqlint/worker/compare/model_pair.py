@@ -58,6 +58,8 @@ class Call:
     """Runs the float layer on other inputs, and with another weight if one is given."""
     input_sites: tuple[Site | None, ...] = ()
     output_site: Site | None = None
+    kernel: Callable[[Sequence[Tensor]], Tensor] | None = None
+    """Like `alone`, on other inputs. Only for a layer that runs as the library's own kernel."""
 
     def narrowed(self, part: Callable[[Tensor], Tensor]) -> Call:
         """The same call, of whose output only a `part` is seen. Its inputs stay whole."""

@@ -97,7 +97,8 @@ class KernelPair(GraphPair):
         call = super()._call(group, operands, output)
         if not (kernel := self._kernels.get(group)):
             return call
-        return dataclasses.replace(call, alone=partial(kernel.run, call.inputs, self._channels_last or ()))
+        run = partial(kernel.run, channels_last=self._channels_last or ())
+        return dataclasses.replace(call, alone=partial(run, call.inputs), kernel=run)
 
     def _rerun_stored(
         self, group: OpGroup, operands: dict[Node, Any], inputs: Sequence[Tensor] | None

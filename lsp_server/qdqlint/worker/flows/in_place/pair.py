@@ -151,10 +151,14 @@ class ModuleTreePair:
         def kept() -> Batch:
             return self._kept(arguments)
 
-        def all_alone() -> list[Tensor]:
+        def with_inputs(others: Sequence[Tensor]) -> Batch:
+            batch = kept().cloned()
+            return Batch((*(other.clone() for other in others), *batch.args[len(others) :]), batch.kwargs)
+
+        def all_alone(others: Sequence[Tensor] = ()) -> list[Tensor]:
             assert pair.alone
             with self._without_hooks(pair):
-                found = float_tensors(pair.alone(kept().cloned()))
+                found = float_tensors(pair.alone(with_inputs(others)))
             return [as_float(each).to(exact.dtype) for each in found]
 
         # In half precision, a kernel's own arithmetic adds an error that is not the weight's.
@@ -172,17 +176,21 @@ class ModuleTreePair:
             return tuple(takewhile(lambda x: isinstance(x, Tensor) and x.is_floating_point(), operands))
 
         def rerun(others: Sequence[Tensor], weight: Tensor | None, bias: Tensor | None = None) -> Tensor:
-            batch = kept().cloned()
-            args = (*(other.clone() for other in others), *batch.args[len(others) :])
+            batch = with_inputs(others)
             replaced = {} if weight is None else pair.parameters_from(weight)
             replaced |= {} if bias is None else {"bias": bias}
             with self._without_hooks(pair):
-                found = torch.func.functional_call(pair.reference, replaced, args, batch.kwargs)
+                found = torch.func.functional_call(pair.reference, replaced, batch.args, batch.kwargs)
             return float_tensors(found)[0]
 
         def describe() -> Call:
             sites = (pair.input_sites or (None,))[: len(inputs())]
-            return Call(index, inputs(), exact, alone if pair.alone else None, rerun, sites, pair.output_site)
+            call = Call(index, inputs(), exact, None, rerun, sites, pair.output_site)
+            return (
+                dataclasses.replace(call, alone=alone, kernel=lambda x: all_alone(x)[0])
+                if pair.alone
+                else call
+            )
 
         if pair.whole and pair.alone:
             output = hook.noise(pair.whole, output, alone)
