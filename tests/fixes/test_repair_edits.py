@@ -128,6 +128,27 @@ repair_quantized(lm, floats, ids.split(2)[:6], each_layer=[round_weights])
 }
 
 
+@pytest.mark.parametrize(
+    ("loop", "prefix"),
+    [
+        ("for i in range(4):\n    quantize_(lm.layers[i], config)\n", "layers.3"),
+        ("for i, block in enumerate(lm.layers):\n    quantize_(block.mlp, config)\n", "layers.3.mlp"),
+        ("for name, part in lm.named_children():\n    quantize_(part, config)\n", "head"),
+        ("for stack in (lm.encoder, lm.decoder):\n    quantize_(stack, config)\n", "decoder"),
+        ("for stack in parts:\n    for block in stack:\n        quantize_(block, config)\n", "decoder.2"),
+        ("for kind in KINDS:\n    quantize_(lm, config, chooser(kind))\n", ""),
+    ],
+)
+def test_a_model_that_a_loop_quantizes_part_by_part_is_repaired_once(tmp_path, loop, prefix):
+    after = fixed(tmp_path, f"parts = [lm.encoder, lm.decoder]\n{loop}", data="ids", prefix=prefix)
+    assert f"\nfloats = float_weights(lm)\n{loop}repair_quantized(lm, floats, ids" in after
+
+
+def test_each_model_of_a_loop_is_repaired_inside_it(tmp_path):
+    loop = "for size in SIZES:\n    lm = load(size)\n    quantize_(lm.body, config)\n"
+    assert "\n    repair_quantized(lm, floats" in fixed(tmp_path, loop, data="ids", prefix="body")
+
+
 @pytest.mark.parametrize("name", PAIRS)
 def test_the_lines_are_added_once(tmp_path, name):
     before, facts, after = PAIRS[name]

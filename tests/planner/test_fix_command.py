@@ -66,10 +66,26 @@ def test_a_call_in_a_loop_over_blocks_gets_a_plan_that_it_can_say(project, fix, 
 
     assert (status, result["written"]) == (0, True)
     assert "failed" not in json.dumps(result)
-    assert any("the model is quantized in parts" in line for line in result["summary"])
     assert "With the edit, quantize.py no longer uses `DTYPE`." in result["summary"]
     project.analyze(measures=["propagated"])
     assert project.printed_sqnr() > before_db + 6
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(("blocks", "is_repaired"), [("model", True), ("reversed(model)", False)])
+def test_a_model_that_is_quantized_block_by_block_is_repaired(project, fix, blocks, is_repaired):
+    text = (BLOCK_BY_BLOCK % "").replace("in model:\n        quantize_", f"in {blocks}:\n        quantize_")
+    # Noise is no data to fit to.
+    project.write("quantize.py", text.replace("torch.randn(4, 8, 64)", "torch.randn(4, 64, 64).cumsum(2)"))
+    project.analyze(measures=["propagated"])
+    before_db = project.printed_sqnr()
+
+    _, result = fix("--max-size", "+0%", "--weight-formats", "int4-g32")
+
+    refusal = "Repairs cannot be written for you: the whole model has no name on line 16."
+    assert (refusal in result["summary"], result["written"]) == (not is_repaired, is_repaired)
+    project.analyze(measures=["propagated"])
+    assert (project.printed_sqnr() > before_db + 3) == is_repaired
 
 
 @pytest.mark.system

@@ -40,6 +40,12 @@ def scope_of(source: Source, node: ast.AST) -> ast.AST:
     return next(each for each in source.ancestors(node) if isinstance(each, _SCOPES))
 
 
+def loops_around(source: Source, node: ast.AST) -> list[ast.stmt]:
+    """Those of its own function or class, innermost first."""
+    inside = takewhile(lambda each: not isinstance(each, (*_SCOPES, ast.ClassDef)), source.ancestors(node))
+    return [each for each in inside if isinstance(each, ast.For | ast.While)]
+
+
 def top_level_statement(source: Source, node: ast.AST) -> ast.stmt:
     return cast(ast.stmt, [node, *source.ancestors(node)][-2])
 

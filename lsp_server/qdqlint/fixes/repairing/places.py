@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from qdqlint.fixes.builder import EditBuilder, FoundCall, NotEditableError
 from qdqlint.fixes.repairing.imports import RepairImports
@@ -12,6 +13,7 @@ from qdqlint.fixes.syntax import (
     SAME_MODEL,
     argument,
     is_call_of,
+    loops_around,
     model_name,
     own_statement,
     resolved,
@@ -24,6 +26,7 @@ from qdqlint.source.text import Source
 
 PREPARES = ("prepare_pt2e", "prepare_fx", "prepare")
 CONVERTS = ("convert_pt2e", "convert_fx", "convert_to_reference_fx", "convert")
+_LISTS = (ast.List, ast.Tuple)
 
 
 @dataclass(frozen=True)
@@ -111,23 +114,57 @@ def _holds(outer: ast.AST, inner: ast.AST) -> bool:
 
 
 def around_quantize(source: Source, call: ast.Call, prefix: str) -> Place:
-    """The call is given the module `prefix`. Where a loop goes over such modules, the place is the loop."""
-    statement, model = statement_of(source, call), argument(call, 0, "model")
-    depth = len(prefix.split(".")) if prefix else 0
-    seen = set()
-    while depth and model and model not in seen:
-        seen.add(model)
-        loops = (each for each in source.ancestors(statement) if isinstance(each, ast.For))
-        if isinstance(model, ast.Attribute | ast.Subscript):
-            is_slice = isinstance(model, ast.Subscript) and isinstance(model.slice, ast.Slice)
-            model, depth = model.value, depth - (not is_slice)
-        elif loop := next((each for each in loops if ast.unparse(each.target) == ast.unparse(model)), None):
-            statement, model, depth = loop, loop.iter, depth - 1
-        else:
-            model = resolved(source, model)
+    """The call is given the module `prefix`. The place lies outside the loops over one model's parts."""
+    statement = statement_of(source, call)
+    loops = loops_around(source, statement)
+    model = _whole_of(source, argument(call, 0, "model"), len(prefix.split(".")) if prefix else 0, loops)
     is_copied = any(callee(x) == "deepcopy" for x in ast.walk(model or call) if isinstance(x, ast.Call))
-    if depth or is_copied or not (name := model_name(model)):
+    if is_copied or not (name := model_name(model)):
         raise NotEditableError(f"the whole model has no name on line {call.lineno}")
     if isinstance(statement, ast.Return):
         raise NotEditableError(f"nothing runs after the `return` on line {statement.lineno}")
-    return Place(statement, inline(source, name))
+    read = _names(name, ast.Load)
+    around = takewhile(lambda loop: read.isdisjoint(_names(loop, ast.Store)), loops)
+    return Place([statement, *around][-1], inline(source, name))
+
+
+def _whole_of(
+    source: Source, part: ast.expr | None, depth: int, loops: Sequence[ast.stmt]
+) -> ast.expr | None:
+    """The module that lies `depth` levels above `part`."""
+    seen = set()
+    while depth and part and part not in seen:
+        seen.add(part)
+        if isinstance(part, ast.Attribute | ast.Subscript):
+            is_slice = isinstance(part, ast.Subscript) and isinstance(part.slice, ast.Slice)
+            part, depth = part.value, depth - (not is_slice)
+        elif items := _looped_over(source, part, loops):
+            part, depth = (items.elts[0], depth) if isinstance(items, _LISTS) else (items, depth - 1)
+        else:
+            part = resolved(source, part)
+    return None if depth else part
+
+
+def _looped_over(source: Source, item: ast.expr, loops: Sequence[ast.stmt]) -> ast.expr | None:
+    """The module whose children the variable `item` holds in turn, or the list that names its values."""
+    for loop in loops:
+        if isinstance(loop, ast.For) and getattr(item, "id", None) in _names(loop.target, ast.Store):
+            return _container(source, loop.iter)
+    return None
+
+
+def _container(source: Source, items: ast.expr) -> ast.expr | None:
+    match resolved(source, items):
+        case ast.Call(ast.Name("enumerate" | "tqdm"), [inner, *_]) if inner is not items:
+            return _container(source, inner)
+        case ast.Call(ast.Attribute(module, "children" | "named_children" | "values" | "items")):
+            return module
+        case ast.List() | ast.Tuple() as written:
+            return written if written.elts else None
+    return items
+
+
+def _names(node: ast.AST, context: type[ast.expr_context]) -> set[str]:
+    return {
+        each.id for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, context)
+    }

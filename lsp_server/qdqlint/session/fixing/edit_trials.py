@@ -50,6 +50,8 @@ class EditTrials:
         self.edited: dict[str, str] = {}
         self.obstacle: NotEditableError | None = None
         """Why the first fix that could not be written could not."""
+        self.repair_obstacle: NotEditableError | None = None
+        """The same for a fix with repairs."""
         self._count = 0
         self._expected_s = session.record.milestone.elapsed_s if session.record.milestone else 0.0
         """How long the next trial should take: as long as the last one, or at first as the script."""
@@ -79,7 +81,10 @@ class EditTrials:
         try:
             return self.texts_with(fix) != self.edited
         except NotEditableError as error:
-            self.obstacle = self.obstacle or error
+            if fix.repairs:
+                self.repair_obstacle = self.repair_obstacle or error
+            else:
+                self.obstacle = self.obstacle or error
             return False
 
     def run(self, fix: SetConfig, depth: Depth) -> Report | None:

@@ -138,6 +138,8 @@ class Fixer:
         summary = [line for each in models for line in self._describe(each)]
         summary += [f"{reason} No plan was made for it." for reason in self._unmeasured()]
         summary += [f"The edit {move}." for move in lowering_effects.moves(self._baseline, trials.report)]
+        if trials.repair_obstacle:
+            summary.append(f"Repairs cannot be written for you: {trials.repair_obstacle}.")
         summary += self._still_poor(models)
         edits = [_edit_of(path, trials.original.get(path), text) for path, text in trials.edited.items()]
         summary = [printable(line) for line in (*summary, *_unread(edits), *trials.failures())]

@@ -10,13 +10,12 @@ from itertools import takewhile
 from qdqlint.fixes.aliases import respelled
 from qdqlint.fixes.builder import EditBuilder
 from qdqlint.fixes.code import NONE, Code
-from qdqlint.fixes.syntax import own_statement, resolved, unused_name
+from qdqlint.fixes.syntax import loops_around, own_statement, resolved, unused_name
 from qdqlint.source.edits import EditableFile, Import
 from qdqlint.source.layout import block_of, stands_alone
-from qdqlint.source.text import Source, bound_names
+from qdqlint.source.text import bound_names
 
 _OUR_VARIABLE = re.compile(r"int\d_\w+|\w+_config(_\d+)?")
-_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _LIBRARIES = ("torch", "torchao")
 
 
@@ -31,7 +30,7 @@ class Variables:
     def __init__(self, builder: EditBuilder, file: EditableFile, use: ast.expr, is_wanted: bool) -> None:
         self._builder, self._file, self._use = builder, file, use
         statement = own_statement(file.source, use)
-        self._places = [statement, *_loops_around(file.source, statement)] if statement else []
+        self._places = [statement, *loops_around(file.source, statement)] if statement else []
         """Innermost first."""
         self.can_add = is_wanted and statement is not None
         self._names: dict[str, str] = {}
@@ -93,11 +92,6 @@ class Variables:
             is_unused = reads and all(each in dropped for each in reads) and name not in self._names.values()
             if is_unused and statement.lineno > 1 and stands_alone(source, statement):
                 self._file.remove(statement)
-
-
-def _loops_around(source: Source, statement: ast.stmt) -> list[ast.stmt]:
-    in_scope = takewhile(lambda each: not isinstance(each, _DEFINITIONS), source.ancestors(statement))
-    return [each for each in in_scope if isinstance(each, ast.For | ast.While)]
 
 
 def _accessed(value: ast.AST) -> set[ast.expr]:

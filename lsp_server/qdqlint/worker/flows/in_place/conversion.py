@@ -31,7 +31,6 @@ from qdqlint.worker.flows.in_place.state import ModelState
 from qdqlint.worker.flows.model_copies import call_model
 from qdqlint.worker.flows.overrides import ConfigChoice, Match, resolve, winner
 
-_IN_PARTS = "the model is quantized in parts, and its inputs fit only the whole; use one call for all of it"
 _NO_ROOM = "Float weights stay in memory, since no temporary folder takes them ({}). TMPDIR can name another."
 
 
@@ -63,8 +62,7 @@ def conversion_of(
     known = {"location": last.location, "overrides": overrides, "config": config, "notes": notes}
     captured = models.captured(library.flow, root, origins, **known)
     keys = library.repairs(made) if last.variables else ()
-    obstacle = _IN_PARTS if calls[-1][0] else None
-    repairable = Repairable(keys, biases_of(reference), variables=last.variables, obstacle=lambda: obstacle)
+    repairable = Repairable(keys, biases_of(reference), variables=last.variables)
     return dataclasses.replace(
         captured,
         repairable=repairable if keys else None,
