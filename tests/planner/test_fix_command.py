@@ -345,3 +345,37 @@ def test_a_better_model_that_stays_poor_comes_with_the_target_that_mends_it(proj
     assert status == 0
     assert "poor" not in " ".join(result["summary"])
     assert project.printed_sqnr() > 20
+
+
+ONE_LARGE_FEATURE = """\
+import torch
+from torch import nn
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
+
+torch.manual_seed(0)
+model = nn.Sequential(nn.Tanhshrink(), nn.Linear(32, 128), nn.ReLU(), nn.Linear(128, 128)).eval()
+batches = torch.randn(4, 32, 32) * 3
+batches[..., 0] *= 100
+model[1].weight.data[:, 0] = 0
+quantizer = x86.X86InductorQuantizer().set_global(x86.get_default_x86_inductor_quantization_config())
+prepared = prepare_pt2e(torch.export.export(model, (batches[0],)).module(), quantizer)
+for batch in batches:
+    prepared(batch)
+quantized = convert_pt2e(prepared)
+want, got = (torch.cat([each(batch) for batch in batches]) for each in (model, quantized))
+print(f"output SQNR {20 * torch.log10(want.norm() / (want - got).norm()):.2f} dB")
+"""
+
+
+@pytest.mark.system
+def test_a_layer_goes_to_float_where_a_dynamic_one_would_round_its_input_as_badly(project, fix):
+    project.write("quantize.py", ONE_LARGE_FEATURE)
+    project.analyze(measures=["propagated"])
+    before_db = project.printed_sqnr()
+
+    _, result = fix("--no-repairs")
+
+    assert result["runs"][0]["after"]["float_layers"] == ["1"]
+    project.analyze(measures=["propagated"])
+    assert project.printed_sqnr() > before_db + 20

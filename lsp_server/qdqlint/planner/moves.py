@@ -115,6 +115,7 @@ class LayerMoves:
     """The moves of one layer. `share` is its part of the model's loss, and `macs` the model's compute.
 
     `inherited` is the part of that share which lies in its input, though another layer is blamed for it.
+    `upstream` is the loss in its input that counts in another layer's share.
     """
 
     def __init__(
@@ -126,10 +127,12 @@ class LayerMoves:
         library: Library,
         freedom: Freedom,
         inherited: float = 0.0,
+        upstream: float = 0.0,
     ) -> None:
         self.layer = layer
         self.share = share
         self._inherited = inherited
+        self._upstream = upstream
         self._macs = layer.macs / macs
         self._loss = loss
         self._library = library
@@ -184,7 +187,7 @@ class LayerMoves:
         if (ratio := self._ratio(keys)) is None:
             return None
         kept = 0.0 if first.changes_activations else self._inherited
-        loss = kept + (self.share - kept) * ratio
+        loss = kept + (self.share - kept) * ratio + self.loss_in_input(first.key)
         if self._is_an_observer(first):
             # Its ratio may come from an input whose error is another layer's, so the weight's has to stay.
             by_format = 1 - (self._ratio(keys[1:]) or 0.0) if keys[1:] else 0.0
@@ -200,6 +203,16 @@ class LayerMoves:
             activation_key is not None,
             activation_key is not None and not self.combines(activation_key),
         )
+
+    def loss_in_input(self, key: str) -> float:
+        """A dynamic layer rounds its input itself, which brings back a part of the loss upstream."""
+        if not ends_static_activations(self.candidates[key]):
+            return 0.0
+        return self._upstream * (self.candidates[key].ratios.of(self._loss) or 0.0)
+
+    def spares_its_input(self, key: str) -> bool:
+        """False where its input does most of the harm, and that candidate would round it about as badly."""
+        return self._upstream <= self.share or self.loss_in_input(key) <= self._upstream / 2
 
     def weight_moves(self, activation_key: str | None) -> Iterator[Move]:
         return filter(None, (self.move(activation_key, key) for key in self.weight_keys))
@@ -243,16 +256,27 @@ def layer_moves(
     whole, macs = sum(losses) or 1.0, sum(layer.macs for layer in layers) or 1
     by_name, inherited = conversion.layers_by_name(), defaultdict[str, float](float)
     shares = {layer.fqn: part / whole for layer, part in zip(layers, losses, strict=True)}
+    upstream = defaultdict[str, float](float)
     for layer in layers:
+        in_output = shares[layer.fqn] * layer.impact_share_of("output")
         if layer.quantizes_for_readers and len(layer.readers) == 1:
             # Its only reader decides how its output is rounded, and can end that alone.
-            passed_on = shares[layer.fqn] * layer.impact_share_of("output")
-            shares[layer.fqn] -= passed_on
-            inherited[layer.readers[0]] += passed_on
+            shares[layer.fqn] -= in_output
+            inherited[layer.readers[0]] += in_output
             by_name[layer.fqn] = _without_its_output(layer)
+        else:
+            for reader in layer.readers:
+                upstream[reader] += in_output / len(layer.readers)
     return {
         name: LayerMoves(
-            by_name[name], share + inherited[name], macs, loss, library, freedom, inherited[name]
+            by_name[name],
+            share + inherited[name],
+            macs,
+            loss,
+            library,
+            freedom,
+            inherited[name],
+            upstream[name],
         )
         for name, share in shares.items()
     }

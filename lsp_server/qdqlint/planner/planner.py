@@ -36,6 +36,7 @@ _SHORTER_EDIT_DB = 1.0
 """The most that a plan for a target pays, in size, for a shorter edit."""
 _ACTIVATION_DEFAULTS = 3
 _LEAST_LOSS = 1e-15
+_DOMINANT = 0.75
 
 
 def free_bytes(conversion: Conversion) -> int:
@@ -108,6 +109,8 @@ class Planner:
             if _is_plain(table):
                 moves = solve_rows(table.rows, _least_loss(most_bytes, _LEAST_LOSS, float_db))
                 reference = sum(move.loss for move in moves) if moves else 1.0
+            else:
+                reference = min(reference, _reference_for_a_dominant_move(table))
             for _ in range(1 if _is_plain(table) else rounds):
                 found = self._shortest(table, _least_loss(most_bytes, reference, float_db), float_db)
                 plans += found
@@ -291,6 +294,15 @@ def _least_loss(most_bytes: float, reference: float, float_db: float) -> Objecti
     """Near `reference`, a loss in dB is linear in the moves' losses."""
     scale = _DB_PER_PART / max(reference, _LEAST_LOSS)
     return Objective(lambda x: (x.bytes, scale * x.loss + penalty_db(x, float_db)), most_bytes, 0.05, 0.1)
+
+
+def _reference_for_a_dominant_move(table: Table) -> float:
+    """The one at which a move that removes most of the loss counts for all the dB that it gains."""
+    whole = sum(row.moves[0].loss for row in table.rows)
+    removed = max(row.moves[0].loss - move.loss for row in table.rows for move in row.moves)
+    if removed <= _DOMINANT * whole:
+        return math.inf
+    return removed / math.log(whole / max(whole - removed, _LEAST_LOSS))
 
 
 def _default_formats(table: Table) -> list[str]:

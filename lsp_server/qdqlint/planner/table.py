@@ -183,9 +183,9 @@ class TableBuilder:
         groups = (self._group_of[name] for name in others)
         grouped = {x.layer.fqn: x for group in groups if each not in group for x in group}
         for reader in grouped.values():
-            moves = (reader.move(choice) for choice in choices if choice in reader.candidates)
-            if found := next(filter(None, moves), None):
-                added = found.bytes - reader.layer.weight_bytes
+            fitting = (x for x in choices if x in reader.candidates and reader.spares_its_input(x))
+            if found := next(filter(None, map(reader.move, fitting)), None):
+                added, loss = found.bytes - reader.layer.weight_bytes, reader.loss_in_input(found.keys[0])
                 readers = ((reader.layer.fqn, found.keys[0]),)
-                move = move.beside(replace(found, loss=0.0, bytes=added, readers=readers))
+                move = move.beside(replace(found, loss=loss, bytes=added, readers=readers))
         return move if layer.quantized or move.readers else None
