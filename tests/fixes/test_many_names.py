@@ -87,3 +87,11 @@ A, B = "a" * 50, "b" * 50
 )
 def test_a_long_line_is_broken_as_ruff_would(line, broken):
     assert wrapped(edit_between("a.py", "pass\n", f"pass\n{line}\n")).after == f"pass\n{broken}\n"
+
+
+def test_a_shortened_title_counts_the_float_layers_once():
+    layers = tuple(Layer(name, "linear", True) for name in NAMES)
+    keys = ["float"] * 15 + ["per-channel"] * 3 + ["min-max"] * 2 + ["dynamic"]
+    fix = SetConfig(0, {name: (key,) for name, key in zip(NAMES, keys, strict=False)})
+    title = config_title(fix, Conversion("pt2e", None, layers=layers, modules=tuple(NAMES)))
+    assert title == "Keep 15 layers in float, and other configs for 6 more"

@@ -379,3 +379,41 @@ def test_a_layer_goes_to_float_where_a_dynamic_one_would_round_its_input_as_badl
     assert result["runs"][0]["after"]["float_layers"] == ["1"]
     project.analyze(measures=["propagated"])
     assert project.printed_sqnr() > before_db + 20
+
+
+RAW_FEATURES = """\
+import copy
+
+import torch
+from torch import nn
+from torch.ao import quantization as tq
+
+torch.manual_seed(0)
+model = nn.Sequential(tq.QuantStub(), nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 64), tq.DeQuantStub())
+units = torch.logspace(0, 4, 16)
+batches = torch.randn(4, 32, 16) * units
+model[1].weight.data /= units
+quantized = copy.deepcopy(model.eval())
+quantized.qconfig = tq.get_default_qconfig(torch.backends.quantized.engine)
+tq.prepare(quantized, inplace=True)
+for batch in batches:
+    quantized(batch)
+tq.convert(quantized, inplace=True)
+want, got = (torch.cat([each(batch) for batch in batches]) for each in (model, quantized))
+print(f"output SQNR {20 * torch.log10(want.norm() / (want - got).norm()):.2f} dB")
+"""
+
+
+@pytest.mark.system
+def test_a_first_layer_that_goes_to_float_gets_its_input_unrounded(project, fix):
+    project.write("quantize.py", RAW_FEATURES)
+
+    status, result = fix("--target-sqnr", "25", "--no-repairs")
+
+    assert status == 0
+    (size,) = (line for line in result["summary"] if line.startswith("Size"))
+    float_first_layer = (16 * 64 * 32 + 64 * 64 * 8) / (16 * 64 + 64 * 64)
+    assert float(re.search(r"([\d.]+) bits", size)[1]) == pytest.approx(float_first_layer, abs=0.9)
+    assert not any("as before" in line for line in result["summary"])
+    project.analyze(measures=["propagated"])
+    assert project.printed_sqnr() > 25

@@ -68,7 +68,8 @@ def config_phrase(fix: SetConfig, conversion: Conversion) -> str:
         return whole
     others = len(fix.layers) - len(groups[0][1])
     more = f", and other configs for {others} more" * bool(others)
-    return parts[0] + more + _costs(fix.layers, conversion)
+    untold = {name: keys for name, keys in fix.layers.items() if FLOAT not in keys or groups[0][0] != FLOAT}
+    return parts[0] + more + _costs(untold, conversion)
 
 
 def _costs(exceptions: Mapping[str, Keys], conversion: Conversion) -> str:

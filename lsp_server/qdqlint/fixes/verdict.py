@@ -162,7 +162,7 @@ def _float(outcome: Outcome, start: Conversion) -> str:
     result = outcome.conversion
     changes, after = float_changes(outcome.fix, start, result), result.layers_by_name()
     returned = changes.asked + changes.unasked
-    kept = [name for name in float_layers(result) if name not in returned]
+    kept = [name for name in float_layers(start) if name in after and is_float(after[name].weight_qparams)]
     weightless = (layer for layer in start.layers if layer.quantized and not layer.weight_bytes)
     ops = [layer.op for layer in weightless if not (layer.fqn in after and after[layer.fqn].quantized)]
     names = name_layers(returned, start, _MOST_NAMES)

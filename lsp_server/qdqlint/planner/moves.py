@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,6 +15,7 @@ from qdqlint.report.output import Loss
 
 _WIDE_INTEGER_COST = 0.1
 """Dynamic or 16-bit activations, as a part of what the layer would cost in float."""
+_DOMINANT_INPUT = 10
 _LEAST_OF_A_COMBINATION = 0.25
 """Two estimated gains may add up to more than there is. This part of the better one's rest stays."""
 
@@ -111,28 +111,26 @@ def format_of(weight: QParams | None) -> tuple[object, ...]:
     return (weight.label, weight.bits, weight.symmetric is False) if weight else ()
 
 
-class LayerMoves:
-    """The moves of one layer. `share` is its part of the model's loss, and `macs` the model's compute.
+@dataclass
+class Share:
+    """A layer's part in the model's loss, and what the planner knows of the loss in its input."""
 
-    `inherited` is the part of that share which lies in its input, though another layer is blamed for it.
-    `upstream` is the loss in its input that counts in another layer's share.
-    """
+    own: float
+    inherited: float = 0.0
+    """The part of `own` which lies in its input, though another layer is blamed for it."""
+    upstream: float = 0.0
+    """The loss in its input that is a part of other layers' shares."""
+
+
+class LayerMoves:
+    """The moves of one layer. `macs` is the model's compute."""
 
     def __init__(
-        self,
-        layer: Layer,
-        share: float,
-        macs: int,
-        loss: Loss,
-        library: Library,
-        freedom: Freedom,
-        inherited: float = 0.0,
-        upstream: float = 0.0,
+        self, layer: Layer, share: Share, macs: int, loss: Loss, library: Library, freedom: Freedom
     ) -> None:
         self.layer = layer
-        self.share = share
-        self._inherited = inherited
-        self._upstream = upstream
+        self.share = share.own
+        self._inherited, self._upstream = share.inherited, share.upstream
         self._macs = layer.macs / macs
         self._loss = loss
         self._library = library
@@ -142,7 +140,7 @@ class LayerMoves:
         self.candidates = {
             x.key: replace(x, changes_activations=False) if x.is_global else x for x in allowed
         }
-        self.present = Move(None, None, share, layer.weight_bytes)
+        self.present = Move(None, None, share.own, layer.weight_bytes)
 
     @cached_property
     def weight_keys(self) -> list[str]:
@@ -208,11 +206,11 @@ class LayerMoves:
         """A dynamic layer rounds its input itself, which brings back a part of the loss upstream."""
         if not ends_static_activations(self.candidates[key]):
             return 0.0
-        return self._upstream * (self.candidates[key].ratios.of(self._loss) or 0.0)
+        return self._upstream * min(1.0, self.candidates[key].ratios.of(self._loss) or 0.0)
 
     def spares_its_input(self, key: str) -> bool:
-        """False where its input does most of the harm, and that candidate would round it about as badly."""
-        return self._upstream <= self.share or self.loss_in_input(key) <= self._upstream / 2
+        """False where its input does nearly all the harm, and that candidate rounds it about as badly."""
+        return self._upstream <= _DOMINANT_INPUT * self.share or self.loss_in_input(key) <= self._upstream / 2
 
     def weight_moves(self, activation_key: str | None) -> Iterator[Move]:
         return filter(None, (self.move(activation_key, key) for key in self.weight_keys))
@@ -254,32 +252,20 @@ def layer_moves(
     if any(layer.non_finite for layer in layers):
         losses = [float(layer.non_finite is not None) for layer in layers]
     whole, macs = sum(losses) or 1.0, sum(layer.macs for layer in layers) or 1
-    by_name, inherited = conversion.layers_by_name(), defaultdict[str, float](float)
-    shares = {layer.fqn: part / whole for layer, part in zip(layers, losses, strict=True)}
-    upstream = defaultdict[str, float](float)
-    for layer in layers:
-        in_output = shares[layer.fqn] * layer.impact_share_of("output")
+    by_name = conversion.layers_by_name()
+    shares = {layer.fqn: Share(part / whole) for layer, part in zip(layers, losses, strict=True)}
+    for layer, part in zip(layers, losses, strict=True):
+        in_output = part / whole * layer.impact_share_of("output")
         if layer.quantizes_for_readers and len(layer.readers) == 1:
             # Its only reader decides how its output is rounded, and can end that alone.
-            shares[layer.fqn] -= in_output
-            inherited[layer.readers[0]] += in_output
+            shares[layer.fqn].own -= in_output
+            shares[layer.readers[0]].own += in_output
+            shares[layer.readers[0]].inherited += in_output
             by_name[layer.fqn] = _without_its_output(layer)
         else:
             for reader in layer.readers:
-                upstream[reader] += in_output / len(layer.readers)
-    return {
-        name: LayerMoves(
-            by_name[name],
-            share + inherited[name],
-            macs,
-            loss,
-            library,
-            freedom,
-            inherited[name],
-            upstream[name],
-        )
-        for name, share in shares.items()
-    }
+                shares[reader].upstream += in_output / len(layer.readers)
+    return {name: LayerMoves(by_name[name], x, macs, loss, library, freedom) for name, x in shares.items()}
 
 
 def _without_its_output(layer: Layer) -> Layer:

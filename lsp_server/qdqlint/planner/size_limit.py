@@ -50,5 +50,6 @@ class SizeLimit:
 def average_bits(conversion: Conversion, start: Conversion) -> float | None:
     """Over the weights that `start` has quantized."""
     counts = {layer.fqn: count for layer in start.layers if (count := weight_count(layer))}
-    packed = sum(layer.weight_bytes for layer in conversion.layers if layer.fqn in counts)
+    others = start.layers_by_name().keys() - counts.keys()  # An edit may rename a layer that it changes.
+    packed = sum(layer.weight_bytes for layer in conversion.layers if layer.fqn not in others)
     return 8 * packed / sum(counts.values()) if counts else None

@@ -79,6 +79,7 @@ class TableBuilder:
             groups[conversion.name_in_config(first)].append(each)
         self._groups = list(groups.values())
         self._group_of = {each.layer.fqn: group for group in self._groups for each in group}
+        self.stubs_by_reader = conversion.stubs_by_reader()
         self.followers = {layer.fqn for layer in conversion.followers() if layer.quantized}
 
     def default_activation_keys(self) -> list[str]:
@@ -165,7 +166,15 @@ class TableBuilder:
             for move in filter(None, (each.move(own), *combined)):
                 is_alone = ends_static or not each.candidates[own].changes_activations
                 if whole := move if is_alone else self._with_readers(each, own, move):
+                    whole = self._with_stub(each, key, whole) if own == FLOAT else whole
                     yield _at_no_price(whole) if is_broken(each.layer) else whole
+
+    def _with_stub(self, each: LayerMoves, default: str | None, move: Move) -> Move:
+        """A layer that goes to float also ends the loss of a stub that it alone reads."""
+        if not (stub := self.stubs_by_reader.get(each.layer.fqn)):
+            return move
+        ended = self._default_move(self._layers[stub], default, ends_static=False).loss
+        return replace(move, loss=move.loss - ended, readers=((stub, FLOAT),))
 
     def _with_readers(self, each: LayerMoves, key: str, move: Move) -> Move | None:
         """A tensor stays quantized while any layer at either end asks for it, so its readers change too."""

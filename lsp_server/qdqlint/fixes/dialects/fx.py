@@ -14,7 +14,7 @@ from qdqlint.fixes.dialects.arguments import own_value, written_entries
 from qdqlint.fixes.dialects.change import ConfigChange
 from qdqlint.fixes.dialects.insertion_point import InsertionPoint, locate
 from qdqlint.fixes.dialects.qconfig import LIBRARY, OBSERVERS, QConfig, named, observer_for
-from qdqlint.fixes.name_lists import MOST_SPELLED_OUT, NAME, statements_for
+from qdqlint.fixes.name_lists import NAME, statements_for
 from qdqlint.fixes.syntax import argument
 from qdqlint.report import Conversion, Layer, Override, QParams
 from qdqlint.report.candidate import Keys
@@ -59,7 +59,7 @@ def write(change: ConfigChange) -> None:
         else:
             added[selector] = qconfig
     point.remove_from_loops({layer.module for layer, _ in change.swaps})
-    if len(added) > MOST_SPELLED_OUT:
+    if len(added) > 1:  # A longer chain of calls is hard to read once it is wrapped.
         point = point.with_a_variable("qconfig_mapping", _changeable(change, point, ORIGINAL))
     if point.variable:
         for statement in _statements(point.variable, added, point.file):

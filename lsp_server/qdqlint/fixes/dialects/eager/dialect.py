@@ -65,6 +65,7 @@ def write(change: ConfigChange) -> None:
             by_name[layer.module] = _line(change, layer, keys, model, file.quote, now)
         elif not (found_own and not _needs_stubs(layer, keys) and _rewrite_assignment(change, layer, keys)):
             by_name[layer.module] = _line(change, layer, keys, model, file.quote)
+    by_name |= _idle_stubs(change, model)
     block = block_of(file.source, statement)
     start = f"{ast.unparse(name)}.get_submodule("
     remove_from_loops(
@@ -97,7 +98,7 @@ def _fusing(change: ConfigChange, layers: list[Layer], model: str, quote: str) -
 
 def _snippet(change: ConfigChange, fused: list[Layer]) -> Code:
     by_name = {layer.module: _line(change, layer, keys, "model", '"') for layer, keys in change.swaps}
-    lines = statements_for(None, by_name)
+    lines = statements_for(None, by_name | _idle_stubs(change, "model"))
     if change.everywhere:
         value = _changed(change, QConfig(Code("model.qconfig")), change.everywhere, _typical_layer(change))
         target = "qconfig" if change.config.dialect == "dynamic" else "model.qconfig"
@@ -166,6 +167,13 @@ def _rewrite_qconfig(
 ) -> None:
     new = _changed(change, QConfig.parse(file.source, at.value), keys, layer)
     file.rewrite(at.value, change.builder.use(file, new, at.value))
+
+
+def _idle_stubs(change: ConfigChange, model: str) -> dict[str, Code]:
+    """The statements that let a layer which goes to float have its input unrounded."""
+    stubs = change.conversion.stubs_by_reader()
+    idle = (stubs.get(layer.fqn) for layer, keys in change.swaps if _needs_stubs(layer, keys))
+    return dict.fromkeys(filter(None, idle), Code(f"{model}.get_submodule({NAME}).qconfig = None"))
 
 
 def _needs_stubs(layer: Layer, keys: Keys) -> bool:
