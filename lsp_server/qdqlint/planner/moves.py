@@ -15,7 +15,6 @@ from qdqlint.report.output import Loss
 
 _WIDE_INTEGER_COST = 0.1
 """Dynamic or 16-bit activations, as a part of what the layer would cost in float."""
-_DOMINANT_INPUT = 10
 _LEAST_OF_A_COMBINATION = 0.25
 """Two estimated gains may add up to more than there is. This part of the better one's rest stays."""
 
@@ -207,10 +206,6 @@ class LayerMoves:
         if not ends_static_activations(self.candidates[key]):
             return 0.0
         return self._upstream * min(1.0, self.candidates[key].ratios.of(self._loss) or 0.0)
-
-    def spares_its_input(self, key: str) -> bool:
-        """False where its input does nearly all the harm, and that candidate rounds it about as badly."""
-        return self._upstream <= _DOMINANT_INPUT * self.share or self.loss_in_input(key) <= self._upstream / 2
 
     def weight_moves(self, activation_key: str | None) -> Iterator[Move]:
         return filter(None, (self.move(activation_key, key) for key in self.weight_keys))

@@ -244,13 +244,7 @@ class Planner:
         float_db: float,
     ) -> Plan:
         default = tuple(key for key in (table.activation_key, weight_key) if key)
-        # A stub that goes to float with its reader gains nothing by another observer.
-        idle = {name for x in moves for name, _ in x.readers}.intersection(
-            self._builder.stubs_by_reader.values()
-        )
-        moves = [
-            x if idle.isdisjoint(row.layers) else row.moves[0] for row, x in zip(rows, moves, strict=True)
-        ]
+        moves = self._builder.without_idle_moves(rows, moves)
         chosen: dict[str, Move] = {}
         rules = set()
         for row, move in zip(rows, moves, strict=True):

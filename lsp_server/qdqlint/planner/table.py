@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
@@ -79,7 +79,7 @@ class TableBuilder:
             groups[conversion.name_in_config(first)].append(each)
         self._groups = list(groups.values())
         self._group_of = {each.layer.fqn: group for group in self._groups for each in group}
-        self.stubs_by_reader = conversion.stubs_by_reader()
+        self._stubs_by_reader = conversion.stubs_by_reader()
         self.followers = {layer.fqn for layer in conversion.followers() if layer.quantized}
 
     def default_activation_keys(self) -> list[str]:
@@ -107,21 +107,24 @@ class TableBuilder:
         self, group: list[LayerMoves], key: str | None, ends_static: bool, bans: Collection[Ban], mixes: bool
     ) -> Row:
         defaults = [self._default_move(each, key, ends_static) for each in group]
-        others: list[dict[Keys, Move]] = []
+        others: list[dict[Keys, list[Move]]] = []
         for each, default in zip(group, defaults, strict=True):
             is_fixed = default.activation_key == FLOAT or (ends_static and not each.layer.weight_qparams)
             moves = [] if is_fixed else list(self._weight_moves(each, default.activation_key))
             if mixes and not is_fixed:
                 moves += self._activation_moves(each, key, ends_static)
-            allowed = (x for x in moves if not any((each.layer.fqn, own) in bans for own in x.keys))
-            others.append({move.keys: move for move in allowed})
+            others.append(defaultdict(list))
+            for move in moves:
+                if not any((each.layer.fqn, own) in bans for own in move.keys):
+                    others[-1][move.keys].append(move)
         first = reduce(Move.beside, defaults)
         shared = (keys for keys in others[0] if keys != first.keys and all(keys in x for x in others))
+        alike = (x for keys in shared for x in zip(*(by_keys[keys] for by_keys in others), strict=False))
         names = tuple(each.layer.fqn for each in group)
         present_keys = {each.present_key for each in group}
         return Row(
             names,
-            (first, *(reduce(Move.beside, (moves[keys] for moves in others)) for keys in shared)),
+            (first, *dict.fromkeys(reduce(Move.beside, each) for each in alike)),
             self.followers.issuperset(names),
             present_keys.pop() if len(present_keys) == 1 else None,
         )
@@ -165,36 +168,51 @@ class TableBuilder:
             combined = each.weight_moves(own) if each.combines(own) else ()
             for move in filter(None, (each.move(own), *combined)):
                 is_alone = ends_static or not each.candidates[own].changes_activations
-                if whole := move if is_alone else self._with_readers(each, own, move):
+                for whole in [move] if is_alone else self._with_readers(each, own, move):
                     whole = self._with_stub(each, key, whole) if own == FLOAT else whole
                     yield _at_no_price(whole) if is_broken(each.layer) else whole
 
     def _with_stub(self, each: LayerMoves, default: str | None, move: Move) -> Move:
         """A layer that goes to float also ends the loss of a stub that it alone reads."""
-        if not (stub := self.stubs_by_reader.get(each.layer.fqn)):
+        if not (stub := self._stubs_by_reader.get(each.layer.fqn)):
             return move
         ended = self._default_move(self._layers[stub], default, ends_static=False).loss
         return replace(move, loss=move.loss - ended, readers=((stub, FLOAT),))
 
-    def _with_readers(self, each: LayerMoves, key: str, move: Move) -> Move | None:
-        """A tensor stays quantized while any layer at either end asks for it, so its readers change too."""
+    def without_idle_moves(self, rows: Sequence[Row], moves: Sequence[Move]) -> list[Move]:
+        """A stub that goes to float with its reader gains nothing by another observer."""
+        idle = {name for move in moves for name, _ in move.readers} & set(self._stubs_by_reader.values())
+        pairs = zip(rows, moves, strict=True)
+        return [move if idle.isdisjoint(row.layers) else row.moves[0] for row, move in pairs]
+
+    def _with_readers(self, each: LayerMoves, key: str, move: Move) -> list[Move]:
+        """A tensor stays quantized while any layer at either end asks for it, so its readers change too.
+
+        A dynamic reader rounds it again, so there is also a move with the readers in float.
+        """
         layer = each.layer
         if not (suffers_in_activations(layer) or move.weight_key):
             # Where the weight does the harm, the readers are left alone, and the output's error with them.
             kept = layer.impact_share_of("output") * bool(layer.readers)
             if not any(other.loss < each.share / 2 for other in each.weight_moves(None)):
-                return replace(move, loss=max(move.loss, kept * each.share)) if layer.quantized else None
+                return [replace(move, loss=max(move.loss, kept * each.share))] * layer.quantized
         if ends_static_activations(each.candidates[key]):
-            choices, others = ["dynamic", FLOAT], list(layer.readers)
+            ways, others = [["dynamic", FLOAT], [FLOAT]], list(layer.readers)
         else:  # An observer that layers share changes only if all of them do.
             sharers = (name for name in layer.sharers if self._layers[name].layer.quantized)
-            choices, others = [key], [*layer.readers, *sharers]
+            ways, others = [[key]], [*layer.readers, *sharers]
         groups = (self._group_of[name] for name in others)
-        grouped = {x.layer.fqn: x for group in groups if each not in group for x in group}
-        for reader in grouped.values():
-            fitting = (x for x in choices if x in reader.candidates and reader.spares_its_input(x))
-            if found := next(filter(None, map(reader.move, fitting)), None):
-                added, loss = found.bytes - reader.layer.weight_bytes, reader.loss_in_input(found.keys[0])
-                readers = ((reader.layer.fqn, found.keys[0]),)
-                move = move.beside(replace(found, loss=loss, bytes=added, readers=readers))
-        return move if layer.quantized or move.readers else None
+        readers = dict.fromkeys(x for group in groups if each not in group for x in group)
+        moves = (reduce(Move.beside, _of_readers(readers, choices), move) for choices in ways)
+        return [each for each in moves if layer.quantized or each.readers]
+
+
+def _of_readers(readers: Iterable[LayerMoves], choices: Sequence[str]) -> Iterator[Move]:
+    """What each reader adds to a move, with the first of these keys that it can take."""
+    for reader in readers:
+        moves = (reader.move(choice) for choice in choices if choice in reader.candidates)
+        if found := next(filter(None, moves), None):
+            key, added = found.keys[0], found.bytes - reader.layer.weight_bytes
+            yield replace(
+                found, loss=reader.loss_in_input(key), bytes=added, readers=((reader.layer.fqn, key),)
+            )

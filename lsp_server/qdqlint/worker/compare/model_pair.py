@@ -69,6 +69,7 @@ class Call:
             output=part(self.output),
             alone=(lambda: part(alone())) if alone else None,
             rerun=(lambda inputs, weight: part(rerun(inputs, weight))) if rerun else None,
+            kernel=None,
         )
 
 

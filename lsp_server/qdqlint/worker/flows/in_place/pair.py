@@ -185,12 +185,8 @@ class ModuleTreePair:
 
         def describe() -> Call:
             sites = (pair.input_sites or (None,))[: len(inputs())]
-            call = Call(index, inputs(), exact, None, rerun, sites, pair.output_site)
-            return (
-                dataclasses.replace(call, alone=alone, kernel=lambda x: all_alone(x)[0])
-                if pair.alone
-                else call
-            )
+            own, kernel = (alone, lambda others: all_alone(others)[0]) if pair.alone else (None, None)
+            return Call(index, inputs(), exact, own, rerun, sites, pair.output_site, kernel)
 
         if pair.whole and pair.alone:
             output = hook.noise(pair.whole, output, alone)
