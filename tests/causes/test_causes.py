@@ -44,6 +44,11 @@ def script(name):
     return (SCRIPTS / f"{name}.py").read_text(encoding="utf-8")
 
 
+def eager_on_avx2(setup):
+    limit = script("kernel_saturation").partition("import torch")[0]
+    return limit + EAGER.format(setup=setup)
+
+
 def analyze(project, text):
     project.write("quantize.py", text)
     session = project.analyze()
@@ -131,10 +136,9 @@ def test_saturation_under_fx(project):
 @on_x86
 @pytest.mark.system
 def test_saturation_in_eager_mode(project):
-    limit = script("kernel_saturation").partition("import torch")[0]
     setup = "torch.backends.quantized.engine = 'onednn'\n"
     setup += "for i in (1, 3): model[i].weight.data.uniform_(0.045, 0.05)"
-    session = analyze(project, limit + EAGER.format(setup=setup))
+    session = analyze(project, eager_on_avx2(setup))
     before, finding = project.printed_sqnr(), serious(session)[0]
     assert finding.cause.kind == "kernel-saturation"
     assert mended(project, session, finding)[1] > before + 10
@@ -144,11 +148,10 @@ def test_saturation_in_eager_mode(project):
 @pytest.mark.system
 def test_a_kernel_that_is_as_wrong_on_seven_bits_does_not_saturate(project):
     """x86's transposed convolution is wrong where it changes the number of channels."""
-    limit = script("kernel_saturation").partition("import torch")[0]
     setup = "torch.backends.quantized.engine = 'x86'\nmodel[3] = nn.ConvTranspose2d(16, 8, 2, 2)\n"
     setup += "model[3].qconfig = model[2].qconfig = model[1].qconfig = tq.default_qconfig._replace("
     setup += "activation=tq.MinMaxObserver)"
-    session = analyze(project, limit + EAGER.format(setup=setup))
+    session = analyze(project, eager_on_avx2(setup))
     assert project.printed_sqnr() < 5
     assert (serious(session)[0].layer, serious(session)[0].cause.kind) == ("3", "kernel-mismatch")
 

@@ -288,17 +288,14 @@ def test_an_rnn_under_fx_counts_in_the_size_and_gets_its_fix(project, fix):
     assert run["after"]["sqnr_db"] == pytest.approx(project.printed_sqnr(), abs=0.05)
 
 
-ONLY_FOR_ITS_READER = """\
+UNDER_X86 = """\
 import torch
 from torch import nn
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
 
 torch.manual_seed(0)
-model = nn.Sequential(nn.Linear(256, 64), nn.ReLU(), nn.Linear(64, 4)).eval()
-model[0].bias.data[3], model[2].weight.data[:, 3] = 100, 0
-batches = torch.randn(4, 16, 256)
-quantizer = x86.X86InductorQuantizer()
+%squantizer = x86.X86InductorQuantizer()
 quantizer.set_global(x86.get_default_x86_inductor_quantization_config())
 prepared = prepare_pt2e(torch.export.export(model, (batches[0],)).module(), quantizer)
 for batch in batches:
@@ -307,6 +304,14 @@ quantized = convert_pt2e(prepared)
 want, got = (torch.cat([each(batch) for batch in batches]) for each in (model, quantized))
 print(f"output SQNR {20 * torch.log10(want.norm() / (want - got).norm()):.2f} dB")
 """
+ONLY_FOR_ITS_READER = (
+    UNDER_X86
+    % """\
+model = nn.Sequential(nn.Linear(256, 64), nn.ReLU(), nn.Linear(64, 4)).eval()
+model[0].bias.data[3], model[2].weight.data[:, 3] = 100, 0
+batches = torch.randn(4, 16, 256)
+"""
+)
 
 
 def test_a_tensor_that_only_its_reader_quantizes_is_fixed_at_that_reader(project, fix):
@@ -347,25 +352,15 @@ def test_a_better_model_that_stays_poor_comes_with_the_target_that_mends_it(proj
     assert project.printed_sqnr() > 20
 
 
-ONE_LARGE_FEATURE = """\
-import torch
-from torch import nn
-from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
-from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
-
-torch.manual_seed(0)
+ONE_LARGE_FEATURE = (
+    UNDER_X86
+    % """\
 model = nn.Sequential(nn.Tanhshrink(), nn.Linear(32, 128), nn.ReLU(), nn.Linear(128, 128)).eval()
 batches = torch.randn(4, 32, 32) * 3
 batches[..., 0] *= 100
 model[1].weight.data[:, 0] = 0
-quantizer = x86.X86InductorQuantizer().set_global(x86.get_default_x86_inductor_quantization_config())
-prepared = prepare_pt2e(torch.export.export(model, (batches[0],)).module(), quantizer)
-for batch in batches:
-    prepared(batch)
-quantized = convert_pt2e(prepared)
-want, got = (torch.cat([each(batch) for batch in batches]) for each in (model, quantized))
-print(f"output SQNR {20 * torch.log10(want.norm() / (want - got).norm()):.2f} dB")
 """
+)
 
 
 @pytest.mark.system

@@ -137,9 +137,8 @@ def _in_effect(keys: Keys, conversion: Conversion) -> Keys:
 
 
 def _phrase(key: str, layers: str, conversion: Conversion) -> str:
-    if (
-        key == "dynamic" and conversion.flow == "torchao"
-    ):  # The layers may be dynamic already, with one scale.
+    if key == "dynamic" and conversion.flow == "torchao":
+        # The layers may be dynamic already, with one scale.
         return f"use dynamic per-token quantization for {layers}"
     if key in _PHRASES:
         return _PHRASES[key].format(layers)

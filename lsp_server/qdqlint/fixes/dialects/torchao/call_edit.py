@@ -99,7 +99,8 @@ class CallEdit:
         if is_by_name(self._override) or len(list(users)) > 1 or not self.exceptions.keys() >= set(covered):
             return
         configs = Counter(x for x in map(self.exceptions.get, covered) if x and x.key != FLOAT)
-        for commonest in (config for config, count in configs.most_common(1) if count > 1):
+        commonest = max(configs, key=configs.__getitem__, default=None)
+        if commonest and configs[commonest] > 1:
             self.followers = {name: commonest for name in covered if self.exceptions[name] == commonest}
             self.exceptions = {name: x for name, x in self.exceptions.items() if name not in self.followers}
 

@@ -51,8 +51,9 @@ class Variables:
         """The code itself where it gets no name."""
         spelled = respelled(code, self._file.source, self._use)
         value = ast.parse(spelled.text)
+        meaning = ast.unparse(value)
         for name, statement in self._earlier.items():
-            if ast.unparse(statement.value) == ast.unparse(value):
+            if ast.unparse(statement.value) == meaning:
                 self._names[code.text] = name
         if code.text in self._names:
             return self._names[code.text]
