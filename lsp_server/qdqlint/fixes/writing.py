@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from qdqlint.fixes.builder import EditBuilder, NotEditableError, or_paste
 from qdqlint.fixes.callers.isolation import for_this_script
+from qdqlint.fixes.callers.others import OtherScripts
 from qdqlint.fixes.dialects.change import ConfigChange
 from qdqlint.fixes.dialects.registry import dialect_of
 from qdqlint.fixes.late_config import move_config
@@ -24,6 +27,7 @@ from qdqlint.rules.fix_types import (
 )
 from qdqlint.source.edits import FileEdit
 from qdqlint.source.layout import binds_tightly
+from qdqlint.source.unused_imports import without_unused_imports
 from qdqlint.source.wrapping import wrapped
 
 
@@ -62,9 +66,13 @@ def edits_for(
 
 
 def _finished(report: Report, builder: EditBuilder) -> list[FileEdit]:
-    return [
-        wrapped(x) if x.source.is_python else x for x in for_this_script(builder.finish(), report, builder)
-    ]
+    others = OtherScripts(report)
+
+    def tidied(edit: FileEdit) -> FileEdit:
+        return wrapped(without_unused_imports(edit, partial(others.may_import, edit.path)))
+
+    edits = for_this_script(builder.finish(), report, builder)
+    return [tidied(each) if each.source.is_python else each for each in edits]
 
 
 def _set_config(fix: SetConfig, report: Report, builder: EditBuilder, candidates: str | None) -> None:

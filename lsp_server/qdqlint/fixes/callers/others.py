@@ -30,7 +30,7 @@ class OtherScripts:
     """Goes by names alone, so it may see a use where there is none, which only costs a longer edit."""
 
     def __init__(self, report: Report) -> None:
-        self._script = report.script
+        self._script, self._sources = report.script, dict(report.sources)
         others = (path for path in report.sources if path != report.script and not is_yaml(path))
         self._modules = {path: report.sources[path] for path in others}
 
@@ -42,6 +42,11 @@ class OtherScripts:
             if function in text and file.name in text and (is_near or f"{file.parent.name}/" in text):
                 return Path(other).name
         return None
+
+    def may_import(self, path: str, name: str) -> bool:
+        """Whether any other file, of this run or not, may take that name from the one at `path`."""
+        texts = (text for other, text in (self._sources | self.outside).items() if other != path)
+        return any(name in text and _imports(text, path) for text in texts)
 
     def user_of(self, path: str, statement: ast.AST) -> str | None:
         """The name of a file that gets what this top-level statement of `path` defines or changes."""
