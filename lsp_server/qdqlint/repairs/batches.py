@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -38,6 +39,12 @@ def _as_call(batch: Any) -> Call:
 
 def _tensors_of(call: Call) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(call) if isinstance(leaf, Tensor)]
+
+
+def _size_in_bytes(tensor: Tensor) -> int:
+    """Of a sparse tensor, only the values count."""
+    tensor = tensor.coalesce() if tensor.is_sparse else tensor
+    return (tensor if tensor.layout == torch.strided else tensor.values()).nbytes
 
 
 def row_count(call: Call) -> int:
@@ -74,7 +81,7 @@ class _InputRecorder:
     def __call__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if len(self.calls) < _MOST_RECORDED_BATCHES and self._bytes < _MOST_RECORDED_BYTES:
             self.calls.append(copy_of_call((args, kwargs)))
-            self._bytes += sum(tensor.nbytes for tensor in _tensors_of(self.calls[-1]))
+            self._bytes += sum(map(_size_in_bytes, _tensors_of(self.calls[-1])))
 
 
 def record_inputs(prepared: nn.Module) -> list[Call]:

@@ -52,7 +52,8 @@ _FEWER_BATCHES = (
     "`--batches all` measures both on every batch."
 )
 _NO_INPUTS = (
-    "The script gave the model no input outside compiled code, so only weight error is measured. "
+    "Outside compiled code, the script gave the model no input that qdqlint can replay, "
+    "so only weight error is measured. "
     'Set `inputs = "file.py:function"` to a function that returns some batches.'
 )
 

@@ -17,8 +17,9 @@ from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.compare.devices import in_float64
 from qdqlint.worker.compare.masks import masked_positions
 from qdqlint.worker.compare.model_pair import ModelPair, PassHook
+from qdqlint.worker.compare.nesting import named_tensors
 from qdqlint.worker.compare.outputs import OutputSums
-from qdqlint.worker.compare.tensors import Batch, float_outputs, named_tensors, same_randomness
+from qdqlint.worker.compare.tensors import Batch, float_outputs, is_dense, same_randomness
 from qdqlint.worker.compare.trace import float_pass
 
 _DESCRIBED_BATCHES = 8
@@ -68,7 +69,7 @@ def _samples_by_input(batches: Iterable[Batch]) -> dict[tuple[str, int | None], 
     rows = defaultdict(list)
     for batch in batches:
         for name, position, tensor in _inputs(batch):
-            is_data = tensor.is_floating_point() and tensor.layout == torch.strided and tensor.numel() > 1
+            is_data = tensor.is_floating_point() and is_dense(tensor) and tensor.numel() > 1
             if is_data and masked_positions(tensor) is None:
                 values = tensor.detach().float().reshape(len(tensor) if tensor.dim() > 1 else 1, -1)
                 values = values if values.shape[1] > 1 else values.T

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from qdqlint.worker.capture.variables import MOST_ITEMS, Series, Sketch, Sketches, Variables
-from qdqlint.worker.compare.tensors import Batch
+from qdqlint.worker.compare.tensors import Batch, is_dense
 
 _Slot = int | str
 """The position or the keyword of an argument."""
@@ -40,8 +40,8 @@ class _Call:
         given: dict[_Slot, Any] = {**dict(enumerate(batch.args)), **batch.kwargs}  # type: ignore[dict-item]
         tensors = {slot: x for slot, x in given.items() if isinstance(x, Tensor) and x.numel()}
         literals = {slot: repr(x) for slot, x in given.items() if type(x) in (bool, int, float, type(None))}
-        is_dense = all(not (x.is_sparse or x.is_nested or x.is_quantized) for x in tensors.values())
-        if not (tensors and is_dense) or len(tensors) + len(literals) < len(given):
+        are_plain = all(is_dense(x) and not x.is_quantized for x in tensors.values())
+        if not (tensors and are_plain) or len(tensors) + len(literals) < len(given):
             return None
         sketches = {slot: Sketch.of(each) for slot, each in tensors.items()}
         return _Call(sketches, {slot: Sketch.of(each[None]) for slot, each in tensors.items()}, literals)

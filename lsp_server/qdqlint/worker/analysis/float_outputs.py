@@ -83,8 +83,7 @@ def _key(batch: Batch) -> str:
 
 def _is_plain(output: Tensor) -> bool:
     """An accelerator computes an output sooner than it could be read."""
-    is_dense = type(output) is Tensor and output.layout == torch.strided and not output.is_nested
-    return is_dense and output.is_cpu and output.numel() > 0
+    return type(output) is Tensor and output.is_cpu and output.numel() > 0
 
 
 def _are_alike(own: Outputs, kept: Outputs) -> bool:

@@ -77,9 +77,7 @@ def _first_in(models: ModelPair, batch: Batch, seed: int, is_void: bool) -> _App
     hook = _FirstNonFinite(models)
     float_pass(models, batch, seed, hook, gradients=False)
     if is_void:
-        has_bad_input = any(
-            _count(as_float(x)) > int(as_float(x).float().isneginf().sum()) for x in batch.tensors
-        )
+        has_bad_input = any(_count(x) > int(x.float().isneginf().sum()) for x in batch.values)
         return None if has_bad_input else hook.in_float
     with torch.no_grad(), same_randomness(seed, batch):
         models.run_quantized(batch, hook.quantized_call)

@@ -27,7 +27,7 @@ def are_noise(batches: Sequence[Batch]) -> bool:
 
 def is_noise(batches: Sequence[Batch]) -> bool:
     """Whether every input that carries data is independent draws from a normal or a uniform distribution."""
-    inputs = zip(*(batch.tensors for batch in batches), strict=False)
+    inputs = zip(*(batch.values for batch in batches), strict=False)
     streams = [torch.cat([_middle(tensor) for tensor in tensors])[:_MOST] for tensors in inputs]
     data = [values for values in streams if len(values) >= _FEWEST and len(values.unique()) > 2]
     return bool(data) and all(_is_uncorrelated(values) and _is_normal_or_uniform(values) for values in data)
@@ -35,7 +35,7 @@ def is_noise(batches: Sequence[Batch]) -> bool:
 
 def repeats_tokens(batch: Batch) -> bool:
     """Whether whole numbers recur far more often than random draws from their range would, as words do."""
-    for tensor in batch.tensors:
+    for tensor in batch.values:
         if tensor.dtype in (torch.int32, torch.int64) and tensor.numel():
             count, span = tensor.numel(), int(tensor.max()) - int(tensor.min()) + 1
             if count - len(tensor.unique()) > 3 + 3 * count**2 / (2 * span):
@@ -46,7 +46,7 @@ def repeats_tokens(batch: Batch) -> bool:
 def _middle(tensor: Tensor) -> Tensor:
     flat = tensor.detach().flatten()
     start = max(0, (len(flat) - _MOST // 2) // 2)
-    return in_float64(flat[start : start + _MOST // 2].cpu().real)
+    return in_float64(flat[start : start + _MOST // 2].cpu())
 
 
 def _is_uncorrelated(values: Tensor) -> bool:

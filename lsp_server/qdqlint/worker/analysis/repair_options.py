@@ -6,6 +6,9 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
 from qdqlint.report import Conversion
 from qdqlint.report import repairs as keys
 from qdqlint.report.repairs import EQUALIZE, REPAIRS, Repairs
@@ -16,6 +19,7 @@ from qdqlint.worker.analysis.repair_time import estimated_s
 from qdqlint.worker.capture.batches import StoredBatch
 from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.capture.repairs import Repairable
+from qdqlint.worker.compare.tensors import Batch, is_dense
 
 _SET_INPUTS = 'set `inputs = "file.py:function"` to a function that returns some batches of real data'
 _NOT_CALIBRATED = "the prepared model is given no usable data"
@@ -63,7 +67,7 @@ def with_options(
             return replace(repairs, possible=(), limit=_NO_VARIABLE)
 
     batch = compared[0].load()
-    repairs = replace(repairs, limit=limit) if limit else _divided(repairs, indices, batch.samples)
+    repairs = replace(repairs, limit=limit) if limit else _divided(repairs, indices, _separable_rows(batch))
     if repairs.limit:
         repairs = replace(repairs, possible=(EQUALIZE,) * (EQUALIZE in possible))
     if not repairs.possible:
@@ -88,6 +92,12 @@ def _of_use(conversion: Conversion, repairable: Repairable) -> Iterator[str]:
         yield keys.BIASES
     if any(not each.dynamic and "int" in each.dtype for each in inputs):
         yield keys.ACTIVATION_RANGES
+
+
+def _separable_rows(batch: Batch) -> int:
+    """The repairs cut a batch's dense tensors into rows, and nothing else."""
+    given = [each for each in tree_leaves((batch.args, batch.kwargs)) if isinstance(each, Tensor)]
+    return batch.samples if len(given) == len(batch.values) and all(map(is_dense, given)) else 1
 
 
 def _divided(repairs: Repairs, indices: Sequence[int | None], rows: int) -> Repairs:

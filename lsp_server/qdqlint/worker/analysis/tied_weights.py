@@ -6,10 +6,11 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Sequence
 
-from torch import Tensor, nn
+from torch import nn
 
 from qdqlint.report import Layer
 from qdqlint.worker.capture.conversion import CapturedConversion
+from qdqlint.worker.compare.tensors import address_of
 
 
 def with_ties(layers: Sequence[Layer], captured: CapturedConversion) -> tuple[Layer, ...]:
@@ -26,7 +27,5 @@ def _sharing(layers: Sequence[Layer], model: nn.Module) -> list[list[str]]:
     modules, owners = dict(model.named_modules()), defaultdict(list)
     for layer in (each for each in layers if not each.functional and each.module in modules):
         if (weight := modules[layer.module]._parameters.get("weight")) is not None:
-            # A subclass has no memory of its own to tell it by.
-            address = weight.data_ptr() if type(weight) in (Tensor, nn.Parameter) else 0
-            owners[address or id(weight)].append(layer.fqn)
+            owners[address_of(weight)].append(layer.fqn)
     return [names for names in owners.values() if len(names) > 1]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from qdqlint.worker.capture.batches import StoredBatch
-from qdqlint.worker.compare.tensors import Batch
+from qdqlint.worker.compare.tensors import Batch, is_dense
 
 _MOST_BYTES = 2 << 20
 _DTYPES = {str(each): each for each in (torch.int64, torch.int32, torch.bool)}
@@ -34,7 +34,7 @@ def from_json(text: str) -> Batch:
 
 def _is_plain(value: Any) -> bool:
     if type(value) is Tensor:
-        return str(value.dtype) in _DTYPES and value.layout == torch.strided and not value.is_nested
+        return str(value.dtype) in _DTYPES and is_dense(value)
     return value is None or type(value) in (bool, int, float, str)
 
 

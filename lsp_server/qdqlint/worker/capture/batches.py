@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import io
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -15,7 +15,8 @@ from torch import Tensor
 from qdqlint.report import Location
 from qdqlint.worker.capture import descriptors
 from qdqlint.worker.capture.file_hooks import file_hooks_off
-from qdqlint.worker.compare.tensors import Batch, as_float
+from qdqlint.worker.compare.nesting import PLAIN, Array
+from qdqlint.worker.compare.tensors import Batch, is_dense, stored_values
 
 _IN_MEMORY = 2 << 20
 _IN_ALL = 2 << 30
@@ -24,15 +25,28 @@ _IN_ALL = 2 << 30
 def content_key(batch: Batch) -> bytes:
     """A hash of the batch's data."""
     digest = hashlib.sha1(usedforsecurity=False)
-    for tensor in batch.tensors:
+    leaves = batch.leaves
+    for tensor in (part for each in leaves if isinstance(each, Tensor) for part in _dense_parts(each)):
         digest.update(repr((tensor.shape, tensor.dtype)).encode())
-        dense = as_float(tensor).to_dense().cpu().contiguous()
+        dense = stored_values(tensor).cpu().contiguous()
         if data := bytearray(dense.nbytes):  # Neither torch nor torchao brings NumPy along.
             torch.frombuffer(data, dtype=torch.uint8).copy_(dense.view(-1).view(torch.uint8))
             digest.update(data)
-    plain = [value for value in (*batch.args, *batch.kwargs.values()) if isinstance(value, int | float | str)]
-    digest.update(repr(plain).encode())
+    for leaf in leaves:
+        if isinstance(leaf, Array):
+            digest.update(leaf.tobytes())
+    digest.update(repr([each for each in leaves if isinstance(each, PLAIN)]).encode())
     return digest.digest()
+
+
+def _dense_parts(tensor: Tensor) -> Sequence[Tensor]:
+    """A graph's adjacency matrix would not fit in memory as one dense tensor."""
+    if tensor.is_nested:
+        return tensor.unbind()
+    if is_dense(tensor) or tensor.is_mkldnn:
+        return [tensor.to_dense()]
+    entries = tensor.to_sparse_coo().coalesce()
+    return entries.indices(), entries.values()
 
 
 @dataclass(frozen=True)
@@ -89,8 +103,10 @@ class BatchStore:
         self.keys.add(key)
         self.count += 1
         self.samples += batch.samples
-        for tensor in map(as_float, batch.tensors):
-            if tensor.numel() and not tensor.is_complex():
+        values = batch.values
+        self.all_constant &= bool(values)
+        for tensor in values:
+            if tensor.numel():
                 low, high = torch.aminmax(tensor.float())
                 self.all_constant &= bool(low == high) and tensor.numel() > 1
                 self.all_finite &= bool(high.isfinite() and not low.isnan())  # −inf is how masks are written.
@@ -118,7 +134,7 @@ class BatchStore:
     for_copy = snapshot
 
     def _spill(self, tensor: Tensor) -> Tensor | _Spilled:
-        if type(tensor) is not Tensor:  # A subclass could only be read back as a pickle.
+        if type(tensor) is not Tensor or not is_dense(tensor):  # Not all others can be read back safely.
             return tensor
         if not self._file:
             with file_hooks_off():

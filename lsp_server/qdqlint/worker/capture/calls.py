@@ -176,7 +176,7 @@ def _as_given(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch | None:
     """A copy of a call's inputs, if they hold real data."""
     if run := listener():
         with run.recording():
-            tensors = Batch(args, kwargs).tensors
-            if tensors and not any(isinstance(tensor, FakeTensor) or tensor.is_meta for tensor in tensors):
+            batch = Batch(args, kwargs)
+            if batch.is_data and not any(isinstance(x, FakeTensor) or x.is_meta for x in batch.tensors):
                 return Batch(args, kwargs, torch.get_rng_state()).cloned()
     return None

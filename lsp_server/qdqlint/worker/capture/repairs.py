@@ -13,7 +13,7 @@ from qdqlint.report import Location
 from qdqlint.worker.capture.batches import content_key
 from qdqlint.worker.capture.run_state import state
 from qdqlint.worker.capture.variables import Variables
-from qdqlint.worker.compare.tensors import Batch
+from qdqlint.worker.compare.tensors import Batch, is_dense
 
 Row = frozenset[bytes]
 """One row of a batch, as the hash of that row in each of its tensors."""
@@ -57,9 +57,12 @@ class AppliedRepairs:
 
 def rows_of(batch: Batch) -> list[Row]:
     tensors, count = batch.tensors, batch.samples
-    by_row = [x for x in tensors if x.dim() > 1 and len(x) == count and not (x.is_sparse or x.is_nested)]
+    by_row = [x for x in tensors if is_dense(x) and x.dim() > 1 and len(x) == count]
     if not by_row:
-        return [frozenset(content_key(Batch((each.detach(),))) for each in tensors)]
+        return [
+            frozenset(content_key(Batch((each.detach(),))) for each in tensors)
+            or frozenset([content_key(batch)])
+        ]
     return [frozenset(content_key(Batch((each.detach()[row],))) for each in by_row) for row in range(count)]
 
 

@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qdqlint.worker.compare.tensors import is_dense
+
 MOST_ITEMS = 64
 _MOST_FIELDS = 16
 _MOST_ROWS = 1024
@@ -96,8 +98,7 @@ def _is_data(value: Any) -> bool:
     )
     if not is_tensor or isinstance(value, torch.nn.Parameter):
         return False
-    is_dense = value.layout == torch.strided and not (value.is_nested or value.is_quantized or value.is_meta)
-    return bool(is_dense and value.numel())
+    return is_dense(value) and not (value.is_quantized or value.is_meta) and value.numel() > 0
 
 
 def _members(value: Any) -> Iterator[tuple[str, Any]]:

@@ -41,7 +41,7 @@ class MemoryBudget:
 
     def admit(self, models: ModelPair, batch: Batch, seed: int, gradients: bool) -> None:
         """Before a batch is measured: gives up the measures that it would make too large."""
-        size = sum(tensor.numel() for tensor in batch.tensors)
+        size = sum(tensor.numel() for tensor in batch.values)
         if self.measures.isdisjoint(_NAMES) or size <= _GROWTH * self._estimated:
             return
         footprint = _Footprint()

@@ -18,7 +18,7 @@ from qdqlint.report.sample import Sample
 from qdqlint.worker.compare.devices import in_float64
 from qdqlint.worker.compare.masks import masked_positions
 from qdqlint.worker.compare.predictions import LARGE_VOCABULARY, PredictionSums
-from qdqlint.worker.compare.samples import RowSums
+from qdqlint.worker.compare.samples import NO_ERROR, RowSums
 from qdqlint.worker.compare.statistics import ErrorSums, sampled
 from qdqlint.worker.compare.tokens import Tokens
 
@@ -150,10 +150,10 @@ class OutputSums:
 
     @property
     def total(self) -> ErrorSums:
-        total = ErrorSums()
-        for name, sums in self._parts.items():
-            if name not in self.mismatched:
-                total.merge(sums)
+        """An output without error, such as a constant or an input passed on, would only flatter the rest."""
+        total, parts = ErrorSums(), [x for name, x in self._parts.items() if name not in self.mismatched]
+        for sums in [x for x in parts if not x.noise <= NO_ERROR * x.signal] or parts:
+            total.merge(sums)
         return total
 
     @property

@@ -1,23 +1,25 @@
-"""Tensors inside nested inputs and outputs."""
+"""The inputs and the outputs of a model, as tensors."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
 import ctypes
-import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from qdqlint.worker.compare.nesting import PLAIN, Array, map_tensors, named_leaves, named_tensors
 
 Outputs = dict[str, Tensor]
 """A tensor for each floating-point output of the model, by names such as `output[0]`."""
 
 SEED_OFFSET = 0x51D3_0000
 """Keeps our seeds from the small ones of scripts: a probe must not repeat the draws that made a weight."""
+_MOST_DENSE_VALUES = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,11 @@ class Batch:
         return Batch(tuple(item) if isinstance(item, tuple) else (item,))
 
     def cloned(self) -> Batch:
+        def clone(each: Tensor | Array) -> Tensor | Array:
+            return each.detach().clone() if isinstance(each, Tensor) else copy.copy(each)
+
         with torch.inference_mode(False):
-            return self.mapped(lambda tensor: tensor.detach().clone())
+            return self.mapped(clone, (Tensor, Array))
 
     def beside(self, weights: Iterable[Tensor]) -> Batch:
         """Moves it to the CPU if `weights` are all there, as they often are by the time of the conversion."""
@@ -46,63 +51,38 @@ class Batch:
             return self
         return self.mapped(Tensor.cpu)
 
-    def mapped(self, change: Callable[[Any], Any], leaf: type = Tensor) -> Batch:
+    def mapped(self, change: Callable[[Any], Any], leaf: type | tuple[type, ...] = Tensor) -> Batch:
         args, kwargs = map_tensors(change, (self.args, self.kwargs), leaf)
         return Batch(args, kwargs, self.random_state)
 
     @property
+    def leaves(self) -> list[Any]:
+        return [each for _, each in named_leaves((self.args, dict(sorted(self.kwargs.items()))), "")]
+
+    @property
     def tensors(self) -> list[Tensor]:
-        return [tensor for _, tensor in named_tensors((self.args, dict(sorted(self.kwargs.items()))), "")]
+        return [each for each in self.leaves if isinstance(each, Tensor)]
+
+    @property
+    def values(self) -> list[Tensor]:
+        """The numbers that its tensors and arrays hold, each as a dense tensor of real ones."""
+        return [stored_values(each) for each in map(as_tensor, self.leaves) if each is not None]
+
+    @property
+    def is_data(self) -> bool:
+        """Whether it can be given again. Beside tensors, any other object passes for an option."""
+        leaves = [each for each in self.leaves if each is not None]
+        has_tensors = any(isinstance(each, Tensor | Array) for each in leaves)
+        return has_tensors or (bool(leaves) and all(isinstance(each, PLAIN) for each in leaves))
 
     @property
     def size_in_bytes(self) -> int:
-        return sum(tensor.numel() * tensor.element_size() for tensor in self.tensors)
+        return sum(each.numel() * each.element_size() for each in self.values)
 
     @property
     def samples(self) -> int:
-        return next((len(tensor) for tensor in self.tensors if tensor.dim() > 1), 1)
-
-
-def named_tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, Tensor):
-        yield name, value
-    elif isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from named_tensors(item, f"{name}[{key!r}]")
-    elif isinstance(value, tuple | list):
-        fields = getattr(value, "_fields", None)
-        for index, item in enumerate(value):
-            yield from named_tensors(item, f"{name}.{fields[index]}" if fields else f"{name}[{index}]")
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        for entry in dataclasses.fields(value):
-            yield from named_tensors(getattr(value, entry.name), f"{name}.{entry.name}")
-
-
-def map_tensors(change: Callable[[Any], Any], value: Any, leaf: type = Tensor) -> Any:
-    if isinstance(value, leaf):
-        return change(value)
-    if isinstance(value, tuple | list) and not isinstance(value, torch.Size):
-        items = [map_tensors(change, item, leaf) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if isinstance(value, Mapping):
-        entries = {key: map_tensors(change, item, leaf) for key, item in value.items()}
-        if type(value) is dict or not hasattr(value, "__setitem__"):
-            return entries
-        mapping: Any = copy.copy(value)
-        for key, item in entries.items():
-            mapping[key] = item
-        return mapping
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        instance = copy.copy(value)
-        for entry in dataclasses.fields(value):
-            object.__setattr__(instance, entry.name, map_tensors(change, getattr(value, entry.name), leaf))
-        return instance
-    return value
-
-
-def with_replaced(value: Any, old: Iterable[Tensor], new: Iterable[Tensor]) -> Any:
-    replacements = dict(zip(map(id, old), new, strict=True))
-    return map_tensors(lambda tensor: replacements.get(id(tensor), tensor), value)
+        tensors = (each for each in map(as_tensor, self.leaves) if each is not None)
+        return next((each.size(0) for each in tensors if each.dim() > 1), 1)
 
 
 def split_like(weight: Tensor, matrices: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -115,6 +95,35 @@ def as_float(tensor: Tensor) -> Tensor:
     return tensor.dequantize() if tensor.is_quantized else tensor
 
 
+def as_tensor(leaf: Any) -> Tensor | None:
+    """None for anything but a tensor or an array of numbers."""
+    if isinstance(leaf, Array):
+        import numpy
+
+        array = numpy.array(leaf)
+        return torch.from_numpy(array) if array.ndim and array.dtype.kind in "biufc" else None
+    return leaf if isinstance(leaf, Tensor) else None
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
+def address_of(tensor: Tensor) -> int:
+    """Equal for tensors over the same values. A subclass or a sparse one has no memory to tell it by."""
+    has_memory = type(tensor) in (Tensor, nn.Parameter) and is_dense(tensor)
+    return (tensor.data_ptr() if has_memory else 0) or id(tensor)
+
+
+def stored_values(tensor: Tensor) -> Tensor:
+    """Dense and real, without the zeros of a sparse tensor, and without padding a nested one."""
+    if tensor.is_sparse:
+        tensor = tensor.coalesce()
+    if not is_dense(tensor):
+        tensor = tensor.to_dense() if tensor.is_mkldnn else tensor.values()
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else as_float(tensor)
+
+
 def float_tensors(output: Any) -> list[Tensor]:
     """With the quantized ones that stand for such."""
     tensors = (tensor for _, tensor in named_tensors(output, ""))
@@ -122,8 +131,15 @@ def float_tensors(output: Any) -> list[Tensor]:
 
 
 def float_outputs(output: Any) -> Outputs:
-    tensors = ((name, as_float(tensor)) for name, tensor in named_tensors(output, "output"))
+    found = ((name, as_tensor(each)) for name, each in named_leaves(output, "output"))
+    tensors = ((name, _comparable(each)) for name, each in found if each is not None)
     return {name: tensor for name, tensor in tensors if tensor.is_floating_point() and tensor.numel()}
+
+
+def _comparable(output: Tensor) -> Tensor:
+    """Two sparse outputs may have their zeros in other places."""
+    is_small = not output.is_nested and output.numel() <= _MOST_DENSE_VALUES
+    return stored_values(output.to_dense() if is_small and not is_dense(output) else output)
 
 
 @contextlib.contextmanager

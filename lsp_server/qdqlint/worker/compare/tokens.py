@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qdqlint.worker.compare.nesting import named_tensors
 from qdqlint.worker.compare.padding import (
     IGNORED_LABEL,
     mask_among,
@@ -18,7 +19,7 @@ from qdqlint.worker.compare.padding import (
     real_part,
     without_padding,
 )
-from qdqlint.worker.compare.tensors import Batch, Outputs, float_outputs, named_tensors
+from qdqlint.worker.compare.tensors import Batch, Outputs, float_outputs, is_dense
 
 _LEAST_VOCABULARY = 16
 """A smaller table is one of token types or of classes."""
@@ -144,12 +145,9 @@ def _by_name(signature: Signature, batch: Batch) -> dict[str, Tensor]:
     """A tensor in a dict goes by its key."""
     names = [*signature.parameters, *map(str, range(len(batch.args)))]
     arguments = (*zip(names, batch.args, strict=False), *batch.kwargs.items())
-    found = (x for name, value in arguments for x in named_tensors(value, name) if _is_dense(x[1]))
-    return {path.rpartition("['")[2].removesuffix("']"): each for path, each in found}
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
+    found = (x for name, value in arguments for x in named_tensors(value, name))
+    dense = ((path, each) for path, each in found if is_dense(each) and not each.is_quantized)
+    return {path.rpartition("['")[2].removesuffix("']"): each for path, each in dense}
 
 
 def _ids_among(inputs: Mapping[str, Tensor]) -> list[Tensor]:

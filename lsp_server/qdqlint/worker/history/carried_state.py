@@ -43,7 +43,7 @@ class CarryingStage:
 
     def run(self, batch: Batch, visit: Visit | None = None) -> Any:
         positions = {content_key(each): index for index, each in enumerate(self.batches)}
-        fits = [x.shape for x in batch.tensors] == [x.shape for x in self.batches[-1].tensors]
+        fits = [x.shape for x in batch.values] == [x.shape for x in self.batches[-1].values]
         position = positions.get(content_key(batch), len(self.batches) - 1 if fits else 0)
         model = self.stage.module(visit)
         for earlier in self.batches[:position]:

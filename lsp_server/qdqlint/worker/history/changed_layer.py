@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from qdqlint.report.figures import noise_ratio
 from qdqlint.report.history import Change
-from qdqlint.worker.compare.tensors import Batch, as_float, same_randomness
+from qdqlint.worker.compare.tensors import Batch, as_float, is_dense, same_randomness
 from qdqlint.worker.flows.graphs import ops
 from qdqlint.worker.history.digests import differing, is_inside, joined
 from qdqlint.worker.history.stages import LayerCall, ModelStage, VersionStage
@@ -81,11 +81,7 @@ def _records(stage: ModelStage, batch: Batch) -> list[_SampledCall]:
     producers, counts = WeakIdKeyDictionary(), Counter[tuple[str, str]]()
 
     def visit(call: LayerCall, output: Tensor) -> Tensor:
-        if (
-            output.numel()
-            and output.layout == torch.strided
-            and not (output.is_nested or output.is_complex())
-        ):
+        if output.numel() and is_dense(output) and not output.is_complex():
             for producer in (producers[each] for each in call.inputs if each in producers):
                 records[producer].readers.append(len(records))
             producers[output] = len(records)

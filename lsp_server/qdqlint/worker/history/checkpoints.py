@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from qdqlint.worker import capture
 from qdqlint.worker.capture import calls
-from qdqlint.worker.compare.tensors import named_tensors
+from qdqlint.worker.compare.nesting import named_tensors
 from qdqlint.worker.history.digests import Checksum, checksum
 from qdqlint.worker.history.lineage import StepCall, event_counts
 from qdqlint.worker.history.model_record import ModelRecord, Revision

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qdqlint.report.figures import EXACT_DB
 from qdqlint.worker.compare.outputs import OutputSums
-from qdqlint.worker.compare.tensors import Batch, Outputs, same_randomness
+from qdqlint.worker.compare.tensors import Batch, Outputs, is_dense, same_randomness
 from qdqlint.worker.compare.tokens import Signature, Tokens
 from qdqlint.worker.history.digests import Member
 from qdqlint.worker.history.stages import LayerCall, ModelStage, VersionStage, Visit
@@ -102,7 +102,7 @@ def _sqnr_db(expected: Outputs, found: Outputs) -> float | None:
 
 def _jittered(call: LayerCall, output: Tensor) -> Tensor:
     """Moves each value by about one unit in its last place."""
-    if type(output) is not Tensor or not output.is_floating_point() or output.is_nested:
+    if type(output) is not Tensor or not output.is_floating_point() or not is_dense(output):
         return output
     factors = 1 + torch.finfo(output.dtype).eps * torch.randn_like(output, dtype=torch.float32).clamp(-1, 1)
     return (output * factors).to(output.dtype)

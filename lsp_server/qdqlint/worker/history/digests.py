@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from qdqlint.worker.compare.tensors import memory_of
+from qdqlint.worker.compare.tensors import is_dense, memory_of
 from qdqlint.worker.flows.in_place.shared_copies import is_plain
 from qdqlint.worker.flows.in_place.spill import SpilledTensor, address
 
@@ -41,7 +41,7 @@ def checksum(tensor: Tensor) -> Checksum:
         values = address(tensor)
     elif hasattr(tensor, "__tensor_flatten__"):
         values = tuple(checksum(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
-    elif not is_plain(tensor) or tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested:
+    elif not is_plain(tensor) or not is_dense(tensor) or tensor.is_meta:
         values = id(tensor)
     elif tensor.is_quantized:
         is_per_tensor = tensor.qscheme() == torch.per_tensor_affine

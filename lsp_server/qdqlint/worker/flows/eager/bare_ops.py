@@ -16,8 +16,9 @@ from qdqlint.report import Location
 from qdqlint.report.figures import sqnr_db
 from qdqlint.report.layer import BareOp
 from qdqlint.worker.capture.usercode import stack
+from qdqlint.worker.compare.nesting import named_tensors
 from qdqlint.worker.compare.statistics import energy
-from qdqlint.worker.compare.tensors import Batch, as_float, named_tensors
+from qdqlint.worker.compare.tensors import Batch, as_float
 
 _HARMLESS_DB = 30.0
 

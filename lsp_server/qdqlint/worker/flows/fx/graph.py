@@ -12,7 +12,8 @@ from torch import Tensor, fx, nn
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from qdqlint.worker.compare.tensors import Batch, map_tensors
+from qdqlint.worker.compare.nesting import map_tensors
+from qdqlint.worker.compare.tensors import Batch, is_dense
 from qdqlint.worker.flows.fx import modules
 from qdqlint.worker.flows.fx.replica import Replica, observed_state
 from qdqlint.worker.flows.graphs import ops
@@ -151,7 +152,9 @@ class TracedGraph(SwitchableGraph):
             value = values.get(node.all_input_nodes[0] if node in self.roundings else node)
             if isinstance(node.target, PythonOp):
                 value = _watch_an_op(node, node.target, values)
-            node.meta["val"] = torch.empty_like(value, device="meta") if isinstance(value, Tensor) else None
+            node.meta["val"] = None
+            if isinstance(value, Tensor) and is_dense(value):
+                node.meta["val"] = torch.empty_like(value, device="meta")
             self.store(node, value, values)
 
 
@@ -166,11 +169,14 @@ def _watch_an_op(node: Node, op: PythonOp, values: Mapping[Node, Any]) -> Any:
     if isinstance(first, Tensor):
         op.in_place = first._version != version
         parts = result if isinstance(result, tuple | list) else [result]
-        memory = {part.untyped_storage().data_ptr() for part in parts if isinstance(part, Tensor)}
-        op.aliases = first.untyped_storage().data_ptr() in memory
+        op.aliases = _storage(first) in {_storage(part) for part in parts if isinstance(part, Tensor)}
     elif op.function is operator.getitem:
         if first is not None and node.all_input_nodes[0].op != "placeholder":
             node.target = operator.getitem  # An item of a tuple, and no slice of a tensor.
         else:
             op.__name__, op.aliases = "input", first is not None
     return result
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if is_dense(tensor) else id(tensor)

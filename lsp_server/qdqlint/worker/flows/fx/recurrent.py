@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from qdqlint.worker.compare.model_pair import Call, PassHook, Site, Weight
-from qdqlint.worker.compare.tensors import Batch, float_tensors, split_like, with_replaced
+from qdqlint.worker.compare.nesting import with_replaced
+from qdqlint.worker.compare.tensors import Batch, float_tensors, split_like
 from qdqlint.worker.flows.in_place.layers import side_by_side
 from qdqlint.worker.flows.native import kernels
 

@@ -13,7 +13,7 @@ from torch import Tensor, fx, nn
 from qdqlint.worker import capture
 from qdqlint.worker.capture.constructions import Origin, origins_of
 from qdqlint.worker.capture.usercode import user_location
-from qdqlint.worker.compare.tensors import Batch
+from qdqlint.worker.compare.tensors import Batch, address_of
 from qdqlint.worker.flows.graphs import ops
 from qdqlint.worker.flows.wrapping import call_paused, wrap_optional
 
@@ -65,4 +65,4 @@ def _root_class(graph: fx.Graph) -> str:
 
 
 def _storages(state: dict[str, Any]) -> frozenset[int]:
-    return frozenset(each.data_ptr() for each in state.values() if type(each) in (Tensor, nn.Parameter))
+    return frozenset(address_of(each) for each in state.values() if isinstance(each, Tensor))

@@ -11,6 +11,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from qdqlint.report.layer import Obstacle
+from qdqlint.worker.compare.tensors import is_dense
 
 ANNOTATION = "quantization_annotation"
 CONVOLUTIONS = {"convolution", *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3))}
@@ -61,7 +62,7 @@ def is_float_tensor(node: Node) -> bool:
     value = node.meta.get("val")
     if value is None:  # The passes of prepare and convert leave some of their nodes without.
         return node.op != "output" and "val" not in node.meta and not name(node).startswith("_assert")
-    return isinstance(value, torch.Tensor) and value.is_floating_point()
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and is_dense(value)
 
 
 def is_reshape(node: Node) -> bool:

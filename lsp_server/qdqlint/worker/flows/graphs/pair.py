@@ -15,8 +15,9 @@ from qdqlint.worker.capture.constructions import tree_of
 from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.capture.usercode import user_location
 from qdqlint.worker.compare.model_pair import Call, PassHook, Shadows, Site, Weight
+from qdqlint.worker.compare.nesting import map_tensors
 from qdqlint.worker.compare.observed import ObserverShadows, Recipe
-from qdqlint.worker.compare.tensors import Batch, map_tensors
+from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.compare.tokens import Signature
 from qdqlint.worker.flows.graphs import ops
 from qdqlint.worker.flows.graphs.exports import Export

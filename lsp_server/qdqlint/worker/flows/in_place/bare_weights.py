@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from qdqlint.worker.compare.tensors import named_tensors
+from qdqlint.worker.compare.nesting import named_tensors
 
 _CONTAINERS = (nn.Module, nn.Sequential, nn.ParameterList, nn.ParameterDict)
 _LEAST_WIDTH = 8

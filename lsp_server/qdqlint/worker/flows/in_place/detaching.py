@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from qdqlint.worker.compare.tensors import map_tensors
+from qdqlint.worker.compare.nesting import map_tensors
 
 _WITHOUT_GRADIENT = {Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.__deepcopy__}
 

@@ -20,7 +20,8 @@ from qdqlint.worker.capture.constructions import Origin, tree_of
 from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.capture.usercode import is_user_file, location_of, stack, user_location
 from qdqlint.worker.compare.model_pair import Call, PassHook, Shadows, Site, Weight
-from qdqlint.worker.compare.tensors import Batch, as_float, float_tensors, split_like, with_replaced
+from qdqlint.worker.compare.nesting import with_replaced
+from qdqlint.worker.compare.tensors import Batch, as_float, float_tensors, is_dense, split_like
 from qdqlint.worker.compare.tokens import Signature
 from qdqlint.worker.flows.in_place.detaching import Detaching
 from qdqlint.worker.flows.in_place.heap import return_freed_memory
@@ -206,7 +207,7 @@ class ModuleTreePair:
     def _kept(self, arguments: Batch) -> Batch:
         """A copy, since the model may change its tensors in place later. Layers that read one share it."""
         value = arguments.args[0] if len(arguments.args) == 1 and not arguments.kwargs else None
-        if type(value) is not Tensor or not value.is_cpu or value.is_nested or value.layout != torch.strided:
+        if type(value) is not Tensor or not value.is_cpu or not is_dense(value):
             return arguments.cloned()
         last = self._last_kept
         if not (last and last[0]() is value and value.equal(last[1].args[0])):

@@ -24,7 +24,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from qdqlint.report.temp_folders import is_in_memory, temp_folders
 from qdqlint.worker import capture
 from qdqlint.worker.capture.file_hooks import file_hooks_off
-from qdqlint.worker.compare.tensors import map_tensors, memory_of
+from qdqlint.worker.compare.nesting import map_tensors
+from qdqlint.worker.compare.tensors import memory_of
 from qdqlint.worker.flows.in_place.heap import return_freed_memory
 
 _FILE_BYTES = 1 << 30
