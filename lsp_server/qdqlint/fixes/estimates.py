@@ -165,6 +165,7 @@ class Estimator:
                 choices = [candidate.key] if _is_static(candidate) else [candidate.key, FLOAT]
                 if found := next(filter(None, map(reader.candidate, choices)), None):
                     members[reader.fqn] = found
+        members |= (self._float_readers(layer) or {}) if candidate.key == FLOAT else {}
         # One of the layers that share an observer decides on it, so it changes only if they all do.
         for sharer in map(self._layers.__getitem__, sharers if _is_static(candidate) else ()):
             if found := sharer.candidate(candidate.key):
@@ -175,6 +176,14 @@ class Estimator:
                 members[other.fqn] = found
                 gains[other.fqn] = self._gain(other, found)
         return self._costed(members, sum(gains.values()))
+
+    def _float_readers(self, layer: Layer) -> dict[str, Candidate] | None:
+        """Those that go to float with an eager layer. None if its output is still rounded for them."""
+        names = layer.kernel_readers
+        if names is None or (names and (layer.has_wrong_kernel or not suffers_in_activations(layer))):
+            return None
+        readers = {name: found for name in names if (found := self._layers[name].candidate(FLOAT))}
+        return readers if len(readers) == len(names) else None
 
     def _for_siblings(self, definition: Location | None, op: str, key: str) -> EstimatedEffect:
         layers = self._siblings[definition, op]
@@ -194,7 +203,9 @@ class Estimator:
 
     def _gain(self, layer: Layer, candidate: Candidate) -> float:
         if candidate.key == FLOAT and (share := self._shares[layer.fqn]) is not None:
-            return share
+            is_between_stubs = not (candidate.changes_activations or layer.has_wrong_kernel)
+            stays_rounded = is_between_stubs and self._float_readers(layer) is None
+            return share * (1 - layer.impact_share_of("output") * stays_rounded)
         output = self._conversion.output
         if self._loss == "kl":
             now, then = output.kl_divergence, candidate.output_kl

@@ -12,10 +12,11 @@ from qdqlint.fixes.outcomes import WIPED_DB, Outcome, Outcomes
 from qdqlint.fixes.plan_trials import PlanTrials, Trials
 from qdqlint.planner.goal import Goal
 from qdqlint.planner.moves import weight_count
-from qdqlint.planner.plan import PLAIN, Plan
+from qdqlint.planner.plan import PLAIN, RELUCTANT_FLOAT_DB, Plan
 from qdqlint.planner.planner import free_bytes
 from qdqlint.planner.repairs import REPAIR_DB, without_repairs
 from qdqlint.report import Report
+from qdqlint.report.layer import FLOAT
 from qdqlint.rules.fix_types import SetConfig
 
 _MOST_TRIALS = 6
@@ -166,7 +167,10 @@ class Search:
             each.fix for layer in self.start.layers if layer.wipes for each in estimator.for_layer(layer)
         )
         for fix in fixes:
-            outcome = plans.run(Plan(fix.everywhere, fix.layers), is_estimated=False) if plans.left else None
+            # One that restores nothing must not win by what float gains elsewhere.
+            floats = sum(FLOAT in keys for keys in fix.layers.values())
+            plan = Plan(fix.everywhere, fix.layers, penalty_db=min(WIPED_DB / 2, RELUCTANT_FLOAT_DB * floats))
+            outcome = plans.run(plan, is_estimated=False) if plans.left else None
             if outcome and lost_slices(outcome.conversion) < lost_slices(self.start):
                 self.plans = PlanTrials(
                     replace(outcome, report=first.report), self.outcomes, self._trials, plans.left

@@ -16,7 +16,7 @@ from qdqlint.planner.moves import is_float
 from qdqlint.planner.size_limit import average_bits
 from qdqlint.report import Conversion, Output, Report
 from qdqlint.report.backend_limits import limits_of
-from qdqlint.rules.wording import counted, decibels, listed, number, percent, size
+from qdqlint.rules.wording import counted, decibels, listed, number, percent, size, slices
 
 _MOST_NAMES = 12
 _MOST_KEPT_NAMES = 3
@@ -94,6 +94,7 @@ def _is_flattered(conversion: Conversion) -> bool:
 
 def details(outcome: Outcome, goal: Goal, runs: Sequence[Conversion], unedited: Conversion) -> Iterator[str]:
     """The sentences that follow the comparison. `runs` start after the edits for earlier models."""
+    yield from _wiped(unedited.output, outcome.conversion.output)
     yield from _certainty(outcome.conversion, goal, runs)
     yield _size(unedited, outcome.conversion)
     yield _float(outcome, unedited)
@@ -114,6 +115,14 @@ def doubts(outcomes: Outcomes) -> Iterator[str]:
     if outcomes.best() is outcomes[0] and (outliers := outcomes.outliers(typical)):
         edit, helped = config_phrase(typical.fix, outcomes.start), f"{outliers.improved} of {outliers.inputs}"
         yield f"Not taken, since a few inputs outweigh it, though it helps {helped}: {edit}."
+
+
+def _wiped(before: Output, after: Output) -> Iterator[str]:
+    """The figures hardly show a part of the output that is lost, or that is back."""
+    if after.wiped:
+        yield f"Wiped out: {listed(list(map(slices, after.wiped)), 2)}. `qdqlint check` says by which layer."
+    elif before.wiped:
+        yield f"The edit restores {listed(list(map(slices, before.wiped)), 2)}."
 
 
 def _certainty(result: Conversion, goal: Goal, runs: Sequence[Conversion]) -> Iterator[str]:

@@ -79,7 +79,8 @@ class TableBuilder:
             groups[conversion.name_in_config(first)].append(each)
         self._groups = list(groups.values())
         self._group_of = {each.layer.fqn: group for group in self._groups for each in group}
-        self._stubs_by_reader = conversion.stubs_by_reader()
+        stubs = ((x.kernel_readers or (), x.fqn) for x in conversion.layers if x.op == "quantize")
+        self._stubs_by_reader = {readers[0]: stub for readers, stub in stubs if len(readers) == 1}
         self.followers = {layer.fqn for layer in conversion.followers() if layer.quantized}
 
     def default_activation_keys(self) -> list[str]:
@@ -167,17 +168,27 @@ class TableBuilder:
                 continue
             combined = each.weight_moves(own) if each.combines(own) else ()
             for move in filter(None, (each.move(own), *combined)):
-                is_alone = ends_static or not each.candidates[own].changes_activations
-                for whole in [move] if is_alone else self._with_readers(each, own, move):
-                    whole = self._with_stub(each, key, whole) if own == FLOAT else whole
-                    yield _at_no_price(whole) if is_broken(each.layer) else whole
+                if each.candidates[own].changes_activations and not ends_static:
+                    ways = self._with_readers(each, own, move)
+                else:
+                    ways = self._between_stubs(each, key, move) if own == FLOAT else [move]
+                yield from map(_at_no_price, ways) if is_broken(each.layer) else ways
+
+    def _between_stubs(self, each: LayerMoves, default: str | None, move: Move) -> list[Move]:
+        """In eager mode a float layer's output is still rounded, unless its readers go to float too."""
+        ways, names = [move], each.layer.kernel_readers
+        readers = list(_of_readers((self._layers[name] for name in names or ()), [FLOAT]))
+        if names is not None and len(readers) == len(names):
+            loss = min(move.loss, each.share * each.layer.impact_share_of("input"))
+            ways = [*ways * bool(names), reduce(Move.beside, readers, replace(move, loss=loss))]
+        return [self._with_stub(each, default, way) for way in ways]
 
     def _with_stub(self, each: LayerMoves, default: str | None, move: Move) -> Move:
         """A layer that goes to float also ends the loss of a stub that it alone reads."""
         if not (stub := self._stubs_by_reader.get(each.layer.fqn)):
             return move
         ended = self._default_move(self._layers[stub], default, ends_static=False).loss
-        return replace(move, loss=move.loss - ended, readers=((stub, FLOAT),))
+        return replace(move, loss=move.loss - ended, readers=(*move.readers, (stub, FLOAT)))
 
     def without_idle_moves(self, rows: Sequence[Row], moves: Sequence[Move]) -> list[Move]:
         """A stub that goes to float with its reader gains nothing by another observer."""

@@ -155,14 +155,6 @@ class Conversion:
         defaults = set(self.defaults())
         return [layer for layer in self.layers if layer.override in defaults]
 
-    def stubs_by_reader(self) -> dict[str, str]:
-        """Eager mode's `QuantStub`s that one layer alone reads. They have no use once that is in float."""
-        readers: dict[str, set[str]] = {x.fqn: set() for x in self.layers if x.op == "quantize"}
-        for layer in self.layers if self.flow == "eager" else ():
-            for producer in readers.keys() & {each.producer for each in layer.evidence}:
-                readers[producer].add(layer.fqn)
-        return {min(names): stub for stub, names in readers.items() if len(names) == 1}
-
     def name_in_config(self, layer: Layer) -> tuple[Location | None, str]:
         """With the call that takes the config. In a loop over blocks, one name stands for a layer of each."""
         override = None if layer.override is None else self.overrides[layer.override]

@@ -86,12 +86,14 @@ class UnfusedNorm:
 
 @dataclass(frozen=True, slots=True)
 class BareOp:
-    """An op between the modules of an eager model, which clips its result since that gets no scale."""
+    """An op between the modules of an eager model, which harms its result since that gets no scale."""
 
     op: str
     location: Location | None
     scale_from: str | None = None
     """The layer whose scale the result keeps."""
+    clips: bool = True
+    """False if that scale is wide enough, but too coarse for another operand."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -176,7 +178,7 @@ class Layer:
     simulated_sqnr_db: float | None = None
     """The same, where its kernel is far off for another reason."""
     clipped_by: BareOp | None = None
-    """The op that has clipped an input on its way here."""
+    """The op that has clipped or coarsened an input on its way here."""
     tied_to: tuple[str, ...] = ()
     """The other layers that have the same weight in the float model."""
     fusible: tuple[str, ...] = ()
@@ -189,6 +191,8 @@ class Layer:
 
     readers: tuple[str, ...] = ()
     """Layers that would go on quantizing this one's output if it stopped doing so itself."""
+    kernel_readers: tuple[str, ...] | None = None
+    """In eager mode, the layers that need its output quantized. None if anything else may need that too."""
     quantizes_for_readers: bool = False
     """Whether the layer is quantized, but its output only because its readers ask for that."""
     override: int | None = None

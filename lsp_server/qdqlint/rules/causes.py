@@ -100,15 +100,22 @@ def _bare_op(layer: Layer) -> Cause | None:
     evidence, found = max(inputs, key=lambda each: each.clipping_share, default=None), layer.clipped_by
     if not (found and evidence and (bounds := evidence.qparams.real_range)):
         return None
-    if max(evidence.local_share, evidence.impact_share) * evidence.clipping_share < _MATTERS:
+    share, origin = max(evidence.local_share, evidence.impact_share), found.scale_from or "an operand"
+    if share * (evidence.clipping_share if found.clips else 1) < _MATTERS:
         return None
+    if not found.clips:
+        return Cause(
+            BARE_OP,
+            f"`{found.op}` is no module, so its result keeps the scale of {origin}, which is too coarse for "
+            "the other tensors; give each a `DeQuantStub` before you join them",
+        )
     remedy = "run it between a `DeQuantStub` and a `QuantStub`"
     if found.op.endswith(("cat", "concatenate", "stack")):
         remedy = "join the tensors with the `cat` of a `FloatFunctional`"
     return Cause(
         BARE_OP,
         f"its input arrives clipped: `{found.op}` is no module, so its result keeps the range of "
-        f"{found.scale_from or 'an operand'}, {number(bounds[0])} to {number(bounds[1])}, though the values "
+        f"{origin}, {number(bounds[0])} to {number(bounds[1])}, though the values "
         f"span {number(evidence.low)} to {number(evidence.high)} and {percent(evidence.clipped)} lie "
         f"outside; {remedy}",
     )

@@ -136,8 +136,8 @@ class _DequantizedValues(TorchFunctionMode):
         made = [x for x in pytree.tree_leaves(result) if isinstance(x, Tensor) and x.is_floating_point()]
         if op.startswith(_QUANTIZE):
             self.between |= past
-        elif op == "dequantize" and given[0].is_quantized:
-            self._made_by.update((each, frozenset()) for each in made)
+        elif op == "dequantize" and (given[0].is_quantized or pasts):
+            self._made_by.update((each, past) for each in made)
         elif pasts and made:
             self._made_by.update((each, past | {len(self.calls)}) for each in made)
             self.calls.append((op, _running_module()))
@@ -146,7 +146,8 @@ class _DequantizedValues(TorchFunctionMode):
 
 def _running_module() -> str:
     frames = (frame for frame in stack(sys._getframe()) if frame.f_code.co_name == "forward")
-    running = [each for frame in frames if isinstance(each := frame.f_locals.get("self"), nn.Module)]
+    owners = (frame.f_locals.get(name) for frame in frames for name in frame.f_code.co_varnames[:1])
+    running = [each for each in owners if isinstance(each, nn.Module)]
     names = (name for root in running[-1:] for name, each in root.named_modules() if each is running[0])
     return next(names, "")
 

@@ -37,6 +37,18 @@ def keep_float(model, name, qconfig):
     model.set_submodule(name, between_stubs)''',
     (Import("torch"), Import(LIBRARY, "DeQuantStub"), Import(LIBRARY, "QuantStub")),
 )
+_KEEP_FLOAT_WITH_OUTPUT = Definition(
+    "keep_float_with_output",
+    '''\
+def keep_float_with_output(model, name, qconfig):
+    """Dequantizes ahead of a layer whose output no quantized layer reads."""
+    layer = model.get_submodule(name)
+    after_a_stub = torch.nn.Sequential(DeQuantStub(), layer)
+    after_a_stub.qconfig = qconfig
+    layer.qconfig = None
+    model.set_submodule(name, after_a_stub)''',
+    (Import("torch"), Import(LIBRARY, "DeQuantStub")),
+)
 
 
 def is_whole_config(key: str, conversion: Conversion) -> bool:
@@ -171,9 +183,14 @@ def _rewrite_qconfig(
 
 def _idle_stubs(change: ConfigChange, model: str) -> dict[str, Code]:
     """The statements that let a layer which goes to float have its input unrounded."""
-    stubs = change.conversion.stubs_by_reader()
-    idle = (stubs.get(layer.fqn) for layer, keys in change.swaps if _needs_stubs(layer, keys))
-    return dict.fromkeys(filter(None, idle), Code(f"{model}.get_submodule({NAME}).qconfig = None"))
+    stubs = (x for x in change.conversion.layers if x.op == "quantize" and x.kernel_readers)
+    idle = (stub.module for stub in stubs if _has_only_float_readers(change, stub))
+    return dict.fromkeys(idle, Code(f"{model}.get_submodule({NAME}).qconfig = None"))
+
+
+def _has_only_float_readers(change: ConfigChange, layer: Layer) -> bool:
+    in_float = {each.fqn for each, keys in change.swaps if FLOAT in keys}
+    return layer.kernel_readers is not None and in_float.issuperset(layer.kernel_readers)
 
 
 def _needs_stubs(layer: Layer, keys: Keys) -> bool:
@@ -192,7 +209,8 @@ def _line(
     override = change.override_of(layer)
     now = now or QConfig(Code(qconfig_of(override.pattern if override else "")))
     if _needs_stubs(layer, keys):
-        return now.code.inside(f"keep_float({model}, {NAME}, ", ")", _KEEP_FLOAT)
+        helper = _KEEP_FLOAT_WITH_OUTPUT if _has_only_float_readers(change, layer) else _KEEP_FLOAT
+        return now.code.inside(f"{helper.name}({model}, {NAME}, ", ")", helper)
     return _changed(change, now, keys, layer).inside(f"{qconfig_of(layer.module)} = ")
 
 

@@ -1,4 +1,4 @@
-"""Finds ops between modules that clip. No observer sees their result, so it keeps the scale of an input."""
+"""Finds ops between modules that lose values. No observer sees their result, so it keeps an input's scale."""
 
 from __future__ import annotations
 
@@ -21,19 +21,22 @@ from qdqlint.worker.compare.statistics import energy
 from qdqlint.worker.compare.tensors import Batch, as_float
 
 _HARMLESS_DB = 30.0
+_COARSE_DB = 15.0
 
 
 class BareOpWatcher(TorchFunctionMode):
-    """Repeats each op on quantized tensors in float, and follows the results that were clipped."""
+    """Repeats each op on quantized tensors in float, and follows the results that it harmed."""
 
     def __init__(self, current_line: Callable[[], Location | None]) -> None:
         super().__init__()
         self._current_line = current_line
-        self._clipped = WeakIdKeyDictionary()
+        self._harmed = WeakIdKeyDictionary()
+        self.needed_scales: set[float] = set()
+        """Those of the tensors that some op could not take in float."""
 
-    def clipper_of(self, value: Any) -> BareOp | None:
-        """The op that clipped this tensor, or one that it was made from without a new scale."""
-        return self._clipped.get(value) if isinstance(value, Tensor) else None
+    def harm_to(self, value: Any) -> BareOp | None:
+        """The op that harmed this tensor, or one that it was made from without a new scale."""
+        return self._harmed.get(value) if isinstance(value, Tensor) else None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         arguments = Batch(tuple(args), kwargs or {})
@@ -43,11 +46,16 @@ class BareOpWatcher(TorchFunctionMode):
             return output
         for result in results:
             alike = (each for each in operands if _range(each) == _range(result))
-            if op := next(filter(None, map(self.clipper_of, alike)), None):
-                self._clipped[result] = op
+            if op := next(filter(None, map(self.harm_to, alike)), None):
+                self._harmed[result] = op
         is_new = results[0] is output and all(output is not each for each in operands)
-        if is_new and not _is_inside_a_kernel() and _clips(func, arguments, output):
-            self._clipped[output] = BareOp(func.__name__, self._current_line())
+        has_values = "empty" not in func.__name__  # Else it is whatever the memory held.
+        if (is_new or len(operands) > 1) and has_values and not _is_inside_a_kernel():
+            exact = _in_float(func, arguments) if is_new else None
+            if exact is None or len(operands) > 1:
+                self.needed_scales |= {each.q_scale() for each in operands}
+            if exact is not None and ((clips := _clips(exact, output)) or _coarsens(operands, output)):
+                self._harmed[output] = BareOp(func.__name__, self._current_line(), clips=clips)
         return output
 
 
@@ -68,13 +76,26 @@ def _is_inside_a_kernel() -> bool:
     return any(name.startswith("torch.ao.") for name in inside_torch)
 
 
-def _clips(func: Any, arguments: Batch, output: Tensor) -> bool:
-    if "empty" in func.__name__:  # Its values are whatever the memory held.
-        return False
+def _in_float(func: Any, arguments: Batch) -> Any:
+    """None for an op that exists only for quantized tensors."""
     floats = arguments.mapped(as_float)
     try:
-        exact = func(*floats.args, **floats.kwargs)
-    except RuntimeError:  # An op that exists only for quantized tensors has nothing to differ from.
-        return False
+        return func(*floats.args, **floats.kwargs)
+    except RuntimeError:
+        return None
+
+
+def _clips(exact: Tensor, output: Tensor) -> bool:
     excess = energy(exact.clamp(*_range(output)) - exact)
     return excess > 0 and sqnr_db(energy(exact), excess) < _HARMLESS_DB
+
+
+def _coarsens(operands: list[Tensor], output: Tensor) -> bool:
+    """Whether it joins tensors, and rounds the values of one again in far larger steps."""
+
+    def is_lost(values: Tensor) -> bool:
+        rounded = (values / output.q_scale()).round() * output.q_scale()
+        return bool(values.any()) and sqnr_db(energy(values), energy(rounded - values)) < _COARSE_DB
+
+    is_a_join = len(operands) > 1 and output.numel() == sum(each.numel() for each in operands)
+    return is_a_join and any(is_lost(each.dequantize()) for each in operands)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.ao.nn import quantized
 
 from qdqlint.report import Location, QParams
 from qdqlint.report.layer import BareOp
@@ -63,8 +64,8 @@ class ModuleCalls:
     output: TensorScale | None = None
     method: str | None = None
     lines: dict[Location, None] = field(default_factory=dict)
-    clipped: dict[TensorScale, BareOp] = field(default_factory=dict)
-    """The scales of the inputs that an op between modules has clipped."""
+    harmed: dict[TensorScale, BareOp] = field(default_factory=dict)
+    """The scales of the inputs that an op between modules has clipped or coarsened."""
     gets_channels_last: bool = False
 
 
@@ -112,12 +113,19 @@ class CallRecorder:
         calls = self.by_module.setdefault(module, ModuleCalls(output=TensorScale.of(output)))
         calls.inputs[tuple(map(TensorScale.of, (*args, *kwargs.values())))] = None
         for value in (*args, *kwargs.values()):
-            if (op := self._bare_ops.clipper_of(value)) and (scale := TensorScale.of(value)):
-                calls.clipped[scale] = op
+            if (op := self._bare_ops.harm_to(value)) and (scale := TensorScale.of(value)):
+                calls.harmed[scale] = op
         calls.gets_channels_last |= any(map(is_channels_last, args))
         calls.method = calls.method or kwargs.get("method")
         if line := calling_line(CallRecorder.add):
             calls.lines[line] = None
+
+    def needing(self, scale: TensorScale) -> list[nn.Module] | None:
+        """The modules that got a tensor of that scale, and take no float one. None if a bare op is such."""
+        if scale.scale in self._bare_ops.needed_scales:
+            return None
+        given = (x for x, calls in self.by_module.items() if any(scale in each for each in calls.inputs))
+        return [module for module in given if takes_quantized(module) or isinstance(module, quantized.ReLU6)]
 
     def run_alone(self, module: nn.Module, arguments: Batch) -> Any:
         """The real kernel, on float arguments that are quantized as the module gets them."""

@@ -48,7 +48,7 @@ class EagerPair(ModuleTreePair):
         for pair in pairs:
             if pair.alone and getattr(pair.reference, "inplace", False):
                 vars(pair.reference)["inplace"] = False  # Its input is needed after the call.
-        super().__init__(float_model, recorder.model, _with_activations(pairs, recorder.by_module))
+        super().__init__(float_model, recorder.model, _as_recorded(pairs, recorder))
         self._recorder = recorder
 
     def update(self, pairs: Sequence[LayerPair]) -> None:
@@ -60,7 +60,7 @@ class EagerPair(ModuleTreePair):
             is_first = not recorded
             self._recorder.add(batch)
             if is_first:
-                self.update(_with_activations(self.pairs, recorded))
+                self.update(_as_recorded(self.pairs, self._recorder))
         return super().run_float(batch, hook)
 
 
@@ -96,8 +96,8 @@ class _KernelReader(ModuleReader):
                 or counterpart in self._recorder.wrong
                 or (calls.output and type(reference).__name__.startswith(_ROUNDING))
             )
-            # Clipping is charged to its reader, and after the last op there is no other.
-            is_last_reader = calls.clipped and isinstance(reference, DeQuantStub)
+            # A bare op's harm is charged to its reader, and after the last op there is no other.
+            is_last_reader = calls.harmed and isinstance(reference, DeQuantStub)
             return Quantization() if rounds or is_last_reader else None
         # Another class that is no kernel comes from a mapping of the user's own, or is a wrapper with stubs.
         is_swapped = type_before_parametrizations(reference) is not type_before_parametrizations(counterpart)
@@ -120,6 +120,19 @@ class _KernelReader(ModuleReader):
 def fused_ops(group: Sequence[nn.Module]) -> tuple[str, ...]:
     names = (type(each).__name__.lower() for each in group[1:])
     return tuple("batch_norm" if name.startswith("batchnorm") else name for name in names)
+
+
+def _as_recorded(pairs: list[LayerPair], recorder: CallRecorder) -> list[LayerPair]:
+    names = {pair.counterpart: pair.layer.fqn for pair in pairs}
+
+    def with_readers(pair: LayerPair) -> LayerPair:
+        calls = recorder.by_module.get(pair.counterpart)
+        readers = recorder.needing(calls.output) if calls and calls.output else None
+        if readers is None or not all(each in names for each in readers):
+            return pair
+        return pair.with_layer(kernel_readers=tuple(names[x] for x in readers if x is not pair.counterpart))
+
+    return list(map(with_readers, _with_activations(pairs, recorder.by_module)))
 
 
 def _with_activations(pairs: list[LayerPair], recorded: Mapping[nn.Module, ModuleCalls]) -> list[LayerPair]:
@@ -147,7 +160,7 @@ def _with_activations(pairs: list[LayerPair], recorded: Mapping[nn.Module, Modul
         elif pair.layer.quantized and len(calls.inputs) == 1:
             for scale in filter(None, next(iter(calls.inputs))):
                 own = Site(index, "input", scale.qparams, scale.round, _channel_dim(pair))
-                if op := calls.clipped.get(scale):  # It has another layer's scale, but not its values.
+                if op := calls.harmed.get(scale):  # It has another layer's scale, but not its values.
                     owner = pairs[sites[scale].layer].layer.fqn if scale in sites else None
                     pair = pair.with_layer(clipped_by=dataclasses.replace(op, scale_from=owner))
                 found.append(own if op else sites.setdefault(scale, own))
