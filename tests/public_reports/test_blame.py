@@ -127,3 +127,12 @@ def test_impact_is_named_after_the_loss(loss, name):
     found = rules.check(Report("quantize.py", runs=(conversion,)), Settings())
     (finding,) = (each for each in found if each.code == "low-sqnr")
     assert finding.message.startswith(f"up: 80% of the {name}, ")
+
+
+def test_a_cat_that_keeps_too_coarse_a_scale_is_blamed_on_its_line(project):
+    edits = (JOIN, "torch.cat([self.coarse(x), self.fine(x)], 1)"), ("self.head(both)", "both")
+    session = analyze(project, CAT, *edits, ("weight *= 6", "weight *= 600"))
+    (finding,) = findings(session, "low-sqnr")
+    assert (finding.layer, finding.cause.kind) == ("dequant", "bare-op")
+    assert text_at(finding.location).startswith("both = torch.cat(")
+    assert "keeps the scale of coarse, which is too coarse" in finding.cause.text

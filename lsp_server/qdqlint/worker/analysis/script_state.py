@@ -21,7 +21,21 @@ def script_state_set_aside() -> Iterator[None]:
     try:
         with torch.inference_mode(False), torch.no_grad(), same_randomness(0), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            yield
+            with _any_op_allowed():
+                yield
     finally:
         random.setstate(state)
         logging.disable(disabled)
+
+
+@contextlib.contextmanager
+def _any_op_allowed() -> Iterator[None]:
+    """A script that demands deterministic ops keeps them, but our passes need some that have no such form."""
+    only_warns = torch.is_deterministic_algorithms_warn_only_enabled()
+    if is_strict := torch.are_deterministic_algorithms_enabled() and not only_warns:
+        torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        if is_strict:
+            torch.use_deterministic_algorithms(True)

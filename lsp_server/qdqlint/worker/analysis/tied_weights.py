@@ -11,6 +11,7 @@ from torch import nn
 from qdqlint.report import Layer
 from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.compare.tensors import address_of
+from qdqlint.worker.flows.in_place.shared_copies import own_parameter
 
 
 def with_ties(layers: Sequence[Layer], captured: CapturedConversion) -> tuple[Layer, ...]:
@@ -26,6 +27,6 @@ def _sharing(layers: Sequence[Layer], model: nn.Module) -> list[list[str]]:
     """The groups of layers whose modules hold one weight."""
     modules, owners = dict(model.named_modules()), defaultdict(list)
     for layer in (each for each in layers if not each.functional and each.module in modules):
-        if (weight := modules[layer.module]._parameters.get("weight")) is not None:
+        if (weight := own_parameter(modules[layer.module], "weight")) is not None:
             owners[address_of(weight)].append(layer.fqn)
     return [names for names in owners.values() if len(names) > 1]

@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any, Protocol
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 
 from qdqlint.worker.capture.listening import listener
@@ -122,7 +122,8 @@ class _Interceptor:
         compiled: Callable[..., Any] | None = vars(module).get(_NAME)
         unwatched = compiled
         # A model that `torch.compile` has wrapped is seen only through its wrapper.
-        for watched in (module, vars(module).get("_modules", {}).get("_orig_mod")):
+        children = vars(module).get("_modules")  # TorchScript's table is no dict.
+        for watched in (module, children.get("_orig_mod") if isinstance(children, dict) else None):
             is_wanted = watched is not None and wants_call(watched)
             if is_wanted and (receiver := state().fact(watched, _Receiver)):
                 real = _with_output_watchers(module, compiled) or module._call_impl
@@ -177,6 +178,12 @@ def _as_given(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch | None:
     if run := listener():
         with run.recording():
             batch = Batch(args, kwargs)
-            if batch.is_data and not any(isinstance(x, FakeTensor) or x.is_meta for x in batch.tensors):
+            if all(map(_is_real, batch.tensors)) and batch.is_data:
                 return Batch(args, kwargs, torch.get_rng_state()).cloned()
     return None
+
+
+def _is_real(tensor: Tensor) -> bool:
+    """One that `vmap` or `grad` has wrapped means nothing outside of that call."""
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return not (isinstance(tensor, FakeTensor) or tensor.is_meta or is_wrapped)

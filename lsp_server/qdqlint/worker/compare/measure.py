@@ -159,12 +159,12 @@ class Measurement:
         """The budget's pass also shows whether the model can run with gradients at all."""
         try:
             self._budget.admit(self._models, batch, seed, self._follows_gradients)
-        except RuntimeError as error:
+        except Exception as error:  # One that is not the gradients' comes again without them.
             if isinstance(error, torch.OutOfMemoryError) or not self._follows_gradients:
                 raise
             self._budget.admit(self._models, batch, seed, gradients=False)
             for impact in self._impacts.values():
-                impact.fail(str(error).partition("\n")[0])
+                impact.fail(str(error.__cause__ or error).partition("\n")[0])
 
     def _add_impact(
         self, noises: list[Noise], outputs: Outputs, tokens: Tokens, seed: int, scoring: ScoringHook | None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -45,7 +46,8 @@ class MemoryBudget:
         if self.measures.isdisjoint(_NAMES) or size <= _GROWTH * self._estimated:
             return
         footprint = _Footprint()
-        with torch.autograd.graph.saved_tensors_hooks(footprint.save, lambda _: torch.empty(0, device="cpu")):
+        counting = torch.autograd.graph.saved_tensors_hooks(footprint.save, footprint.load)
+        with counting if gradients else contextlib.nullcontext():
             outputs = float_pass(models, batch, seed, footprint, gradients)
         self.has_logits = Tokens(models.signature, batch).logits_among(outputs) is not None
         del outputs
@@ -94,6 +96,9 @@ class _Footprint(PassHook):
     def save(self, tensor: Tensor) -> None:
         if tensor.grad_fn:  # A weight exists anyway.
             self.needs["impact"] += tensor.numel() * tensor.element_size()
+
+    def load(self, _: None) -> Tensor:
+        raise RuntimeError("the model takes gradients itself")
 
 
 def free_bytes(device: torch.device, limit_mb: int | None) -> int | None:

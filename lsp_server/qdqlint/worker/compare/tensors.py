@@ -70,10 +70,11 @@ class Batch:
 
     @property
     def is_data(self) -> bool:
-        """Whether it can be given again. Beside tensors, any other object passes for an option."""
+        """Whether it has samples that can be given again. Beside tensors, any object is an option."""
         leaves = [each for each in self.leaves if each is not None]
-        has_tensors = any(isinstance(each, Tensor | Array) for each in leaves)
-        return has_tensors or (bool(leaves) and all(isinstance(each, PLAIN) for each in leaves))
+        if any(isinstance(each, Tensor | Array) for each in leaves):
+            return self.samples > 0
+        return bool(leaves) and all(isinstance(each, PLAIN) for each in leaves)
 
     @property
     def size_in_bytes(self) -> int:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from qdqlint.worker.compare.statistics import energy
 from qdqlint.worker.compare.tensors import Batch, float_outputs, same_randomness
 from qdqlint.worker.flows.in_place.pair import evaluating
-from qdqlint.worker.flows.in_place.shared_copies import frozen_parameter, is_plain, shared_copy
+from qdqlint.worker.flows.in_place.shared_copies import frozen_parameter, is_plain, own_parameter, shared_copy
 from qdqlint.worker.flows.in_place.spill import NoRoomError, is_worth_spilling, spilled
 from qdqlint.worker.flows.in_place.state import ModelState
 from qdqlint.worker.flows.model_copies import call_model
@@ -77,7 +77,7 @@ def without_input_factors(value: Tensor, stored: Tensor) -> Tensor:
 
 
 def _weight_of(module: nn.Module) -> Tensor | None:
-    weight = module._parameters.get("weight")
+    weight = own_parameter(module, "weight")
     return weight.detach() if weight is not None and is_plain(weight) else None
 
 

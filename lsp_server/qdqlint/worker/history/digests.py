@@ -90,9 +90,8 @@ def digest_of(model: nn.Module, with_observers: bool) -> Digest:
 def state_digest(model: nn.Module) -> Digest:
     """Only of what a call may write to, which leaves the parameters out."""
     tables = ((path, x) for path, module in model.named_modules() for x in (module._buffers, vars(module)))
-    return {
-        (path, name): _mark(table[name]) for path, table in tables for name in table.keys() - _BOOKKEEPING
-    }
+    entries = ((path, name, value) for path, table in tables for name, value in table.items())
+    return {(path, name): _mark(value) for path, name, value in entries if name not in _BOOKKEEPING}
 
 
 def _entries(

@@ -46,4 +46,5 @@ def _swap(model: nn.Module, change: Callable[[nn.Module], nn.Module]) -> None:
             if child is not None:
                 if child not in changed:
                     changed[child] = change(child)
-                parent._modules[name] = changed[child]
+                if changed[child] is not child:
+                    parent._modules[name] = changed[child]

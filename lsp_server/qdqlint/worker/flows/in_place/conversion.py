@@ -142,7 +142,7 @@ class _InPlacePair(ModuleTreePair):
         with contextlib.ExitStack() as hooks:
             for index in set(range(len(self.pairs))) - self._have_run:
                 module = self.pairs[index].reference
-                hooks.enter_context(module.register_forward_pre_hook(partial(self._locate, index)))
+                hooks.enter_context(nn.Module.register_forward_pre_hook(module, partial(self._locate, index)))
             unsure = [(i, x.reference) for i, x in enumerate(self.pairs) if x.layer.left_in_float]
             uses = hooks.enter_context(WeightUses(unsure)) if unsure and not self._have_run else None
             output = super().run_float(batch, hook)

@@ -141,7 +141,8 @@ class ModuleTreePair:
             stack.enter_context(evaluating(model))
             stack.enter_context(self._state.restored(model.modules()))
             for module, change in hooks:
-                stack.enter_context(module.register_forward_hook(partial(after, change), with_kwargs=True))
+                hook = partial(after, change)  # A scripted module's own method refuses it.
+                stack.enter_context(nn.Module.register_forward_hook(module, hook, with_kwargs=True))
             return model(*batch.args, **batch.kwargs)
 
     def _hooked(self, hook: PassHook, index: int, arguments: Batch, outputs: list[Tensor]) -> list[Tensor]:

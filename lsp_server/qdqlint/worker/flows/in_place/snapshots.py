@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from qdqlint.worker import capture
 from qdqlint.worker.capture.constructions import inherit_origin
-from qdqlint.worker.flows.in_place.shared_copies import frozen_parameter, is_plain, shared_copy
+from qdqlint.worker.flows.in_place.shared_copies import frozen_parameter, is_plain, own_parameter, shared_copy
 from qdqlint.worker.flows.in_place.spill import (
     NoRoomError,
     SpilledTensor,
@@ -136,7 +136,7 @@ class ModuleSnapshot:
     def keep_changes(self, after: nn.Module) -> bool:
         """Gives `after`, which now stands in the module's place, its `FloatState`. False if it needs none."""
         for name, value in self._parameters.items():
-            if not _is_same(value, after._parameters.get(name)):
+            if not _is_same(value, own_parameter(after, name)):
                 self.spill(name)
                 self._replaced[name] = frozen_parameter(self._parameters[name])
                 # An earlier conversion may not be measured yet, and must not see what was written.
@@ -218,7 +218,7 @@ def float_and_quantized(root: nn.Module) -> tuple[nn.Module, nn.Module]:
         id(now): value
         for module in root.modules()
         for name, value in float_state(module).parameters.items()
-        if (now := module._parameters.get(name)) is not None
+        if (now := own_parameter(module, name)) is not None
     }
 
     def state_of(module: nn.Module) -> FloatState:

@@ -1,4 +1,4 @@
-"""Models that take or return something other than dense tensors, against the script's own figure."""
+"""Models with unusual inputs, outputs and parts, against the figure that the script itself prints."""
 
 import pytest
 
@@ -49,6 +49,7 @@ class Net(nn.Module):
         self.b.weight.data[:, 0] /= 40
         self.register_buffer("letters", torch.randn(128, 32))
         self.register_buffer("links", adjacency(16))
+        self.part = {part}
 
     def forward(self, x, other=None):
         {forward}
@@ -71,6 +72,10 @@ prepared = quantize_fx.prepare_fx(copy.deepcopy(model), get_default_qconfig_mapp
 for _ in range(4):
     prepared(*inputs())
 quantized = quantize_fx.convert_fx(prepared)"""
+TORCHAO = """\
+from torchao.quantization import Int8WeightOnlyConfig, PerTensor, quantize_
+quantized = copy.deepcopy(model)
+quantize_(quantized, Int8WeightOnlyConfig(granularity=PerTensor()))"""
 PT2E = """\
 from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
@@ -82,6 +87,10 @@ quantized = convert_pt2e(prepared)"""
 
 BOTH = "self.b(self.a(x).relu())"
 SPARSE = {"given": "x, adjacency(len(x))", "forward": "return self.b(torch.sparse.mm(other, self.a(x)))"}
+SCRIPTED = {
+    "part": "torch.jit.script(nn.Sequential(nn.Linear(32, 32), nn.Tanh()))",
+    "forward": "return self.b(self.a(self.part(x)).relu())",
+}
 KINDS = {
     "a sparse input too large to be dense": SPARSE | {"rows": 100_000},
     "a sparse input under FX": SPARSE | {"quantize": FX},
@@ -118,11 +127,29 @@ KINDS = {
         "compared": "y.mean",
     },
     "an input that is passed on": {"forward": f"return {BOTH}, 100 * x", "compared": "y[0]"},
+    "an empty batch": {
+        "given": "x[: 16 * next(SIZES)]",
+        "quantize": f"SIZES = iter([0, 1, 1, 1])\n{DYNAMIC}",
+    },
+    "a scripted part": SCRIPTED,
+    "a scripted part under FX": SCRIPTED | {"quantize": FX},
+    "a scripted part under torchao": SCRIPTED | {"quantize": TORCHAO},
+    "a call of the scripted model": {
+        "quantize": f"{DYNAMIC}\ntorch.jit.script(quantized.a)(torch.ones(2, 32))",
+    },
+    "a gradient inside forward": {
+        "forward": "x = x.clone().requires_grad_()\n"
+        "        with torch.enable_grad():\n"
+        "            (x,) = torch.autograd.grad(x.sin().sum(), x)\n"
+        f"        return {BOTH}",
+    },
+    "deterministic algorithms": {"quantize": f"{DYNAMIC}\ntorch.use_deterministic_algorithms(True)"},
 }
 
 
 def write(project, **parts):
     plain = {"rows": 16, "given": "x", "compared": "y", "quantize": DYNAMIC}
+    plain |= {"part": None, "forward": f"return {BOTH}"}
     project.write("quantize.py", SCRIPT.format(**plain | parts))
 
 
@@ -132,15 +159,24 @@ def test_the_output_is_the_scripts_own_and_a_layer_is_blamed(project, parts):
     session = project.analyze()
     report = report_of(session)
     assert report.failure is None
+    assert not any("failed with" in note for note in report.conversions[0].notes)
     (run,) = report.conversions
     assert run.output.sqnr_db == pytest.approx(project.printed_sqnr(), abs=0.02)
     assert project.printed_sqnr() > 19 or "low-sqnr" in {each.code for each in diagnostics_of(session)}
 
 
-def test_an_input_that_cannot_be_replayed_is_left_to_the_script(project):
-    write(project, given="iter(x.repeat(2, 1).split(16))", forward="return self.b(self.a(next(x)))")
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"given": "iter(x.repeat(2, 1).split(16))", "forward": "return self.b(self.a(next(x)))"},
+        {"quantize": f"{TORCHAO}\nquantized = torch.vmap(quantized)"},
+    ],
+    ids=["an iterator", "vmap"],
+)
+def test_an_input_that_cannot_be_replayed_is_left_to_the_script(project, parts):
+    write(project, **parts)
     run = project.run()
-    assert project.printed_sqnr() < 20
+    assert project.printed_sqnr() < 30
     assert run.output.sqnr_db is None
     assert any("no input that qdqlint can replay" in note for note in run.notes)
 
