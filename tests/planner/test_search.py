@@ -10,13 +10,14 @@ import pytest
 from qdqlint.fixes.outcomes import Outcome, Outcomes
 from qdqlint.fixes.plans import fix_of, laid_over, planner_for
 from qdqlint.fixes.search import Search
-from qdqlint.fixes.verdict import comparison, doubts
+from qdqlint.fixes.verdict import comparison, details, doubts
 from qdqlint.planner.forecast import may_be_chance
 from qdqlint.planner.goal import Goal
 from qdqlint.planner.moves import Freedom, Library
 from qdqlint.planner.plan import Plan
 from qdqlint.planner.size_limit import SizeLimit
 from qdqlint.planner.table import TableBuilder
+from qdqlint.report import Output, WipedSlices
 from qdqlint.report.repairs import Repairs
 from qdqlint.report.sample import Sample
 from qdqlint.rules.fix_types import SetConfig
@@ -325,3 +326,33 @@ def test_repairs_let_a_smaller_plan_reach_a_target_unless_they_are_left_out():
 
     assert (repaired.fix.repairs, plain.fix.repairs) == (("rounding",), ())
     assert repaired.conversion.weight_bytes < 0.92 * plain.conversion.weight_bytes
+
+
+def with_output(sqnr_db, is_wiped=False):
+    (start,) = (whole := noisy([10 ** (-sqnr_db / 10)] * 4, 4)).conversions
+    total = replace(start.output.total, sqnr_db=sqnr_db)
+    parts = {"logits": total, "boxes": replace(total, sqnr_db=sqnr_db - 10)}
+    wiped = (WipedSlices("boxes", 1, (3,), 0.0),) * is_wiped
+    return replace(whole, runs=(replace(start, output=Output(total, parts, wiped)),))
+
+
+@pytest.mark.parametrize(
+    ("start", "results", "best"),
+    [
+        ((3,), [(11,), (17, True)], 17),
+        ((3,), [(17,), (19, True)], 17),
+        ((25, True), [(14,)], 25),
+        ((25, True), [(22,)], 22),
+        ((18,), [(30, True)], 18),
+    ],
+)
+def test_a_poor_total_hides_what_is_wiped_out(start, results, best):
+    outcomes = Outcomes(Outcome(SetConfig(0), with_output(*start)), Goal())
+    outcomes += [Outcome(SetConfig(0, everywhere=("other",)), with_output(*each)) for each in results]
+    assert outcomes.best().conversion.output.sqnr_db == best
+
+
+def test_the_result_names_an_output_that_the_total_hides():
+    (start,), result = with_output(20).conversions, Outcome(SetConfig(0), with_output(30))
+    lines = details(result, Goal(), [start, result.conversion], start)
+    assert "The worst output is boxes: 10.0 → 20.0 dB." in lines

@@ -102,7 +102,7 @@ def measured_effect(fix: Fix, baseline: Report, trial: Report) -> MeasuredEffect
     before, after = baseline.conversions[fix.conversion_index], trial.conversions[fix.conversion_index]
     # Other fixes mend a mistake. They promise no qconfig, and are right whether or not the output gains.
     promised = fix if isinstance(fix, SetConfig) else SetConfig(fix.conversion_index)
-    restores = lost_slices(after) < lost_slices(before)
+    restores = restores_slices(before, after)
     parts = [*figures_changed(before, after), *[_restored(before, after)] * restores]
     if unfitted := unfitted_change(before, after):
         parts[0] = f"{unfitted} on unfitted inputs"
@@ -160,10 +160,15 @@ def _improves(before: Conversion, after: Conversion) -> bool:
     old_db, new_db = before.output.quality_db, _quality_db(before, after)
     if old_db is None or new_db is None:
         return not before.inputs.batches  # Without inputs, only the promise can be checked.
-    return new_db >= old_db + HELPS_DB and lost_slices(after) <= lost_slices(before)
+    wipes_more = before.output.has_a_good_total and _lost_slices(after) > _lost_slices(before)
+    return new_db >= old_db + HELPS_DB and not wipes_more
 
 
-def lost_slices(conversion: Conversion) -> int:
+def restores_slices(before: Conversion, after: Conversion) -> bool:
+    return after.output.has_a_good_total and _lost_slices(after) < _lost_slices(before)
+
+
+def _lost_slices(conversion: Conversion) -> int:
     return sum(len(wiped.indices) or 1 for wiped in conversion.output.wiped)
 
 

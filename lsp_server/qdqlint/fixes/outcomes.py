@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from qdqlint.fixes.effects import lost_slices
+from qdqlint.fixes.effects import restores_slices
 from qdqlint.fixes.estimates import HELPS_DB
 from qdqlint.planner.forecast import judged_db, may_be_chance
 from qdqlint.planner.goal import Goal
 from qdqlint.planner.outliers import Outliers, outliers_of
 from qdqlint.planner.planner import MOST_FLOAT_SHARE, SIZE_DB, free_bytes
 from qdqlint.report import Conversion, Report
+from qdqlint.report.output import GOOD_TOTAL_DB
 from qdqlint.rules.fix_types import SetConfig
 
 WIPED_DB = 20.0
@@ -96,8 +97,17 @@ class Outcomes(list[Outcome]):
 
     def merit_db(self, outcome: Outcome) -> float:
         """A fix has to gain a little to be worth making."""
-        wiped_db = WIPED_DB * bool(lost_slices(outcome.conversion))
-        return self.quality_db(outcome) - outcome.penalty_db - wiped_db + HELPS_DB * (outcome is self[0])
+        price_db = outcome.penalty_db + self.wiped_db(outcome)
+        return self.quality_db(outcome) - price_db + HELPS_DB * (outcome is self[0])
+
+    def wiped_db(self, outcome: Outcome) -> float:
+        """A poor total hides what is wiped out. So to fall to one mends nothing, and to rise does no harm."""
+        start, output = self.start.output, outcome.conversion.output
+        if not output.wiped:
+            return WIPED_DB * bool(start.wiped and not output.has_a_good_total)
+        if start.wiped or start.has_a_good_total:
+            return WIPED_DB
+        return min(WIPED_DB, max(0.0, (output.sqnr_db or 0.0) - GOOD_TOTAL_DB))
 
     def cost_db(self, outcome: Outcome) -> float:
         return self.cost_of(outcome.conversion.weight_bytes, outcome.penalty_db, bool(outcome.fix.layers))
@@ -110,5 +120,5 @@ class Outcomes(list[Outcome]):
 
     def _is_borne_out(self, outcome: Outcome) -> bool:
         result = outcome.conversion
-        restores = lost_slices(result) < lost_slices(self.start)
+        restores = restores_slices(self.start, result)
         return outcome is self[0] or restores or not may_be_chance(result, self.start, self.loss)

@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 from functools import partial
 
-from qdqlint.fixes.effects import lost_slices
+from qdqlint.fixes.effects import restores_slices
 from qdqlint.fixes.estimates import Estimator
 from qdqlint.fixes.outcomes import WIPED_DB, Outcome, Outcomes
 from qdqlint.fixes.plan_trials import PlanTrials, Trials
@@ -171,7 +171,7 @@ class Search:
             floats = sum(FLOAT in keys for keys in fix.layers.values())
             plan = Plan(fix.everywhere, fix.layers, penalty_db=min(WIPED_DB / 2, RELUCTANT_FLOAT_DB * floats))
             outcome = plans.run(plan, is_estimated=False) if plans.left else None
-            if outcome and lost_slices(outcome.conversion) < lost_slices(self.start):
+            if outcome and restores_slices(self.start, outcome.conversion):
                 self.plans = PlanTrials(
                     replace(outcome, report=first.report), self.outcomes, self._trials, plans.left
                 )
@@ -182,7 +182,7 @@ class Search:
         return max(map(self.outcomes.merit_db, fitting), default=-math.inf)
 
     def _estimated_merit_db(self, plan: Plan) -> float:
-        wiped_db = WIPED_DB * all(map(lost_slices, self.outcomes.runs))
+        wiped_db = min(map(self.outcomes.wiped_db, self.outcomes))
         # The plainest plan gets the benefit of the doubt, so that no longer edit stands in for a better one.
         is_owed = (
             len(self.outcomes) > 1 and _is_plainest(plan) and not any(map(_is_plainest, self.plans.tried))

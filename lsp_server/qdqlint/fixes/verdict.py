@@ -94,7 +94,7 @@ def _is_flattered(conversion: Conversion) -> bool:
 
 def details(outcome: Outcome, goal: Goal, runs: Sequence[Conversion], unedited: Conversion) -> Iterator[str]:
     """The sentences that follow the comparison. `runs` start after the edits for earlier models."""
-    yield from _wiped(unedited.output, outcome.conversion.output)
+    yield from _parts(unedited.output, outcome.conversion.output)
     yield from _certainty(outcome.conversion, goal, runs)
     yield _size(unedited, outcome.conversion)
     yield _float(outcome, unedited)
@@ -117,11 +117,15 @@ def doubts(outcomes: Outcomes) -> Iterator[str]:
         yield f"Not taken, since a few inputs outweigh it, though it helps {helped}: {edit}."
 
 
-def _wiped(before: Output, after: Output) -> Iterator[str]:
-    """The figures hardly show a part of the output that is lost, or that is back."""
+def _parts(before: Output, after: Output) -> Iterator[str]:
+    """The total hardly shows an output of small values, or a part that is lost or is back."""
+    if name := after.hidden_part:
+        old = before.parts.get(name) if before is not after else None
+        earlier = f"{decibels(old.sqnr_db).removesuffix(' dB')} → " if old else ""
+        yield f"The worst output is {name}: {earlier}{decibels(after.parts[name].sqnr_db)}."
     if after.wiped:
         yield f"Wiped out: {listed(list(map(slices, after.wiped)), 2)}. `qdqlint check` says by which layer."
-    elif before.wiped:
+    elif before.wiped and after.has_a_good_total:
         yield f"The edit restores {listed(list(map(slices, before.wiped)), 2)}."
 
 

@@ -8,6 +8,9 @@ from typing import Literal
 from qdqlint.report.figures import Error, sqnr_db
 
 Loss = Literal["squared-error", "kl"]
+GOOD_TOTAL_DB = 15.0
+"""Under it, no part of an output is looked for as wiped out, since any may be."""
+_HIDDEN_DB = 2.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +51,17 @@ class Output:
     @property
     def sqnr_db(self) -> float | None:
         return self.total.sqnr_db if self.total else None
+
+    @property
+    def has_a_good_total(self) -> bool:
+        return self.sqnr_db is not None and self.sqnr_db >= GOOD_TOTAL_DB
+
+    @property
+    def hidden_part(self) -> str | None:
+        """The worst output, if it hardly counts in the total, as boxes do beside logits."""
+        name = min(self.parts, key=lambda each: self.parts[each].sqnr_db, default=None)
+        is_hidden = name and self.total and self.parts[name].sqnr_db <= self.total.sqnr_db - _HIDDEN_DB
+        return name if is_hidden else None
 
     @property
     def quality_db(self) -> float | None:

@@ -10,7 +10,6 @@ from qdqlint.report.output_state import state_of
 from qdqlint.rules.wording import counted, decibels, listed, number, percent, size, slices, times
 
 FIGURES_HEADER = ("layer", "precision", "local SQNR", "propagated", "weight", "impact")
-_HIDDEN_DB = 2.0
 _MOST_OPS = 5
 _NARROW = {f"{sign}int{bits}" for sign in ("", "u") for bits in range(1, 8)}
 _MUCH_LARGER = 1.25
@@ -126,11 +125,8 @@ def _wiped(output: Output) -> str:
 
 
 def _worst_part(output: Output) -> str:
-    """An output of small values, such as boxes beside logits, hardly counts in the total."""
-    name = min(output.parts, key=lambda each: output.parts[each].sqnr_db, default=None)
-    if name is None or output.total is None or output.parts[name].sqnr_db > output.total.sqnr_db - _HIDDEN_DB:
-        return ""
-    return f" ({decibels(output.parts[name].sqnr_db)} in {name})"
+    name = output.hidden_part
+    return f" ({decibels(output.parts[name].sqnr_db)} in {name})" if name else ""
 
 
 def describe_comparison(conversion: Conversion) -> str:

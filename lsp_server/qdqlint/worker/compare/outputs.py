@@ -26,7 +26,6 @@ _PROJECTIONS = 4
 _FINGERPRINTED_VALUES = 4096
 WIPED_DB = 6.0
 """An error of half the signal's size."""
-_GOOD_TOTAL_DB = 15.0
 _FEWEST_VALUES = 16
 _LEAST_DENSITY = 0.1
 _SPREAD_RATIO = 16.0
@@ -178,7 +177,7 @@ class OutputSums:
 
     def _wiped(self, output: Output) -> tuple[WipedSlices, ...]:
         """The parts that are lost behind a good total: at most one set of slices for each output."""
-        if output.sqnr_db is None or output.sqnr_db < _GOOD_TOTAL_DB:
+        if not output.has_a_good_total:
             return ()
         wiped = {
             name: WipedSlices(name, None, (), error.sqnr_db)
