@@ -71,3 +71,25 @@ def test_each_layer_gets_its_format_from_a_loop_that_the_next_plan_updates(proje
         assert json.loads((project.root / "formats.json").read_text()) == expected, text
         assert "for layer_name in " in text
         assert "with_activations(with_activations(" not in "".join(text.split())
+
+
+DECODER = """
+layers = nn.Conv2d(3, 8, 1), nn.ConvTranspose2d(8, 8, 2), nn.PReLU(8)
+model = nn.Sequential(tq.QuantStub(), *layers, tq.DeQuantStub())
+x = torch.randn(4, 3, 8, 8)
+model.eval()
+"""
+EAGER = """
+model.qconfig = tq.default_qconfig
+prepared = tq.prepare(model)
+prepared(x)
+quantized = tq.convert(prepared)
+"""
+
+
+@pytest.mark.parametrize("script", [FX, EAGER], ids=["fx", "eager"])
+@pytest.mark.parametrize("exceptions", [{}, {"2": ("histogram",)}], ids=["alone", "with its own observer"])
+def test_a_per_channel_default_spares_a_transposed_convolution_and_a_prelu(project, script, exceptions):
+    session = analyze(project, DECODER, script, SCHEMES.replace("01234567", "12"), SHOW)
+    apply(project, spelled(session, plan(exceptions, "per-channel")))
+    assert json.loads((project.root / "formats.json").read_text()) == [True, False]

@@ -163,6 +163,12 @@ def test_a_default_that_leaves_an_op_in_float_replaces_the_rule_that_did(default
     assert (fix.everywhere, fix.layers.keys()) == ((default,), kept)
 
 
+def test_an_exception_that_the_new_default_repeats_is_dropped():
+    (conversion,) = report([layer("a", MILLION, 0.01), layer("b", MILLION, 0.01)]).conversions
+    base = SetConfig(0, {"a": ("int8",), "b": ("int6",)})
+    assert laid_over(base, Plan(("int8",)), conversion) == SetConfig(0, {"b": ("int6",)}, ("int8",))
+
+
 def test_a_layer_that_the_user_left_in_float_stays_so():
     head = layer("head", MILLION, 1e-9)
     head = replace(head, quantized=False, weight_qparams=None, formats=(), candidates=(), override=None)

@@ -31,12 +31,13 @@ def fix_of(plan: Plan, index: int) -> SetConfig:
 
 
 def laid_over(base: SetConfig, plan: Plan, conversion: Conversion) -> SetConfig:
-    """A default that ends static activations leaves an op without a weight in float anyway."""
+    """Without the exceptions of `base` that the plan's default makes needless."""
     followers = conversion.followers()
+    needless = {layer.fqn for layer in followers if base.layers.get(layer.fqn) == plan.default}
     defaults = (found for layer in followers for key in plan.default if (found := layer.candidate(key)))
-    if any(map(ends_static_activations, defaults)):
-        spared = {layer.fqn for layer in followers if not layer.weight_qparams}
-        base = replace(base, layers={name: x for name, x in base.layers.items() if name not in spared})
+    if any(map(ends_static_activations, defaults)):  # That leaves an op without a weight in float.
+        needless |= {layer.fqn for layer in followers if not layer.weight_qparams}
+    base = replace(base, layers={name: x for name, x in base.layers.items() if name not in needless})
     return base.then(fix_of(plan, base.conversion_index))
 
 

@@ -13,7 +13,15 @@ from qdqlint.fixes.code import NONE, ORIGINAL, Code
 from qdqlint.fixes.dialects.arguments import own_value, written_entries
 from qdqlint.fixes.dialects.change import ConfigChange
 from qdqlint.fixes.dialects.insertion_point import InsertionPoint, locate
-from qdqlint.fixes.dialects.qconfig import LIBRARY, OBSERVERS, QConfig, named, observer_for
+from qdqlint.fixes.dialects.qconfig import (
+    LIBRARY,
+    OBSERVERS,
+    PER_TENSOR,
+    QConfig,
+    add_per_tensor_exceptions,
+    named,
+    observer_for,
+)
 from qdqlint.fixes.name_lists import NAME, statements_for
 from qdqlint.fixes.syntax import argument
 from qdqlint.report import Conversion, Layer, Override, QParams
@@ -48,6 +56,7 @@ def is_whole_config(key: str, conversion: Conversion) -> bool:
 
 
 def write(change: ConfigChange) -> None:
+    add_per_tensor_exceptions(change)
     with or_paste(lambda: _snippet(change)):
         point = _locate(change)
     added = {}
@@ -215,8 +224,8 @@ def _changed(change: ConfigChange, qconfig: QConfig, keys: Keys, layers: Sequenc
             qconfig = QConfig(change.custom_config(key))
         elif key in _WHOLE:
             qconfig = QConfig(named(_WHOLE[key]))
-        elif key == "per-channel":
-            qconfig = qconfig.per_channel(change.is_qat)
+        elif key in ("per-channel", PER_TENSOR):
+            qconfig = qconfig.with_weights(key, change.is_qat)
         elif key == REDUCE_RANGE:
             outputs = (layer.output_qparams for layer in layers if layer.weight_qparams)
             qconfig = qconfig.with_reduced_range(None if change.is_qat else next(outputs, None))

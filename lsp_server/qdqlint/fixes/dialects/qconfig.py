@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import ast
+import re
 from dataclasses import dataclass, field
 
 from qdqlint.fixes.builder import NotEditableError
 from qdqlint.fixes.code import Code, Definition
+from qdqlint.fixes.dialects.change import ConfigChange
 from qdqlint.report import QParams
 from qdqlint.source.edits import Import
 from qdqlint.source.layout import inline, primary
 from qdqlint.source.text import Source
 
 LIBRARY = "torch.ao.quantization"
+PER_TENSOR = "per-tensor"
 OBSERVERS = {
     "min-max": "MinMaxObserver",
     "histogram": "HistogramObserver",
@@ -23,7 +26,21 @@ _PER_CHANNEL = {
     "min-max": "PerChannelMinMaxObserver",
     "moving average": "MovingAveragePerChannelMinMaxObserver",
 }
+_HAS_ONE_SCALE = re.compile("conv_?transpose|prelu")
 _FULL_RANGES = {"uint8": (0, 255), "int8": (-128, 127)}
+
+
+def add_per_tensor_exceptions(change: ConfigChange) -> None:
+    """For the layers on which torch fails under a default of per-channel weights."""
+    if "per-channel" not in change.everywhere:
+        return
+    changed = {layer.override for layer in change.followers if layer.candidate("per-channel")}
+    swaps = {layer.fqn: (layer, keys) for layer, keys in change.swaps}
+    for layer in change.followers:
+        if _HAS_ONE_SCALE.search(layer.op) and layer.quantized and layer.override in changed:
+            _, keys = swaps.get(layer.fqn, (layer, ()))
+            swaps[layer.fqn] = layer, (PER_TENSOR, *keys)
+    change.swaps = list(swaps.values())
 
 
 def named(name: str) -> Code:
@@ -49,9 +66,10 @@ class QConfig:
     def having(self, **observers: Code) -> QConfig:
         return QConfig(self.base, self.observers | observers)
 
-    def per_channel(self, is_qat: bool) -> QConfig:
+    def with_weights(self, key: str, is_qat: bool) -> QConfig:
+        """`key` is "per-channel" or `PER_TENSOR`."""
         kind = "fake_quant" if is_qat else "observer"
-        return self.having(weight=named(f"default_per_channel_weight_{kind}"))
+        return self.having(weight=named(f"default_{'per_channel_' * (key != PER_TENSOR)}weight_{kind}"))
 
     def with_reduced_range(self, activation: QParams | None) -> QConfig:
         """`activation` describes the observer that it has now, if that is a plain one."""

@@ -13,7 +13,14 @@ from qdqlint.fixes.builder import NotEditableError, or_paste
 from qdqlint.fixes.code import NONE, Code, Definition
 from qdqlint.fixes.dialects.change import ConfigChange
 from qdqlint.fixes.dialects.eager.spec import change_spec
-from qdqlint.fixes.dialects.qconfig import LIBRARY, QConfig, named, observer_for
+from qdqlint.fixes.dialects.qconfig import (
+    LIBRARY,
+    PER_TENSOR,
+    QConfig,
+    add_per_tensor_exceptions,
+    named,
+    observer_for,
+)
 from qdqlint.fixes.name_lists import NAME, is_in_a_written_loop, remove_from_loops, statements_for
 from qdqlint.fixes.syntax import argument, model_name, own_statement
 from qdqlint.report import Conversion, Layer, Override
@@ -57,6 +64,7 @@ def is_whole_config(key: str, conversion: Conversion) -> bool:
 
 def write(change: ConfigChange) -> None:
     fused = _take_fusions(change)
+    add_per_tensor_exceptions(change)
     with or_paste(lambda: _snippet(change, fused)):
         if not (found := change.builder.call(change.config.built, _ENTRY_POINTS)):
             raise NotEditableError("a library prepares the model, so there is no line of yours to edit")
@@ -226,8 +234,8 @@ def _changed(change: ConfigChange, qconfig: QConfig, keys: Keys, layer: Layer) -
             qconfig = qconfig.with_reduced_range(
                 None if change.config.dialect == "qat" else layer.output_qparams
             )
-        elif key == "per-channel":
-            qconfig = qconfig.per_channel(is_qat=change.config.dialect == "qat")
+        elif key in ("per-channel", PER_TENSOR):
+            qconfig = qconfig.with_weights(key, is_qat=change.config.dialect == "qat")
         else:  # Another kind of observer, for the same integers.
             assert layer.output_qparams
             observer = observer_for(dataclasses.replace(layer.output_qparams, observer=key))
