@@ -18,13 +18,13 @@ class KeyValueCache(SimpleNamespace):
 
 def test_a_copy_keeps_the_shape_of_an_object_and_shares_none_of_its_data():
     x = torch.ones(2, requires_grad=True) * 2
-    record = SimpleNamespace(x=x, parts={"same": x, "array": np.ones(2)}, name="a")
-    record.parent = record
-    (copied,) = Batch((record,)).cloned().args
+    graph = SimpleNamespace(x=x, parts={"same": x, "array": np.ones(2)}, name="a")
+    graph.parent = graph
+    (copied,) = Batch((graph,)).cloned().args
     assert copied.parent is copied
     assert copied.parts["same"] is copied.x
     x.data.zero_()
-    record.parts["array"][:] = 0
+    graph.parts["array"][:] = 0
     assert (copied.x.tolist(), copied.parts["array"].tolist(), copied.name) == ([2, 2], [1, 1], "a")
 
 

@@ -178,7 +178,7 @@ def test_an_input_that_cannot_be_replayed_is_left_to_the_script(project, parts):
     run = project.run()
     assert project.printed_sqnr() < 30
     assert run.output.sqnr_db is None
-    assert any("no input that qdqlint can replay" in note for note in run.notes)
+    assert any("no call of the model that it can replay" in note for note in run.notes)
 
 
 def test_the_intervals_leave_out_an_output_without_error_too(project):

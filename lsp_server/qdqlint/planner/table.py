@@ -180,7 +180,8 @@ class TableBuilder:
         readers = list(_of_readers((self._layers[name] for name in names or ()), [FLOAT]))
         if names is not None and len(readers) == len(names):
             loss = min(move.loss, each.share * each.layer.impact_share_of("input"))
-            ways = [*ways * bool(names), reduce(Move.beside, readers, replace(move, loss=loss))]
+            unrounded = reduce(Move.beside, readers, replace(move, loss=loss))
+            ways = [move, unrounded] if readers else [unrounded]
         return [self._with_stub(each, default, way) for way in ways]
 
     def _with_stub(self, each: LayerMoves, default: str | None, move: Move) -> Move:

@@ -52,8 +52,8 @@ _FEWER_BATCHES = (
     "`--batches all` measures both on every batch."
 )
 _NO_INPUTS = (
-    "Outside compiled code, the script gave the model no input that qdqlint can replay, "
-    "so only weight error is measured. "
+    "qdqlint saw no call of the model that it can replay, so only weight error is measured. It does not see "
+    "calls of `forward` or other methods, nor those in compiled code. "
     'Set `inputs = "file.py:function"` to a function that returns some batches.'
 )
 

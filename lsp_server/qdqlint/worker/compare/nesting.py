@@ -1,6 +1,6 @@
 """Walks and rebuilds the containers and the objects in which a model takes and returns its data.
 
-A *record* is an object of a Python class that holds nothing but data, such as a graph or a distribution.
+A *data object* is one of a Python class that holds nothing but data, such as a graph or a distribution.
 Any other object is a leaf, and is neither looked into nor copied.
 """
 
@@ -24,7 +24,7 @@ from torch import Tensor, nn
 PLAIN = (int, float, str, bytes, Enum, PurePath)
 """Values whose `repr` is their content."""
 _NOT_COPIED = (NoneType, type, FunctionType, BuiltinFunctionType, weakref.ref, torch.dtype, torch.device)
-_MOST_IN_A_RECORD = 10_000
+_MOST_PARTS = 10_000
 """A larger object is a vocabulary or a data set, and not one batch."""
 
 _Leaf = type | tuple[type, ...]
@@ -55,7 +55,7 @@ def named_leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
         for entry in dataclasses.fields(value):
             yield from named_leaves(getattr(value, entry.name), f"{name}.{entry.name}")
     else:
-        yield from _leaves_of_record(value, name, Tensor) or [(name, value)]
+        yield from _leaves_of_data_object(value, name, Tensor) or [(name, value)]
 
 
 def named_tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
@@ -83,7 +83,9 @@ def map_tensors(change: Callable[[Any], Any], value: Any, leaf: _Leaf = Tensor) 
         for entry in dataclasses.fields(value):
             object.__setattr__(instance, entry.name, map_tensors(change, getattr(value, entry.name), leaf))
         return instance
-    if not isinstance(value, Tensor) and (held := [each for _, each in _leaves_of_record(value, "", leaf)]):
+    if not isinstance(value, Tensor) and (
+        held := [each for _, each in _leaves_of_data_object(value, "", leaf)]
+    ):
         # A class knows best how its parts refer to each other, so it makes the copy around the new leaves.
         memo = {id(each): change(each) if isinstance(each, leaf) else each for each in held}
         return copy.deepcopy(value, memo) if any(isinstance(each, leaf) for each in held) else value
@@ -99,12 +101,12 @@ def _is_a_dataclass_instance(value: object) -> bool:
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
 
 
-def _leaves_of_record(record: Any, name: str, leaf: _Leaf) -> list[tuple[str, Any]]:
+def _leaves_of_data_object(root: Any, name: str, leaf: _Leaf) -> list[tuple[str, Any]]:
     """Empty unless it is one. A tensor that it holds twice comes once, by its shortest path."""
-    if _attributes(record) is None:
+    if _attributes(root) is None:
         return []
     leaves: list[tuple[str, Any]] = []
-    seen, queue = set(), [(name, record)]
+    seen, queue = set(), [(name, root)]
     for path, value in queue:
         if isinstance(value, PLAIN):
             leaves.append((path, value))
@@ -112,7 +114,7 @@ def _leaves_of_record(record: Any, name: str, leaf: _Leaf) -> list[tuple[str, An
             seen.add(id(value))
             if isinstance(value, (Tensor, Array, leaf)):
                 leaves.append((path, value))
-            elif (parts := _parts(value, path)) is None or len(queue) + len(parts) > _MOST_IN_A_RECORD:
+            elif (parts := _parts(value, path)) is None or len(queue) + len(parts) > _MOST_PARTS:
                 return []
             else:
                 queue += parts
@@ -123,7 +125,7 @@ def _parts(value: Any, name: str) -> list[tuple[str, Any]] | None:
     """None for what is not known to be data."""
     if isinstance(value, dict | tuple | list | deque | set | frozenset):
         items = value.items() if isinstance(value, dict) else enumerate(value)
-        return [(f"{name}[{key!r}]", x) for key, x in items] if len(value) <= _MOST_IN_A_RECORD else None
+        return [(f"{name}[{key!r}]", x) for key, x in items] if len(value) <= _MOST_PARTS else None
     attributes = _attributes(value)
     return None if attributes is None else [(f"{name}.{key}", each) for key, each in attributes.items()]
 

@@ -71,9 +71,9 @@ class Batch:
     @property
     def is_data(self) -> bool:
         """Whether it has samples that can be given again. Beside tensors, any object is an option."""
+        if values := self.values:
+            return any(each.numel() for each in values)
         leaves = [each for each in self.leaves if each is not None]
-        if any(isinstance(each, Tensor | Array) for each in leaves):
-            return self.samples > 0
         return bool(leaves) and all(isinstance(each, PLAIN) for each in leaves)
 
     @property
@@ -83,7 +83,7 @@ class Batch:
     @property
     def samples(self) -> int:
         tensors = (each for each in map(as_tensor, self.leaves) if each is not None)
-        return next((each.size(0) for each in tensors if each.dim() > 1), 1)
+        return next((each.size(0) for each in tensors if each.dim() > 1 and each.size(0)), 1)
 
 
 def split_like(weight: Tensor, matrices: Mapping[str, Tensor]) -> dict[str, Tensor]:

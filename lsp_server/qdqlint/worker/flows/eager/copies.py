@@ -46,5 +46,5 @@ def _swap(model: nn.Module, change: Callable[[nn.Module], nn.Module]) -> None:
             if child is not None:
                 if child not in changed:
                     changed[child] = change(child)
-                if changed[child] is not child:
+                if changed[child] is not child:  # A scripted parent takes no assignment.
                     parent._modules[name] = changed[child]
