@@ -22,7 +22,7 @@ a repaired layer differs on purpose to make up for others. The cause is one of t
 | `kernel-saturation` | The kernel saturates on this CPU, and at least doubles the layer's error. |
 | `kernel-mismatch` | For another reason, torch's kernel makes at least 4× the error of exact arithmetic. |
 | `ignored-mode` | An `EmbeddingBag` is far less exact than its weight, since torch's kernel only sums. |
-| `bare-op` | In eager mode, an op such as `torch.cat` clips or coarsens the layer's input. Its line is reported. |
+| `bare-op` | In eager mode, an op such as `torch.cat` harms the layer's input. Its line is reported. |
 | `tied-weight` | The config does not quantize the layer, but one that shares its weight. |
 | `default-dropped` | Your skip list replaces the default one, which has the layer. Any SQNR is reported. |
 | `weight-format` | The weight is in bitsandbytes' FP4, and none of the above holds. NF4 has the same size. |
