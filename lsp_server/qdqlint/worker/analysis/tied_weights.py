@@ -10,8 +10,7 @@ from torch import nn
 
 from qdqlint.report import Layer
 from qdqlint.worker.capture.conversion import CapturedConversion
-from qdqlint.worker.compare.tensors import address_of
-from qdqlint.worker.flows.in_place.shared_copies import own_parameter
+from qdqlint.worker.compare.tensors import address_of, own_parameter
 
 
 def with_ties(layers: Sequence[Layer], captured: CapturedConversion) -> tuple[Layer, ...]:

@@ -116,6 +116,11 @@ def address_of(tensor: Tensor) -> int:
     return (tensor.data_ptr() if has_memory else 0) or id(tensor)
 
 
+def own_parameter(module: nn.Module, name: str) -> Tensor | None:
+    """TorchScript's table of them has no `get`."""
+    return dict(module._parameters.items()).get(name)
+
+
 def stored_values(tensor: Tensor) -> Tensor:
     """Dense and real, without the zeros of a sparse tensor, and without padding a nested one."""
     if tensor.is_sparse:

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from qdqlint.worker.compare.statistics import energy
-from qdqlint.worker.compare.tensors import Batch, float_outputs, same_randomness
+from qdqlint.worker.compare.tensors import Batch, float_outputs, own_parameter, same_randomness
 from qdqlint.worker.flows.in_place.pair import evaluating
-from qdqlint.worker.flows.in_place.shared_copies import frozen_parameter, is_plain, own_parameter, shared_copy
+from qdqlint.worker.flows.in_place.shared_copies import frozen_parameter, is_plain, shared_copy
 from qdqlint.worker.flows.in_place.spill import NoRoomError, is_worth_spilling, spilled
 from qdqlint.worker.flows.in_place.state import ModelState
 from qdqlint.worker.flows.model_copies import call_model

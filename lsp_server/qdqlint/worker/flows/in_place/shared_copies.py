@@ -19,11 +19,6 @@ def is_plain(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, nn.Parameter)
 
 
-def own_parameter(module: nn.Module, name: str) -> Tensor | None:
-    """TorchScript's table of them has no `get`."""
-    return dict(module._parameters.items()).get(name)
-
-
 def frozen_parameter(tensor: Tensor) -> Any:
     """A parameter that `Module.to` does not reach when it moves the original, and that takes no gradient."""
     if not is_plain(tensor) and not isinstance(tensor, SpilledTensor):

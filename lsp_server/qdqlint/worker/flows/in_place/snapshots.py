@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from qdqlint.worker import capture
 from qdqlint.worker.capture.constructions import inherit_origin
-from qdqlint.worker.flows.in_place.shared_copies import frozen_parameter, is_plain, own_parameter, shared_copy
+from qdqlint.worker.compare.tensors import own_parameter
+from qdqlint.worker.flows.in_place.shared_copies import frozen_parameter, is_plain, shared_copy
 from qdqlint.worker.flows.in_place.spill import (
     NoRoomError,
     SpilledTensor,
