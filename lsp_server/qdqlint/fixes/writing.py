@@ -71,7 +71,7 @@ def _finished(report: Report, builder: EditBuilder) -> list[FileEdit]:
     def tidied(edit: FileEdit) -> FileEdit:
         return wrapped(without_unused_imports(edit, partial(others.may_import, edit.path)))
 
-    edits = for_this_script(builder.finish(), report, builder)
+    edits = for_this_script(builder.finish(), report, builder, others)
     return [tidied(each) if each.source.is_python else each for each in edits]
 
 

@@ -13,12 +13,14 @@ from qdqlint.source.text import Source, Span
 
 def without_unused_imports(edit: FileEdit, is_exported: Callable[[str], bool]) -> FileEdit:
     """`is_exported` tells whether another file may take a name from this one."""
-    text = edit.after
-    for name in _replaced_imports(edit):
+    if not (names := _replaced_imports(edit)):
+        return edit
+    text = after = edit.after
+    for name in names:
         # Any other mention keeps it, as in `__all__`, in a type's string or in code that is commented out.
         if len(re.findall(rf"\b{name}\b", text)) == 1 and not is_exported(name):
             text = _without(EditableFile(edit.path, Source(text)), name)
-    return edit if text == edit.after else edit_between(edit.path, edit.before, text)
+    return edit if text == after else edit_between(edit.path, edit.before, text)
 
 
 def _replaced_imports(edit: FileEdit) -> list[str]:

@@ -20,9 +20,11 @@ _Function = ast.FunctionDef | ast.AsyncFunctionDef
 _ADDITIONS = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.ClassDef)
 
 
-def for_this_script(edits: Sequence[FileEdit], report: Report, builder: EditBuilder) -> list[FileEdit]:
+def for_this_script(
+    edits: Sequence[FileEdit], report: Report, builder: EditBuilder, others: OtherScripts
+) -> list[FileEdit]:
     """`edits` as they are, unless another script would get their effect too."""
-    isolation = _Isolation(edits, report, builder)
+    isolation = _Isolation(edits, report, builder, others)
     for edit in edits:
         if edit.path != report.script and edit.source.is_python:
             isolation.add_branches(edit)
@@ -32,10 +34,12 @@ def for_this_script(edits: Sequence[FileEdit], report: Report, builder: EditBuil
 class _Isolation:
     """Edits the edited texts once more."""
 
-    def __init__(self, edits: Sequence[FileEdit], report: Report, builder: EditBuilder) -> None:
+    def __init__(
+        self, edits: Sequence[FileEdit], report: Report, builder: EditBuilder, others: OtherScripts
+    ) -> None:
         self._edits = {edit.path: edit for edit in edits}
         self._report, self._builder = report, builder
-        self._others = OtherScripts(report)
+        self._others = others
         self._files: dict[str, EditableFile] = {}
         self._branched: list[tuple[str, str, str]] = []
         """The file and the name of each function that got a branch, and a script that shares it."""

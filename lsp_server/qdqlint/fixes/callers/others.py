@@ -30,7 +30,7 @@ class OtherScripts:
     """Goes by names alone, so it may see a use where there is none, which only costs a longer edit."""
 
     def __init__(self, report: Report) -> None:
-        self._script, self._sources = report.script, dict(report.sources)
+        self._script, self._sources = report.script, report.sources
         others = (path for path in report.sources if path != report.script and not is_yaml(path))
         self._modules = {path: report.sources[path] for path in others}
 

@@ -18,11 +18,10 @@ from qdqlint.worker.capture.batches import content_key
 from qdqlint.worker.capture.kept_file import Entry, KeptFile
 from qdqlint.worker.compare.model_pair import ModelPair, PassHook
 from qdqlint.worker.compare.outputs import OutputSums
+from qdqlint.worker.compare.samples import NO_ERROR
 from qdqlint.worker.compare.tensors import Batch, Outputs, memory_of
 from qdqlint.worker.compare.trace import float_pass
 
-_ROUNDING = 1e-10
-"""Of the outputs' energy. Another kernel sums in another order."""
 _MOST_OUTPUTS = 64
 
 
@@ -90,4 +89,4 @@ def _are_alike(own: Outputs, kept: Outputs) -> bool:
     sums = OutputSums(detailed=False)
     sums.add(own, kept)
     is_whole = list(own) == list(kept) and not sums.mismatched
-    return is_whole and sums.total.noise < _ROUNDING * sums.total.signal
+    return is_whole and sums.total.noise < NO_ERROR * sums.total.signal
