@@ -99,6 +99,27 @@ def test_randomness_state_and_learning_are_no_damage(project):
     assert [round(each.output.sqnr_db) for each in conversions if each.output.sqnr_db < 15] == []
 
 
+def test_a_model_that_does_not_repeat_is_not_blamed_on_its_mode(project):
+    """As a kernel that reads uninitialized memory. `convert` leaves its modules in training mode."""
+    session = analyze(
+        project,
+        """
+        class Drifting(Net):
+            calls = 0
+
+            def forward(self, x):
+                Drifting.calls += not isinstance(self.blocks[0].a, nn.Linear)
+                return super().forward(x) * (-1.5) ** (Drifting.calls * hasattr(self.quant, "scale"))
+
+        tell(model := Drifting().eval(), eager(model))
+        """,
+    )
+    (conversion,) = report_of(session).conversions
+    assert changes(session) == []
+    assert conversion.output.sqnr_db < 0
+    assert any("the same input and seed" in note for note in conversion.notes)
+
+
 def test_calibration_in_training_mode_is_found(project):
     session = analyze(
         project,

@@ -20,7 +20,8 @@ reported. Mend it before you look at single layers: no qconfig brings the lost f
 Training, pruning, casts, and what your own statements do before the conversion are not reported. Before the
 conversion, a change is reported if it is over the model's own numerical noise and leaves under 40 dB, or up
 to 60 dB where rounding costs little. After it, a library's step must cost the output 1 dB, and your own
-statements 3 dB. A load is checked only if this run saved the checkpoint.
+statements 3 dB, and it must exceed how far the model varies between calls with one seed. A load is checked
+only if this run saved the checkpoint.
 """
 
 from __future__ import annotations

@@ -54,6 +54,8 @@ class StepsAfterConversion:
         self.final: ModelStage | None = None
         self.has_learned = False
         """Whether the script went on to change the converted model on purpose, as by training it."""
+        self.is_unrepeatable = False
+        """Whether a step seemed to change the model, but by no more than it varies from call to call."""
 
     def check(self) -> None:
         state = self._state()
@@ -157,6 +159,9 @@ class StepsAfterConversion:
             return
         before, after = stages[index], stages[index + 1]
         if (sqnr_db := self._comparer.sqnr_db(before, after)) is None:
+            return
+        if self._comparer.is_within_repeats(before, after):
+            self.is_unrepeatable = True
             return
         if index == len(revised):
             change = Change(self._mode_step(revised, last), sqnr_db, "training-mode")

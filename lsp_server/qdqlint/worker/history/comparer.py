@@ -17,6 +17,8 @@ from qdqlint.worker.history.stages import LayerCall, ModelStage, VersionStage, V
 SAME_DB = 80.0
 """Two stages this close can stand in for each other in any figure."""
 _NOISE_MARGIN_DB = 10.0
+_REPEATS = 4
+"""A kernel that reads uninitialized memory often finds the same values there twice."""
 _ALWAYS_MATTERS_DB = 40.0
 _NEVER_MATTERS_DB = 60.0
 _BELOW_ROUNDING_DB = 10.0
@@ -59,6 +61,14 @@ class OutputComparer:
         """Whether they differ by enough to matter, and by more than `before` does from itself."""
         found = self.sqnr_db(before, after)
         return found is not None and found < self._matters_db and found < self.noise_db(before)
+
+    def is_within_repeats(self, before: ModelStage, after: ModelStage) -> bool:
+        """Whether `before` is about as far from itself in another run with the same seed as from `after`."""
+        found = self.sqnr_db(before, after)
+        repeats = (_sqnr_db(self._cached(before), self._outputs(before, self.batch)) for _ in range(_REPEATS))
+        return found is not None and any(
+            each is not None and each < min(SAME_DB, found + _NOISE_MARGIN_DB) for each in repeats
+        )
 
     def noise_db(self, stage: ModelStage) -> float:
         """How far off another order of the same arithmetic may be, or other draws of its random numbers.

@@ -39,6 +39,10 @@ _OTHER_INSTANCE = (
 )
 _STATE_UNCHECKED = "The model keeps state, which is not checked over calls in a row: those failed with {}."
 _LEARNED = "The script trains the converted model, or loads weights. The figures are from before that."
+_UNREPEATABLE = (
+    "The converted model gives other outputs for the same input and seed, "
+    "so its figures vary, and the steps after its conversion cannot be checked."
+)
 
 
 @dataclass(frozen=True)
@@ -158,7 +162,7 @@ def _check_steps(
     after = StepsAfterConversion(record, models, before, comparer)
     after.check()
     history = History(after.change is not None, tuple(after.steps), after.change)
-    notes = (_LEARNED,) * after.has_learned
+    notes = (_LEARNED,) * after.has_learned + (_UNREPEATABLE,) * after.is_unrepeatable
     if state and not after.change:
         try:
             carried = CarriedState(before.origin, state, LazyBatches(in_order), models.signature)
