@@ -154,6 +154,8 @@ def test_a_kernel_that_is_as_wrong_on_seven_bits_does_not_saturate(project):
     session = analyze(project, eager_on_avx2(setup))
     assert project.printed_sqnr() < 5
     assert (serious(session)[0].layer, serious(session)[0].cause.kind) == ("3", "kernel-mismatch")
+    # The weight that torch unpacks is garbled too, and says nothing of what rounding costs.
+    assert report_of(session).conversions[0].layers[-1].simulated_sqnr_db > 25
 
 
 WRONG_KERNEL = """

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
@@ -13,7 +14,7 @@ from qdqlint.report.figures import sqnr_db
 from qdqlint.report.layer import UnfusedNorm
 from qdqlint.worker.analysis.kernel_impact import with_kernel_impact
 from qdqlint.worker.compare.fake_quant import by_own_range
-from qdqlint.worker.compare.model_pair import Call, ModelPair, PassHook, Site
+from qdqlint.worker.compare.model_pair import Call, ModelPair, PassHook, Site, Weight
 from qdqlint.worker.compare.saturation import kernels_saturate
 from qdqlint.worker.compare.statistics import ErrorSums
 from qdqlint.worker.compare.tensors import Batch
@@ -26,6 +27,7 @@ _BEYOND_ROUNDING = 2.0
 """A kernel is at fault if it makes this many times the error of the same integers in exact arithmetic."""
 _FAR_BEYOND_ROUNDING = 4.0
 _ROUNDING_STEPS = 2.0
+_GARBLED_SHARE = 0.001
 
 
 def with_layer_causes(
@@ -83,6 +85,14 @@ def _is_suspect(layer: Layer) -> bool:
 
 def _is_norm(layer: Layer) -> bool:
     return layer.op.replace("_", "").startswith("batchnorm")
+
+
+def _rounded(weight: Weight) -> Tensor:
+    """The stored weight, unless the kernel garbled it in packing."""
+    value, stored, grid = weight.value(), weight.stored(), weight.site.qparams
+    # Rounding and clipping both keep the sign of a value that is over one step.
+    lost_sign = (value.abs() > (grid.scale or math.inf)) & (value * stored <= 0)
+    return by_own_range(value, grid) if lost_sign.float().mean().item() > _GARBLED_SHARE else stored
 
 
 def _in_seven_bits(x: Tensor, grid: QParams) -> Tensor | None:
@@ -164,7 +174,8 @@ class _CloserLook(PassHook):
         inputs = [site.quantize(x) for site, x in pairs if site and site.quantize]
         if not (call.alone and call.rerun and made and made.quantize and 0 < len(inputs) == len(call.inputs)):
             return
-        simulated = made.quantize(call.rerun(inputs, weight.stored() if weight else None))
+        rounded = _rounded(weight) if weight else None
+        simulated = made.quantize(call.rerun(inputs, rounded))
         sums.simulated.add(call.output, simulated, may_hold_masks=False)
         sums.kernel.add(call.output, call.alone(), may_hold_masks=False)
         given, step = call.input_sites[0], made.qparams.scale
@@ -173,7 +184,7 @@ class _CloserLook(PassHook):
             return
         if (small := _in_seven_bits(inputs[0], given.qparams)) is not None:
             others = [small, *inputs[1:]]
-            error = call.kernel(others) - made.quantize(call.rerun(others, weight.stored()))
+            error = call.kernel(others) - made.quantize(call.rerun(others, rounded))
             sums.steps_off_in_seven_bits = error.square().mean().sqrt().item() / step
 
     def _add_norm(self, before: Call, norm: Call) -> None:
