@@ -39,7 +39,7 @@ class PlanTrials:
 
     def __init__(self, base: Outcome, outcomes: Outcomes, trials: Trials, left: int) -> None:
         may_shrink = outcomes.most_bytes < base.conversion.weight_bytes
-        freedom = Freedom(may_shrink, may_slow=not outcomes.goal.keeps_speed)
+        freedom = Freedom(may_shrink, may_slow=not outcomes.goal.keeps_speed, may_saturate=True)
         self.base = base
         self.left = left
         self.planner = planner_for(base.report, base.fix.conversion_index, outcomes.loss, freedom)

@@ -81,6 +81,8 @@ class Freedom:
     """Whether a layer with 8-bit weights may get fewer."""
     may_slow: bool = True
     """Whether a layer may go to float, or get dynamic or wider activations."""
+    may_saturate: bool = False
+    """Whether a kernel that can saturate may get fuller weights. Only a trial shows what that costs."""
 
     def allows(self, layer: Layer, candidate: Candidate) -> bool:
         now, then = layer.weight_qparams, candidate.weight
@@ -133,6 +135,7 @@ class LayerMoves:
         self._macs = layer.macs / macs
         self._loss = loss
         self._library = library
+        self._freedom = freedom
         offered = (*layer.formats, *layer.candidates)
         allowed = (each for each in offered if each.key != "default" and freedom.allows(layer, each))
         # A global candidate leaves no choice of activations, and so is chosen like a format for the weight.
@@ -181,11 +184,13 @@ class LayerMoves:
         goes_float = first.key == FLOAT or bool(layer.weight_qparams and is_float(last.weight))
         if self._library.is_for_xnnpack and xnnpack_limit(layer.op, last.weight, inputs):
             return None
+        if weight_key and self._can_saturate_under(first) and not self._freedom.may_saturate:
+            return None
         if (ratio := self._ratio(keys)) is None:
             return None
         kept = 0.0 if first.changes_activations else self._inherited
         loss = kept + (self.share - kept) * ratio + self.loss_in_input(first.key)
-        if self._is_an_observer(first):
+        if self.is_an_observer(first.key):
             # Its ratio may come from an input whose error is another layer's, so the weight's has to stay.
             by_format = 1 - (self._ratio(keys[1:]) or 0.0) if keys[1:] else 0.0
             loss = max(loss, (self.share - self._inherited) * (layer.impact_share_of("weight") - by_format))
@@ -210,10 +215,15 @@ class LayerMoves:
     def weight_moves(self, activation_key: str | None) -> Iterator[Move]:
         return filter(None, (self.move(activation_key, key) for key in self.weight_keys))
 
-    def _is_an_observer(self, candidate: Candidate) -> bool:
-        """Whether it only gives static activations other ranges."""
+    def is_an_observer(self, key: str) -> bool:
+        """Whether this candidate only gives static activations other ranges."""
+        candidate = self.candidates[key]
         is_static = candidate.changes_activations and not ends_static_activations(candidate)
-        return is_static and candidate.key != REDUCE_RANGE and not self._sets_weight(candidate)
+        return is_static and key != REDUCE_RANGE and not self._sets_weight(candidate)
+
+    def _can_saturate_under(self, candidate: Candidate) -> bool:
+        has_eight_bits = candidate.key != REDUCE_RANGE and not ends_static_activations(candidate)
+        return has_eight_bits and REDUCE_RANGE in self.candidates
 
     def _sets_weight(self, candidate: Candidate) -> bool:
         return candidate.key.startswith(CUSTOM) or (

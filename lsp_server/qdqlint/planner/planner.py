@@ -24,7 +24,7 @@ from qdqlint.planner.shortening import Objective, Shortener, solve_rows
 from qdqlint.planner.table import Ban, Row, Table, TableBuilder, is_broken
 from qdqlint.report import Conversion
 from qdqlint.report.candidate import Keys
-from qdqlint.report.layer import FLOAT
+from qdqlint.report.layer import FLOAT, REDUCE_RANGE
 from qdqlint.report.output import Loss
 
 MOST_FLOAT_SHARE = 0.9
@@ -74,9 +74,11 @@ class Planner:
         """Without exceptions for activations, whose estimates are the least sure."""
         builder = self._builder
         losses = {key: builder.default_loss(key) for key in builder.default_activation_keys()}
-        promising = (key for key, loss in losses.items() if loss < 1 and (None, key) not in self._bans)
-        keys = None, *sorted(promising, key=losses.__getitem__)[:_ACTIVATION_DEFAULTS]
-        return [builder.table(key, self._bans, mixes_activations=False) for key in keys]
+        allowed = sorted((key for key in losses if (None, key) not in self._bans), key=losses.__getitem__)
+        promising = [key for key in allowed[:_ACTIVATION_DEFAULTS] if losses[key] < 1]
+        # Per-channel weights fill their range, and so saturate a kernel that has not done so yet.
+        keys = [key for key in allowed if key in promising or key == REDUCE_RANGE]
+        return [builder.table(key, self._bans, mixes_activations=False) for key in (None, *keys)]
 
     @cached_property
     def _tables(self) -> list[Table]:

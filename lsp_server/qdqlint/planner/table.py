@@ -25,6 +25,8 @@ Ban = tuple[str | None, str]
 """A layer, and a key that it must not get. None in the layer's place stands for the default."""
 _ACTIVATIONS_MATTER = 0.2
 _BROKEN_DB = 15.0
+_OTHER_WIDTHS = (REDUCE_RANGE, "int16")
+"""The keys that give static activations fewer or more bits."""
 
 
 @dataclass(frozen=True)
@@ -165,6 +167,8 @@ class TableBuilder:
         for own in each.activation_keys:
             # A kernel saturates by the range of its input, which only the default can change.
             if own in (key, REDUCE_RANGE) or each.candidates[own].is_global or (ends_static and own != FLOAT):
+                continue
+            if key in _OTHER_WIDTHS and each.is_an_observer(own):  # It was estimated at the present width.
                 continue
             combined = each.weight_moves(own) if each.combines(own) else ()
             for move in filter(None, (each.move(own), *combined)):

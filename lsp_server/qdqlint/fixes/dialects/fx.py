@@ -62,6 +62,8 @@ def write(change: ConfigChange) -> None:
     added = {}
     if change.everywhere:
         _change_in_place(change)
+    if _repeats_the_mapping(change, point):
+        point = _with_a_variable(change, point)
     for selector, qconfig in _overrides(change, point).items():
         if earlier := list(_earlier_qconfigs(point, *selector)):
             point.file.rewrite(max(earlier, key=point.file.source.span), point.use(qconfig))
@@ -69,13 +71,25 @@ def write(change: ConfigChange) -> None:
             added[selector] = qconfig
     point.remove_from_loops({layer.module for layer, _ in change.swaps})
     if len(added) > 1:  # A longer chain of calls is hard to read once it is wrapped.
-        point = point.with_a_variable("qconfig_mapping", _changeable(change, point, ORIGINAL))
+        point = _with_a_variable(change, point)
     if point.variable:
         for statement in _statements(point.variable, added, point.file):
             point.add_statement(statement)
         point.finish()
     elif added:
         point.wrap(Code.join(".", [_changeable(change, point, ORIGINAL), *starmap(_call, added.items())]))
+
+
+def _with_a_variable(change: ConfigChange, point: InsertionPoint) -> InsertionPoint:
+    return point.with_a_variable("qconfig_mapping", _changeable(change, point, ORIGINAL))
+
+
+def _repeats_the_mapping(change: ConfigChange, point: InsertionPoint) -> bool:
+    """Whether a new rule would make the mapping again to read it. One inside it could not use a variable."""
+    overrides, mapping = _overrides(change, point), inline(point.file.source, point.expression)
+    if any(any(_earlier_qconfigs(point, *selector)) for selector in overrides):
+        return False
+    return isinstance(point.expression, ast.Call) and any(mapping in x.text for x in overrides.values())
 
 
 def _broad_rules(change: ConfigChange) -> list[Override]:

@@ -60,16 +60,16 @@ class LayerErrors(defaultdict[str | Part, CandidateSums]):
                 whole[key].merge(sums)
         return whole
 
-    def ratio(self, candidate: Candidate, loss: Loss) -> float | None:
+    def ratio(self, candidate: Candidate, loss: Loss, saturates: bool) -> float | None:
         """The layer's loss with a candidate that has run as a shadow, over its loss now."""
         if candidate.key not in self:
             return None
         now, then = self[Part.ALL], self[candidate.key]
         keeps_inputs = not candidate.changes_activations and Part.CHARGED in self
         impact = self[Part.CHARGED if keeps_inputs else Part.ALL].impact[loss]
-        # Clipping that takes most of the signal is no small error, whatever a gradient makes of it.
+        # Saturation, or clipping that takes most of the signal, is no small error, as a gradient assumes.
         is_small = then.local.noise <= max(now.local.noise, _SMALL * then.local.signal)
-        is_linear = impact > 0 and is_small
+        is_linear = impact > 0 and is_small and not saturates
         before, after = (impact, then.impact[loss]) if is_linear else (now.local.noise, then.local.noise)
         return after / before if before > 0 and math.isfinite(after) else None
 
@@ -138,8 +138,9 @@ class Figures:
         return self._with_estimates(exact, none)
 
     def _losses(self, errors: LayerErrors, candidate: Candidate) -> Losses:
-        kl = errors.ratio(candidate, "kl") if self.output.loss == "kl" else None
-        return Losses(errors.ratio(candidate, "squared-error"), kl)
+        saturates = self.layer.unsaturated_sqnr_db is not None
+        kl = errors.ratio(candidate, "kl", saturates) if self.output.loss == "kl" else None
+        return Losses(errors.ratio(candidate, "squared-error", saturates), kl)
 
     def _with_estimates(self, candidate: Candidate, ratios: Losses) -> Candidate:
         def estimate(whole: float | None, share: float | None, ratio: float | None) -> float | None:
