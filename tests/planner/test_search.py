@@ -271,6 +271,37 @@ def test_a_gain_that_may_be_chance_is_named_and_not_taken(noises, is_taken):
     assert ["may be chance" in line for line in doubts(outcomes)] == ([] if is_taken else [True])
 
 
+@pytest.mark.parametrize(("penalty_db", "is_taken"), [(1.0, True), (2.5, False)])
+def test_a_gain_that_is_not_worth_its_slowdown_is_named_and_not_taken(penalty_db, is_taken):
+    outcomes = Outcomes(Outcome(SetConfig(0), noisy([1.0] * 4, 4)), Goal())
+    outcomes.append(Outcome(SetConfig(0, {"a": ("float",)}), noisy([0.6] * 4, 4), penalty_db))
+
+    assert outcomes.best() is outcomes[is_taken]
+    assert ["cost in speed" in line for line in doubts(outcomes)] == ([] if is_taken else [True])
+
+
+def test_the_result_says_that_a_perfect_model_was_never_quantized():
+    in_float = report([replace(layer("fc", MILLION, 1e-14), quantized=False, weight_qparams=None)])
+    (start,) = in_float.conversions
+    assert "quantizes no layer" in next(details(Outcome(SetConfig(0), in_float), Goal(), [start], start))
+
+
+def test_a_calibrating_algorithm_gets_no_dynamic_exception():
+    """ModelOpt's SmoothQuant fails on one."""
+
+    def with_both(plain):
+        alike = {"changes_activations": True, "weight": plain.weight_qparams}
+        dynamic = replace(plain.formats[-1], key="dynamic", **alike)
+        smooth = replace(plain.formats[1], key="smoothquant", is_global=True, **alike)
+        return replace(plain, formats=(), candidates=(dynamic, smooth))
+
+    layers = [with_both(layer(f"fc{i}", MILLION, 1e-1 if i == 0 else 1e-3)) for i in range(4)]
+    plans = planner_for(report(layers), 0, "squared-error").within_size(math.inf)
+
+    assert {key for x in plans if x.default == ("smoothquant",) for key in x.exceptions.values()} == set()
+    assert Plan(("smoothquant",)) in plans
+
+
 def with_an_outlier(layers, spoiled):
     """A search in whose first `spoiled` trials one input goes wrong."""
     trials = TrueTrials(layers)

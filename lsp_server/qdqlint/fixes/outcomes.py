@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from qdqlint.fixes.effects import restores_slices
-from qdqlint.fixes.estimates import HELPS_DB
+from qdqlint.fixes.estimates import HELPS_DB, WORTH_SHOWING_DB
 from qdqlint.planner.forecast import judged_db, may_be_chance
 from qdqlint.planner.goal import Goal
 from qdqlint.planner.outliers import Outliers, outliers_of
@@ -76,6 +76,14 @@ class Outcomes(list[Outcome]):
         met = [] if self.goal.has_target else list(filter(self.is_met, self))
         seemingly_best = max(met, key=self.merit_db, default=None)
         return None if seemingly_best is self.best() else seemingly_best
+
+    def too_slow(self) -> Outcome | None:
+        """Where no edit is best, the one that clearly gains, but less than the price of its slowdown."""
+        if self.goal.has_target or self.best() is not self[0]:
+            return None
+        sound = (x for x in self if self.is_met(x) and self._is_borne_out(x) and not self.wiped_db(x))
+        found = max(sound, key=self.quality_db, default=self[0])
+        return found if self.quality_db(found) > self.quality_db(self[0]) + WORTH_SHOWING_DB else None
 
     def wanted_db(self) -> float:
         """The quality at which the targets are met, as seen from the outcome that was nearest to them."""

@@ -6,7 +6,13 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from qdqlint.fixes.effects import figures_changed, is_fitted_by_the_library, others_changed, unfitted_change
+from qdqlint.fixes.effects import (
+    figures_changed,
+    is_fitted_by_the_library,
+    loss_change,
+    others_changed,
+    unfitted_change,
+)
 from qdqlint.fixes.outcomes import Outcome, Outcomes
 from qdqlint.fixes.plans import float_changes, weight_share
 from qdqlint.fixes.titles import config_phrase, name_layers
@@ -16,6 +22,7 @@ from qdqlint.planner.moves import is_float
 from qdqlint.planner.size_limit import average_bits
 from qdqlint.report import Conversion, Output, Report
 from qdqlint.report.backend_limits import limits_of
+from qdqlint.rules.summary import is_all_float
 from qdqlint.rules.wording import counted, decibels, listed, number, percent, size, slices
 
 _MOST_NAMES = 12
@@ -94,6 +101,8 @@ def _is_flattered(conversion: Conversion) -> bool:
 
 def details(outcome: Outcome, goal: Goal, runs: Sequence[Conversion], unedited: Conversion) -> Iterator[str]:
     """The sentences that follow the comparison. `runs` start after the edits for earlier models."""
+    if is_all_float(unedited):
+        yield "Your script quantizes no layer of this model. `qdqlint check` says why."
     yield from _parts(unedited.output, outcome.conversion.output)
     yield from _certainty(outcome.conversion, goal, runs)
     yield _size(unedited, outcome.conversion)
@@ -111,6 +120,10 @@ def doubts(outcomes: Outcomes) -> Iterator[str]:
     if doubted := outcomes.doubted():
         edit = config_phrase(doubted.fix, outcomes.start)
         yield f"Not taken, since on these inputs its gain may be chance: {edit}."
+    if slow := outcomes.too_slow():
+        edit, start = config_phrase(slow.fix, outcomes.start), outcomes.start.output
+        gain = loss_change(start, slow.conversion.output)
+        yield f"Not taken without a target, since it gains too little for its cost in speed: {edit} ({gain})."
     typical = max(outcomes, key=outcomes.typical_db)
     if outcomes.best() is outcomes[0] and (outliers := outcomes.outliers(typical)):
         edit, helped = config_phrase(typical.fix, outcomes.start), f"{outliers.improved} of {outliers.inputs}"

@@ -168,7 +168,7 @@ class TableBuilder:
             # A kernel saturates by the range of its input, which only the default can change.
             if own in (key, REDUCE_RANGE) or each.candidates[own].is_global or (ends_static and own != FLOAT):
                 continue
-            if key in _OTHER_WIDTHS and each.is_an_observer(own):  # It was estimated at the present width.
+            if key and not _stands_beside(each, own, key):
                 continue
             combined = each.weight_moves(own) if each.combines(own) else ()
             for move in filter(None, (each.move(own), *combined)):
@@ -221,6 +221,15 @@ class TableBuilder:
         readers = dict.fromkeys(x for group in groups if each not in group for x in group)
         moves = (reduce(Move.beside, _of_readers(readers, choices), move) for choices in ways)
         return [each for each in moves if layer.quantized or each.readers]
+
+
+def _stands_beside(each: LayerMoves, own: str, default: str) -> bool:
+    """Whether a layer can have these activations as an exception to that default."""
+    if default in _OTHER_WIDTHS:  # Another observer was estimated at the present width.
+        return not each.is_an_observer(own)
+    # An algorithm such as SmoothQuant calibrates every quantized input, and fails on a dynamic one.
+    found = each.candidates.get(default)
+    return not (found and found.is_global and own == "dynamic")
 
 
 def _of_readers(readers: Iterable[LayerMoves], choices: Sequence[str]) -> Iterator[Move]:
