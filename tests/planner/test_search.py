@@ -365,6 +365,23 @@ def test_repairs_let_a_smaller_plan_reach_a_target_unless_they_are_left_out():
     assert repaired.conversion.weight_bytes < 0.92 * plain.conversion.weight_bytes
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_repairs_get_their_trial_though_each_result_moves_the_plan(seed):
+    layers, draw = transformer(8), random.Random(seed)
+
+    class Wavering(TrueTrials):
+        def run(self, fix, depth):
+            self._worse = draw.uniform(0.9, 1.1)
+            return super().run(fix, depth)
+
+    trials = Wavering(layers, repair_gain=2)
+    search = Search(report(layers, repairs=Repairs(("rounding",))), 0, Goal(sqnr_db=30), trials)
+    search.run()
+
+    assert search.is_met
+    assert any(fix.repairs for fix in trials.fixes[:2])
+
+
 def with_output(sqnr_db, is_wiped=False):
     (start,) = (whole := noisy([10 ** (-sqnr_db / 10)] * 4, 4)).conversions
     total = replace(start.output.total, sqnr_db=sqnr_db)

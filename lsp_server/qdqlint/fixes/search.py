@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -85,7 +86,8 @@ class Search:
         while plans.left and (untried := plans.untried(found)):
             plan = max(untried, key=self._estimated_merit_db)
             least_gain_db = _WORTH_A_TRIAL_DB * (len(self.outcomes) > 1)
-            if self._estimated_merit_db(plan) < self._best_merit_db(most_bytes) + least_gain_db:
+            bar_db = self._best_db(self.outcomes.merit_db, most_bytes) + least_gain_db
+            if self._estimated_merit_db(plan) < bar_db:
                 return
             if not (outcome := plans.run(plan)):
                 found = within(most_bytes)
@@ -97,7 +99,8 @@ class Search:
 
     def _repair(self, most_bytes: float) -> None:
         """Tries repairs on the best formats. Fewer of them are tried only where all together disappoint."""
-        plans, merit_db = self.plans, self.outcomes.merit_db
+        plans, outcomes = self.plans, self.outcomes
+        merit_db = outcomes.quality_db if self.goal.has_target else outcomes.merit_db
         merits_db = {
             plan: merit_db(outcome)
             for plan, outcome in plans.tried.items()
@@ -108,7 +111,7 @@ class Search:
         plain, plans.left = max(merits_db, key=merits_db.__getitem__), _FURTHER_TRIALS
         for variant in plans.untried(plans.repaired([plain])):
             promised_db = plans.forecast.repair_gain_db(variant) - REPAIR_DB
-            bar_db = self._best_merit_db(most_bytes) + _WORTH_A_TRIAL_DB
+            bar_db = self._best_db(merit_db, most_bytes) + _WORTH_A_TRIAL_DB
             outcome = plans.run(variant) if plans.left and merits_db[plain] + promised_db > bar_db else None
             if outcome and merit_db(outcome) > merits_db[plain] + promised_db / 2:
                 return
@@ -120,12 +123,19 @@ class Search:
             plan = min(enough, key=self._estimated_cost_db)
             if self.is_met and self._estimated_cost_db(plan) > outcomes.cost_db(self.best()) - _SMALLER_BY_DB:
                 return
-            # What repairs gain is known only beside a trial of the same formats without them.
-            plain = without_repairs(plan)
-            if plan.repairs and not (plans.forecast.knows_repairs(plan) or plain in plans.tried):
-                plans.run(plain)
-            elif (outcome := plans.run(plan)) and not outcomes.is_met(outcome):
-                misses += 1
+            if self._try_without_repairs(plan) and (outcome := plans.run(plan)):
+                misses += not outcomes.is_met(outcome)
+
+    def _try_without_repairs(self, plan: Plan) -> bool:
+        """Only beside that trial does theirs show what repairs gain. Returns whether theirs is still due."""
+        plans, plain = self.plans, without_repairs(plan)
+        if not plan.repairs or plans.forecast.knows_repairs(plan) or plain in plans.tried:
+            return True
+        if not (outcome := plans.run(plain)) or self.outcomes.is_met(outcome):
+            return False
+        # Every result moves the next plan a little, which would then need such a trial again.
+        is_near = plans.forecast.quality_db(plan) > self.outcomes.wanted_db() - _FAR_OFF_DB
+        return is_near and bool(plans.left)
 
     def _promising(self, margin_db: float) -> list[Plan]:
         """Before the target is given up, plans that may just reach it get a trial too."""
@@ -177,9 +187,9 @@ class Search:
                 )
                 return
 
-    def _best_merit_db(self, most_bytes: float) -> float:
+    def _best_db(self, merit_db: Callable[[Outcome], float], most_bytes: float) -> float:
         fitting = (each for each in self.outcomes if each.conversion.weight_bytes <= most_bytes)
-        return max(map(self.outcomes.merit_db, fitting), default=-math.inf)
+        return max(map(merit_db, fitting), default=-math.inf)
 
     def _estimated_merit_db(self, plan: Plan) -> float:
         wiped_db = min(map(self.outcomes.wiped_db, self.outcomes))
