@@ -125,6 +125,17 @@ def test_one_exception_that_cannot_be_written_rules_out_no_other():
     assert "gate" not in search.best().fix.layers
 
 
+def test_a_reader_that_goes_to_float_for_two_reasons_is_paid_for_once():
+    names = ["a", "b", "c", "d"]
+    layers = [replace(layer(name, MILLION, 0.1), formats=(), readers=("c",)) for name in names[:2]]
+    layers += [replace(layer("c", MILLION, 0.1), formats=()), replace(layer("d", MILLION, 1e-9), formats=())]
+
+    (plan,) = planner_for(report(layers), 0, "squared-error").within_loss(lambda family: 0.01)
+
+    assert plan.exceptions == dict.fromkeys(names[:3], ("float",))
+    assert (plan.bytes, plan.float_share) == (3 * 4 * MILLION + MILLION // 2, 0.75)
+
+
 def test_a_deep_model_gets_few_rules_and_one_format_for_fused_layers():
     layers = transformer()
     search, trials = searched(layers, Goal(max_size=SizeLimit(5, "bits")))
@@ -380,6 +391,16 @@ def test_repairs_get_their_trial_though_each_result_moves_the_plan(seed):
 
     assert search.is_met
     assert any(fix.repairs for fix in trials.fixes[:2])
+
+
+@pytest.mark.parametrize(("target_db", "is_met"), [(32, True), (80, False)])
+def test_a_broken_model_gets_its_repairs_unless_the_target_is_absurd(target_db, is_met):
+    layers = [replace(layer(name, MILLION, 0.2), formats=(), candidates=()) for name in "ab"]
+    trials = TrueTrials(layers, repair_gain=1000)
+    search = Search(report(layers, repairs=Repairs(("rounding",))), 0, Goal(sqnr_db=target_db), trials)
+    search.run()
+
+    assert (search.is_met, bool(trials.fixes)) == (is_met, is_met)
 
 
 def with_output(sqnr_db, is_wiped=False):

@@ -31,6 +31,8 @@ _SMALLER_BY_DB = 1.2
 _DOUBT_DB = 1.0
 _FAR_OFF_DB = 3.0
 _IN_REACH_DB = 20.0
+_HEALTHY_DB = 40.0
+"""About what 8 bits leave of a model without a fault."""
 _GROWTHS = (1.25, 2.0)
 
 
@@ -68,7 +70,9 @@ class Search:
             self._reach_target()
 
     def _is_in_reach(self) -> bool:
-        return not self.is_met and self.outcomes.shortfall_db(self.best()) < _IN_REACH_DB
+        """Whether a missed target is worth the slow steps. A repair can mend a broken model altogether."""
+        is_near = self.outcomes.shortfall_db(self.best()) < _IN_REACH_DB
+        return not self.is_met and (is_near or self.outcomes.wanted_db() < _HEALTHY_DB)
 
     def _come_near(self, most_bytes: float) -> None:
         """Looks for the best model that leaves most weights quantized. It grows more only if it has to."""

@@ -61,6 +61,17 @@ class Move:
             self.readers + other.readers,
         )
 
+    def less(self, part: Move) -> Move:
+        """Without the loss and the costs of a move that was put `beside` this one."""
+        return replace(
+            self,
+            loss=self.loss - part.loss,
+            bytes=self.bytes - part.bytes,
+            slowdown=max(0.0, self.slowdown - part.slowdown),
+            float_weights=self.float_weights - part.float_weights,
+            floats=max(0, self.floats - part.floats),
+        )
+
 
 @dataclass(frozen=True)
 class Library:

@@ -262,9 +262,9 @@ class Planner:
         followers = self._builder.followers
         if all(name in exceptions and self._replaces_the_default(exceptions[name]) for name in followers):
             default = ()
-        penalties_db = sum(penalty_db(move, float_db) for move in moves) + ACTIVATION_DB * bool(
-            table.activation_key
-        )
+        moves = self._builder.without_repeated_readers(rows, moves)
+        penalties_db = sum(penalty_db(move, float_db) for move in moves)
+        penalties_db += ACTIVATION_DB * bool(table.activation_key)
         return Plan(
             default,
             exceptions,

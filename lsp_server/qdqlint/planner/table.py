@@ -201,6 +201,20 @@ class TableBuilder:
         pairs = zip(rows, moves, strict=True)
         return [move if idle.isdisjoint(row.layers) else row.moves[0] for row, move in pairs]
 
+    def without_repeated_readers(self, rows: Sequence[Row], moves: Sequence[Move]) -> list[Move]:
+        """A reader that changes for its own sake too, or for several layers, is paid for once."""
+        pairs = zip(rows, moves, strict=True)
+        paid = {(name, move.activation_key) for row, move in pairs for name in row.layers}
+        stubs, found = set(self._stubs_by_reader.values()), []
+        for move in moves:
+            repeated: list[Move] = []
+            for name, key in move.readers:
+                if name not in stubs and not paid.isdisjoint({(name, key), (name, FLOAT)}):
+                    repeated += _of_readers([self._layers[name]], [key])
+                paid.add((name, key))
+            found.append(reduce(Move.less, repeated, move))
+        return found
+
     def _with_readers(self, each: LayerMoves, key: str, move: Move) -> list[Move]:
         """A tensor stays quantized while any layer at either end asks for it, so its readers change too.
 

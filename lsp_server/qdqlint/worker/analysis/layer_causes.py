@@ -58,8 +58,11 @@ def with_layer_causes(
             unfused_norm=sums.unfused_norm(),
             unsaturated_sqnr_db=_decibels(sums.simulated) if is_saturated else None,
         )
-        if is_single and sums.excess > _FAR_BEYOND_ROUNDING and not is_saturated:
-            layers[index] = _with_wrong_kernel(layers[index], sums)
+        if is_saturated:
+            layers[index] = _with_less_from_rounding(layers[index], sums.excess)
+        elif is_single and sums.excess > _FAR_BEYOND_ROUNDING:
+            wrong = dataclasses.replace(layers[index], simulated_sqnr_db=_decibels(sums.simulated))
+            layers[index] = _with_less_from_rounding(wrong, sums.excess)
     if faulty and conversion.output.loss == "squared-error":
         layers = with_kernel_impact(
             dataclasses.replace(conversion, layers=tuple(layers)), models, faulty, sample
@@ -67,15 +70,13 @@ def with_layer_causes(
     return tuple(layers)
 
 
-def _with_wrong_kernel(layer: Layer, sums: _SuspectSums) -> Layer:
-    """Rounding its tensors explains only a part of its error."""
+def _with_less_from_rounding(layer: Layer, excess: float) -> Layer:
+    """Where the kernel is at fault, rounding its tensors explains only a part of its error."""
     evidence = tuple(
-        dataclasses.replace(
-            x, local_share=x.local_share / sums.excess, impact_share=x.impact_share / sums.excess
-        )
+        dataclasses.replace(x, local_share=x.local_share / excess, impact_share=x.impact_share / excess)
         for x in layer.evidence
     )
-    return dataclasses.replace(layer, simulated_sqnr_db=_decibels(sums.simulated), evidence=evidence)
+    return dataclasses.replace(layer, evidence=evidence)
 
 
 def _is_suspect(layer: Layer) -> bool:
