@@ -18,6 +18,7 @@ from qdqlint.planner.plan import Plan
 from qdqlint.planner.size_limit import SizeLimit
 from qdqlint.planner.table import TableBuilder
 from qdqlint.report import Output, WipedSlices
+from qdqlint.report.losses import Losses
 from qdqlint.report.repairs import Repairs
 from qdqlint.report.sample import Sample
 from qdqlint.rules.fix_types import SetConfig
@@ -401,6 +402,17 @@ def test_a_broken_model_gets_its_repairs_unless_the_target_is_absurd(target_db, 
     search.run()
 
     assert (search.is_met, bool(trials.fixes)) == (is_met, is_met)
+
+
+def test_a_target_gets_the_room_that_a_search_without_a_goal_has():
+    """The estimate for `b` is far too gloomy, and only a model of five times the size shows that."""
+    layers = [replace(layer(name, count, 0.1), formats=()) for name, count in [("a", 600), ("b", 400)]]
+    layers[1] = replace(layers[1], planning_losses=Losses(0.01), candidates=())
+    trials = TrueTrials([layers[0], replace(layers[1], planning_losses=Losses(1e-4))])
+    search = Search(report(layers), 0, Goal(sqnr_db=35), trials)
+    search.run()
+
+    assert search.is_met
 
 
 def with_output(sqnr_db, is_wiped=False):

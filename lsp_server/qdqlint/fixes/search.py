@@ -77,7 +77,8 @@ class Search:
     def _come_near(self, most_bytes: float) -> None:
         """Looks for the best model that leaves most weights quantized. It grows more only if it has to."""
         at_eight_bits = sum(max(layer.weight_bytes, weight_count(layer)) for layer in self.start.layers)
-        for limit in sorted({min(most_bytes, growth * at_eight_bits) for growth in _GROWTHS}):
+        sizes = (max(growth * at_eight_bits, free_bytes(self.start)) for growth in _GROWTHS)
+        for limit in sorted({min(most_bytes, each) for each in sizes}):
             self._improve(limit)
             if self.best() is not self.outcomes[0]:
                 return
