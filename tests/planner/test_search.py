@@ -17,7 +17,7 @@ from qdqlint.planner.moves import Freedom, Library
 from qdqlint.planner.plan import Plan
 from qdqlint.planner.size_limit import SizeLimit
 from qdqlint.planner.table import TableBuilder
-from qdqlint.report import Output, WipedSlices
+from qdqlint.report import Output, QParams, WipedSlices
 from qdqlint.report.losses import Losses
 from qdqlint.report.repairs import Repairs
 from qdqlint.report.sample import Sample
@@ -210,6 +210,14 @@ def test_undoing_the_quantization_is_no_success_unless_it_is_allowed():
     assert refused.best().conversion.output.sqnr_db > refused.start.output.sqnr_db + 24
     assert allowed.is_met
     assert allowed.best().float_share == 1
+
+
+def test_weights_in_float16_do_not_hide_that_a_plan_undoes_the_rest():
+    half = replace(layer("half", MILLION, 1e-9), weight_qparams=QParams("float16"), formats=(), candidates=())
+    search, _ = searched([half, layer("last", MILLION, 1e-2)], Goal(sqnr_db=80))
+
+    assert not search.is_met
+    assert search.best().conversion.layers[1].quantized
 
 
 def test_a_layer_that_falls_to_float_unasked_voids_its_trial():

@@ -6,7 +6,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from qdqlint.fixes.dialects.registry import dialect_of
-from qdqlint.planner.moves import Freedom, Library, ends_static_activations, is_float, weight_count
+from qdqlint.planner.moves import (
+    Freedom,
+    Library,
+    ends_static_activations,
+    is_float,
+    quantized_weights,
+    weight_count,
+)
 from qdqlint.planner.plan import Plan
 from qdqlint.planner.planner import Planner
 from qdqlint.report import Conversion, Report
@@ -43,8 +50,8 @@ def laid_over(base: SetConfig, plan: Plan, conversion: Conversion) -> SetConfig:
 
 def weight_share(names: Iterable[str], conversion: Conversion) -> float:
     """The part of the quantized weights that these layers hold."""
-    counts = {layer.fqn: weight_count(layer) for layer in conversion.layers}
-    return sum(counts[name] for name in names) / max(1, sum(counts.values()))
+    layers = conversion.layers_by_name()
+    return sum(weight_count(layers[name]) for name in names) / quantized_weights(conversion)
 
 
 @dataclass(frozen=True)

@@ -257,6 +257,12 @@ def weight_count(layer: Layer) -> int:
     return layer.weight_count or layer.weight_bytes * 8 // weight.bits if weight else 0
 
 
+def quantized_weights(conversion: Conversion) -> int:
+    """How many a plan could return to float. Those in float16 count only in a model that has no others."""
+    narrow = (layer for layer in conversion.layers if not is_float(layer.weight_qparams))
+    return sum(map(weight_count, narrow)) or sum(map(weight_count, conversion.layers)) or 1
+
+
 def layer_moves(
     conversion: Conversion, loss: Loss, library: Library, freedom: Freedom
 ) -> dict[str, LayerMoves]:

@@ -10,7 +10,7 @@ from functools import cached_property
 from itertools import product
 
 from qdqlint.planner.cancellation import QuadraticLoss
-from qdqlint.planner.moves import Freedom, Library, Move, weight_count
+from qdqlint.planner.moves import Freedom, Library, Move, quantized_weights
 from qdqlint.planner.plan import (
     ACTIVATION_DB,
     FLOAT_DB,
@@ -52,7 +52,7 @@ class Planner:
         self._library = library
         self._layers = conversion.layers_by_name()
         self._builder = TableBuilder(conversion, loss, library, freedom)
-        self._weights = sum(map(weight_count, conversion.layers)) or 1
+        self._weights = quantized_weights(conversion)
         self._bans: set[Ban] = set()
         self._banned_exceptions: set[tuple[str, str | None]] = set()
         offered = [x for layer in conversion.layers for x in (*layer.candidates, *layer.formats)]
