@@ -77,8 +77,8 @@ class Outcomes(list[Outcome]):
         seemingly_best = max(met, key=self.merit_db, default=None)
         return None if seemingly_best is self.best() else seemingly_best
 
-    def too_slow(self) -> Outcome | None:
-        """Where no edit is best, the one that clearly gains, but less than the price of its slowdown."""
+    def too_costly(self) -> Outcome | None:
+        """Where no edit is best, the one that clearly gains, but less than its penalty."""
         if self.goal.has_target or self.best() is not self[0]:
             return None
         sound = (x for x in self if self.is_met(x) and self._is_borne_out(x) and not self.wiped_db(x))

@@ -120,10 +120,11 @@ def doubts(outcomes: Outcomes) -> Iterator[str]:
     if doubted := outcomes.doubted():
         edit = config_phrase(doubted.fix, outcomes.start)
         yield f"Not taken, since on these inputs its gain may be chance: {edit}."
-    if slow := outcomes.too_slow():
-        edit, start = config_phrase(slow.fix, outcomes.start), outcomes.start.output
-        gain = loss_change(start, slow.conversion.output)
-        yield f"Not taken without a target, since it gains too little for its cost in speed: {edit} ({gain})."
+    if costly := outcomes.too_costly():
+        start, result = outcomes.start, costly.conversion
+        gain = unfitted_change(start, result) or loss_change(start.output, result.output)
+        edit = config_phrase(costly.fix, start)
+        yield f"Not taken without a target, since {gain} is not worth its cost in speed or length: {edit}."
     typical = max(outcomes, key=outcomes.typical_db)
     if outcomes.best() is outcomes[0] and (outliers := outcomes.outliers(typical)):
         edit, helped = config_phrase(typical.fix, outcomes.start), f"{outliers.improved} of {outliers.inputs}"
