@@ -165,10 +165,7 @@ class TableBuilder:
 
     def _activation_moves(self, each: LayerMoves, key: str | None, ends_static: bool) -> Iterator[Move]:
         for own in each.activation_keys:
-            # A kernel saturates by the range of its input, which only the default can change.
-            if own in (key, REDUCE_RANGE) or each.candidates[own].is_global or (ends_static and own != FLOAT):
-                continue
-            if key and not _stands_beside(each, own, key):
+            if not _can_be_an_exception(each, own, key) or (ends_static and own != FLOAT):
                 continue
             combined = each.weight_moves(own) if each.combines(own) else ()
             for move in filter(None, (each.move(own), *combined)):
@@ -237,12 +234,15 @@ class TableBuilder:
         return [each for each in moves if layer.quantized or each.readers]
 
 
-def _stands_beside(each: LayerMoves, own: str, default: str) -> bool:
+def _can_be_an_exception(each: LayerMoves, own: str, default: str | None) -> bool:
     """Whether a layer can have these activations as an exception to that default."""
+    # A kernel saturates by the range of its input, which only the default can change.
+    if own in (default, REDUCE_RANGE) or each.candidates[own].is_global:
+        return False
     if default in _OTHER_WIDTHS:  # Another observer was estimated at the present width.
         return not each.is_an_observer(own)
     # An algorithm such as SmoothQuant calibrates every quantized input, and fails on a dynamic one.
-    found = each.candidates.get(default)
+    found = each.candidates.get(default) if default else None
     return not (found and found.is_global and own == "dynamic")
 
 

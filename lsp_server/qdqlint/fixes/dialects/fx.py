@@ -86,10 +86,12 @@ def _with_a_variable(change: ConfigChange, point: InsertionPoint) -> InsertionPo
 
 def _repeats_the_mapping(change: ConfigChange, point: InsertionPoint) -> bool:
     """Whether a new rule would make the mapping again to read it. One inside it could not use a variable."""
+    if point.variable or not isinstance(point.expression, ast.Call):
+        return False
     overrides, mapping = _overrides(change, point), inline(point.file.source, point.expression)
     if any(any(_earlier_qconfigs(point, *selector)) for selector in overrides):
         return False
-    return isinstance(point.expression, ast.Call) and any(mapping in x.text for x in overrides.values())
+    return any(mapping in each.text for each in overrides.values())
 
 
 def _broad_rules(change: ConfigChange) -> list[Override]:

@@ -52,17 +52,16 @@ def with_layer_causes(
         has_one_scale = len({site.qparams for site in sums.output_sites}) == 1 or index in faulty
         is_single = len(sums.output_sites) == 1
         is_saturated = saturates and index in faulty and sums.needs_eight_bits_to_fail and is_single
+        is_wrong = is_single and sums.excess > _FAR_BEYOND_ROUNDING and not is_saturated
         layers[index] = dataclasses.replace(
             layers[index],
             call_peaks=tuple(sums.peaks.values()) if len(sums.peaks) > 1 and has_one_scale else (),
             unfused_norm=sums.unfused_norm(),
             unsaturated_sqnr_db=_decibels(sums.simulated) if is_saturated else None,
+            simulated_sqnr_db=_decibels(sums.simulated) if is_wrong else None,
         )
-        if is_saturated:
+        if is_saturated or is_wrong:
             layers[index] = _with_less_from_rounding(layers[index], sums.excess)
-        elif is_single and sums.excess > _FAR_BEYOND_ROUNDING:
-            wrong = dataclasses.replace(layers[index], simulated_sqnr_db=_decibels(sums.simulated))
-            layers[index] = _with_less_from_rounding(wrong, sums.excess)
     if faulty and conversion.output.loss == "squared-error":
         layers = with_kernel_impact(
             dataclasses.replace(conversion, layers=tuple(layers)), models, faulty, sample

@@ -160,7 +160,7 @@ class StepsAfterConversion:
         before, after = stages[index], stages[index + 1]
         if (sqnr_db := self._comparer.sqnr_db(before, after)) is None:
             return
-        if self._comparer.is_within_repeats(before, after):
+        if self._comparer.varies_by(before, sqnr_db):
             self.is_unrepeatable = True
             return
         if index == len(revised):

@@ -62,13 +62,10 @@ class OutputComparer:
         found = self.sqnr_db(before, after)
         return found is not None and found < self._matters_db and found < self.noise_db(before)
 
-    def is_within_repeats(self, before: ModelStage, after: ModelStage) -> bool:
-        """Whether `before` is about as far from itself in another run with the same seed as from `after`."""
-        found = self.sqnr_db(before, after)
-        repeats = (_sqnr_db(self._cached(before), self._outputs(before, self.batch)) for _ in range(_REPEATS))
-        return found is not None and any(
-            each is not None and each < min(SAME_DB, found + _NOISE_MARGIN_DB) for each in repeats
-        )
+    def varies_by(self, stage: ModelStage, sqnr_db: float) -> bool:
+        """Whether it is about that far from itself in another run with the same seed."""
+        repeats = (_sqnr_db(self._cached(stage), self._outputs(stage, self.batch)) for _ in range(_REPEATS))
+        return any(each is not None and each < min(SAME_DB, sqnr_db + _NOISE_MARGIN_DB) for each in repeats)
 
     def noise_db(self, stage: ModelStage) -> float:
         """How far off another order of the same arithmetic may be, or other draws of its random numbers.
