@@ -91,6 +91,9 @@ SCRIPTED = {
     "part": "torch.jit.script(nn.Sequential(nn.Linear(32, 32), nn.Tanh()))",
     "forward": "return self.b(self.a(self.part(x)).relu())",
 }
+OVERRIDDEN = {
+    "forward": f"return {BOTH}\n\n    def __call__(self, x):\n        return super().__call__(x.abs() ** 3)"
+}
 KINDS = {
     "a sparse input too large to be dense": SPARSE | {"rows": 100_000},
     "a sparse input under FX": SPARSE | {"quantize": FX},
@@ -143,6 +146,9 @@ KINDS = {
         "            (x,) = torch.autograd.grad(x.sin().sum(), x)\n"
         f"        return {BOTH}",
     },
+    "an override of __call__": OVERRIDDEN,
+    "an override of __call__ under torchao": OVERRIDDEN | {"quantize": TORCHAO},
+    "an override of __call__ under PT2E": OVERRIDDEN | {"quantize": PT2E},
     "deterministic algorithms": {"quantize": f"{DYNAMIC}\ntorch.use_deterministic_algorithms(True)"},
 }
 
@@ -186,3 +192,16 @@ def test_the_intervals_leave_out_an_output_without_error_too(project):
     samples = project.run().samples
     ratio = sum(each.signal for each in samples) / sum(each.noise for each in samples)
     assert ratio == pytest.approx(10 ** (project.printed_sqnr() / 10), rel=0.01)
+
+
+def test_fx_is_said_to_drop_an_override_of_call(project):
+    write(project, **OVERRIDDEN, quantize=FX)
+    assert "model-changed" in {each.code for each in diagnostics_of(project.analyze())}
+    assert project.printed_sqnr() < 5
+
+
+def test_a_generator_as_forward_is_not_taken_for_our_own_fault(project):
+    write(project, forward=f"yield {BOTH}", compared="next(y)", quantize=TORCHAO)
+    failure = report_of(project.analyze()).failure
+    assert failure.kind != "internal"
+    assert "Is its `forward` a generator" in failure.message

@@ -21,7 +21,7 @@ from torch._subclasses import FakeTensor
 from qdqlint.worker.capture.listening import listener
 from qdqlint.worker.capture.patching import call_around, has
 from qdqlint.worker.capture.run_state import state
-from qdqlint.worker.compare.tensors import Batch
+from qdqlint.worker.compare.tensors import Batch, call_name
 
 _NAME = "_compiled_call_impl"
 
@@ -154,7 +154,7 @@ def _with_output_watchers(module: nn.Module, real: Callable[..., Any] | None) ->
 def _call_with_output(
     real: Callable[..., Any], module: nn.Module, watchers: list[OutputWatcher], /, *args: Any, **kwargs: Any
 ) -> Any:
-    batch = _as_given(args, kwargs)
+    batch = _as_given(module, args, kwargs)
     output = real(*args, **kwargs)
     if batch and (run := listener()):
         with run.guarded():
@@ -166,20 +166,20 @@ def _call_with_output(
 def _watched_call(
     real: Callable[..., Any], module: nn.Module, receiver: _Receiver, /, *args: Any, **kwargs: Any
 ) -> Any:
-    batch = _as_given(args, kwargs)
+    batch = _as_given(module, args, kwargs)
     output = real(*args, **kwargs)
     if batch:
         receiver.receive(module, batch)
     return output
 
 
-def _as_given(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch | None:
+def _as_given(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch | None:
     """A copy of a call's inputs, if they hold real data."""
     if run := listener():
         with run.recording():
             batch = Batch(args, kwargs)
             if all(map(_is_real, batch.tensors)) and batch.is_data:
-                return Batch(args, kwargs, torch.get_rng_state()).cloned()
+                return Batch(args, kwargs, torch.get_rng_state(), call_name(module)).cloned()
     return None
 
 

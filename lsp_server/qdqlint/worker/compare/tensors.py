@@ -6,7 +6,7 @@ import contextlib
 import copy
 import ctypes
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -30,6 +30,8 @@ class Batch:
     kwargs: dict[str, Any] = field(default_factory=dict)
     random_state: Tensor | None = None
     """The CPU generator's at the time of the script's call: what a random op drew then is an input too."""
+    seen_within: str | None = None
+    """The qualified name of the model's `__call__`, whose own code has already changed these arguments."""
 
     @staticmethod
     def of(item: Any) -> Batch:
@@ -37,6 +39,12 @@ class Batch:
         if isinstance(item, Mapping):
             return Batch((), dict(item))
         return Batch(tuple(item) if isinstance(item, tuple) else (item,))
+
+    def given_to(self, model: nn.Module) -> Any:
+        """The model's output. An override of `__call__` that has had these arguments does not run again."""
+        if call_name(model) == self.seen_within:
+            return nn.Module.__call__(model, *self.args, **self.kwargs)
+        return model(*self.args, **self.kwargs)
 
     def cloned(self) -> Batch:
         def clone(each: Tensor | Array) -> Tensor | Array:
@@ -53,7 +61,7 @@ class Batch:
 
     def mapped(self, change: Callable[[Any], Any], leaf: type | tuple[type, ...] = Tensor) -> Batch:
         args, kwargs = map_tensors(change, (self.args, self.kwargs), leaf)
-        return Batch(args, kwargs, self.random_state)
+        return replace(self, args=args, kwargs=kwargs)
 
     @property
     def leaves(self) -> list[Any]:
@@ -84,6 +92,10 @@ class Batch:
     def samples(self) -> int:
         tensors = (each for each in map(as_tensor, self.leaves) if each is not None)
         return next((each.size(0) for each in tensors if each.dim() > 1 and each.size(0)), 1)
+
+
+def call_name(model: nn.Module) -> str:
+    return type(model).__call__.__qualname__
 
 
 def split_like(weight: Tensor, matrices: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -38,5 +38,4 @@ def frozen_copy(model: M, fake_quantizes: bool = True) -> M:
 
 def call_model(model: nn.Module, batch: Batch) -> Any:
     """Calls it with a copy of the batch, on the model's device."""
-    batch = batch.beside(model.parameters()).cloned()
-    return model(*batch.args, **batch.kwargs)
+    return batch.beside(model.parameters()).cloned().given_to(model)

@@ -47,8 +47,8 @@ class CarryingStage:
         position = positions.get(content_key(batch), len(self.batches) - 1 if fits else 0)
         model = self.stage.module(visit)
         for earlier in self.batches[:position]:
-            _call(model, earlier)
-        return _call(model, batch)
+            earlier.cloned().given_to(model)
+        return batch.cloned().given_to(model)
 
 
 @dataclass(frozen=True)
@@ -127,13 +127,8 @@ class CarriedState:
             if held:
                 copy_members(held[0].version.module(), model, held[1:])
             with same_randomness(0, batch):
-                outputs = Tokens(self._signature, batch).compared(_call(model, batch))
+                outputs = Tokens(self._signature, batch).compared(batch.cloned().given_to(model))
             yield {name: each.detach().clone() for name, each in outputs.items()}  # It may be the state.
-
-
-def _call(model: nn.Module, batch: Batch) -> Any:
-    given = batch.cloned()
-    return model(*given.args, **given.kwargs)
 
 
 def _sqnr_db(expected: Sequence[Outputs], found: Sequence[Outputs]) -> float:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -88,7 +89,7 @@ class OutputComparer:
 
     @property
     def _unseeded(self) -> Batch:
-        return Batch(self.batch.args, self.batch.kwargs)
+        return replace(self.batch, random_state=None)
 
     def _cached(self, stage: ModelStage) -> Outputs:
         if stage not in self._cache:

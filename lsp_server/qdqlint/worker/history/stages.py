@@ -106,8 +106,7 @@ class VersionStage:
 def _call(make: Callable[[], nn.Module], batch: Batch) -> Any:
     model = make()
     with contextlib.suppress(RuntimeError):  # The script may have cast or moved the model since.
-        given = batch.cloned()
-        return model(*given.args, **given.kwargs)
+        return batch.cloned().given_to(model)
     model = make()
     weight = next((each for each in model.parameters() if each.is_floating_point()), None)
 
@@ -117,8 +116,7 @@ def _call(make: Callable[[], nn.Module], batch: Batch) -> Any:
             return tensor.cpu()
         return tensor.to(weight.device, weight.dtype if tensor.is_floating_point() else None)
 
-    given = batch.cloned().mapped(fitted)
-    return model(*given.args, **given.kwargs)
+    return batch.cloned().mapped(fitted).given_to(model)
 
 
 class _LeafWatcher:

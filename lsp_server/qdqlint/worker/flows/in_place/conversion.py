@@ -14,6 +14,7 @@ from qdqlint.report import ConfigSource, Override
 from qdqlint.worker.capture.batches import BatchStore
 from qdqlint.worker.capture.constructions import origins_of
 from qdqlint.worker.capture.conversion import CapturedConversion
+from qdqlint.worker.capture.failures import UserCodeError
 from qdqlint.worker.capture.repairs import Repairable, biases_of, repairs_in
 from qdqlint.worker.compare.model_pair import PassHook
 from qdqlint.worker.compare.tensors import Batch
@@ -32,6 +33,10 @@ from qdqlint.worker.flows.model_copies import call_model
 from qdqlint.worker.flows.overrides import ConfigChoice, Match, resolve, winner
 
 _NO_ROOM = "Float weights stay in memory, since no temporary folder takes them ({}). TMPDIR can name another."
+_NO_LAYER_RAN = (
+    "The model cannot be measured, since a call of its copy runs none of its layers. "
+    "Is its `forward` a generator, or replaced by a closure?"
+)
 
 
 def conversion_of(
@@ -149,7 +154,7 @@ class _InPlacePair(ModuleTreePair):
         for index in uses.never_multiplied if uses else ():
             self.layers[index] = dataclasses.replace(self.layers[index], left_in_float=None, override=None)
         if self.layers and not self._have_run:
-            raise RuntimeError("none of the model's layers ran; is its `forward` replaced by a closure?")
+            raise UserCodeError(_NO_LAYER_RAN)
         return language_models.compared_output(output, batch, self.signature)
 
     def run_quantized(self, batch: Batch, record: Callable[[int, Tensor], None]) -> Any:

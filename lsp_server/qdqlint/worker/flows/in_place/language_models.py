@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
@@ -75,7 +76,7 @@ def replayable(batch: Batch) -> Batch | None:
         return batch
     if not isinstance(tokens, Tensor) or cache.get_seq_length() > tokens.shape[-1]:  # type: ignore[union-attr]
         return None
-    return Batch(batch.args, {**batch.kwargs, "past_key_values": None}, batch.random_state)
+    return replace(batch, kwargs={**batch.kwargs, "past_key_values": None})
 
 
 def compared_output(output: Any, batch: Batch, signature: Signature) -> Any:

@@ -143,7 +143,7 @@ class ModuleTreePair:
             for module, change in hooks:
                 hook = partial(after, change)  # A scripted module's own method refuses it.
                 stack.enter_context(nn.Module.register_forward_hook(module, hook, with_kwargs=True))
-            return model(*batch.args, **batch.kwargs)
+            return batch.given_to(model)
 
     def _hooked(self, hook: PassHook, index: int, arguments: Batch, outputs: list[Tensor]) -> list[Tensor]:
         output, *states = outputs
