@@ -15,8 +15,9 @@ def edited(text, layer="conv"):
     return edit_of(CONFIGS["dynamic"], text, fix, (layer, "head")).after
 
 
-def test_a_name_goes_under_the_alias_and_needs_no_import():
-    assert edited(ALIAS + CALL) == f'{ALIAS}model.get_submodule("conv").qconfig = tq.{NEW}\n{CALL}'
+@pytest.mark.parametrize("alias", [ALIAS, "from torch.ao import quantization as tq\n"])
+def test_a_name_goes_under_the_alias_and_needs_no_import(alias):
+    assert edited(alias + CALL) == f'{alias}model.get_submodule("conv").qconfig = tq.{NEW}\n{CALL}'
 
 
 def test_a_string_stays_as_it_is():

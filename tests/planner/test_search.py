@@ -15,6 +15,7 @@ from qdqlint.planner.forecast import may_be_chance
 from qdqlint.planner.goal import Goal
 from qdqlint.planner.moves import Freedom, Library
 from qdqlint.planner.plan import Plan
+from qdqlint.planner.repairs import RepairChooser
 from qdqlint.planner.size_limit import SizeLimit
 from qdqlint.planner.table import TableBuilder
 from qdqlint.report import Output, QParams, WipedSlices
@@ -451,3 +452,40 @@ def test_the_result_names_an_output_that_the_total_hides():
     (start,), result = with_output(20).conversions, Outcome(SetConfig(0), with_output(30))
     lines = details(result, Goal(), [start, result.conversion], start)
     assert "The worst output is boxes: 10.0 → 20.0 dB." in lines
+
+
+def test_a_default_that_just_misses_by_its_estimate_is_tried_ahead_of_a_costlier_plan():
+    """Five bits are estimated at 20 dB, and give 21."""
+    layers = [layer(name, MILLION, 0.01) for name in "abcd"]
+    search, trials = searched(layers, Goal(sqnr_db=20.7), worse=0.8)
+
+    assert trials.fixes == [SetConfig(0, everywhere=("int5",))]
+    assert search.is_met
+
+
+def static(name, *keys):
+    """With per-tensor weights, and with these candidates."""
+    plain, weight = layer(name, MILLION, 0.1), replace(qparams(8), granularity="per-tensor")
+    per_channel = replace(plain.formats[-1], key="per-channel", ratios=Losses(0.5))
+    observer = {"weight": weight, "activation": QParams("uint8"), "changes_activations": True}
+    others = (replace(per_channel, key=key, **observer) for key in keys)
+    return replace(plain, weight_qparams=weight, formats=(), candidates=(per_channel, *others))
+
+
+@pytest.mark.parametrize(("default", "is_equalized"), [((), True), (("per-channel",), False)])
+def test_an_exception_for_an_observer_keeps_the_weight_of_the_default(default, is_equalized):
+    start = report([static("a", "histogram"), static("b")], repairs=Repairs(("equalize", "rounding")))
+    variants = RepairChooser(start.conversions[0]).variants(Plan(default, {"a": ("histogram",)}))
+
+    assert any("equalize" in each.repairs for each in variants) == is_equalized
+
+
+@pytest.mark.parametrize(("default", "is_allowed"), [(None, True), ("int16", False), ("reduce-range", False)])
+def test_an_observer_is_no_exception_to_a_default_of_another_width(default, is_allowed):
+    layers = [static(name, "histogram", "int16", "reduce-range") for name in "ab"]
+    builder = TableBuilder(
+        report(layers).conversions[0], "squared-error", Library(lambda key: False), Freedom()
+    )
+    moves = builder.table(default, (), mixes_activations=True).rows[0].moves
+
+    assert any(move.activation_key == "histogram" for move in moves) == is_allowed

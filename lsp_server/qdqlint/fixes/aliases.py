@@ -49,12 +49,15 @@ def _aliases(source: Source, above: ast.stmt) -> Mapping[Import, str]:
     earlier = [each for each in source.tree.body if each.lineno < above.lineno]
     taken_from = {each.module for each in earlier if isinstance(each, ast.ImportFrom)}
     aliases: dict[Import, str] = {}
+    modules: dict[str, str] = {}
     for statement in earlier:
         match statement:
             case ast.Import(names):
-                aliases |= {Import(x.name): x.asname for x in names if x.asname and x.name not in taken_from}
+                modules |= {x.name: x.asname for x in names if x.asname}
             case ast.ImportFrom(str(module), names, 0):
                 aliases |= {Import(module, x.name): x.asname for x in names if x.asname}
+                modules |= {f"{module}.{x.name}": x.asname or x.name for x in names}
+    aliases |= {Import(module): name for module, name in modules.items() if module not in taken_from}
     if not aliases:
         return {}
     reused = {each.arg for each in ast.walk(source.tree) if isinstance(each, ast.arg)}

@@ -17,7 +17,7 @@ from qdqlint.planner.plan import PLAIN, RELUCTANT_FLOAT_DB, Plan
 from qdqlint.planner.planner import free_bytes
 from qdqlint.planner.repairs import REPAIR_DB, without_repairs
 from qdqlint.report import Report
-from qdqlint.report.layer import FLOAT
+from qdqlint.report.layer import FLOAT, FUSE_NORM
 from qdqlint.rules.fix_types import SetConfig
 
 _MOST_TRIALS = 6
@@ -58,6 +58,8 @@ class Search:
         if not self.goal.has_target:
             self._restore_wiped_outputs()
             self._improve(most_bytes)
+            if self._has_fused() and self._measure_again():
+                self._improve(most_bytes)
             self._repair(most_bytes)
             return
         if not self.is_met:
@@ -66,7 +68,7 @@ class Search:
             self._come_near(most_bytes)
         if self._is_in_reach():
             self._repair(most_bytes)
-        if self._is_in_reach() and self._measure_again():
+        if self._is_in_reach() and (self._has_fused() or self._is_far_off()) and self._measure_again():
             self._reach_target()
 
     def _is_in_reach(self) -> bool:
@@ -126,10 +128,22 @@ class Search:
         plans, outcomes, misses = self.plans, self.outcomes, 0
         while plans.left and (enough := self._promising(_MARGIN_DB * (1 + misses))):
             plan = min(enough, key=self._estimated_cost_db)
+            plan = self._much_cheaper_default(plan) or plan
             if self.is_met and self._estimated_cost_db(plan) > outcomes.cost_db(self.best()) - _SMALLER_BY_DB:
                 return
             if self._try_without_repairs(plan) and (outcome := plans.run(plan)):
                 misses += not outcomes.is_met(outcome)
+
+    def _much_cheaper_default(self, plan: Plan) -> Plan | None:
+        """One that falls just short by an estimate which no trial has corrected yet."""
+        plans, forecast = self.plans, self.plans.forecast
+        least_db = self.outcomes.wanted_db() - _DOUBT_DB
+        most_db = self._estimated_cost_db(plan) - _SMALLER_BY_DB
+        unsure = (x for x in plans.untried(plans.planner.global_plans) if not forecast.knows_family(x))
+        fitting = (x for x in unsure if x.bytes <= self.outcomes.most_bytes)
+        cheaper = (x for x in fitting if self._estimated_cost_db(x) < most_db)
+        best = max(cheaper, key=forecast.quality_db, default=None)
+        return best if best and plan.exceptions and forecast.quality_db(best) >= least_db else None
 
     def _try_without_repairs(self, plan: Plan) -> bool:
         """Only beside that trial does theirs show what repairs gain. Returns whether theirs is still due."""
@@ -162,12 +176,18 @@ class Search:
         fitting = (plan for plan in plans.untried(found) if plan.bytes <= most_bytes)
         return [plan for plan in fitting if forecast.quality_db(plan) >= wanted_db - 0.01]
 
-    def _measure_again(self) -> bool:
+    def _has_fused(self) -> bool:
+        """The table is then that of layers which no longer exist."""
+        return FUSE_NORM in self.best().fix.everywhere
+
+    def _is_far_off(self) -> bool:
         """Estimates say little about what is left once a plan has removed most of the loss."""
-        best, quality_db = self.best(), self.outcomes.quality_db
-        is_far = quality_db(best) - quality_db(self.outcomes[0]) > _FAR_OFF_DB
-        if not (is_far and self.plans.largest_miss_db > _FAR_OFF_DB / 2):
-            return False
+        gain_db = self.outcomes.quality_db(self.best()) - self.outcomes.quality_db(self.outcomes[0])
+        return gain_db > _FAR_OFF_DB and self.plans.largest_miss_db > _FAR_OFF_DB / 2
+
+    def _measure_again(self) -> bool:
+        """Later plans start from the best result. False if its trial fails."""
+        best = self.best()
         if report := self._trials.run(best.fix, "candidates"):
             self.plans = PlanTrials(
                 replace(best, report=report), self.outcomes, self._trials, _FURTHER_TRIALS

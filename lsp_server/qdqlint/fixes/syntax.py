@@ -25,12 +25,6 @@ def argument(call: ast.Call, position: int | None, *keywords: str) -> ast.expr |
     return next((each.value for each in call.keywords if each.arg in keywords), None)
 
 
-def unpacks(call: ast.Call) -> bool:
-    """Whether it has `*args` or `**kwargs`, which hide what it passes."""
-    is_starred = any(isinstance(each, ast.Starred) for each in call.args)
-    return is_starred or any(each.arg is None for each in call.keywords)
-
-
 def is_call_of(source: Source, call: ast.Call, function: str) -> bool:
     """Also under an alias."""
     return function in (callee(call), unaliased_callee(source, call))

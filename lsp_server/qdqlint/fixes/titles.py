@@ -21,9 +21,9 @@ _MOST_WITHOUT_PATTERN = 2
 _WEIGHT_FORMAT = re.compile(
     r"(?P<dtype>int\d)-(?:g(?P<group>\d+)|channel|weights)(?P<asymmetric>-asymmetric)?"
 )
+_FUSED_KINDS = ("batch norm", "ReLU")
 _PHRASES = {
     FLOAT: "keep {} in float",
-    FUSE_NORM: "fuse the batch norm into {}",
     REDUCE_RANGE: "reduce the range of the activations to 7 bits",
     "default": "quantize {} like the other layers",
     "per-channel": "use per-channel weights for {}",
@@ -103,7 +103,10 @@ def _repair_phrase(keys: Keys, most_names: int = len(REPAIR_NAMES)) -> str:
 
 
 def _default_phrases(fix: SetConfig, conversion: Conversion) -> list[str]:
-    return [_phrase(key, "all layers", conversion) for key in _in_effect(fix.everywhere, conversion)]
+    heads = [layer.fqn for layer in conversion.layers if layer.fusible]
+    fused = listed(heads) if len(heads) <= _MOST_WITHOUT_PATTERN else counted(len(heads), "layer")
+    keys = _in_effect(fix.everywhere, conversion)
+    return [_phrase(key, fused if key == FUSE_NORM else "all layers", conversion) for key in keys]
 
 
 def _layers_by_key(fix: SetConfig, conversion: Conversion) -> dict[str, list[str]]:
@@ -140,6 +143,9 @@ def _phrase(key: str, layers: str, conversion: Conversion) -> str:
     if key == "dynamic" and conversion.flow == "torchao":
         # The layers may be dynamic already, with one scale.
         return f"use dynamic per-token quantization for {layers}"
+    if key == FUSE_NORM:
+        names = {found.name for layer in conversion.layers if (found := layer.candidate(key))}
+        return f"fuse the {' or '.join(x for x in _FUSED_KINDS if any(x in n for n in names))} into {layers}"
     if key in _PHRASES:
         return _PHRASES[key].format(layers)
     if found_format := _WEIGHT_FORMAT.fullmatch(key):

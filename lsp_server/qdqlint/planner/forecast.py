@@ -95,6 +95,9 @@ class Forecast:
         measured_db = self._repair_gains_db.get((plan.family[0], plan.repairs))
         return self.repairs.gain_db(plan) if measured_db is None else measured_db
 
+    def knows_family(self, plan: Plan) -> bool:
+        return plan.family in self._errors_db
+
     def knows_repairs(self, plan: Plan) -> bool:
         return (plan.family[0], plan.repairs) in self._repair_gains_db
 

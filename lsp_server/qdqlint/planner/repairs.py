@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from qdqlint.planner.moves import ends_static_activations
+from qdqlint.planner.moves import ends_static_activations, format_of
 from qdqlint.planner.plan import Plan
 from qdqlint.report import Conversion, Layer, QParams
 from qdqlint.report.figures import sqnr_db
@@ -91,9 +91,10 @@ class RepairChooser:
 
     def _has_per_tensor_weights(self, plan: Plan) -> bool:
         def weight_of(layer: Layer) -> QParams | None:
-            keys = *plan.default, *plan.exceptions.get(layer.fqn, ())
-            last = next(filter(None, map(layer.candidate, reversed(keys))), None)
-            return last.weight if last else layer.weight_qparams
+            """An observer's candidate has the present weight, but keeps that of an earlier key."""
+            keys, now = (*plan.default, *plan.exceptions.get(layer.fqn, ())), layer.weight_qparams
+            found = filter(None, map(layer.candidate, reversed(keys)))
+            return next((each.weight for each in found if format_of(each.weight) != format_of(now)), now)
 
         weights = filter(None, map(weight_of, self._conversion.layers))
         return any(each.granularity == "per-tensor" for each in weights)

@@ -87,7 +87,7 @@ class TableBuilder:
 
     def default_activation_keys(self) -> list[str]:
         keys = (key for name in self.followers for key in self._layers[name].activation_keys)
-        return sorted(set(keys) - {FLOAT, FUSE_NORM})
+        return sorted(set(keys) - {FLOAT})
 
     def default_loss(self, activation_key: str) -> float:
         """The loss under that default alone, which is quicker to tell than its table is to build."""
@@ -238,6 +238,8 @@ def _can_be_an_exception(each: LayerMoves, own: str, default: str | None) -> boo
     """Whether a layer can have these activations as an exception to that default."""
     # A kernel saturates by the range of its input, which only the default can change.
     if own in (default, REDUCE_RANGE) or each.candidates[own].is_global:
+        return False
+    if default == FUSE_NORM:  # Its estimates are those of the layers before they are fused.
         return False
     if default in _OTHER_WIDTHS:  # Another observer was estimated at the present width.
         return not each.is_an_observer(own)

@@ -20,7 +20,7 @@ FLOAT = "float"
 CUSTOM = "custom:"
 """Starts the key of a candidate from the `candidates` setting. Its name follows."""
 FUSE_NORM = "fuse-norm"
-"""The key of the candidate that fuses a layer with the batch norm after it."""
+"""The key of the candidate that fuses a layer with the batch norm or the ReLU after it."""
 REDUCE_RANGE = "reduce-range"
 """The key of the candidate that gives activations 7 bits, so that no kernel saturates."""
 COMPUTE_DTYPE = "compute-dtype"
@@ -182,7 +182,7 @@ class Layer:
     tied_to: tuple[str, ...] = ()
     """The other layers that have the same weight in the float model."""
     fusible: tuple[str, ...] = ()
-    """The modules that could be fused into it: a batch norm, and perhaps a ReLU."""
+    """The modules that could be fused into it: a batch norm, a ReLU, or both."""
     candidates: tuple[Candidate, ...] = ()
     formats: tuple[Candidate, ...] = ()
     """More candidates for the weight, for the planner alone. Of their figures, only size and ratios hold."""

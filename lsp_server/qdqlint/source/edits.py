@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from qdqlint.source import layout
+from qdqlint.source.calls import changed_arguments
 from qdqlint.source.text import Position, Source, Span, parsed
 from qdqlint.source.yaml_source import source_of
 
@@ -137,10 +138,13 @@ class EditableFile:
         return layout.inline(edited, next(each for each in edited.nodes if isinstance(each, ast.expr)))
 
     def rewrite(self, node: ast.expr, code: str) -> None:
-        """Where `code` holds the node's own text, that stays as it is laid out."""
+        """What `code` keeps of the node, be it the whole or some arguments, stays as it is laid out."""
         before, kept, after = code.rpartition(layout.inline(self.source, node))
         if kept:
             self.surround(node, before, after)
+        elif arguments := changed_arguments(node, code):
+            for old, new in arguments:
+                self.rewrite(old, new)
         else:
             self.replace(self.source.span(node), code)
 

@@ -8,9 +8,10 @@ from collections.abc import Mapping
 from qdqlint.fixes.builder import FoundCall, NotEditableError, or_paste
 from qdqlint.fixes.code import ORIGINAL, Code
 from qdqlint.fixes.dialects.change import ConfigChange
-from qdqlint.fixes.syntax import argument, is_call_of, resolved, scope_of, unpacks
+from qdqlint.fixes.syntax import argument, is_call_of, resolved, scope_of
 from qdqlint.report import Location
 from qdqlint.rules.fix_types import Parameter
+from qdqlint.source.calls import unpacks
 from qdqlint.source.edits import EditableFile, string_literal
 from qdqlint.source.layout import inline
 from qdqlint.source.ranges import callee

@@ -253,10 +253,7 @@ def _changed(change: ConfigChange, qconfig: QConfig, keys: Keys, layers: Sequenc
             qconfig = qconfig.having(activation=observer_for(activation))
         elif key != "default":
             raise NotEditableError(f"a QConfig has no way to say {key}")
-    if len(qconfig.observers) < 2:
-        return qconfig.code
-    both = Code.join(", ", (code.inside(f"{name}=") for name, code in sorted(qconfig.observers.items())))
-    return both.inside("QConfig(", ")", Import(LIBRARY, "QConfig"))
+    return qconfig.code
 
 
 def _described(qconfig: QConfig, weight: QParams | None, activation: QParams | None) -> QConfig:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import ast
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from qdqlint.fixes.builder import NotEditableError
 from qdqlint.fixes.code import Code, Definition
 from qdqlint.fixes.dialects.change import ConfigChange
+from qdqlint.fixes.syntax import argument
 from qdqlint.report import QParams
+from qdqlint.source.calls import unpacks
 from qdqlint.source.edits import Import
 from qdqlint.source.layout import inline, primary
 from qdqlint.source.text import Source
@@ -26,6 +28,7 @@ _PER_CHANNEL = {
     "min-max": "PerChannelMinMaxObserver",
     "moving average": "MovingAveragePerChannelMinMaxObserver",
 }
+_FIELDS = ("activation", "weight")
 _HAS_ONE_SCALE = re.compile("conv_?transpose|prelu")
 _FULL_RANGES = {"uint8": (0, 255), "int8": (-128, 127)}
 
@@ -53,18 +56,26 @@ class QConfig:
 
     base: Code
     observers: dict[str, Code] = field(default_factory=dict)
+    constructor: Code = field(default_factory=lambda: named("QConfig"))
+    """It takes the place of `base` once both observers are known."""
 
     @staticmethod
     def parse(source: Source, expression: ast.expr) -> QConfig:
-        """Takes an earlier fix apart, so that a new one replaces it."""
-        match expression:
-            case ast.Call(ast.Attribute(base, "_replace"), [], fields) if all(each.arg for each in fields):
-                observers = {str(each.arg): Code(inline(source, each.value)) for each in fields}
-                return QConfig(Code(primary(source, base)), observers)
-        return QConfig(Code(primary(source, expression)))
+        """Takes a constructor's call or an earlier fix apart, so that a new fix replaces its observers."""
+        whole = QConfig(Code(primary(source, expression)))
+        if not isinstance(expression, ast.Call) or unpacks(expression):
+            return whole
+        given = {name: argument(expression, position, name) for position, name in enumerate(_FIELDS)}
+        observers = {name: Code(inline(source, each)) for name, each in given.items() if each}
+        match expression.func:
+            case ast.Attribute(base, "_replace"):
+                return QConfig.parse(source, base).having(**observers)
+            case ast.Name("QConfig") | ast.Attribute(_, "QConfig"):
+                return QConfig(whole.base, observers, Code(inline(source, expression.func)))
+        return whole
 
     def having(self, **observers: Code) -> QConfig:
-        return QConfig(self.base, self.observers | observers)
+        return replace(self, observers=self.observers | observers)
 
     def with_weights(self, key: str, is_qat: bool) -> QConfig:
         """`key` is "per-channel" or `PER_TENSOR`."""
@@ -84,7 +95,9 @@ class QConfig:
 
     @property
     def code(self) -> Code:
-        fields = Code.join(", ", (code.inside(f"{name}=") for name, code in self.observers.items()))
+        fields = Code.join(", ", (code.inside(f"{name}=") for name, code in sorted(self.observers.items())))
+        if len(self.observers) == len(_FIELDS):
+            return Code.join("(", [self.constructor, fields]).inside("", ")")
         return Code.join("._replace(", [self.base, fields]).inside("", ")") if self.observers else self.base
 
 

@@ -11,9 +11,10 @@ from qdqlint.fixes.code import Code, UserFunction
 from qdqlint.fixes.repairing import places
 from qdqlint.fixes.repairing.bundle import PACKAGE
 from qdqlint.fixes.repairing.imports import RepairImports, module_beside
-from qdqlint.fixes.syntax import is_call_of, own_statement, scope_of, unpacks
+from qdqlint.fixes.syntax import is_call_of, own_statement, scope_of
 from qdqlint.report import Location, Report, repairs
 from qdqlint.rules.fix_types import SetConfig
+from qdqlint.source.calls import unpacks
 from qdqlint.source.edits import EditableFile, Import
 from qdqlint.source.layout import block_of, inline
 from qdqlint.source.ranges import callee

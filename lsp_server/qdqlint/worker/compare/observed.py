@@ -25,6 +25,8 @@ class Scheme:
     observer: Callable[[], Any] | None = None
     identity: Hashable = None
     """Equal for schemes whose observers would see and do the same, so that one can serve them all."""
+    is_after_relu: bool = False
+    """Whether a ReLU comes first, so that negative values are neither observed nor rounded."""
 
 
 KEEP = Scheme(QParams("unchanged"))
@@ -59,10 +61,11 @@ class _Observed:
     def __init__(self, scheme: Scheme, device: torch.device) -> None:
         assert scheme.observer
         self.observer = scheme.observer().to(device)
+        self._is_after_relu = scheme.is_after_relu
 
     @standard_defaults()
     def observe(self, x: Tensor) -> None:
-        self.observer(x)
+        self.observer(x.relu() if self._is_after_relu else x)
 
     @cached_property
     @standard_defaults()
@@ -76,7 +79,8 @@ class _Observed:
             shape = [1] * x.dim()
             shape[self.observer.ch_axis] = -1
             scale, zero_point = scale.view(shape).to(x.device), zero_point.view(shape).to(x.device)
-        return fake_quantize(x, scale, zero_point, self.observer.quant_min, self.observer.quant_max)
+        rounded = fake_quantize(x, scale, zero_point, self.observer.quant_min, self.observer.quant_max)
+        return rounded.where(x > 0, x) if self._is_after_relu else rounded
 
 
 class ObserverShadows:

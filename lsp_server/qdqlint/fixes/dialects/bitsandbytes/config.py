@@ -22,9 +22,10 @@ from qdqlint.fixes.dialects.arguments import (
 from qdqlint.fixes.dialects.bitsandbytes.formats import code_of, new_format, updates_of
 from qdqlint.fixes.dialects.bitsandbytes.skip_list import entries_for, spared_layers
 from qdqlint.fixes.dialects.change import ConfigChange
-from qdqlint.fixes.syntax import argument, is_call_of, resolved, unpacks
+from qdqlint.fixes.syntax import argument, is_call_of, resolved
 from qdqlint.report import Layer
 from qdqlint.rules.fix_types import Parameter
+from qdqlint.source.calls import unpacks
 from qdqlint.source.edits import EditableFile
 from qdqlint.source.text import Span
 

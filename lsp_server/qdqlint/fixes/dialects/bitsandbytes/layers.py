@@ -13,9 +13,10 @@ from qdqlint.fixes.code import Code
 from qdqlint.fixes.dialects.arguments import update_arguments, users_call
 from qdqlint.fixes.dialects.bitsandbytes.formats import code_of, new_format, updates_of
 from qdqlint.fixes.dialects.change import ConfigChange
-from qdqlint.fixes.syntax import argument, is_call_of, scope_of, unpacks
+from qdqlint.fixes.syntax import argument, is_call_of, scope_of
 from qdqlint.report import Layer, Location
 from qdqlint.rules.fix_types import Parameter
+from qdqlint.source.calls import unpacks
 from qdqlint.source.edits import EditableFile, Import
 from qdqlint.source.layout import inline
 

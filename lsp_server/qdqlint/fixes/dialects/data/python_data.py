@@ -11,8 +11,9 @@ from qdqlint.fixes.code import Code
 from qdqlint.fixes.dialects.arguments import is_in_reach
 from qdqlint.fixes.dialects.change import ConfigChange
 from qdqlint.fixes.dialects.data.differences import Table, TableChange, list_change, removals
-from qdqlint.fixes.syntax import resolved, unpacks
+from qdqlint.fixes.syntax import resolved
 from qdqlint.source import layout
+from qdqlint.source.calls import unpacks
 from qdqlint.source.edits import EditableFile, string_literal
 from qdqlint.source.ranges import callee
 from qdqlint.source.text import Span

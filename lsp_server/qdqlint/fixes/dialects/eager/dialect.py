@@ -12,6 +12,7 @@ import dataclasses
 from qdqlint.fixes.builder import NotEditableError, or_paste
 from qdqlint.fixes.code import NONE, Code, Definition
 from qdqlint.fixes.dialects.change import ConfigChange
+from qdqlint.fixes.dialects.eager.fusing import fusing_statements, take_fusions
 from qdqlint.fixes.dialects.eager.spec import change_spec
 from qdqlint.fixes.dialects.qconfig import (
     LIBRARY,
@@ -25,7 +26,7 @@ from qdqlint.fixes.name_lists import NAME, is_in_a_written_loop, remove_from_loo
 from qdqlint.fixes.syntax import argument, model_name, own_statement
 from qdqlint.report import Conversion, Layer, Override
 from qdqlint.report.candidate import Keys
-from qdqlint.report.layer import CUSTOM, FLOAT, FUSE_NORM, REDUCE_RANGE
+from qdqlint.report.layer import CUSTOM, FLOAT, REDUCE_RANGE
 from qdqlint.source.edits import EditableFile, Import, string_literal
 from qdqlint.source.layout import block_of, inline
 
@@ -63,7 +64,7 @@ def is_whole_config(key: str, conversion: Conversion) -> bool:
 
 
 def write(change: ConfigChange) -> None:
-    fused = _take_fusions(change)
+    fused = take_fusions(change)
     add_per_tensor_exceptions(change)
     with or_paste(lambda: _snippet(change, fused)):
         if not (found := change.builder.call(change.config.built, _ENTRY_POINTS)):
@@ -74,7 +75,7 @@ def write(change: ConfigChange) -> None:
         if not (statement := own_statement(file.source, call)):
             raise NotEditableError("the model is not handed over in a statement of its own")
     model = inline(file.source, name)
-    lines = _fusing(change, fused, model, file.quote)
+    lines = fusing_statements(change, fused, model, file)
     lines += _change_global(change, file, call, model) if change.everywhere else []
     by_name = {}
     for layer, keys in change.swaps:
@@ -95,27 +96,6 @@ def write(change: ConfigChange) -> None:
         change.builder.insert(file, statement, Code.join("\n", lines))
 
 
-def _take_fusions(change: ConfigChange) -> list[Layer]:
-    """The layers to fuse. Fusing is no part of a qconfig, so its key is taken out of `change`."""
-
-    def others(keys: Keys) -> Keys:
-        return tuple(key for key in keys if key != FUSE_NORM)
-
-    layers = [layer for layer, keys in change.swaps if FUSE_NORM in keys]
-    if FUSE_NORM in change.everywhere:
-        layers = [layer for layer in change.conversion.layers if layer.fusible]
-    change.everywhere = others(change.everywhere)
-    change.swaps = [(layer, others(keys)) for layer, keys in change.swaps if others(keys)]
-    return layers
-
-
-def _fusing(change: ConfigChange, layers: list[Layer], model: str, quote: str) -> list[Code]:
-    groups = (", ".join(string_literal(name, quote) for name in (x.module, *x.fusible)) for x in layers)
-    table = ", ".join(f"[{group}]" for group in groups)
-    function = named("fuse_modules_qat" if change.config.dialect == "qat" else "fuse_modules")
-    return [function.inside("", f"({model}, [{table}], inplace=True)")] if layers else []
-
-
 def _snippet(change: ConfigChange, fused: list[Layer]) -> Code:
     by_name = {layer.module: _line(change, layer, keys, "model", '"') for layer, keys in change.swaps}
     lines = statements_for(None, by_name | _idle_stubs(change, "model"))
@@ -123,7 +103,7 @@ def _snippet(change: ConfigChange, fused: list[Layer]) -> Code:
         value = _changed(change, QConfig(Code("model.qconfig")), change.everywhere, _typical_layer(change))
         target = "qconfig" if change.config.dialect == "dynamic" else "model.qconfig"
         lines.insert(0, value.inside(f"{target} = "))
-    return Code.join("\n", [*_fusing(change, fused, "model", '"'), *lines])
+    return Code.join("\n", [*fusing_statements(change, fused, "model", None), *lines])
 
 
 def _typical_layer(change: ConfigChange) -> Layer:

@@ -10,10 +10,11 @@ from qdqlint.fixes.builder import NotEditableError
 from qdqlint.fixes.code import Code, Definition, Need
 from qdqlint.fixes.dialects.change import ConfigChange
 from qdqlint.fixes.dialects.qconfig import percentile_observer
-from qdqlint.fixes.syntax import is_call_of, unpacks
+from qdqlint.fixes.syntax import is_call_of
 from qdqlint.report.backend_limits import INT8_WEIGHTS
 from qdqlint.report.candidate import Keys
 from qdqlint.report.layer import CUSTOM
+from qdqlint.source.calls import unpacks
 from qdqlint.source.edits import Import
 from qdqlint.source.text import Source
 

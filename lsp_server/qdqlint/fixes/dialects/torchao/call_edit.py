@@ -22,9 +22,10 @@ from qdqlint.fixes.dialects.torchao.table import (
 )
 from qdqlint.fixes.dialects.torchao.variables import Variables, names_a_format
 from qdqlint.fixes.patterns import module_names
-from qdqlint.fixes.syntax import argument, resolved, unpacks, unused_name
+from qdqlint.fixes.syntax import argument, resolved, unused_name
 from qdqlint.report import Override
 from qdqlint.report.layer import FLOAT
+from qdqlint.source.calls import unpacks
 from qdqlint.source.edits import EditableFile, Import
 from qdqlint.source.layout import inline, primary
 

@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from qdqlint.fixes.builder import EditBuilder, NotEditableError
 from qdqlint.fixes.code import NONE, Code
 from qdqlint.fixes.dialects.change import ConfigChange
-from qdqlint.fixes.syntax import argument, unpacks
+from qdqlint.fixes.syntax import argument
 from qdqlint.report import Layer, Override, QParams
 from qdqlint.report.layer import CUSTOM, FLOAT
+from qdqlint.source.calls import unpacks
 from qdqlint.source.edits import EditableFile, Import
 from qdqlint.source.layout import inline
 from qdqlint.source.ranges import callee, unaliased_callee
