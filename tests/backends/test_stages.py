@@ -138,6 +138,7 @@ def test_an_op_that_ethos_u55_cannot_run(project):
     assert b"USER_INPUT" in files["5-edge.txt"]
 
 
+@pytest.mark.system
 def test_passes_that_corrupt_one_layer(project):
     session = analyze(
         project,
@@ -378,6 +379,7 @@ def test_a_missing_compiler_is_named(project):
     assert "`model-converter`" in report_of(session).lowerings[0].stage("lowered").failure.message
 
 
+@pytest.mark.system
 def test_everything_else_works_without_executorch(project):
     project.write(
         "quantize.py",

@@ -78,6 +78,7 @@ UNMEASURED = """
 """
 
 
+@pytest.mark.system
 def test_deliberate_changes_keep_the_scripts_own_figure(project):
     session = analyze(project, DELIBERATE)
     conversions = report_of(session).conversions

@@ -314,6 +314,7 @@ batches = torch.randn(4, 16, 256)
 )
 
 
+@pytest.mark.system
 def test_a_tensor_that_only_its_reader_quantizes_is_fixed_at_that_reader(project, fix):
     project.write("quantize.py", ONLY_FOR_ITS_READER)
     status, result = fix("--target-sqnr", "30", "--no-repairs")
@@ -330,6 +331,7 @@ def test_a_target_out_of_reach_reports_a_larger_model_if_only_that_is_better(pro
     assert (status, result["runs"][0]["after"]["float_layers"]) == (1, ["2"])
 
 
+@pytest.mark.system
 def test_a_poor_model_that_nothing_helps_is_not_left_without_a_word(project, fix):
     project.write("quantize.py", ONLY_FOR_ITS_READER.replace("= 100, 0", "= 1000, 0"))
     status, result = fix("--max-size", "+0%", "--no-repairs")
@@ -337,6 +339,7 @@ def test_a_poor_model_that_nothing_helps_is_not_left_without_a_word(project, fix
     assert "is still poor. `qdqlint check` says why" in result["summary"][-1]
 
 
+@pytest.mark.system
 def test_a_better_model_that_stays_poor_comes_with_the_target_that_mends_it(project, fix):
     project.write("quantize.py", LOW_BITS.replace("torch.int4", "torch.int2"))
     status, result = fix("--no-repairs")

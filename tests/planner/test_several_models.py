@@ -45,6 +45,7 @@ def fixed(project, fix, script, changed_later=()):
     return before, after
 
 
+@pytest.mark.system
 def test_each_config_of_a_loop_is_changed_where_it_is_made(project, fix):
     before, after = fixed(project, fix, SWEEP)
     assert after[0] == pytest.approx(before[0])

@@ -28,6 +28,7 @@ def stored(project):
     return set(re.findall(r"stored torch\.(.*)", project.output))
 
 
+@pytest.mark.system
 def test_a_plan_has_only_the_named_formats_and_the_present_one(project, fix):
     goal = "--max-size", "+30%", "--no-repairs"
     project.write("quantize.py", SCRIPT)
@@ -48,6 +49,7 @@ def test_a_dtype_stands_for_all_of_its_formats(project):
     assert {key for key in keys if not key.startswith("int6")} == {"int4-g64", "float"}
 
 
+@pytest.mark.system
 def test_a_candidate_of_a_graph_with_another_format_is_not_offered(project):
     project.copy("weight_range")
 
