@@ -371,3 +371,9 @@ def test_a_bag_whose_kernel_ignores_its_mode_is_not_blamed_on_rounding(project):
     )
     assert min(told(project.output)) > 40
     assert [each.cause.kind for each in serious(session)] == ["ignored-mode"]
+
+
+def test_an_observers_own_error_is_not_taken_for_a_missing_stub(project):
+    observer = "tq.MinMaxObserver(qscheme=torch.per_tensor_symmetric, reduce_range=True)\n"
+    project.write("quantize.py", PRELUDE + observer)
+    assert "Cannot reduce range for symmetric" in report_of(project.analyze()).failure.message

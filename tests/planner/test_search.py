@@ -469,7 +469,8 @@ def static(name, *keys):
     per_channel = replace(plain.formats[-1], key="per-channel", ratios=Losses(0.5))
     observer = {"weight": weight, "activation": QParams("uint8"), "changes_activations": True}
     others = (replace(per_channel, key=key, **observer) for key in keys)
-    return replace(plain, weight_qparams=weight, formats=(), candidates=(per_channel, *others))
+    now = {"weight_qparams": weight, "weight_bytes": MILLION}
+    return replace(plain, **now, formats=(), candidates=(per_channel, *others))
 
 
 @pytest.mark.parametrize(("default", "is_equalized"), [((), True), (("per-channel",), False)])
@@ -489,3 +490,13 @@ def test_an_observer_is_no_exception_to_a_default_of_another_width(default, is_a
     moves = builder.table(default, (), mixes_activations=True).rows[0].moves
 
     assert any(move.activation_key == "histogram" for move in moves) == is_allowed
+
+
+def test_the_histogram_observer_gets_a_trial_though_the_weights_hide_its_gain():
+    def with_a_histogram(name):
+        per_channel, histogram = (plain := static(name, "histogram")).candidates
+        return replace(plain, candidates=(per_channel, replace(histogram, ratios=Losses(1.01))))
+
+    _, trials = searched([with_a_histogram(name) for name in "ab"], Goal())
+
+    assert [fix.everywhere for fix in trials.fixes] == [("per-channel",), ("histogram", "per-channel")]

@@ -190,3 +190,25 @@ def test_the_fx_flow_is_served_even_in_inference_mode(function, repair):
     )
     convert = quantize_fx.convert_to_reference_fx
     assert gain_db(model, prepared, torch.inference_mode()(repair), convert) > 6
+
+
+def test_smoothing_leaves_room_for_a_channel_that_calibration_never_made_active():
+    def gated(net, x):
+        return net.last(net.first(x).relu())
+
+    model, calibration = Net(gated, outlier=50), [each * (torch.arange(8) > 0) for each in tokens(0)]
+    with torch.no_grad():
+        model.first.weight[:, 0] = 0
+        model.first.weight[0] = 15 * (torch.arange(8) == 0)
+        model.first.bias[0] = -1
+        model.last.weight[1:, 0], model.last.bias[0] = 0, -2  # The output's range has room for it.
+        model.last.weight[0] = 0.05 * (torch.arange(8) == 0)
+    quantizer = XNNPACKQuantizer().set_global(get_symmetric_quantization_config(True))
+    prepared = prepare_pt2e(torch.export.export(model.eval(), tokens(0)[:1]).module(), quantizer)
+    for batch in calibration:
+        prepared(batch)
+    before_db = fresh_sqnr_db(model, convert_pt2e(copy.deepcopy(prepared)))
+    smooth(prepared, calibration)
+
+    assert before_db > 25
+    assert fresh_sqnr_db(model, convert_pt2e(prepared)) > before_db - 1

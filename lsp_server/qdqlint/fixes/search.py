@@ -17,7 +17,7 @@ from qdqlint.planner.plan import PLAIN, RELUCTANT_FLOAT_DB, Plan
 from qdqlint.planner.planner import free_bytes
 from qdqlint.planner.repairs import REPAIR_DB, without_repairs
 from qdqlint.report import Report
-from qdqlint.report.layer import FLOAT, FUSE_NORM
+from qdqlint.report.layer import FLOAT, FUSE_NORM, HISTOGRAM
 from qdqlint.rules.fix_types import SetConfig
 
 _MOST_TRIALS = 6
@@ -218,12 +218,13 @@ class Search:
 
     def _estimated_merit_db(self, plan: Plan) -> float:
         wiped_db = min(map(self.outcomes.wiped_db, self.outcomes))
-        # The plainest plan gets the benefit of the doubt, so that no longer edit stands in for a better one.
-        is_owed = (
-            len(self.outcomes) > 1 and _is_plainest(plan) and not any(map(_is_plainest, self.plans.tried))
-        )
-        quality_db = self.plans.forecast.quality_db(plan) + _DOUBT_DB * is_owed
+        quality_db = self.plans.forecast.quality_db(plan) + _DOUBT_DB * self._is_owed_a_trial(plan)
         return quality_db - self.plans.base.penalty_db - plan.penalty_db - wiped_db
+
+    def _is_owed_a_trial(self, plan: Plan) -> bool:
+        """What an expert tries first gets the benefit of the doubt, once a trial has set the bar."""
+        alike = (each for each in self.plans.tried if each.family == plan.family)
+        return len(self.outcomes) > 1 and _is_usual(plan) and not any(map(_is_usual, alike))
 
     def _estimated_cost_db(self, plan: Plan) -> float:
         base = self.plans.base
@@ -231,5 +232,6 @@ class Search:
         return self.outcomes.cost_of(plan.bytes, base.penalty_db + plan.penalty_db, has_exceptions)
 
 
-def _is_plainest(plan: Plan) -> bool:
-    return plan.family == PLAIN and plan.loss < 1 and not plan.exceptions
+def _is_usual(plan: Plan) -> bool:
+    """A new format for all weights, or torch's default observer."""
+    return plan.family in (PLAIN, (HISTOGRAM, False)) and plan.loss < 1 and not plan.exceptions

@@ -103,10 +103,13 @@ def _repair_phrase(keys: Keys, most_names: int = len(REPAIR_NAMES)) -> str:
 
 
 def _default_phrases(fix: SetConfig, conversion: Conversion) -> list[str]:
-    heads = [layer.fqn for layer in conversion.layers if layer.fusible]
-    fused = listed(heads) if len(heads) <= _MOST_WITHOUT_PATTERN else counted(len(heads), "layer")
-    keys = _in_effect(fix.everywhere, conversion)
-    return [_phrase(key, fused if key == FUSE_NORM else "all layers", conversion) for key in keys]
+    def layers(key: str) -> str:
+        if key != FUSE_NORM:
+            return "all layers"
+        names = [layer.fqn for layer in conversion.takers(key)]
+        return listed(names) if len(names) <= _MOST_WITHOUT_PATTERN else counted(len(names), "layer")
+
+    return [_phrase(key, layers(key), conversion) for key in _in_effect(fix.everywhere, conversion)]
 
 
 def _layers_by_key(fix: SetConfig, conversion: Conversion) -> dict[str, list[str]]:

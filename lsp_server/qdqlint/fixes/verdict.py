@@ -204,7 +204,8 @@ def _float(outcome: Outcome, start: Conversion) -> str:
 
 def _fused_modules(fix: SetConfig, start: Conversion) -> set[str]:
     """Those that the fix makes a part of another layer."""
-    heads = (x for x in start.layers if FUSE_NORM in (*fix.everywhere, *fix.layers.get(x.fqn, ())))
+    heads = [layer for layer in start.layers if FUSE_NORM in fix.layers.get(layer.fqn, ())]
+    heads += start.takers(FUSE_NORM) if FUSE_NORM in fix.everywhere else []
     return {name for layer in heads for name in layer.fusible}
 
 

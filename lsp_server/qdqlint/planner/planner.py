@@ -24,7 +24,7 @@ from qdqlint.planner.shortening import Objective, Shortener, solve_rows
 from qdqlint.planner.table import Ban, Row, Table, TableBuilder, is_broken
 from qdqlint.report import Conversion
 from qdqlint.report.candidate import Keys
-from qdqlint.report.layer import FLOAT, REDUCE_RANGE
+from qdqlint.report.layer import FLOAT, HISTOGRAM, REDUCE_RANGE
 from qdqlint.report.output import Loss
 
 MOST_FLOAT_SHARE = 0.9
@@ -35,6 +35,8 @@ _DB_PER_PART = 10 / math.log(10)
 _SHORTER_EDIT_DB = 1.0
 """The most that a plan for a target pays, in size, for a shorter edit."""
 _ACTIVATION_DEFAULTS = 3
+_HIDDEN_BY_WEIGHTS = (REDUCE_RANGE, HISTOGRAM)
+"""Defaults that may gain only under better weights, which saturate a kernel or leave the ranges to matter."""
 _LEAST_LOSS = 1e-15
 _DOMINANT = 0.75
 
@@ -76,8 +78,7 @@ class Planner:
         losses = {key: builder.default_loss(key) for key in builder.default_activation_keys()}
         allowed = sorted((key for key in losses if (None, key) not in self._bans), key=losses.__getitem__)
         promising = [key for key in allowed[:_ACTIVATION_DEFAULTS] if losses[key] < 1]
-        # Per-channel weights fill their range, and so saturate a kernel that has not done so yet.
-        keys = [key for key in allowed if key in promising or key == REDUCE_RANGE]
+        keys = [key for key in allowed if key in (*promising, *_HIDDEN_BY_WEIGHTS)]
         return [builder.table(key, self._bans, mixes_activations=False) for key in (None, *keys)]
 
     @cached_property

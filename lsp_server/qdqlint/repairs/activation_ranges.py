@@ -27,6 +27,8 @@ _DESCENT_STEPS = 32
 _DESCENT_RATE = 0.2
 """About how far the logarithm of a bound moves in the first step."""
 _STEPS_PER_PROBE = 3
+_HEADROOM = 1.1
+"""A range that fits calibration's values closely would clip those of other inputs."""
 _MASKED_BELOW = -5e3
 """Attention masks add -1e4 or less."""
 
@@ -44,12 +46,18 @@ def tune_activation_ranges(prepared: nn.Module, batches: Iterable[Any]) -> None:
     if not (ranges := seen.starting_ranges()):
         return
     tuned = _descend(prepared, floats, ranges)
-    qparams = {each: each._calculate_qparams(*bounds.float()) for each, bounds in tuned.items()}
+    qparams = {x: x._calculate_qparams(*_with_headroom(tuned[x].float(), ranges[x])) for x in tuned}
     rounders = rounders_of(prepared)
     changed = {each: partial(round_as, each, *qparams[each]) for each in qparams}
     if floats.error(rounders | changed) < floats.error(rounders):
         for observer, (scale, zero_point) in qparams.items():
             pin_observer(observer, scale, zero_point)
+
+
+def _with_headroom(tuned: Tensor, calibrated: tuple[float, float]) -> Tensor:
+    """No bound is widened beyond the calibrated one."""
+    outmost = tuned.abs().maximum(torch.tensor(calibrated).abs())
+    return (_HEADROOM * tuned).clamp(-outmost, outmost)
 
 
 def _has_tunable_range(observer: Observer) -> bool:

@@ -25,6 +25,8 @@ from qdqlint.repairs.output_error import FloatOutputs
 _STRENGTHS = ((0, 0), (0.25, 0), (0.5, 0), (0, 1), (0.25, 0.75), (0.5, 0.5), (0.75, 0.25))
 """A factor is the channel's range to the first power, over its weights' range to the second."""
 _MOST_SMOOTHING = 256.0
+_OFTEN_ACTIVE = 0.25
+"""The range of a channel that is nonzero less often says little about what new inputs will give it."""
 
 
 @torch.inference_mode(False)
@@ -71,7 +73,7 @@ class _ChannelStatistics:
 
     def __init__(self, channels: Tensor, count: int) -> None:
         self._channels = channels
-        self.low, self.high, self.energy = torch.zeros(3, count)
+        self.low, self.high, self.energy, self.activity = torch.zeros(4, count)
 
     def add(self, values: Tensor) -> None:
         shape, channels = self._channels.shape, self._channels.flatten()
@@ -81,6 +83,8 @@ class _ChannelStatistics:
         self.low.scatter_reduce_(0, channels, values.amin(axes).flatten().cpu(), "amin")
         self.high.scatter_reduce_(0, channels, values.amax(axes).flatten().cpu(), "amax")
         self.energy.index_add_(0, channels, values.square().mean(axes).flatten().cpu())
+        active = values.ne(0).float().mean(axes).flatten().cpu()
+        self.activity += torch.zeros_like(self.activity).scatter_reduce_(0, channels, active, "amax")
 
 
 def _channel_statistics(
@@ -104,6 +108,7 @@ def _channel_statistics(
                     each.add(walk.values(node)[0])
     for each in (each for statistics in by_path for each in statistics.values()):
         each.energy /= len(calls)
+        each.activity /= len(calls)
     return by_path
 
 
@@ -150,6 +155,8 @@ class _PathError:
     ) -> None:
         self._path, count = path, len(path.is_movable)
         self._ranges = torch.stack([torch.maximum(-x.low, x.high) for x in statistics.values()]).amax(0)
+        activity = torch.stack([each.activity for each in statistics.values()]).amin(0)
+        self._rarity = (1 - activity / _OFTEN_ACTIVE).clamp(min=0)
         self._observed = {x: each for node, each in statistics.items() if (x := observer_at(prepared, node))}
         self._written = (
             attribute_at(prepared, path.writer.weight_name).detach().float().cpu().reshape(count, -1)
@@ -169,7 +176,13 @@ class _PathError:
             (ranges**first / read_ranges**second).clamp(1 / _MOST_SMOOTHING, _MOST_SMOOTHING)
             for first, second in _STRENGTHS
         )
-        return min((each.where(self._path.is_movable, 1) for each in candidates), key=self._error)
+        return min(map(self._with_room_for_rare_channels, candidates), key=self._error)
+
+    def _with_room_for_rare_channels(self, factors: Tensor) -> Tensor:
+        """One that was never active shrinks with the tensor's range, so it clips no sooner than before."""
+        is_movable = self._path.is_movable
+        shrinking = self._ranges.max() / (self._ranges / factors.where(is_movable, 1)).max()
+        return factors.maximum(self._rarity * shrinking.nan_to_num(1)).where(is_movable, 1)
 
     def _error(self, factors: Tensor) -> float:
         widths = 2 * self._written.abs().amax(1) / factors

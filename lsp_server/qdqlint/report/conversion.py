@@ -150,6 +150,10 @@ class Conversion:
             return general
         return [index for index, each in rules if each.scope == "type" or len(each.taken) > 1] or general
 
+    def takers(self, key: str) -> list[Layer]:
+        """The layers that get this candidate when it becomes the default."""
+        return [layer for layer in self.followers() if layer.candidate(key)]
+
     def followers(self) -> list[Layer]:
         """The layers that those overrides decide."""
         defaults = set(self.defaults())

@@ -37,7 +37,7 @@ def add_per_tensor_exceptions(change: ConfigChange) -> None:
     """For the layers on which torch fails under a default of per-channel weights."""
     if "per-channel" not in change.everywhere:
         return
-    changed = {layer.override for layer in change.followers if layer.candidate("per-channel")}
+    changed = {layer.override for layer in change.conversion.takers("per-channel")}
     swaps = {layer.fqn: (layer, keys) for layer, keys in change.swaps}
     for layer in change.followers:
         if _HAS_ONE_SCALE.search(layer.op) and layer.quantized and layer.override in changed:

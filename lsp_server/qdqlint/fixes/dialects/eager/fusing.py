@@ -26,7 +26,7 @@ def take_fusions(change: ConfigChange) -> list[Layer]:
 
     layers = [layer for layer, keys in change.swaps if FUSE_NORM in keys]
     if FUSE_NORM in change.everywhere:
-        layers = [layer for layer in change.conversion.layers if layer.fusible]
+        layers = change.conversion.takers(FUSE_NORM)
     change.everywhere = others(change.everywhere)
     change.swaps = [(layer, others(keys)) for layer, keys in change.swaps if others(keys)]
     return layers

@@ -29,7 +29,9 @@ def explain(error: BaseException) -> str | None:
     running = [frame for frame in forwards if isinstance(frame.f_locals.get("self"), nn.Module)]
     if running and (mistake := _wrong_input(running[0].f_locals["self"], running[-1], str(error))):
         return mistake
-    if _ABOUT_QUANTIZED.search(str(error)) and not any("quantized" in _package(each) for each in frames):
+    # What torch's quantization code raises itself, such as an observer's complaint, is about no bare op.
+    is_torchs_own = "quantization" in _package(frames[-1]) or any("quantized" in _package(x) for x in frames)
+    if _ABOUT_QUANTIZED.search(str(error)) and not is_torchs_own:
         return _bare_op(error.__traceback__, str(error))
     return None
 
