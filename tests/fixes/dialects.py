@@ -140,7 +140,8 @@ def report_for(config, text, names=("conv", "head"), path=PATH):
 
     used, place, dialect = last(*_USES), last("set_global"), config.dialect
     if dialect == "static":
-        place = next(Location(path, node.lineno) for node in nodes if isinstance(node, ast.Assign))
+        assigned = (x for x in nodes if isinstance(x, ast.Attribute) and isinstance(x.ctx, ast.Store))
+        place = next(Location(path, node.lineno) for node in assigned)
         dialect = "eager"
     override = Override(*config.override, place or used, dialect, covered=names, taken=names, used=used)
     source = ConfigSource(config.dialect, last(*_BUILDS) or used, last("set_global", "set_module_name"), used)

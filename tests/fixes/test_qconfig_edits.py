@@ -1,4 +1,4 @@
-"""How an edit spells a `QConfig` of eager mode."""
+"""How an edit spells a `QConfig` in eager mode and under FX."""
 
 import pytest
 
@@ -33,3 +33,23 @@ def test_an_observer_that_is_replaced_leaves_the_code(before, after):
 def test_a_comment_in_the_constructor_stays():
     after = edited("tq.QConfig(\n    activation=mine,  # Tuned.\n    weight=old,\n)", "per-channel")
     assert after == f"tq.QConfig(\n    activation=mine,  # Tuned.\n    {WEIGHT},\n)"
+
+
+@pytest.mark.parametrize(
+    ("name", "use"),
+    [
+        ("eager", "model.qconfig = mine\ntq.prepare(model)\n"),
+        ("fx", "mapping = QConfigMapping().set_global(mine)\nprepare_fx(model, mapping, inputs)\n"),
+        ("fx, a dict", 'prepare_fx(model, {"": mine}, inputs)\n'),
+    ],
+)
+@pytest.mark.parametrize("other_use", ["", "keep(mine)\n"])
+def test_a_variable_is_changed_where_it_is_made_unless_it_has_another_use(name, use, other_use):
+    head = "import torch.ao.quantization as tq\n"
+    text = f"{head}mine = tq.QConfig(activation=a, weight=old)\n{use}{other_use}"
+    after = edit_of(CONFIGS[name], text, SetConfig(0, everywhere=("per-channel",))).after
+
+    if other_use:
+        assert after == text.replace(use, use.replace("mine", f"mine._replace({WEIGHT})"))
+    else:
+        assert after == text.replace("weight=old", WEIGHT)

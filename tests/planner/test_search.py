@@ -18,7 +18,7 @@ from qdqlint.planner.plan import Plan
 from qdqlint.planner.repairs import RepairChooser
 from qdqlint.planner.size_limit import SizeLimit
 from qdqlint.planner.table import TableBuilder
-from qdqlint.report import Output, QParams, WipedSlices
+from qdqlint.report import ConfigSource, Output, QParams, Report, WipedSlices
 from qdqlint.report.losses import Losses
 from qdqlint.report.repairs import Repairs
 from qdqlint.report.sample import Sample
@@ -497,6 +497,8 @@ def test_the_histogram_observer_gets_a_trial_though_the_weights_hide_its_gain():
         per_channel, histogram = (plain := static(name, "histogram")).candidates
         return replace(plain, candidates=(per_channel, replace(histogram, ratios=Losses(1.01))))
 
-    _, trials = searched([with_a_histogram(name) for name in "ab"], Goal())
+    trials = TrueTrials(layers := [with_a_histogram(name) for name in "ab"])
+    under_fx = replace(report(layers).conversions[0], flow="fx", config=ConfigSource("fx"))
+    Search(Report("quantize.py", (under_fx,)), 0, Goal(), trials).run()
 
     assert [fix.everywhere for fix in trials.fixes] == [("per-channel",), ("histogram", "per-channel")]

@@ -21,6 +21,7 @@ from qdqlint.fixes.dialects.qconfig import (
     add_per_tensor_exceptions,
     named,
     observer_for,
+    where_written,
 )
 from qdqlint.fixes.name_lists import NAME, statements_for
 from qdqlint.fixes.syntax import argument
@@ -100,10 +101,13 @@ def _broad_rules(change: ConfigChange) -> list[Override]:
 
 def _rules_in_place(change: ConfigChange) -> list[Override]:
     """Those that a new default changes where they stand. Without any, it is a call of `set_global`."""
-    is_a_dict = change.config.dialect == "fx-dict"
-    return _broad_rules(change) or [
-        each for each in change.defaults if is_a_dict and _qconfig_in_dict(change, each)
-    ]
+
+    def is_written_out(rule: Override) -> bool:
+        if not (found := _given_qconfig(change, rule)):
+            return False
+        return change.config.dialect == "fx-dict" or where_written(change, *found) is not found[1]
+
+    return _broad_rules(change) or list(filter(is_written_out, change.defaults))
 
 
 def _change_in_place(change: ConfigChange) -> None:
@@ -112,7 +116,8 @@ def _change_in_place(change: ConfigChange) -> None:
     given = dict.fromkeys(filter(None, (_given_qconfig(change, each) for each in rules)))
     if rules and (not given or any(change.is_exported(*each) for each in given)):
         raise NotEditableError("the rules of the mapping are not this script's own")
-    for file, old in given:
+    for file, node in given:
+        old = where_written(change, file, node)
         new = _changed(change, QConfig.parse(file.source, old), change.everywhere, change.conversion.layers)
         file.rewrite(old, change.builder.use(file, new, old))
 

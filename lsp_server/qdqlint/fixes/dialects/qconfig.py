@@ -8,12 +8,14 @@ from dataclasses import dataclass, field, replace
 
 from qdqlint.fixes.builder import NotEditableError
 from qdqlint.fixes.code import Code, Definition
+from qdqlint.fixes.dialects.arguments import own_value
 from qdqlint.fixes.dialects.change import ConfigChange
 from qdqlint.fixes.syntax import argument
 from qdqlint.report import QParams
 from qdqlint.source.calls import unpacks
-from qdqlint.source.edits import Import
+from qdqlint.source.edits import EditableFile, Import
 from qdqlint.source.layout import inline, primary
+from qdqlint.source.ranges import callee
 from qdqlint.source.text import Source
 
 LIBRARY = "torch.ao.quantization"
@@ -99,6 +101,12 @@ class QConfig:
         if len(self.observers) == len(_FIELDS):
             return Code.join("(", [self.constructor, fields]).inside("", ")")
         return Code.join("._replace(", [self.base, fields]).inside("", ")") if self.observers else self.base
+
+
+def where_written(change: ConfigChange, file: EditableFile, given: ast.expr) -> ast.expr:
+    """The `QConfig(...)` behind a variable that serves nothing else, or else `given` itself."""
+    made = own_value(change, file, given)
+    return made if isinstance(made, ast.Call) and callee(made) == "QConfig" else given
 
 
 def observer_for(qparams: QParams) -> Code:

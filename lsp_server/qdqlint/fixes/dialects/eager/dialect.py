@@ -21,6 +21,7 @@ from qdqlint.fixes.dialects.qconfig import (
     add_per_tensor_exceptions,
     named,
     observer_for,
+    where_written,
 )
 from qdqlint.fixes.name_lists import NAME, is_in_a_written_loop, remove_from_loops, statements_for
 from qdqlint.fixes.syntax import argument, model_name, own_statement
@@ -165,8 +166,9 @@ def _rewrite_assignment(change: ConfigChange, layer: Layer, keys: Keys) -> bool:
 def _rewrite_qconfig(
     change: ConfigChange, file: EditableFile, at: ast.Assign, keys: Keys, layer: Layer
 ) -> None:
-    new = _changed(change, QConfig.parse(file.source, at.value), keys, layer)
-    file.rewrite(at.value, change.builder.use(file, new, at.value))
+    old = at.value if FLOAT in keys else where_written(change, file, at.value)
+    new = _changed(change, QConfig.parse(file.source, old), keys, layer)
+    file.rewrite(old, change.builder.use(file, new, old))
 
 
 def _idle_stubs(change: ConfigChange, model: str) -> dict[str, Code]:
