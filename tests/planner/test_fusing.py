@@ -83,3 +83,18 @@ def test_the_estimate_for_a_fused_relu_has_most_of_its_gain_and_no_more(project)
 def test_a_tensor_with_another_reader_is_not_fused_away(project, forward, is_fusible):
     layers = analyzed(project, count=1, norm=None, forward=forward).layers_by_name()
     assert bool(layers["1.0.conv"].fusible) == is_fusible
+
+
+@pytest.mark.system
+def test_a_loop_that_sets_every_qconfig_gets_the_new_default_and_follows_the_fusing(project, fix):
+    project.write("quantize.py", SCRIPT.format(by_hand="", count=4, **WITH_NORM))
+    loop = "for each in quantized.modules():\n    each.qconfig = tq.default_qconfig"
+    project.replace("quantize.py", "quantized.qconfig = tq.default_per_channel_qconfig", loop)
+    project.replace("quantize.py", "data[0] = -20", "data[0] = -200; self.conv.weight.data[0] *= 20")
+    fix("--no-repairs", "--max-size", "+200KB")
+    run, text = project.run(), (project.root / "quantize.py").read_text()
+
+    assert text.index("fuse_modules") < text.index("for each in quantized.modules()")
+    assert "each.qconfig = tq.default_qconfig\n" not in text
+    assert "batchnorm2d" not in {layer.op for layer in run.layers}
+    assert {x.weight_qparams.granularity for x in run.layers if x.weight_qparams} == {"per-channel"}

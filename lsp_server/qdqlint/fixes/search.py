@@ -178,7 +178,8 @@ class Search:
 
     def _has_fused(self) -> bool:
         """The table is then that of layers which no longer exist."""
-        return FUSE_NORM in self.best().fix.everywhere
+        fix = self.best().fix
+        return any(FUSE_NORM in keys for keys in (fix.everywhere, *fix.layers.values()))
 
     def _is_far_off(self) -> bool:
         """Estimates say little about what is left once a plan has removed most of the loss."""

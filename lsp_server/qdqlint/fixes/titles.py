@@ -11,7 +11,7 @@ from qdqlint.fixes.dialects.registry import dialect_of
 from qdqlint.fixes.patterns import module_names, patterns_of
 from qdqlint.report import Conversion, Report
 from qdqlint.report.candidate import Keys
-from qdqlint.report.layer import CUSTOM, FLOAT, FUSE_NORM, REDUCE_RANGE
+from qdqlint.report.layer import CUSTOM, FLOAT, FUSE_NORM, FUSED_WITH, REDUCE_RANGE
 from qdqlint.report.repairs import LIBRARY_REPAIRS, REPAIR_NAMES
 from qdqlint.rules.fix_types import Fix, RenamePattern, SetConfig
 from qdqlint.rules.wording import capitalized, counted, listed
@@ -21,7 +21,6 @@ _MOST_WITHOUT_PATTERN = 2
 _WEIGHT_FORMAT = re.compile(
     r"(?P<dtype>int\d)-(?:g(?P<group>\d+)|channel|weights)(?P<asymmetric>-asymmetric)?"
 )
-_FUSED_KINDS = ("batch norm", "ReLU")
 _PHRASES = {
     FLOAT: "keep {} in float",
     REDUCE_RANGE: "reduce the range of the activations to 7 bits",
@@ -147,8 +146,9 @@ def _phrase(key: str, layers: str, conversion: Conversion) -> str:
         # The layers may be dynamic already, with one scale.
         return f"use dynamic per-token quantization for {layers}"
     if key == FUSE_NORM:
-        names = {found.name for layer in conversion.layers if (found := layer.candidate(key))}
-        return f"fuse the {' or '.join(x for x in _FUSED_KINDS if any(x in n for n in names))} into {layers}"
+        names = (found.name for layer in conversion.layers if (found := layer.candidate(key)))
+        kinds = sorted({name.removeprefix(FUSED_WITH) for name in names}, key=str.lower)
+        return f"fuse the {' or '.join(kinds)} into {layers}"
     if key in _PHRASES:
         return _PHRASES[key].format(layers)
     if found_format := _WEIGHT_FORMAT.fullmatch(key):

@@ -22,8 +22,6 @@ from qdqlint.planner.moves import is_float
 from qdqlint.planner.size_limit import average_bits
 from qdqlint.report import Conversion, Output, Report
 from qdqlint.report.backend_limits import limits_of
-from qdqlint.report.layer import FUSE_NORM
-from qdqlint.rules.fix_types import SetConfig
 from qdqlint.rules.summary import is_all_float
 from qdqlint.rules.wording import counted, decibels, listed, number, percent, size, slices
 
@@ -192,7 +190,7 @@ def _float(outcome: Outcome, start: Conversion) -> str:
     changes, after = float_changes(outcome.fix, start, result), result.layers_by_name()
     returned = changes.asked + changes.unasked
     kept = [name for name in float_layers(start) if name in after and is_float(after[name].weight_qparams)]
-    fused = _fused_modules(outcome.fix, start)
+    fused = {name for x in start.layers if x.fqn in after and not after[x.fqn].fusible for name in x.fusible}
     weightless = (x for x in start.layers if x.quantized and not x.weight_bytes and x.module not in fused)
     ops = [layer.op for layer in weightless if not (layer.fqn in after and after[layer.fqn].quantized)]
     names = name_layers(returned, start, _MOST_NAMES)
@@ -200,13 +198,6 @@ def _float(outcome: Outcome, start: Conversion) -> str:
     parts += [f"{counted(len(ops), 'op')} without a weight ({listed(sorted(set(ops)))})"] * bool(ops)
     parts += [f"as before, {name_layers(kept, result, _MOST_KEPT_NAMES)}"] * bool(kept)
     return f"Left in float: {'; '.join(parts) or 'no layer'}."
-
-
-def _fused_modules(fix: SetConfig, start: Conversion) -> set[str]:
-    """Those that the fix makes a part of another layer."""
-    heads = [layer for layer in start.layers if FUSE_NORM in fix.layers.get(layer.fqn, ())]
-    heads += start.takers(FUSE_NORM) if FUSE_NORM in fix.everywhere else []
-    return {name for layer in heads for name in layer.fusible}
 
 
 def _why_none_is_held_back(result: Conversion) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Literal
@@ -148,7 +149,11 @@ class Conversion:
         general = [index for index, each in rules if each.scope in ("global", "filter")]
         if self.flow not in ("pt2e", "fx", "eager") or any(self.overrides[index].taken for index in general):
             return general
-        return [index for index, each in rules if each.scope == "type" or len(each.taken) > 1] or general
+        # A line in a loop makes a rule for each module.
+        taken = Counter(each.location for _, each in rules for _ in each.taken)
+        broad = [index for index, each in rules if each.scope == "type" or len(each.taken) > 1]
+        in_loops = [index for index, each in rules if each.location and taken[each.location] > 1]
+        return broad or in_loops or general
 
     def takers(self, key: str) -> list[Layer]:
         """The layers that get this candidate when it becomes the default."""

@@ -12,7 +12,7 @@ import dataclasses
 from qdqlint.fixes.builder import NotEditableError, or_paste
 from qdqlint.fixes.code import NONE, Code, Definition
 from qdqlint.fixes.dialects.change import ConfigChange
-from qdqlint.fixes.dialects.eager.fusing import fusing_statements, take_fusions
+from qdqlint.fixes.dialects.eager.fusing import ahead_of_own_qconfigs, fusing_statements, take_fusions
 from qdqlint.fixes.dialects.eager.spec import change_spec
 from qdqlint.fixes.dialects.qconfig import (
     LIBRARY,
@@ -77,6 +77,9 @@ def write(change: ConfigChange) -> None:
             raise NotEditableError("the model is not handed over in a statement of its own")
     model = inline(file.source, name)
     lines = fusing_statements(change, fused, model, file)
+    if lines and (earlier := ahead_of_own_qconfigs(change, fused, file, statement)):
+        change.builder.insert(file, earlier, Code.join("\n", lines))
+        lines = []
     lines += _change_global(change, file, call, model) if change.everywhere else []
     by_name = {}
     for layer, keys in change.swaps:

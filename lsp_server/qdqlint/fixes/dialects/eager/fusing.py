@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -13,6 +14,7 @@ from qdqlint.report import Layer
 from qdqlint.report.candidate import Keys
 from qdqlint.report.layer import FUSE_NORM
 from qdqlint.source.edits import EditableFile, string_literal
+from qdqlint.source.layout import block_of
 
 _Group = tuple[str, ...]
 """The names of the modules that become one."""
@@ -54,6 +56,16 @@ def fusing_statements(
         for group in groups
     ]
     return [call(model, rest)] * bool(rest) + statements_for(file, repeated)
+
+
+def ahead_of_own_qconfigs(
+    change: ConfigChange, layers: Sequence[Layer], file: EditableFile, prepare: ast.stmt
+) -> ast.stmt | None:
+    """The first statement beside `prepare` that gives one of them a qconfig, which fusing would lose."""
+    own = (x for layer in layers if (x := change.override_of(layer)) and x.pattern == layer.module)
+    lines = [at.line for each in own if (at := change.builder.moved(each.location)) and at.path == file.path]
+    earlier = (each for each in block_of(file.source, prepare) if each.lineno < prepare.lineno)
+    return next((x for x in earlier if any(x.lineno <= line <= (x.end_lineno or 0) for line in lines)), None)
 
 
 def _by_block(groups: Iterable[_Group]) -> dict[str, list[_Group]]:

@@ -11,7 +11,7 @@ import torch
 from torch.ao.quantization import observer
 
 from qdqlint.report import Layer, QParams
-from qdqlint.report.layer import CUSTOM, FLOAT, FUSE_NORM
+from qdqlint.report.layer import CUSTOM, FLOAT, FUSE_NORM, FUSED_WITH
 from qdqlint.worker.compare.model_pair import Shadows
 from qdqlint.worker.compare.observed import FLOAT_RECIPE, KEEP, ObserverShadows, Recipe, Scheme
 from qdqlint.worker.compare.saturation import kernels_saturate
@@ -25,7 +25,7 @@ from qdqlint.worker.flows.recipes import OBSERVER_KEYS, scheme_of, standard_reci
 _FLOAT16 = Recipe("float16", "float16 weights", Scheme(QParams("float16")), None, None)
 _BETWEEN_STUBS = Recipe(FLOAT, "float", weight=None)
 """Its neighbours are still quantized, and so are its input and its output."""
-_WITH_ITS_NORM = Recipe(FUSE_NORM, "fused with its batch norm", output=None)
+_WITH_ITS_NORM = Recipe(FUSE_NORM, f"{FUSED_WITH}batch norm", output=None)
 """The norm's own rounding stands for that of the fused layer."""
 
 
@@ -71,7 +71,7 @@ def _with_its_relu(output: QParams) -> Recipe:
     dtype = torch.qint8 if output.dtype == "int8" else torch.quint8
     make = partial(kind, dtype=dtype, quant_min=output.quant_min, quant_max=output.quant_max)
     scheme = KEEP if output.symmetric else Scheme(output, make, is_after_relu=True)
-    return Recipe(FUSE_NORM, "fused with its ReLU", output=scheme)
+    return Recipe(FUSE_NORM, f"{FUSED_WITH}ReLU", output=scheme)
 
 
 def _can_go_between_stubs(pair: LayerPair) -> bool:
