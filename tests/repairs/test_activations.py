@@ -42,13 +42,14 @@ def tokens(seed, count=2):
     return torch.randn(count, 16, 8, 8, generator=torch.Generator().manual_seed(seed)).unbind()
 
 
-def prepare(model, **config):
+def prepare(model, batches=None, **config):
     quantizer = XNNPACKQuantizer().set_global(get_symmetric_quantization_config(True, **config))
-    return calibrated(prepare_pt2e(torch.export.export(model.eval(), tokens(0)[:1]).module(), quantizer))
+    exported = torch.export.export(model.eval(), tokens(0)[:1]).module()
+    return calibrated(prepare_pt2e(exported, quantizer), batches)
 
 
-def calibrated(prepared):
-    for batch in tokens(0):
+def calibrated(prepared, batches=None):
+    for batch in batches or tokens(0):
         prepared(batch)
     return prepared
 
@@ -203,10 +204,7 @@ def test_smoothing_leaves_room_for_a_channel_that_calibration_never_made_active(
         model.first.bias[0] = -1
         model.last.weight[1:, 0], model.last.bias[0] = 0, -2  # The output's range has room for it.
         model.last.weight[0] = 0.05 * (torch.arange(8) == 0)
-    quantizer = XNNPACKQuantizer().set_global(get_symmetric_quantization_config(True))
-    prepared = prepare_pt2e(torch.export.export(model.eval(), tokens(0)[:1]).module(), quantizer)
-    for batch in calibration:
-        prepared(batch)
+    prepared = prepare(model, calibration)
     before_db = fresh_sqnr_db(model, convert_pt2e(copy.deepcopy(prepared)))
     smooth(prepared, calibration)
 

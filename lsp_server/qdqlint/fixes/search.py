@@ -128,7 +128,8 @@ class Search:
         plans, outcomes, misses = self.plans, self.outcomes, 0
         while plans.left and (enough := self._promising(_MARGIN_DB * (1 + misses))):
             plan = min(enough, key=self._estimated_cost_db)
-            plan = self._much_cheaper_default(plan) or plan
+            if plan.exceptions:
+                plan = self._much_cheaper_default(plan) or plan
             if self.is_met and self._estimated_cost_db(plan) > outcomes.cost_db(self.best()) - _SMALLER_BY_DB:
                 return
             if self._try_without_repairs(plan) and (outcome := plans.run(plan)):
@@ -143,7 +144,7 @@ class Search:
         fitting = (x for x in unsure if x.bytes <= self.outcomes.most_bytes)
         cheaper = (x for x in fitting if self._estimated_cost_db(x) < most_db)
         best = max(cheaper, key=forecast.quality_db, default=None)
-        return best if best and plan.exceptions and forecast.quality_db(best) >= least_db else None
+        return best if best and forecast.quality_db(best) >= least_db else None
 
     def _try_without_repairs(self, plan: Plan) -> bool:
         """Only beside that trial does theirs show what repairs gain. Returns whether theirs is still due."""

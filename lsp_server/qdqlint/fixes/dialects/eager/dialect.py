@@ -113,7 +113,7 @@ def _snippet(change: ConfigChange, fused: list[Layer]) -> Code:
 def _typical_layer(change: ConfigChange) -> Layer:
     if not (layers := change.followers):
         raise NotEditableError("no qconfig is set on the whole model")
-    return next((each for each in layers if each.candidate(change.everywhere[-1])), layers[0])
+    return (change.conversion.takers(change.everywhere[-1]) or layers)[0]
 
 
 def _change_global(change: ConfigChange, file: EditableFile, call: ast.Call, model: str) -> list[Code]:
