@@ -2,6 +2,12 @@
 
 import pytest
 
+from qdqlint.fixes.builder import EditBuilder
+from qdqlint.fixes.writing import edits_for
+from qdqlint.rules.fix_types import SetConfig
+from qdqlint.source.text import Source
+from tests.project import report_of
+
 SCRIPT = """\
 import copy
 import torch
@@ -98,3 +104,28 @@ def test_a_loop_that_sets_every_qconfig_gets_the_new_default_and_follows_the_fus
     assert "each.qconfig = tq.default_qconfig\n" not in text
     assert "batchnorm2d" not in {layer.op for layer in run.layers}
     assert {x.weight_qparams.granularity for x in run.layers if x.weight_qparams} == {"per-channel"}
+
+
+def test_a_default_that_fuses_keeps_the_exception_for_a_layer_with_its_own_qconfig(project):
+    own = "quantized[1][0].conv.qconfig = tq.default_qconfig"
+    project.write("quantize.py", SCRIPT.format(by_hand=own, count=2, **RELU_ALONE))
+    report, text = report_of(project.analyze()), (project.root / "quantize.py").read_text()
+    builder = EditBuilder(lambda path: Source(text), lambda location: location)
+
+    (edit,) = edits_for(SetConfig(0, {"1.0.conv": ("fuse-norm",)}, ("fuse-norm",)), report, builder)
+
+    assert '[["1.0.conv", "1.0.relu"], ["1.1.conv", "1.1.relu"]]' in edit.after
+
+
+@pytest.mark.system
+def test_a_model_that_is_still_in_training_mode_is_fused(project, fix):
+    project.write("quantize.py", SCRIPT.format(by_hand="quantized.train()", count=1, **WITH_NORM))
+    project.replace(
+        "quantize.py", "prepare(quantized, inplace=True)", "prepare(quantized, inplace=True).eval()"
+    )
+    project.run()
+    before_db = project.printed_sqnr()
+    fix("--no-repairs", "--max-size", "+0%")
+
+    assert "batchnorm2d" not in {layer.op for layer in project.run().layers}
+    assert project.printed_sqnr() > before_db + 6

@@ -85,6 +85,8 @@ class ConfigSource:
     used: Location | None = None
     steps: tuple[RecipeStep, ...] = ()
     """Those that quantize, where the config is a recipe."""
+    needs_eval: bool = False
+    """Whether eager mode's `prepare` got a model with a batch norm in training mode."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,7 +14,7 @@ SCHEMA = 1
 _INTERNAL = (
     *("tree", "call_end", "override", "beaten_by", "call_orders", "distribution", "fingerprint"),
     *("formats", "ratios", "planning_losses", "input_group", "samples", "cross_terms"),
-    *("prepared_at", "fitted_batches", "fitted_rows"),
+    *("prepared_at", "fitted_batches", "fitted_rows", "needs_eval"),
 )
 _strict = plain_writer(omitted=_INTERNAL, only_finite=True)
 

@@ -26,12 +26,12 @@ def take_fusions(change: ConfigChange) -> list[Layer]:
     def others(keys: Keys) -> Keys:
         return tuple(key for key in keys if key != FUSE_NORM)
 
-    layers = [layer for layer, keys in change.swaps if FUSE_NORM in keys]
+    chosen = {layer.fqn for layer, keys in change.swaps if FUSE_NORM in keys}
     if FUSE_NORM in change.everywhere:
-        layers = change.conversion.takers(FUSE_NORM)
+        chosen |= {layer.fqn for layer in change.conversion.takers(FUSE_NORM)}
     change.everywhere = others(change.everywhere)
     change.swaps = [(layer, others(keys)) for layer, keys in change.swaps if others(keys)]
-    return layers
+    return [layer for layer in change.conversion.layers if layer.fqn in chosen]
 
 
 def fusing_statements(
@@ -55,7 +55,9 @@ def fusing_statements(
         if block not in repeated
         for group in groups
     ]
-    return [call(model, rest)] * bool(rest) + statements_for(file, repeated)
+    # `fuse_modules` refuses a batch norm in training mode.
+    mode = [Code(f"{model}.eval()")] if layers and change.config.needs_eval else []
+    return [*mode, *[call(model, rest)] * bool(rest), *statements_for(file, repeated)]
 
 
 def ahead_of_own_qconfigs(

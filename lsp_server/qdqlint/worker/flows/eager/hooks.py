@@ -19,6 +19,7 @@ from qdqlint.worker.capture.failures import explain_errors
 from qdqlint.worker.capture.usercode import is_user_file, stack, user_location
 from qdqlint.worker.flows import wrapping
 from qdqlint.worker.flows.eager.conversion import EagerPreparation, begin_conversion
+from qdqlint.worker.flows.eager.fusible import NORMS
 from qdqlint.worker.flows.eager.mistakes import explain
 from qdqlint.worker.flows.eager.overrides import EagerOverrides, record_assignments
 from qdqlint.worker.flows.eager.pairing import fused_ops
@@ -87,7 +88,8 @@ def _read(model: nn.Module, dialect: str | None) -> EagerPreparation:
     built = used if is_user_file(_caller()[1]) else None
     facts = ((name, capture.state().fact(each, _FusedOps)) for name, each in model.named_modules())
     fusions = {name: tuple(ops) for name, ops in facts if ops}
-    config = ConfigSource(dialect, built, used=used) if dialect else None
+    needs_eval = dialect == "static" and any(x.training for x in model.modules() if isinstance(x, NORMS))
+    config = ConfigSource(dialect, built, used=used, needs_eval=needs_eval) if dialect else None
     return EagerPreparation(EagerOverrides(model), origins_of(model), fusions, config)
 
 
