@@ -292,6 +292,21 @@ def test_a_gain_that_may_be_chance_is_named_and_not_taken(noises, is_taken):
     assert ["may be chance" in line for line in doubts(outcomes)] == ([] if is_taken else [True])
 
 
+@pytest.mark.parametrize(
+    ("default", "noises", "is_taken"),
+    [
+        (("per-channel",), (0.5, 1.3, 0.6, 1.2), True),
+        (("per-channel",), (0.7, 1.3, 0.9, 1.2), False),
+        (("histogram", "per-channel"), (0.5, 1.3, 0.6, 1.2), False),
+    ],
+)
+def test_per_channel_weights_alone_need_only_a_measured_gain(default, noises, is_taken):
+    outcomes = Outcomes(Outcome(SetConfig(0), noisy([1.0] * 4, 4)), Goal())
+    outcomes.append(Outcome(SetConfig(0, everywhere=default), noisy(noises, 4)))
+
+    assert outcomes.best() is outcomes[is_taken]
+
+
 @pytest.mark.parametrize(("penalty_db", "is_taken"), [(1.0, True), (2.5, False)])
 def test_a_gain_that_is_not_worth_its_slowdown_is_named_and_not_taken(penalty_db, is_taken):
     outcomes = Outcomes(Outcome(SetConfig(0), noisy([1.0] * 4, 4)), Goal())

@@ -128,5 +128,11 @@ class Outcomes(list[Outcome]):
 
     def _is_borne_out(self, outcome: Outcome) -> bool:
         result = outcome.conversion
-        restores = restores_slices(self.start, result)
-        return outcome is self[0] or restores or not may_be_chance(result, self.start, self.loss)
+        if outcome is self[0] or _only_refines_weights(outcome.fix) or restores_slices(self.start, result):
+            return True
+        return not may_be_chance(result, self.start, self.loss)
+
+
+def _only_refines_weights(fix: SetConfig) -> bool:
+    """No channel's range is wider than its tensor's, so this rounds more finely whatever the inputs are."""
+    return fix.everywhere == ("per-channel",) and not (fix.layers or fix.repairs)
