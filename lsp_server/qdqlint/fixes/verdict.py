@@ -22,6 +22,7 @@ from qdqlint.planner.moves import is_float
 from qdqlint.planner.size_limit import average_bits
 from qdqlint.report import Conversion, Output, Report
 from qdqlint.report.backend_limits import limits_of
+from qdqlint.report.repairs import EQUALIZE
 from qdqlint.rules.summary import is_all_float
 from qdqlint.rules.wording import counted, decibels, listed, number, percent, size, slices
 
@@ -216,6 +217,8 @@ def repairs(best: Outcome, outcomes: Sequence[Outcome], goal: Goal) -> Iterator[
             yield f"The repairs add {applied_s:.1f} s to the script."
         if is_fitted_by_the_library(best.fix, result):
             yield "These figures count the library's calibration data, so expect less on other inputs."
+        elif best.fix.repairs != (EQUALIZE,):
+            yield "The repairs are fitted to the script's inputs, so expect less on inputs unlike those."
         if plain and plain is not start and (gain := unfitted_change(plain, result)):
             yield f"Beyond the formats, they give {gain} on inputs that they were not fitted to."
     if start.repairs.limit and goal.allows_repairs:

@@ -23,7 +23,7 @@ def fake_quantize(x: Tensor, scale: Any, zero_point: Any, quant_min: int, quant_
 def stored_bytes(weight: Tensor, qparams: QParams | None, channel_dim: int) -> int:
     """The size of a weight with its scales and zero points, packed to the bits that its range needs."""
     if qparams is None:
-        return weight.numel() * weight.element_size()
+        return _held_bytes(weight)
     if qparams.group_size:
         scales = weight.numel() // qparams.group_size
     else:
@@ -31,6 +31,21 @@ def stored_bytes(weight: Tensor, qparams: QParams | None, channel_dim: int) -> i
     zero_points = scales if qparams.symmetric is False and qparams.granularity != "per-tensor" else 0
     scale_bytes = scales + 4 * -(-scales // _SCALES_PER_GROUP) if qparams.double_quantized else 4 * scales
     return -(-(weight.numel() + zero_points) * qparams.bits // 8) + scale_bytes
+
+
+def _held_bytes(tensor: Tensor) -> int:
+    """A weight that was quantized before it was loaded, or a sparse one, holds less than its shape says."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    elif tensor.is_sparse:
+        parts = [tensor._indices(), tensor._values()]
+    elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        parts = [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        parts = [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    else:
+        return tensor.numel() * tensor.element_size()
+    return sum(map(_held_bytes, parts))
 
 
 def by_own_range(x: Tensor, qparams: QParams) -> Tensor:

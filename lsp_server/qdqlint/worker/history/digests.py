@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from qdqlint.worker.compare.tensors import is_dense, memory_of
 from qdqlint.worker.flows.in_place.shared_copies import is_plain
-from qdqlint.worker.flows.in_place.spill import SpilledTensor, address
+from qdqlint.worker.flows.in_place.spill import SpilledTensor, weight_address
 
 Member = tuple[str, str]
 """The name of a module, and that of one of its attributes."""
@@ -38,7 +38,7 @@ class Checksum(NamedTuple):
 def checksum(tensor: Tensor) -> Checksum:
     values: Hashable
     if isinstance(tensor, SpilledTensor):
-        values = address(tensor)
+        values = weight_address(tensor)
     elif hasattr(tensor, "__tensor_flatten__"):
         values = tuple(checksum(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
     elif not is_plain(tensor) or not is_dense(tensor) or tensor.is_meta:

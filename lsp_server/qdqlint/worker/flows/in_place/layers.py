@@ -18,7 +18,7 @@ from qdqlint.worker.compare.model_pair import Quantize, Site, Weight
 from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.flows.in_place.bare_weights import bare_weights
 from qdqlint.worker.flows.in_place.pair import LayerPair
-from qdqlint.worker.flows.in_place.spill import address, loaded
+from qdqlint.worker.flows.in_place.spill import loaded, weight_address
 from qdqlint.worker.flows.in_place.transposed import is_transposed
 
 
@@ -101,9 +101,9 @@ def pair_layers(
         if found and found.weight and name in found.weight_names:
             return stored_bytes(value, found.weight, found.channel_dim)
         if not found:  # A layer that is quantized in an unknown way has a weight of its own.
-            if address(value) in counted:
+            if weight_address(value) in counted:
                 return 0
-            counted.add(address(value))
+            counted.add(weight_address(value))
         return stored_bytes(value, None, 0)
 
     for name, module in float_model.named_modules():

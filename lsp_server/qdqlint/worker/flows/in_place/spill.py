@@ -25,7 +25,7 @@ from qdqlint.report.temp_folders import is_in_memory, temp_folders
 from qdqlint.worker import capture
 from qdqlint.worker.capture.file_hooks import file_hooks_off
 from qdqlint.worker.compare.nesting import map_tensors
-from qdqlint.worker.compare.tensors import memory_of
+from qdqlint.worker.compare.tensors import address_of, memory_of
 from qdqlint.worker.flows.in_place.heap import return_freed_memory
 
 _FILE_BYTES = 1 << 30
@@ -238,9 +238,9 @@ def loaded(tensor: Tensor) -> Tensor:
     return reached.to(tensor.device, tensor.dtype, non_blocking=tensor.is_cuda).as_strided(shape, strides)
 
 
-def address(tensor: Tensor) -> int:
+def weight_address(tensor: Tensor) -> int:
     """A number that is the same for tied weights, also where one of them is on disk."""
     if not isinstance(tensor, SpilledTensor):
-        return tensor.data_ptr()
+        return address_of(tensor)
     values = tensor._spilled
     return id(values.extent) if values.source.expired() else values.source_address

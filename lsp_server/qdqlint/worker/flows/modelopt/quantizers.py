@@ -21,7 +21,7 @@ from qdqlint.worker.compare.fake_quant import stored_bytes
 from qdqlint.worker.flows.in_place.calibration import FIXED_RANGE
 from qdqlint.worker.flows.in_place.layers import Quantization, matrices
 from qdqlint.worker.flows.in_place.shared_copies import is_plain
-from qdqlint.worker.flows.in_place.spill import address, loaded
+from qdqlint.worker.flows.in_place.spill import loaded, weight_address
 from qdqlint.worker.flows.in_place.transposed import flipped_for
 from qdqlint.worker.flows.observers import with_scales
 
@@ -107,7 +107,9 @@ def _of_weight(reference: nn.Module, counterpart: Any) -> Quantization:
     # `fold_weight` writes the rounded values into the weight, and disables the quantizer.
     if not rounds(quantizer) and is_plain(stored):
         tolerance = _ROUNDING_STEPS * torch.finfo(stored.dtype).eps, torch.finfo(stored.dtype).tiny
-        if address(stored) == address(value) or dequantized().allclose(loaded(value).to(stored), *tolerance):
+        if weight_address(stored) == weight_address(value) or dequantized().allclose(
+            loaded(value).to(stored), *tolerance
+        ):
             return Quantization()
     axis = stages(quantizer)[0].axis
     channel_dim = axis % value.dim() if isinstance(axis, int) else 0

@@ -17,7 +17,7 @@ from qdqlint.worker.flows.in_place.bare_weights import bare_weights
 from qdqlint.worker.flows.in_place.layers import matrices
 from qdqlint.worker.flows.in_place.overrides import ModuleOverride, PlacedOverride
 from qdqlint.worker.flows.in_place.pair import LayerPair
-from qdqlint.worker.flows.in_place.spill import address
+from qdqlint.worker.flows.in_place.spill import weight_address
 from qdqlint.worker.flows.in_place.weight_shares import notable_share
 
 _CONV1D = "it is a transformers Conv1D, and torchao quantizes only nn.Linear; convert it to one first"
@@ -103,7 +103,7 @@ def why_unselected(
     pair: LayerPair, pairs: Sequence[LayerPair], overrides: Sequence[PlacedOverride]
 ) -> str | None:
     def addresses(each: LayerPair) -> set[int]:
-        return {address(value) for value in matrices(each.reference).values()}
+        return {weight_address(value) for value in matrices(each.reference).values()}
 
     layer, module, own = pair.layer, pair.reference, addresses(pair)
     tied = next((each for each in pairs if each.layer.quantized and own & addresses(each)), None)
