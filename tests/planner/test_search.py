@@ -10,7 +10,7 @@ import pytest
 from qdqlint.fixes.outcomes import Outcome, Outcomes
 from qdqlint.fixes.plans import fix_of, laid_over, planner_for
 from qdqlint.fixes.search import Search
-from qdqlint.fixes.verdict import comparison, details, doubts
+from qdqlint.fixes.verdict import comparison, details, doubts, float_layers
 from qdqlint.planner.forecast import may_be_chance
 from qdqlint.planner.goal import Goal
 from qdqlint.planner.moves import Freedom, Library
@@ -320,6 +320,13 @@ def test_the_result_says_that_a_perfect_model_was_never_quantized():
     in_float = report([replace(layer("fc", MILLION, 1e-14), quantized=False, weight_qparams=None)])
     (start,) = in_float.conversions
     assert "quantizes no layer" in next(details(Outcome(SetConfig(0), in_float), Goal(), [start], start))
+
+
+def test_both_layers_of_a_tied_float_weight_are_listed():
+    table = replace(layer("table", MILLION, 1e-14), quantized=False, weight_qparams=None, tied_to=("head",))
+    head = replace(table, fqn="head", weight_bytes=0, tied_to=("table",))
+    (conversion,) = report([table, layer("fc", MILLION, 1e-3), head]).conversions
+    assert float_layers(conversion) == ["table", "head"]
 
 
 def test_a_calibrating_algorithm_gets_no_dynamic_exception():

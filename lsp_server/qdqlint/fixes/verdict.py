@@ -54,8 +54,9 @@ def verdict_of(conversion: Conversion) -> Verdict | None:
 
 
 def float_layers(conversion: Conversion) -> list[str]:
-    """Those with a weight."""
-    return [layer.fqn for layer in conversion.layers if layer.weight_bytes and is_float(layer.weight_qparams)]
+    """Those with a weight. The bytes of a tied one count for only one of its layers."""
+    weighted = (layer for layer in conversion.layers if layer.weight_bytes or layer.tied_to)
+    return [layer.fqn for layer in weighted if is_float(layer.weight_qparams)]
 
 
 def comparison(before: Conversion, after: Conversion) -> str:

@@ -124,10 +124,13 @@ def _bare_op(layer: Layer) -> Cause | None:
 def _saturation(layer: Layer) -> Cause | None:
     if layer.unsaturated_sqnr_db is None:
         return None
+    remedy = "`reduce_range=True` avoids that"
+    if (own := layer.output_qparams) and (own.quant_min, own.quant_max) == (0, 127):
+        remedy = "its input has all 8 bits, as after a sigmoid or a tanh, so give its weight -64 to 63"
     return Cause(
         SATURATION,
         "this CPU's kernel adds pairs of 8-bit products in 16 bits, and saturates: the same integers give "
-        f"{decibels(layer.unsaturated_sqnr_db)} in exact arithmetic; `reduce_range=True` avoids that",
+        f"{decibels(layer.unsaturated_sqnr_db)} in exact arithmetic; {remedy}",
     )
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from qdqlint.report import QParams
 from qdqlint.worker import flows
@@ -25,10 +26,12 @@ from qdqlint.worker.flows.in_place.bare_weights import bare_weights
 from qdqlint.worker.flows.in_place.layers import ModuleReader, Quantization, pair_layers
 from qdqlint.worker.flows.in_place.library import InPlaceLibrary
 from qdqlint.worker.flows.in_place.pair import LayerPair, ModuleTreePair, evaluating
+from qdqlint.worker.flows.in_place.shared_copies import shared_copy
 from qdqlint.worker.flows.in_place.spill import SpilledTensor, loaded
 from qdqlint.worker.flows.in_place.state import ModelState
 from qdqlint.worker.flows.model_copies import call_model
 from qdqlint.worker.flows.native import kernels
+from qdqlint.worker.flows.parametrizations import fold_parametrizations
 from qdqlint.worker.flows.pt2e import unfolding
 from qdqlint.worker.flows.rescaling import rescaled, without_input_factors
 from qdqlint.worker.flows.torchao import tensors
@@ -53,10 +56,12 @@ def conversion_of(
         captured = unfolding.conversion_of(float_model, quantized_model, batches[0])
         return replace(captured, given=batches)
 
+    origins = origins_of(float_model)
+    float_model, quantized_model = map(_without_parametrizations, (float_model, quantized_model))
     if library := _library_of(quantized_model):
         quantized_model = library.runnable(quantized_model)
     weights = partial(_dequantized, library, float_model, _namesakes(float_model, quantized_model))
-    smoothed, origins = rescaled(float_model, weights, batches[0]), origins_of(float_model)
+    smoothed = rescaled(float_model, weights, batches[0])
     reference = float_model if smoothed is None else smoothed
     if library:
         pairs = pair_layers(library, reference, _namesakes(reference, quantized_model), origins)
@@ -72,6 +77,12 @@ def conversion_of(
     captured = models.captured(flow, quantized_model, origins, modules=modules, notes=notes)
     as_saved = partial(library.as_saved, quantized_model) if library else None
     return replace(captured, given=batches, as_saved=as_saved)
+
+
+def _without_parametrizations(model: nn.Module) -> nn.Module:
+    if any(map(is_parametrized, model.modules())):
+        fold_parametrizations(model := shared_copy(model))
+    return model
 
 
 @torch.no_grad()
