@@ -213,7 +213,7 @@ class CallEdit:
 
     def _default_keys(self, differing: _Entries, entries: _Entries) -> list[str]:
         """`_default` would take what a filter left out, and under transformers the biases too."""
-        if self._override.scope != "filter" and not self._is_loading:
+        if self._override.scope != "filter" and not (self._is_loading or self._has_nested_layers()):
             return [DEFAULT]
         covered = [self._change.layers[name] for name in self._override.covered]
         # transformers spares the head whatever a key says.
@@ -221,6 +221,12 @@ class CallEdit:
         rest = set(meant) - differing.keys()
         keys = self._selector.keys(self._names_of(each.module for each in covered)).items()
         return [key for key, own in keys if key not in entries and rest.intersection(own)]
+
+    def _has_nested_layers(self) -> bool:
+        """Unlike `_default`, a plain config passes over a linear layer inside another, as in LoRA."""
+        inside = tuple(f"{self._change.layers[name].module}." for name in self._override.covered)
+        layers = self._change.conversion.layers
+        return any(x.op == "linear" and not x.quantized and x.module.startswith(inside) for x in layers)
 
     def _filtered(
         self,

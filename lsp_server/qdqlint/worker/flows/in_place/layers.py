@@ -21,6 +21,9 @@ from qdqlint.worker.flows.in_place.pair import LayerPair
 from qdqlint.worker.flows.in_place.spill import loaded, weight_address
 from qdqlint.worker.flows.in_place.transposed import is_transposed
 
+_TORCH_LAYERS = (nn.Linear, nn.Embedding, nn.modules.conv._ConvNd)
+"""A subclass may hold modules beside its weight, such as a norm or an adapter."""
+
 
 @dataclass(frozen=True)
 class Quantization:
@@ -111,10 +114,11 @@ def pair_layers(
             continue
         found, weights = reader.quantization(module, counterpart), reader.weights(module)
         bare = bare_weights(module)
-        if not (found or bare or (weights and reader.is_leaf(module))):
+        is_layer = reader.is_leaf(module) or isinstance(module, _TORCH_LAYERS)
+        if not (found or bare or (weights and is_layer)):
             continue
         is_whole = reader.is_leaf(module) or (found is not None and not bare)
-        weights = weights | bare if found or is_whole else bare
+        weights = weights | bare if found or is_layer else bare
         inside += (f"{name}.",) * (reader.includes_children and is_whole)
         origin = _nearest(origins, name)
         layer = Layer(

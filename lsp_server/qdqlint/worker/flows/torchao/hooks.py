@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from types import ModuleType
@@ -70,6 +70,8 @@ class Torchao(InPlaceLibrary):
         is_linear, chooser = sys.modules["torchao.quantization.quant_api"]._is_linear, arguments["filter_fn"]
         is_filtered = chooser not in (None, is_linear)
         offered = {name for name, module in model.named_modules() if not is_filtered and is_linear(module)}
+        if not hasattr(arguments["config"], "fqn_to_config"):
+            offered = _outermost(offered)
         if is_filtered:
             arguments["filter_fn"] = partial(call_around, _choosing, chooser, offered)
         return overrides_of(arguments["config"], location, offered, is_filtered, by_name=reads_name(chooser))
@@ -138,3 +140,13 @@ def _is_preparation(config: Any) -> bool:
 
 def _is_fake_quantized(module: nn.Module) -> bool:
     return "FakeQuantized" in type(module).__name__
+
+
+def _outermost(names: set[str]) -> set[str]:
+    """With a plain config, `quantize_` does not look inside a layer that it takes."""
+
+    def holders(name: str) -> Iterator[str]:
+        while name:
+            yield (name := name.rpartition(".")[0])
+
+    return {name for name in names if names.isdisjoint(holders(name))}
