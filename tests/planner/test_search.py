@@ -392,6 +392,23 @@ def test_a_repair_is_kept_only_if_it_helps_on_inputs_that_it_was_not_fitted_to(g
     assert bool(search.best().fix.repairs) == is_kept
 
 
+@pytest.mark.parametrize(("gain", "sets"), [(1.0, 1), (0.5, 2)], ids=["no change", "harm"])
+def test_a_part_of_the_repairs_is_tried_only_if_all_together_made_a_difference(gain, sets):
+    layers = [layer("a", MILLION, 0.1), layer("b", MILLION, 0.1)]
+    trials = TrueTrials(layers, repair_gain=gain)
+    Search(report(layers, repairs=Repairs(("rounding", "biases"))), 0, Goal(), trials).run()
+
+    assert len({fix.repairs for fix in trials.fixes if fix.repairs}) == sets
+
+
+def test_the_nearest_result_has_no_repairs_that_gain_next_to_nothing():
+    outcomes = Outcomes(Outcome(SetConfig(0), noisy([1.0] * 4, 4)), Goal(sqnr_db=30))
+    outcomes.append(Outcome(SetConfig(0, everywhere=("int8",)), noisy([0.1] * 4, 4)))
+    outcomes.append(Outcome(SetConfig(0, everywhere=("int8",), repairs=("rounding",)), noisy([0.099] * 4, 4)))
+
+    assert outcomes.best() is outcomes[1]
+
+
 def test_repairs_let_a_smaller_plan_reach_a_target_unless_they_are_left_out():
     def best(allows_repairs):
         layers, goal = transformer(4), Goal(sqnr_db=30, allows_repairs=allows_repairs)
@@ -524,3 +541,30 @@ def test_the_histogram_observer_gets_a_trial_though_the_weights_hide_its_gain():
     Search(Report("quantize.py", (under_fx,)), 0, Goal(), trials).run()
 
     assert [fix.everywhere for fix in trials.fixes] == [("per-channel",), ("histogram", "per-channel")]
+
+
+def in_float_or_not(losses):
+    """Layers of one size with integer inputs, whose only candidate is float."""
+    layers = (layer(f"fc{index}", MILLION, loss) for index, loss in enumerate(losses))
+    return [replace(each, formats=each.formats[:1], input_qparams=(qparams(8),)) for each in layers]
+
+
+def test_slow_moves_that_pay_only_together_are_taken_under_a_size():
+    """Each gains 3 dB alone and costs 3.6. Both gain 25 dB."""
+    layers = in_float_or_not([0.1, 0.1, 2e-4, 2e-4, 2e-4])
+    search, _ = searched(layers, Goal(max_size=SizeLimit(300, "percent", is_change=True)))
+
+    assert set(search.best().fix.layers) == {"fc0", "fc1"}
+
+
+def test_a_missed_target_does_not_settle_for_a_small_model_that_is_still_poor():
+    layers = in_float_or_not([0.2, 0.1, 2e-4, 2e-4, 2e-4])
+    search, _ = searched(layers, Goal(sqnr_db=90))
+
+    assert set(search.best().fix.layers) >= {"fc0", "fc1"}
+
+
+@pytest.mark.parametrize(("percent", "spends"), [(0, False), (1, False), (40, True)])
+def test_a_size_within_the_free_64_kb_can_still_ask_for_a_larger_model(percent, spends):
+    (start,) = report([layer("fc", 1000, 0.1)]).conversions
+    assert Goal(max_size=SizeLimit(percent, "percent", is_change=True)).asks_to_spend(start) == spends

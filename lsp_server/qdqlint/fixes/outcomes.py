@@ -67,7 +67,8 @@ class Outcomes(list[Outcome]):
             return max(list(filter(self._is_borne_out, met)) or met, key=self.merit_db)
 
         def nearness(outcome: Outcome) -> tuple[float, float]:
-            return min(0.0, self.most_bytes - outcome.conversion.weight_bytes), self.quality_db(outcome)
+            room = self.most_bytes - outcome.conversion.weight_bytes
+            return min(0.0, room), self.quality_db(outcome) - HELPS_DB * bool(outcome.fix.repairs)
 
         return max((each for each in self if self.is_real(each.float_share)), key=nearness)
 

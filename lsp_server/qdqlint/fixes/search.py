@@ -9,6 +9,7 @@ from functools import partial
 
 from qdqlint.fixes.effects import restores_slices
 from qdqlint.fixes.estimates import Estimator
+from qdqlint.fixes.model_fixes import is_poor
 from qdqlint.fixes.outcomes import WIPED_DB, Outcome, Outcomes
 from qdqlint.fixes.plan_trials import PlanTrials, Trials
 from qdqlint.planner.goal import Goal
@@ -33,6 +34,7 @@ _FAR_OFF_DB = 3.0
 _IN_REACH_DB = 20.0
 _HEALTHY_DB = 40.0
 """About what 8 bits leave of a model without a fault."""
+_POOR_DB = 20.0
 _GROWTHS = (1.25, 2.0)
 
 
@@ -82,13 +84,13 @@ class Search:
         sizes = (max(growth * at_eight_bits, free_bytes(self.start)) for growth in _GROWTHS)
         for limit in sorted({min(most_bytes, each) for each in sizes}):
             self._improve(limit)
-            if self.best() is not self.outcomes[0]:
+            if (best := self.best()) is not self.outcomes[0] and not is_poor(best.conversion, _POOR_DB):
                 return
 
     def _improve(self, most_bytes: float) -> None:
         """Tries the plans of that size, the most promising first, while one may beat the best so far."""
         plans = self.plans
-        within = partial(plans.planner.within_size, has_target=self.goal.has_target)
+        within = partial(plans.planner.within_size, is_asked_to_spend=self.goal.asks_to_spend(self.start))
         found = within(most_bytes)
         while plans.left and (untried := plans.untried(found)):
             plan = max(untried, key=self._estimated_merit_db)

@@ -15,6 +15,7 @@ from qdqlint.report.output import Loss
 from qdqlint.report.sample import Sample
 
 _MOST_INTERPLAY_DB = 4.0
+_NO_CHANGE_DB = 0.15
 _SMALL_GAIN_DB = 1.0
 _MODEST_GAIN_DB = 3.0
 _MANY_SAMPLES = 16
@@ -92,8 +93,14 @@ class Forecast:
     def repair_gain_db(self, plan: Plan) -> float:
         if not plan.repairs:
             return 0.0
-        measured_db = self._repair_gains_db.get((plan.family[0], plan.repairs))
-        return self.repairs.gain_db(plan) if measured_db is None else measured_db
+        if (measured_db := self._repair_gains_db.get((plan.family[0], plan.repairs))) is not None:
+            return measured_db
+        # Where all together did harm, a part of them may gain. Where they changed nothing, it will not.
+        is_idle = any(
+            default == plan.family[0] and set(keys) >= set(plan.repairs) and abs(gain_db) < _NO_CHANGE_DB
+            for (default, keys), gain_db in self._repair_gains_db.items()
+        )
+        return 0.0 if is_idle else self.repairs.gain_db(plan)
 
     def knows_family(self, plan: Plan) -> bool:
         return plan.family in self._errors_db

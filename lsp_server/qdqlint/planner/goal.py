@@ -55,6 +55,10 @@ class Goal:
         """`+0%` asks for accuracy at no cost, and slower arithmetic would be one."""
         return self.max_size == SizeLimit(0, "percent", is_change=True)
 
+    def asks_to_spend(self, start: Conversion) -> bool:
+        """Whether there is a target, or a size that is more than 1% larger."""
+        return self.has_target or bool(self.max_size and self.most_bytes(start) > 1.01 * start.weight_bytes)
+
     def loss(self, conversion: Conversion) -> Loss:
         """What plans are chosen by."""
         is_by_sqnr = self.sqnr_db is not None and self.kl is None and self.metric is None

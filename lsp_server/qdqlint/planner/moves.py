@@ -10,13 +10,15 @@ from qdqlint.report import Candidate, Conversion, Layer, QParams
 from qdqlint.report.backend_limits import xnnpack_limit
 from qdqlint.report.candidate import Keys
 from qdqlint.report.figures import noise_ratio
-from qdqlint.report.layer import CUSTOM, FLOAT, REDUCE_RANGE
+from qdqlint.report.layer import CUSTOM, FLOAT, FLOAT16, REDUCE_RANGE
 from qdqlint.report.output import Loss
 
 _WIDE_INTEGER_COST = 0.1
 """Dynamic or 16-bit activations, as a part of what the layer would cost in float."""
 _LEAST_OF_A_COMBINATION = 0.25
 """Two estimated gains may add up to more than there is. This part of the better one's rest stays."""
+_BESIDE_FLOAT16 = 1.25
+"""What a layer in float counts as, where float16 would do about the same in half the bytes."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,8 +35,8 @@ class Move:
     """The part of the model's compute that leaves plain integer arithmetic."""
     float_weights: int = 0
     """The quantized weights that it returns to float."""
-    floats: int = 0
-    """The layers that it returns to float, with or without a weight."""
+    floats: float = 0
+    """The layers that it returns to float, with or without a weight. See `_BESIDE_FLOAT16`."""
     changes_activations: bool = False
     """Whether it does so against the default."""
     sets_weight: bool = False
@@ -199,6 +201,7 @@ class LayerMoves:
             return None
         if (ratio := self._ratio(keys)) is None:
             return None
+        could_be_float16 = first.key == FLOAT and FLOAT16 in self.candidates
         kept = 0.0 if first.changes_activations else self._inherited
         loss = kept + (self.share - kept) * ratio + self.loss_in_input(first.key)
         if self.is_an_observer(first.key):
@@ -212,7 +215,7 @@ class LayerMoves:
             last.weight_bytes if layer.weight_qparams else layer.weight_bytes,
             self._macs * max(0.0, float_part(inputs) - float_part(layer.input_qparams)),
             weight_count(layer) * goes_float,
-            int(goes_float and layer.quantized),
+            (goes_float and layer.quantized) * (_BESIDE_FLOAT16 if could_be_float16 else 1),
             activation_key is not None,
             activation_key is not None and not self.combines(activation_key),
         )

@@ -24,7 +24,7 @@ from qdqlint.planner.shortening import Objective, Shortener, solve_rows
 from qdqlint.planner.table import Ban, Row, Table, TableBuilder, is_broken
 from qdqlint.report import Conversion
 from qdqlint.report.candidate import Keys
-from qdqlint.report.layer import FLOAT, HISTOGRAM, REDUCE_RANGE
+from qdqlint.report.layer import FLOAT, FLOAT16, HISTOGRAM, REDUCE_RANGE
 from qdqlint.report.output import Loss
 
 MOST_FLOAT_SHARE = 0.9
@@ -39,6 +39,7 @@ _HIDDEN_BY_WEIGHTS = (REDUCE_RANGE, HISTOGRAM)
 """Defaults that may gain only under better weights, which saturate a kernel or leave the ranges to matter."""
 _LEAST_LOSS = 1e-15
 _DOMINANT = 0.75
+_LOWER_REFERENCES = (1, 1 / 3, 1 / 10, 1 / 30, 1 / 100)
 
 
 def free_bytes(conversion: Conversion) -> int:
@@ -100,9 +101,9 @@ class Planner:
                     plans.append(self._plan(table, key, rows, [row.moves[0] for row in rows], FLOAT_DB))
         return [plan for plan in plans if not plan.is_empty]
 
-    def within_size(self, most_bytes: float, has_target: bool = False) -> list[Plan]:
+    def within_size(self, most_bytes: float, is_asked_to_spend: bool = False) -> list[Plan]:
         """The plans of least loss. Float is used freely only for a target, or with room to spend."""
-        may_spend = has_target or most_bytes > free_bytes(self.conversion)
+        may_spend = is_asked_to_spend or most_bytes > free_bytes(self.conversion)
         rounds = 3 if may_spend or any(map(is_broken, self.conversion.layers)) else 1
         float_db = FLOAT_DB if may_spend else RELUCTANT_FLOAT_DB
         plans = [plan for plan in self.global_plans if plan.bytes <= most_bytes]
@@ -120,6 +121,8 @@ class Planner:
                 if not found or (reached := min(plan.loss for plan in found)) > 0.8 * reference:
                     break
                 reference = reached
+            if may_spend and not _is_plain(table):
+                plans += self._past_a_costly_step(table, most_bytes, reference)
         if self.conversion.cross_terms:
             plans = self._with_cross_terms(QuadraticLoss(self.conversion.cross_terms), plans, most_bytes)
         return [plan for plan in dict.fromkeys(plans) if plan.bytes <= most_bytes and not plan.is_empty]
@@ -149,6 +152,20 @@ class Planner:
             for key in (None, *(_default_formats(table) if self._has_one_format else ())):
                 plans += self._at_sizes(table, key, points)
         return front_of(plans)
+
+    def _past_a_costly_step(self, table: Table, most_bytes: float, reference: float) -> list[Plan]:
+        """Moves that remove most of the loss gain more dB than they seem to at `reference`."""
+
+        def cost_db(moves: Sequence[Move]) -> float:
+            return _DB_PER_PART * math.log(_loss_of(moves)) + sum(penalty_db(x, FLOAT_DB) for x in moves)
+
+        objectives = (_least_loss(most_bytes, reference * part, FLOAT_DB) for part in _LOWER_REFERENCES)
+        solutions = filter(None, (solve_rows(table.rows, each) for each in objectives))
+        most_floats = MOST_FLOAT_SHARE * self._weights
+        real = [moves for moves in solutions if sum(x.float_weights for x in moves) <= most_floats]
+        if not real or (best := min(real, key=cost_db)) is real[0]:
+            return []
+        return self._shortest(table, _least_loss(most_bytes, _loss_of(best), FLOAT_DB), FLOAT_DB)
 
     def _at_sizes(self, table: Table, weight_key: str | None, points: int) -> Iterator[Plan]:
         if not (rows := self._under(table, weight_key)):
@@ -269,7 +286,7 @@ class Planner:
         return Plan(
             default,
             exceptions,
-            max(sum(move.loss for move in moves), _LEAST_LOSS),
+            _loss_of(moves),
             sum(move.bytes for move in moves),
             sum(move.float_weights for move in moves) / self._weights,
             penalties_db + RULE_DB * (len(rules) + len(default) / 2),
@@ -292,6 +309,10 @@ def front_of(plans: Iterable[Plan]) -> list[Plan]:
         if plan.float_share <= MOST_FLOAT_SHARE and (not front or plan.loss < 0.95 * front[-1].loss):
             front.append(plan)
     return front
+
+
+def _loss_of(moves: Iterable[Move]) -> float:
+    return max(sum(move.loss for move in moves), _LEAST_LOSS)
 
 
 def _least_loss(most_bytes: float, reference: float, float_db: float) -> Objective:
@@ -324,7 +345,10 @@ def _keeps_default(rows: Sequence[Row], moves: Sequence[Move]) -> bool:
     pairs = [
         (row.moves[0], move) for row, move in zip(rows, moves, strict=True) if row.moves[0].activation_key
     ]
-    return 2 * sum(move.activation_key == first.activation_key for first, move in pairs) >= len(pairs)
+    # float16 is a kind of dynamic quantization, and no other table has it beside that default.
+    return 2 * sum(move.activation_key in (first.activation_key, FLOAT16) for first, move in pairs) >= len(
+        pairs
+    )
 
 
 def _is_plain(table: Table) -> bool:

@@ -18,7 +18,7 @@ from qdqlint.planner.moves import (
 )
 from qdqlint.report import Conversion, Layer
 from qdqlint.report.candidate import Keys
-from qdqlint.report.layer import FLOAT, FUSE_NORM, REDUCE_RANGE
+from qdqlint.report.layer import FLOAT, FLOAT16, FUSE_NORM, REDUCE_RANGE
 from qdqlint.report.output import Loss
 
 Ban = tuple[str | None, str]
@@ -165,7 +165,7 @@ class TableBuilder:
 
     def _activation_moves(self, each: LayerMoves, key: str | None, ends_static: bool) -> Iterator[Move]:
         for own in each.activation_keys:
-            if not _can_be_an_exception(each, own, key) or (ends_static and own != FLOAT):
+            if not _can_be_an_exception(each, own, key) or (ends_static and own not in (FLOAT, FLOAT16)):
                 continue
             combined = each.weight_moves(own) if each.combines(own) else ()
             for move in filter(None, (each.move(own), *combined)):

@@ -17,6 +17,8 @@ Obstacle = Literal["random", "data-dependent shape", "stateful", "control flow",
 
 FLOAT = "float"
 """The key of the candidate that leaves a layer unquantized."""
+FLOAT16 = "float16"
+"""The key of the candidate with torch's float16 weights, whose input stays in float."""
 CUSTOM = "custom:"
 """Starts the key of a candidate from the `candidates` setting. Its name follows."""
 HISTOGRAM = "histogram"
