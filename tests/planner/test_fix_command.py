@@ -415,3 +415,16 @@ def test_a_first_layer_that_goes_to_float_gets_its_input_unrounded(project, fix)
     assert not any("as before" in line for line in result["summary"])
     project.analyze(measures=["propagated"])
     assert project.printed_sqnr() > 25
+
+
+def test_layers_that_share_a_float_weight_are_listed_after_the_edit_too(project, fix):
+    tie = "model.extend([nn.Linear(128, 128), nn.Linear(128, 128)])\nmodel[6].weight = model[5].weight\n"
+    project.write("quantize.py", LOW_BITS)
+    project.replace("quantize.py", "quantized = ", f"{tie}quantized = ")
+    project.replace("quantize.py", "PerGroup(64))", 'PerGroup(64)), lambda _, name: name in ("0", "2", "4")')
+
+    _, result = fix("--no-repairs", "--max-size", "+20%")
+
+    (run,) = result["runs"]
+    assert result["written"]
+    assert run["before"]["float_layers"] == run["after"]["float_layers"] == ["5", "6"]

@@ -24,6 +24,7 @@ from qdqlint.worker.analysis.inventory import with_inventory
 from qdqlint.worker.analysis.output_cache import OutputCache
 from qdqlint.worker.analysis.repair_options import with_options
 from qdqlint.worker.analysis.script_outputs import ScriptOutputs
+from qdqlint.worker.analysis.tied_weights import with_ties
 from qdqlint.worker.analysis.user_functions import running_setting
 from qdqlint.worker.capture.batches import StoredBatch
 from qdqlint.worker.capture.conversion import CapturedConversion
@@ -163,6 +164,7 @@ class Analysis:
             self._progress("Confirming the worst layers", None)
             self._measurement.confirm(LazyBatches(self._detailed), is_frugal=self._is_bounded)
         self._update()
+        self.result = dataclasses.replace(self.result, layers=with_ties(self.result.layers, self.captured))
         if not self._is_trial:
             self.result = with_evidence(self.result, self.captured, self.batches, self.ranks)
         self.result = with_inventory(self.result, self.captured, () if self._is_trial else self.batches)

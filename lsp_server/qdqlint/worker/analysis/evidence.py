@@ -10,7 +10,6 @@ from qdqlint.report import Conversion
 from qdqlint.worker.analysis.calibration_mismatch import find_mismatch
 from qdqlint.worker.analysis.layer_causes import with_layer_causes
 from qdqlint.worker.analysis.non_finite import with_non_finite
-from qdqlint.worker.analysis.tied_weights import with_ties
 from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.compare.rank_group import RankGroup
 from qdqlint.worker.compare.tensors import Batch
@@ -25,7 +24,6 @@ def with_evidence(
 
     Each search runs the models only if the figures so far give it a reason.
     """
-    conversion = dataclasses.replace(conversion, layers=with_ties(conversion.layers, captured))
     calibration, layers, mismatch = conversion.calibration, None, None
     if batches and not (calibration and calibration.fault):
         layers = with_non_finite(conversion, captured.models, batches)
