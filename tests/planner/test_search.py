@@ -557,6 +557,36 @@ def test_slow_moves_that_pay_only_together_are_taken_under_a_size():
     assert set(search.best().fix.layers) == {"fc0", "fc1"}
 
 
+def evenly_lossy(count=20):
+    """8-bit layers, none of which gains its price in float alone."""
+    return [
+        replace(each, formats=(), weight_qparams=qparams(8), weight_bytes=MILLION)
+        for each in in_float_or_not([0.005] * count)
+    ]
+
+
+def test_a_larger_size_alone_buys_float_where_the_loss_is_spread_evenly():
+    search, _ = searched(evenly_lossy(), Goal(max_size=SizeLimit(150, "percent", is_change=True)))
+
+    assert len(search.best().fix.layers) == 10
+
+
+def test_a_size_that_holds_the_whole_model_in_float_buys_all_but_a_tenth():
+    search, _ = searched(evenly_lossy(), Goal(max_size=SizeLimit(400, "percent", is_change=True)))
+
+    assert search.is_met
+    assert len(search.best().fix.layers) in (17, 18)
+
+
+def test_a_size_does_not_pay_for_a_layer_with_much_compute_and_few_weights():
+    stem = replace(evenly_lossy()[0], fqn="stem", weight_count=1000, weight_bytes=1000, macs=20 * MILLION)
+    stem = replace(stem, module="stem", candidates=(replace(stem.candidates[0], weight_bytes=4000),))
+    search, _ = searched([stem, *evenly_lossy()], Goal(max_size=SizeLimit(150, "percent", is_change=True)))
+
+    assert search.best().fix.layers
+    assert "stem" not in search.best().fix.layers
+
+
 def test_a_missed_target_does_not_settle_for_a_small_model_that_is_still_poor():
     layers = in_float_or_not([0.2, 0.1, 2e-4, 2e-4, 2e-4])
     search, _ = searched(layers, Goal(sqnr_db=90))

@@ -38,8 +38,13 @@ class PlanTrials:
     """The plans are made from the results of `base`, and are laid over its fix. `left` trials may follow."""
 
     def __init__(self, base: Outcome, outcomes: Outcomes, trials: Trials, left: int) -> None:
-        may_shrink = outcomes.most_bytes < base.conversion.weight_bytes
-        freedom = Freedom(may_shrink, may_slow=not outcomes.goal.keeps_speed, may_saturate=True)
+        goal = outcomes.goal
+        freedom = Freedom(
+            may_shrink=outcomes.most_bytes < base.conversion.weight_bytes,
+            may_slow=not goal.keeps_speed,
+            may_saturate=True,
+            has_bytes_to_spend=goal.asks_to_spend(outcomes.start) and not goal.has_target,
+        )
         self.base = base
         self.left = left
         self.planner = planner_for(base.report, base.fix.conversion_index, outcomes.loss, freedom)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from qdqlint.report import Candidate, Conversion, Layer, QParams
 from qdqlint.report.backend_limits import xnnpack_limit
@@ -19,6 +20,8 @@ _LEAST_OF_A_COMBINATION = 0.25
 """Two estimated gains may add up to more than there is. This part of the better one's rest stays."""
 _BESIDE_FLOAT16 = 1.25
 """What a layer in float counts as, where float16 would do about the same in half the bytes."""
+_PAID_BY_BYTES = 0.9
+"""The most of float's price that a larger size settles. The rest keeps needless layers out of an edit."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,11 +35,11 @@ class Move:
     """As a part of the whole model's present loss."""
     bytes: int
     slowdown: float = 0.0
-    """The part of the model's compute that leaves plain integer arithmetic."""
+    """The part of the model's compute that leaves plain integer arithmetic, as far as it has a price."""
     float_weights: int = 0
     """The quantized weights that it returns to float."""
     floats: float = 0
-    """The layers that it returns to float, with or without a weight. See `_BESIDE_FLOAT16`."""
+    """The layers that it returns to float, with or without a weight, each by its part of the usual price."""
     changes_activations: bool = False
     """Whether it does so against the default."""
     sets_weight: bool = False
@@ -96,6 +99,8 @@ class Freedom:
     """Whether a layer may go to float, or get dynamic or wider activations."""
     may_saturate: bool = False
     """Whether a kernel that can saturate may get fuller weights. Only a trial shows what that costs."""
+    has_bytes_to_spend: bool = False
+    """Whether the goal is the best model of a larger size, which past 8 bits only float can give."""
 
     def allows(self, layer: Layer, candidate: Candidate) -> bool:
         now, then = layer.weight_qparams, candidate.weight
@@ -136,16 +141,24 @@ class Share:
     """The loss in its input that is a part of other layers' shares."""
 
 
+class Totals(NamedTuple):
+    """Of a whole model."""
+
+    macs: int
+    quantized_weights: int
+
+
 class LayerMoves:
-    """The moves of one layer. `macs` is the model's compute."""
+    """The moves of one layer."""
 
     def __init__(
-        self, layer: Layer, share: Share, macs: int, loss: Loss, library: Library, freedom: Freedom
+        self, layer: Layer, share: Share, totals: Totals, loss: Loss, library: Library, freedom: Freedom
     ) -> None:
         self.layer = layer
         self.share = share.own
         self._inherited, self._upstream = share.inherited, share.upstream
-        self._macs = layer.macs / macs
+        self._macs = layer.macs / totals.macs
+        self._weights = weight_count(layer) / totals.quantized_weights
         self._loss = loss
         self._library = library
         self._freedom = freedom
@@ -208,14 +221,15 @@ class LayerMoves:
             # Its ratio may come from an input whose error is another layer's, so the weight's has to stay.
             by_format = 1 - (self._ratio(keys[1:]) or 0.0) if keys[1:] else 0.0
             loss = max(loss, (self.share - self._inherited) * (layer.impact_share_of("weight") - by_format))
+        price = self._float_price if goes_float else 1.0
         return Move(
             activation_key,
             weight_key,
             loss,
             last.weight_bytes if layer.weight_qparams else layer.weight_bytes,
-            self._macs * max(0.0, float_part(inputs) - float_part(layer.input_qparams)),
+            price * self._macs * max(0.0, float_part(inputs) - float_part(layer.input_qparams)),
             weight_count(layer) * goes_float,
-            (goes_float and layer.quantized) * (_BESIDE_FLOAT16 if could_be_float16 else 1),
+            price * (goes_float and layer.quantized) * (_BESIDE_FLOAT16 if could_be_float16 else 1),
             activation_key is not None,
             activation_key is not None and not self.combines(activation_key),
         )
@@ -234,6 +248,14 @@ class LayerMoves:
         candidate = self.candidates[key]
         is_static = candidate.changes_activations and not ends_static_activations(candidate)
         return is_static and key != REDUCE_RANGE and not self._sets_weight(candidate)
+
+    @cached_property
+    def _float_price(self) -> float:
+        """A size limit bounds the compute in float too, except in a layer with much of it for few weights."""
+        weight = self.layer.weight_qparams
+        if not (self._freedom.has_bytes_to_spend and weight and weight.bits >= 8 and self._weights):
+            return 1.0
+        return 1 - _PAID_BY_BYTES * self._weights / max(self._weights, self._macs)
 
     def _can_saturate_under(self, candidate: Candidate) -> bool:
         has_eight_bits = candidate.key != REDUCE_RANGE and not ends_static_activations(candidate)
@@ -276,7 +298,8 @@ def layer_moves(
         losses = [0.0 if each.local_sqnr_db is None else noise_ratio(each.local_sqnr_db) for each in layers]
     if any(layer.non_finite for layer in layers):
         losses = [float(layer.non_finite is not None) for layer in layers]
-    whole, macs = sum(losses) or 1.0, sum(layer.macs for layer in layers) or 1
+    whole = sum(losses) or 1.0
+    totals = Totals(sum(layer.macs for layer in layers) or 1, quantized_weights(conversion))
     by_name = conversion.layers_by_name()
     shares = {layer.fqn: Share(part / whole) for layer, part in zip(layers, losses, strict=True)}
     for layer, part in zip(layers, losses, strict=True):
@@ -290,7 +313,7 @@ def layer_moves(
         else:
             for reader in layer.readers:
                 shares[reader].upstream += in_output / len(layer.readers)
-    return {name: LayerMoves(by_name[name], x, macs, loss, library, freedom) for name, x in shares.items()}
+    return {name: LayerMoves(by_name[name], x, totals, loss, library, freedom) for name, x in shares.items()}
 
 
 def _without_its_output(layer: Layer) -> Layer:

@@ -25,9 +25,8 @@ FLOAT_DB = 0.6
 
 def penalty_db(move: Move, float_db: float) -> float:
     """The gain that a move must bring to be worth its loss of speed, and its risk."""
-    return _SLOWDOWN_DB * move.slowdown + max(
-        float_db * move.floats, ACTIVATION_DB * move.changes_activations
-    )
+    risk_db = float_db * move.floats or ACTIVATION_DB * move.changes_activations
+    return _SLOWDOWN_DB * move.slowdown + risk_db
 
 
 @dataclass(frozen=True)

@@ -159,13 +159,22 @@ class Planner:
         def cost_db(moves: Sequence[Move]) -> float:
             return _DB_PER_PART * math.log(_loss_of(moves)) + sum(penalty_db(x, FLOAT_DB) for x in moves)
 
-        objectives = (_least_loss(most_bytes, reference * part, FLOAT_DB) for part in _LOWER_REFERENCES)
-        solutions = filter(None, (solve_rows(table.rows, each) for each in objectives))
-        most_floats = MOST_FLOAT_SHARE * self._weights
-        real = [moves for moves in solutions if sum(x.float_weights for x in moves) <= most_floats]
-        if not real or (best := min(real, key=cost_db)) is real[0]:
+        solutions = (self._real_moves(table, most_bytes, reference * part) for part in _LOWER_REFERENCES)
+        if not (best := min(filter(None, solutions), key=lambda each: cost_db(each[0]), default=None)):
             return []
-        return self._shortest(table, _least_loss(most_bytes, _loss_of(best), FLOAT_DB), FLOAT_DB)
+        moves, size = best
+        return self._shortest(table, _least_loss(size, _loss_of(moves), FLOAT_DB), FLOAT_DB)
+
+    def _real_moves(self, table: Table, size: float, reference: float) -> tuple[list[Move], float] | None:
+        """The best that leave enough weights quantized, and the size within which they are the best."""
+        least = sum(min(move.bytes for move in row.moves) for row in table.rows)
+        while moves := solve_rows(table.rows, _least_loss(size, reference, FLOAT_DB)):
+            float_share = sum(move.float_weights for move in moves) / self._weights
+            if float_share <= MOST_FLOAT_SHARE:
+                return moves, size
+            added = sum(move.bytes for move in moves) - least
+            size = least + added * MOST_FLOAT_SHARE / float_share - 1
+        return None
 
     def _at_sizes(self, table: Table, weight_key: str | None, points: int) -> Iterator[Plan]:
         if not (rows := self._under(table, weight_key)):
@@ -346,9 +355,8 @@ def _keeps_default(rows: Sequence[Row], moves: Sequence[Move]) -> bool:
         (row.moves[0], move) for row, move in zip(rows, moves, strict=True) if row.moves[0].activation_key
     ]
     # float16 is a kind of dynamic quantization, and no other table has it beside that default.
-    return 2 * sum(move.activation_key in (first.activation_key, FLOAT16) for first, move in pairs) >= len(
-        pairs
-    )
+    keepers = sum(move.activation_key in (first.activation_key, FLOAT16) for first, move in pairs)
+    return 2 * keepers >= len(pairs)
 
 
 def _is_plain(table: Table) -> bool:
