@@ -307,6 +307,17 @@ def test_per_channel_weights_alone_need_only_a_measured_gain(default, noises, is
     assert outcomes.best() is outcomes[is_taken]
 
 
+@pytest.mark.parametrize(
+    ("noises", "is_taken"),
+    [((0.5, 1.3, 0.6, 1.2), True), ((0.2, 1.2, 1.0, 1.2), False), ((1.0, 1.2, 0.2, 1.2), False)],
+)
+def test_per_channel_weights_are_in_doubt_where_one_half_of_the_inputs_got_worse(noises, is_taken):
+    outcomes = Outcomes(Outcome(SetConfig(0), noisy([1.0] * 4, 2)), Goal())
+    outcomes.append(Outcome(SetConfig(0, everywhere=("per-channel",)), noisy(noises, 2)))
+
+    assert outcomes.best() is outcomes[is_taken]
+
+
 @pytest.mark.parametrize(("penalty_db", "is_taken"), [(1.0, True), (2.5, False)])
 def test_a_gain_that_is_not_worth_its_slowdown_is_named_and_not_taken(penalty_db, is_taken):
     outcomes = Outcomes(Outcome(SetConfig(0), noisy([1.0] * 4, 4)), Goal())

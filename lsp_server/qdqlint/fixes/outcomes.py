@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from qdqlint.fixes.effects import restores_slices
 from qdqlint.fixes.estimates import HELPS_DB, WORTH_SHOWING_DB
-from qdqlint.planner.forecast import judged_db, may_be_chance
+from qdqlint.planner.forecast import gains_on_both_halves, judged_db, may_be_chance
 from qdqlint.planner.goal import Goal
 from qdqlint.planner.outliers import Outliers, outliers_of
 from qdqlint.planner.planner import MOST_FLOAT_SHARE, SIZE_DB, free_bytes
@@ -129,7 +129,9 @@ class Outcomes(list[Outcome]):
 
     def _is_borne_out(self, outcome: Outcome) -> bool:
         result = outcome.conversion
-        if outcome is self[0] or _only_refines_weights(outcome.fix) or restores_slices(self.start, result):
+        if outcome is self[0] or restores_slices(self.start, result):
+            return True
+        if _only_refines_weights(outcome.fix) and gains_on_both_halves(result, self.start, self.loss):
             return True
         return not may_be_chance(result, self.start, self.loss)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from qdqlint.planner.intervals import gain_interval, kl_interval, sqnr_interval
+from qdqlint.planner.intervals import SamplePair, gain_interval, kl_interval, sqnr_interval
 from qdqlint.planner.plan import Family, Plan
 from qdqlint.planner.repairs import RepairChooser, without_repairs
 from qdqlint.report import Conversion
@@ -52,18 +52,34 @@ def judged_db(result: Conversion, start: Conversion, loss: Loss) -> float:
 
 def may_be_chance(result: Conversion, start: Conversion, loss: Loss) -> bool:
     """Whether the held-back inputs do not bear out a small gain, nor all inputs together a modest one."""
-    before, after = ({x.place: x for x in each.samples} for each in (start, result))
-    shared = sorted(before.keys() & after.keys())
+    held_back, others = _paired_halves(start, result)
 
-    def is_in_doubt(places: Sequence[tuple[int, int]]) -> bool:
-        gain = gain_interval([before[x] for x in places], [after[x] for x in places], loss)
+    def is_in_doubt(pairs: Sequence[SamplePair]) -> bool:
+        gain = gain_interval(pairs, loss)
         return bool(gain and (gain.value if gain.low is None else gain.low) <= 0)
 
-    if not is_in_doubt([x for x in shared if before[x].is_held_back and after[x].is_held_back]):
+    if not is_in_doubt(held_back):
         return False
-    gain_db = judged_db(result, start, loss) - quality_db(start, loss)
+    gain_db, shared = judged_db(result, start, loss) - quality_db(start, loss), held_back + others
     is_modest = gain_db < _MODEST_GAIN_DB and len(shared) >= _MANY_SAMPLES
     return gain_db < _SMALL_GAIN_DB or (is_modest and is_in_doubt(shared))
+
+
+def gains_on_both_halves(result: Conversion, start: Conversion, loss: Loss) -> bool:
+    """On the held-back inputs and on the others, by however little."""
+    gains = (gain_interval(half, loss) for half in _paired_halves(start, result))
+    return all(gain.value > 0 for gain in gains if gain)
+
+
+def _paired_halves(start: Conversion, result: Conversion) -> tuple[list[SamplePair], list[SamplePair]]:
+    """The samples that both held back, and the others that both have."""
+    before = {each.place: each for each in start.samples}
+    held_back: list[SamplePair] = []
+    others: list[SamplePair] = []
+    for new in result.samples:
+        if old := before.get(new.place):
+            (held_back if old.is_held_back and new.is_held_back else others).append((old, new))
+    return held_back, others
 
 
 class Forecast:

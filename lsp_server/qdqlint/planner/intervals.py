@@ -14,6 +14,9 @@ _Z = 1.96
 _STUDENT = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78}
 """Student's t by degrees of freedom. Beyond these, `_Z + 2.7 / degrees` is within 2%."""
 
+SamplePair = tuple[Sample, Sample]
+"""The same inputs before and after an edit."""
+
 
 @dataclass(frozen=True, slots=True)
 class Interval:
@@ -35,9 +38,8 @@ def kl_interval(samples: Sequence[Sample]) -> Interval | None:
     return _ratio([(each.divergence, each.predictions) for each in samples])
 
 
-def gain_interval(before: Sequence[Sample], after: Sequence[Sample], loss: Loss) -> Interval | None:
-    """In dB, for the same samples of two models. Pairing them takes out how the inputs differ."""
-    pairs = zip(before, after, strict=True)
+def gain_interval(pairs: Sequence[SamplePair], loss: Loss) -> Interval | None:
+    """In dB. Pairing the samples takes out how the inputs differ."""
     return _in_db(_ratio([(new.loss(loss), old.loss(loss)) for old, new in pairs]))
 
 
