@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.nn.utils.parametrize import is_parametrized
 
 from qdqlint.report import QParams
 from qdqlint.worker import flows
@@ -31,7 +30,7 @@ from qdqlint.worker.flows.in_place.spill import SpilledTensor, loaded
 from qdqlint.worker.flows.in_place.state import ModelState
 from qdqlint.worker.flows.model_copies import call_model
 from qdqlint.worker.flows.native import kernels
-from qdqlint.worker.flows.parametrizations import fold_parametrizations
+from qdqlint.worker.flows.weight_parameters import lacks_a_parameter, register_weights
 from qdqlint.worker.flows.pt2e import unfolding
 from qdqlint.worker.flows.rescaling import rescaled, without_input_factors
 from qdqlint.worker.flows.torchao import tensors
@@ -57,7 +56,7 @@ def conversion_of(
         return replace(captured, given=batches)
 
     origins = origins_of(float_model)
-    float_model, quantized_model = map(_without_parametrizations, (float_model, quantized_model))
+    float_model, quantized_model = map(_with_registered_weights, (float_model, quantized_model))
     if library := _library_of(quantized_model):
         quantized_model = library.runnable(quantized_model)
     weights = partial(_dequantized, library, float_model, _namesakes(float_model, quantized_model))
@@ -79,9 +78,9 @@ def conversion_of(
     return replace(captured, given=batches, as_saved=as_saved)
 
 
-def _without_parametrizations(model: nn.Module) -> nn.Module:
-    if any(map(is_parametrized, model.modules())):
-        fold_parametrizations(model := shared_copy(model))
+def _with_registered_weights(model: nn.Module) -> nn.Module:
+    if any(map(lacks_a_parameter, model.modules())):
+        register_weights(model := shared_copy(model))
     return model
 
 

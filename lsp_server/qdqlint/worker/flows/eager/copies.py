@@ -11,13 +11,13 @@ from torch.ao.quantization.quantize import _remove_qconfig
 
 from qdqlint.worker.flows.model_copies import frozen_copy
 from qdqlint.worker.flows.native.functional_module import FunctionalModule
-from qdqlint.worker.flows.parametrizations import fold_parametrizations
+from qdqlint.worker.flows.weight_parameters import register_weights
 
 
 def float_copy(prepared: nn.Module) -> nn.Module:
     """A copy without observers and fake quantization, with the norms folded that `convert` would fold."""
     model = frozen_copy(prepared)
-    fold_parametrizations(model)
+    register_weights(model)
     _swap(model, _without_fake_quantization)
     _remove_qconfig(model)
     _swap(model, lambda x: FunctionalModule(FloatFunctional()) if isinstance(x, FloatFunctional) else x)

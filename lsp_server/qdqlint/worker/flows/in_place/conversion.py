@@ -31,7 +31,7 @@ from qdqlint.worker.flows.in_place.snapshots import float_and_quantized, float_s
 from qdqlint.worker.flows.in_place.state import ModelState
 from qdqlint.worker.flows.model_copies import call_model
 from qdqlint.worker.flows.overrides import ConfigChoice, Match, resolve, winner
-from qdqlint.worker.flows.parametrizations import fold_parametrizations
+from qdqlint.worker.flows.weight_parameters import register_weights
 
 _NO_ROOM = "Float weights stay in memory, since no temporary folder takes them ({}). TMPDIR can name another."
 _NO_LAYER_RAN = (
@@ -46,7 +46,7 @@ def conversion_of(
     """`calls` are in the script's order, each with the name of the module that it was given."""
     reuse_temporaries()
     (reference, tracked), origins = float_and_quantized(root), origins_of(root)
-    fold_parametrizations(reference)
+    register_weights(reference)
     quantized, trained = library.runnable(tracked), library.fake_quantized(root)
     for made_by_library in (quantized, trained):
         if made_by_library is not None and made_by_library is not tracked:

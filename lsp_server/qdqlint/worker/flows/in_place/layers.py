@@ -20,9 +20,7 @@ from qdqlint.worker.flows.in_place.bare_weights import bare_weights
 from qdqlint.worker.flows.in_place.pair import LayerPair
 from qdqlint.worker.flows.in_place.spill import loaded, weight_address
 from qdqlint.worker.flows.in_place.transposed import is_transposed
-
-_TORCH_LAYERS = (nn.Linear, nn.Embedding, nn.modules.conv._ConvNd)
-"""A subclass may hold modules beside its weight, such as a norm or an adapter."""
+from qdqlint.worker.flows.weight_parameters import TORCH_LAYERS
 
 
 @dataclass(frozen=True)
@@ -114,7 +112,8 @@ def pair_layers(
             continue
         found, weights = reader.quantization(module, counterpart), reader.weights(module)
         bare = bare_weights(module)
-        is_layer = reader.is_leaf(module) or isinstance(module, _TORCH_LAYERS)
+        # A subclass may hold modules beside its weight, such as a norm or an adapter.
+        is_layer = reader.is_leaf(module) or isinstance(module, TORCH_LAYERS)
         if not (found or bare or (weights and is_layer)):
             continue
         is_whole = reader.is_leaf(module) or (found is not None and not bare)

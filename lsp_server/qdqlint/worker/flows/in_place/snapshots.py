@@ -21,6 +21,7 @@ from qdqlint.worker.flows.in_place.spill import (
     set_aside,
     spilled,
 )
+from qdqlint.worker.flows.weight_parameters import unregistered_weight
 
 _TABLES = ("_modules", "_parameters", "_buffers", "_forward_pre_hooks", "_forward_hooks")
 _Member = tuple[str, object]
@@ -114,7 +115,8 @@ class ModuleSnapshot:
     ) -> None:
         self.module = module
         self._cls, self._members = type(module), _members(module)
-        self._parameters: dict[str, Tensor] = dict(parameters or module.named_parameters(recurse=False))
+        own = dict(module.named_parameters(recurse=False)) | unregistered_weight(module)
+        self._parameters: dict[str, Tensor] = dict(parameters or own)
         self._replaced: dict[str, Tensor] = {}
         self._addresses: dict[str, int] = {}
         self._no_room: str | None = None
@@ -137,7 +139,7 @@ class ModuleSnapshot:
     def keep_changes(self, after: nn.Module) -> bool:
         """Gives `after`, which now stands in the module's place, its `FloatState`. False if it needs none."""
         for name, value in self._parameters.items():
-            if not _is_same(value, own_parameter(after, name)):
+            if not _is_same(value, unregistered_weight(after).get(name, own_parameter(after, name))):
                 self.spill(name)
                 self._replaced[name] = frozen_parameter(self._parameters[name])
                 # An earlier conversion may not be measured yet, and must not see what was written.
@@ -251,5 +253,6 @@ def _undo(state: FloatState, copy: nn.Module) -> nn.Module:
         if now is not None and now.is_floating_point() and now.dtype.itemsize > 1:
             value = value.to(now.device, now.dtype)
         vars(copy).pop(name, None)
+        copy._buffers.pop(name, None)
         copy._parameters[name] = frozen_parameter(value)
     return copy

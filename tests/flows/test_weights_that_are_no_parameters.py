@@ -1,4 +1,4 @@
-"""A weight that is computed at each call counts as the plain weight that it gives."""
+"""A weight that is computed at each call, a buffer or an attribute counts like a plain parameter."""
 
 import copy
 
@@ -18,9 +18,7 @@ from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 torch.manual_seed(0)
 model = nn.Sequential(tq.QuantStub(), nn.Linear(32, 32), nn.Linear(32, 8), tq.DeQuantStub()).eval()
-parametrizations.{kind}(model[1]).eval()
-if {is_removed}:
-    parametrize.remove_parametrizations(model[1], "weight")
+{change}
 batches = torch.randn(2, 8, 32)
 {quantize}
 for batch in batches:
@@ -31,21 +29,32 @@ model.qconfig = tq.default_qconfig
 tq.prepare(model, inplace=True)(batches[0])
 tq.convert(model, inplace=True)"""
 TORCHAO = 'quantize_(model, Int8WeightOnlyConfig(), lambda module, name: name == "2")'
+REMOVAL = '\nparametrize.remove_parametrizations(model[1], "weight")'
+TAKEN = "weight = model[1].weight.detach()\ndel model[1].weight\n"
+BUFFER, ATTRIBUTE = TAKEN + 'model[1].register_buffer("weight", weight)', TAKEN + "model[1].weight = weight"
 
 
-def figures(conversion):
-    return [(x.fqn, x.op, x.quantized, x.weight_bytes, x.weight_sqnr_db) for x in conversion.layers]
+def figures(project, change, quantize):
+    project.write("quantize.py", SCRIPT.format(change=change, quantize=quantize))
+    return [(x.fqn, x.op, x.quantized, x.weight_bytes, x.weight_sqnr_db) for x in project.run().layers]
 
 
 @pytest.mark.parametrize(
     ("kind", "quantize"), [("weight_norm", STATIC), ("spectral_norm", TORCHAO)], ids=["quantized", "in float"]
 )
 def test_a_script_gets_the_figures_of_one_that_removes_the_parametrization(project, kind, quantize):
-    def measured(is_removed):
-        project.write("quantize.py", SCRIPT.format(kind=kind, is_removed=is_removed, quantize=quantize))
-        return figures(project.run())
+    change = f"parametrizations.{kind}(model[1]).eval()"
 
-    assert measured(False) == measured(True)
+    assert figures(project, change, quantize) == figures(project, change + REMOVAL, quantize)
+
+
+@pytest.mark.parametrize(
+    ("change", "quantize"),
+    [(BUFFER, STATIC), (BUFFER, TORCHAO), (ATTRIBUTE, "quantize_(model, Int8WeightOnlyConfig())")],
+    ids=["eager", "in float", "torchao"],
+)
+def test_a_buffer_or_an_attribute_gets_the_figures_of_a_parameter(project, change, quantize):
+    assert figures(project, change, quantize) == figures(project, "", quantize)
 
 
 def test_compare_counts_it_and_leaves_both_models_as_they_are():
