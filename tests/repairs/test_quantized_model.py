@@ -187,3 +187,19 @@ def test_float_weights_that_no_longer_fit_the_model_are_refused():
     repair_quantized(model, floats, [x], each_layer=ALL)
     with pytest.raises(ValueError, match=r"0\.bias has changed"):
         repair_quantized(model, floats, [x], each_layer=ALL)
+
+
+@pytest.mark.parametrize("name", ["int4", "asymmetric"])
+def test_a_pruned_model_keeps_its_zeros_and_still_gains(name):
+    original, fresh = mlp(), correlated(200)
+    for layer in original[::2]:
+        fours = layer.weight.data.view(-1, 4)
+        fours.scatter_(1, fours.abs().argsort(1)[:, :2], 0)
+    model, floats = quantized(original, CONFIGS[name])
+    before = error(model, original, fresh)
+
+    repair_quantized(model, floats, [correlated(2, 90)], each_layer=ALL)
+
+    for layer, pruned in zip(model[::2], original[::2], strict=True):
+        assert not layer.weight.dequantize()[pruned.weight == 0].any()
+    assert error(model, original, fresh) < 0.8 * before

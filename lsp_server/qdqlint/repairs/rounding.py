@@ -15,6 +15,7 @@ def round_weights(layer: LayerFit) -> None:
     """Rounds column by column, and lets the later columns make up for each error (Frantar et al. 2022).
 
     It aims at the float model's output, so it also makes up for the errors of the layers before.
+    A weight of zero stays zero, so a pruned layer keeps its pattern.
     """
     moments, grid, weight = layer.moments, layer.grid, layer.by_group(layer.weight)
     energies = moments.xx.diagonal(dim1=1, dim2=2)
@@ -27,7 +28,9 @@ def round_weights(layer: LayerFit) -> None:
     scale, zero_point = (
         layer.by_group(each).mT[:, group_of_column] for each in (grid.scale, grid.zero_point)
     )
-    rounded = _compensated(target, factor, scale, grid.quant_min - zero_point, grid.quant_max - zero_point)
+    is_pruned = (weight == 0).mT[:, order]
+    low, high = ((end - zero_point).masked_fill_(is_pruned, 0) for end in (grid.quant_min, grid.quant_max))
+    rounded = _compensated(target, factor, scale, low, high)
     layer.weight = rounded[:, order.argsort()].mT.flatten(0, 1).contiguous()
 
 
