@@ -28,9 +28,9 @@ from qdqlint.worker.flows.in_place.pair import LayerPair, ModuleTreePair, evalua
 from qdqlint.worker.flows.in_place.shared_copies import shared_copy
 from qdqlint.worker.flows.in_place.spill import SpilledTensor, loaded
 from qdqlint.worker.flows.in_place.state import ModelState
+from qdqlint.worker.flows.in_place.weight_parameters import lacks_a_parameter, register_weights
 from qdqlint.worker.flows.model_copies import call_model
 from qdqlint.worker.flows.native import kernels
-from qdqlint.worker.flows.weight_parameters import lacks_a_parameter, register_weights
 from qdqlint.worker.flows.pt2e import unfolding
 from qdqlint.worker.flows.rescaling import rescaled, without_input_factors
 from qdqlint.worker.flows.torchao import tensors

@@ -9,9 +9,9 @@ from torch import nn
 from torch.ao.nn.quantized import FloatFunctional, QFunctional
 from torch.ao.quantization.quantize import _remove_qconfig
 
+from qdqlint.worker.flows.in_place.weight_parameters import register_weights
 from qdqlint.worker.flows.model_copies import frozen_copy
 from qdqlint.worker.flows.native.functional_module import FunctionalModule
-from qdqlint.worker.flows.weight_parameters import register_weights
 
 
 def float_copy(prepared: nn.Module) -> nn.Module:

@@ -29,9 +29,9 @@ from qdqlint.worker.flows.in_place.overrides import PlacedOverride, QuantizeCall
 from qdqlint.worker.flows.in_place.pair import LayerPair, ModuleTreePair, calling_line, evaluating
 from qdqlint.worker.flows.in_place.snapshots import float_and_quantized, float_state, track_copy
 from qdqlint.worker.flows.in_place.state import ModelState
+from qdqlint.worker.flows.in_place.weight_parameters import register_weights
 from qdqlint.worker.flows.model_copies import call_model
 from qdqlint.worker.flows.overrides import ConfigChoice, Match, resolve, winner
-from qdqlint.worker.flows.weight_parameters import register_weights
 
 _NO_ROOM = "Float weights stay in memory, since no temporary folder takes them ({}). TMPDIR can name another."
 _NO_LAYER_RAN = (

@@ -21,7 +21,7 @@ from qdqlint.worker.flows.in_place.spill import (
     set_aside,
     spilled,
 )
-from qdqlint.worker.flows.weight_parameters import unregistered_weight
+from qdqlint.worker.flows.in_place.weight_parameters import unregistered_weight
 
 _TABLES = ("_modules", "_parameters", "_buffers", "_forward_pre_hooks", "_forward_hooks")
 _Member = tuple[str, object]

@@ -13,10 +13,12 @@ TORCH_LAYERS = (nn.Linear, nn.Embedding, nn.modules.conv._ConvNd)
 
 def unregistered_weight(module: nn.Module) -> dict[str, Tensor]:
     """Empty if a hook makes it of other parameters at each call, as for pruning."""
-    if not isinstance(module, TORCH_LAYERS) or any(x.dim() > 1 for x in module.parameters(recurse=False)):
+    if not isinstance(module, TORCH_LAYERS):
         return {}
     weight = module._buffers.get("weight", vars(module).get("weight"))
-    return {"weight": weight} if type(weight) is Tensor and weight.is_floating_point() else {}
+    if type(weight) is not Tensor or not weight.is_floating_point():
+        return {}
+    return {} if any(x.dim() > 1 for x in module.parameters(recurse=False)) else {"weight": weight}
 
 
 def lacks_a_parameter(module: nn.Module) -> bool:
