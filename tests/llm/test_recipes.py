@@ -228,3 +228,26 @@ def test_a_dead_rule_in_a_string_sits_where_the_user_wrote_it(project):
     for diagnostic in (each for each in diagnostics_of(session) if each.code == "unused-override"):
         (offer,) = offers.for_finding(diagnostic.findings[0])
         assert [each.path for each in offer.edits] == [diagnostic.path]
+
+
+PRUNING = """
+model = AutoModelForCausalLM.from_pretrained("float")
+model.model.layers[0].mlp.up_proj.weight.data[:, ::2] = 0
+model.save_pretrained("float")
+weight = quantized({modifier}(scheme="W4A16", ignore=["lm_head"])).model.layers[0].mlp.up_proj.weight
+print("zeros kept:", not weight[:, ::2].any())
+"""
+
+
+def test_a_pruned_model_is_offered_no_gptq_since_that_fills_in_its_zeros(project):
+    project.write("quantize.py", SCRIPT + PRUNING.format(modifier="GPTQModifier"))
+    project.run()
+    assert "zeros kept: False" in project.output
+
+    plain = "from llmcompressor.modifiers.quantization import QuantizationModifier\n"
+    project.write("quantize.py", SCRIPT + plain + PRUNING.format(modifier="QuantizationModifier"))
+    repairs = project.run().repairs
+
+    assert "zeros kept: True" in project.output
+    assert repairs.possible == ()
+    assert repairs.limit.startswith("model.layers.0.mlp.up_proj is pruned")

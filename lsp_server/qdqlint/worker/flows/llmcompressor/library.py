@@ -25,6 +25,7 @@ from qdqlint.worker.flows.llmcompressor.recipe import RecipeCall
 
 _CONV1D = 'it is a Conv1D, which the target "Linear" does not select, and llm-compressor cannot quantize'
 _NO_DATASET = "GPTQ needs calibration data; give `oneshot` a `dataset`"
+_PRUNED = "{} is pruned, and llm-compressor's GPTQ would fill in its zeros"
 
 
 class LlmCompressor(InPlaceLibrary):
@@ -73,6 +74,9 @@ def _own_repairs(conversion: Conversion, calls: Sequence[RecipeCall]) -> Repairs
     """GPTQ can take the place of a modifier that rounds each weight to the nearest value."""
     plain = {step.location for call in calls for step in call.steps if step.kind == "QuantizationModifier"}
     taken = {name for each in conversion.overrides if each.used in plain for name in each.taken}
-    if not any(x.weight_qparams and x.op != "embedding" and x.fqn in taken for x in conversion.layers):
+    rounded = [x for x in conversion.layers if x.weight_qparams and x.op != "embedding" and x.fqn in taken]
+    if not rounded:
         return Repairs()
+    if pruned := next((x for x in rounded if any(x.module in call.pruned for call in calls)), None):
+        return Repairs(limit=_PRUNED.format(pruned.fqn))
     return Repairs(possible=(GPTQ,)) if all(x.has_dataset for x in calls) else Repairs(limit=_NO_DATASET)
