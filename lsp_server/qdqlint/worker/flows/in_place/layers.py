@@ -20,7 +20,8 @@ from qdqlint.worker.flows.in_place.bare_weights import bare_weights
 from qdqlint.worker.flows.in_place.pair import LayerPair
 from qdqlint.worker.flows.in_place.spill import loaded, weight_address
 from qdqlint.worker.flows.in_place.transposed import is_transposed
-from qdqlint.worker.flows.in_place.weight_parameters import TORCH_LAYERS
+
+TORCH_LAYERS = (nn.Linear, nn.Embedding, nn.modules.conv._ConvNd)
 
 
 @dataclass(frozen=True)

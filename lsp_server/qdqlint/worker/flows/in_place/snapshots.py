@@ -138,8 +138,9 @@ class ModuleSnapshot:
 
     def keep_changes(self, after: nn.Module) -> bool:
         """Gives `after`, which now stands in the module's place, its `FloatState`. False if it needs none."""
+        unregistered = unregistered_weight(after)
         for name, value in self._parameters.items():
-            if not _is_same(value, unregistered_weight(after).get(name, own_parameter(after, name))):
+            if not _is_same(value, unregistered.get(name, own_parameter(after, name))):
                 self.spill(name)
                 self._replaced[name] = frozen_parameter(self._parameters[name])
                 # An earlier conversion may not be measured yet, and must not see what was written.

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from qdqlint.worker.flows.in_place.layers import TORCH_LAYERS, matrices
 from qdqlint.worker.flows.in_place.shared_copies import frozen_parameter
-
-TORCH_LAYERS = (nn.Linear, nn.Embedding, nn.modules.conv._ConvNd)
 
 
 def unregistered_weight(module: nn.Module) -> dict[str, Tensor]:
@@ -18,7 +17,7 @@ def unregistered_weight(module: nn.Module) -> dict[str, Tensor]:
     weight = module._buffers.get("weight", vars(module).get("weight"))
     if type(weight) is not Tensor or not weight.is_floating_point():
         return {}
-    return {} if any(x.dim() > 1 for x in module.parameters(recurse=False)) else {"weight": weight}
+    return {} if matrices(module) else {"weight": weight}
 
 
 def lacks_a_parameter(module: nn.Module) -> bool:
@@ -28,7 +27,7 @@ def lacks_a_parameter(module: nn.Module) -> bool:
 def register_weights(copy: nn.Module) -> None:
     """Not by `remove_parametrizations`, which changes the class that a copy shares with its original."""
     with torch.inference_mode(False), torch.no_grad():
-        for module in list(filter(lacks_a_parameter, copy.modules())):
+        for module in list(copy.modules()):
             for name, value in unregistered_weight(module).items():
                 delattr(module, name)
                 module._parameters[name] = frozen_parameter(value)

@@ -35,7 +35,7 @@ from qdqlint.worker.flows.wrapping import attempt, call_paused
 _TRANSFORMED = "The layers are compared with the float model after {}, and the output with the one before."
 _CACHE = "Rounding the KV cache or the queries counts in the output, but no layer is charged with it."
 _PRUNED_SHARE = 0.05
-_ROWS = 256
+_SAMPLED_ROWS = 256
 
 
 @dataclass
@@ -137,7 +137,7 @@ def _is_pruned(module: nn.Module) -> bool:
     weight = getattr(module, "weight", None)
     if not isinstance(module, nn.Linear) or weight is None or weight.is_meta:
         return False
-    return bool((weight[:_ROWS] == 0).float().mean() > _PRUNED_SHARE)
+    return bool((weight[:_SAMPLED_ROWS] == 0).float().mean() > _PRUNED_SHARE)
 
 
 def _updating(real: Any, modifier: Any, state: Any, event: Any, **kwargs: Any) -> Any:
