@@ -237,6 +237,14 @@ model.save_pretrained("float")
 weight = quantized({modifier}(scheme="W4A16", ignore=["lm_head"])).model.layers[0].mlp.up_proj.weight
 print("zeros kept:", not weight[:, ::2].any())
 """
+PRUNED_BACKBONE = """
+from llmcompressor.modifiers.quantization import QuantizationModifier
+
+model = AutoModelForCausalLM.from_pretrained("float")
+model.model.layers[0].mlp.up_proj.weight.data[:, ::2] = 0
+oneshot(model=model.model, processor=tokenizer, dataset=loader, recipe=QuantizationModifier(scheme="W4A16"))
+logits(model)
+"""
 
 
 def test_a_pruned_model_is_offered_no_gptq_since_that_fills_in_its_zeros(project):
@@ -251,3 +259,9 @@ def test_a_pruned_model_is_offered_no_gptq_since_that_fills_in_its_zeros(project
     assert "zeros kept: True" in project.output
     assert repairs.possible == ()
     assert repairs.limit.startswith("model.layers.0.mlp.up_proj is pruned")
+
+
+def test_a_pruned_model_is_known_as_such_where_only_its_backbone_is_quantized(project):
+    project.write("quantize.py", SCRIPT + PRUNED_BACKBONE)
+
+    assert project.run().repairs.limit.startswith("model.layers.0.mlp.up_proj is pruned")

@@ -70,11 +70,12 @@ def conversion_of(
     captured = models.captured(library.flow, root, origins, **known)
     keys = library.repairs(made) if last.variables else ()
     repairable = Repairable(keys, biases_of(reference), variables=last.variables)
+    description = library.amend(captured.description, made, batches)
     return dataclasses.replace(
         captured,
         repairable=repairable if keys else None,
         repaired=repairs_in(root),
-        description=library.amend(captured.description, made, batches),
+        description=dataclasses.replace(description, repairs=library.own_repairs(description, made, pairs)),
         calibration=batches,
         as_saved=partial(library.as_saved, quantized),
         compared_output=partial(language_models.compared_output, signature=models.signature),

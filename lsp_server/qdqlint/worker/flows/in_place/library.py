@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from qdqlint.report import Conversion, Layer, Location, QParams
+from qdqlint.report.repairs import Repairs
 from qdqlint.worker.capture.batches import BatchStore
 from qdqlint.worker.flows.in_place.candidates import WeightCandidate
 from qdqlint.worker.flows.in_place.layers import ModuleReader
@@ -91,6 +92,12 @@ class InPlaceLibrary(ModuleReader):
     def repairs(self, calls: Sequence[QuantizeCall]) -> Collection[str]:
         """The keys of the repairs that `repair_quantized` can make after these calls."""
         return ()
+
+    def own_repairs(
+        self, conversion: Conversion, calls: Sequence[QuantizeCall], pairs: Sequence[LayerPair]
+    ) -> Repairs:
+        """The algorithms of the library itself that a fix can switch on, or why it cannot."""
+        return conversion.repairs
 
     def amend(self, conversion: Conversion, calls: Sequence[QuantizeCall], batches: BatchStore) -> Conversion:
         """Adds what else the library knows, such as notes or how the calibration went."""

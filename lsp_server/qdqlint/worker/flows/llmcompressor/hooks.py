@@ -34,8 +34,6 @@ from qdqlint.worker.flows.wrapping import attempt, call_paused
 
 _TRANSFORMED = "The layers are compared with the float model after {}, and the output with the one before."
 _CACHE = "Rounding the KV cache or the queries counts in the output, but no layer is charged with it."
-_PRUNED_SHARE = 0.05
-_SAMPLED_ROWS = 256
 
 
 @dataclass
@@ -127,17 +125,8 @@ def _call_of(done: _Application, quantizers: Mapping[int, Any], locate: Locate, 
         steps=[step_of(each, locate(index, (), None)) for index, each in quantizers.items()],
         has_dataset=loader is not None,
         is_fed=done.has_read_data,
-        pruned={name for name, module in with_schemes.items() if _is_pruned(module)},
         notes=notes,
     )
-
-
-def _is_pruned(module: nn.Module) -> bool:
-    """Its first rows tell, since only a pattern within a row matters to GPTQ."""
-    weight = getattr(module, "weight", None)
-    if not isinstance(module, nn.Linear) or weight is None or weight.is_meta:
-        return False
-    return bool((weight[:_SAMPLED_ROWS] == 0).float().mean() > _PRUNED_SHARE)
 
 
 def _updating(real: Any, modifier: Any, state: Any, event: Any, **kwargs: Any) -> Any:

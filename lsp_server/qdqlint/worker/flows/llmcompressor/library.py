@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, cast
 
 from compressed_tensors.utils import InternalModule, patch_attr
-from torch import nn
+from torch import Tensor, nn
 
 from qdqlint.report import Conversion
 from qdqlint.report.repairs import GPTQ, Repairs
@@ -26,6 +26,8 @@ from qdqlint.worker.flows.llmcompressor.recipe import RecipeCall
 _CONV1D = 'it is a Conv1D, which the target "Linear" does not select, and llm-compressor cannot quantize'
 _NO_DATASET = "GPTQ needs calibration data; give `oneshot` a `dataset`"
 _PRUNED = "{} is pruned, and llm-compressor's GPTQ would fill in its zeros"
+_PRUNED_SHARE = 0.05
+_SAMPLED_ROWS = 256
 
 
 class LlmCompressor(InPlaceLibrary):
@@ -64,19 +66,27 @@ class LlmCompressor(InPlaceLibrary):
         steps, is_fed = tuple(x for call in recipes for x in call.steps), any(x.is_fed for x in recipes)
         return replace(
             conversion,
-            repairs=_own_repairs(conversion, recipes),
             config=conversion.config and replace(conversion.config, used=conversion.location, steps=steps),
             calibration=calibration.described(conversion.layers, batches, is_fed, is_fed),
         )
 
+    def own_repairs(
+        self, conversion: Conversion, calls: Sequence[QuantizeCall], pairs: Sequence[LayerPair]
+    ) -> Repairs:
+        """GPTQ can take the place of a modifier that rounds each weight to the nearest value."""
+        recipes = cast(Sequence[RecipeCall], calls)
+        plain = {x.location for call in recipes for x in call.steps if x.kind == "QuantizationModifier"}
+        taken = {name for each in conversion.overrides if each.used in plain for name in each.taken}
+        rounded = [x for x in pairs if x.weight and x.layer.op != "embedding" and x.layer.fqn in taken]
+        if not rounded:
+            return Repairs()
+        if pruned := next((x for x in rounded if x.weight and _is_pruned(x.weight.value())), None):
+            return Repairs(limit=_PRUNED.format(pruned.layer.fqn))
+        return (
+            Repairs(possible=(GPTQ,)) if all(x.has_dataset for x in recipes) else Repairs(limit=_NO_DATASET)
+        )
 
-def _own_repairs(conversion: Conversion, calls: Sequence[RecipeCall]) -> Repairs:
-    """GPTQ can take the place of a modifier that rounds each weight to the nearest value."""
-    plain = {step.location for call in calls for step in call.steps if step.kind == "QuantizationModifier"}
-    taken = {name for each in conversion.overrides if each.used in plain for name in each.taken}
-    rounded = [x for x in conversion.layers if x.weight_qparams and x.op != "embedding" and x.fqn in taken]
-    if not rounded:
-        return Repairs()
-    if pruned := next((x for x in rounded if any(x.module in call.pruned for call in calls)), None):
-        return Repairs(limit=_PRUNED.format(pruned.fqn))
-    return Repairs(possible=(GPTQ,)) if all(x.has_dataset for x in calls) else Repairs(limit=_NO_DATASET)
+
+def _is_pruned(weight: Tensor) -> bool:
+    """Its first rows tell, since only a pattern within a row matters to GPTQ."""
+    return bool((weight[:_SAMPLED_ROWS] == 0).float().mean() > _PRUNED_SHARE)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -76,7 +76,6 @@ class RecipeCall(QuantizeCall):
     has_dataset: bool = False
     is_fed: bool = False
     """Whether the library has read the data set."""
-    pruned: Collection[str] = ()
     """The layers with many zeros in their weight."""
 
 
