@@ -7,6 +7,7 @@ from collections.abc import Callable
 from itertools import chain
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from qdqlint.report.messages import Depth
 
@@ -24,7 +25,7 @@ class ComputeBudget:
     """
 
     def __init__(self, model: nn.Module, depth: Depth, most: int) -> None:
-        weights = sum(each.numel() for each in chain(model.parameters(), model.buffers()))
+        weights = sum(x.numel() for x in chain(model.parameters(), model.buffers()) if not is_lazy(x))
         self._is_trial, self._most = depth == "output", most
         self.may_skip = (
             weights >= _REUSED_WEIGHTS if self._is_trial else bool(most and weights >= _LARGE_WEIGHTS)

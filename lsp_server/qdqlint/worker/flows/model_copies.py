@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from qdqlint.worker.compare.tensors import Batch
+from qdqlint.worker.compare.tensors import Batch, is_dense
+from qdqlint.worker.flows.lazy_modules import UninitializedModule, is_uninitialized
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -17,10 +18,16 @@ def is_fake_quantized(model: nn.Module) -> bool:
 
 
 def detached_copy(model: M) -> M:
-    # A tensor that a training step left on a module cannot be copied with its history.
-    held = (value for module in model.modules() for value in (*vars(module).values(), *module.buffers(False)))
-    detached = {id(each): each.detach().clone() for each in held if isinstance(each, Tensor) and each.grad_fn}
-    return copy.deepcopy(model, detached)
+    """Also of what `deepcopy` refuses: lazy modules, most sparse layouts, and tensors with a history."""
+    copies: dict[int, Any] = {}
+    for module in model.modules():
+        if is_uninitialized(module):
+            copies[id(module)] = UninitializedModule(module)
+        for held in (*vars(module).values(), *module.buffers(False), *module.parameters(False)):
+            if isinstance(held, Tensor) and (held.grad_fn or not is_dense(held)):
+                own = held.detach().clone()
+                copies[id(held)] = nn.Parameter(own, False) if isinstance(held, nn.Parameter) else own
+    return copy.deepcopy(model, copies)
 
 
 def frozen_copy(model: M, fake_quantizes: bool = True) -> M:

@@ -12,6 +12,7 @@ from qdqlint.worker.capture import gaps, patching
 from qdqlint.worker.capture.config_files import ConfigFiles
 from qdqlint.worker.capture.run_state import state
 from qdqlint.worker.capture.script import UserScript
+from qdqlint.worker.capture.without_values import failure_without_values
 from qdqlint.worker.process import preload
 from qdqlint.worker.process.channel import Channel
 from qdqlint.worker.process.import_setup import ImportSetupWatcher
@@ -65,8 +66,10 @@ class Publisher:
             report, metadata = merging.merged_report(reports), merging.merged_metadata(by_rank)
         report = gaps.disclosed(report, final, patching.missing_modules())
         if final and not (report.has_results or report.failure):
-            failure = self.script.thread_failure or Failure("no quantization", _NO_QUANTIZATION)
-            report = dataclasses.replace(report, failure=failure)
+            cause = self.script.thread_failure or failure_without_values()
+            report = dataclasses.replace(
+                report, failure=cause or Failure("no quantization", _NO_QUANTIZATION)
+            )
         self._published = Results(report, metadata, final)
         self.channel.send(self._published)
         if coordinator and final:

@@ -23,6 +23,7 @@ from qdqlint.worker.capture.loaded_models import note_loaded
 from qdqlint.worker.capture.loaders import follow_loader
 from qdqlint.worker.capture.usercode import is_user_file, stack, user_location
 from qdqlint.worker.capture.variables import Variables
+from qdqlint.worker.capture.without_values import note_without_values
 from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.flows.in_place import language_models
 from qdqlint.worker.flows.in_place.calibration import watching_calibration
@@ -65,7 +66,10 @@ def _quantizing(library: InPlaceLibrary, run: Listener, real: Any, /, *args: Any
     bound.apply_defaults()
     arguments, given, location = bound.arguments, dict(bound.arguments), user_location()
     model = _model_among(*arguments.values())
-    if model is None or any(each.is_meta for each in model.parameters()):
+    if model is None:
+        return real(*args, **kwargs)
+    if empty := next((name for name, each in model.named_parameters() if each.is_meta), None):
+        note_without_values(empty, location)
         return real(*args, **kwargs)
 
     run.progress("Quantizing")

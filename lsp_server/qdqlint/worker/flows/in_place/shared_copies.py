@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from qdqlint.worker.capture.stand_ins import stand_in
 from qdqlint.worker.flows.in_place.spill import SpilledTensor
+from qdqlint.worker.flows.lazy_modules import UninitializedModule, is_uninitialized
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -44,6 +45,8 @@ def shared_copy(
     def copy_of(module: nn.Module) -> nn.Module:
         if id(module) in copies:
             return copies[id(module)]
+        if is_uninitialized(module):
+            return copies.setdefault(id(module), UninitializedModule(module))
         copy = copies[id(module)] = object.__new__(type(module))
         state, source = vars(copy), stand_in(module)
         state.update({name: rebound(value) for name, value in vars(source).items()})
