@@ -19,6 +19,7 @@ from qdqlint.planner.repairs import RepairChooser
 from qdqlint.planner.size_limit import SizeLimit
 from qdqlint.planner.table import TableBuilder
 from qdqlint.report import ConfigSource, Output, QParams, Report, WipedSlices
+from qdqlint.report.layer import Evidence
 from qdqlint.report.losses import Losses
 from qdqlint.report.repairs import Repairs
 from qdqlint.report.sample import Sample
@@ -609,3 +610,61 @@ def test_a_missed_target_does_not_settle_for_a_small_model_that_is_still_poor():
 def test_a_size_within_the_free_64_kb_can_still_ask_for_a_larger_model(percent, spends):
     (start,) = report([layer("fc", 1000, 0.1)]).conversions
     assert Goal(max_size=SizeLimit(percent, "percent", is_change=True)).asks_to_spend(start) == spends
+
+
+def test_a_size_buys_no_float_layer_that_gains_next_to_nothing():
+    """It has 5% of the loss that int8 leaves, which is 0.2 dB."""
+    layers = [replace(layer(f"blocks.{index}.up", 4 * MILLION, 0.01), candidates=()) for index in range(20)]
+    head = replace(evenly_lossy()[0], planning_losses=Losses(0.2 / 256 * 0.05), alone_sqnr_db=44.1)
+    head = replace(head, formats=(replace(layers[0].formats[-1], weight_bytes=MILLION, ratios=Losses(1.0)),))
+
+    search, _ = searched([*layers, head], Goal(max_size=SizeLimit(150, "percent", is_change=True)))
+
+    assert (search.best().fix.everywhere, search.best().fix.layers) == (("int8",), {})
+
+
+@pytest.mark.parametrize(("stem_loss", "is_named"), [(0.5, True), (0.02, False)])
+def test_a_size_that_allows_a_much_better_and_slower_plan_comes_with_a_target_for_it(stem_loss, is_named):
+    stem = replace(evenly_lossy()[0], fqn="stem", module="stem", weight_count=1000, weight_bytes=1000)
+    stem = replace(stem, macs=200 * MILLION, candidates=(replace(stem.candidates[0], weight_bytes=4000),))
+    layers = [replace(stem, planning_losses=Losses(stem_loss)), *evenly_lossy()]
+    goal = Goal(max_size=SizeLimit(5, "percent", is_change=True))
+
+    search, _ = searched(layers, goal)
+    target_db = search.slower_plans_reach_db()
+
+    assert (search.best().fix.layers, target_db is not None) == ({}, is_named)
+    if is_named:
+        assert searched(layers, replace(goal, sqnr_db=target_db))[0].is_met
+
+
+def test_repairs_spare_float_layers_once_the_loss_in_activations_is_gone():
+    """In float, the first layer gains 10 dB. The last 4 dB take either repairs or 12 more float layers."""
+    first, *others = evenly_lossy(21)
+    first = replace(first, planning_losses=Losses(0.9), alone_sqnr_db=0.46, impact=0.9)
+    layers = [replace(first, evidence=(Evidence("input", qparams(8), impact_share=1.0),))]
+    weight = Evidence("weight", qparams(8), impact_share=1.0)
+    layers += [replace(each, impact=0.005, evidence=(weight,)) for each in others]
+    start = report(layers, repairs=Repairs(("rounding",)))
+
+    class StayingQuantized(TrueTrials):
+        def run(self, fix, depth):
+            noise = sum(x.planning_losses.squared_error for x in layers if x.fqn not in fix.layers)
+            (result,) = super().run(fix, depth).conversions
+            return report(result.layers, noise * (0.3 if fix.repairs else 1), result.repairs)
+
+    (search := Search(start, 0, Goal(sqnr_db=14), StayingQuantized(layers))).run()
+
+    assert search.is_met
+    assert (set(search.best().fix.layers), search.best().fix.repairs) == ({"fc0"}, ("rounding",))
+
+
+@pytest.mark.parametrize(
+    ("macs", "shares"), [(1, "5% of the weights"), (19, "5% of the weights, 50% of the compute")]
+)
+def test_a_float_layer_comes_with_its_part_of_the_compute_where_that_is_larger(macs, shares):
+    first, *others = evenly_lossy()
+    layers, fix = [replace(first, macs=macs * MILLION), *others], SetConfig(0, {"fc0": ("float",)})
+    (start,), outcome = report(layers).conversions, Outcome(fix, TrueTrials(layers).run(fix, "output"))
+
+    assert f"Left in float: fc0 ({shares})." in details(outcome, Goal(), [start], start)

@@ -73,6 +73,16 @@ class Search:
         if self._is_in_reach() and (self._has_fused() or self._is_far_off()) and self._measure_again():
             self._reach_target()
 
+    def slower_plans_reach_db(self) -> float | None:
+        """A quality that the size would allow, and that the price of speed kept the best plan from."""
+        if self.goal.has_target or not self.goal.asks_to_spend(self.start):
+            return None
+        plans, reached_db = self.plans, self.outcomes.quality_db(self.best())
+        estimates_db = map(plans.forecast.quality_db, plans.planner.at_any_speed(self.outcomes.most_bytes))
+        # Such plans remove most of the loss, so only half of their estimated lead is counted on.
+        is_far_ahead = max(estimates_db, default=reached_db) > reached_db + 2 * _FAR_OFF_DB
+        return reached_db + _FAR_OFF_DB if is_far_ahead and reached_db < _HEALTHY_DB else None
+
     def _is_in_reach(self) -> bool:
         """Whether a missed target is worth the slow steps. A repair can mend a broken model altogether."""
         is_near = self.outcomes.shortfall_db(self.best()) < _IN_REACH_DB
@@ -173,9 +183,14 @@ class Search:
             return plans.planner.within_loss(lambda family: forecast.loss_for(least_db, family))
 
         free = [plans.no_plan, *plans.planner.within_size(min(most_bytes, free_bytes(self.start)))]
-        found = [*within(wanted_db), *free, *plans.repaired(free)]
-        if gain_db := max(map(forecast.repair_gain_db, plans.repaired(found[:1])), default=0.0):
-            found += plans.repaired(within(wanted_db - gain_db))
+        plain = within(wanted_db)
+        found = [*plain, *free, *plans.repaired(free)]
+        # What repairs gain depends on the plan, and the plan on what they gain. Two rounds settle that.
+        for _ in range(2):
+            cheapest = sorted(plain, key=self._estimated_cost_db)[:1] or free[:1]
+            if gain_db := max(map(forecast.repair_gain_db, plans.repaired(cheapest)), default=0.0):
+                plain = within(wanted_db - gain_db)
+                found += plans.repaired(plain)
         fitting = (plan for plan in plans.untried(found) if plan.bytes <= most_bytes)
         return [plan for plan in fitting if forecast.quality_db(plan) >= wanted_db - 0.01]
 

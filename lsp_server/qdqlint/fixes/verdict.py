@@ -22,6 +22,8 @@ from qdqlint.planner.moves import is_float
 from qdqlint.planner.size_limit import average_bits
 from qdqlint.report import Conversion, Output, Report
 from qdqlint.report.backend_limits import limits_of
+from qdqlint.report.figures import noise_ratio
+from qdqlint.report.output import Loss
 from qdqlint.report.repairs import EQUALIZE
 from qdqlint.rules.summary import is_all_float
 from qdqlint.rules.wording import counted, decibels, listed, number, percent, size, slices
@@ -31,6 +33,7 @@ _MOST_KEPT_NAMES = 3
 _SAME_DB = 0.01
 _SAME_PERPLEXITY = 1e-3
 _LARGER_AS_SAVED = 1.05
+_NOTABLE_COMPUTE = 0.05
 
 
 @dataclass(frozen=True)
@@ -133,6 +136,14 @@ def doubts(outcomes: Outcomes) -> Iterator[str]:
         yield f"Not taken, since a few inputs outweigh it, though it helps {helped}: {edit}."
 
 
+def slower_plans(quality_db: float, loss: Loss) -> str:
+    target = f"kl {noise_ratio(quality_db):.2g}" if loss == "kl" else f"sqnr {quality_db:.0f}"
+    return (
+        "Slower plans of this size, with float or dynamic layers, are estimated to be clearly better. "
+        f"Add `--target-{target}` to ask for one."
+    )
+
+
 def _parts(before: Output, after: Output) -> Iterator[str]:
     """The total hardly shows an output of small values, or a part that is lost or is back."""
     if name := after.hidden_part:
@@ -196,10 +207,18 @@ def _float(outcome: Outcome, start: Conversion) -> str:
     weightless = (x for x in start.layers if x.quantized and not x.weight_bytes and x.module not in fused)
     ops = [layer.op for layer in weightless if not (layer.fqn in after and after[layer.fqn].quantized)]
     names = name_layers(returned, start, _MOST_NAMES)
-    parts = [f"{names} ({percent(weight_share(returned, start))} of the weights)"] * bool(returned)
+    parts = [f"{names} ({_shares(returned, start)})"] * bool(returned)
     parts += [f"{counted(len(ops), 'op')} without a weight ({listed(sorted(set(ops)))})"] * bool(ops)
     parts += [f"as before, {name_layers(kept, result, _MOST_KEPT_NAMES)}"] * bool(kept)
     return f"Left in float: {'; '.join(parts) or 'no layer'}."
+
+
+def _shares(names: Sequence[str], conversion: Conversion) -> str:
+    """An early convolution has few weights and much of the work, which a size does not show."""
+    layers, weights = conversion.layers_by_name(), weight_share(names, conversion)
+    compute = sum(layers[name].macs for name in names) / (sum(x.macs for x in conversion.layers) or 1)
+    is_notable = compute > weights + _NOTABLE_COMPUTE
+    return f"{percent(weights)} of the weights" + f", {percent(compute)} of the compute" * is_notable
 
 
 def _why_none_is_held_back(result: Conversion) -> str:

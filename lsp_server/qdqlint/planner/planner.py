@@ -127,6 +127,11 @@ class Planner:
             plans = self._with_cross_terms(QuadraticLoss(self.conversion.cross_terms), plans, most_bytes)
         return [plan for plan in dict.fromkeys(plans) if plan.bytes <= most_bytes and not plan.is_empty]
 
+    def at_any_speed(self, most_bytes: float) -> list[Plan]:
+        """The plans of least loss if speed had no price."""
+        solved = ((table, self._real_moves(table, most_bytes, _LEAST_LOSS)) for table in self._tables)
+        return [self._plan(table, None, table.rows, found[0], FLOAT_DB) for table, found in solved if found]
+
     def within_loss(self, most_loss: Callable[[Family], float]) -> list[Plan]:
         """The smallest plans. What a family may lose depends on how far its trials missed their estimates."""
         plans, present = list(self.global_plans), max(self.conversion.weight_bytes, 1)
@@ -291,6 +296,9 @@ class Planner:
             default = ()
         moves = self._builder.without_repeated_readers(rows, moves)
         penalties_db = sum(penalty_db(move, float_db) for move in moves)
+        changes_activations = any(move.changes_activations for move in moves)
+        # However little of float's price is left to pay, the edit is longer by such an exception.
+        penalties_db = max(penalties_db, ACTIVATION_DB * changes_activations)
         penalties_db += ACTIVATION_DB * bool(table.activation_key)
         return Plan(
             default,
@@ -299,7 +307,7 @@ class Planner:
             sum(move.bytes for move in moves),
             sum(move.float_weights for move in moves) / self._weights,
             penalties_db + RULE_DB * (len(rules) + len(default) / 2),
-            (table.activation_key, any(move.changes_activations for move in moves)),
+            (table.activation_key, changes_activations),
         )
 
     def _replaces_the_default(self, keys: Keys) -> bool:

@@ -42,7 +42,8 @@ class RepairChooser:
         parts = [
             (x, (layer.impact or 0.0) * x.impact_share) for layer in conversion.layers for x in layer.evidence
         ]
-        self._activations = sum(part for each, part in parts if each.role != "weight")
+        self._layers = conversion.layers_by_name()
+        self._activations = sum(map(_loss_in_activations, conversion.layers))
         self._possible = set(conversion.repairs.possible) - set(conversion.repairs.applied)
         if (conversion.output.sqnr_db or 0.0) + sqnr_db(1, self._activations) > _TIGHT_RANGES_DB:
             self._possible -= _OF_ACTIVATIONS.keys()
@@ -78,8 +79,14 @@ class RepairChooser:
         return sqnr_db(1, weights + activations)
 
     def _losses(self, plan: Plan) -> tuple[float, float]:
-        """As parts of what the plan leaves. Formats remove only the loss of weights."""
-        activations = self._activations / plan.loss if self._keeps_activations(plan) else 0.5
+        """As parts of what the plan leaves. Only float and dynamic exceptions end the loss in activations."""
+        ended = (
+            layer
+            for name, keys in plan.exceptions.items()
+            if (found := (layer := self._layers[name]).candidate(keys[0])) and ends_static_activations(found)
+        )
+        kept = max(0.0, self._activations - sum(map(_loss_in_activations, ended)))
+        activations = kept / plan.loss if self._keeps_activations(plan) else 0.5
         # Estimates are too coarse to tell that a plan leaves the weights no loss at all.
         activations = min(activations, max(self._activations, 1 - 2 * _MATTERS))
         return 1 - activations, activations
@@ -102,6 +109,10 @@ class RepairChooser:
     def _is_static(self, plan: Plan) -> bool:
         inputs = (each for layer in self._conversion.layers for each in layer.input_qparams)
         return self._keeps_activations(plan) and any(not each.dynamic for each in inputs)
+
+
+def _loss_in_activations(layer: Layer) -> float:
+    return (layer.impact or 0.0) * sum(x.impact_share for x in layer.evidence if x.role != "weight")
 
 
 def without_repairs(plan: Plan) -> Plan:

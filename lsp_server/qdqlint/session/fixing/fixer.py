@@ -233,6 +233,8 @@ class Fixer:
         yield self._effect(model)
         yield from verdict.details(best, self._goal, search.outcomes.runs, model.before.conversion)
         yield from verdict.doubts(search.outcomes)
+        if (within_reach_db := search.slower_plans_reach_db()) is not None:
+            yield verdict.slower_plans(within_reach_db, search.outcomes.loss)
         yield from verdict.repairs(best, search.outcomes, self._goal)
         if unused := unused_note(self._session.settings.weight_formats, search.start.layers):
             yield unused
