@@ -155,6 +155,17 @@ def test_tuning_clips_what_does_not_matter(function):
     assert gain_db(model, prepare(model), tune_activation_ranges) > 10
 
 
+def test_no_tuned_range_is_wider_than_its_values():
+    """A third of the inputs lie at ±1, so the least clipping sends the descent far back."""
+    model, batches = Net(saturated, outlier=30), [each.clamp(-1, 1) for each in tokens(0)]
+    prepared = prepare(model, batches)
+
+    tune_activation_ranges(prepared, batches)
+
+    scale, _ = prepared.activation_post_process_0.calculate_qparams()
+    assert float(scale) == pytest.approx(2 / 255, rel=0.01)
+
+
 def test_tuning_keeps_an_outlier_that_matters():
     model = Net(lambda net, x: net.other(net.first(x)))
     assert gain_db(model, prepare(model), tune_activation_ranges) > -1

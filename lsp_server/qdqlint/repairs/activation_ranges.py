@@ -45,7 +45,7 @@ def tune_activation_ranges(prepared: nn.Module, batches: Iterable[Any]) -> None:
     floats = FloatOutputs(prepared, as_calls(batches), seen.watchers)
     if not (ranges := seen.starting_ranges()):
         return
-    tuned = _descend(prepared, floats, ranges)
+    tuned = _descend(prepared, floats, ranges, seen.extremes)
     qparams = {x: x._calculate_qparams(*_with_headroom(tuned[x].float(), ranges[x])) for x in tuned}
     rounders = rounders_of(prepared)
     changed = {each: partial(round_as, each, *qparams[each]) for each in qparams}
@@ -68,25 +68,27 @@ def _has_tunable_range(observer: Observer) -> bool:
 
 
 class _SeenRanges:
-    """The extremes of each activation, without what a mask has added."""
+    """The extremes of each activation, with and without what a mask has added."""
 
     def __init__(self, prepared: nn.Module) -> None:
         self._weights = set(map(id, chain(prepared.parameters(), prepared.buffers())))
-        self._extremes: dict[Observer, tuple[float, float]] = {}
+        self.extremes: dict[Observer, tuple[float, float]] = {}
+        self._unmasked: dict[Observer, tuple[float, float]] = {}
         tunable = filter(_has_tunable_range, observers_of(prepared))
         self.watchers = {observer: partial(self._watch, observer) for observer in tunable}
 
     def _watch(self, observer: Observer, values: Tensor) -> Tensor:
         if id(values) not in self._weights and values.is_floating_point() and values.numel():
             unmasked = values if values.min() > _MASKED_BELOW else values.where(values > _MASKED_BELOW, 0)
-            low, high = self._extremes.get(observer, (0.0, 0.0))
-            self._extremes[observer] = min(low, float(unmasked.min())), max(high, float(unmasked.max()))
+            for extremes, seen in ((self.extremes, values), (self._unmasked, unmasked)):
+                low, high = extremes.get(observer, (0.0, 0.0))
+                extremes[observer] = min(low, float(seen.min())), max(high, float(seen.max()))
         return values
 
     def starting_ranges(self) -> dict[Observer, tuple[float, float]]:
         """The calibrated ones, as far as there are values in them."""
         ranges = {}
-        for observer, (low, high) in self._extremes.items():
+        for observer, (low, high) in self._unmasked.items():
             scale, zero_point = map(float, observer.calculate_qparams())
             first, last = (end - zero_point for end in integer_range(observer))
             if low < high:
@@ -129,7 +131,10 @@ def _clipper(bounds: Tensor) -> Rounder:
 
 
 def _descend(
-    prepared: nn.Module, floats: FloatOutputs, ranges: dict[Observer, tuple[float, float]]
+    prepared: nn.Module,
+    floats: FloatOutputs,
+    ranges: dict[Observer, tuple[float, float]],
+    extremes: dict[Observer, tuple[float, float]],
 ) -> dict[Observer, Tensor]:
     """Adam on the logarithm of each bound, one batch a step."""
     bounds = torch.tensor(list(ranges.values()), dtype=torch.float64)
@@ -137,6 +142,9 @@ def _descend(
     is_symmetric = torch.tensor([[each.qscheme == torch.per_tensor_symmetric] for each in ranges])
     outward = torch.tensor([-1.0, 1.0])
     bounds = torch.where(is_symmetric, bounds.abs().amax(1, keepdim=True) * outward, bounds)
+    # Where many values lie at a bound, the least clipping would otherwise send it far beyond them all.
+    outmost = bounds.new_tensor([extremes[each] for each in ranges]).abs()
+    outmost = torch.where(is_symmetric, outmost.amax(1, keepdim=True), outmost)
     mean, square, sensitivities = torch.zeros_like(bounds), torch.zeros_like(bounds), torch.zeros(len(bounds))
     generator, probes = torch.Generator().manual_seed(0), 0
     for step in range(_DESCENT_STEPS):
@@ -160,7 +168,7 @@ def _descend(
         mean.lerp_(gradient, max(1 / (step + 1), 0.3))
         square.lerp_(gradient.square(), max(1 / (step + 1), 0.1))
         rate = _DESCENT_RATE * (1 - step / _DESCENT_STEPS)
-        bounds = bounds * (-rate * (mean / square.sqrt()).nan_to_num()).exp()
+        bounds = (bounds * (-rate * (mean / square.sqrt()).nan_to_num()).exp()).clamp(-outmost, outmost)
     return dict(zip(ranges, bounds, strict=True))
 
 
