@@ -284,6 +284,15 @@ def test_a_gain_that_is_not_large_counts_only_if_the_inputs_bear_it_out(noises, 
     assert may_be_chance(result, start, "squared-error") == is_chance
 
 
+def test_the_inputs_that_a_repair_was_fitted_to_do_not_bear_it_out():
+    (start,) = noisy([1.0] * 32, 16).conversions
+    (result,) = noisy([0.05] * 16 + [0.1, 0.1, 0.1, 2.5] * 4, 16).conversions
+    samples = tuple(replace(each, is_fitted=not each.is_held_back) for each in result.samples)
+    repaired = replace(result, samples=samples, repairs=Repairs(applied=("rounding",)))
+
+    assert may_be_chance(repaired, start, "squared-error")
+
+
 @pytest.mark.parametrize(("noises", "is_taken"), [((0.5, 1.3, 0.6, 1.2), False), ((0.9,) * 4, True)])
 def test_a_gain_that_may_be_chance_is_named_and_not_taken(noises, is_taken):
     outcomes = Outcomes(Outcome(SetConfig(0), noisy([1.0] * 4, 4)), Goal())

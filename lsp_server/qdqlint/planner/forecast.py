@@ -72,12 +72,12 @@ def gains_on_both_halves(result: Conversion, start: Conversion, loss: Loss) -> b
 
 
 def _paired_halves(start: Conversion, result: Conversion) -> tuple[list[SamplePair], list[SamplePair]]:
-    """The samples that both held back, and the others that both have."""
+    """The samples that both held back, and the others that both have and no repair was fitted to."""
     before = {each.place: each for each in start.samples}
     held_back: list[SamplePair] = []
     others: list[SamplePair] = []
     for new in result.samples:
-        if old := before.get(new.place):
+        if not new.is_fitted and (old := before.get(new.place)):
             (held_back if old.is_held_back and new.is_held_back else others).append((old, new))
     return held_back, others
 

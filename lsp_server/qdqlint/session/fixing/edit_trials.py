@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from qdqlint.fixes.builder import EditBuilder, NotEditableError
 from qdqlint.fixes.controls import breakage
-from qdqlint.fixes.effects import loss_change, side_effect
+from qdqlint.fixes.effects import loss_change, side_effect, unfitted_change
 from qdqlint.fixes.titles import config_phrase
 from qdqlint.fixes.writing import edits_for
 from qdqlint.planner.goal import Goal
@@ -108,7 +108,8 @@ class EditTrials:
             self._failures[with_line(reason, trial.failure.location if trial.failure else None)] += 1
             self._say("failed")
             return None
-        self._say(loss_change(before.output, trial.conversions[fix.conversion_index].output))
+        after = trial.conversions[fix.conversion_index]
+        self._say(unfitted_change(before, after) or loss_change(before.output, after.output))
         if harm := next(self._side_effects(fix, trial), None):
             self.void(harm)
             return None
