@@ -67,9 +67,8 @@ class Publisher:
         report = gaps.disclosed(report, final, patching.missing_modules())
         if final and not (report.has_results or report.failure):
             cause = self.script.thread_failure or failure_without_values()
-            report = dataclasses.replace(
-                report, failure=cause or Failure("no quantization", _NO_QUANTIZATION)
-            )
+            failure = cause or Failure("no quantization", _NO_QUANTIZATION)
+            report = dataclasses.replace(report, failure=failure)
         self._published = Results(report, metadata, final)
         self.channel.send(self._published)
         if coordinator and final:

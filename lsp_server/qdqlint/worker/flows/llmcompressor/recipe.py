@@ -76,7 +76,6 @@ class RecipeCall(QuantizeCall):
     has_dataset: bool = False
     is_fed: bool = False
     """Whether the library has read the data set."""
-    """The layers with many zeros in their weight."""
 
 
 def step_of(modifier: Any, location: Location | None) -> RecipeStep:
