@@ -64,6 +64,11 @@ def unfitted_change(before: Conversion, after: Conversion) -> str | None:
     return f"KL {number(old.value)} → {number(new.value)}" if is_kl else output_change(old.value, new.value)
 
 
+def judged_change(before: Conversion, after: Conversion) -> str:
+    """Repairs get no credit for the inputs that they were fitted to."""
+    return unfitted_change(before, after) or loss_change(before.output, after.output)
+
+
 def describe_estimate(estimate: EstimatedEffect, report: Report) -> str:
     conversion = report.conversions[estimate.fix.conversion_index]
     output = output_change(conversion.output.sqnr_db, estimate.sqnr_db(conversion), about=True)

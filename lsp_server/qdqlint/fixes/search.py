@@ -75,13 +75,13 @@ class Search:
 
     def slower_plans_reach_db(self) -> float | None:
         """A quality that the size would allow, and that the price of speed kept the best plan from."""
-        if self.goal.has_target or not self.goal.asks_to_spend(self.start):
-            return None
         plans, reached_db = self.plans, self.outcomes.quality_db(self.best())
+        if self.goal.has_target or not self.goal.asks_to_spend(self.start) or reached_db >= _HEALTHY_DB:
+            return None
         estimates_db = map(plans.forecast.quality_db, plans.planner.at_any_speed(self.outcomes.most_bytes))
         # Such plans remove most of the loss, so only half of their estimated lead is counted on.
         is_far_ahead = max(estimates_db, default=reached_db) > reached_db + 2 * _FAR_OFF_DB
-        return reached_db + _FAR_OFF_DB if is_far_ahead and reached_db < _HEALTHY_DB else None
+        return reached_db + _FAR_OFF_DB if is_far_ahead else None
 
     def _is_in_reach(self) -> bool:
         """Whether a missed target is worth the slow steps. A repair can mend a broken model altogether."""

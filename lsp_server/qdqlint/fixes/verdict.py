@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from qdqlint.fixes.effects import (
     figures_changed,
     is_fitted_by_the_library,
-    loss_change,
+    judged_change,
     others_changed,
     unfitted_change,
 )
@@ -126,9 +126,8 @@ def doubts(outcomes: Outcomes) -> Iterator[str]:
         edit = config_phrase(doubted.fix, outcomes.start)
         yield f"Not taken, since on these inputs its gain may be chance: {edit}."
     if costly := outcomes.too_costly():
-        start, result = outcomes.start, costly.conversion
-        gain = unfitted_change(start, result) or loss_change(start.output, result.output)
-        edit = config_phrase(costly.fix, start)
+        gain = judged_change(outcomes.start, costly.conversion)
+        edit = config_phrase(costly.fix, outcomes.start)
         yield f"Not taken without a target, since {gain} is not worth its cost in speed or length: {edit}."
     typical = max(outcomes, key=outcomes.typical_db)
     if outcomes.best() is outcomes[0] and (outliers := outcomes.outliers(typical)):

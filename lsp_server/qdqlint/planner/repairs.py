@@ -80,11 +80,8 @@ class RepairChooser:
 
     def _losses(self, plan: Plan) -> tuple[float, float]:
         """As parts of what the plan leaves. Only float and dynamic exceptions end the loss in activations."""
-        ended = (
-            layer
-            for name, keys in plan.exceptions.items()
-            if (found := (layer := self._layers[name]).candidate(keys[0])) and ends_static_activations(found)
-        )
+        excepted = ((self._layers[name], keys[0]) for name, keys in plan.exceptions.items())
+        ended = (layer for layer, key in excepted if _ends_static(layer, key))
         kept = max(0.0, self._activations - sum(map(_loss_in_activations, ended)))
         activations = kept / plan.loss if self._keeps_activations(plan) else 0.5
         # Estimates are too coarse to tell that a plan leaves the weights no loss at all.
@@ -92,9 +89,7 @@ class RepairChooser:
         return 1 - activations, activations
 
     def _keeps_activations(self, plan: Plan) -> bool:
-        layers = self._conversion.layers
-        found = (each for layer in layers for key in plan.default if (each := layer.candidate(key)))
-        return not any(map(ends_static_activations, found))
+        return not any(_ends_static(layer, key) for layer in self._conversion.layers for key in plan.default)
 
     def _has_per_tensor_weights(self, plan: Plan) -> bool:
         def weight_of(layer: Layer) -> QParams | None:
@@ -109,6 +104,10 @@ class RepairChooser:
     def _is_static(self, plan: Plan) -> bool:
         inputs = (each for layer in self._conversion.layers for each in layer.input_qparams)
         return self._keeps_activations(plan) and any(not each.dynamic for each in inputs)
+
+
+def _ends_static(layer: Layer, key: str) -> bool:
+    return (found := layer.candidate(key)) is not None and ends_static_activations(found)
 
 
 def _loss_in_activations(layer: Layer) -> float:

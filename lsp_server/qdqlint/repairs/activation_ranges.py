@@ -79,10 +79,12 @@ class _SeenRanges:
 
     def _watch(self, observer: Observer, values: Tensor) -> Tensor:
         if id(values) not in self._weights and values.is_floating_point() and values.numel():
-            unmasked = values if values.min() > _MASKED_BELOW else values.where(values > _MASKED_BELOW, 0)
-            for extremes, seen in ((self.extremes, values), (self._unmasked, unmasked)):
+            whole = unmasked = values.aminmax()
+            if not whole.min > _MASKED_BELOW:
+                unmasked = values.where(values > _MASKED_BELOW, 0).aminmax()
+            for extremes, seen in ((self.extremes, whole), (self._unmasked, unmasked)):
                 low, high = extremes.get(observer, (0.0, 0.0))
-                extremes[observer] = min(low, float(seen.min())), max(high, float(seen.max()))
+                extremes[observer] = min(low, float(seen.min)), max(high, float(seen.max))
         return values
 
     def starting_ranges(self) -> dict[Observer, tuple[float, float]]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from qdqlint.fixes.builder import EditBuilder, NotEditableError
 from qdqlint.fixes.controls import breakage
-from qdqlint.fixes.effects import loss_change, side_effect, unfitted_change
+from qdqlint.fixes.effects import judged_change, side_effect
 from qdqlint.fixes.titles import config_phrase
 from qdqlint.fixes.writing import edits_for
 from qdqlint.planner.goal import Goal
@@ -108,8 +108,7 @@ class EditTrials:
             self._failures[with_line(reason, trial.failure.location if trial.failure else None)] += 1
             self._say("failed")
             return None
-        after = trial.conversions[fix.conversion_index]
-        self._say(unfitted_change(before, after) or loss_change(before.output, after.output))
+        self._say(judged_change(before, trial.conversions[fix.conversion_index]))
         if harm := next(self._side_effects(fix, trial), None):
             self.void(harm)
             return None

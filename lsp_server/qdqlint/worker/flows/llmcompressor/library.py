@@ -77,14 +77,14 @@ class LlmCompressor(InPlaceLibrary):
         recipes = cast(Sequence[RecipeCall], calls)
         plain = {x.location for call in recipes for x in call.steps if x.kind == "QuantizationModifier"}
         taken = {name for each in conversion.overrides if each.used in plain for name in each.taken}
-        rounded = [x for x in pairs if x.weight and x.layer.op != "embedding" and x.layer.fqn in taken]
+        chosen = (x for x in pairs if x.layer.op != "embedding" and x.layer.fqn in taken)
+        rounded = {x.layer.fqn: x.weight for x in chosen if x.weight}
         if not rounded:
             return Repairs()
-        if pruned := next((x for x in rounded if x.weight and _is_pruned(x.weight.value())), None):
-            return Repairs(limit=_PRUNED.format(pruned.layer.fqn))
-        return (
-            Repairs(possible=(GPTQ,)) if all(x.has_dataset for x in recipes) else Repairs(limit=_NO_DATASET)
-        )
+        if pruned := next((name for name, weight in rounded.items() if _is_pruned(weight.value())), None):
+            return Repairs(limit=_PRUNED.format(pruned))
+        has_data = all(x.has_dataset for x in recipes)
+        return Repairs(possible=(GPTQ,)) if has_data else Repairs(limit=_NO_DATASET)
 
 
 def _is_pruned(weight: Tensor) -> bool:
