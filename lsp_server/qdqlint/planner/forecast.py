@@ -90,11 +90,7 @@ class Forecast:
 
     def __init__(self, conversion: Conversion, loss: Loss) -> None:
         self._present_db = quality_db(conversion, loss)
-        layers = conversion.layers
-        alone = [
-            x.alone_kl if loss == "kl" else x.alone_sqnr_db and noise_ratio(x.alone_sqnr_db) for x in layers
-        ]
-        summed = sum(filter(None, alone))
+        summed = sum(layer.alone_loss(loss) or 0.0 for layer in conversion.layers)
         interplay_db = sqnr_db(1, summed) - self._present_db if summed else 0.0
         self._interplay_db = max(-_MOST_INTERPLAY_DB, min(_MOST_INTERPLAY_DB, interplay_db))
         self._errors_db: dict[Family, float] = {}

@@ -7,10 +7,10 @@ from typing import Literal
 
 from qdqlint.report.candidate import Candidate
 from qdqlint.report.distribution import Distribution
-from qdqlint.report.figures import Error, QParams
+from qdqlint.report.figures import Error, QParams, noise_ratio
 from qdqlint.report.location import Location
 from qdqlint.report.losses import Losses
-from qdqlint.report.output import WipedSlices
+from qdqlint.report.output import Loss, WipedSlices
 
 Role = Literal["input", "weight", "output"]
 Obstacle = Literal["random", "data-dependent shape", "stateful", "control flow", "opaque"]
@@ -212,6 +212,13 @@ class Layer:
     filtered_out: FilteredOut | None = None
     obstacle: Obstacle | None = None
     """What keeps the op from being compared in isolation."""
+    quantized_in: str | None = None
+    """The name of another conversion of the same model, if that one has quantized it."""
+
+    def alone_loss(self, loss: Loss) -> float | None:
+        if loss == "kl":
+            return self.alone_kl
+        return None if self.alone_sqnr_db is None else noise_ratio(self.alone_sqnr_db)
 
     def impact_share_of(self, role: Role) -> float:
         return min(1.0, sum(each.impact_share for each in self.evidence if each.role == role))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from qdqlint.report.figures import noise_ratio
 from qdqlint.report.layer import Layer
 from qdqlint.report.output import Loss, Output
 
@@ -13,6 +12,6 @@ def impact_shares(layers: Sequence[Layer], output: Output, loss: Loss) -> list[f
     """`loss` is the output's own, or squared error, which is measured for every model."""
     if loss == output.loss:
         return [layer.impact for layer in layers]
-    noises = [None if each.alone_sqnr_db is None else noise_ratio(each.alone_sqnr_db) for each in layers]
+    noises = [layer.alone_loss(loss) for layer in layers]
     whole = sum(filter(None, noises))
     return [noise and noise / whole for noise in noises]

@@ -76,7 +76,7 @@ def _of_layers(conversion: Conversion, index: int, settings: Settings) -> Iterat
     output, threshold = conversion.output, settings.sqnr_threshold_db
     layers = conversion.layers_by_name()
     is_repaired = bool(conversion.repairs.applied) and (output.sqnr_db or 0.0) >= threshold
-    for layer in conversion.layers:
+    for layer in (each for each in conversion.layers if not each.quantized_in):
         if layer.quantized_unasked:
             yield _unasked(layer, layer.quantized_unasked, conversion, index)
             continue

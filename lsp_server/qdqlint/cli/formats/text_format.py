@@ -159,8 +159,10 @@ def _is_under(conversion: Conversion, threshold_db: float) -> bool:
 def _no_single_cause(view: DiagnosisView, index: int) -> list[str]:
     threshold_db = view.diagnosis.settings.sqnr_threshold_db
     conversion = view.report.conversions[index]
+    others = {layer.quantized_in for layer in conversion.layers}
+    indices = {index, *(at for at, each in enumerate(view.report.conversions) if each.name in others)}
     is_explained = conversion.history.is_changed or any(
-        each.conversion_index == index and each.severity in ("warning", "error")
+        each.conversion_index in indices and each.severity in ("warning", "error")
         for each in view.diagnosis.findings
     )
     if is_explained or not _is_under(conversion, threshold_db):

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from qdqlint.report import Layer
+from qdqlint.report import Conversion, Layer
 from qdqlint.report.history import Change, History
 from qdqlint.worker.analysis.analysis import Analysis
 from qdqlint.worker.analysis.batch_selection import LazyBatches
@@ -21,6 +21,7 @@ from qdqlint.worker.flows.in_place.language_models import compared_output
 from qdqlint.worker.history.after_conversion import StepsAfterConversion
 from qdqlint.worker.history.before_conversion import StepsBeforeConversion
 from qdqlint.worker.history.carried_state import CarriedState, CarryingStage
+from qdqlint.worker.history.chains import Chain, first_float_model
 from qdqlint.worker.history.comparer import OutputComparer
 from qdqlint.worker.history.model_record import ModelRecord, follow, summary_of
 from qdqlint.worker.history.stages import ModelStage, PairStage, VersionStage
@@ -36,6 +37,10 @@ _RELOADED = (
 _OTHER_INSTANCE = (
     "`{}` has other weights than the model that was quantized, so a comparison with it measures those, "
     "and not quantization. The figures here are against the model's own float weights."
+)
+_ALREADY_QUANTIZED = (
+    "The model was quantized before, and then trained, changed or loaded. "
+    "It is compared with what that left, so the figures lack the loss of the earlier step."
 )
 _STATE_UNCHECKED = "The model keeps state, which is not checked over calls in a row: those failed with {}."
 _LEARNED = "The script trains the converted model, or loads weights. The figures are from before that."
@@ -53,6 +58,8 @@ class _CheckedHistory:
     notes: tuple[str, ...] = ()
     reference: ModelStage | None = None
     final: ModelStage | None = None
+    is_chained: bool = False
+    """Whether `reference` is from before an earlier conversion."""
 
 
 class Histories:
@@ -62,6 +69,7 @@ class Histories:
         """`analyses` is the run's own list, which goes on growing."""
         self._analyses = analyses
         self._records: dict[Analysis, ModelRecord | str | None] = {}
+        self._chains: dict[Analysis, Chain] = {}
 
     def follow(self, analysis: Analysis) -> ModelRecord | None:
         self._records = {each: record for each, record in self._records.items() if each in self._analyses}
@@ -69,12 +77,24 @@ class Histories:
         return record if isinstance(record, ModelRecord) else None
 
     def share_inputs(self) -> None:
-        """What the script gave a reloaded model serves the layers of the saved one too."""
+        """What the script gave a model also serves the one that it was loaded from, or made of."""
         for analysis in self._analyses:
             if (source := self._source_of(analysis)) and source is not analysis:
                 for batch in analysis.called:
                     if source.wants_inputs():
                         source.offer(batch.load())
+        for analysis, record in reversed(self._records.items()):
+            is_own = analysis in self._analyses and self._source_of(analysis) is analysis
+            if is_own and isinstance(record, ModelRecord) and record.continues:
+                self._chains[analysis] = chain = Chain(analysis, record.continues, self._analyses)
+                chain.share_inputs()
+
+    def results(self) -> list[Conversion]:
+        """Those of all analyses. The longest chain that has one of them tells most about it."""
+        results = {each: each.result for each in self._analyses}
+        for chain in reversed(self._chains.values()):
+            results.update(chain.results())
+        return list(results.values())
 
     def _source_of(self, analysis: Analysis) -> Analysis | None:
         record = self._records.get(analysis)
@@ -117,9 +137,12 @@ class Histories:
             is_transformed = analysis.captured.repaired or (
                 is_in_place and any(x.kind == "prepare" for x in history.steps)
             )
-            if is_transformed and checked.reference and not history.is_changed and ranks.size == 1:
+            is_unlike_pair = is_transformed or checked.is_chained
+            if is_unlike_pair and checked.reference and not history.is_changed and ranks.size == 1:
                 analysis.take_fingerprint_from(end_to_end)
-            if history.is_changed or history.is_loaded:
+            if chain := self._chains.get(analysis):
+                chain.is_measured = checked.is_chained
+            if history.is_changed or history.is_loaded or checked.is_chained:
                 analysis.add_metric(lambda: map(_runnable, stages, source.captured.runnable()))
 
     def _other_instance_notes(self, analysis: Analysis) -> tuple[str, ...]:
@@ -174,6 +197,10 @@ def _check_steps(
     is_paired = before.reference is before.unrounded and not (
         isinstance(before.unrounded, VersionStage) and after.final
     )
+    if continuation := record.source.continues:
+        if first := first_float_model(continuation, before, comparer):
+            return _CheckedHistory(history, notes, first, after.final, is_chained=True)
+        notes += (_ALREADY_QUANTIZED,)
     return _CheckedHistory(history, notes, None if is_paired else before.reference, after.final)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -16,6 +16,7 @@ from torch._subclasses import FakeTensor
 from qdqlint.report.history import StepKind
 from qdqlint.worker import capture
 from qdqlint.worker.capture import Listener
+from qdqlint.worker.capture.calls import do_pending_work
 from qdqlint.worker.capture.patching import when_imported
 from qdqlint.worker.capture.replaced_tensors import unrepaired
 from qdqlint.worker.capture.usercode import user_location
@@ -32,6 +33,7 @@ from qdqlint.worker.history.lineage import (
     own_lineage,
 )
 from qdqlint.worker.history.model_record import (
+    Continuation,
     InPlaceCall,
     ModelRecord,
     OpenConversion,
@@ -44,6 +46,8 @@ from qdqlint.worker.history.versions import Version
 
 _EAGER = "torch.ao.quantization.quantize"
 _EAGER_ALIASES = ("torch.ao.quantization", "torch.quantization", "torch.quantization.quantize")
+_IN_PLACE_QAT = "quantize_ for QAT"
+"""It adds up with earlier calls of `quantize_`, to one conversion."""
 _Real = Callable[..., Any]
 
 
@@ -126,6 +130,24 @@ def _begin(run: Listener, model: nn.Module) -> tuple[Lineage, Version | None]:
     return Lineage(obstacle=next(iter(obstacles), None)), None
 
 
+def _continuation(run: Listener, model: nn.Module) -> Continuation | None:
+    """Before a step that is given `model`. None unless that has been converted."""
+    if found := capture.state().fact(model, Continuation):
+        return found
+    do_pending_work(model)  # The step may change the model, or copy it.
+    return _of_records(list(_followed(run, model)))
+
+
+def _of_records(followed: Sequence[tuple[str, nn.Module, ModelRecord]]) -> Continuation | None:
+    records = {prefix: record for prefix, _, record in followed}
+    return Continuation(whole, tuple(records.items())) if (whole := records.pop("", None)) else None
+
+
+def _pass_on(continuation: Continuation | None, result: object) -> None:
+    if continuation:
+        capture.state().remember(result, continuation)
+
+
 def _complete(run: Listener, lineage: Lineage, call: StepCall, before: Version | None, result: Any) -> None:
     state = capture.state()
 
@@ -142,9 +164,11 @@ def _complete(run: Listener, lineage: Lineage, call: StepCall, before: Version |
 def _stepping(kind: StepKind, name: str, run: Listener, real: _Real, /, *args: Any, **kwargs: Any) -> Any:
     if (model := _model_among(args, kwargs)) is None:
         return real(*args, **kwargs)
+    continuation = None if name == _IN_PLACE_QAT else _continuation(run, model)
     call, (lineage, before) = _call_of(kind, name), _begin(run, model)
     result = real(*args, **kwargs)
-    _complete(run, lineage, call, before, result if isinstance(result, nn.Module) else model)
+    _complete(run, lineage, call, before, made := result if isinstance(result, nn.Module) else model)
+    _pass_on(continuation, made)
     return result
 
 
@@ -165,8 +189,8 @@ def _tracing(run: Listener, real: _Real, /, *args: Any, **kwargs: Any) -> Any:
 def _converting(name: str, run: Listener, real: _Real, /, *args: Any, **kwargs: Any) -> Any:
     if (model := _model_among(args, kwargs)) is None:
         return real(*args, **kwargs)
-    opened = capture.state().part(OpenConversions)
-    opened.append(OpenConversion(_call_of("convert", name), *_begin(run, model)))
+    opened, continuation = capture.state().part(OpenConversions), _continuation(run, model)
+    opened.append(OpenConversion(_call_of("convert", name), continuation, *_begin(run, model)))
     try:
         return real(*args, **kwargs)
     finally:
@@ -179,7 +203,7 @@ def _quantizing(run: Listener, real: _Real, /, *args: Any, **kwargs: Any) -> Any
     if str(getattr(step, "value", step)).startswith("prepare"):
         is_qat = "QAT" in type(config).__name__  # The others only add observers, to models of any size.
         return (
-            _stepping("prepare", "quantize_ for QAT", run, real, *args, **kwargs)
+            _stepping("prepare", _IN_PLACE_QAT, run, real, *args, **kwargs)
             if is_qat
             else real(*args, **kwargs)
         )
@@ -203,7 +227,8 @@ def _exporting(name: str, run: Listener, real: _Real, /, *args: Any, **kwargs: A
     if followed := list(_followed(run, model)):
         for _, module, record in followed:
             record.examine(module, is_called=True)  # It is deployed as it is now.
-        return real(*args, **kwargs)
+        _pass_on(_of_records(followed), program := real(*args, **kwargs))
+        return program
     if any(map(is_observer, model.modules())):  # Their rounding cannot be taken out of the graph.
         return real(*args, **kwargs)
     call, (lineage, before) = _call_of("export", name), _begin(run, model)
@@ -216,6 +241,7 @@ def _handing_on(run: Listener, real: _Real, program: Any, /, *args: Any, **kwarg
     result = call_paused(real, program, *args, **kwargs)
     if exported := capture.state().fact(program, _Exported):
         capture.state().remember(result, exported)
+    _pass_on(capture.state().fact(program, Continuation), result)
     return result
 
 
@@ -223,6 +249,7 @@ def _unpacking(run: Listener, real: _Real, program: Any, /, *args: Any, **kwargs
     module = real(program, *args, **kwargs)
     if exported := capture.state().fact(program, _Exported):
         _complete(run, exported.lineage, exported.call, exported.before, module)
+    _pass_on(capture.state().fact(program, Continuation), module)
     return module
 
 

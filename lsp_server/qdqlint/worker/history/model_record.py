@@ -79,6 +79,8 @@ class ModelRecord:
         """The call that put another model's weights into this one."""
         self.is_in_place = False
         """Whether `before` is what the flow compares with, since the library only swapped weights."""
+        self.continues: Continuation | None = None
+        """The conversions that the model had been through before this one."""
         self.obstacle = lineage.obstacle
         self.captured: CapturedConversion | None = None
         self.watch: Callable[[nn.Module], None] | None = None
@@ -136,6 +138,22 @@ class ModelRecord:
         self.obstacle = reason
 
 
+@dataclass(frozen=True)
+class Continuation:
+    """The run's fact about what a step has made of a converted model, until that is converted again."""
+
+    whole: ModelRecord
+    parts: tuple[tuple[str, ModelRecord], ...] = ()
+    """The converted models inside it, each with the prefix of its layers' names."""
+
+    def records(self) -> Iterator[tuple[str, ModelRecord]]:
+        """Those of all earlier conversions, the latest first."""
+        yield "", self.whole
+        yield from self.parts
+        if self.whole.continues:
+            yield from self.whole.continues.records()
+
+
 def _latest_switch(model: nn.Module, after: int) -> StepCall | None:
     calls = (capture.state().fact(each, StepCall) for each in model.modules() if each.training)
     return max((each for each in calls if each and each.time > after), key=lambda x: x.time, default=None)
@@ -172,8 +190,10 @@ def record_of(model: nn.Module) -> ModelRecord | None:
         if each.call.time > whole.call.time:
             before, after = before.with_part(name, each.before), after.with_part(name, each.after.version)
     converted = Revision(after, stack=last.after.stack, weight_updates=last.after.weight_updates)
+    # `before` has the float weights from before all calls in place, but not from before other conversions.
+    continues = (record.continues if record.is_in_place else Continuation(record)) if record else None
     record = ModelRecord(lineage_of(model, before), last.call, before, converted)
-    record.is_in_place = True
+    record.is_in_place, record.continues = True, continues
     state.remember(model, record)
     return record
 
@@ -183,6 +203,7 @@ class OpenConversion:
     """A call that is converting a model. Its flow reports the conversion before the call returns."""
 
     call: StepCall
+    continues: Continuation | None
     lineage: Lineage
     before: Version | None
 
@@ -198,10 +219,12 @@ def follow(captured: CapturedConversion) -> ModelRecord | str | None:
         if opened := next(reversed(state.part(OpenConversions)), None):
             state.remember(model, Lineage(covered=opened.lineage.covered))
             state.forget(model, ModelRecord)
+            state.forget(model, Continuation)
             if opened.before is None:
                 return opened.lineage.obstacle
             converted = Revision(Version.of(model, rounds=True))
-            state.remember(model, ModelRecord(opened.lineage, opened.call, opened.before, converted))
+            state.remember(model, made := ModelRecord(opened.lineage, opened.call, opened.before, converted))
+            made.continues = opened.continues
         if record := record_of(model):
             record.captured = captured
         return record

@@ -104,7 +104,8 @@ class RunResults:
 
     def added_to(self, report: Report, together: bool) -> Report:
         """`together` says that every rank is here, and that the analyses are merged."""
-        coordinator, conversions = self.coordinator, [analysis.result for analysis in self.analyses]
+        coordinator, histories = self.coordinator, self.histories
+        conversions = histories.results() if histories else [analysis.result for analysis in self.analyses]
         if coordinator and not together:  # A rank has no figures before the merge.
             measured = (each for each in conversions if each.inputs.batches)
             return dataclasses.replace(report, runs=tuple(measured))

@@ -1,0 +1,76 @@
+"""Relates the conversions of a model that the script quantizes, and then quantizes further."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from qdqlint.report import Conversion
+from qdqlint.report.chains import Link, with_earlier, with_later
+from qdqlint.worker.analysis.analysis import Analysis
+from qdqlint.worker.compare.tensors import Batch, same_randomness
+from qdqlint.worker.history.before_conversion import StepsBeforeConversion
+from qdqlint.worker.history.comparer import OutputComparer
+from qdqlint.worker.history.model_record import Continuation
+from qdqlint.worker.history.stages import Mode, VersionStage
+
+
+class Chain:
+    """The `last` conversion of a model, with the earlier ones among the run's `analyses`."""
+
+    def __init__(self, last: Analysis, continuation: Continuation, analyses: Sequence[Analysis]) -> None:
+        self.last = last
+        self._whole = continuation.whole
+        records = continuation.records()
+        self._prefixes = {
+            x: prefix for prefix, each in records for x in analyses if x.captured is each.captured
+        }
+        self._uncalled = [each for each in self._prefixes if not each.called]
+        self.is_measured = False
+        """Whether the last one's output is compared with the float model from before them all."""
+
+    def share_inputs(self) -> None:
+        """A model that was only a step on the way is measured on what the script gave the last one."""
+        for earlier in self._uncalled:
+            for stored in self.last.called or self.last.captured.calibration.stored:
+                for batch in self._inputs_of(earlier, stored.load) if earlier.wants_inputs() else ():
+                    if replayable := earlier.captured.replayable(batch):
+                        earlier.offer(replayable)
+
+    def _inputs_of(self, earlier: Analysis, load: Callable[[], Batch]) -> list[Batch]:
+        if not (name := self._prefixes[earlier].removesuffix(".")):
+            return [load()]
+        model = VersionStage(self._whole.before, Mode(frozenset(), in_graphs=False)).module()
+        found: list[Batch] = []
+
+        def keep(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            found.append(Batch(args, kwargs).cloned())
+
+        model.get_submodule(name).register_forward_pre_hook(keep, with_kwargs=True)
+        with torch.no_grad(), same_randomness(0, batch := load()):
+            batch.cloned().given_to(model)
+        return found
+
+    def results(self) -> Iterator[tuple[Analysis, Conversion]]:
+        """Each with the layers that the others have quantized, and with their part of the loss."""
+        if not (self.is_measured and self._prefixes):
+            return
+        links = {each: Link(each.result, prefix) for each, prefix in self._prefixes.items()}
+        yield self.last, with_earlier(self.last.result, list(links.values()))
+        for earlier in (each for each in self._uncalled if not self._prefixes[each]):
+            others = [link for each, link in links.items() if each is not earlier]
+            yield earlier, with_later(earlier.result, self.last.result, others)
+
+
+def first_float_model(
+    continuation: Continuation, steps: StepsBeforeConversion, comparer: OutputComparer
+) -> VersionStage | None:
+    """None if the script has changed the model since the earlier conversion, as by training it."""
+    converted = VersionStage(continuation.whole.revisions[0].version, steps.eval_mode)
+    source = [record for prefix, record in continuation.records() if not prefix][-1].source
+    if source is None or comparer.is_change(converted, steps.reference):
+        return None
+    return VersionStage(source.before, steps.eval_mode)
