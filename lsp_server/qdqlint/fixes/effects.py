@@ -250,7 +250,7 @@ def others_changed(fix: SetConfig, before: Conversion, after: Conversion) -> lis
 
 
 def reconfigured(before: Conversion, after: Conversion) -> list[str]:
-    """The layers whose formats differ."""
+    """The conversion's own layers whose formats differ."""
 
     def config(layer: Layer | None) -> tuple[str, ...]:
         if not layer or not layer.quantized:
@@ -260,4 +260,4 @@ def reconfigured(before: Conversion, after: Conversion) -> list[str]:
     new = after.layers_by_name()
     # Pooling and the like take their quantization from their input, and change with it.
     own = (layer for layer in before.layers if layer.weight_bytes or len(layer.input_qparams) > 1)
-    return [layer.fqn for layer in own if config(layer) != config(new.get(layer.fqn))]
+    return [x.fqn for x in own if not x.quantized_in and config(x) != config(new.get(x.fqn))]

@@ -42,6 +42,7 @@ class Search:
     """Looks for the fix of one conversion."""
 
     def __init__(self, report: Report, index: int, goal: Goal, trials: Trials) -> None:
+        self.index = index
         self.start = report.conversions[index]
         self.goal = goal
         self.outcomes = Outcomes(Outcome(SetConfig(index), report), goal)
@@ -50,6 +51,10 @@ class Search:
 
     def best(self) -> Outcome:
         return self.outcomes.best()
+
+    @property
+    def has_an_edit(self) -> bool:
+        return self.best() is not self.outcomes[0]
 
     @property
     def is_met(self) -> bool:
@@ -94,7 +99,7 @@ class Search:
         sizes = (max(growth * at_eight_bits, free_bytes(self.start)) for growth in _GROWTHS)
         for limit in sorted({min(most_bytes, each) for each in sizes}):
             self._improve(limit)
-            if (best := self.best()) is not self.outcomes[0] and not is_poor(best.conversion, _POOR_DB):
+            if self.has_an_edit and not is_poor(self.best().conversion, _POOR_DB):
                 return
 
     def _improve(self, most_bytes: float) -> None:

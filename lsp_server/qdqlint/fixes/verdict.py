@@ -135,11 +135,14 @@ def doubts(outcomes: Outcomes) -> Iterator[str]:
         yield f"Not taken, since a few inputs outweigh it, though it helps {helped}: {edit}."
 
 
+def target_flag(loss: Loss, kl: float, sqnr_db: float) -> str:
+    return f"--target-kl {kl:.2g}" if loss == "kl" else f"--target-sqnr {sqnr_db:g}"
+
+
 def slower_plans(quality_db: float, loss: Loss) -> str:
-    target = f"kl {noise_ratio(quality_db):.2g}" if loss == "kl" else f"sqnr {quality_db:.0f}"
     return (
         "Slower plans of this size, with float or dynamic layers, are estimated to be clearly better. "
-        f"Add `--target-{target}` to ask for one."
+        f"Add `{target_flag(loss, noise_ratio(quality_db), round(quality_db))}` to ask for one."
     )
 
 

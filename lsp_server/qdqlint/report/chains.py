@@ -36,7 +36,7 @@ def with_later(first: Conversion, last: Conversion, others: Sequence[Link]) -> C
     """For a model that only served as a step to `last`, whose figures and size then count for it too."""
     output = replace(last.output, wiped=first.output.wiped)
     samples = _unseen_by_all(last.samples, [first, *(each.conversion for each in others)])
-    whole = replace(first, output=output, samples=samples, inventory=last.inventory)
+    whole = replace(first, output=output, samples=samples, inventory=last.inventory, continued_in=last.name)
     return _with_layers_of(whole, [Link(last), *others])
 
 

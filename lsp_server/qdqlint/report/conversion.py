@@ -132,6 +132,8 @@ class Conversion:
     """Of all batches that the output was compared on, which may be more than the headline's."""
     cross_terms: CrossTerms | None = None
     repairs: Repairs = field(default_factory=Repairs)
+    continued_in: str | None = None
+    """Where the script uses its model only to quantize it further, the name of the last such conversion."""
 
     @property
     def name(self) -> str:

@@ -38,17 +38,23 @@ def _run(model: ModelResult) -> dict[str, Any]:
     return {
         "name": model.before.conversion.name,
         "reached": model.is_met,
-        "title": config_title(best.fix, search.start) or None,
-        "default": best.fix.everywhere,
-        "exceptions": dict(best.fix.layers),
+        **_plan(search),
+        "other_steps": [
+            {"name": x.start.name, **_plan(x)} for x in model.searches if x is not search and x.has_an_edit
+        ],
         "changed_later": model.changed_later,
-        "repairs": best.fix.repairs,
         "repairs_s": best.conversion.repairs.applied_s,
         "max_bytes": search.outcomes.most_bytes,
         "before": _model(model.before, search),
         "after": _model(best, search),
         "curve": curve_of(search),
     }
+
+
+def _plan(search: Search) -> dict[str, Any]:
+    fix = search.best().fix
+    title = config_title(fix, search.start) or None
+    return {"title": title, "default": fix.everywhere, "exceptions": dict(fix.layers), "repairs": fix.repairs}
 
 
 def _model(outcome: Outcome, search: Search) -> dict[str, Any]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from qdqlint.fixes import lowering_effects, verdict
@@ -11,11 +12,12 @@ from qdqlint.fixes.effects import reconfigured
 from qdqlint.fixes.model_fixes import POOR_KL, is_poor
 from qdqlint.fixes.outcomes import Outcome
 from qdqlint.fixes.search import Search
+from qdqlint.fixes.search_order import searches_for, steps_by_model
 from qdqlint.fixes.titles import config_title, name_layers, phrases
 from qdqlint.planner.goal import Goal
 from qdqlint.planner.size_limit import SizeLimit
 from qdqlint.printable import printable
-from qdqlint.report import Conversion, Report
+from qdqlint.report import Report
 from qdqlint.report.weight_formats import unused_note
 from qdqlint.rules.wording import capitalized, listed, size
 from qdqlint.session.disk import on_disk
@@ -43,6 +45,8 @@ class ModelResult:
     search: Search
     before: Outcome
     after: Outcome
+    searches: Sequence[Search]
+    """All for this model, which may be quantized in several steps. `search` is for the last of those."""
 
     @property
     def is_met(self) -> bool:
@@ -56,7 +60,8 @@ class ModelResult:
     @property
     def every_plan_failed(self) -> bool:
         """The search then says nothing on whether the goal can be met."""
-        return any(not plan.is_empty for plan in self.search.plans.tried) and len(self.search.outcomes) == 1
+        has_tried = any(not plan.is_empty for each in self.searches for plan in each.plans.tried)
+        return has_tried and all(len(each.outcomes) == 1 for each in self.searches)
 
 
 @dataclass(frozen=True)
@@ -124,16 +129,18 @@ class Fixer:
         self._record = session.record
         self._baseline = session.record.report
         self._trials = EditTrials(session, callbacks, goal)
-        self._searches: list[Search] = []
+        self._searches: dict[int, list[Search]] = defaultdict(list)
+        """By the index of each model's last conversion."""
 
     def search(self) -> FixResult:
         self._check_start()
-        trials = self._trials
-        for index, conversion in enumerate(self._baseline.conversions):
-            if not self._goal.unmeasured(conversion.output):
-                self._search_conversion(index)
+        trials, conversions = self._trials, self._baseline.conversions
+        for last, steps in steps_by_model(conversions).items():
+            if not self._goal.unmeasured(conversions[last].output):
+                for index, goal in searches_for(steps, conversions, self._goal):
+                    self._search_conversion(index, goal, self._searches[last])
         self._check_texts()
-        models = [self._result(each, trials.report) for each in self._searches]
+        models = [self._result(each, last, trials.report) for last, each in self._searches.items()]
         reached = all(each.is_met for each in models)
         summary = [line for each in models for line in self._describe(each)]
         summary += [f"{reason} No plan was made for it." for reason in self._unmeasured()]
@@ -156,23 +163,24 @@ class Fixer:
 
     def best_so_far(self) -> list[str]:
         """For a search that was interrupted."""
-        improved = (each for each in self._searches if each.best() is not each.outcomes[0])
-        models = (self._result(each, each.best().report) for each in improved)
+        improved = (x for x in self._searches.values() if any(each.has_an_edit for each in x))
+        models = (self._result(each, each[-1].index, each[-1].best().report) for each in improved)
         return [printable(line) for each in models for line in self._describe(each)]
 
-    def _result(self, search: Search, edited: Report) -> ModelResult:
+    def _result(self, searches: Sequence[Search], index: int, edited: Report) -> ModelResult:
+        search = next(each for each in reversed(searches) if each.index == index)
         before = replace(search.outcomes[0], report=self._baseline)
-        return ModelResult(search, before, replace(search.best(), report=edited))
+        return ModelResult(search, before, replace(search.best(), report=edited), searches)
 
     def _still_poor(self, models: Iterable[ModelResult]) -> Iterator[str]:
         """Without a target, the best model of its size would otherwise pass for a good one."""
         threshold_db = self._session.settings.sqnr_threshold_db
         for model in () if self._goal.has_target else models:
             if is_poor(result := model.after.conversion, threshold_db):
-                target = f"kl {POOR_KL:g}" if result.output.loss == "kl" else f"sqnr {threshold_db:g}"
+                flag = verdict.target_flag(result.output.loss, POOR_KL, threshold_db)
                 yield (
                     f"{model.before.conversion.name} is still poor. `qdqlint check` says why, "
-                    f"and `qdqlint fix --target-{target}` looks for a larger model that is not."
+                    f"and `qdqlint fix {flag}` looks for a larger model that is not."
                 )
 
     def _check_start(self) -> None:
@@ -199,43 +207,45 @@ class Fixer:
         if changed := self._record.changed_input(self._session.ignored):
             raise CannotFixError(f"{changed} changed during the search, so its result was dropped.")
 
-    def _search_conversion(self, index: int) -> None:
+    def _search_conversion(self, index: int, goal: Goal, searches: list[Search]) -> None:
+        """Joins `searches` before it runs, so that an interruption finds its results."""
         trials = self._trials
-        if trials.edited and self._wants_a_search(trials.report.conversions[index]):
+        start = trials.report.conversions[index]
+        if self._goal.has_target and self._goal.is_met(start, [start]):
+            goal = self._goal
+        elif trials.edited:
             trials.measure_candidates()
         self._callbacks.progress("Planning", None)
-        goal = replace(self._goal, unedited=self._baseline.conversions[index])
-        self._searches.append(search := Search(trials.report, index, goal, trials))
+        goal = replace(goal, unedited=self._baseline.conversions[index])
+        searches.append(search := Search(trials.report, index, goal, trials))
         try:
             search.run()
         finally:
             if len(search.outcomes) > 1:
-                self._session.keep_search(_record_of(search, index, self._record.created_at))
-        if (best := search.best()) is not search.outcomes[0]:
-            trials.accept(best.fix, best.report)
-
-    def _wants_a_search(self, conversion: Conversion) -> bool:
-        return not (self._goal.has_target and self._goal.is_met(conversion, [conversion]))
+                self._session.keep_search(_record_of(search, self._record.created_at))
+        if search.has_an_edit:
+            trials.accept(search.best().fix, search.best().report)
 
     def _effect(self, model: ModelResult) -> str:
         before, after = model.before.conversion, model.after.conversion
-        heading = before.name if len(self._baseline.conversions) > 1 else "Measured"
+        heading = before.name if len(steps_by_model(self._baseline.conversions)) > 1 else "Measured"
         return f"{heading}: {verdict.comparison(before, after)}."
 
     def _describe(self, model: ModelResult) -> Iterator[str]:
         search, best = model.search, model.after
-        if names := reconfigured(model.before.conversion, search.start):
+        first = next(each for each in model.searches if each.index == search.index)
+        if names := reconfigured(model.before.conversion, first.start):
             yield f"The edit for an earlier model changes {name_layers(names, search.start, _MOST_NAMES)}."
-        yield from (f"{capitalized(line)}." for line in phrases(best.fix, search.start, _MOST_NAMES))
-        yield from verdict.unnamed_changes(search.best(), search.start)
+        for each in model.searches:
+            step = self._baseline.conversions[each.index].name
+            for line in phrases(each.best().fix, each.start, _MOST_NAMES):
+                yield f"In {step}, {line}." if len(model.searches) > 1 else f"{capitalized(line)}."
+            yield from verdict.unnamed_changes(each.best(), each.start)
         if names := model.changed_later:
             yield f"The edit for a later model then changes {name_layers(names, search.start, _MOST_NAMES)}."
         yield self._effect(model)
         yield from verdict.details(best, self._goal, search.outcomes.runs, model.before.conversion)
-        yield from verdict.doubts(search.outcomes)
-        if (within_reach_db := search.slower_plans_reach_db()) is not None:
-            yield verdict.slower_plans(within_reach_db, search.outcomes.loss)
-        yield from verdict.repairs(best, search.outcomes, self._goal)
+        yield from dict.fromkeys(line for each in model.searches for line in _remarks(each))
         if unused := unused_note(self._session.settings.weight_formats, search.start.layers):
             yield unused
         yield from verdict.delegation(self._baseline, best.report, best.fix.conversion_index)
@@ -246,14 +256,21 @@ class Fixer:
             yield "A plan that returns over nine tenths of the weights to float needs `--allow-float`."
 
 
-def _record_of(search: Search, index: int, results_at: float) -> SearchRecord:
+def _remarks(search: Search) -> Iterator[str]:
+    yield from verdict.doubts(search.outcomes)
+    if (within_reach_db := search.slower_plans_reach_db()) is not None:
+        yield verdict.slower_plans(within_reach_db, search.outcomes.loss)
+    yield from verdict.repairs(search.best(), search.outcomes, search.goal)
+
+
+def _record_of(search: Search, results_at: float) -> SearchRecord:
     best, steps = search.best(), []
     for each in search.outcomes:
         output = each.conversion.output
         figures = each.conversion.weight_bytes, output.sqnr_db, search.outcomes.is_met(each), each is best
         steps.append(SearchStep(config_title(each.fix, search.start), *figures, output.kl_divergence))
     return SearchRecord(
-        index,
+        search.index,
         search.start.model,
         tuple(dict.fromkeys(steps)),
         search.goal.sqnr_db,
