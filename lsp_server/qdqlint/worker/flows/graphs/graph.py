@@ -68,7 +68,8 @@ class SwitchableGraph:
         self.constants: set[Node] = set()
         for node in self.nodes:
             fixed = node.op != "placeholder" and node not in self.buffers and not ops.is_random(node)
-            if fixed and self.constants.issuperset(node.all_input_nodes):
+            # A layer is one on constant inputs too, as a position embedding is.
+            if fixed and ops.name(node) not in ops.LAYERS and self.constants.issuperset(node.all_input_nodes):
                 self.constants.add(node)
 
     def _copy(self, converted: fx.GraphModule, observers: Mapping[str, Any]) -> list[Node]:

@@ -17,6 +17,7 @@ ANNOTATION = "quantization_annotation"
 CONVOLUTIONS = {"convolution", *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3))}
 RECURRENT = {f"{kind}{form}" for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu") for form in ("", "_cell")}
 WEIGHT_POSITION = {**dict.fromkeys((*CONVOLUTIONS, "linear", "mm", "matmul"), 1), "embedding": 0, "addmm": 2}
+LAYERS = {*CONVOLUTIONS, "linear", "embedding"}
 CLAMPS = {"relu", "relu6", "hardtanh", "clamp"}
 FUSED_WHEN_ANNOTATED = {"gelu", "silu", "hardswish", "leaky_relu", "tanh", "batch_norm"}
 ARITHMETIC = {"add", "sub", "mul", "cat", "concat", "concatenate", "stack"}

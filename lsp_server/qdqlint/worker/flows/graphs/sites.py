@@ -64,8 +64,10 @@ class Sites:
         graph = self.graph
         operands = (each for node in group.nodes for each in node.all_input_nodes if each not in group.nodes)
         group.operands = list(dict.fromkeys(operands))
+        data = next((x for x in group.root.all_input_nodes if x is not group.weight_node), None)
         for node in group.operands:
-            if node in graph.constants and (group.weight_node or node not in graph.roundings):
+            is_fixed = node in graph.constants and not (group.op in ops.LAYERS and node is data)
+            if is_fixed and (group.weight_node or node not in graph.roundings):
                 group.parameters += [node] * (node in graph.roundings)
             elif ops.is_float_tensor(node) and node in group.root.all_input_nodes:
                 group.inputs.append(node)
