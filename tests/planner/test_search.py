@@ -98,7 +98,9 @@ def test_a_search_whose_edits_all_fail_does_not_say_that_nothing_is_better():
         trials = TrueTrials(layers)
         trials.run = lambda fix, depth: None
         (search := Search(report(layers), 0, Goal(), trials)).run()
-        return FixResult(True, [], [], [ModelResult(search, search.best(), search.best())], []).why_no_edit
+        return FixResult(
+            True, [], [], [ModelResult(search, search.best(), search.best(), [search])], []
+        ).why_no_edit
 
     assert why_no_edit([layer("fc", 4096, 1e-3)]) == "No plan could be both written and confirmed"
     assert why_no_edit([layer("fc", MILLION, 1e-3)]) == "No better model of this size was found"
@@ -497,6 +499,7 @@ def with_output(sqnr_db, is_wiped=False):
     [
         ((3,), [(11,), (17, True)], 17),
         ((3,), [(17,), (19, True)], 17),
+        ((9,), [(17, True), (21, True)], 21),
         ((25, True), [(14,)], 25),
         ((25, True), [(22,)], 22),
         ((18,), [(30, True)], 18),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from qdqlint.fixes.effects import restores_slices
@@ -64,7 +65,7 @@ class Outcomes(list[Outcome]):
         if met and self.goal.has_target:
             return min(met, key=self.cost_db)
         if met:
-            return max(list(filter(self._is_borne_out, met)) or met, key=self.merit_db)
+            return self._of_most_merit(list(filter(self._is_borne_out, met)) or met)
 
         def nearness(outcome: Outcome) -> tuple[float, float]:
             room = self.most_bytes - outcome.conversion.weight_bytes
@@ -75,7 +76,7 @@ class Outcomes(list[Outcome]):
     def doubted(self) -> Outcome | None:
         """The one that would be best, if its gain could be told from chance."""
         met = [] if self.goal.has_target else list(filter(self.is_met, self))
-        seemingly_best = max(met, key=self.merit_db, default=None)
+        seemingly_best = self._of_most_merit(met) if met else None
         return None if seemingly_best is self.best() else seemingly_best
 
     def too_costly(self) -> Outcome | None:
@@ -126,6 +127,14 @@ class Outcomes(list[Outcome]):
         present = max(self.start.weight_bytes, 1)
         paid, free = max(0, size - free_bytes(self.start)) / present, abs(size - present) / present
         return SIZE_DB * paid + 0.1 * free + penalty_db + _EXCEPTIONS_DB * has_exceptions
+
+    def _of_most_merit(self, outcomes: Sequence[Outcome]) -> Outcome:
+        """If the best has something wiped out too, that does not count against the others."""
+        best = max(outcomes, key=self.merit_db)
+        if not best.conversion.output.wiped:
+            return best
+        alike = (each for each in outcomes if each.conversion.output.wiped)
+        return max(alike, key=lambda each: self.merit_db(each) + self.wiped_db(each))
 
     def _is_borne_out(self, outcome: Outcome) -> bool:
         result = outcome.conversion
