@@ -47,6 +47,8 @@ TABLE = {
     "dynamic": "model = tq.quantize_dynamic(model, {nn.Embedding: tq.float_qparams_weight_only_qconfig})\n",
     "static": "model.table.qconfig = tq.float_qparams_weight_only_qconfig\n"
     "tq.convert(tq.prepare(model, inplace=True), inplace=True)\n",
+    "part": "spec = {nn.Embedding: tq.float_qparams_weight_only_qconfig}\n"
+    "model.table = tq.quantize_dynamic(nn.Sequential(model.table), spec)\n",
     "torchao": "quantize_(model, IntxWeightOnlyConfig(granularity=PerAxis(0)), lambda _, x: x == 'table')\n",
 }
 LINEARS = {
@@ -93,6 +95,13 @@ def test_the_figures_are_those_of_both_steps_and_the_first_gets_the_blame(projec
     (last,) = (x for x in conversions if any(y.quantized_in and y.op == "embedding" for y in x.layers))
     assert WEIGHTS < last.weight_bytes < 1.15 * WEIGHTS
     assert sum(x.impact or 0.0 for x in last.layers if not x.quantized_in) < 0.02
+
+
+@pytest.mark.parametrize("second", ["dynamic", "torchao"])
+def test_the_whole_model_has_the_loss_and_the_size_of_a_part_that_was_converted_before(project, second):
+    _, whole = report_of(analyze(project, TABLE["part"], LINEARS[second])).conversions
+    assert 20 > project.printed_sqnr() == pytest.approx(whole.output.sqnr_db, abs=0.1)
+    assert WEIGHTS < whole.weight_bytes < 1.15 * WEIGHTS
 
 
 def test_a_model_that_the_script_also_calls_keeps_its_own_figures(project):

@@ -20,10 +20,13 @@ _TOGETHER = "The model is also quantized by {}. The output and the size are thos
 
 @dataclass(frozen=True)
 class Link:
-    """Another conversion of the same model, or of its part with this `prefix`."""
+    """Another conversion of the same model, or of its module of the name `part`."""
 
     conversion: Conversion
-    prefix: str = ""
+    part: str = ""
+
+    def whole_name(self, name: str) -> str:
+        return ".".join(filter(None, (self.part, name)))
 
 
 def with_earlier(last: Conversion, earlier: Sequence[Link]) -> Conversion:
@@ -71,10 +74,10 @@ def _with_layers_of(conversion: Conversion, links: Sequence[Link]) -> Conversion
 def _as_foreign(layer: Layer, link: Link) -> Layer:
     """Its format, size and loss. Its findings and its candidates belong to its own conversion."""
     return Layer(
-        link.prefix + layer.fqn,
+        link.whole_name(layer.fqn),
         layer.op,
         quantized=True,
-        module=link.prefix + layer.module,
+        module=link.whole_name(layer.module),
         functional=layer.functional,
         definition=layer.definition,
         library_definition=layer.library_definition,
@@ -83,8 +86,8 @@ def _as_foreign(layer: Layer, link: Link) -> Layer:
         output_qparams=layer.output_qparams,
         weight_bytes=layer.weight_bytes,
         weight_count=layer.weight_count,
-        alone_sqnr_db=None if link.prefix else layer.alone_sqnr_db,
-        alone_kl=None if link.prefix else layer.alone_kl,
+        alone_sqnr_db=None if link.part else layer.alone_sqnr_db,
+        alone_kl=None if link.part else layer.alone_kl,
         alone_is_exact=layer.alone_is_exact,
         quantized_in=link.conversion.name,
     )

@@ -23,12 +23,12 @@ class Chain:
 
     def __init__(self, last: Analysis, continuation: Continuation, analyses: Sequence[Analysis]) -> None:
         self.last = last
-        self._whole = continuation.whole
-        records = continuation.records()
-        self._prefixes = {
-            x: prefix for prefix, each in records for x in analyses if x.captured is each.captured
+        self._before = continuation.before
+        self._parts = {
+            x: name for name, each in continuation.records for x in analyses if x.captured is each.captured
         }
-        self._uncalled = [each for each in self._prefixes if not each.called]
+        """The name of the module that each has converted."""
+        self._uncalled = [each for each in self._parts if not each.called]
         self.is_measured = False
         """Whether the last one's output is compared with the float model from before them all."""
 
@@ -41,9 +41,9 @@ class Chain:
                         earlier.offer(replayable)
 
     def _inputs_of(self, earlier: Analysis, load: Callable[[], Batch]) -> list[Batch]:
-        if not (name := self._prefixes[earlier].removesuffix(".")):
+        if not (name := self._parts[earlier]):
             return [load()]
-        model = VersionStage(self._whole.before, Mode(frozenset(), in_graphs=False)).module()
+        model = VersionStage(self._before, Mode(frozenset(), in_graphs=False)).module()
         found: list[Batch] = []
 
         def keep(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -56,11 +56,11 @@ class Chain:
 
     def results(self) -> Iterator[tuple[Analysis, Conversion]]:
         """Each with the layers that the others have quantized, and with their part of the loss."""
-        if not (self.is_measured and self._prefixes):
+        if not (self.is_measured and self._parts):
             return
-        links = {each: Link(each.result, prefix) for each, prefix in self._prefixes.items()}
+        links = {each: Link(each.result, part) for each, part in self._parts.items()}
         yield self.last, with_earlier(self.last.result, list(links.values()))
-        for earlier in (each for each in self._uncalled if not self._prefixes[each]):
+        for earlier in (each for each in self._uncalled if not self._parts[each]):
             others = [link for each, link in links.items() if each is not earlier]
             yield earlier, with_later(earlier.result, self.last.result, others)
 
@@ -69,8 +69,5 @@ def first_float_model(
     continuation: Continuation, steps: StepsBeforeConversion, comparer: OutputComparer
 ) -> VersionStage | None:
     """None if the script has changed the model since the earlier conversion, as by training it."""
-    converted = VersionStage(continuation.whole.revisions[0].version, steps.eval_mode)
-    source = [record for prefix, record in continuation.records() if not prefix][-1].source
-    if source is None or comparer.is_change(converted, steps.reference):
-        return None
-    return VersionStage(source.before, steps.eval_mode)
+    is_changed = comparer.is_change(VersionStage(continuation.converted, steps.eval_mode), steps.reference)
+    return None if is_changed else VersionStage(continuation.before, steps.eval_mode)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -135,12 +135,17 @@ def _continuation(run: Listener, model: nn.Module) -> Continuation | None:
     if found := capture.state().fact(model, Continuation):
         return found
     do_pending_work(model)  # The step may change the model, or copy it.
-    return _of_records(list(_followed(run, model)))
+    return _continuing(run, model, _followed(run, model))
 
 
-def _of_records(followed: Sequence[tuple[str, nn.Module, ModelRecord]]) -> Continuation | None:
-    records = {prefix: record for prefix, _, record in followed}
-    return Continuation(whole, tuple(records.items())) if (whole := records.pop("", None)) else None
+def _continuing(
+    run: Listener, model: nn.Module, followed: Iterable[tuple[str, nn.Module, ModelRecord]]
+) -> Continuation | None:
+    records = {prefix.removesuffix("."): record for prefix, _, record in followed}
+    # The step will meet the same obstacle, and report it.
+    with run.recording(), keeping_versions(lambda reason: None):
+        return Continuation.of(records, partial(Version.of, model, rounds=True))
+    return None
 
 
 def _pass_on(continuation: Continuation | None, result: object) -> None:
@@ -227,7 +232,7 @@ def _exporting(name: str, run: Listener, real: _Real, /, *args: Any, **kwargs: A
     if followed := list(_followed(run, model)):
         for _, module, record in followed:
             record.examine(module, is_called=True)  # It is deployed as it is now.
-        _pass_on(_of_records(followed), program := real(*args, **kwargs))
+        _pass_on(_continuing(run, model, followed), program := real(*args, **kwargs))
         return program
     if any(map(is_observer, model.modules())):  # Their rounding cannot be taken out of the graph.
         return real(*args, **kwargs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -16,6 +16,7 @@ from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.capture.usercode import is_user_file, location_of, stack
 from qdqlint.worker.flows.in_place.snapshots import float_and_quantized
 from qdqlint.worker.flows.in_place.spill import NoRoomError
+from qdqlint.worker.history.digests import is_inside, joined
 from qdqlint.worker.history.lineage import Lineage, StepCall, event_counts, lineage_of
 from qdqlint.worker.history.other_instances import OtherInstance, other_instance
 from qdqlint.worker.history.versions import Version
@@ -140,18 +141,33 @@ class ModelRecord:
 
 @dataclass(frozen=True)
 class Continuation:
-    """The run's fact about what a step has made of a converted model, until that is converted again."""
+    """The conversions that a model, or its parts, had been through when the script gave it to another step.
 
-    whole: ModelRecord
-    parts: tuple[tuple[str, ModelRecord], ...] = ()
-    """The converted models inside it, each with the prefix of its layers' names."""
+    It is the run's fact about what that step returns, until that is converted.
+    """
 
-    def records(self) -> Iterator[tuple[str, ModelRecord]]:
-        """Those of all earlier conversions, the latest first."""
-        yield "", self.whole
-        yield from self.parts
-        if self.whole.continues:
-            yield from self.whole.continues.records()
+    before: Version
+    """The float model from before them all."""
+    converted: Version
+    """What they made of it."""
+    records: tuple[tuple[str, ModelRecord], ...]
+    """Each with the name of its module, which is empty for the whole model."""
+
+    @staticmethod
+    def of(records: Mapping[str, ModelRecord], now: Callable[[], Version]) -> Continuation | None:
+        """`records` are by module, the outermost first. A loaded model has no float one to go back to."""
+        if not records or not all(each.source for each in records.values()):
+            return None
+        before = converted = records[""].before if "" in records else now()
+        found = list(records.items())
+        for name, record in records.items():
+            assert record.source
+            if not any(outer != name and is_inside(name, outer) for outer in records):
+                first = (record.source.continues or record.source).before
+                before = before.with_part(name, first)
+                converted = converted.with_part(name, record.revisions[0].version)
+            found += [(joined(name, x), y) for x, y in record.continues.records] if record.continues else []
+        return Continuation(before, converted, tuple(dict.fromkeys(found)))
 
 
 def _latest_switch(model: nn.Module, after: int) -> StepCall | None:
@@ -191,7 +207,9 @@ def record_of(model: nn.Module) -> ModelRecord | None:
             before, after = before.with_part(name, each.before), after.with_part(name, each.after.version)
     converted = Revision(after, stack=last.after.stack, weight_updates=last.after.weight_updates)
     # `before` has the float weights from before all calls in place, but not from before other conversions.
-    continues = (record.continues if record.is_in_place else Continuation(record)) if record else None
+    records = ((name, state.fact(each, ModelRecord)) for name, each in model.named_modules())
+    others = {name: each for name, each in records if each and not each.is_in_place}
+    continues = record.continues if record and record.is_in_place else Continuation.of(others, lambda: before)
     record = ModelRecord(lineage_of(model, before), last.call, before, converted)
     record.is_in_place, record.continues = True, continues
     state.remember(model, record)
