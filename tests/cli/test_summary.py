@@ -14,6 +14,7 @@ from qdqlint.report import Error, Layer, Output, Report
 from qdqlint.report.history import History
 from qdqlint.report.inventory import FloatOp, Inventory
 from qdqlint.report.json_form import conversion_to_json
+from qdqlint.report.sample import Sample
 from qdqlint.session.diagnostics.diagnosis import Diagnosis
 from qdqlint.session.diagnostics.view import DiagnosisView
 from qdqlint.session.fixing.offer import ModelOffers
@@ -48,6 +49,24 @@ def text(capsys):
         return capsys.readouterr().out
 
     return shown
+
+
+@pytest.mark.parametrize(
+    ("kl", "agreeing", "verdict"),
+    [
+        (0.3, 100, ", but the KL divergence of Net at quantize.py:4 is over 0.05"),
+        (0.01, 100, ""),
+        (None, 60, ", but the top-1 agreement of Net at quantize.py:4 is under 80%"),
+        (None, 78, ""),
+    ],
+)
+def test_a_good_sqnr_does_not_hide_changed_predictions(text, kl, agreeing, verdict):
+    output = Output(Error(35.0, mse=1.0), kl_divergence=kl, loss="kl" if kl else "squared-error")
+    samples = (Sample(100, predictions=100, agreeing=agreeing),)
+    conversion = replace(run(LAYERS), output=output, samples=samples)
+    assert text(conversion).endswith(f"No warnings{verdict}.\n")
+    (on_page,) = content_of(Subject(view_of(conversion)))["runs"]
+    assert ("No problem found" in json.dumps(on_page)) == (not verdict)
 
 
 def test_the_count_is_that_of_the_table(text):

@@ -13,6 +13,7 @@ from qdqlint.planner.plan import Plan
 from qdqlint.planner.planner import MOST_FLOAT_SHARE, free_bytes, front_of
 from qdqlint.report import Conversion, Report
 from qdqlint.report.figures import noise_ratio, sqnr_db
+from qdqlint.report.output import POOR_KL
 from qdqlint.rules.fix_types import Fix, SetConfig
 
 _CHOICES = 3
@@ -20,7 +21,6 @@ _MOST_LAYERS = 1000
 """A larger model is offered only changes of the default, since its exceptions take seconds to plan."""
 _DOUBTED_GAIN = 0.25
 """Each choice in a longer edit also picks up the estimates' noise, so this part of its gain is doubted."""
-POOR_KL = 0.05
 _GROWTH_DB = 10.0
 """What a step up has to gain for each doubling of the size."""
 

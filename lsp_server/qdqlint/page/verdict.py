@@ -8,6 +8,7 @@ from itertools import accumulate
 from typing import Literal
 
 from qdqlint.fixes.model_fixes import is_poor
+from qdqlint.fixes.poor_figures import poor_figure
 from qdqlint.report import Conversion
 from qdqlint.report.output_state import state_of
 from qdqlint.rules import low_sqnr
@@ -47,6 +48,8 @@ def verdict_of(conversion: Conversion, findings: Sequence[Finding], threshold_db
     if state in ("not-finite", "not-measured") or (state == "identical" and is_all_float(conversion)):
         doubt = "There is no warning, but that does not show that the model is well quantized."
         return Verdict(tone, capitalized(headline(conversion)[0]), doubt)
+    if found := poor_figure(conversion, threshold_db):
+        return Verdict(tone, f"The {found.figure} is {found.bound}", quality)
     return Verdict("good", "No problem found", quality)
 
 

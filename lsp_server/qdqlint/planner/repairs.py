@@ -76,7 +76,12 @@ class RepairChooser:
             is_the_cure = key == EQUALIZE and self._has_uneven_weights
             weights *= _EQUALIZED if is_the_cure else _OF_WEIGHTS.get(key, 1.0)
             activations *= _OF_ACTIVATIONS.get(key, 1.0)
-        return sqnr_db(1, weights + activations)
+        kept = self._of_other_steps(plan)
+        return sqnr_db(1, kept + (1 - kept) * (weights + activations))
+
+    def _of_other_steps(self, plan: Plan) -> float:
+        """The part of what the plan leaves that comes from other conversions of the model."""
+        return min(1.0, sum(x.impact or 0.0 for x in self._conversion.layers if x.quantized_in) / plan.loss)
 
     def _losses(self, plan: Plan) -> tuple[float, float]:
         """As parts of what the plan leaves. Only float and dynamic exceptions end the loss in activations."""

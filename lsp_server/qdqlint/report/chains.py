@@ -58,7 +58,12 @@ def _unseen_by_all(samples: Sequence[Sample], others: Sequence[Conversion]) -> t
 
 def _with_layers_of(conversion: Conversion, links: Sequence[Link]) -> Conversion:
     own_names = {layer.fqn for layer in conversion.layers if layer.quantized}
-    found = (_as_foreign(x, link) for link in reversed(links) for x in link.conversion.layers if x.quantized)
+    found = (
+        _as_foreign(x, link, conversion)
+        for link in reversed(links)
+        for x in link.conversion.layers
+        if x.quantized
+    )
     foreign = {layer.fqn: layer for layer in found if layer.fqn not in own_names}
     own = [layer for layer in conversion.layers if layer.fqn not in foreign]
     shares = _Shares(own, list(foreign.values()), conversion.output)
@@ -71,7 +76,7 @@ def _with_layers_of(conversion: Conversion, links: Sequence[Link]) -> Conversion
     )
 
 
-def _as_foreign(layer: Layer, link: Link) -> Layer:
+def _as_foreign(layer: Layer, link: Link, into: Conversion) -> Layer:
     """Its format, size and loss. Its findings and its candidates belong to its own conversion."""
     return Layer(
         link.whole_name(layer.fqn),
@@ -86,6 +91,7 @@ def _as_foreign(layer: Layer, link: Link) -> Layer:
         output_qparams=layer.output_qparams,
         weight_bytes=layer.weight_bytes,
         weight_count=layer.weight_count,
+        macs=layer.macs * into.inputs.batches // max(link.conversion.inputs.batches, 1),
         alone_sqnr_db=None if link.part else layer.alone_sqnr_db,
         alone_kl=None if link.part else layer.alone_kl,
         alone_is_exact=layer.alone_is_exact,

@@ -10,6 +10,8 @@ from qdqlint.report.figures import Error, sqnr_db
 Loss = Literal["squared-error", "kl"]
 GOOD_TOTAL_DB = 15.0
 """Under it, no part of an output is looked for as wiped out, since any may be."""
+POOR_KL = 0.05
+"""Over it, a language model is poor whatever its SQNR, which a common offset of the logits inflates."""
 _HIDDEN_DB = 2.0
 
 

@@ -3,10 +3,12 @@
     blocks.1.expand: 16.5 dB, 96% of the output error
 
 A layer is reported if its own SQNR is under `sqnr-threshold-db`, if it alone takes the output under that
-threshold, or if it wipes out a part of the output. Error from earlier layers does not count. Apply one of the
-offered fixes, which give the layer another qconfig. A low SQNR is only a hint where the layer's share of the
-output error is under `negligible-impact`, or where repairs have brought the output over the threshold, since
-a repaired layer differs on purpose to make up for others. The cause is one of these:
+threshold, or if it wipes out a part of the output. In a language model it is also reported if it alone gives
+a KL divergence over 0.05, or ten times that for each 10 dB that the threshold is under 20. Error from earlier
+layers does not count. Apply one of the offered fixes, which give the layer another qconfig. A low SQNR is
+only a hint where the layer's share of the output error is under `negligible-impact`, or where repairs have
+brought the output over the threshold, since a repaired layer differs on purpose to make up for others. The
+cause is one of these:
 
 | `cause_kind` | evidence |
 |---|---|
@@ -39,15 +41,18 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from qdqlint.report import Conversion, Layer, Output, Report
+from qdqlint.report.figures import noise_ratio
 from qdqlint.report.layer import FLOAT, REDUCE_RANGE
+from qdqlint.report.output import POOR_KL
 from qdqlint.rules.causes import BARE_OP, SATURATION, cause_of
 from qdqlint.rules.finding import Cause, Finding, Severity, place_of
 from qdqlint.rules.fix_types import SetConfig
 from qdqlint.rules.unexplained_error import unexplained_error
-from qdqlint.rules.wording import decibels, listed, percent, slices
+from qdqlint.rules.wording import decibels, listed, number, percent, slices
 from qdqlint.settings import Settings
 
 CODE = "low-sqnr"
+_USUAL_THRESHOLD_DB = 20.0
 
 
 def check(report: Report, settings: Settings) -> Iterator[Finding]:
@@ -81,28 +86,33 @@ def _of_layers(conversion: Conversion, index: int, settings: Settings) -> Iterat
             yield _unasked(layer, layer.quantized_unasked, conversion, index)
             continue
         own_db = layer.local_sqnr_db if conversion.inputs.batches else layer.weight_sqnr_db
-        breaks_output = layer.alone_sqnr_db is not None and layer.alone_sqnr_db < threshold
+        harm_alone = _harm_alone(layer, threshold)
+        breaks_output = harm_alone is not None
         is_low = own_db is not None and own_db < threshold and not _only_passes_on(layer)
         if layer.non_finite or not (is_low or breaks_output or layer.wipes):
             continue
         negligible = layer.impact is not None and layer.impact < settings.negligible_impact
         matters = bool(layer.wipes or ((breaks_output or not negligible) and not is_repaired))
         severity: Severity = "warning" if matters else "hint"
-        message = _message(layer, output, is_low, breaks_output)
+        message = _message(layer, output, None if is_low else harm_alone)
         cause, place = cause_of(layer, conversion, layers, matters), place_of(layer, conversion)
         if cause.kind == BARE_OP and layer.clipped_by:
             place = layer.clipped_by.location or place
         harm = (layer.impact or 0.0) + len(layer.wipes)
         fix = SetConfig(index, {layer.fqn: (REDUCE_RANGE,)}) if cause.kind == SATURATION and matters else None
         finding = Finding(CODE, severity, place, message, cause, index, layer.fqn, harm, fix=fix)
-        yield replace(finding, brief=_brief(layer, is_low), victims=_victims(layer, layers, threshold))
+        yield replace(
+            finding,
+            brief=_brief(layer, None if is_low else harm_alone),
+            victims=_victims(layer, layers, threshold),
+        )
 
 
 def _unasked(layer: Layer, reason: str, conversion: Conversion, index: int) -> Finding:
     """It is reported on the config, which is where the mistake is, and ahead of other layers there."""
     message = f"{layer.fqn} is quantized unasked"
     if layer.local or layer.weight:
-        message += _message(layer, conversion.output, True, False).removeprefix(layer.fqn)
+        message += _message(layer, conversion.output, None).removeprefix(layer.fqn)
     place = (conversion.config and conversion.config.built) or conversion.location
     cause, harm = Cause("default-dropped", reason), 1 + (layer.impact or 0.0)
     fix = SetConfig(index, {layer.fqn: (FLOAT,)})
@@ -115,27 +125,37 @@ def _only_passes_on(layer: Layer) -> bool:
     return layer.impact == 0 and not layer.weight_qparams and all(each.producer for each in layer.evidence)
 
 
-def _message(layer: Layer, output: Output, is_low: bool, breaks_output: bool) -> str:
+def _harm_alone(layer: Layer, threshold_db: float) -> tuple[str, str] | None:
+    """The figure that the layer alone takes past its limit, and its value."""
+    if layer.alone_sqnr_db is not None and layer.alone_sqnr_db < threshold_db:
+        return "the output", decibels(layer.alone_sqnr_db)
+    most_kl = POOR_KL * max(1.0, noise_ratio(threshold_db - _USUAL_THRESHOLD_DB))
+    return ("the KL divergence", number(kl)) if (kl := layer.alone_kl or 0.0) > most_kl else None
+
+
+def _message(layer: Layer, output: Output, harm_alone: tuple[str, str] | None) -> str:
+    """`harm_alone` is told where the layer's own figure is not low."""
     if layer.wipes:
         lost = (f"{slices(each)} ({decibels(each.sqnr_db)} there)" for each in layer.wipes)
         return f"{layer.fqn}: wipes out {' and '.join(lost)}"
     parts = [decibels(layer.local_sqnr_db)] if layer.local else []
-    if not layer.local and is_low:
+    if not (layer.local or harm_alone):
         parts.append(f"{decibels(layer.weight_sqnr_db)} in its weight")
     if layer.impact is not None:
         loss = "KL divergence" if output.loss == "kl" else "output error"
         parts.append(f"{percent(layer.impact)} of the {loss}")
-    if breaks_output and not is_low:
+    if harm_alone:
+        figure, value = harm_alone
         estimated = "" if layer.alone_is_exact else "an estimated "
-        parts.append(f"and alone takes the output to {estimated}{decibels(layer.alone_sqnr_db)}")
+        parts.append(f"and alone takes {figure} to {estimated}{value}")
     return f"{layer.fqn}: {', '.join(parts)}"
 
 
-def _brief(layer: Layer, is_low: bool) -> str | None:
+def _brief(layer: Layer, harm_alone: tuple[str, str] | None) -> str | None:
     if layer.wipes:
         return f"wipes out {listed([*map(slices, layer.wipes)], 1)}"
     estimated = "" if layer.alone_is_exact else "about "
-    return None if is_low else f"alone takes the output to {estimated}{decibels(layer.alone_sqnr_db)}"
+    return f"alone takes {harm_alone[0]} to {estimated}{harm_alone[1]}" if harm_alone else None
 
 
 def _victims(layer: Layer, layers: Mapping[str, Layer], threshold_db: float) -> tuple[str, ...]:

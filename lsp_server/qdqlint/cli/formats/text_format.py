@@ -12,6 +12,7 @@ from itertools import chain
 from qdqlint.cli.fix_command import FixCommand
 from qdqlint.fixes.estimates import WORTH_SHOWING_DB
 from qdqlint.fixes.model_fixes import is_poor
+from qdqlint.fixes.poor_figures import poor_figure
 from qdqlint.printable import printable
 from qdqlint.report import Conversion
 from qdqlint.report.output_state import state_of
@@ -124,8 +125,8 @@ def _reservation(view: DiagnosisView) -> str:
             doubts.append(f"the output of {conversion.name} {what}")
         elif state == "identical" and is_all_float(conversion):
             doubts.append(f"nothing was quantized in {conversion.name}")
-        elif _is_under(conversion, threshold_db):
-            doubts.append(f"the output of {conversion.name} is under {threshold_db:g} dB")
+        elif found := poor_figure(conversion, threshold_db):
+            doubts.append(f"the {found.figure} of {conversion.name} is {found.bound}")
     return f", but {listed(doubts)}" * bool(doubts)
 
 
@@ -152,10 +153,6 @@ def _layer_table(conversion: Conversion) -> Iterator[_Line]:
         yield [("  ".join(cells), "dim" if row is rows[0] else "")]
 
 
-def _is_under(conversion: Conversion, threshold_db: float) -> bool:
-    return state_of(conversion.output) == "measured" and (conversion.output.sqnr_db or 0.0) < threshold_db
-
-
 def _no_single_cause(view: DiagnosisView, index: int) -> list[str]:
     threshold_db = view.diagnosis.settings.sqnr_threshold_db
     conversion = view.report.conversions[index]
@@ -165,9 +162,9 @@ def _no_single_cause(view: DiagnosisView, index: int) -> list[str]:
         each.conversion_index in indices and each.severity in ("warning", "error")
         for each in view.diagnosis.findings
     )
-    if is_explained or not _is_under(conversion, threshold_db):
+    if is_explained or not (found := poor_figure(conversion, threshold_db)):
         return []
-    return [f"The output is under {threshold_db:g} dB, but no single layer is to blame. Try `qdqlint fix`."]
+    return [f"The {found.figure} is {found.bound}, but no single layer is to blame. Try `qdqlint fix`."]
 
 
 def _limit_to_repairs(view: DiagnosisView, conversion: Conversion) -> list[str]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from qdqlint.fixes import lowering_effects, verdict
 from qdqlint.fixes.effects import reconfigured
-from qdqlint.fixes.model_fixes import POOR_KL, is_poor
+from qdqlint.fixes.model_fixes import is_poor
 from qdqlint.fixes.outcomes import Outcome
 from qdqlint.fixes.search import Search
 from qdqlint.fixes.search_order import searches_for, steps_by_model
@@ -18,6 +18,7 @@ from qdqlint.planner.goal import Goal
 from qdqlint.planner.size_limit import SizeLimit
 from qdqlint.printable import printable
 from qdqlint.report import Report
+from qdqlint.report.output import POOR_KL
 from qdqlint.report.weight_formats import unused_note
 from qdqlint.rules.wording import capitalized, listed, size
 from qdqlint.session.disk import on_disk

@@ -16,6 +16,7 @@ from qdqlint.report.layer import FLOAT
 from qdqlint.report.messages import MeasureSettings
 from qdqlint.worker.analysis.batch_selection import LazyBatches
 from qdqlint.worker.analysis.candidate_batches import chosen_seeds, is_large
+from qdqlint.worker.analysis.tied_weights import with_free_floats
 from qdqlint.worker.analysis.user_functions import running_setting
 from qdqlint.worker.capture.batches import StoredBatch
 from qdqlint.worker.capture.conversion import CapturedConversion
@@ -91,7 +92,7 @@ class CandidateAnalysis:
         )
         if unused := weight_formats.unused_note(self.measuring.weight_formats, layers):
             notes += (unused,)
-        return dataclasses.replace(result, layers=layers, notes=notes, cross_terms=terms)
+        return dataclasses.replace(result, layers=with_free_floats(layers), notes=notes, cross_terms=terms)
 
     def _shadows(self) -> Shadows:
         custom: dict[str, Any] = {}

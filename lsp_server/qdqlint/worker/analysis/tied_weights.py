@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from torch import nn
 
 from qdqlint.report import Layer
+from qdqlint.report.layer import FLOAT
 from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.compare.tensors import address_of, own_parameter
 
@@ -20,6 +21,21 @@ def with_ties(layers: Sequence[Layer], captured: CapturedConversion) -> tuple[La
         for names in _sharing(layers, model) if isinstance(model, nn.Module) else ():
             ties |= {name: tuple(each for each in names if each != name) for name in names}
     return tuple(dataclasses.replace(x, tied_to=ties[x.fqn]) if x.fqn in ties else x for x in layers)
+
+
+def with_free_floats(layers: Sequence[Layer]) -> tuple[Layer, ...]:
+    """Float takes no bytes for a layer whose weight the model holds in float anyway, for another layer."""
+    in_float = {layer.fqn for layer in layers if not layer.quantized}
+
+    def corrected(layer: Layer) -> Layer:
+        if not layer.quantized or in_float.isdisjoint(layer.tied_to):
+            return layer
+        candidates = (
+            dataclasses.replace(x, weight_bytes=0) if x.key == FLOAT else x for x in layer.candidates
+        )
+        return dataclasses.replace(layer, candidates=tuple(candidates))
+
+    return tuple(map(corrected, layers))
 
 
 def _sharing(layers: Sequence[Layer], model: nn.Module) -> list[list[str]]:
