@@ -595,6 +595,19 @@ def test_a_larger_size_alone_buys_float_where_the_loss_is_spread_evenly():
     assert len(search.best().fix.layers) == 10
 
 
+@pytest.mark.parametrize(("loss", "floats"), [(0.05, 6), (0.0005, 0)])
+def test_with_no_goal_only_a_poor_model_spends_on_float_the_bytes_that_a_tied_head_frees(loss, floats):
+    def eight_bits(each):
+        return replace(each, formats=(), weight_qparams=qparams(8), weight_bytes=MILLION)
+
+    head, *layers = map(eight_bits, in_float_or_not([loss] * 6 + [loss / 50] * 20))
+    head = replace(head, weight_bytes=15 * MILLION, candidates=(replace(head.candidates[0], weight_bytes=0),))
+    search, _ = searched([head, *layers], Goal())
+
+    assert search.is_met
+    assert len(search.best().fix.layers) == floats
+
+
 def test_a_size_that_holds_the_whole_model_in_float_buys_all_but_a_tenth():
     search, _ = searched(evenly_lossy(), Goal(max_size=SizeLimit(400, "percent", is_change=True)))
 

@@ -35,15 +35,21 @@ class Trials(Protocol):
 
 
 class PlanTrials:
-    """The plans are made from the results of `base`, and are laid over its fix. `left` trials may follow."""
+    """The plans are made from the results of `base`, and are laid over its fix. `left` trials may follow.
 
-    def __init__(self, base: Outcome, outcomes: Outcomes, trials: Trials, left: int) -> None:
+    One that `spends` uses float as freely as if the goal had asked for a larger model.
+    """
+
+    def __init__(
+        self, base: Outcome, outcomes: Outcomes, trials: Trials, left: int, spends: bool = False
+    ) -> None:
         goal = outcomes.goal
+        self._spends = spends or goal.asks_to_spend(outcomes.start)
         freedom = Freedom(
             may_shrink=outcomes.most_bytes < base.conversion.weight_bytes,
             may_slow=not goal.keeps_speed,
             may_saturate=True,
-            has_bytes_to_spend=goal.asks_to_spend(outcomes.start) and not goal.has_target,
+            has_bytes_to_spend=self._spends and not goal.has_target,
         )
         self.base = base
         self.left = left
@@ -56,6 +62,9 @@ class PlanTrials:
         self._outcomes = outcomes
         self._trials = trials
         self._failed_repairs: set[Keys] = set()
+
+    def within_size(self, most_bytes: float) -> list[Plan]:
+        return self.planner.within_size(most_bytes, self._spends)
 
     def untried(self, plans: Iterable[Plan]) -> list[Plan]:
         real = (plan for plan in plans if self._outcomes.is_real(self.base.float_share + plan.float_share))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 from qdqlint.fixes.effects import restores_slices
 from qdqlint.fixes.estimates import Estimator
@@ -24,6 +23,7 @@ from qdqlint.rules.fix_types import SetConfig
 _MOST_TRIALS = 6
 _FURTHER_TRIALS = 3
 """For repairs, and again after the table is measured anew."""
+_TRIALS_WITH_FLOAT = 2
 _MARGIN_DB = 0.3
 """A plan aims this far above a target, since its estimate is not exact and other inputs differ."""
 _WORTH_A_TRIAL_DB = 0.3
@@ -68,6 +68,7 @@ class Search:
             if self._has_fused() and self._measure_again():
                 self._improve(most_bytes)
             self._repair(most_bytes)
+            self._spend_if_poor(most_bytes)
             return
         if not self.is_met:
             self._reach_target()
@@ -105,8 +106,7 @@ class Search:
     def _improve(self, most_bytes: float) -> None:
         """Tries the plans of that size, the most promising first, while one may beat the best so far."""
         plans = self.plans
-        within = partial(plans.planner.within_size, is_asked_to_spend=self.goal.asks_to_spend(self.start))
-        found = within(most_bytes)
+        found = plans.within_size(most_bytes)
         while plans.left and (untried := plans.untried(found)):
             plan = max(untried, key=self._estimated_merit_db)
             least_gain_db = _WORTH_A_TRIAL_DB * (len(self.outcomes) > 1)
@@ -114,12 +114,28 @@ class Search:
             if self._estimated_merit_db(plan) < bar_db:
                 return
             if not (outcome := plans.run(plan)):
-                found = within(most_bytes)
+                found = plans.within_size(most_bytes)
             elif (excess := outcome.conversion.weight_bytes - most_bytes) > 0:
-                found = within(min(most_bytes, plan.bytes) - excess)
+                found = plans.within_size(min(most_bytes, plan.bytes) - excess)
             elif self.goal.has_target and self.is_met:
                 self._reach_target()
                 return
+
+    def _spend_if_poor(self, most_bytes: float) -> None:
+        """Speed is worth little in a model that stays poor, so float gets a turn where it gains much."""
+        if not is_poor(self.best().conversion, _POOR_DB) or self.goal.asks_to_spend(self.start):
+            return
+        # The free 64 KB could hold most of a small model in float.
+        most_bytes = min(most_bytes, 1.01 * self.start.weight_bytes)
+        plans = PlanTrials(self.plans.base, self.outcomes, self._trials, _TRIALS_WITH_FLOAT, spends=True)
+        new = (x for x in plans.untried(plans.within_size(most_bytes)) if x not in self.plans.tried)
+        merits_db = {x: plans.forecast.quality_db(x) - plans.base.penalty_db - x.penalty_db for x in new}
+        for plan in sorted(merits_db, key=merits_db.__getitem__, reverse=True):
+            if (
+                plans.left
+                and merits_db[plan] > self._best_db(self.outcomes.merit_db, most_bytes) + _FAR_OFF_DB
+            ):
+                plans.run(plan)
 
     def _repair(self, most_bytes: float) -> None:
         """Tries repairs on the best formats. Fewer of them are tried only where all together disappoint."""
