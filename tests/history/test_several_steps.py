@@ -143,3 +143,14 @@ def test_a_size_limit_counts_what_the_other_step_has_packed(project):
     for limit, is_met in (("20KB", False), ("48KB", True)):
         goal = goal_of(session.settings, max_size=SizeLimit.parse(limit))
         assert Fixer(session, goal, RunCallbacks()).search().reached == is_met
+
+
+async def test_the_editor_shows_a_layer_once_and_applies_the_fix_of_its_own_step(project, editor):
+    project.write("quantize.py", PRELUDE + TABLE["dynamic"] + LINEARS["dynamic"] + PRINT)
+    editor.open("quantize.py")
+    await editor.command("qdqlint.analyze", editor.uri("quantize.py"))
+    await editor.until(lambda: editor.diagnostics("quantize.py", "low-sqnr"))
+    (found,) = editor.diagnostics("quantize.py", "low-sqnr")
+    assert (await editor.hover("quantize.py", found.range.start.line)).count("| table ") == 1
+    action, *_ = await editor.actions("quantize.py", found.range)
+    assert action.title.startswith("Keep table in float in Net at quantize.py:")

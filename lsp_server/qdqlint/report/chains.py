@@ -12,10 +12,12 @@ from qdqlint.report.conversion import Conversion
 from qdqlint.report.figures import noise_ratio, sqnr_db
 from qdqlint.report.layer import Layer
 from qdqlint.report.losses import Losses
+from qdqlint.report.lowering import Lowering
 from qdqlint.report.output import Loss, Output
 from qdqlint.report.sample import Sample
 
 _TOGETHER = "The model is also quantized by {}. The output and the size are those of all steps together."
+_NOT_FLOAT = "Its float stage is the model that the last step was given, which earlier steps had quantized."
 
 
 @dataclass(frozen=True)
@@ -152,3 +154,9 @@ def _at_the_output(output: Output, loss: Loss) -> float:
     if loss == "kl":
         return output.kl_divergence or 0.0
     return 0.0 if output.sqnr_db is None else noise_ratio(output.sqnr_db)
+
+
+def with_its_reference(lowering: Lowering, conversions: Sequence[Conversion]) -> Lowering:
+    """Its stages start from what its conversion was given."""
+    layers = () if lowering.run is None else conversions[lowering.run].layers
+    return replace(lowering, notes=(*lowering.notes, *[_NOT_FLOAT] * any(x.quantized_in for x in layers)))

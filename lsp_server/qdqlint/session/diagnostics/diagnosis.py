@@ -136,8 +136,7 @@ class Diagnosis:
         """Where they are defined or called, worst first."""
         found = grouped(
             (location, (index, layer))
-            for index, conversion in enumerate(self.report.conversions)
-            for layer in conversion.layers
+            for index, layer in self._own_layers()
             for location in dict.fromkeys((layer.definition, *layer.calls))
         )
         return LineIndex((location, self.worst_first(layers)) for location, layers in found.items())
@@ -145,9 +144,13 @@ class Diagnosis:
     @cached_property
     def layers_by_definition(self) -> LineIndex[list[IndexedLayer]]:
         """Worst first."""
-        conversions = enumerate(self.report.conversions)
-        found = grouped((x.definition, (index, x)) for index, each in conversions for x in each.layers)
+        found = grouped((layer.definition, (index, layer)) for index, layer in self._own_layers())
         return LineIndex((location, self.worst_first(layers)) for location, layers in found.items())
+
+    def _own_layers(self) -> list[IndexedLayer]:
+        """A layer of a model that is quantized in several steps has its figures in one of them."""
+        conversions = enumerate(self.report.conversions)
+        return [(index, x) for index, each in conversions for x in each.layers if not x.quantized_in]
 
     @cached_property
     def modules_by_definition(self) -> LineIndex[tuple[int, list[str]]]:

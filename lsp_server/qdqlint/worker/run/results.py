@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from qdqlint.report import Conversion, Failure, Location, Report
+from qdqlint.report.chains import with_its_reference
 from qdqlint.report.messages import Milestone, Request
 from qdqlint.worker import capture
 from qdqlint.worker.capture.loaded_models import LoadedModels
@@ -112,5 +113,6 @@ class RunResults:
         for each in self._compared:
             conversions.append(merging.unmerged(each, coordinator.identity) if coordinator else each)
         conversions = conversions or list(capture.state().part(LoadedModels).values())
-        lowerings = self.lowerings.reported() if self.lowerings else ()
+        reported = self.lowerings.reported() if self.lowerings else ()
+        lowerings = tuple(with_its_reference(each, conversions) for each in reported)
         return dataclasses.replace(report, runs=tuple(conversions), lowerings=lowerings)
