@@ -24,7 +24,7 @@ from qdqlint.report.losses import Losses
 from qdqlint.report.repairs import Repairs
 from qdqlint.report.sample import Sample
 from qdqlint.rules.fix_types import SetConfig
-from qdqlint.session.fixing.fixer import FixResult, ModelResult
+from qdqlint.session.fixing.results import FixResult, ModelResult
 from tests.planner.models import BITS, TrueTrials, keys_of, layer, qparams, report
 
 MILLION = 1 << 20

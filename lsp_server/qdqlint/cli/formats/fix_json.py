@@ -15,7 +15,7 @@ from qdqlint.planner.goal import agreement
 from qdqlint.planner.size_limit import average_bits
 from qdqlint.report.json_form import SCHEMA
 from qdqlint.report.serialization import plain_writer
-from qdqlint.session.fixing.fixer import FixResult, ModelResult
+from qdqlint.session.fixing.results import FixResult, ModelResult
 from qdqlint.source.edits import FileEdit
 
 _strict = plain_writer(only_finite=True)
