@@ -155,16 +155,14 @@ class Continuation:
 
     @staticmethod
     def of(records: Mapping[str, ModelRecord], now: Callable[[], Version]) -> Continuation | None:
-        """`records` are by module, the outermost first. A loaded model has no float one to go back to."""
-        if not records or not all(each.source for each in records.values()):
+        """`records` are by module, the outermost first."""
+        if not records:
             return None
         before = converted = records[""].before if "" in records else now()
         found = list(records.items())
         for name, record in records.items():
-            assert record.source
             if not any(outer != name and is_inside(name, outer) for outer in records):
-                first = (record.source.continues or record.source).before
-                before = before.with_part(name, first)
+                before = before.with_part(name, (record.continues or record).before)
                 converted = converted.with_part(name, record.revisions[0].version)
             found += [(joined(name, x), y) for x, y in record.continues.records] if record.continues else []
         return Continuation(before, converted, tuple(dict.fromkeys(found)))
