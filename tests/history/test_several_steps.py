@@ -145,7 +145,7 @@ def test_a_size_limit_counts_what_the_other_step_has_packed(project):
         assert Fixer(session, goal, RunCallbacks()).search().reached == is_met
 
 
-async def test_the_editor_shows_a_layer_once_and_applies_the_fix_of_its_own_step(project, editor):
+async def test_the_editor_shows_a_layer_once_and_offers_the_fix_of_its_own_step(project, editor):
     project.write("quantize.py", PRELUDE + TABLE["dynamic"] + LINEARS["dynamic"] + PRINT)
     editor.open("quantize.py")
     await editor.command("qdqlint.analyze", editor.uri("quantize.py"))

@@ -259,5 +259,5 @@ def reconfigured(before: Conversion, after: Conversion) -> list[str]:
 
     new = after.layers_by_name()
     # Pooling and the like take their quantization from their input, and change with it.
-    own = (layer for layer in before.layers if layer.weight_bytes or len(layer.input_qparams) > 1)
-    return [x.fqn for x in own if not x.quantized_in and config(x) != config(new.get(x.fqn))]
+    own = (layer for layer in before.own_layers if layer.weight_bytes or len(layer.input_qparams) > 1)
+    return [x.fqn for x in own if config(x) != config(new.get(x.fqn))]

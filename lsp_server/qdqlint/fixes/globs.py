@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 from fnmatch import translate
 
 from qdqlint.fixes.patterns import is_index
+from qdqlint.report.module_names import joined
 
 _CHARACTER = re.compile(r"\[.+?\]|.")
 
@@ -17,7 +18,7 @@ def globs_of(names: Sequence[str], others: Collection[str], member: str = "") ->
     """They match each of `names` and none of `others`. With a `member`, they match that part of each."""
 
     def whole(name: str) -> str:
-        return name + member.lstrip("*") if name == "*" else ".".join(filter(None, (name, member)))
+        return name + member.lstrip("*") if name == "*" else joined(name, member)
 
     selections = {}
     for wide in dict.fromkeys(each for name in names for each in _wider(name)):

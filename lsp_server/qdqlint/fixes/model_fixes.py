@@ -7,13 +7,13 @@ from dataclasses import replace
 
 from qdqlint.fixes.estimates import CLEARLY_DB, WORTH_SHOWING_DB, EstimatedEffect, ModelFixes
 from qdqlint.fixes.plans import fix_of, planner_for
+from qdqlint.fixes.poor_figures import least_good_db
 from qdqlint.planner.forecast import Forecast, quality_db
 from qdqlint.planner.moves import Freedom
 from qdqlint.planner.plan import Plan
 from qdqlint.planner.planner import MOST_FLOAT_SHARE, free_bytes, front_of
 from qdqlint.report import Conversion, Report
-from qdqlint.report.figures import noise_ratio, sqnr_db
-from qdqlint.report.output import POOR_KL
+from qdqlint.report.figures import noise_ratio
 from qdqlint.rules.fix_types import Fix, SetConfig
 
 _CHOICES = 3
@@ -25,21 +25,12 @@ _GROWTH_DB = 10.0
 """What a step up has to gain for each doubling of the size."""
 
 
-def is_poor(conversion: Conversion, threshold_db: float) -> bool:
-    """Under `threshold_db`, and a language model by its KL divergence."""
-    return quality_db(conversion, conversion.output.loss) < _enough_db(conversion, threshold_db)
-
-
-def _enough_db(conversion: Conversion, threshold_db: float) -> float:
-    return sqnr_db(1, POOR_KL) if conversion.output.loss == "kl" else threshold_db
-
-
 def model_fixes(report: Report, index: int, threshold_db: float) -> ModelFixes:
     conversion = report.conversions[index]
     loss, present_bytes = conversion.output.loss, conversion.weight_bytes
     planner, forecast = planner_for(report, index, loss), Forecast(conversion, loss)
     present_db, most_bytes = quality_db(conversion, loss), free_bytes(conversion)
-    enough_db = _enough_db(conversion, threshold_db)
+    enough_db = least_good_db(conversion, threshold_db)
     positions = {layer.fqn: position for position, layer in enumerate(conversion.layers)}
 
     def reaching(least_db: float, plans: Iterable[Plan]) -> list[Plan]:

@@ -35,17 +35,12 @@ class Trials(Protocol):
 
 
 class PlanTrials:
-    """The plans are made from the results of `base`, and are laid over its fix. `left` trials may follow.
+    """The plans are made from the results of `base`, and are laid over its fix. `left` trials may follow."""
 
-    One that `spends` uses float as freely as if the goal had asked for a larger model.
-    """
-
-    def __init__(
-        self, base: Outcome, outcomes: Outcomes, trials: Trials, left: int, spends: bool = False
-    ) -> None:
+    def __init__(self, base: Outcome, outcomes: Outcomes, trials: Trials, left: int) -> None:
         goal = outcomes.goal
-        self._spends = spends or goal.asks_to_spend(outcomes.start)
-        freedom = Freedom(
+        self._spends = goal.asks_to_spend(outcomes.start)
+        self._freedom = Freedom(
             may_shrink=outcomes.most_bytes < base.conversion.weight_bytes,
             may_slow=not goal.keeps_speed,
             may_saturate=True,
@@ -53,7 +48,7 @@ class PlanTrials:
         )
         self.base = base
         self.left = left
-        self.planner = planner_for(base.report, base.fix.conversion_index, outcomes.loss, freedom)
+        self.planner = planner_for(base.report, base.fix.conversion_index, outcomes.loss, self._freedom)
         self.forecast = Forecast(base.conversion, outcomes.loss)
         self.no_plan = Plan(bytes=base.conversion.weight_bytes)
         self.tried: dict[Plan, Outcome | None] = {self.no_plan: base}
@@ -62,6 +57,11 @@ class PlanTrials:
         self._outcomes = outcomes
         self._trials = trials
         self._failed_repairs: set[Keys] = set()
+
+    def start_spending(self) -> None:
+        """From now on, float is used as freely as if the goal had asked for a larger model."""
+        self._spends = True
+        self.planner.allow(replace(self._freedom, has_bytes_to_spend=True))
 
     def within_size(self, most_bytes: float) -> list[Plan]:
         return self.planner.within_size(most_bytes, self._spends)

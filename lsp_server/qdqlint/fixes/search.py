@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from qdqlint.fixes.effects import restores_slices
 from qdqlint.fixes.estimates import Estimator
-from qdqlint.fixes.model_fixes import is_poor
 from qdqlint.fixes.outcomes import WIPED_DB, Outcome, Outcomes
 from qdqlint.fixes.plan_trials import PlanTrials, Trials
+from qdqlint.fixes.poor_figures import is_poor
 from qdqlint.planner.goal import Goal
 from qdqlint.planner.moves import weight_count
 from qdqlint.planner.plan import PLAIN, RELUCTANT_FLOAT_DB, Plan
@@ -103,14 +103,14 @@ class Search:
             if self.has_an_edit and not is_poor(self.best().conversion, _POOR_DB):
                 return
 
-    def _improve(self, most_bytes: float) -> None:
+    def _improve(self, most_bytes: float, least_gain_db: float = 0.0) -> None:
         """Tries the plans of that size, the most promising first, while one may beat the best so far."""
         plans = self.plans
         found = plans.within_size(most_bytes)
         while plans.left and (untried := plans.untried(found)):
             plan = max(untried, key=self._estimated_merit_db)
-            least_gain_db = _WORTH_A_TRIAL_DB * (len(self.outcomes) > 1)
-            bar_db = self._best_db(self.outcomes.merit_db, most_bytes) + least_gain_db
+            lead_db = max(least_gain_db, _WORTH_A_TRIAL_DB * (len(self.outcomes) > 1))
+            bar_db = self._best_db(self.outcomes.merit_db, most_bytes) + lead_db
             if self._estimated_merit_db(plan) < bar_db:
                 return
             if not (outcome := plans.run(plan)):
@@ -123,19 +123,13 @@ class Search:
 
     def _spend_if_poor(self, most_bytes: float) -> None:
         """Speed is worth little in a model that stays poor, so float gets a turn where it gains much."""
-        if not is_poor(self.best().conversion, _POOR_DB) or self.goal.asks_to_spend(self.start):
+        is_settled = self.goal.keeps_speed or self.goal.asks_to_spend(self.start)
+        if is_settled or not is_poor(self.best().conversion, _POOR_DB):
             return
+        self.plans.start_spending()
+        self.plans.left = _TRIALS_WITH_FLOAT
         # The free 64 KB could hold most of a small model in float.
-        most_bytes = min(most_bytes, 1.01 * self.start.weight_bytes)
-        plans = PlanTrials(self.plans.base, self.outcomes, self._trials, _TRIALS_WITH_FLOAT, spends=True)
-        new = (x for x in plans.untried(plans.within_size(most_bytes)) if x not in self.plans.tried)
-        merits_db = {x: plans.forecast.quality_db(x) - plans.base.penalty_db - x.penalty_db for x in new}
-        for plan in sorted(merits_db, key=merits_db.__getitem__, reverse=True):
-            if (
-                plans.left
-                and merits_db[plan] > self._best_db(self.outcomes.merit_db, most_bytes) + _FAR_OFF_DB
-            ):
-                plans.run(plan)
+        self._improve(min(most_bytes, 1.01 * self.start.weight_bytes), _FAR_OFF_DB)
 
     def _repair(self, most_bytes: float) -> None:
         """Tries repairs on the best formats. Fewer of them are tried only where all together disappoint."""

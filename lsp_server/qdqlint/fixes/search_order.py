@@ -26,7 +26,7 @@ def searches_for(
     """The worst step gets the bytes first. Before it pays for a target, others gain what is free."""
 
     def own_share(index: int) -> float:
-        return sum(x.impact or 0.0 for x in conversions[index].layers if not x.quantized_in)
+        return sum(x.impact or 0.0 for x in conversions[index].own_layers)
 
     worst, *others = sorted(steps, key=own_share, reverse=True)
     if goal.has_target and goal.most_bytes(conversions[worst]) >= free_bytes(conversions[worst]):

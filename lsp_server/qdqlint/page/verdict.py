@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Literal
 
-from qdqlint.fixes.model_fixes import is_poor
-from qdqlint.fixes.poor_figures import poor_figure
+from qdqlint.fixes.poor_figures import is_poor, poor_figure
 from qdqlint.report import Conversion
 from qdqlint.report.output_state import state_of
 from qdqlint.rules import low_sqnr

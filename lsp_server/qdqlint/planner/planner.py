@@ -52,6 +52,7 @@ class Planner:
 
     def __init__(self, conversion: Conversion, loss: Loss, library: Library, freedom: Freedom) -> None:
         self.conversion = conversion
+        self._loss = loss
         self._library = library
         self._layers = conversion.layers_by_name()
         self._builder = TableBuilder(conversion, loss, library, freedom)
@@ -65,12 +66,20 @@ class Planner:
     def ban(self, bans: Iterable[Ban]) -> None:
         """Rules out a default that could not be written, or what did not do in a trial what it should."""
         self._bans.update(bans)
-        for name in ("_plain_tables", "_tables", "global_plans"):
-            vars(self).pop(name, None)
+        self._forget_tables()
 
     def ban_exception(self, name: str, key: str | None) -> None:
         """One that cannot be written, though the default may give that key. None stands for any key."""
         self._banned_exceptions.add((name, key))
+
+    def allow(self, freedom: Freedom) -> None:
+        """What was banned stays so."""
+        self._builder = TableBuilder(self.conversion, self._loss, self._library, freedom)
+        self._forget_tables()
+
+    def _forget_tables(self) -> None:
+        for name in ("_plain_tables", "_tables", "global_plans"):
+            vars(self).pop(name, None)
 
     @cached_property
     def _plain_tables(self) -> list[Table]:

@@ -13,6 +13,7 @@ from qdqlint.report.figures import noise_ratio, sqnr_db
 from qdqlint.report.layer import Layer
 from qdqlint.report.losses import Losses
 from qdqlint.report.lowering import Lowering
+from qdqlint.report.module_names import joined
 from qdqlint.report.output import Loss, Output
 from qdqlint.report.sample import Sample
 
@@ -26,9 +27,6 @@ class Link:
 
     conversion: Conversion
     part: str = ""
-
-    def whole_name(self, name: str) -> str:
-        return ".".join(filter(None, (self.part, name)))
 
 
 def with_earlier(last: Conversion, earlier: Sequence[Link]) -> Conversion:
@@ -81,10 +79,10 @@ def _with_layers_of(conversion: Conversion, links: Sequence[Link]) -> Conversion
 def _as_foreign(layer: Layer, link: Link, into: Conversion) -> Layer:
     """Its format, size and loss. Its findings and its candidates belong to its own conversion."""
     return Layer(
-        link.whole_name(layer.fqn),
+        joined(link.part, layer.fqn),
         layer.op,
         quantized=True,
-        module=link.whole_name(layer.module),
+        module=joined(link.part, layer.module),
         functional=layer.functional,
         definition=layer.definition,
         library_definition=layer.library_definition,

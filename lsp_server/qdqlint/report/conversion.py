@@ -15,6 +15,7 @@ from qdqlint.report.inventory import Inventory
 from qdqlint.report.layer import Layer
 from qdqlint.report.location import Location
 from qdqlint.report.lowering import Lowering
+from qdqlint.report.module_names import is_inside
 from qdqlint.report.output import Output
 from qdqlint.report.recipe import RecipeStep
 from qdqlint.report.repairs import Repairs
@@ -56,7 +57,7 @@ class Override:
 
     def reaches(self, name: str) -> bool:
         """Whether that module is inside the one that the config was given for."""
-        return not self.prefix or f"{name}.".startswith(f"{self.prefix}.")
+        return is_inside(name, self.prefix)
 
     def relative(self, name: str) -> str:
         return name.removeprefix(self.prefix).removeprefix(".")
@@ -143,6 +144,11 @@ class Conversion:
     @property
     def weight_bytes(self) -> int:
         return sum(layer.weight_bytes for layer in self.layers)
+
+    @property
+    def own_layers(self) -> list[Layer]:
+        """Without those of the model's other steps, which have their findings and their fixes there."""
+        return [layer for layer in self.layers if not layer.quantized_in]
 
     def layers_by_name(self) -> dict[str, Layer]:
         return {layer.fqn: layer for layer in self.layers}

@@ -81,7 +81,7 @@ def _of_layers(conversion: Conversion, index: int, settings: Settings) -> Iterat
     output, threshold = conversion.output, settings.sqnr_threshold_db
     layers = conversion.layers_by_name()
     is_repaired = bool(conversion.repairs.applied) and (output.sqnr_db or 0.0) >= threshold
-    for layer in (each for each in conversion.layers if not each.quantized_in):
+    for layer in conversion.own_layers:
         if layer.quantized_unasked:
             yield _unasked(layer, layer.quantized_unasked, conversion, index)
             continue
@@ -94,18 +94,15 @@ def _of_layers(conversion: Conversion, index: int, settings: Settings) -> Iterat
         negligible = layer.impact is not None and layer.impact < settings.negligible_impact
         matters = bool(layer.wipes or ((breaks_output or not negligible) and not is_repaired))
         severity: Severity = "warning" if matters else "hint"
-        message = _message(layer, output, None if is_low else harm_alone)
+        told = None if is_low else harm_alone
+        message = _message(layer, output, told)
         cause, place = cause_of(layer, conversion, layers, matters), place_of(layer, conversion)
         if cause.kind == BARE_OP and layer.clipped_by:
             place = layer.clipped_by.location or place
         harm = (layer.impact or 0.0) + len(layer.wipes)
         fix = SetConfig(index, {layer.fqn: (REDUCE_RANGE,)}) if cause.kind == SATURATION and matters else None
         finding = Finding(CODE, severity, place, message, cause, index, layer.fqn, harm, fix=fix)
-        yield replace(
-            finding,
-            brief=_brief(layer, None if is_low else harm_alone),
-            victims=_victims(layer, layers, threshold),
-        )
+        yield replace(finding, brief=_brief(layer, told), victims=_victims(layer, layers, threshold))
 
 
 def _unasked(layer: Layer, reason: str, conversion: Conversion, index: int) -> Finding:

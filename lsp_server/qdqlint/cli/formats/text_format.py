@@ -11,8 +11,7 @@ from itertools import chain
 
 from qdqlint.cli.fix_command import FixCommand
 from qdqlint.fixes.estimates import WORTH_SHOWING_DB
-from qdqlint.fixes.model_fixes import is_poor
-from qdqlint.fixes.poor_figures import poor_figure
+from qdqlint.fixes.poor_figures import is_poor, poor_figure
 from qdqlint.printable import printable
 from qdqlint.report import Conversion
 from qdqlint.report.output_state import state_of

@@ -148,9 +148,7 @@ class Diagnosis:
         return LineIndex((location, self.worst_first(layers)) for location, layers in found.items())
 
     def _own_layers(self) -> list[IndexedLayer]:
-        """A layer of a model that is quantized in several steps has its figures in one of them."""
-        conversions = enumerate(self.report.conversions)
-        return [(index, x) for index, each in conversions for x in each.layers if not x.quantized_in]
+        return [(index, x) for index, each in enumerate(self.report.conversions) for x in each.own_layers]
 
     @cached_property
     def modules_by_definition(self) -> LineIndex[tuple[int, list[str]]]:

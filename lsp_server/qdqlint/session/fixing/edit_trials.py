@@ -52,6 +52,7 @@ class EditTrials:
         """Why the first fix that could not be written could not."""
         self.repair_obstacle: NotEditableError | None = None
         """The same for a fix with repairs."""
+        self._has_candidates = True
         self._count = 0
         self._expected_s = session.record.milestone.elapsed_s if session.record.milestone else 0.0
         """How long the next trial should take: as long as the last one, or at first as the script."""
@@ -69,10 +70,13 @@ class EditTrials:
 
     def accept(self, fix: SetConfig, report: Report) -> None:
         self.edited, self.report = self.texts_with(fix), report
+        self._has_candidates = False
 
     def measure_candidates(self) -> None:
         """The trial of an accepted fix has none, and its lines are those of the text before it."""
-        self.report = self._trial(self.edited, self._callbacks, "candidates")
+        if self._has_candidates:
+            return
+        self.report, self._has_candidates = self._trial(self.edited, self._callbacks, "candidates"), True
         if reason := breakage(self._baseline, self.report):
             location = self.report.failure.location if self.report.failure else None
             raise CannotFixError(f"The best edit did not hold in a second run: {reason}", location)

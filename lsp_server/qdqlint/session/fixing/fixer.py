@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from qdqlint.fixes import lowering_effects, verdict
 from qdqlint.fixes.effects import reconfigured
-from qdqlint.fixes.model_fixes import is_poor
+from qdqlint.fixes.poor_figures import is_poor
 from qdqlint.fixes.search import Search
 from qdqlint.fixes.search_order import searches_for, steps_by_model
 from qdqlint.fixes.titles import config_title, name_layers, phrases
@@ -158,7 +158,7 @@ class Fixer:
         start = trials.report.conversions[index]
         if self._goal.has_target and self._goal.is_met(start, [start]):
             goal = self._goal
-        elif trials.edited:
+        else:
             trials.measure_candidates()
         self._callbacks.progress("Planning", None)
         goal = replace(goal, unedited=self._baseline.conversions[index])

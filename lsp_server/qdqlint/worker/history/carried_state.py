@@ -16,12 +16,13 @@ from torch import nn
 
 from qdqlint.report.figures import EXACT_DB
 from qdqlint.report.history import Change
+from qdqlint.report.module_names import joined
 from qdqlint.worker.capture.batches import content_key
 from qdqlint.worker.compare.outputs import OutputSums
 from qdqlint.worker.compare.tensors import Batch, Outputs, same_randomness
 from qdqlint.worker.compare.tokens import Signature, Tokens
 from qdqlint.worker.history.comparer import SAME_DB
-from qdqlint.worker.history.digests import Member, differing, joined, state_digest
+from qdqlint.worker.history.digests import Member, differing, state_digest
 from qdqlint.worker.history.stages import VersionStage, Visit
 from qdqlint.worker.history.versions import copy_members
 

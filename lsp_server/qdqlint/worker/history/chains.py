@@ -29,8 +29,6 @@ class Chain:
         }
         """The name of the module that each has converted."""
         self._uncalled = [each for each in self._parts if not each.called]
-        self.is_measured = False
-        """Whether the last one's output is compared with the float model from before them all."""
 
     def share_inputs(self) -> None:
         """A model that was only a step on the way is measured on what the script gave the last one."""
@@ -56,7 +54,7 @@ class Chain:
 
     def results(self) -> Iterator[tuple[Analysis, Conversion]]:
         """Each with the layers that the others have quantized, and with their part of the loss."""
-        if not (self.is_measured and self._parts):
+        if not self._parts:
             return
         links = {each: Link(each.result, part) for each, part in self._parts.items()}
         yield self.last, with_earlier(self.last.result, list(links.values()))

@@ -17,9 +17,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from qdqlint.report.figures import noise_ratio
 from qdqlint.report.history import Change
+from qdqlint.report.module_names import is_inside, joined
 from qdqlint.worker.compare.tensors import Batch, as_float, is_dense, same_randomness
 from qdqlint.worker.flows.graphs import ops
-from qdqlint.worker.history.digests import differing, is_inside, joined
+from qdqlint.worker.history.digests import differing
 from qdqlint.worker.history.stages import LayerCall, ModelStage, VersionStage
 
 _SAMPLED_VALUES = 2048

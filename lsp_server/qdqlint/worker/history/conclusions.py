@@ -70,6 +70,8 @@ class Histories:
         self._analyses = analyses
         self._records: dict[Analysis, ModelRecord | str | None] = {}
         self._chains: dict[Analysis, Chain] = {}
+        self._compared_with_first: set[Analysis] = set()
+        """Those whose output is compared with the float model from before an earlier conversion."""
 
     def follow(self, analysis: Analysis) -> ModelRecord | None:
         self._records = {each: record for each, record in self._records.items() if each in self._analyses}
@@ -93,7 +95,8 @@ class Histories:
         """Those of all analyses. The longest chain that has one of them tells most about it."""
         results = {each: each.result for each in self._analyses}
         for chain in reversed(self._chains.values()):
-            results.update(chain.results())
+            if chain.last in self._compared_with_first:
+                results.update(chain.results())
         return list(results.values())
 
     def _source_of(self, analysis: Analysis) -> Analysis | None:
@@ -140,8 +143,8 @@ class Histories:
             is_unlike_pair = is_transformed or checked.is_chained
             if is_unlike_pair and checked.reference and not history.is_changed and ranks.size == 1:
                 analysis.take_fingerprint_from(end_to_end)
-            if chain := self._chains.get(analysis):
-                chain.is_measured = checked.is_chained
+            if checked.is_chained:
+                self._compared_with_first.add(analysis)
             if history.is_changed or history.is_loaded or checked.is_chained:
                 analysis.add_metric(lambda: map(_runnable, stages, source.captured.runnable()))
 

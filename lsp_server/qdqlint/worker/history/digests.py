@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from qdqlint.report.module_names import joined
 from qdqlint.worker.compare.tensors import is_dense, memory_of
 from qdqlint.worker.flows.in_place.shared_copies import is_plain
 from qdqlint.worker.flows.in_place.spill import SpilledTensor, weight_address
@@ -133,12 +134,3 @@ def _mark(value: Any) -> Hashable:
 
 def differing(before: Digest, after: Digest) -> list[Member]:
     return [member for member in before | after if before.get(member) != after.get(member)]
-
-
-def joined(*names: str) -> str:
-    return ".".join(filter(None, names))
-
-
-def is_inside(name: str, parent: str) -> bool:
-    """A module counts as inside itself."""
-    return not parent or name == parent or name.startswith(f"{parent}.")

@@ -9,8 +9,8 @@ from torch import nn
 
 from qdqlint.report import Location
 from qdqlint.report.history import StepKind
+from qdqlint.report.module_names import is_inside, joined
 from qdqlint.worker import capture
-from qdqlint.worker.history.digests import is_inside, joined
 from qdqlint.worker.history.versions import Version
 
 

@@ -11,12 +11,12 @@ import torch
 from torch import nn
 
 from qdqlint.report import Location
+from qdqlint.report.module_names import is_inside, joined
 from qdqlint.worker import capture
 from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.capture.usercode import is_user_file, location_of, stack
 from qdqlint.worker.flows.in_place.snapshots import float_and_quantized
 from qdqlint.worker.flows.in_place.spill import NoRoomError
-from qdqlint.worker.history.digests import is_inside, joined
 from qdqlint.worker.history.lineage import Lineage, StepCall, event_counts, lineage_of
 from qdqlint.worker.history.other_instances import OtherInstance, other_instance
 from qdqlint.worker.history.versions import Version

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from qdqlint.report.module_names import joined
 from qdqlint.worker.capture.usercode import is_user_file, stack
 from qdqlint.worker.flows.in_place.shared_copies import is_plain
 from qdqlint.worker.flows.in_place.spill import loaded
-from qdqlint.worker.history.digests import Checksum, Digest, checksum, joined
+from qdqlint.worker.history.digests import Checksum, Digest, checksum
 from qdqlint.worker.history.versions import Version
 
 

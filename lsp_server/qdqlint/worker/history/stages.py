@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from torch import Tensor, fx, nn
 from torch.fx import Node
 
+from qdqlint.report.module_names import joined
 from qdqlint.worker.compare.model_pair import Call, ModelPair, PassHook
 from qdqlint.worker.compare.tensors import Batch, as_float
 from qdqlint.worker.flows.graphs import ops
@@ -22,7 +23,6 @@ from qdqlint.worker.history.digests import (
     digest_of,
     is_inner_quantizer,
     is_setting,
-    joined,
     state_digest,
 )
 from qdqlint.worker.history.versions import Passthrough, Version

@@ -17,19 +17,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from qdqlint.report.module_names import is_inside, joined
 from qdqlint.worker import capture
 from qdqlint.worker.flows.in_place.shared_copies import is_plain, shared_copy
 from qdqlint.worker.flows.in_place.spill import is_worth_spilling, spilled
-from qdqlint.worker.history.digests import (
-    Checksum,
-    Digest,
-    Member,
-    checksum,
-    digest_of,
-    is_inside,
-    is_observer,
-    joined,
-)
+from qdqlint.worker.history.digests import Checksum, Digest, Member, checksum, digest_of, is_observer
 
 _SMALL_BYTES = 16 << 20
 """A model up to this size is kept in memory."""

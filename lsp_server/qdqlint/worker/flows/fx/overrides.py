@@ -15,6 +15,7 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 
 from qdqlint.report import Layer, Override
 from qdqlint.report.layer import CallOrder
+from qdqlint.report.module_names import is_inside
 from qdqlint.worker.flows.config_history import RecordedOverride
 from qdqlint.worker.flows.fx import modules
 from qdqlint.worker.flows.fx.graph import TracedGraph
@@ -71,7 +72,7 @@ def _rank(entry: RecordedOverride, address: NodeAddress) -> tuple[int, int] | No
     if entry.scope == "operator":
         return (0, 0) if key == address.order else None
     if entry.scope == "name":
-        return (1, -len(key)) if key and f"{address.module}.".startswith(f"{key}.") else None
+        return (1, -len(key)) if key and is_inside(address.module, key) else None
     if entry.scope == "regex":
         return (2, 0) if re.match(key, address.module) else None
     if entry.scope == "type":

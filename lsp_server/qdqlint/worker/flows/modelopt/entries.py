@@ -19,6 +19,7 @@ from modelopt.torch.quantization.nn import QuantModuleRegistry
 from torch import nn
 
 from qdqlint.report import Layer, Location, Override
+from qdqlint.report.module_names import joined
 from qdqlint.worker.flows.in_place.layers import matrices
 from qdqlint.worker.flows.in_place.overrides import ModuleOverride, Respelling
 from qdqlint.worker.flows.in_place.patterns import Patterns
@@ -49,7 +50,7 @@ def entries_of(quant_cfg: Any, model: nn.Module, call: Location | None) -> list[
         warnings.simplefilter("ignore")  # The library has said that the dict form is deprecated.
         given = conversion.normalize_quant_cfg_list(quant_cfg)
     modules, places, entries = dict(model.named_modules()), _places(given, call), []
-    owners = {_joined(name, key): name for name, each in modules.items() for key, _ in quantizers_of(each)}
+    owners = {joined(name, key): name for name, each in modules.items() for key, _ in quantizers_of(each)}
     unknown = [name for name, each in modules.items() if matrices(each) and not any(quantizers_of(each))]
     globs = {enables: Patterns(_Globs(enables), model) for enables in (False, True)}
     for each in reversed(given):
@@ -57,12 +58,12 @@ def entries_of(quant_cfg: Any, model: nn.Module, call: Location | None) -> list[
         matches = partial(conversion._match_quantizer, pattern, parent_class=parent, full_model=model)
         matched = {name: owner for name, owner in owners.items() if matches(name, modules.get(name))}
         if not each.enable and pattern not in _DEFAULTS:  # It also means a router that has no quantizer.
-            matched |= {_joined(x, WEIGHT): x for x in unknown if fnmatch(_joined(x, WEIGHT), pattern)}
+            matched |= {joined(x, WEIGHT): x for x in unknown if fnmatch(joined(x, WEIGHT), pattern)}
         place = places[pattern].pop() if places[pattern] else None
         # Users copy the stock exclusions, most of which are for other models.
         is_meant = place and (matched or each.enable)
         is_stock = pattern in _DEFAULTS or (pattern in _stock_patterns() and not is_meant)
-        layers = (x for name, x in matched.items() if WEIGHT in name or _joined(x, WEIGHT) not in owners)
+        layers = (x for name, x in matched.items() if WEIGHT in name or joined(x, WEIGHT) not in owners)
         said = pattern, place or call, partial(_is_among, {*matched, *layers}), not each.enable
         entry = Entry("name", *said, quantizers=matched, has_cfg=each.cfg is not None)
         if matched and is_stock:  # These scopes are never reported.
@@ -86,10 +87,6 @@ def _is_among(names: set[str], name: str, module: nn.Module) -> bool:
     return name in names
 
 
-def _joined(*names: str) -> str:
-    return ".".join(filter(None, names))
-
-
 def resolved(
     described: Sequence[Override], calls: Sequence[Sequence[Entry]], layers: Sequence[Layer]
 ) -> list[Override]:
@@ -99,7 +96,7 @@ def resolved(
     rivals: dict[str, list[int]] = defaultdict(list)
     for index in sorted(range(len(flat)), key=lambda index: (-flat[index][0], index)):
         for name in flat[index][1].quantizers:
-            rivals[_joined(described[index].prefix, name)].append(index)
+            rivals[joined(described[index].prefix, name)].append(index)
 
     def winner(index: int, name: str) -> int | None:
         """Of the same call, since the model may be used before the next. None if no entry enables it."""
@@ -116,7 +113,7 @@ def resolved(
             return override
         winners = defaultdict(set)
         for name, owner in quantizers.items():
-            name, owner = _joined(override.prefix, name), _joined(override.prefix, owner)
+            name, owner = joined(override.prefix, name), joined(override.prefix, owner)
             winners[name if name in modules else owner].add(winner(index, name))
         taken = tuple(name for name, found in winners.items() if index in found or found == {None})
         beaten_by = None if taken else min(x for found in winners.values() for x in found if x is not None)
