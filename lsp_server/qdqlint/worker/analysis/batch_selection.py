@@ -67,7 +67,7 @@ class BatchSelection:
 
         None where those are only some of many calibration batches: the layers' are as good a sample.
         """
-        is_calibrated = all(each.key in self._calibration.keys for each in self._called)
+        is_calibrated = all(x.key in self._calibration.keys and not x.batch.autocast for x in self._called)
         is_a_sample = not self._has_room_for_called and len(self._called) < self._calibration.count
         return [] if is_calibrated and is_a_sample else self._called
 

@@ -19,7 +19,7 @@ from qdqlint.worker.compare.masks import masked_positions
 from qdqlint.worker.compare.model_pair import ModelPair, PassHook
 from qdqlint.worker.compare.nesting import named_tensors
 from qdqlint.worker.compare.outputs import OutputSums
-from qdqlint.worker.compare.tensors import Batch, float_outputs, is_dense, same_randomness
+from qdqlint.worker.compare.tensors import Batch, as_called, float_outputs, is_dense
 from qdqlint.worker.compare.trace import float_pass
 
 _DESCRIBED_BATCHES = 8
@@ -110,7 +110,7 @@ def _output_sqnr_db(models: ModelPair, batches: Iterable[Batch]) -> float | None
     sums = OutputSums(detailed=False)
     for seed, batch in enumerate(islice(batches, _RUN_BATCHES)):
         reference = float_pass(models, batch, seed, PassHook(), gradients=False)
-        with torch.no_grad(), same_randomness(seed, batch):
+        with torch.no_grad(), as_called(seed, batch):
             sums.add(reference, float_outputs(models.run_quantized(batch, lambda *_: None)))
     error = sums.total.error()
     return error.sqnr_db if error else None

@@ -17,6 +17,7 @@ from qdqlint.worker.analysis.user_functions import running_setting
 from qdqlint.worker.capture.batches import BatchStore, StoredBatch
 from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.capture.script import load_function
+from qdqlint.worker.compare.autocast import Autocast
 from qdqlint.worker.compare.model_pair import PassHook
 from qdqlint.worker.compare.rank_group import RankGroup
 from qdqlint.worker.compare.tensors import Batch
@@ -96,8 +97,8 @@ class ComparedBatches:
         return rest
 
     def _choose_for_output(self, ranks: RankGroup) -> None:
-        def on_all_ranks(batches: Iterable[StoredBatch]) -> set[bytes]:
-            return set().union(*ranks.gather({each.key for each in batches}))
+        def on_all_ranks(batches: Iterable[StoredBatch]) -> set[tuple[bytes, Autocast]]:
+            return set().union(*ranks.gather({(each.key, each.batch.autocast) for each in batches}))
 
         called, measured = on_all_ranks(self.called), on_all_ranks(self.taken.values())
         if called and called != measured:

@@ -20,7 +20,7 @@ from qdqlint.report import Layer
 from qdqlint.report.inventory import FloatOp
 from qdqlint.worker.capture.usercode import stack
 from qdqlint.worker.compare.model_pair import ModelPair
-from qdqlint.worker.compare.tensors import Batch, same_randomness
+from qdqlint.worker.compare.tensors import Batch, as_called
 
 _Call = tuple[str, str]
 """An op, and the module that it runs in."""
@@ -113,7 +113,7 @@ def _module_of(node: fx.Node) -> str:
 
 def float_ops_of_pass(models: ModelPair, batch: Batch) -> tuple[FloatOp, ...]:
     """For a model that has no graph, and passes torch's quantized tensors from layer to layer."""
-    with torch.no_grad(), same_randomness(0, batch), _DequantizedValues() as followed:
+    with torch.no_grad(), as_called(0, batch), _DequantizedValues() as followed:
         models.run_quantized(batch, lambda *_: None)
     return _grouped(followed.calls[index] for index in sorted(followed.between))
 

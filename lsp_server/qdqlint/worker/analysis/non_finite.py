@@ -12,7 +12,7 @@ from torch import Tensor
 from qdqlint.report import Conversion, Error, Layer
 from qdqlint.report.layer import NonFinite
 from qdqlint.worker.compare.model_pair import Call, ModelPair, PassHook
-from qdqlint.worker.compare.tensors import Batch, as_float, same_randomness
+from qdqlint.worker.compare.tensors import Batch, as_called, as_float
 from qdqlint.worker.compare.trace import float_pass
 
 
@@ -79,7 +79,7 @@ def _first_in(models: ModelPair, batch: Batch, seed: int, is_void: bool) -> _App
     if is_void:
         has_bad_input = any(_count(x) > int(x.float().isneginf().sum()) for x in batch.values)
         return None if has_bad_input else hook.in_float
-    with torch.no_grad(), same_randomness(seed, batch):
+    with torch.no_grad(), as_called(seed, batch):
         models.run_quantized(batch, hook.quantized_call)
     return hook.in_quantized
 

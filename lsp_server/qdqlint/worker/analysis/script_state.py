@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 import torch
 
+from qdqlint.worker.compare.autocast import autocast_off
 from qdqlint.worker.compare.tensors import same_randomness
 
 
@@ -21,7 +22,7 @@ def script_state_set_aside() -> Iterator[None]:
     try:
         with torch.inference_mode(False), torch.no_grad(), same_randomness(0), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            with _any_op_allowed():
+            with _any_op_allowed(), autocast_off():
                 yield
     finally:
         random.setstate(state)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from qdqlint.worker.capture.batches import StoredBatch
+from qdqlint.worker.compare.autocast import Autocast
 from qdqlint.worker.compare.tensors import Batch, is_dense
 
 _MOST_BYTES = 2 << 20
@@ -27,9 +28,11 @@ def as_json(batches: Sequence[StoredBatch]) -> tuple[str, ...]:
 
 
 def from_json(text: str) -> Batch:
-    args, kwargs, random_state = json.loads(text)
+    args, kwargs, random_state, *casts = json.loads(text)
     state = random_state and torch.frombuffer(bytearray.fromhex(random_state), dtype=torch.uint8).clone()
-    return Batch(tuple(map(_value_of, args)), {name: _value_of(x) for name, x in kwargs.items()}, state)
+    autocast = Autocast(tuple((device_type, getattr(torch, dtype)) for device_type, dtype in casts))
+    kwargs = {name: _value_of(x) for name, x in kwargs.items()}
+    return Batch(tuple(map(_value_of, args)), kwargs, state, autocast=autocast)
 
 
 def _is_plain(value: Any) -> bool:
@@ -43,7 +46,8 @@ def _encoded(batch: Batch) -> str:
         return [tensor.flatten().tolist(), tensor.shape, str(tensor.dtype), str(tensor.device)]
 
     state = None if batch.random_state is None else bytes(batch.random_state.tolist()).hex()
-    return json.dumps([batch.args, batch.kwargs, state], default=fields, separators=(",", ":"))
+    casts = [(device_type, str(dtype).removeprefix("torch.")) for device_type, dtype in batch.autocast.dtypes]
+    return json.dumps([batch.args, batch.kwargs, state, *casts], default=fields, separators=(",", ":"))
 
 
 def _value_of(plain: Any) -> Any:

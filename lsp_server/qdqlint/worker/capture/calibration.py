@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from torch import nn
 
 from qdqlint.worker.capture.batches import BatchStore
@@ -9,6 +11,7 @@ from qdqlint.worker.capture.calls import watch_calls
 from qdqlint.worker.capture.listening import listener
 from qdqlint.worker.capture.run_state import state
 from qdqlint.worker.capture.usercode import user_location
+from qdqlint.worker.compare.autocast import Autocast
 from qdqlint.worker.compare.tensors import Batch
 
 
@@ -22,6 +25,13 @@ def calibration_of(prepared: nn.Module) -> BatchStore:
     """The batches so far. Later calls do not change them."""
     batches = state().fact(prepared, BatchStore)
     return BatchStore() if batches is None else batches.snapshot()
+
+
+def calibration_without_autocast(prepared: nn.Module) -> BatchStore:
+    """For torch's own quantized ops. They take only float32, though calibration and QAT may use autocast."""
+    batches = calibration_of(prepared)
+    batches.stored = [replace(x, batch=replace(x.batch, autocast=Autocast())) for x in batches.stored]
+    return batches
 
 
 def _add(prepared: nn.Module, batch: Batch) -> None:

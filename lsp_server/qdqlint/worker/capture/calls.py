@@ -21,6 +21,7 @@ from torch._subclasses import FakeTensor
 from qdqlint.worker.capture.listening import listener
 from qdqlint.worker.capture.patching import call_around, has
 from qdqlint.worker.capture.run_state import state
+from qdqlint.worker.compare.autocast import Autocast
 from qdqlint.worker.compare.tensors import Batch, call_name
 
 _NAME = "_compiled_call_impl"
@@ -179,7 +180,7 @@ def _as_given(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         with run.recording():
             batch = Batch(args, kwargs)
             if all(map(_is_real, batch.tensors)) and batch.is_data:
-                return Batch(args, kwargs, torch.get_rng_state(), call_name(module)).cloned()
+                return Batch(args, kwargs, torch.get_rng_state(), call_name(module), Autocast.now()).cloned()
     return None
 
 

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from qdqlint.report.sample import Sample
+from qdqlint.worker.compare.autocast import autocast_off
 from qdqlint.worker.compare.causality import is_causal
 from qdqlint.worker.compare.model_pair import ModelPair
 from qdqlint.worker.compare.outputs import OutputSums
-from qdqlint.worker.compare.tensors import Batch, Outputs, same_randomness
+from qdqlint.worker.compare.tensors import Batch, Outputs, as_called
 from qdqlint.worker.compare.tokens import Tokens
 
 _ROUNDING = 1e-4
@@ -56,6 +57,6 @@ def compare_with_quantized(
     tokens = Tokens(models.signature, batch)
     if models.signature.is_causal is None and (logits := tokens.logits_among(reference)):
         models.signature.is_causal = is_causal(models, batch, seed, logits, reference[logits])
-    with torch.no_grad(), same_randomness(seed, batch):
-        quantized = tokens.compared(models.run_quantized(batch, record))
+    with torch.no_grad(), as_called(seed, batch):
+        quantized = tokens.compared(models.run_quantized(batch, autocast_off()(record)))
     return BatchOutputs.of(reference, quantized, tokens)

@@ -13,7 +13,7 @@ from qdqlint.report import Output
 from qdqlint.worker.compare.model_pair import ModelPair, PassHook
 from qdqlint.worker.compare.outputs import OutputSums
 from qdqlint.worker.compare.rank_group import RankGroup
-from qdqlint.worker.compare.tensors import Batch, Outputs, same_randomness
+from qdqlint.worker.compare.tensors import Batch, Outputs, as_called
 from qdqlint.worker.compare.tokens import Tokens
 
 
@@ -30,7 +30,7 @@ class QatStage:
     @torch.no_grad()
     def add(self, batch: Batch, seed: int) -> None:
         def outputs(run: Callable[[Batch], Any]) -> Outputs:
-            with same_randomness(seed, batch):
+            with as_called(seed, batch):
                 return Tokens(self._models.signature, batch).compared(run(batch.cloned()))
 
         if self._fake_quantized is None or self._failure:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qdqlint.worker.compare.autocast import Autocast
 from qdqlint.worker.compare.nesting import PLAIN, Array, map_tensors, named_leaves, named_tensors
 
 Outputs = dict[str, Tensor]
@@ -32,6 +33,8 @@ class Batch:
     """The CPU generator's at the time of the script's call: what a random op drew then is an input too."""
     seen_within: str | None = None
     """The qualified name of the model's `__call__`, whose own code has already changed these arguments."""
+    autocast: Autocast = field(default_factory=Autocast)
+    """The one that the script's call was made under."""
 
     @staticmethod
     def of(item: Any) -> Batch:
@@ -161,7 +164,7 @@ def _comparable(output: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def same_randomness(seed: int, batch: Batch | None = None) -> Iterator[None]:
+def same_randomness(seed: int) -> Iterator[None]:
     """Makes random ops draw alike in every pass, and leaves the script's generators as they were."""
     generators = [torch.default_generator]
     for backend in (torch.cuda, torch.xpu):
@@ -174,7 +177,14 @@ def same_randomness(seed: int, batch: Batch | None = None) -> Iterator[None]:
         if torch.backends.mps.is_available():  # It does not show its generator.
             states.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
             torch.mps.manual_seed(SEED_OFFSET + seed)
-        if batch and batch.random_state is not None:
+        yield
+
+
+@contextlib.contextmanager
+def as_called(seed: int, batch: Batch) -> Iterator[None]:
+    """For a pass over `batch`, with the random numbers and the autocast of the script's own call."""
+    with same_randomness(seed), batch.autocast.on():
+        if batch.random_state is not None:
             torch.set_rng_state(batch.random_state)
         yield
 

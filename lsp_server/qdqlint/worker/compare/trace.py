@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from qdqlint.worker.compare.model_pair import ModelPair, PassHook, Site
-from qdqlint.worker.compare.tensors import Batch, Outputs, same_randomness
+from qdqlint.worker.compare.autocast import autocast_off
+from qdqlint.worker.compare.model_pair import Call, ModelPair, PassHook, Site
+from qdqlint.worker.compare.tensors import Batch, Outputs, as_called
 from qdqlint.worker.compare.tokens import Tokens
 
 
@@ -44,8 +45,34 @@ def error_of(value: Tensor, quantized: Callable[[], Tensor]) -> Tensor:
 
 
 def float_pass(models: ModelPair, batch: Batch, seed: int, hook: PassHook, gradients: bool) -> Outputs:
-    with torch.set_grad_enabled(gradients), same_randomness(seed, batch):
+    hook = hook if type(hook) is PassHook else _OutsideAutocast(hook)
+    with torch.set_grad_enabled(gradients), as_called(seed, batch):
         return Tokens(models.signature, batch).compared(models.run_float(batch, hook))
+
+
+@dataclass(frozen=True)
+class _OutsideAutocast(PassHook):
+    """`hook` computes without autocast. A layer that it runs, even after the pass, has the layer's own."""
+
+    hook: PassHook
+
+    def noise(self, site: Site, value: Tensor, quantized: Callable[[], Tensor]) -> Tensor:
+        with autocast_off() as autocast:
+            return self.hook.noise(site, value, autocast.around(quantized))
+
+    def call(self, layer: int, output: Tensor, describe: Callable[[], Call]) -> Tensor:
+        def described() -> Call:
+            call = describe()
+            alone, rerun, kernel = call.alone, call.rerun, call.kernel
+            return replace(
+                call,
+                alone=alone and autocast.around(alone),
+                rerun=rerun and autocast.around(rerun),
+                kernel=kernel and autocast.around(kernel),
+            )
+
+        with autocast_off() as autocast:
+            return self.hook.call(layer, output, described if autocast else describe)
 
 
 def tracked(value: Tensor) -> tuple[Tensor, GradientEdge | None]:

@@ -16,7 +16,7 @@ from qdqlint.worker import flows
 from qdqlint.worker.capture.constructions import Origin, origins_of
 from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.compare.fake_quant import stored_bytes
-from qdqlint.worker.compare.tensors import Batch, float_outputs, same_randomness
+from qdqlint.worker.compare.tensors import Batch, as_called, float_outputs, same_randomness
 from qdqlint.worker.flows.eager.copies import quantized_copy
 from qdqlint.worker.flows.eager.kernel_inputs import CallRecorder
 from qdqlint.worker.flows.eager.pairing import EagerPair
@@ -175,7 +175,7 @@ def _alike_in_effect(
     pairs = ((x, counterparts[name]) for name, x in model.named_modules() if name in counterparts)
     unlike = ((x, other) for x, other in pairs if _DifferenceReader().is_leaf(x) and _differs(x, other))
     if suspects := [(x, other) for x, other in unlike if _have_equal_weights(x, other)]:
-        with contextlib.ExitStack() as stack, torch.no_grad(), same_randomness(0, example), evaluating(model):
+        with contextlib.ExitStack() as stack, torch.no_grad(), as_called(0, example), evaluating(model):
             stack.enter_context(ModelState(model).restored(model.modules()))
             for module, other in suspects:
                 stack.enter_context(

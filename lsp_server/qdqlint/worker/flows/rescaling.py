@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from qdqlint.worker.compare.statistics import energy
-from qdqlint.worker.compare.tensors import Batch, float_outputs, own_parameter, same_randomness
+from qdqlint.worker.compare.tensors import Batch, as_called, float_outputs, own_parameter
 from qdqlint.worker.flows.in_place.pair import evaluating
 from qdqlint.worker.flows.in_place.shared_copies import frozen_parameter, is_plain, shared_copy
 from qdqlint.worker.flows.in_place.spill import NoRoomError, is_worth_spilling, spilled
@@ -152,7 +152,7 @@ def _agree(original: nn.Module, copy: nn.Module, example: Batch) -> bool:
     """Factors that some reader does not undo are real damage, and must be reported as that."""
 
     def outputs(model: nn.Module) -> Mapping[str, Tensor]:
-        with evaluating(model), ModelState(model).restored(model.modules()), same_randomness(0, example):
+        with evaluating(model), ModelState(model).restored(model.modules()), as_called(0, example):
             return {
                 name: x.nan_to_num(0, 0, 0) for name, x in float_outputs(call_model(model, example)).items()
             }

@@ -19,7 +19,7 @@ from qdqlint.report.history import Change
 from qdqlint.report.module_names import joined
 from qdqlint.worker.capture.batches import content_key
 from qdqlint.worker.compare.outputs import OutputSums
-from qdqlint.worker.compare.tensors import Batch, Outputs, same_randomness
+from qdqlint.worker.compare.tensors import Batch, Outputs, as_called
 from qdqlint.worker.compare.tokens import Signature, Tokens
 from qdqlint.worker.history.comparer import SAME_DB
 from qdqlint.worker.history.digests import Member, differing, state_digest
@@ -127,7 +127,7 @@ class CarriedState:
         for batch in self._batches:
             if held:
                 copy_members(held[0].version.module(), model, held[1:])
-            with same_randomness(0, batch):
+            with as_called(0, batch):
                 outputs = Tokens(self._signature, batch).compared(batch.cloned().given_to(model))
             yield {name: each.detach().clone() for name, each in outputs.items()}  # It may be the state.
 

@@ -11,7 +11,7 @@ from torch import nn
 from qdqlint.report import Conversion
 from qdqlint.report.chains import Link, with_earlier, with_later
 from qdqlint.worker.analysis.analysis import Analysis
-from qdqlint.worker.compare.tensors import Batch, same_randomness
+from qdqlint.worker.compare.tensors import Batch, as_called
 from qdqlint.worker.history.before_conversion import StepsBeforeConversion
 from qdqlint.worker.history.comparer import OutputComparer
 from qdqlint.worker.history.model_record import Continuation
@@ -48,7 +48,7 @@ class Chain:
             found.append(Batch(args, kwargs).cloned())
 
         model.get_submodule(name).register_forward_pre_hook(keep, with_kwargs=True)
-        with torch.no_grad(), same_randomness(0, batch := load()):
+        with torch.no_grad(), as_called(0, batch := load()):
             batch.cloned().given_to(model)
         return found
 

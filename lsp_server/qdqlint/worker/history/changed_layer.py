@@ -18,7 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from qdqlint.report.figures import noise_ratio
 from qdqlint.report.history import Change
 from qdqlint.report.module_names import is_inside, joined
-from qdqlint.worker.compare.tensors import Batch, as_float, is_dense, same_randomness
+from qdqlint.worker.compare.tensors import Batch, as_called, as_float, is_dense
 from qdqlint.worker.flows.graphs import ops
 from qdqlint.worker.history.digests import differing
 from qdqlint.worker.history.stages import LayerCall, ModelStage, VersionStage
@@ -91,7 +91,7 @@ def _records(stage: ModelStage, batch: Batch) -> list[_SampledCall]:
             records.append(_SampledCall(bare, counts[call.layer, call.op], output.shape, _sample(output)))
         return output
 
-    with same_randomness(0, batch):
+    with as_called(0, batch):
         stage.run(batch, visit)
     return records
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from qdqlint.report.figures import EXACT_DB
 from qdqlint.worker.compare.outputs import OutputSums
-from qdqlint.worker.compare.tensors import Batch, Outputs, is_dense, same_randomness
+from qdqlint.worker.compare.tensors import Batch, Outputs, as_called, is_dense
 from qdqlint.worker.compare.tokens import Signature, Tokens
 from qdqlint.worker.history.digests import Member
 from qdqlint.worker.history.stages import LayerCall, ModelStage, VersionStage, Visit
@@ -78,7 +78,7 @@ class OutputComparer:
 
     def state(self, stage: VersionStage) -> list[Member]:
         """What a call changes in the model. It costs no pass if it is asked before any comparison."""
-        with same_randomness(0, self.batch):
+        with as_called(0, self.batch):
             output, members = stage.run_and_state(self.batch)
         self._cache[stage] = Tokens(self._signature, self.batch).compared(output)
         return members
@@ -97,7 +97,7 @@ class OutputComparer:
         return self._cache[stage]
 
     def _outputs(self, stage: ModelStage, batch: Batch, seed: int = 0, visit: Visit | None = None) -> Outputs:
-        with same_randomness(seed, batch):
+        with as_called(seed, batch):
             return Tokens(self._signature, batch).compared(stage.run(batch, visit))
 
 

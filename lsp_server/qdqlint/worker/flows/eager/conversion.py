@@ -14,7 +14,7 @@ from torch.ao.quantization import FakeQuantizeBase
 from qdqlint.report import ConfigSource
 from qdqlint.report.repairs import REPAIRS
 from qdqlint.worker.capture.batches import BatchStore
-from qdqlint.worker.capture.calibration import calibration_of
+from qdqlint.worker.capture.calibration import calibration_without_autocast
 from qdqlint.worker.capture.constructions import Origin
 from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.capture.replaced_tensors import unrepaired
@@ -46,7 +46,7 @@ def begin_conversion(model: nn.Module, preparation: EagerPreparation, is_dynamic
     """Keeps, by value, what `convert` or `quantize_dynamic` is about to destroy."""
     with unrepaired(model):
         reference = float_copy(model)
-    batches = BatchStore() if is_dynamic else calibration_of(model)
+    batches = BatchStore() if is_dynamic else calibration_without_autocast(model)
     modules = {} if is_dynamic else dict(model.named_modules())
     held = {name: getattr(each, "activation_post_process", None) for name, each in modules.items()}
     # `prepare` puts fake quantization with a fixed range after a sigmoid, with or without QAT.

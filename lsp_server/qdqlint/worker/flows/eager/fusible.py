@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from qdqlint.worker.compare.nesting import named_tensors
-from qdqlint.worker.compare.tensors import Batch, same_randomness
+from qdqlint.worker.compare.tensors import Batch, as_called
 from qdqlint.worker.flows.model_copies import call_model
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -40,7 +40,7 @@ def fusible_modules(model: nn.Module, example: Batch) -> dict[str, tuple[str, ..
 
 def _sole_readers(model: nn.Module, example: Batch) -> dict[nn.Module, nn.Module]:
     """Among the modules that run once, the only one that gets each one's output as it was returned."""
-    with contextlib.ExitStack() as hooks, torch.no_grad(), same_randomness(0, example), _Uses() as uses:
+    with contextlib.ExitStack() as hooks, torch.no_grad(), as_called(0, example), _Uses() as uses:
         for module in model.modules():
             if next(module.children(), None) is None and not isinstance(module, torch.jit.ScriptModule):
                 hooks.enter_context(module.register_forward_pre_hook(uses.before, with_kwargs=True))

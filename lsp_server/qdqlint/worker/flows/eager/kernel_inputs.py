@@ -17,14 +17,15 @@ from qdqlint.report.layer import BareOp
 from qdqlint.worker.capture.batches import content_key
 from qdqlint.worker.capture.failures import UserCodeError
 from qdqlint.worker.compare.fake_quant import fake_quantize
+from qdqlint.worker.compare.nesting import map_tensors
 from qdqlint.worker.compare.statistics import energy
-from qdqlint.worker.compare.tensors import Batch, same_randomness
+from qdqlint.worker.compare.tensors import Batch, as_called
 from qdqlint.worker.flows.eager.bare_ops import BareOpWatcher
 from qdqlint.worker.flows.eager.mistakes import explain
 from qdqlint.worker.flows.in_place.pair import calling_line
 from qdqlint.worker.flows.in_place.state import ModelState
 from qdqlint.worker.flows.model_copies import call_model
-from qdqlint.worker.flows.native.kernels import float_form, has_static_output, takes_quantized
+from qdqlint.worker.flows.native.kernels import float_form, has_static_output, kernel_input, takes_quantized
 from qdqlint.worker.flows.native.layouts import is_channels_last, with_channels_last
 from qdqlint.worker.flows.observers import dtype_name, over_whole_dtype, with_scales
 
@@ -85,7 +86,7 @@ class CallRecorder:
     def add(self, batch: Batch) -> None:
         if (key := content_key(batch)) in self._tried:
             return
-        with contextlib.ExitStack() as hooks, torch.no_grad(), same_randomness(0, batch):
+        with contextlib.ExitStack() as hooks, torch.no_grad(), as_called(0, batch):
             for module in self.model.modules():
                 if not isinstance(module, torch.jit.ScriptModule):
                     hooks.enter_context(module.register_forward_hook(self._note, with_kwargs=True))
@@ -129,7 +130,7 @@ class CallRecorder:
 
     def run_alone(self, module: nn.Module, arguments: Batch) -> Any:
         """The real kernel, on float arguments that are quantized as the module gets them."""
-        values = (*arguments.args, *arguments.kwargs.values())
+        values = map_tensors(kernel_input, (*arguments.args, *arguments.kwargs.values()))
 
         def misfit(scales: _ArgumentScales) -> float:
             return sum(energy(scale.round(x) - x) for scale, x in zip(scales, values, strict=True) if scale)

@@ -12,7 +12,7 @@ from torch.ao.nn.intrinsic.modules.fused import _FusedModule
 from torch.nn.utils import fusion
 
 from qdqlint.worker.compare.statistics import energy
-from qdqlint.worker.compare.tensors import Batch, float_outputs, same_randomness
+from qdqlint.worker.compare.tensors import Batch, as_called, float_outputs
 from qdqlint.worker.flows.eager.copies import float_copy
 from qdqlint.worker.flows.in_place.pair import evaluating
 from qdqlint.worker.flows.model_copies import call_model
@@ -56,7 +56,7 @@ def refolded(
 
 def _agree(original: nn.Module, fused: nn.Module, example: Batch) -> bool:
     def outputs(model: nn.Module) -> list[Tensor]:
-        with evaluating(model), same_randomness(0, example):
+        with evaluating(model), as_called(0, example):
             return [x.float().nan_to_num(0, 0, 0) for x in float_outputs(call_model(model, example)).values()]
 
     both = zip(outputs(original), outputs(fused), strict=True)
@@ -82,7 +82,7 @@ def _norms_by_producer(model: nn.Module, example: Batch) -> dict[nn.Module, str]
         elif args and id(args[0]) in made:
             norms[made[id(args[0])][1]] = names[module]
 
-    with contextlib.ExitStack() as hooks, torch.no_grad(), same_randomness(0, example):
+    with contextlib.ExitStack() as hooks, torch.no_grad(), as_called(0, example):
         for module in names:
             if isinstance(module, (*_FOLDABLE, nn.modules.batchnorm._BatchNorm)):
                 hooks.enter_context(module.register_forward_hook(note))

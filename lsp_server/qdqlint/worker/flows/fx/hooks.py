@@ -15,7 +15,7 @@ from torch import fx, nn
 from qdqlint.report.repairs import REPAIRS
 from qdqlint.worker import capture
 from qdqlint.worker.capture import Listener
-from qdqlint.worker.capture.calibration import calibration_of
+from qdqlint.worker.capture.calibration import calibration_without_autocast
 from qdqlint.worker.capture.constructions import origins_of
 from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.capture.patching import wrap_if_present
@@ -94,7 +94,9 @@ def _converting(run: Listener, real: Callable[..., Any], model: Any, /, *args: A
         if given["qconfig_mapping"] is not None:  # The conversion reads a mapping too, so none is too late.
             preparation = replace(preparation, history=ConfigHistory())
         kind = {name: given[name] for name in ("is_reference", "is_decomposed")}
-        describe = partial(conversion_of, prepared, preparation, calibration_of(model), convert, **kind)
+        describe = partial(
+            conversion_of, prepared, preparation, calibration_without_autocast(model), convert, **kind
+        )
         return wrapping.with_repairs(describe, model, REPAIRS)
 
     return wrapping.converting(run, begin, partial(convert, model))
@@ -133,7 +135,7 @@ def _converting_shadows(run: Listener, real: Any, model: Any, *args: Any, **kwar
 
         if not (shadows := capture.state().fact(model, _NShadows)):
             return None
-        prepared, batches = shadows.prepare(), calibration_of(model)
+        prepared, batches = shadows.prepare(), calibration_without_autocast(model)
         for batch in map(Batch.cloned, batches):
             prepared(*batch.args, **batch.kwargs)
         return conversion_of(prepared, shadows.preparation, batches, convert_fx, converted)

@@ -15,6 +15,7 @@ from torch.fx.node import map_arg
 from qdqlint.report import QParams
 from qdqlint.worker.compare.tensors import as_float
 from qdqlint.worker.flows.graphs.groups import OpGroup
+from qdqlint.worker.flows.native.kernels import kernel_input
 from qdqlint.worker.flows.native.layouts import with_channels_last
 
 _QUANTIZED_DTYPES = {"uint8": torch.quint8, "int8": torch.qint8}
@@ -77,6 +78,7 @@ class Kernel:
 
 def _quantized(x: Tensor, grid: QParams) -> Tensor:
     """A dynamic kernel takes floats."""
+    x = kernel_input(x)
     if grid.scale is None or grid.zero_point is None:
         return x
     return torch.quantize_per_tensor(x, grid.scale, grid.zero_point, _QUANTIZED_DTYPES[grid.dtype])

@@ -14,7 +14,7 @@ from torch.fx.node import map_arg
 
 from qdqlint.report import Layer
 from qdqlint.worker.compare.model_pair import Call, PassHook
-from qdqlint.worker.compare.tensors import Batch, as_float, float_tensors, same_randomness
+from qdqlint.worker.compare.tensors import Batch, as_called, as_float, float_tensors
 from qdqlint.worker.flows.fx.graph import TracedGraph
 from qdqlint.worker.flows.fx.kernel import Kernel
 from qdqlint.worker.flows.fx.recurrent import RecurrentLayer
@@ -81,7 +81,7 @@ class KernelPair(GraphPair):
         """It takes a pass, so it is done only for the kernels without a weight, which keep a layout."""
         found: set[Node] = set()
         if any(not group.weight for group in self._kernels):
-            with same_randomness(0, batch):
+            with as_called(0, batch):
                 self._run_lowered(batch, lambda node, x: found.add(node) if is_channels_last(x) else None)
         return found
 

@@ -16,6 +16,7 @@ from qdqlint.report import Calibration, Layer, QParams
 from qdqlint.worker import capture
 from qdqlint.worker.capture.batches import BatchStore
 from qdqlint.worker.capture.usercode import user_location
+from qdqlint.worker.compare.autocast import Autocast
 from qdqlint.worker.compare.tensors import Batch, call_name
 from qdqlint.worker.flows.in_place.input_channels import summing_inputs
 from qdqlint.worker.flows.in_place.language_models import replayable
@@ -66,7 +67,7 @@ def watching_calibration(run: capture.Listener, model: nn.Module, call: Quantize
     """For a library that calls the model itself, or has the script do so."""
 
     def keep(_: nn.Module, args: Any, kwargs: Any) -> None:
-        keep_batch(run, model, Batch(args, kwargs, seen_within=call_name(model)))
+        keep_batch(run, model, Batch(args, kwargs, seen_within=call_name(model), autocast=Autocast.now()))
 
     hook = model.register_forward_pre_hook(keep, with_kwargs=True)
     with hook, summing_inputs(run, model, call.input_channels):

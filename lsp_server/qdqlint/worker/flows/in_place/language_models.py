@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from qdqlint.worker import capture
 from qdqlint.worker.capture import calls
+from qdqlint.worker.compare.autocast import Autocast
 from qdqlint.worker.compare.tensors import Batch
 from qdqlint.worker.compare.tokens import Signature, Tokens
 from qdqlint.worker.flows.wrapping import attempt, call_paused, wrap_optional
@@ -28,7 +29,7 @@ def _generating(run: capture.Listener, real: Any, model: nn.Module, /, *args: An
     result = call_paused(real, model, *args, **kwargs)  # Its steps share a cache, so none can be replayed.
     prompt = args[0] if args else kwargs.get("inputs")
     if batch := attempt(run, _teacher_forced, model, prompt, kwargs, result):
-        calls.report_call(model, batch)
+        calls.report_call(model, replace(batch, autocast=Autocast.now()))
     return result
 
 

@@ -121,6 +121,12 @@ def dynamic_input() -> QParams:
     return QParams("uint8", dynamic=True, symmetric=False, quant_min=0, quant_max=levels)
 
 
+def kernel_input(value: Tensor) -> Tensor:
+    """Under autocast a float layer gives 16 bits, where the quantized one gives the next kernel float32."""
+    return value.float() if value.is_floating_point() else value
+
+
 def round_dynamically(value: Tensor) -> Tensor:
+    value = kernel_input(value)
     grid = torch._choose_qparams_per_tensor(value, dynamic_input().quant_max == 127)
     return torch.quantize_per_tensor(value, *grid, torch.quint8).dequantize()

@@ -1,0 +1,50 @@
+"""torch's autocast. A model runs under it as it did in the script, and our own arithmetic never does."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import ParamSpec, TypeVar
+
+import torch
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+_DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu")
+
+
+@dataclass(frozen=True)
+class Autocast:
+    """The dtype that it casts to, for each type of device that it is on for. False if there is none."""
+
+    dtypes: tuple[tuple[str, torch.dtype], ...] = ()
+
+    @staticmethod
+    def now() -> Autocast:
+        enabled = filter(torch.is_autocast_enabled, _DEVICE_TYPES)
+        return Autocast(tuple((each, torch.get_autocast_dtype(each)) for each in enabled))
+
+    def __bool__(self) -> bool:
+        return bool(self.dtypes)
+
+    @contextlib.contextmanager
+    def on(self) -> Iterator[None]:
+        """Without torch's cache of cast weights, which the script's own block would go on to use."""
+        with contextlib.ExitStack() as blocks:
+            for device_type, dtype in self.dtypes:
+                blocks.enter_context(torch.autocast(device_type, dtype, cache_enabled=False))
+            yield
+
+    def around(self, function: Callable[_P, _T]) -> Callable[_P, _T]:
+        return self.on()(function) if self else function
+
+
+@contextlib.contextmanager
+def autocast_off() -> Iterator[Autocast]:
+    """Gives the one that it has switched off."""
+    before = Autocast.now()
+    with contextlib.ExitStack() as blocks:
+        for device_type, _ in before.dtypes:
+            blocks.enter_context(torch.autocast(device_type, enabled=False))
+        yield before

@@ -1,0 +1,94 @@
+"""Scripts that run their models under `torch.autocast`."""
+
+import subprocess
+import sys
+
+import pytest
+
+from qdqlint.session.fixing.fixer import Fixer, goal_of
+from qdqlint.session.workers import RunCallbacks
+from tests.project import diagnostics_of, printed_sqnr, report_of
+from tests.system.flow_scripts import MODEL, SCRIPTS
+
+DYNAMIC = """
+import torch
+from model import evaluate, load
+
+model, batches = load()
+evaluate(torch.ao.quantization.quantize_dynamic(model, {torch.nn.Linear}), batches)
+"""
+DYNAMIC_FX = SCRIPTS["fx"].replace("default_qconfig", "default_dynamic_qconfig")
+FLOWS = {**SCRIPTS, "dynamic": DYNAMIC, "dynamic fx": DYNAMIC_FX}
+AUTOCAST = 'torch.autocast("cpu", torch.bfloat16)'
+EVALUATING = MODEL.replace(
+    "with torch.no_grad():\n        want", f"with torch.no_grad(), {AUTOCAST}:\n        want"
+)
+IN_FORWARD = MODEL.replace("    def forward", f"    @{AUTOCAST}\n    def forward")
+HALF_INPUTS = EVALUATING.replace("torch.randn(16, 32)", "torch.randn(16, 32).bfloat16()")
+
+
+def assert_is_measured_and_fixed(project):
+    session = project.analyze()
+    report = report_of(session)
+    assert report.failure is None, project.output
+    (run,) = report.conversions
+    assert run.notes == ()
+    assert run.output.sqnr_db == pytest.approx(project.printed_sqnr(), abs=0.1)
+    assert "model-changed" not in [each.code for each in diagnostics_of(session)]
+    assert all(layer.local_sqnr_db and layer.impact is not None for layer in run.layers if layer.weight_bytes)
+
+    target_db = project.printed_sqnr() + 3
+    outcome = Fixer(session, goal_of(session.settings, target_db), RunCallbacks()).search()
+    assert outcome.reached, outcome.summary
+    for edit in outcome.edits:
+        project.write(edit.path, edit.after)
+    plain = subprocess.run([sys.executable, "quantize.py"], cwd=project.root, capture_output=True, text=True)
+    assert printed_sqnr(plain.stdout) >= target_db
+
+
+@pytest.mark.parametrize("flow", FLOWS)
+def test_models_that_are_evaluated_under_it(flow, project):
+    project.write("model.py", EVALUATING)
+    project.write("quantize.py", FLOWS[flow])
+    assert_is_measured_and_fixed(project)
+
+
+@pytest.mark.parametrize("flow", FLOWS)
+def test_a_script_that_runs_under_it_as_a_whole(flow, project):
+    project.write("model.py", f"{MODEL}\n{AUTOCAST}.__enter__()")
+    project.write("quantize.py", FLOWS[flow])
+    assert_is_measured_and_fixed(project)
+
+
+@pytest.mark.parametrize("model", [IN_FORWARD, HALF_INPUTS], ids=["in forward", "half inputs"])
+def test_layers_whose_inputs_fit_their_weights_only_under_it(model, project):
+    project.write("model.py", model)
+    project.write("quantize.py", SCRIPTS["torchao"])
+    assert_is_measured_and_fixed(project)
+
+
+@pytest.mark.parametrize("flow", ["pt2e", "fx", "eager"])
+def test_only_calibration_runs_under_it(flow, project):
+    project.write("model.py", MODEL)
+    project.write("quantize.py", f"import torch{SCRIPTS[flow]}")
+    project.replace("quantize.py", "prepared(batch)", f"{AUTOCAST}(prepared)(batch)")
+    assert_is_measured_and_fixed(project)
+
+
+def test_an_overflow_that_only_its_float16_has(project):
+    """torchao multiplies by the integer weights before it scales the result."""
+    script = """
+        import torch
+        from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(256, 8))  # expect: non-finite 0
+        x = 100 * torch.randn(4, 256)
+        with torch.no_grad(), torch.autocast("cpu", torch.float16):
+            assert model(x).isfinite().all()
+            quantize_(model, Int8WeightOnlyConfig())
+            assert not model(x).isfinite().all()
+        assert model(x).isfinite().all()
+    """
+    project.write("quantize.py", script)
+    project.check_markers(project.analyze())
