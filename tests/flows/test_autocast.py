@@ -75,6 +75,20 @@ def test_only_calibration_runs_under_it(flow, project):
     assert_is_measured_and_fixed(project)
 
 
+def test_batches_that_are_handed_over_under_it(project):
+    project.write("model.py", f"{HALF_INPUTS}\n\ndef batches():\n    return load()[1]")
+    script = project.write("quantize.py", f"import torch, qdqlint{SCRIPTS['torchao']}").name
+    project.replace(script, "quantize_(model", f"with {AUTOCAST}:\n    quantize_(model")
+    run = project.run(inputs="model.py:batches")
+    assert run.output.sqnr_db == pytest.approx(project.printed_sqnr(), abs=0.1)
+
+    compare = "print('compared', qdqlint.compare(load()[0], model, batches).run.output.sqnr_db)"
+    project.replace(script, "\nevaluate(", f"\n    {compare}\nevaluate(")
+    project.analyze()
+    compared_db = float(project.output.split("compared")[1].split()[0])
+    assert compared_db == pytest.approx(project.printed_sqnr(), abs=0.1)
+
+
 def test_an_overflow_that_only_its_float16_has(project):
     """torchao multiplies by the integer weights before it scales the result."""
     script = """

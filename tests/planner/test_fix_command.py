@@ -88,6 +88,47 @@ def test_a_model_that_is_quantized_block_by_block_is_repaired(project, fix, bloc
     assert (project.printed_sqnr() > before_db + 3) == is_repaired
 
 
+OUTLIER_INPUT = """\
+import copy
+
+import torch
+from torch import nn
+from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerGroup, quantize_
+
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(128, 512), nn.GELU(), nn.Linear(512, 512), nn.GELU(), nn.Linear(512, 128))
+model[0].weight.data[:, -1] /= %d
+batches = torch.randn(4, 64, 128).cumsum(2) * torch.tensor([1] * 127 + [100])
+quantized = copy.deepcopy(model)
+config = Int8DynamicActivationIntxWeightConfig(weight_dtype=torch.int4, weight_granularity=PerGroup(64))
+quantize_(quantized, config)
+with torch.no_grad():
+    want, got = (torch.cat([each(batch) for batch in batches]) for each in (model, quantized))
+print(f"output SQNR {20 * torch.log10(want.norm() / (want - got).norm()):.2f} dB")
+"""
+
+
+def test_a_repair_that_finds_nothing_to_do_is_not_written(project, fix):
+    """The outlier calls for smoothing, but no scale can move into the model's input, or through a GELU."""
+    project.write("quantize.py", OUTLIER_INPUT % 100)
+
+    fix("--max-size", "+0%", "--weight-formats", "int4-g64")
+
+    assert project.run(measures=["propagated"]).repairs.applied == ("weight-ranges", "rounding", "biases")
+    assert "No scale can move" not in project.output
+
+
+def test_a_swap_that_is_too_large_to_restore_an_output_leaves_the_turn_to_repairs(project, fix):
+    project.write("quantize.py", OUTLIER_INPUT % 1)
+    assert project.run().output.wiped
+    before_db = project.printed_sqnr()
+
+    fix("--max-size", "+0%", "--weight-formats", "int4-g64")
+
+    project.analyze(measures=["propagated"])
+    assert project.printed_sqnr() > before_db + 15
+
+
 @pytest.mark.system
 def test_without_a_global_config_the_edit_changes_the_broad_rule(project, fix):
     project.copy("dead_row")

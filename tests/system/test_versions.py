@@ -66,6 +66,14 @@ def test_a_flow_is_measured_and_fixed(flow, project, settings):
     assert_is_fixed(project, session, settings)
 
 
+@only_on(OLDEST)
+def test_a_fix_does_not_bring_in_a_deprecated_version_of_a_config(project, settings):
+    project.write("quantize.py", SCRIPTS["torchao"])
+    assert_is_fixed(project, project.analyze(**settings), settings)
+    assert "version=2" in (project.root / "quantize.py").read_text()
+    assert "version 1 of" not in project.output
+
+
 @only_on(NEWEST)
 def test_a_loader_whose_workers_come_from_a_fork_server(project, settings):
     """Python 3.14's default. Each of them imports the script again."""

@@ -12,6 +12,7 @@ from qdqlint.fixes.plans import float_changes, laid_over, planner_for, weight_sh
 from qdqlint.planner.forecast import Forecast
 from qdqlint.planner.moves import Freedom
 from qdqlint.planner.plan import Plan
+from qdqlint.planner.repairs import without_repairs
 from qdqlint.report import Conversion, Report
 from qdqlint.report.candidate import Keys
 from qdqlint.report.layer import FLOAT
@@ -86,8 +87,11 @@ class PlanTrials:
         if not (report := self._trials.run(fix, "output")):
             self._rule_out(self._riskiest_part(plan), default=not plan.exceptions)
             return None
-        if self._is_void(plan, fix, report.conversions[fix.conversion_index]):
+        if self._is_void(plan, fix, result := report.conversions[fix.conversion_index]):
             return None
+        if (needed := self._without_idle_repairs(plan, result)) != plan:
+            self.left += 1
+            return self.tried[needed] if needed in self.tried else self.run(needed, is_estimated)
         self.tried[plan] = outcome = self._outcome(plan, fix, report)
         self._outcomes.append(outcome)
         if is_estimated:
@@ -97,6 +101,12 @@ class PlanTrials:
 
     def _fix_of(self, plan: Plan) -> SetConfig:
         return laid_over(self.base.fix, plan, self._outcomes.start)
+
+    def _without_idle_repairs(self, plan: Plan, result: Conversion) -> Plan:
+        """One that finds nothing to do would only add its warning to every run of the script."""
+        idle = set(result.repairs.idle) - set(self._outcomes.start.repairs.applied)
+        needed = tuple(key for key in plan.repairs if key not in idle)
+        return replace(plan, repairs=needed) if needed else without_repairs(plan)
 
     def _rule_out_unwritable(self, plan: Plan) -> None:
         """Writing costs no trial, so each part is tried alone."""

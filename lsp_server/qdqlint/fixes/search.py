@@ -63,7 +63,7 @@ class Search:
     def run(self) -> None:
         most_bytes = self.outcomes.most_bytes
         if not self.goal.has_target:
-            self._restore_wiped_outputs()
+            self._restore_wiped_outputs(most_bytes)
             self._improve(most_bytes)
             if self._has_fused() and self._measure_again():
                 self._improve(most_bytes)
@@ -228,14 +228,13 @@ class Search:
             )
         return report is not None
 
-    def _restore_wiped_outputs(self) -> None:
+    def _restore_wiped_outputs(self, most_bytes: float) -> None:
         """The loss hardly shows a wiped-out output, so the planner would pass it by."""
         plans, first = self.plans, self.outcomes[0]
         estimator = Estimator(self.start, first.fix.conversion_index, self.outcomes.loss)
-        fixes = (
-            each.fix for layer in self.start.layers if layer.wipes for each in estimator.for_layer(layer)
-        )
-        for fix in fixes:
+        found = (each for layer in self.start.layers if layer.wipes for each in estimator.for_layer(layer))
+        room = max(0.0, most_bytes - self.start.weight_bytes)
+        for fix in (each.fix for each in found if each.added_bytes <= room):
             # One that restores nothing must not win by what float gains elsewhere.
             floats = sum(FLOAT in keys for keys in fix.layers.values())
             plan = Plan(fix.everywhere, fix.layers, penalty_db=min(WIPED_DB / 2, RELUCTANT_FLOAT_DB * floats))

@@ -35,6 +35,8 @@ class Repairs:
     """Why others are not possible, where the user could change that. It completes "..., since"."""
     applied: tuple[str, ...] = ()
     """Those that the script has made."""
+    idle: tuple[str, ...] = ()
+    """Those of them that found no scale to move in a model of `quantize_`."""
     applied_at: Location | None = None
     applied_s: float | None = None
     """The time that they took."""

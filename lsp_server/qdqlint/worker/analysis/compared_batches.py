@@ -21,6 +21,7 @@ from qdqlint.worker.compare.autocast import Autocast
 from qdqlint.worker.compare.model_pair import PassHook
 from qdqlint.worker.compare.rank_group import RankGroup
 from qdqlint.worker.compare.tensors import Batch
+from qdqlint.worker.compare.trace import float_pass
 
 
 class ComparedBatches:
@@ -73,7 +74,7 @@ class ComparedBatches:
             for index, item in enumerate(items):
                 batch = Batch.of(item).cloned()
                 if not index:  # Inputs that do not fit are no fault of ours.
-                    self._captured.models.run_float(batch, PassHook())
+                    float_pass(self._captured.models, batch, 0, PassHook(), gradients=False)
                 yield batch
 
     def take(self) -> dict[int, StoredBatch]:

@@ -17,7 +17,8 @@ def described(applied: AppliedRepairs | None) -> Repairs:
     if not applied:
         return Repairs()
     keys = tuple(key for key in REPAIRS if key in applied.keys)
-    return Repairs(applied=keys, applied_at=applied.location, applied_s=applied.time_s)
+    idle = tuple(key for key in keys if key in applied.idle)
+    return Repairs(applied=keys, idle=idle, applied_at=applied.location, applied_s=applied.time_s)
 
 
 def fitted_notes(conversion: Conversion, seeds: Collection[int]) -> tuple[str, ...]:

@@ -42,10 +42,13 @@ class AppliedRepairs:
     location: Location | None = None
     time_s: float = 0.0
     fitted: frozenset[Row] = frozenset()
+    idle: frozenset[str] = frozenset()
+    """The keys of those that changed nothing."""
 
     def then(self, later: AppliedRepairs) -> AppliedRepairs:
-        time_s = self.time_s + later.time_s
-        return AppliedRepairs(self.keys | later.keys, later.location, time_s, self.fitted | later.fitted)
+        keys, time_s = self.keys | later.keys, self.time_s + later.time_s
+        idle = keys - (self.keys - self.idle) - (later.keys - later.idle)
+        return AppliedRepairs(keys, later.location, time_s, self.fitted | later.fitted, idle)
 
     def fitted_rows(self, batch: Batch) -> list[bool]:
         """By content, since the script may batch the same inputs in another way, or add a mask."""

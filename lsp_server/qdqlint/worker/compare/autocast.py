@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import ParamSpec, TypeVar
 
@@ -25,6 +26,11 @@ class Autocast:
         enabled = filter(torch.is_autocast_enabled, _DEVICE_TYPES)
         return Autocast(tuple((each, torch.get_autocast_dtype(each)) for each in enabled))
 
+    @staticmethod
+    def of_script() -> Autocast:
+        """The one that the script is under, even while we have switched it off."""
+        return Autocast.now() or _switched_off.get(Autocast())
+
     def __bool__(self) -> bool:
         return bool(self.dtypes)
 
@@ -40,6 +46,9 @@ class Autocast:
         return self.on()(function) if self else function
 
 
+_switched_off: ContextVar[Autocast] = ContextVar("switched_off")
+
+
 @contextlib.contextmanager
 def autocast_off() -> Iterator[Autocast]:
     """Gives the one that it has switched off."""
@@ -47,4 +56,6 @@ def autocast_off() -> Iterator[Autocast]:
     with contextlib.ExitStack() as blocks:
         for device_type, _ in before.dtypes:
             blocks.enter_context(torch.autocast(device_type, enabled=False))
+        if before:
+            blocks.callback(_switched_off.reset, _switched_off.set(before))
         yield before

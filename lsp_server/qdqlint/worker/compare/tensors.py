@@ -34,14 +34,14 @@ class Batch:
     seen_within: str | None = None
     """The qualified name of the model's `__call__`, whose own code has already changed these arguments."""
     autocast: Autocast = field(default_factory=Autocast)
-    """The one that the script's call was made under."""
+    """The one that the script called the model under, or handed the batch over under."""
 
     @staticmethod
     def of(item: Any) -> Batch:
         """A tuple is the positional arguments, a mapping the keyword ones, anything else the only one."""
         if isinstance(item, Mapping):
-            return Batch((), dict(item))
-        return Batch(tuple(item) if isinstance(item, tuple) else (item,))
+            return Batch((), dict(item), autocast=Autocast.of_script())
+        return Batch(tuple(item) if isinstance(item, tuple) else (item,), autocast=Autocast.of_script())
 
     def given_to(self, model: nn.Module) -> Any:
         """The model's output. An override of `__call__` that has had these arguments does not run again."""

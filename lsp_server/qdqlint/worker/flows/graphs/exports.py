@@ -13,6 +13,7 @@ from torch import Tensor, fx, nn
 from qdqlint.worker import capture
 from qdqlint.worker.capture.constructions import Origin, origins_of
 from qdqlint.worker.capture.usercode import user_location
+from qdqlint.worker.compare.autocast import Autocast
 from qdqlint.worker.compare.tensors import Batch, address_of
 from qdqlint.worker.flows.graphs import ops
 from qdqlint.worker.flows.wrapping import call_paused, wrap_optional
@@ -42,7 +43,8 @@ def _exporting(run: capture.Listener, real: Callable[..., Any], /, *args: Any, *
     run.progress("Exporting")
     program, model = call_paused(real, *args, **kwargs), args[0] if args else kwargs.get("mod")
     with run.guarded():
-        example = program.example_inputs and Batch(*program.example_inputs).cloned()
+        given = program.example_inputs
+        example = given and Batch(given[0], given[1], autocast=Autocast.of_script()).cloned()
         origins = origins_of(model) if isinstance(model, nn.Module) else {"": Origin(user_location())}
         export = Export(_root_class(program.graph), origins, example, _storages(program.state_dict))
         capture.state().part(_LatestExports).append(export)

@@ -33,16 +33,19 @@ def repairing(run: capture.Listener, real: Any, /, *args: Any, **kwargs: Any) ->
     model, given = call.model, call.arguments[1]
     floats = _parameters(model)
 
-    def keep_floats(tree: Any) -> None:
+    def keep_floats(tree: Any) -> bool:
         """The first steps move scales between float parameters, and between the weights that `tree` holds."""
         float_of = getattr(tree, "float_of", lambda parameter: parameter)
         unchanged = set(map(id, given.values())) if isinstance(given, Mapping) else set()
+        moved: dict[tuple[nn.Module, str], Tensor | None] = {}
         for (module, name), now in _parameters(model).items():
             if is_plain(now) and now is not floats.get((module, name)):
-                floats[module, name] = now
-                _set_float(module, name, None)
+                floats[module, name], moved[module, name] = now, None
             elif (scaled := float_of(now)) is not now and id(scaled) not in unchanged:
-                _set_float(module, name, scaled)
+                moved[module, name] = scaled
+        for (module, name), value in moved.items():
+            _set_float(module, name, value)
+        return bool(moved)
 
     result = call.make(run, keep_floats)
     attempt(run, _keep_replaced, model, floats)

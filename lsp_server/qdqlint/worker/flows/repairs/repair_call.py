@@ -55,16 +55,19 @@ class RepairCall:
             return None
         return RepairCall(real, bound, batches_at) if isinstance(given[0], nn.Module) else None
 
-    def make(self, run: capture.Listener, keep_floats: Callable[[Any], None]) -> Any:
+    def make(self, run: capture.Listener, keep_floats: Callable[[Any], bool | None]) -> Any:
         """`keep_floats` is called once the steps that keep the float function are done.
 
-        It gets what those steps got as their model, or None if there are none.
+        It gets what those steps got as their model, or None if there are none. It may return False,
+        to say that they have changed nothing.
         """
+        idle: set[str] = set()
 
         def after_first(model: Any, *_: Any) -> None:
             started_at = time.perf_counter()
             with run.guarded():
-                keep_floats(model)
+                if keep_floats(model) is False:
+                    idle.update(filter(None, map(_key_of, arguments.get("first", ()))))
             self._own_s += time.perf_counter() - started_at
 
         run.progress("Repairing")
@@ -83,7 +86,11 @@ class RepairCall:
         time_s = time.perf_counter() - started_at - self._own_s
         earlier = capture.state().fact(self.model, AppliedRepairs) or AppliedRepairs()
         now = AppliedRepairs(
-            frozenset(filter(None, applied)), user_location(), time_s, frozenset(self._fitted)
+            frozenset(filter(None, applied)),
+            user_location(),
+            time_s,
+            frozenset(self._fitted),
+            frozenset(idle),
         )
         capture.state().remember(self.model, earlier.then(now))
         run.progress("Running the script")

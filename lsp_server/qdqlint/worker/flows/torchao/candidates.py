@@ -25,12 +25,21 @@ def _config(dtype: str, group: int | None, inputs: QParams | None, symmetric: bo
     if dtype.startswith("float8"):
         return "Float8WeightOnlyConfig()"
     if dtype == "int8" and symmetric and not group and (not inputs or inputs.symmetric):
-        return "Int8DynamicActivationInt8WeightConfig()" if inputs else "Int8WeightOnlyConfig()"
+        return _current("Int8DynamicActivationInt8WeightConfig" if inputs else "Int8WeightOnlyConfig")
     prefix, blocks = "weight_" if inputs else "", f"PerGroup({group})" if group else "PerAxis(0)"
     arguments = f"weight_dtype=torch.{dtype}, {prefix}granularity={blocks}"
     if not symmetric:
         arguments += f", {prefix}mapping_type=MappingType.ASYMMETRIC"
     return f"{'Int8DynamicActivationIntxWeightConfig' if inputs else 'IntxWeightOnlyConfig'}({arguments})"
+
+
+def _current(config: str) -> str:
+    """Before torchao 0.18, the default of the int8 configs is a version that warns of its deprecation."""
+    from torchao import quantization
+
+    return (
+        f"{config}(version=2)" if getattr(getattr(quantization, config), "version", 2) < 2 else f"{config}()"
+    )
 
 
 def spelling_of(pair: LayerPair, weight: QParams) -> str | None:
