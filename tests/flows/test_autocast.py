@@ -75,6 +75,28 @@ def test_only_calibration_runs_under_it(flow, project):
     assert_is_measured_and_fixed(project)
 
 
+def test_a_forward_that_is_wrapped_in_it_after_the_conversion(project):
+    """As Accelerate's `prepare` does, and so transformers' `Trainer`. Here it costs more than int8."""
+    script = f"""
+        import copy, types, torch
+        from torch import nn
+        from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+        torch.manual_seed(0)
+        reference = nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64), nn.Linear(64, 8))
+        reference[0].bias.data += 100
+        quantize_(model := copy.deepcopy(reference), Int8WeightOnlyConfig())
+        x = torch.randn(64, 64)
+        for each in (reference, model):
+            each.forward = types.MethodType({AUTOCAST}(type(each).forward), each)
+        want, got = reference(x).float(), model(x).float()
+        print(f"output SQNR {{20 * torch.log10(want.norm() / (want - got).norm()):.2f}} dB")
+    """
+    project.write("quantize.py", script)
+    assert project.run().output.sqnr_db == pytest.approx(project.printed_sqnr(), abs=0.1)
+    assert project.printed_sqnr() < 30
+
+
 def test_batches_that_are_handed_over_under_it(project):
     project.write("model.py", f"{HALF_INPUTS}\n\ndef batches():\n    return load()[1]")
     script = project.write("quantize.py", f"import torch, qdqlint{SCRIPTS['torchao']}").name

@@ -13,7 +13,7 @@ from qdqlint.planner.moves import Freedom
 from qdqlint.planner.plan import Plan
 from qdqlint.planner.planner import MOST_FLOAT_SHARE, free_bytes, front_of
 from qdqlint.report import Conversion, Report
-from qdqlint.report.figures import noise_ratio
+from qdqlint.report.figures import noise_ratio, sqnr_db
 from qdqlint.rules.fix_types import Fix, SetConfig
 
 _CHOICES = 3
@@ -50,6 +50,9 @@ def model_fixes(report: Report, index: int, threshold_db: float) -> ModelFixes:
         needed_db = min(forecast.quality_db(plan), enough_db + CLEARLY_DB)
         return needed_db - penalty_db(plan) - _GROWTH_DB * plan.bytes / max(present_bytes, 1)
 
+    def expected_db(plan: Plan) -> float:
+        return _expected_db(plan, conversion, forecast)
+
     def estimated(plan: Plan) -> EstimatedEffect:
         fix = replace(fix_of(plan, index), positions=positions)
         return _estimated(fix, plan, conversion, forecast, penalty_db(plan))
@@ -67,7 +70,7 @@ def model_fixes(report: Report, index: int, threshold_db: float) -> ModelFixes:
     larger = [x for x in planner.global_plans if x.bytes > most_bytes] if reached_db < enough_db else []
     larger = sorted(reaching(reached_db + CLEARLY_DB, larger), key=merit_for_its_size_db, reverse=True)
     repaired: dict[Fix, tuple[EstimatedEffect, float]] = {
-        fix_of(plan, index): (estimated(variant), forecast.quality_db(variant) - forecast.quality_db(plan))
+        fix_of(plan, index): (estimated(variant), expected_db(variant) - expected_db(plan))
         for plan in (*free, Plan(bytes=present_bytes))
         for variant in forecast.repairs.variants(plan)[:1]
     }
@@ -89,5 +92,14 @@ def fixes_by_size(report: Report, index: int) -> list[EstimatedEffect]:
 def _estimated(
     fix: SetConfig, plan: Plan, conversion: Conversion, forecast: Forecast, penalty_db: float = 0.0
 ) -> EstimatedEffect:
-    gain = 1 - noise_ratio(forecast.quality_db(plan) - quality_db(conversion, conversion.output.loss))
-    return EstimatedEffect(fix, gain, plan.bytes - conversion.weight_bytes, penalty_db)
+    gain_db = _expected_db(plan, conversion, forecast) - quality_db(conversion, conversion.output.loss)
+    return EstimatedEffect(fix, 1 - noise_ratio(gain_db), plan.bytes - conversion.weight_bytes, penalty_db)
+
+
+def _expected_db(plan: Plan, conversion: Conversion, forecast: Forecast) -> float:
+    """Half precision bounds it, unless layers go to float, which gives the float model's very values."""
+    loss, noise = conversion.output.loss, conversion.precision_noise
+    forecast_db, present_db = forecast.quality_db(plan), quality_db(conversion, loss)
+    if not noise or plan.float_share or forecast_db <= present_db:
+        return forecast_db
+    return max(present_db, sqnr_db(1, noise_ratio(forecast_db) + noise_ratio(noise.quality_db(loss))))

@@ -84,6 +84,8 @@ class Search:
         plans, reached_db = self.plans, self.outcomes.quality_db(self.best())
         if self.goal.has_target or not self.goal.asks_to_spend(self.start) or reached_db >= _HEALTHY_DB:
             return None
+        if (noise := self.start.precision_noise) and noise.bounds(self.best().conversion.output):
+            return None
         estimates_db = map(plans.forecast.quality_db, plans.planner.at_any_speed(self.outcomes.most_bytes))
         # Such plans remove most of the loss, so only half of their estimated lead is counted on.
         is_far_ahead = max(estimates_db, default=reached_db) > reached_db + 2 * _FAR_OFF_DB

@@ -17,6 +17,7 @@ from qdqlint.report.location import Location
 from qdqlint.report.lowering import Lowering
 from qdqlint.report.module_names import is_inside
 from qdqlint.report.output import Output
+from qdqlint.report.precision_noise import PrecisionNoise
 from qdqlint.report.recipe import RecipeStep
 from qdqlint.report.repairs import Repairs
 from qdqlint.report.sample import Sample
@@ -135,6 +136,7 @@ class Conversion:
     repairs: Repairs = field(default_factory=Repairs)
     continued_in: str | None = None
     """Where the script uses its model only to quantize it further, the name of the last such conversion."""
+    precision_noise: PrecisionNoise | None = None
 
     @property
     def name(self) -> str:

@@ -121,10 +121,15 @@ class Fixer:
         """Without a target, the best model of its size would otherwise pass for a good one."""
         threshold_db = self._session.settings.sqnr_threshold_db
         for model in () if self._goal.has_target else models:
-            if is_poor(result := model.after.conversion, threshold_db):
+            start, result = model.before.conversion, model.after.conversion
+            if not is_poor(result, threshold_db):
+                continue
+            if (noise := start.precision_noise) and noise.bounds(result.output):
+                yield f"{start.name} is still poor, as far as {noise.dtype} can show."
+            else:
                 flag = verdict.target_flag(result.output.loss, POOR_KL, threshold_db)
                 yield (
-                    f"{model.before.conversion.name} is still poor. `qdqlint check` says why, "
+                    f"{start.name} is still poor. `qdqlint check` says why, "
                     f"and `qdqlint fix {flag}` looks for a larger model that is not."
                 )
 

@@ -10,7 +10,8 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -25,6 +26,8 @@ from qdqlint.worker.compare.autocast import Autocast
 from qdqlint.worker.compare.tensors import Batch, call_name
 
 _NAME = "_compiled_call_impl"
+_autocasts_inside: ContextVar[list[Autocast] | None] = ContextVar("autocasts_inside", default=None)
+"""During a watched call, gets the autocast that the model calls its first module under."""
 
 
 @dataclass(frozen=True)
@@ -120,6 +123,8 @@ class _Interceptor:
     def __get__(self, module: nn.Module | None, owner: type) -> Callable[..., Any] | None:
         if module is None or torch.compiler.is_compiling():
             return None
+        if (inside := _autocasts_inside.get()) == []:
+            inside.append(Autocast.now())
         compiled: Callable[..., Any] | None = vars(module).get(_NAME)
         unwatched = compiled
         # A model that `torch.compile` has wrapped is seen only through its wrapper.
@@ -168,9 +173,15 @@ def _watched_call(
     real: Callable[..., Any], module: nn.Module, receiver: _Receiver, /, *args: Any, **kwargs: Any
 ) -> Any:
     batch = _as_given(module, args, kwargs)
-    output = real(*args, **kwargs)
+    inside: list[Autocast] = []
+    # Accelerate and Trainer wrap `forward` in autocast, maybe after our copies of the model were made.
+    token = _autocasts_inside.set(inside if "forward" in vars(module) else None)
+    try:
+        output = real(*args, **kwargs)
+    finally:
+        _autocasts_inside.reset(token)
     if batch:
-        receiver.receive(module, batch)
+        receiver.receive(module, replace(batch, autocast=inside[0]) if any(inside) else batch)
     return output
 
 
