@@ -40,9 +40,8 @@ def test_it_bounds_the_estimates_and_explains_the_result(project):
 
     assert run.precision_noise.sqnr_db == pytest.approx(finest_db, abs=3)
     assert any("In bfloat16" in each for each in run.notes)
-    larger = model_fixes(report, 0, threshold_db=40).step_up
-    assert larger
-    assert all(each.sqnr_db(run) < finest_db + 3 for each in larger)
+    offered = model_fixes(report, 0, threshold_db=40).same_size
+    assert max(each.sqnr_db(run) for each in offered) == pytest.approx(finest_db, abs=3)
 
     outcome = Fixer(session, goal_of(session.settings, finest_db + 10), RunCallbacks()).search()
     assert not outcome.reached
