@@ -84,7 +84,7 @@ class Search:
         plans, reached_db = self.plans, self.outcomes.quality_db(self.best())
         if self.goal.has_target or not self.goal.asks_to_spend(self.start) or reached_db >= _HEALTHY_DB:
             return None
-        if (noise := self.start.precision_noise) and noise.bounds(self.best().conversion.output):
+        if self.start.noise_that_bounds(self.best().conversion.output):
             return None
         estimates_db = map(plans.forecast.quality_db, plans.planner.at_any_speed(self.outcomes.most_bytes))
         # Such plans remove most of the loss, so only half of their estimated lead is counted on.

@@ -110,7 +110,7 @@ def details(outcome: Outcome, goal: Goal, runs: Sequence[Conversion], unedited: 
         yield "Your script quantizes no layer of this model. `qdqlint check` says why."
     yield from _parts(unedited.output, outcome.conversion.output)
     yield from _certainty(outcome.conversion, goal, runs)
-    if (noise := unedited.precision_noise) and noise.bounds(outcome.conversion.output):
+    if noise := unedited.noise_that_bounds(outcome.conversion.output):
         yield noise.explanation(outcome.conversion.output.loss)
     yield _size(unedited, outcome.conversion)
     yield _float(outcome, unedited)

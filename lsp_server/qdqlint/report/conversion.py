@@ -152,6 +152,10 @@ class Conversion:
         """Without those of the model's other steps, which have their findings and their fixes there."""
         return [layer for layer in self.layers if not layer.quantized_in]
 
+    def noise_that_bounds(self, output: Output) -> PrecisionNoise | None:
+        """Its precision noise, if the `output` of an edited run is about as good as that lets it be."""
+        return self.precision_noise if self.precision_noise and self.precision_noise.bounds(output) else None
+
     def layers_by_name(self) -> dict[str, Layer]:
         return {layer.fqn: layer for layer in self.layers}
 

@@ -124,7 +124,7 @@ class Fixer:
             start, result = model.before.conversion, model.after.conversion
             if not is_poor(result, threshold_db):
                 continue
-            if (noise := start.precision_noise) and noise.bounds(result.output):
+            if noise := start.noise_that_bounds(result.output):
                 yield f"{start.name} is still poor, as far as {noise.dtype} can show."
             else:
                 flag = verdict.target_flag(result.output.loss, POOR_KL, threshold_db)

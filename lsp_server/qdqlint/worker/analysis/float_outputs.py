@@ -19,7 +19,7 @@ from qdqlint.worker.capture.kept_file import Entry, KeptFile
 from qdqlint.worker.compare.model_pair import ModelPair, PassHook
 from qdqlint.worker.compare.outputs import OutputSums
 from qdqlint.worker.compare.samples import NO_ERROR
-from qdqlint.worker.compare.tensors import Batch, Outputs, memory_of
+from qdqlint.worker.compare.tensors import Batch, Outputs, memory_of, torch_name
 from qdqlint.worker.compare.trace import float_pass
 
 _MOST_OUTPUTS = 64
@@ -54,7 +54,7 @@ class FloatOutputs:
         if not (self._keeps and is_plain):
             return None
         dense = [each.contiguous() for each in outputs.values()]
-        forms = [(name, x.shape, str(x.dtype).removeprefix("torch.")) for name, x in outputs.items()]
+        forms = [(name, x.shape, torch_name(x.dtype)) for name, x in outputs.items()]
         label = {"key": _key(batch), "writer": self._writer, "forms": forms}
         return self._file.append(label, list(map(memory_of, dense)))
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from qdqlint.report import Conversion, Error, Layer
 from qdqlint.report.layer import NonFinite
 from qdqlint.worker.compare.model_pair import Call, ModelPair, PassHook
-from qdqlint.worker.compare.tensors import Batch, as_called, as_float
+from qdqlint.worker.compare.tensors import Batch, as_called, as_float, torch_name
 from qdqlint.worker.compare.trace import float_pass
 
 
@@ -89,5 +89,5 @@ def _count(values: Tensor) -> int:
 
 
 def _described(values: Tensor, float_peak: float | None) -> NonFinite:
-    fraction, dtype = _count(values) / values.numel(), str(values.dtype).removeprefix("torch.")
+    fraction, dtype = _count(values) / values.numel(), torch_name(values.dtype)
     return NonFinite("inf" if values.isinf().any() else "NaN", fraction, dtype, float_peak)

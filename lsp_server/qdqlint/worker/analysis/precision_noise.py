@@ -11,7 +11,7 @@ from qdqlint.report.precision_noise import PrecisionNoise
 from qdqlint.worker.capture.conversion import CapturedConversion
 from qdqlint.worker.compare.batch_outputs import BatchOutputs
 from qdqlint.worker.compare.model_pair import Call, PassHook
-from qdqlint.worker.compare.tensors import Batch, is_dense
+from qdqlint.worker.compare.tensors import Batch, is_dense, torch_name
 from qdqlint.worker.compare.tokens import Tokens
 from qdqlint.worker.compare.trace import float_pass
 
@@ -47,4 +47,4 @@ def precision_noise(captured: CapturedConversion, batch: Batch) -> PrecisionNois
     output = BatchOutputs.of(reference, nudged, Tokens(models.signature, batch)).sums.output()
     if not output.total or output.total.is_non_finite:
         return None
-    return PrecisionNoise(str(hook.dtype).removeprefix("torch."), output.total.sqnr_db, output.kl_divergence)
+    return PrecisionNoise(torch_name(hook.dtype), output.total.sqnr_db, output.kl_divergence)

@@ -13,6 +13,7 @@ from torch import fx, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from qdqlint.worker.capture.stand_ins import stand_in
+from qdqlint.worker.compare.tensors import torch_name
 
 _ALIGNMENT = 64
 _LOCAL_HEADER, _DESCRIPTOR, _DIRECTORY_ENTRY, _DIRECTORY_END = 34, 16, 46, 98
@@ -76,7 +77,7 @@ class _StorageCounter(pickle.Pickler):
 
     def persistent_id(self, value: Any) -> Any:
         if isinstance(value, torch.TypedStorage):
-            storage, dtype = value._untyped_storage, str(value.dtype).removeprefix("torch.")
+            storage, dtype = value._untyped_storage, torch_name(value.dtype)
         elif isinstance(value, torch.UntypedStorage):
             storage, dtype = value, "other dtypes"
         else:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from qdqlint.worker.capture.batches import StoredBatch
 from qdqlint.worker.compare.autocast import Autocast
-from qdqlint.worker.compare.tensors import Batch, is_dense
+from qdqlint.worker.compare.tensors import Batch, is_dense, torch_name
 
 _MOST_BYTES = 2 << 20
 _DTYPES = {str(each): each for each in (torch.int64, torch.int32, torch.bool)}
@@ -46,7 +46,7 @@ def _encoded(batch: Batch) -> str:
         return [tensor.flatten().tolist(), tensor.shape, str(tensor.dtype), str(tensor.device)]
 
     state = None if batch.random_state is None else bytes(batch.random_state.tolist()).hex()
-    casts = [(device_type, str(dtype).removeprefix("torch.")) for device_type, dtype in batch.autocast.dtypes]
+    casts = [(device_type, torch_name(dtype)) for device_type, dtype in batch.autocast.dtypes]
     return json.dumps([batch.args, batch.kwargs, state, *casts], default=fields, separators=(",", ":"))
 
 

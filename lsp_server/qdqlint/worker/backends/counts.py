@@ -23,6 +23,7 @@ from qdqlint.worker.backends import nodes
 from qdqlint.worker.backends.layer_map import LayerMap
 from qdqlint.worker.backends.lowering_record import RejectionReasons
 from qdqlint.worker.backends.program import Program
+from qdqlint.worker.compare.tensors import torch_name
 from qdqlint.worker.flows.graphs import ops
 
 
@@ -34,8 +35,8 @@ def counted_stage(name: StageName, program: Program, not_run: str) -> Stage:
         name,
         program.location,
         operators=counts_of(map(nodes.operator_name, program.calls)),
-        placeholder_dtypes=counts_of(_name(value.dtype) for value in given if isinstance(value, Tensor)),
-        operator_dtypes=counts_of(_name(dtype) for node in program.calls for dtype in _dtypes(node)),
+        placeholder_dtypes=counts_of(torch_name(value.dtype) for value in given if isinstance(value, Tensor)),
+        operator_dtypes=counts_of(torch_name(dtype) for node in program.calls for dtype in _dtypes(node)),
         annotations=_annotations(program) if name == "transformed" else (),
         not_run=not_run,
     )
@@ -43,10 +44,6 @@ def counted_stage(name: StageName, program: Program, not_run: str) -> Stage:
 
 def counts_of(names: Iterable[str]) -> dict[str, int]:
     return dict(Counter(names).most_common())
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _dtypes(node: Node) -> list[torch.dtype]:
@@ -73,7 +70,7 @@ def _qspec(spec: Any) -> str:
     scheme = str(spec.qscheme or "").removeprefix("torch.").replace("per_", "per-").replace("_", " ")
     kinds = {"derived": hasattr(spec, "derived_from"), "fixed": hasattr(spec, "scale")}
     kinds["dynamic"] = getattr(spec, "is_dynamic", False)
-    return " ".join(filter(None, [_name(spec.dtype), scheme, *(kind for kind in kinds if kinds[kind])]))
+    return " ".join(filter(None, [torch_name(spec.dtype), scheme, *(kind for kind in kinds if kinds[kind])]))
 
 
 def delegation_of(lowered: Program, reasons: RejectionReasons, layer_map: LayerMap) -> Delegation:

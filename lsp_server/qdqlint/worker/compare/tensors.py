@@ -107,6 +107,11 @@ def split_like(weight: Tensor, matrices: Mapping[str, Tensor]) -> dict[str, Tens
     return {name: part.contiguous() for name, part in zip(matrices, parts, strict=True)}
 
 
+def torch_name(dtype: torch.dtype) -> str:
+    """Its name in `torch`, such as "bfloat16"."""
+    return str(dtype).removeprefix("torch.")
+
+
 def as_float(tensor: Tensor) -> Tensor:
     return tensor.dequantize() if tensor.is_quantized else tensor
 

@@ -14,6 +14,7 @@ from qdqlint.report.figures import Granularity
 from qdqlint.worker.capture.batches import BatchStore
 from qdqlint.worker.compare.devices import in_float64
 from qdqlint.worker.compare.fake_quant import fake_quantize
+from qdqlint.worker.compare.tensors import torch_name
 
 _KINDS = {
     "Histogram": "histogram",
@@ -25,7 +26,7 @@ State = Literal["no data", "not finite", "unbounded", "fine"]
 
 
 def dtype_name(dtype: Any) -> str:
-    name = str(dtype).removeprefix("torch.")
+    name = torch_name(dtype)
     return {"quint8": "uint8", "qint8": "int8", "qint32": "int32", "quint4x2": "uint4"}.get(name, name)
 
 

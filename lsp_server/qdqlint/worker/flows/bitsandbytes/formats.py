@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from qdqlint.report import QParams
+from qdqlint.worker.compare.tensors import torch_name
 from qdqlint.worker.flows.bitsandbytes.modules import is_packed
 from qdqlint.worker.flows.in_place.layers import Quantization
 
@@ -42,7 +43,7 @@ class Format:
             inputs = QParams(INT8, "per-token", dynamic=True, **_INT8_RANGE)
             return replace(found, input=inputs, quantize_input=partial(_rounded_input, self.threshold))
         if dtype := self.compute_dtype:
-            inputs = QParams(str(dtype).removeprefix("torch."))
+            inputs = QParams(torch_name(dtype))
             return replace(found, input=inputs, quantize_input=lambda x: x.to(dtype).to(x.dtype))
         return found
 
